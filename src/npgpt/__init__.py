@@ -1,0 +1,1 @@
+"""Fast CPU inference for GPT-family models."""

@@ -1,0 +1,57 @@
+"""GPT-NeoX and Pythia: rotary on part of each head, and attention beside the MLP or before it."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from npgpt.architectures.base import Architecture, fused_qkv, head_size, linear, output_matrix, rotary
+from npgpt.architectures.config import MAX_LAYERS, Config
+from npgpt.architectures.gpt2 import Layer
+from npgpt.backends.ops import Geometry, Heads, Norm, Ops, Tensor
+
+
+class GPTNeoX(Architecture):
+    prefix = "gpt_neox."
+    aliases: ClassVar[Mapping[str, str]] = {"embed_out": "lm_head"}
+
+    def __init__(self, config: Config) -> None:
+        layers = config.size("num_hidden_layers", most=MAX_LAYERS)
+        width = config.size("hidden_size")
+        heads = config.size("num_attention_heads")
+        context = config.size("max_position_embeddings", default=2048)
+        vocab = config.size("vocab_size")
+        inner = config.size("intermediate_size", default=4 * width)
+        epsilon = config.number("layer_norm_eps", default=1e-5)
+        bias = config.flag("attention_bias", default=True)
+        size = head_size(width, heads)
+        turned = config.number(
+            "rope_parameters.partial_rotary_factor", "rotary_pct", "partial_rotary_factor", default=0.25
+        )
+        attention = Heads(heads, heads, size, size**-0.5, rotary(config, int(size * turned), size))
+
+        self.geometry = Geometry(layers, width, heads, heads, size, vocab, context)
+        self.activation = config.activation("hidden_act", default="gelu")
+        self.parallel = config.flag("use_parallel_residual", default=True)
+        self.tokens = linear("embed_in", vocab, width)
+        self.layers = [
+            Layer(
+                attention_norm=Norm(f"layers.{n}.input_layernorm", width, epsilon),
+                qkv=fused_qkv(
+                    linear(f"layers.{n}.attention.query_key_value", 3 * width, width, bias=bias), (size, size, size)
+                ),
+                heads=attention,
+                out=linear(f"layers.{n}.attention.dense", width, width, bias=bias),
+                mlp_norm=Norm(f"layers.{n}.post_attention_layernorm", width, epsilon),
+                up=linear(f"layers.{n}.mlp.dense_h_to_4h", inner, width, bias=True),
+                down=linear(f"layers.{n}.mlp.dense_4h_to_h", width, inner, bias=True),
+            )
+            for n in range(layers)
+        ]
+        self.final_norm = Norm("final_layer_norm", width, epsilon)
+        self.output = output_matrix(config, self.tokens, tied=False)
+
+    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
+        layer = self.layers[index]
+        attended = ops.attention(ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), layer.heads)
+        mixed = ops.linear(attended, layer.out, add=x)
+        h = ops.norm(x if self.parallel else mixed, layer.mlp_norm)
+        return ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=mixed)

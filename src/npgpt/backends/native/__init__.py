@@ -1,0 +1,1 @@
+"""The native backend: records a plan of kernel calls once, and runs it on a thread team."""

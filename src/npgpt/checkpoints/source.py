@@ -1,0 +1,33 @@
+"""A model's files, wherever they are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from npgpt.checkpoints.tensor import StoredTensor
+
+
+class Source(ABC):
+    """Making one reads or downloads the small files only. Weights wait for `tensors`."""
+
+    name: str  # as the user gave it
+    folder: Path  # holds the small files
+    config: Mapping[str, Any]  # in transformers' terms, whatever the container
+    commit: str | None  # on the Hub
+
+    @abstractmethod
+    def small_files(self) -> dict[str, bytes]:
+        """Config, generation config, tokenizer and chat template files by name; made up if the container holds them."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes when the weights do: the Hub commit, or the files' paths, sizes and times. Reads no weights."""
+
+    @abstractmethod
+    def download_bytes(self) -> int:
+        """What `tensors` would still have to download."""
+
+    @abstractmethod
+    def tensors(self, progress: bool = False) -> Mapping[str, StoredTensor]:
+        """Download the weights if need be, and read and check their tables. Names are transformers' ones."""

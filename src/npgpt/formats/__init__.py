@@ -1,0 +1,1 @@
+"""Weight formats: how matrices are packed in memory."""
