@@ -1,0 +1,5 @@
+"""Containers, as lazy named tensors: safetensors, torch, GGUF, mixlab and INT4 maps, in a folder or on the Hub."""
+
+from npgpt.checkpoints.locating import locate
+
+__all__ = ["locate"]

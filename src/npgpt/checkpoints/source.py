@@ -3,9 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from npgpt.checkpoints.tensor import StoredTensor
+
+
+class Listed(NamedTuple):
+    """What is known of a tensor before any weights are downloaded."""
+
+    file: str
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+
+
+class Survey(NamedTuple):
+    tensors: dict[str, Listed]  # by the names that `Source.tensors` gives; empty if only a download would tell
+    problems: list[str]  # files that are missing or damaged, and tensors that aren't where the index puts them
+    weight_bytes: int = 0  # of the weight files
 
 
 class Source(ABC):
@@ -31,3 +45,7 @@ class Source(ABC):
     @abstractmethod
     def tensors(self, progress: bool = False) -> Mapping[str, StoredTensor]:
         """Download the weights if need be, and read and check their tables. Names are transformers' ones."""
+
+    @abstractmethod
+    def survey(self) -> Survey:
+        """List the tensors without downloading or reading weights. What is wrong with the files is not raised."""

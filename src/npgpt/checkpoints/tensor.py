@@ -1,12 +1,21 @@
 """A tensor in a file, read only when asked."""
 
+import math
+import os
 from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from npgpt.errors import NpgptError
+from npgpt.files import reading, refuse_lfs_pointer
+from npgpt.formats.floats import FLOAT_TYPES
 from npgpt.formats.matrix import Codes
+
+MAX_RANK = 8
+MAX_TENSORS = 100_000  # in one file or index
 
 
 class StoredTensor(ABC):
@@ -26,10 +35,27 @@ class StoredTensor(ABC):
         raise NotImplementedError
 
     def read(self) -> np.ndarray:
-        return self.rows(0, self.shape[0])
+        return self.rows(0, self.shape[0] if self.shape else 1).reshape(self.shape)
 
     def transposed(self) -> "StoredTensor":
         return Transposed(self)
+
+
+class FileTensor(StoredTensor):
+    """Little-endian values in row-major order, from a byte offset on. Its maker has checked that they are there."""
+
+    def __init__(self, file: Path, dtype: str, shape: tuple[int, ...], offset: int) -> None:
+        self.file, self.dtype, self.shape, self.offset = file, dtype, shape, offset
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * numpy_type(self.dtype).itemsize
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        wanted = range(self.shape[0] if self.shape else 1)[start:stop]
+        dtype, row = numpy_type(self.dtype), math.prod(self.shape[1:])
+        values = read_array(self.file, self.offset + wanted.start * row * dtype.itemsize, dtype, len(wanted) * row)
+        return values.reshape(len(wanted), *self.shape[1:])
 
 
 class Transposed(StoredTensor):
@@ -49,3 +75,46 @@ class Transposed(StoredTensor):
 
     def transposed(self) -> StoredTensor:
         return self._original
+
+
+def numpy_type(dtype: str) -> np.dtype:
+    return FLOAT_TYPES[dtype] if dtype in FLOAT_TYPES else np.dtype(dtype).newbyteorder("<")
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 62
+
+
+def is_shape(value: Any) -> bool:
+    """Whether a file's value can be an array's shape. An empty array's other sizes must be sane too."""
+    return (
+        isinstance(value, list | tuple)
+        and len(value) <= MAX_RANK
+        and all(map(is_count, value))
+        and math.prod(size or 1 for size in value) < 1 << 48
+    )
+
+
+def read_array(path: Path, offset: int, dtype: np.dtype, count: int) -> np.ndarray:
+    values = np.empty(count, dtype)
+    with reading(path) as file:
+        file.seek(offset)
+        if file.readinto(values.view(np.uint8).data) != values.nbytes:  # type: ignore[attr-defined]
+            raise truncated(path, offset + values.nbytes, os.fstat(file.fileno()).st_size)
+    return values
+
+
+def peek(path: Path) -> tuple[bytes, int]:
+    """A weight file's first bytes, and its size."""
+    if path.exists() and not path.is_file():
+        raise NpgptError(f"{path} is not a regular file")
+    with reading(path) as file:
+        start, size = file.read(64), os.fstat(file.fileno()).st_size
+    refuse_lfs_pointer(start, path)
+    if not start:
+        raise NpgptError(f"{path} is empty: download it again")
+    return start, size
+
+
+def truncated(path: Path, needed: int, size: int) -> NpgptError:
+    return NpgptError(f"{path} is truncated: it has {size:,} bytes of at least {needed:,}; download it again")

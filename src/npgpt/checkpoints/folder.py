@@ -1,0 +1,143 @@
+"""A model as a config, some small files, and safetensors or torch files."""
+
+from pathlib import Path
+from typing import Any
+
+from npgpt.checkpoints import layout
+from npgpt.checkpoints.index import parse_index
+from npgpt.checkpoints.safetensors import parse_header, read_table
+from npgpt.checkpoints.source import Listed, Source, Survey
+from npgpt.checkpoints.store import Store
+from npgpt.checkpoints.tensor import StoredTensor, peek
+from npgpt.errors import NpgptError
+from npgpt.files import MAX_JSON_BYTES, read_bytes, read_json, refuse_lfs_pointer
+
+Tensors = dict[str, StoredTensor]
+
+
+class FolderSource(Source):
+    def __init__(self, name: str, store: Store, weights: list[str]) -> None:
+        """`weights` is one index, or containers, or empty."""
+        self.name, self.folder, self.commit = name, store.folder, store.commit
+        self._store, self._weights = store, weights
+        self._index: dict[str, str] = {}
+        self._files = weights
+        if weights and weights[0].endswith(".json"):
+            self._index = parse_index(read_json(self.folder / weights[0]), self.folder / weights[0])
+            self._files = sorted(set(self._index.values()))
+        self.config = self._read_config()
+
+    def _read_config(self) -> dict[str, Any]:
+        if layout.CONFIG not in self._store.sizes:
+            raise NpgptError(f"{self.name} has no config.json: put the model's own in the folder with its weights")
+        config = read_json(self.folder / layout.CONFIG)
+        if not isinstance(config, dict):
+            raise NpgptError(f"{self.folder / layout.CONFIG} must hold a JSON object")
+        self._refuse_foreign_quantisation(config)
+        if config.get("model") == "xtts" or config.get("model_type") == "xtts_gpt" or _has_xtts_arguments(config):
+            config["model_type"] = "xtts"
+        return config
+
+    def _refuse_foreign_quantisation(self, config: dict[str, Any]) -> None:
+        way_out = "which npgpt does not read: use the unquantised model with --quant, or a GGUF file"
+        if settings := config.get("quantization_config"):
+            method = settings.get("quant_method") if isinstance(settings, dict) else None
+            raise NpgptError(f"{self.name}: config.json has a quantization_config ({method!r:.40}), {way_out}")
+        for name, method in (("quantize_config.json", "GPTQ"), ("quant_config.json", "AWQ")):
+            if name in self._store.sizes:
+                raise NpgptError(f"{self.name} has a {name}: it is quantised with {method}, {way_out}")
+
+    def small_files(self) -> dict[str, bytes]:
+        names = [name for name in layout.SMALL_FILES if name in self._store.sizes]
+        files = {name: read_bytes(self.folder / name, MAX_JSON_BYTES) for name in names}
+        for name, data in files.items():
+            refuse_lfs_pointer(data, self.folder / name)
+        return files
+
+    def fingerprint(self) -> str:
+        return self._store.fingerprint({layout.CONFIG, *self._weights, *self._files})
+
+    def _downloads(self) -> list[str]:
+        return [name for name in (*self._files, layout.SPEAKERS) if name in self._store.sizes]
+
+    def download_bytes(self) -> int:
+        return sum(self._store.sizes[name] for name in self._store.absent(self._downloads()))
+
+    def tensors(self, progress: bool = False) -> Tensors:
+        if problems := self._missing_files():
+            raise NpgptError(problems[0])
+        self._store.fetch(self._downloads(), progress)
+        tables = {name: read_container(self.folder / name) for name in self._files}
+        if problems := self._misplaced(tables):
+            raise NpgptError(problems[0])
+        return self._present(_merge(tables))
+
+    def _present(self, tensors: Tensors) -> Tensors:
+        """From the tensors as stored to those of transformers."""
+        return tensors
+
+    def survey(self) -> Survey:
+        problems = self._missing_files()
+        tables: dict[str, Tensors] = {}
+        here = [name for name in self._files if name in self._store.sizes]
+        for name in here:
+            try:
+                if not self._store.absent([name]):
+                    tables[name] = read_container(self.folder / name)
+                elif name.endswith(".safetensors") and (header := self._store.header(name)):
+                    tables[name] = dict(parse_header(self.folder / name, header).entries)
+            except NpgptError as error:
+                problems.append(str(error))
+        problems += self._misplaced(tables)
+        listed = {name: Listed(shard) for name, shard in self._index.items() if shard not in tables}
+        if tables and not self._store.absent(here) or type(self) is FolderSource:
+            try:
+                found = self._present(_merge(tables))
+                listed |= {name: Listed(each.file.name, each.shape, each.dtype) for name, each in found.items()}
+            except NpgptError as error:
+                problems.append(str(error))
+        return Survey(listed, problems, sum(self._store.sizes[name] for name in here))
+
+    def _missing_files(self) -> list[str]:
+        if self._files:
+            missing = (name for name in self._files if name not in self._store.sizes)
+            return [f"{self.name}: shard {name}, which {self._weights[0]} names, is missing" for name in missing]
+        if several := layout.candidates(self._store.sizes):
+            return [f"{self.name} has several weight files ({', '.join(several):.600}): add one's name to the path"]
+        return [
+            f"{self.name} has no weights: expected model.safetensors, pytorch_model.bin, "
+            "or shards with their .index.json"
+        ]
+
+    def _misplaced(self, tables: dict[str, Tensors]) -> list[str]:
+        holders = {name: shard for shard, table in tables.items() for name in table}
+        problems = [
+            f"{self.name}: {self._weights[0]} puts tensor {name!r:.200} in {shard}, but it is "
+            + (f"in {holders[name]}" if name in holders else "not there")
+            for name, shard in self._index.items()
+            if shard in tables and name not in tables[shard]
+        ]
+        for shard, table in tables.items():  # a second copy, in a shard that the index doesn't name for it, is unused
+            for name in [name for name in table if name in tables.get(self._index.get(name, shard), ())]:
+                if self._index.get(name, shard) != shard:
+                    del table[name]
+        return problems
+
+
+def read_container(path: Path) -> Tensors:
+    """The tensors of a safetensors or torch file, whatever its name."""
+    start, _ = peek(path)
+    if start[8:9] == b"{" or not start.startswith((b"PK", b"\x80")):
+        return dict(read_table(path).entries)
+    from npgpt.checkpoints.torch import read_state_dict
+
+    return read_state_dict(path)
+
+
+def _merge(tables: dict[str, Tensors]) -> Tensors:
+    return {name: tensor for table in tables.values() for name, tensor in table.items()}
+
+
+def _has_xtts_arguments(config: dict[str, Any]) -> bool:
+    arguments = config.get("model_args")
+    return "model_type" not in config and isinstance(arguments, dict) and "gpt_num_audio_tokens" in arguments

@@ -1,0 +1,49 @@
+"""Where a model's files are kept."""
+
+import hashlib
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from npgpt.errors import NpgptError
+
+
+class Store:
+    """A local folder. The Hub's store adds files that are yet to be downloaded."""
+
+    commit: str | None = None
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.sizes = list_files(folder)  # of every file, here or not
+
+    def fetch(self, names: Iterable[str], progress: bool = False) -> None:
+        """See that these files are in the folder."""
+
+    def absent(self, names: Iterable[str]) -> list[str]:
+        """Those that `fetch` would download."""
+        return []
+
+    def header(self, name: str) -> bytes | None:
+        """The JSON header of an absent safetensors file, if it can be had by itself."""
+        return None
+
+    def fingerprint(self, names: Collection[str]) -> str:
+        digest = hashlib.sha256()
+        for name in sorted(names):
+            path = self.folder / name
+            try:
+                status = path.stat()
+            except OSError:
+                continue  # reading the tables will say so
+            digest.update(os.fsencode(f"{path.resolve()}\0{status.st_size}\0{status.st_mtime_ns}\0"))
+        return digest.hexdigest()[:40]
+
+
+def list_files(folder: Path) -> dict[str, int]:
+    """Regular files and links to them: reading a pipe that has a model file's name would never end."""
+    try:
+        with os.scandir(folder) as entries:
+            return {each.name: os.path.getsize(each) for each in entries if os.path.isfile(each)}
+    except OSError as error:
+        raise NpgptError(f"can't read the folder {folder}: {error.strerror or error}") from error
