@@ -1,20 +1,23 @@
 """Checked access to a model's config.json."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from npgpt.backends.ops import Activation
+from npgpt.backends.ops import Activation, Geometry, Rotary
 from npgpt.errors import NpgptError
 
 MAX_LAYERS = 1024
-MAX_SIZE = 1 << 22  # of any dimension
+MAX_HEADS = 512
+MAX_SIZE = 1 << 24  # of any dimension
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu_erf",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python": "gelu_erf",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
     "relu": "relu",
     "silu": "silu",
     "swish": "silu",
@@ -44,7 +47,7 @@ class Config:
 
     def number(self, *names: str, default: float) -> float:
         name, value = self.find(*names, default=default)
-        if type(value) not in (int, float) or not 0 <= value < 1e30 or math.isnan(value):
+        if type(value) not in (int, float) or not 0 <= value < 1e30:
             raise _bad(name, value, "a number that is not negative")
         return float(value)
 
@@ -65,6 +68,37 @@ class Config:
         value = self.find(name)[1]
         if value is not None and value not in supported:
             raise NpgptError(f"config.json sets {name} to {value!r:.200}, which npgpt does not implement")
+
+    def geometry(self, *, kv_heads: int | None = None, head_size: int | None = None, **defaults: int) -> Geometry:
+        """The sizes that every family has, under any family's spelling."""
+        layers = self.size("num_hidden_layers", "n_layer", "num_layers", default=defaults.get("layers"), most=MAX_LAYERS)
+        width = self.size("hidden_size", "n_embd", "n_embed", default=defaults.get("width"))
+        heads = self.size("num_attention_heads", "n_head", "num_heads", default=defaults.get("heads"), most=MAX_HEADS)
+        vocab = self.size("vocab_size", default=defaults.get("vocab"))
+        context = self.size("max_position_embeddings", "n_positions", default=defaults.get("context", 2048))
+        if head_size is None and width % heads:
+            raise NpgptError(f"config.json: a width of {width} can't be split among {heads} heads")
+        if kv_heads and heads % kv_heads:
+            raise NpgptError(f"config.json: {heads} heads can't be split among {kv_heads} key-value heads")
+        return Geometry(layers, width, heads, kv_heads or heads, head_size or width // heads, vocab, context)
+
+    def optional_size(self, *names: str) -> int | None:
+        return None if self.find(*names)[1] is None else self.size(*names)
+
+    def rotary(self, dims: int, head_size: int, *, adjacent: bool = False) -> Rotary | None:
+        """Rotary over the first `dims` dimensions of each head."""
+        self.require("rope_scaling", {}, {"rope_type": "default"}, {"type": "default"})
+        self.require("rope_parameters.rope_type", "default")
+        self.require("rope_parameters.type", "default")
+        base = self.number("rope_parameters.rope_theta", "rope_theta", "rotary_emb_base", default=10000)
+        if dims % 2 or dims > head_size or base < 1:
+            raise NpgptError(f"config.json: rotary can't turn {dims} of a head's {head_size} dimensions by base {base}")
+        return Rotary(dims, base, adjacent) if dims else None
+
+    def whole_rotary(self, head_size: int) -> Rotary | None:
+        for name in ("partial_rotary_factor", "rope_parameters.partial_rotary_factor"):
+            self.require(name, 1)
+        return self.rotary(head_size, head_size)
 
 
 def _bad(name: str, value: Any, expected: str) -> NpgptError:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from npgpt.architectures.base import Architecture, fused_qkv, head_size, linear, output_matrix, rotary
-from npgpt.architectures.config import MAX_LAYERS, Config
-from npgpt.architectures.gpt2 import Layer
-from npgpt.backends.ops import Geometry, Heads, Norm, Ops, Tensor
+from npgpt.architectures.base import Architecture, Layer
+from npgpt.architectures.config import Config
+from npgpt.architectures.layouts import fused_qkv, linear
+from npgpt.backends.ops import Heads, Norm, Ops, Tensor
 
 
 class GPTNeoX(Architecture):
@@ -14,24 +14,19 @@ class GPTNeoX(Architecture):
     aliases: ClassVar[Mapping[str, str]] = {"embed_out": "lm_head"}
 
     def __init__(self, config: Config) -> None:
-        layers = config.size("num_hidden_layers", most=MAX_LAYERS)
-        width = config.size("hidden_size")
-        heads = config.size("num_attention_heads")
-        context = config.size("max_position_embeddings", default=2048)
-        vocab = config.size("vocab_size")
+        self.geometry = config.geometry()
+        width, heads, size = self.geometry.width, self.geometry.heads, self.geometry.head_size
         inner = config.size("intermediate_size", default=4 * width)
         epsilon = config.number("layer_norm_eps", default=1e-5)
         bias = config.flag("attention_bias", default=True)
-        size = head_size(width, heads)
         turned = config.number(
             "rope_parameters.partial_rotary_factor", "rotary_pct", "partial_rotary_factor", default=0.25
         )
-        attention = Heads(heads, heads, size, size**-0.5, rotary(config, int(size * turned), size))
+        attention = Heads(heads, heads, size, size**-0.5, config.rotary(int(size * turned), size))
 
-        self.geometry = Geometry(layers, width, heads, heads, size, vocab, context)
         self.activation = config.activation("hidden_act", default="gelu")
         self.parallel = config.flag("use_parallel_residual", default=True)
-        self.tokens = linear("embed_in", vocab, width)
+        self.tokens, self.output = self._vocabulary(config, "embed_in", tied=False)
         self.layers = [
             Layer(
                 attention_norm=Norm(f"layers.{n}.input_layernorm", width, epsilon),
@@ -44,10 +39,9 @@ class GPTNeoX(Architecture):
                 up=linear(f"layers.{n}.mlp.dense_h_to_4h", inner, width, bias=True),
                 down=linear(f"layers.{n}.mlp.dense_4h_to_h", width, inner, bias=True),
             )
-            for n in range(layers)
+            for n in range(self.geometry.layers)
         ]
         self.final_norm = Norm("final_layer_norm", width, epsilon)
-        self.output = output_matrix(config, self.tokens, tied=False)
 
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer = self.layers[index]

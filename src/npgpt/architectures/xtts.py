@@ -6,9 +6,9 @@ A sequence is a prefix of ready-made rows (a voice and a text), then codes, whos
 import re
 from dataclasses import replace
 
-from npgpt.architectures.base import linear
 from npgpt.architectures.config import MAX_LAYERS, Config
 from npgpt.architectures.gpt2 import GPT2
+from npgpt.architectures.layouts import linear
 from npgpt.backends.ops import Norm, Ops, Tensor
 from npgpt.errors import NpgptError
 

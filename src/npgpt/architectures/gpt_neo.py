@@ -1,0 +1,45 @@
+"""GPT-Neo: GPT-2's block with unscaled scores, and layers that see only a window of tokens."""
+
+from npgpt.architectures.config import MAX_LAYERS, Config
+from npgpt.architectures.gpt2 import GPT2
+from npgpt.architectures.layouts import separate_qkv
+from npgpt.backends.ops import Geometry, Heads, Linear
+from npgpt.errors import NpgptError
+
+
+class GPTNeo(GPT2):
+    transposed = False
+
+    def _geometry(self, config: Config) -> Geometry:
+        geometry = config.geometry()
+        self._kinds = _attention_kinds(config, geometry.layers)
+        return geometry
+
+    def _attention(self, config: Config, n: int) -> tuple[Linear, Heads, Linear]:
+        width, heads, module = self.geometry.width, self.geometry.heads, f"h.{n}.attn.attention"
+        window = config.size("window_size", default=256) if self._kinds[n] == "local" else None
+        return (
+            separate_qkv(module, width, width, width),
+            Heads(heads, heads, self.geometry.head_size, scale=1.0, window=window),
+            self._dense(f"{module}.out_proj", width, width),
+        )
+
+
+def _attention_kinds(config: Config, layers: int) -> list[str]:
+    """Expand `attention_types`, a list of [pattern, repeats]."""
+    listed = config.find("attention_layers")[1]
+    default = [[listed, 1]] if listed else [[["global", "local"], 12]]
+    patterns = config.find("attention_types", default=default)[1]
+    kinds: list[str] = []
+    for each in patterns if isinstance(patterns, list) else ():
+        match each:
+            case [list(pattern), int(repeats)] if 0 <= repeats <= MAX_LAYERS and len(kinds) + len(pattern) <= MAX_LAYERS:
+                kinds += pattern * repeats
+            case _:
+                kinds = []
+                break
+    if len(kinds) != layers or any(kind not in ("global", "local") for kind in kinds):
+        raise NpgptError(
+            f'config.json: attention_types is {patterns!r:.200}; it must make each of {layers} layers "global" or "local"'
+        )
+    return kinds

@@ -1,0 +1,46 @@
+"""GPT-J: rotary on adjacent pairs, and attention beside the MLP behind one norm."""
+
+from npgpt.architectures.base import Architecture, Layer
+from npgpt.architectures.config import Config
+from npgpt.architectures.layouts import linear, separate_qkv
+from npgpt.backends.ops import Heads, Linear, Norm, Ops, Tensor
+
+
+class GPTJ(Architecture):
+    def __init__(self, config: Config) -> None:
+        config.require("scale_attn_weights", True)
+        config.require("rotary", True)
+        self.geometry = config.geometry()
+        width, heads, size = self.geometry.width, self.geometry.heads, self.geometry.head_size
+        inner = config.size("n_inner", default=4 * width)
+        epsilon = config.number("layer_norm_epsilon", default=1e-5)
+        rotary = config.rotary(config.size("rotary_dim", default=64), size, adjacent=True)
+        norms = [Norm(f"h.{n}.ln_1", width, epsilon) for n in range(self.geometry.layers)]
+
+        self.activation = config.activation("activation_function", default="gelu_new")
+        self.tokens, self.output = self._vocabulary(config, "wte", tied=False, bias=True)
+        self.layers = [
+            Layer(
+                attention_norm=norm,
+                qkv=self._qkv(config, f"h.{n}.attn"),
+                heads=Heads(heads, heads, size, size**-0.5, rotary),
+                out=linear(f"h.{n}.attn.out_proj", width, width),
+                mlp_norm=norm,
+                up=linear(f"h.{n}.mlp.fc_in", inner, width, bias=True),
+                down=linear(f"h.{n}.mlp.fc_out", width, inner, bias=True),
+            )
+            for n, norm in enumerate(norms)
+        ]
+        self.final_norm = Norm("ln_f", width, epsilon)
+
+    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
+        layer = self.layers[index]
+        h = ops.norm(x, layer.attention_norm)
+        attended = ops.attention(ops.linear(h, layer.qkv), layer.heads)
+        hidden = ops.linear(h, layer.up, activation=self.activation)
+        x = ops.linear(attended, layer.out, add=x)
+        return ops.linear(hidden, layer.down, add=x)
+
+    def _qkv(self, config: Config, module: str) -> Linear:
+        width = self.geometry.width
+        return separate_qkv(module, width, width, width)

@@ -1,0 +1,21 @@
+"""All that is known of a model before any weight is downloaded or read."""
+
+import os
+from typing import NamedTuple
+
+from npgpt import checkpoints
+from npgpt.architectures import describe
+from npgpt.architectures.base import Architecture
+from npgpt.checkpoints.source import Source
+
+
+class Blueprint(NamedTuple):
+    source: Source
+    architecture: Architecture
+
+
+def open_blueprint(
+    model: str | os.PathLike[str], revision: str | None = None, nibble_order: str | None = None
+) -> Blueprint:
+    source = checkpoints.locate(model, revision=revision, nibble_order=nibble_order)
+    return Blueprint(source, describe(source.config))
