@@ -1,11 +1,14 @@
 """A model as a config, some small files, and safetensors or torch files."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from npgpt.checkpoints import layout
 from npgpt.checkpoints.index import parse_index
-from npgpt.checkpoints.safetensors import parse_header, read_table
+from npgpt.checkpoints.maps import parse_mixlab_map
+from npgpt.checkpoints.safetensors import MAX_HEADER_BYTES, parse_header, read_table
 from npgpt.checkpoints.source import Listed, Source, Survey
 from npgpt.checkpoints.store import Store
 from npgpt.checkpoints.tensor import StoredTensor, peek
@@ -16,6 +19,8 @@ Tensors = dict[str, StoredTensor]
 
 
 class FolderSource(Source):
+    _translates_config = False
+
     def __init__(self, name: str, store: Store, weights: list[str]) -> None:
         """`weights` is one index, or containers, or empty."""
         self.name, self.folder, self.commit = name, store.folder, store.commit
@@ -25,6 +30,7 @@ class FolderSource(Source):
         if weights and weights[0].endswith(".json"):
             self._index = parse_index(read_json(self.folder / weights[0]), self.folder / weights[0])
             self._files = sorted(set(self._index.values()))
+        self._described_by = [layout.CONFIG]
         self.config = self._read_config()
 
     def _read_config(self) -> dict[str, Any]:
@@ -48,14 +54,16 @@ class FolderSource(Source):
                 raise NpgptError(f"{self.name} has a {name}: it is quantised with {method}, {way_out}")
 
     def small_files(self) -> dict[str, bytes]:
-        names = [name for name in layout.SMALL_FILES if name in self._store.sizes]
+        names = [name for name in layout.SMALL_FILES if name in self._store.sizes and not self._store.absent([name])]
         files = {name: read_bytes(self.folder / name, MAX_JSON_BYTES) for name in names}
         for name, data in files.items():
             refuse_lfs_pointer(data, self.folder / name)
+        if layout.CONFIG not in files or self._translates_config:
+            files[layout.CONFIG] = json.dumps(self.config, indent=2).encode()
         return files
 
     def fingerprint(self) -> str:
-        return self._store.fingerprint({layout.CONFIG, *self._weights, *self._files})
+        return self._store.fingerprint({*self._described_by, *self._weights, *self._files})
 
     def _downloads(self) -> list[str]:
         return [name for name in (*self._files, layout.SPEAKERS) if name in self._store.sizes]
@@ -70,33 +78,51 @@ class FolderSource(Source):
         tables = {name: read_container(self.folder / name) for name in self._files}
         if problems := self._misplaced(tables):
             raise NpgptError(problems[0])
-        return self._present(_merge(tables))
+        return self._present(self._merge(tables))
 
     def _present(self, tensors: Tensors) -> Tensors:
         """From the tensors as stored to those of transformers."""
+        if layout.MIXLAB_MAP in self._store.sizes and self.config.get("model_type") == "gpt2":
+            path = self.folder / layout.MIXLAB_MAP
+            for name, shape in parse_mixlab_map(read_json(path), path).items():
+                found = list(tensors[name].shape) if name in tensors else "missing"
+                if found != list(shape) and (name, found) != ("lm_head.weight", "missing"):
+                    raise NpgptError(f"{path} gives tensor {name!r:.200} as {list(shape)}, but it is {found}")
         return tensors
+
+    def _check(self, tensors: Tensors) -> Tensors:
+        """As much of `_present` as reads no weights."""
+        return self._present(tensors)
 
     def survey(self) -> Survey:
         problems = self._missing_files()
         tables: dict[str, Tensors] = {}
-        here = [name for name in self._files if name in self._store.sizes]
-        for name in here:
+        existing = [name for name in self._files if name in self._store.sizes]
+        for name in existing:
             try:
                 if not self._store.absent([name]):
                     tables[name] = read_container(self.folder / name)
-                elif name.endswith(".safetensors") and (header := self._store.header(name)):
+                elif header := self._remote_header(name):
                     tables[name] = dict(parse_header(self.folder / name, header).entries)
             except NpgptError as error:
                 problems.append(str(error))
         problems += self._misplaced(tables)
-        listed = {name: Listed(shard) for name, shard in self._index.items() if shard not in tables}
-        if tables and not self._store.absent(here) or type(self) is FolderSource:
+        tensors = self._merge(tables)
+        if not problems and len(tables) == len(self._files):
             try:
-                found = self._present(_merge(tables))
-                listed |= {name: Listed(each.file.name, each.shape, each.dtype) for name, each in found.items()}
+                tensors = self._check(tensors)
             except NpgptError as error:
                 problems.append(str(error))
-        return Survey(listed, problems, sum(self._store.sizes[name] for name in here))
+        listed = {name: Listed(shard) for name, shard in self._index.items() if shard not in tables}
+        listed |= {name: Listed.of(tensor) for name, tensor in tensors.items()}
+        return Survey(listed, problems, sum(self._store.sizes[name] for name in existing))
+
+    def _remote_header(self, name: str) -> bytes | None:
+        with suppress(NpgptError):  # offline, the tensors just stay unknown
+            if name.endswith(".safetensors"):
+                length = int.from_bytes(self._store.read(name, 0, 8), "little")
+                return self._store.read(name, 8, length) if 0 < length <= MAX_HEADER_BYTES else None
+        return None
 
     def _missing_files(self) -> list[str]:
         if self._files:
@@ -111,31 +137,31 @@ class FolderSource(Source):
 
     def _misplaced(self, tables: dict[str, Tensors]) -> list[str]:
         holders = {name: shard for shard, table in tables.items() for name in table}
-        problems = [
+        return [
             f"{self.name}: {self._weights[0]} puts tensor {name!r:.200} in {shard}, but it is "
             + (f"in {holders[name]}" if name in holders else "not there")
             for name, shard in self._index.items()
             if shard in tables and name not in tables[shard]
         ]
-        for shard, table in tables.items():  # a second copy, in a shard that the index doesn't name for it, is unused
-            for name in [name for name in table if name in tables.get(self._index.get(name, shard), ())]:
-                if self._index.get(name, shard) != shard:
-                    del table[name]
-        return problems
+
+    def _merge(self, tables: dict[str, Tensors]) -> Tensors:
+        """Of two copies of a tensor, the one that the index names counts; or else the first."""
+        tensors: Tensors = {}
+        for shard, table in tables.items():
+            tensors |= {
+                name: each for name, each in table.items() if name not in tensors or self._index.get(name) == shard
+            }
+        return tensors
 
 
 def read_container(path: Path) -> Tensors:
     """The tensors of a safetensors or torch file, whatever its name."""
     start, _ = peek(path)
-    if start[8:9] == b"{" or not start.startswith((b"PK", b"\x80")):
+    if not start.startswith(b"PK\3\4") and (start[8:9] == b"{" or start[0] != 0x80):
         return dict(read_table(path).entries)
     from npgpt.checkpoints.torch import read_state_dict
 
     return read_state_dict(path)
-
-
-def _merge(tables: dict[str, Tensors]) -> Tensors:
-    return {name: tensor for table in tables.values() for name, tensor in table.items()}
 
 
 def _has_xtts_arguments(config: dict[str, Any]) -> bool:

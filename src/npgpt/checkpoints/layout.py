@@ -37,9 +37,11 @@ _XTTS_EXTRAS = (SPEAKERS, "dvae.pth", "mel_stats.pth")
 
 
 def choose_weights(names: Collection[str]) -> list[str]:
-    """The files to read: one index, or containers. None if there is no clear choice."""
+    """The files to read: one index, or containers. Empty if there is no clear choice."""
     if QUANTISED in names:
         return sorted(name for name in names if fnmatchcase(name, "npgpt-*.safetensors"))
+    if int4_map(names) and len(marked := [name for name in candidates(names) if "int4" in name.lower()]) == 1:
+        return marked
     for name in _USUAL:
         if name in names:
             return [name]
@@ -65,7 +67,7 @@ def int4_map(names: Collection[str]) -> str | None:
     return INT4_MAP if INT4_MAP in found else found[0] if len(found) == 1 else None
 
 
-def wanted_first(names: Collection[str]) -> list[str]:
+def wanted_first(names: Collection[str], weights: list[str]) -> list[str]:
     """The small files that describe a model, and the maps of its weights."""
-    maps = [name for name in choose_weights(names) if name.endswith(".json")]
+    maps = [name for name in weights if name.endswith(".json")]
     return [name for name in (*SMALL_FILES, MIXLAB_MAP, int4_map(names), *maps) if name is not None and name in names]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npgpt.checkpoints.tensor import StoredTensor
+from npgpt.checkpoints.tensor import StoredTensor, Transposed
 
 
 class Listed(NamedTuple):
@@ -14,6 +14,11 @@ class Listed(NamedTuple):
     file: str
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
+
+    @classmethod
+    def of(cls, tensor: StoredTensor) -> "Listed":
+        stored = tensor.transposed() if isinstance(tensor, Transposed) else tensor
+        return cls(tensor.file.name, tensor.shape, stored.dtype)
 
 
 class Survey(NamedTuple):

@@ -5,7 +5,9 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from npgpt.checkpoints import layout
 from npgpt.errors import NpgptError
+from npgpt.files import reading
 
 
 class Store:
@@ -24,9 +26,14 @@ class Store:
         """Those that `fetch` would download."""
         return []
 
-    def header(self, name: str) -> bytes | None:
-        """The JSON header of an absent safetensors file, if it can be had by itself."""
-        return None
+    def read(self, name: str, offset: int, count: int) -> bytes:
+        """Part of a file, or less at its end. An absent file stays absent."""
+        with reading(self.folder / name) as file:
+            file.seek(offset)
+            return file.read(count)
+
+    def weights(self) -> list[str]:
+        return layout.choose_weights(self.sizes)
 
     def fingerprint(self, names: Collection[str]) -> str:
         digest = hashlib.sha256()

@@ -1,0 +1,67 @@
+"""Files that list a checkpoint's tensors but hold none: a shard index, mixlab's weight map, an INT4 map."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from npgpt.checkpoints.index import parse_index
+from npgpt.checkpoints.source import Listed, Survey
+from npgpt.checkpoints.tensor import MAX_TENSORS, is_count, is_shape
+from npgpt.errors import NpgptError
+from npgpt.files import read_json
+
+_LARGEST_SCALE = 1e37  # so that 8 times it is a float32
+
+
+class Int4Entry(NamedTuple):
+    scale: float
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> str:
+        return "exact4" if len(self.shape) == 2 else "float32"
+
+
+def parse_int4_map(entries: Any, path: Path) -> dict[str, Int4Entry]:
+    if not isinstance(entries, dict) or not 0 < len(entries) <= MAX_TENSORS:
+        raise NpgptError(f"{path} is no INT4 map: it must give a scale and a shape for 1 to {MAX_TENSORS:,} tensors")
+    checked = {}
+    for name, entry in entries.items():
+        match entry:
+            case {"scale": float(scale) | int(scale), "shape": shape} if (
+                0 <= scale < _LARGEST_SCALE and is_shape(shape) and all(shape)
+            ):
+                checked[name] = Int4Entry(float(scale), tuple(shape))
+            case _:
+                raise NpgptError(f"{path}: tensor {name!r:.200} needs a finite scale, not negative, and a shape")
+    return checked
+
+
+def parse_mixlab_map(entries: Any, path: Path) -> dict[str, tuple[int, ...]]:
+    """Shapes by transformers' names."""
+    if not isinstance(entries, list) or not 0 < len(entries) <= MAX_TENSORS:
+        raise NpgptError(f"{path} is no mixlab weight map: it must be a list of 1 to {MAX_TENSORS:,} tensors")
+    shapes = {}
+    for number, entry in enumerate(entries):
+        match entry:
+            case {"hf": str(name), "shape": shape} if is_shape(shape) and name not in shapes:
+                shapes[name] = tuple(shape)
+            case _:
+                raise NpgptError(f'{path}: entry {number} needs an "hf" name that no other has, and a "shape"')
+    return shapes
+
+
+def survey_map(path: Path) -> Survey:
+    """What a map says by itself, whichever kind it is. The files that it speaks of are not looked at."""
+    content = read_json(path)
+    if isinstance(content, list):
+        shapes = parse_mixlab_map(content, path)
+        return Survey({name: Listed("model.safetensors", shape, "float32") for name, shape in shapes.items()}, [])
+    if isinstance(content, dict) and "weight_map" in content:
+        match content.get("metadata"):
+            case {"total_size": float(size) | int(size)} if 0 < size < 1 << 60 and is_count(int(size)):
+                total = int(size)
+            case _:
+                total = 0
+        return Survey({name: Listed(shard) for name, shard in parse_index(content, path).items()}, [], total)
+    entries = parse_int4_map(content, path)
+    return Survey({name: Listed("", each.shape, each.dtype) for name, each in entries.items()}, [])

@@ -1,0 +1,180 @@
+"""mixlab's native checkpoints: safetensors whose names are `w{index}_{role}`, and a config of their own."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npgpt.checkpoints import layout
+from npgpt.checkpoints.folder import FolderSource, Tensors
+from npgpt.checkpoints.store import Store
+from npgpt.checkpoints.tensor import StoredTensor
+from npgpt.errors import NpgptError
+from npgpt.files import decode_json, read_bytes
+from npgpt.formats.floats import FLOAT_TYPES, to_float32
+
+_MAX_CONFIG_BYTES = 1 << 20
+_FIRST = {
+    "embed": "wte.weight",
+    "final_norm_scale": "ln_f.weight",
+    "final_norm_bias": "ln_f.bias",
+    "position_embeddings": "wpe.weight",
+}
+_BLOCK = {  # in the file's order; tensors with one name are joined along their outputs
+    "norm_scale": "ln_1.weight",
+    "norm_bias": "ln_1.bias",
+    **{f"w{part}{end}": f"attn.c_attn.{kind}" for part in "qkv" for end, kind in (("", "weight"), ("_bias", "bias"))},
+    "wo": "attn.c_proj.weight",
+    "wo_bias": "attn.c_proj.bias",
+    "ffn_norm_scale": "ln_2.weight",
+    "ffn_norm_bias": "ln_2.bias",
+    "ff1": "mlp.c_fc.weight",
+    "ff1_bias": "mlp.c_fc.bias",
+    "ff2": "mlp.c_proj.weight",
+    "ff2_bias": "mlp.c_proj.bias",
+}
+
+# Settings that would change the maths, with the values that leave it GPT-2's. Zero or empty also means off.
+_MODEL_NEEDS = {"norm_type": "layernorm", "positional_embedding": "learned_absolute", "tie_embeddings": True}
+_MODEL_ALLOWS = {
+    **{"norm_placement": "pre", "layer_aggregation": "none", "mlm_head": "linear"},
+    **dict.fromkeys(("logit_softcap", "parallel_residual", "block_scales", "resid_mix", "unet", "ffn_internal_norm")),
+    **dict.fromkeys(("smear_embeddings", "recurrence", "recurrence_phases", "backout", "mtp")),
+}
+_BLOCK_NEEDS = {"type": "plain", "attn_bias": True, "ffn_bias": True, "ffn_pre_norm": True}
+_BLOCK_ALLOWS = {"attention_mask": "causal", "attn_post_norm": "inherit", "relative_attention": "none"}
+
+
+def is_config(config: Any) -> bool:
+    return isinstance(config, dict) and "model_dim" in config and "blocks" in config
+
+
+class MixlabSource(FolderSource):
+    _translates_config = True
+
+    def __init__(self, name: str, store: Store, weights: list[str], config: Path | None = None) -> None:
+        self._config_file = config
+        super().__init__(name, store, weights)
+
+    def _read_config(self) -> dict[str, Any]:
+        path = self._config_file or self._find_config()
+        self._described_by = [path.name]
+        return _translate(_read_config(path), path)
+
+    def _find_config(self) -> Path:
+        small = [name for name, size in self._store.sizes.items() if size <= _MAX_CONFIG_BYTES]
+        names = [name for name in small if name.endswith((".json", ".jsonc")) and not self._store.absent([name])]
+        found = sorted(name for name in names if holds_config(self.folder / name))
+        for likely in (f"{Path(self._weights[0]).stem}.json", layout.CONFIG, *(found if len(found) == 1 else ())):
+            if likely in found:
+                return self.folder / likely
+        raise NpgptError(
+            f"{self.name} is a native mixlab checkpoint, which does not record its heads: put the JSON config that "
+            f"trained it beside it, as {Path(self._weights[0]).stem}.json"
+        )
+
+    def _present(self, tensors: Tensors) -> Tensors:
+        stored = dict(tensors)
+        layers = range(self.config["n_layer"])
+        roles = [*_FIRST.items(), *((role, f"h.{n}.{name}") for n in layers for role, name in _BLOCK.items())]
+        parts: dict[str, list[StoredTensor]] = {}
+        for index, (role, name) in enumerate(roles):
+            key = f"w{index}_{role}"
+            if key not in stored:
+                raise NpgptError(f"{self.name} lacks the tensor {key}: of mixlab's architectures, npgpt runs GPT-2")
+            parts.setdefault(f"transformer.{name}", []).append(_floats(key, stored.pop(key), stored))
+        if stored:
+            raise NpgptError(f"{self.name} has the tensor {min(stored)!r:.200}, which its config does not account for")
+        return {name: each[0] if len(each) == 1 else _Joined(name, each) for name, each in parts.items()}
+
+
+def _read_config(path: Path) -> Any:
+    """JSON, with the // comments that mixlab allows."""
+    data = read_bytes(path, _MAX_CONFIG_BYTES)
+    if 0 not in data:
+        data = re.sub(rb'("(?:[^"\\\n]|\\.)*+"?)|//[^\r\n]*', lambda match: match[1] or b"", data)
+    return decode_json(data, path)
+
+
+def holds_config(path: Path) -> bool:
+    try:
+        return path.is_file() and is_config(_read_config(path))
+    except NpgptError:
+        return False
+
+
+def _translate(config: Any, path: Path) -> dict[str, Any]:
+    blocks = config["blocks"] if is_config(config) else None
+    if not isinstance(blocks, list) or not blocks or not all(isinstance(block, dict) for block in blocks):
+        raise NpgptError(f"{path} is no mixlab config: it needs model_dim and a list of blocks")
+    _check(path, "", config, _MODEL_NEEDS, _MODEL_ALLOWS)
+    if isinstance(training := config.get("training"), dict):
+        _check(path, "training.", training, {}, {"objective": "causal"})
+    heads, activation = blocks[0].get("heads"), blocks[0].get("ffn_activation")
+    shared = {"heads": heads, "ffn_activation": "gelu" if activation == "gelu" else "gelu_new"}
+    for n, block in enumerate(blocks):
+        others = dict.fromkeys(key for key in block if key not in ("name", *shared, *_BLOCK_NEEDS))
+        _check(path, f"blocks[{n}].", block, _BLOCK_NEEDS | shared, others | _BLOCK_ALLOWS | {"kv_heads": heads})
+    width, ratio = config["model_dim"], config.get("mlp_mult") or 2.67
+    if not all(type(each) in (int, float) and 0 < each < 1 << 22 for each in (width, ratio)):
+        raise NpgptError(f"{path}: model_dim and mlp_mult must be positive numbers")
+    return {
+        "model_type": "gpt2",
+        "n_layer": len(blocks),
+        "n_embd": width,
+        "n_head": heads or 0,
+        "n_inner": max(width, int(width * ratio + 0.5)),
+        "n_positions": config.get("max_positions") or config.get("seq_len") or 0,
+        "vocab_size": config.get("vocab_size") or 0,
+        "activation_function": shared["ffn_activation"],
+        "layer_norm_epsilon": config.get("norm_eps") or 1e-5,
+        "dtype": "float32",
+    }
+
+
+def _check(path: Path, where: str, settings: dict[str, Any], needs: dict[str, Any], allows: dict[str, Any]) -> None:
+    for key, wanted in (allows | needs).items():
+        value = settings.get(key)
+        if (value.strip().lower() if isinstance(value, str) else value) != wanted and (value or key in needs):
+            raise NpgptError(
+                f"{path} sets {where}{key!s:.80} to {value!r:.80}; npgpt runs mixlab's GPT-2, which "
+                + ("does without it" if wanted is None else f"has {wanted!r:.80}")
+            )
+
+
+def _floats(name: str, tensor: StoredTensor, stored: Tensors) -> StoredTensor:
+    if tensor.dtype in FLOAT_TYPES:
+        return tensor
+    scales = stored.pop(f"{name}.scale", None)
+    if tensor.dtype != "int8" or len(tensor.shape) != 2 or scales is None or scales.shape != tensor.shape[:1]:
+        raise NpgptError(f"{tensor.file}: tensor {name} must be floats, or an int8 matrix with a .scale for each row")
+    return _Scaled(tensor, scales)
+
+
+class _Scaled(StoredTensor):
+    """int8 or int6 codes. Their scales run along a linear's inputs, which no packed format can hold."""
+
+    def __init__(self, codes: StoredTensor, scales: StoredTensor) -> None:
+        self.file, self.shape, self.dtype = codes.file, codes.shape, "float32"
+        self._codes, self._scales = codes, scales
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        with np.errstate(all="ignore"):  # whoever reads weights checks that they are finite
+            return self._codes.rows(start, stop) * to_float32(self._scales.rows(start, stop))[:, None]
+
+
+class _Joined(StoredTensor):
+    """Equal vectors or matrices, side by side along the last axis."""
+
+    def __init__(self, name: str, parts: list[StoredTensor]) -> None:
+        first = parts[0]
+        if len(first.shape) not in (1, 2) or any(part.shape != first.shape for part in parts):
+            raise NpgptError(f"{first.file}: q, k and v of {name} have the shapes {[part.shape for part in parts]}")
+        self.file, self.dtype, self._parts = first.file, "float32", parts
+        self.shape = (*first.shape[:-1], len(parts) * first.shape[-1])
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        if len(self.shape) == 1:
+            return np.concatenate([to_float32(part.read()) for part in self._parts])[start:stop]
+        return np.concatenate([to_float32(part.rows(start, stop)) for part in self._parts], axis=1)
