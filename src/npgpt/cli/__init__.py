@@ -1,0 +1,69 @@
+"""The command line. The module cli/NAME.py holds the command NAME, as `command`, and is imported when needed."""
+
+import importlib
+import logging
+import os
+import sys
+from typing import Any
+
+import click
+
+from npgpt import __version__
+from npgpt.cli.terminal import note
+from npgpt.errors import NpgptError
+
+_COMMANDS = ("generate", "chat", "serve", "speak", "batch", "inspect", "quantize", "perplexity", "bench")
+_UPKEEP = ("cache", "compile")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*_COMMANDS, *_UPKEEP]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return importlib.import_module(f"npgpt.cli.{cmd_name}").command if cmd_name in self.list_commands(ctx) else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Run a command with the library's warnings on stderr, and end any failure that isn't ours in one line."""
+        logger, handler = logging.getLogger("npgpt"), _Warnings(logging.WARNING)
+        logger.addHandler(handler)
+        try:
+            result = super().invoke(ctx)
+            if sys.stdout:
+                sys.stdout.flush()
+            return result
+        except BrokenPipeError:
+            status = 141  # the reader has what it wanted; this is how a shell reports SIGPIPE
+        except KeyboardInterrupt:
+            note("\nnpgpt: interrupted")
+            status = 130
+        except (NpgptError, OSError) as error:
+            note(f"npgpt: error: {error}")
+            status = 1
+        except MemoryError:
+            note("npgpt: error: out of memory; try --quant int4, or a smaller --kv-memory")
+            status = 1
+        finally:
+            logger.removeHandler(handler)
+        _drop_unwritable_output()
+        raise click.exceptions.Exit(status)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"npgpt: {record.levelname.lower()}: {self.format(record)}")
+
+
+def _drop_unwritable_output() -> None:
+    """Else Python tries it again at exit, and prints that failure too."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="npgpt")
+def main() -> None:
+    """Run GPT-family models on a CPU, from their published files."""

@@ -1,0 +1,93 @@
+"""npgpt generate"""
+
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from npgpt.cli.options import json_option, model_options, open_model, sampling_from, sampling_options
+from npgpt.cli.terminal import note, print_json, write
+from npgpt.errors import NpgptError
+from npgpt.files import decode_text, read_text
+
+if TYPE_CHECKING:
+    from npgpt.engine.results import Generation
+    from npgpt.model import Model
+
+MAX_PROMPT_BYTES = 16_000_000
+
+
+@click.command("generate")
+@click.argument("prompt", required=False)
+@click.option("--prompt-file", metavar="FILE", help="Read the prompt from a file.")
+@click.option("--ids", "as_ids", is_flag=True, help="The prompt is token ids, between commas or spaces.")
+@model_options
+@sampling_options
+@json_option
+def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: bool, **flags: Any) -> None:
+    """Continue a text.
+
+    The text is PROMPT; without one, or if it is "-", it comes from --prompt-file or stdin.
+    """
+    options, text = sampling_from(flags), _read_prompt(prompt, prompt_file)
+    start = _parse_ids(text) if as_ids else text
+    with open_model(flags) as model, model.stream(start, **options) as stream:
+        times = [time.perf_counter()]
+        for chunk in stream:
+            times.append(time.perf_counter())
+            if not as_json:
+                write(chunk.text if model.tokenizer else "".join(f"{token} " for token in chunk.tokens))
+        out = stream.result()
+    if as_json:
+        print_json(_as_json(out))
+    elif not out.text.endswith("\n"):
+        write("\n")
+    note(f"[{_figures(out, times)}; {_ending(out, model, flags['max_tokens'])}]")
+
+
+def _read_prompt(prompt: str | None, prompt_file: str | None) -> str:
+    if prompt is not None and prompt_file is not None:
+        raise click.UsageError("give PROMPT or --prompt-file, not both")
+    if prompt not in (None, "-"):
+        return prompt or ""
+    if prompt_file not in (None, "-"):
+        return read_text(prompt_file or "", MAX_PROMPT_BYTES)
+    if not sys.stdin or (sys.stdin.isatty() and "-" not in (prompt, prompt_file)):
+        raise click.UsageError('give a prompt: npgpt generate "Once upon a time"')
+    data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
+    if len(data) > MAX_PROMPT_BYTES:
+        raise NpgptError(f"the prompt on stdin is larger than the limit of {MAX_PROMPT_BYTES:,} bytes")
+    return decode_text(data, "the prompt on stdin")
+
+
+def _parse_ids(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.strip().strip("[]").replace(",", " ").split()]
+    except ValueError:
+        raise NpgptError("with --ids, the prompt must be whole numbers between commas or spaces") from None
+
+
+def _as_json(out: "Generation") -> dict[str, Any]:
+    fields = {name: getattr(out, name) for name in ("text", "tokens", "finish_reason", "prompt_tokens")}
+    return fields if out.logprobs is None else fields | {"logprobs": [entry._asdict() for entry in out.logprobs]}
+
+
+def _figures(out: "Generation", times: list[float]) -> str:
+    """`times` has the start, then each token's arrival."""
+    figures = f"{out.prompt_tokens} prompt tokens in {times[1] - times[0]:.2f} s; {len(out.tokens)} new"
+    if times[-1] > times[1]:
+        figures += f" at {(len(out.tokens) - 1) / (times[-1] - times[1]):.1f} tokens/s"
+    return figures
+
+
+def _ending(out: "Generation", model: "Model", max_tokens: int | None) -> str:
+    from npgpt.engine.prompts import DEFAULT_MAX_TOKENS
+
+    if out.finish_reason == "stop":
+        return "reached the end token or a stop"
+    if len(out.tokens) == (DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens):
+        return f"cut off by --max-tokens {len(out.tokens)}"
+    if out.prompt_tokens + len(out.tokens) == model.info.context_length:
+        return f"cut off by the model's context of {model.info.context_length} tokens"
+    return "cut off by a full KV cache: raise --kv-memory"

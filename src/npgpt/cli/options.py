@@ -1,0 +1,89 @@
+"""The flags that commands share. A flag that isn't given is left to the library's default."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import click
+
+from npgpt.cli.terminal import show_progress
+from npgpt.files import read_text
+
+if TYPE_CHECKING:
+    from npgpt.engine.settings import Options
+    from npgpt.model import Model
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+DEFAULT_MODEL = "openai-community/gpt2"
+
+_LOADING: dict[str, dict[str, Any]] = {
+    "quant": {
+        "type": click.Choice(["int8", "int4"]),
+        "help": "Quantise at load.  [default: the checkpoint's precision]",
+    },
+    "revision": {"help": "A branch, tag or commit on the Hub."},
+    "threads": {"type": int, "help": "[default: one for each physical core]"},
+    "backend": {"type": click.Choice(["native", "numpy"]), "default": "native", "show_default": True},
+    "kv_memory": {"metavar": "SIZE", "help": "The KV cache's budget, such as 2GB.  [default: half the free memory]"},
+    "nibble_order": {"metavar": "low|high", "help": "Which half of a byte comes first in a per-tensor INT4 file."},
+}
+_SAMPLING: dict[str, dict[str, Any]] = {
+    "max_tokens": {"type": int, "help": "[default: 256; in chat, the rest of the context]"},
+    "temperature": {"type": float, "help": "0 is greedy.  [default: 0.8]"},
+    "top_p": {"type": float, "help": "Keep the likeliest tokens that make up this share.  [default: 0.95]"},
+    "top_k": {"type": int, "help": "Keep this many of the likeliest tokens."},
+    "min_p": {"type": float, "help": "Drop tokens below this fraction of the likeliest one's probability."},
+    "repetition_penalty": {"type": float, "help": "Above 1, discourages tokens of the prompt and the output."},
+    "frequency_penalty": {"type": float, "help": "Taken from a token's logit for each time it was generated."},
+    "presence_penalty": {"type": float, "help": "Taken from the logit of a token that was generated."},
+    "seed": {"type": int, "help": "Makes the output repeatable."},
+    "stop": {"multiple": True, "help": "End just before this text. May be repeated."},
+    "logprobs": {"type": int, "metavar": "K", "help": "Add log probabilities, with the K likeliest tokens, to JSON."},
+    "ignore_eos": {"is_flag": True, "help": "Go on past the end token."},
+    "json_schema": {"metavar": "FILE|JSON", "help": "Hold the output to this JSON Schema."},
+    "regex": {"help": "Hold the output to this regular expression."},
+}
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def model_options_for(default: str | None) -> Callable[[Function], Function]:
+    """`-m` and the keywords of `load`. With no default, `-m` is required."""
+    need: dict[str, Any] = {"required": True} if default is None else {"default": default, "show_default": True}
+    model = click.option("-m", "--model", help="A Hub id, a folder or a checkpoint file.", **need)
+    return lambda function: model(_add_flags(function, _LOADING))
+
+
+def model_options(function: Function) -> Function:
+    return model_options_for(DEFAULT_MODEL)(function)
+
+
+def sampling_options(function: Function) -> Function:
+    return _add_flags(function, _SAMPLING)
+
+
+def load_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: flags[name] for name in _LOADING if name in flags} | {"progress": show_progress()}
+
+
+def open_model(flags: Mapping[str, Any]) -> "Model":
+    from npgpt.model import load
+
+    return load(flags["model"], **load_keywords(flags))
+
+
+def sampling_from(flags: Mapping[str, Any]) -> "Options":
+    """The keywords of `generate` that were given. Call it before loading a model: it refuses bad numbers."""
+    from npgpt.engine.settings import sampling_of
+
+    given = {name: value for name in _SAMPLING if (value := flags.get(name)) not in (None, ()) and value is not False}
+    if "json_schema" in given and not given["json_schema"].lstrip().startswith("{"):
+        given["json_schema"] = read_text(given["json_schema"])
+    sampling_of(given)
+    return cast("Options", given)
+
+
+def _add_flags(function: Function, flags: Mapping[str, dict[str, Any]]) -> Function:
+    for name, settings in reversed(list(flags.items())):
+        function = click.option("--" + name.replace("_", "-"), **settings)(function)
+    return function

@@ -1,0 +1,83 @@
+"""npgpt perplexity"""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from npgpt.cli.options import json_option, model_options, open_model
+from npgpt.cli.terminal import print_json, show_progress, write
+from npgpt.errors import NpgptError
+from npgpt.files import read_text
+from npgpt.progress import progress_bar
+
+if TYPE_CHECKING:
+    from npgpt.model import Model
+
+_LINES = {
+    "perplexity": "perplexity            {:.4f}",
+    "tokens": "tokens scored         {}",
+    "context": "context               {}",
+    "reference_perplexity": "reference perplexity  {:.4f}",
+    "perplexity_ratio": "perplexity ratio      {:.4f}",
+    "kl": "mean KL               {:.4g}",
+    "top1_agreement": "top-1 agreement       {:.2%}",
+}
+
+
+@click.command("perplexity")
+@click.argument("file")
+@click.option("--context", type=click.IntRange(2), help="Tokens in a window.  [default: the model's context]")
+@click.option("--max-tokens", type=click.IntRange(2), help="Use only this many of the file's first tokens.")
+@click.option("--against", metavar="MODEL", help="A reference, at its own precision: adds KL and top-1 agreement.")
+@model_options
+@json_option
+def command(
+    file: str, context: int | None, max_tokens: int | None, against: str | None, as_json: bool, **flags: Any
+) -> None:
+    """Measure how well a model predicts a text file."""
+    from npgpt.engine.perplexity import compare, measure
+
+    text = read_text(file)
+    with ExitStack() as stack:
+        model = stack.enter_context(open_model(flags))
+        ids, window = _encode(model, text, max_tokens), _window(model, context)
+        reference = None if against is None else stack.enter_context(_open_reference(against, flags))
+        if reference:
+            window = min(window, _window(reference, context))
+            if reference.info.vocab != model.info.vocab or (
+                reference.tokenizer and _encode(reference, text, max_tokens) != ids
+            ):
+                raise NpgptError(f"{against} has another vocabulary than {model.info.name}, so they can't be compared")
+        with progress_bar(show_progress(), "perplexity", len(ids), "token") as advance:
+            if reference:
+                figures = compare(model._engine, reference._engine, ids, window, advance)
+            else:
+                figures = measure(model._engine, ids, window, advance)
+    figures["context"] = window
+    if as_json:
+        print_json(figures)
+    else:
+        write("".join(line.format(figures[name]) + "\n" for name, line in _LINES.items() if name in figures))
+
+
+def _open_reference(name: str, flags: Mapping[str, Any]) -> "Model":
+    """It runs as the model does, but is not quantised. Flags that describe files apply only to the same files."""
+    shared = ["threads", "backend", "kv_memory"] + (["revision", "nibble_order"] if name == flags["model"] else [])
+    return open_model({"model": name} | {flag: flags[flag] for flag in shared})
+
+
+def _encode(model: "Model", text: str, max_tokens: int | None) -> list[int]:
+    if model.tokenizer is None:
+        raise NpgptError(f"{model.info.name} has no tokenizer files, so it can't read a text")
+    if max_tokens is not None:  # enough characters for that many tokens, and for the cut not to change them
+        text = text[: (max_tokens + 100) * model.tokenizer.longest_token]
+    return model.tokenizer.encode(text)[:max_tokens]
+
+
+def _window(model: "Model", context: int | None) -> int:
+    limit = model.info.context_length
+    if context is not None and context > limit:
+        raise NpgptError(f"--context is {context}, and the context of {model.info.name} is {limit}")
+    return context or limit

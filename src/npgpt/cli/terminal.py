@@ -1,0 +1,44 @@
+"""Output: results on stdout, all else on stderr, and nothing that can drive a terminal."""
+
+import json
+import sys
+from contextlib import suppress
+
+from npgpt.errors import NpgptError
+
+_CONTROLS = [*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)]  # the last reorder text
+_ESCAPES = {code: ascii(chr(code))[1:-1] for code in _CONTROLS if chr(code) not in "\n\t"}
+
+
+def printable(text: str) -> str:
+    """Control characters, but for newline and tab, spelt out as Python would."""
+    return text.translate(_ESCAPES)
+
+
+def write(text: str) -> None:
+    """To stdout, at once. A file or a pipe gets the text as it is."""
+    if not (out := sys.stdout):
+        raise NpgptError("can't write the output: stdout is closed")
+    text, encoding = printable(text) if out.isatty() else text, out.encoding or "utf-8"
+    try:
+        out.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        out.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise NpgptError(f"can't write the output: {error.strerror or error}") from error
+
+
+def print_json(value: object) -> None:
+    write(json.dumps(value) + "\n")
+
+
+def note(text: str) -> None:
+    """A line on stderr, if there is one."""
+    if sys.stderr:
+        with suppress(OSError):
+            print(printable(text), file=sys.stderr, flush=True)
+
+
+def show_progress() -> bool:
+    return bool(sys.stderr and sys.stderr.isatty())

@@ -1,0 +1,1 @@
+"""The one generation loop: requests, cache pages, scheduling, sampling and stop rules."""

@@ -1,0 +1,125 @@
+"""Who holds which page of the KV cache, and which pages are kept for prompts that start the same way."""
+
+import re
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+
+from npgpt.backends.ops import Geometry
+from npgpt.backends.step import MAX_WANTED, PAGE
+from npgpt.engine.checks import shown, whole
+from npgpt.errors import NpgptError
+from npgpt.host import available_memory
+
+IDLE_BYTES = 64 << 20  # of pages that no request holds
+
+_SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def pages_for(slots: int) -> int:
+    return -(-slots // PAGE)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number of them or from text such as "512MB" or "1.5GiB"."""
+    if not isinstance(size, str):
+        return whole("kv_memory", int(size) if isinstance(size, float) and size.is_integer() else size, 1)
+    if not (match := _SIZE.fullmatch(size)):
+        raise NpgptError(f'kv_memory must be a number of bytes or a size such as "512MB" or "2GiB", not {shown(size)}')
+    number, unit, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index((unit or " ").lower()))
+
+
+def count_pages(geometry: Geometry, page_size: int, kv_memory: int | str | None) -> int:
+    """The pages that a budget buys. The default is half of the free memory."""
+    if kv_memory is None:
+        pages = max(1, available_memory() // 2 // page_size)
+    elif not (pages := parse_size(kv_memory) // page_size):
+        raise NpgptError(f"kv_memory must be at least {page_size} bytes, which hold {PAGE} tokens of this model")
+    return min(pages, MAX_WANTED * pages_for(geometry.context))  # no more sequences than that run at once
+
+
+def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Stands for a page's tokens and all before them."""
+    return blake2b(previous + array("q", tokens).tobytes(), digest_size=20).digest()
+
+
+class PagePool:
+    """A page is held (by one sequence or more), idle (its memory still committed), or blank.
+
+    Idle pages take at most IDLE_BYTES, or as much as the longest sequence has, so that a long chat keeps its history.
+    Above IDLE_BYTES they are reused before a blank page is touched, so they never add more than that to the peak.
+    """
+
+    def __init__(self, pages: int, page_size: int, release: Callable[[Sequence[int]], None]) -> None:
+        self.size = pages
+        self._release = release
+        self._allowance = self._idle_limit = IDLE_BYTES // page_size
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the next to go comes first
+        self._blank: list[int] = []
+        self._touched = 0  # pages from here on are blank too
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._holders)
+
+    @property
+    def cached(self) -> int:
+        return sum(page in self._key_of for page in list(self._idle))
+
+    def find(self, key: bytes) -> int | None:
+        return self._page_of.get(key)
+
+    def can_give(self, count: int, shared: Sequence[int] = ()) -> bool:
+        """Whether `count` pages can be had, besides the `shared` ones."""
+        return self.used + count + sum(page in self._idle for page in shared) <= self.size
+
+    def hold(self, page: int) -> int:
+        self._idle.pop(page, None)
+        self._holders[page] = self._holders.get(page, 0) + 1
+        return page
+
+    def take(self) -> int:
+        """A page to write to. `can_give` must allow it."""
+        none_blank = not self._blank and self._touched == self.size
+        if self._idle and (
+            none_blank or len(self._idle) > self._allowance or next(iter(self._idle)) not in self._key_of
+        ):
+            return self.hold(self._evict())
+        if self._blank:
+            return self.hold(self._blank.pop())
+        self._touched += 1
+        return self.hold(self._touched - 1)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offer a full page for reuse."""
+        if self._page_of.setdefault(key, page) == page:
+            self._key_of[page] = key
+
+    def give_back(self, pages: Sequence[int]) -> None:
+        """End a sequence's hold. Its last pages will go first, since they are useless without the earlier ones."""
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+                self._idle[page] = None
+                self._idle.move_to_end(page, last=page in self._key_of)
+        self._idle_limit = max(self._idle_limit, sum(page in self._key_of for page in pages))
+        if surplus := [self._evict() for _ in range(len(self._idle) - self._idle_limit)]:
+            self._blank += surplus
+            self._release(surplus)
+
+    def discard(self) -> None:
+        """Release every page, whatever state the records are in. The pool is not used again."""
+        if self._touched:
+            self._release(list(range(self._touched)))
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        if page in self._key_of:
+            del self._page_of[self._key_of.pop(page)]
+        return page

@@ -1,0 +1,124 @@
+"""What the engine is asked to do, and the checks that let kernels trust it."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from npgpt.backends.ops import Geometry
+from npgpt.backends.step import Output
+from npgpt.engine.checks import id_sequence, shown, token_ids, whole
+from npgpt.engine.settings import Sampling
+from npgpt.errors import NpgptError
+from npgpt.text.tokenizer import Tokenizer, check_text
+
+MAX_LOGPROBS = 1000
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1000
+
+
+class Constraint(Protocol):
+    """Narrows the choice of tokens, given those chosen so far."""
+
+    @property
+    def done(self) -> bool: ...
+
+    def mask(self, logits: np.ndarray, /) -> None: ...
+
+    def accept(self, token: int, /) -> None: ...
+
+
+class Reader(NamedTuple):
+    """Sees the model's output for each prompt token from `first` on, a few rows at a time."""
+
+    take: Callable[[int, Output], None]  # gets the index of the first row; after Ctrl-C, may get some rows again
+    first: int = 0
+    trace: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """A description only: it may be submitted many times."""
+
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_ids: Collection[int] = frozenset()
+    stop: Sequence[str] = ()
+    tokenizer: Tokenizer | None = None
+    continues: bool = True  # the new text goes on from the prompt's, so its first word keeps its space
+    constraint: Callable[[], Constraint] | None = None  # makes one in its first state
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    reader: Reader | None = None  # in place of `prompt_logprobs`
+    prefix: np.ndarray | None = None  # float32 [rows, width] before the prompt, whose learned positions start at 0
+    seen: Sequence[int] = ()  # the repetition penalty counts these as it counts the prompt
+    keep_hidden: bool = False
+    reuse: bool = True  # take pages from the prefix cache, and leave them there
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one sequence may hold."""
+
+    geometry: Geometry
+    positions: int  # rows of the learned position table
+    cache_slots: int  # in the whole KV budget
+
+    def fit(self, request: Request) -> Request:
+        """A checked copy, with no more `max_tokens` than there is room for."""
+        vocab, prefix = self.geometry.vocab, self._checked_prefix(request.prefix)
+        prompt = id_sequence("the prompt", request.prompt)
+        room = self._room(len(prompt), 0 if prefix is None else len(prefix))
+        token_ids("logit_bias", list(request.sampling.logit_bias or ()), vocab)
+        return replace(
+            request,
+            prompt=token_ids("the prompt", prompt, vocab),
+            max_tokens=min(whole("max_tokens", request.max_tokens, 0), room),
+            stop=_checked_stops(request.stop, request.tokenizer),
+            logprobs=_checked_top("logprobs", request.logprobs),
+            prompt_logprobs=_checked_top("prompt_logprobs", request.prompt_logprobs),
+            prefix=prefix,
+            seen=token_ids("the seen ids", request.seen, vocab),
+            reuse=request.reuse and prefix is None,
+        )
+
+    def _room(self, ids: int, rows: int) -> int:
+        if not ids:
+            raise NpgptError("the prompt has no tokens")
+        context = min(self.geometry.context, rows + self.positions)
+        if rows + ids > context:
+            raise NpgptError(f"the prompt has {rows + ids} tokens, and the model's context is {context}; shorten it")
+        if rows + ids > self.cache_slots:
+            raise NpgptError(
+                f"the prompt has {rows + ids} tokens, and the KV cache holds {self.cache_slots}; raise kv_memory"
+            )
+        return min(context, self.cache_slots) - rows - ids
+
+    def _checked_prefix(self, prefix: np.ndarray | None) -> np.ndarray | None:
+        if prefix is None:
+            return None
+        width = self.geometry.width
+        if not isinstance(prefix, np.ndarray) or prefix.dtype != np.float32 or prefix.shape[1:] != (width,):
+            raise NpgptError(f"a prefix must be a float32 array of shape [rows, {width}]")
+        if not np.isfinite(prefix).all():
+            raise NpgptError("the prefix holds NaN or infinity")
+        return prefix.copy()
+
+
+def _checked_top(name: str, count: int | None) -> int | None:
+    return None if count is None else whole(name, count, 0, MAX_LOGPROBS)
+
+
+def _checked_stops(stop: object, tokenizer: Tokenizer | None) -> tuple[str, ...]:
+    stops = [stop] if isinstance(stop, str) else stop
+    if not isinstance(stops, Sequence) or len(stops) > MAX_STOPS:
+        raise NpgptError(f"stop must be a string or a list of at most {MAX_STOPS} strings, not {shown(stop)}")
+    for text in stops:
+        check_text(text, "a stop string")
+        if not 1 <= len(text) <= MAX_STOP_LENGTH:
+            raise NpgptError(f"a stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(text)}")
+    if stops and tokenizer is None:
+        raise NpgptError("stop strings need a tokenizer, and this model has none")
+    return tuple(stops)

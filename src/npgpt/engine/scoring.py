@@ -1,0 +1,56 @@
+"""Requests that read a sequence and generate nothing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from npgpt.backends.step import Output
+from npgpt.engine.logprobs import log_total
+from npgpt.engine.loop import Engine
+from npgpt.engine.request import Reader, Request
+
+
+def logits(engine: Engine, ids: Sequence[int], first: int = 0, *, reuse: bool = False) -> np.ndarray:
+    """float32 [tokens - first, vocab]"""
+    ids = _checked(engine, ids)
+    result = np.empty((len(ids) - first, engine.limits.geometry.vocab), np.float32)
+
+    def take(index: int, output: Output) -> None:
+        result[index - first :][: len(output.hidden)] = output.logits
+
+    engine.run([Request(ids, 0, reader=Reader(take, first), reuse=reuse)])
+    return result
+
+
+def score(engine: Engine, ids: Sequence[int], given: int = 1) -> np.ndarray:
+    """float32 log p of each token after the first `given`. Only one step's logits exist at a time."""
+    ids = _checked(engine, ids)
+    result = np.empty(len(ids) - given, np.float32)
+    scratch = np.empty(engine.limits.geometry.vocab, np.float32)
+
+    def take(index: int, output: Output) -> None:
+        assert output.logits is not None
+        for target, row in enumerate(output.logits, index + 1):
+            result[target - given] = float(row[ids[target]]) - log_total(row, scratch)
+
+    if len(result):  # a context is worth caching: the next call often has the same one
+        engine.run([Request(ids[:-1], 0, reader=Reader(take, given - 1), reuse=given > 1)])
+    return result
+
+
+def hidden_states(engine: Engine, ids: Sequence[int]) -> np.ndarray:
+    """float32 [layers + 1, tokens, width]: what goes into each block, then what comes out of the final norm."""
+    ids, geometry = _checked(engine, ids), engine.limits.geometry
+    result = np.empty((geometry.layers + 1, len(ids), geometry.width), np.float32)
+
+    def take(index: int, output: Output) -> None:
+        rows = slice(index, index + len(output.hidden))
+        result[:-1, rows], result[-1, rows] = output.layers, output.hidden
+
+    engine.run([Request(ids, 0, reader=Reader(take, trace=True), reuse=False)])
+    return result
+
+
+def _checked(engine: Engine, ids: Sequence[int]) -> Sequence[int]:
+    """Before anything is allocated by their number."""
+    return engine.check(Request(ids, 0)).prompt

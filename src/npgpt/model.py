@@ -1,0 +1,202 @@
+"""`load`, and the model that it gives."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Self, Unpack
+
+import numpy as np
+
+from npgpt.backends import BACKENDS, create_backend
+from npgpt.backends.step import Backend, page_bytes
+from npgpt.calibration import load_weights
+from npgpt.engine import scoring
+from npgpt.engine.checks import one_of, shown, whole
+from npgpt.engine.loop import Engine
+from npgpt.engine.pages import count_pages, parse_size
+from npgpt.engine.prompts import Messages, Prompt, Prompter
+from npgpt.engine.request import Request
+from npgpt.engine.results import Generation
+from npgpt.engine.settings import Options
+from npgpt.engine.stream import Stream
+from npgpt.errors import NpgptError
+from npgpt.formats.weights import Weights
+from npgpt.host import default_threads
+from npgpt.loading.blueprint import Blueprint, open_blueprint
+from npgpt.text.tokenizer import Tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    from npgpt.engine.aio import AsyncStream
+
+MAX_THREADS = 256
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str  # as given to `load`
+    family: str  # the config's model_type
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab: int
+    context_length: int
+    precision: str
+    commit: str | None  # on the Hub
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    quant: Literal["int8", "int4"] | None = None,
+    revision: str | None = None,
+    threads: int | None = None,
+    backend: Literal["native", "numpy"] = "native",
+    kv_memory: int | str | None = None,
+    nibble_order: str | None = None,
+    progress: bool = False,
+) -> "Model":
+    """Load a text model from a Hub id, a folder or one checkpoint file."""
+    threads = check_load_keywords(quant, threads, backend, kv_memory)
+    blueprint = open_blueprint(model, revision, nibble_order)
+    source, architecture = blueprint
+    if source.config["model_type"] == "xtts":
+        raise NpgptError(f"{source.name} is a speech model: use `npgpt speak`, or npgpt.load_speech()")
+    geometry = architecture.geometry
+    with ThreadPoolExecutor(1, "npgpt-tokenizer") as beside:
+        tokenizer = beside.submit(load_tokenizer, source.small_files())
+        weights = load_weights(blueprint, quant, progress=progress)
+        page_size = page_bytes(geometry, geometry.layers, weights.quantised)
+        pages = count_pages(geometry, page_size, kv_memory)
+        runner = create_backend(backend, architecture, weights, pages=pages, threads=threads, progress=progress)
+    try:
+        return Model(
+            blueprint,
+            runner,
+            pages=pages,
+            page_size=page_size,
+            precision=weights.precision,
+            tokenizer=tokenizer.result(),
+            weights=weights,
+        )
+    except BaseException:
+        runner.close()
+        raise
+
+
+def check_load_keywords(quant: str | None, threads: int | None, backend: str, kv_memory: int | str | None) -> int:
+    """Refuse a bad keyword before anything is downloaded. Returns the number of threads to use."""
+    one_of("quant", quant, (None, "int8", "int4"))
+    one_of("backend", backend, BACKENDS)
+    if kv_memory is not None:
+        parse_size(kv_memory)
+    return default_threads() if threads is None else whole("threads", threads, 1, MAX_THREADS)
+
+
+class Model:
+    """A text model, from `load`. Any number of threads and tasks may use it: their requests share its steps."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        backend: Backend,
+        *,
+        pages: int,
+        page_size: int,
+        precision: str,
+        tokenizer: Tokenizer | None = None,
+        weights: Weights | None = None,
+    ) -> None:
+        source, geometry = blueprint.source, blueprint.architecture.geometry
+        files = source.small_files()
+        self.tokenizer = tokenizer or load_tokenizer(files)
+        self.info = ModelInfo(
+            name=source.name,
+            family=source.config["model_type"],
+            layers=geometry.layers,
+            width=geometry.width,
+            heads=geometry.heads,
+            kv_heads=geometry.kv_heads,
+            head_size=geometry.head_size,
+            vocab=geometry.vocab,
+            context_length=geometry.context,
+            precision=precision,
+            commit=source.commit,
+        )
+        self._blueprint, self._backend, self._weights = blueprint, backend, weights
+        self._prompter = Prompter(files, self.tokenizer, geometry)
+        self._engine = Engine(backend, geometry, pages, page_size=page_size)
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
+        """Continue a text, or a list of token ids."""
+        return self._engine.run([self._prompter.request(prompt, options)])[0]
+
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Generation]:
+        """What `generate` gives for each prompt, with the same seed too. All are checked before any runs."""
+        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+            raise NpgptError(f"generate_batch takes a list of prompts, not {shown(prompts)}")
+        return self._engine.run([self._request(prompt, **options) for prompt in prompts])
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        """`generate`, a token at a time. Closing the stream, or dropping it, cancels the request."""
+        return self._engine.stream(self._prompter.request(prompt, options))
+
+    def chat(self, messages: Messages, **options: Unpack[Options]) -> Generation:
+        """Answer a list of {"role": ..., "content": ...}, through the model's chat template."""
+        return self._engine.run([self._prompter.chat_request(messages, options)])[0]
+
+    def stream_chat(self, messages: Messages, **options: Unpack[Options]) -> Stream:
+        """`chat`, a token at a time."""
+        return self._engine.stream(self._prompter.chat_request(messages, options))
+
+    async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
+        """`generate`, without blocking the event loop. Cancelling the task cancels the request."""
+        import asyncio
+
+        return await self._engine.arun(await asyncio.to_thread(self._prompter.request, prompt, options))
+
+    def astream(self, prompt: Prompt, **options: Unpack[Options]) -> "AsyncStream":
+        """`stream`, for `async for`."""
+        return self._engine.astream(self._prompter.request(prompt, options))
+
+    def logits(self, ids: Prompt) -> np.ndarray:
+        """float32 [tokens, vocab]: row i predicts token i + 1."""
+        return scoring.logits(self._engine, self._prompter.ids(ids))
+
+    def score(self, text: Prompt, context: Prompt | None = None) -> np.ndarray:
+        """float32 log p of each token after the first; with a `context` to follow, of every token."""
+        if context is None:
+            return scoring.score(self._engine, self._prompter.ids(text))
+        given = self._prompter.ids(context)
+        ids = [*given, *self._prompter.encode(text, add_special_tokens=False)]
+        return scoring.score(self._engine, ids, len(given))
+
+    def hidden_states(self, text: Prompt) -> np.ndarray:
+        """float32 [layers + 1, tokens, width], as transformers gives them: the last is after the final norm."""
+        return scoring.hidden_states(self._engine, self._prompter.ids(text))
+
+    def close(self) -> None:
+        """Free the threads and the memory. Requests that are under way end with an NpgptError."""
+        self._engine.close()
+        self._weights = None
+        self.__dict__.pop("_backend", None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<npgpt.Model {self.info.name!r}: {self.info.family}, {self.info.precision}>"
+
+    def __reduce__(self) -> str:
+        raise NpgptError("a model can't be pickled or copied: call npgpt.load in each process, or fork after loading")
+
+    def _request(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
+        return self._engine.check(self._prompter.request(prompt, options))
+
+    def _chat_request(self, messages: Messages, **options: Unpack[Options]) -> Request:
+        return self._engine.check(self._prompter.chat_request(messages, options))
