@@ -8,7 +8,7 @@ from npgpt.architectures.base import Architecture
 from npgpt.backends.census import weights_used
 from npgpt.backends.ops import Linear, Norm
 from npgpt.checkpoints.tensor import StoredTensor
-from npgpt.formats.matrix import FORMATS
+from npgpt.formats.floats import FLOAT_TYPES
 
 Shape = tuple[int, ...]
 
@@ -21,7 +21,8 @@ _BUFFERS = (  # whole name parts: c_attn.bias is a weight
     ".attention.masked_bias",
     ".rotary_emb.inv_freq",
 )
-_NAMES_SHOWN = 5
+_READABLE = (*FLOAT_TYPES, "float64", "exact8", "exact4")
+_NAMES_SHOWN = 20
 
 
 @dataclass
@@ -89,10 +90,13 @@ def bind(architecture: Architecture, published: Mapping[str, Shape | None]) -> B
 
 def bind_tensors(architecture: Architecture, tensors: Mapping[str, StoredTensor]) -> Binding:
     binding = bind(architecture, {name: tensor.shape for name, tensor in tensors.items()})
-    types = ((name, tensors[name].dtype) for name in binding.names.values())
-    odd = [f"{name} is {dtype}" for name, dtype in types if dtype not in FORMATS and dtype != "float64"]
-    binding.problems += listed("unusable type", odd)
+    binding.problems += unusable_types({name: tensors[name].dtype for name in binding.names.values()})
     return binding
+
+
+def unusable_types(types: Mapping[str, str | None]) -> Iterable[str]:
+    odd = [f"{name} is {dtype}" for name, dtype in types.items() if dtype and dtype not in _READABLE]
+    return listed("unusable type", odd)
 
 
 def listed(kind: str, items: Sequence[str]) -> Iterable[str]:

@@ -1,0 +1,101 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from npgpt.architectures import describe
+from npgpt.errors import NpgptError
+from npgpt.loading.binding import count_parameters, expected_shapes
+from tests.tiny import TEXT_MODELS, TINY, assert_golden, edit_config
+
+CONFIGS = {name: json.loads((TINY / name / "config.json").read_text()) for name in TEXT_MODELS}
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "value"),
+    [
+        ("gpt2", "model_type", "bloom"),
+        ("gpt2", "model_type", None),
+        ("gpt2", "add_cross_attention", True),
+        ("gpt2", "pruned_heads", {"0": [1]}),
+        ("gpt2", "activation_function", "quick_gelu"),
+        ("gpt2", "n_layer", 10**9),
+        ("gpt2", "n_embd", 64.5),
+        ("gpt2", "n_head", True),
+        ("gpt2", "layer_norm_epsilon", float("nan")),
+        ("gpt2", "tie_word_embeddings", "no"),
+        ("gpt_neo", "attention_types", [[["global"], 10**12]]),
+        ("gpt_neo", "attention_types", [[["global", "sparse"], 1]]),
+        ("gptj", "rope_scaling", {"type": "linear", "factor": 2}),
+        ("gpt_neox", "rope_scaling", {"type": "dynamic", "factor": 2}),
+        ("falcon_40b", "parallel_attn", False),
+        ("falcon_rw", "apply_residual_connection_post_layernorm", True),
+        ("llama", "rope_parameters", {"rope_type": "llama3"}),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "rope_interleaved", True),
+        ("llama", "is_causal", False),
+    ],
+)
+def test_a_setting_that_we_cannot_honour_is_refused_by_name(name, setting, value):
+    with pytest.raises(NpgptError, match=setting):
+        describe(CONFIGS[name] | {setting: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gpt2", {"n_head": 5}, "64 can't be split among 5"),
+        ("llama", {"num_key_value_heads": 3}, "among 3 key-value"),
+        ("gptj", {"rotary_dim": 26}, "26 of a head's 24"),
+        ("codegen", {"n_head": 6}, "4 groups"),
+    ],
+)
+def test_sizes_that_do_not_divide(name, changes, message):
+    with pytest.raises(NpgptError, match=message):
+        describe(CONFIGS[name] | changes)
+
+
+def test_the_old_falcon_decoder_has_one_kv_head_whatever_num_kv_heads_says():
+    config = {"hidden_size": 4544, "num_attention_heads": 71, "num_kv_heads": 71, "multi_query": True}
+    assert describe(CONFIGS["falcon_7b"] | config).geometry.kv_heads == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("gpt2", {"n_embd": None, "hidden_size": 64, "n_layer": None, "num_hidden_layers": 3}),
+        ("gpt_neo", {"attention_types": None, "attention_layers": ["global", "local"]}),
+        ("llama", {"rope_theta": 7}),  # rope_parameters wins
+        ("refinedweb", {"hidden_size": None, "n_embed": 32, "auto_map": {"AutoModel": "modelling_RW.RWModel"}}),
+    ],
+)
+def test_other_spellings(tiny_copy, name, changes):
+    assert_golden(edit_config(tiny_copy(name), **changes), name)
+
+
+def test_parameters_of_gpt2():
+    assert count_parameters(describe({"model_type": "gpt2"})) == 124_439_808
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 70) | st.integers() | st.floats() | st.sampled_from(["local", "gelu"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["rope_theta", "type"]), inner),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(TEXT_MODELS), st.data())
+def test_any_config_is_consistent_or_refused(name, data):
+    changes = data.draw(st.dictionaries(st.sampled_from(sorted(CONFIGS[name])), VALUES, min_size=1, max_size=2))
+    try:
+        architecture = describe(CONFIGS[name] | changes)
+    except NpgptError:
+        return
+    assert all(size > 0 for shape in expected_shapes(architecture).values() for size in shape)
+    for layer in architecture.layers:
+        heads = layer.heads
+        assert layer.qkv.sections == (heads.count * heads.size, *[heads.kv_count * heads.size] * 2)
+        assert layer.qkv.outputs == sum(layer.qkv.sections)
+        assert layer.out.inputs == heads.count * heads.size
