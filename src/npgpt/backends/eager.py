@@ -110,7 +110,9 @@ def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, heads: Heads) -> np.ndar
     return mixed.reshape(heads.count, len(q), -1).transpose(1, 0, 2).reshape(len(q), -1)
 
 
-def finish(y: np.ndarray, activation: Activation | None, times: np.ndarray | None, add: np.ndarray | None) -> np.ndarray:
+def finish(
+    y: np.ndarray, activation: Activation | None, times: np.ndarray | None, add: np.ndarray | None
+) -> np.ndarray:
     """What `linear` does after its matmul."""
     if activation:
         y = ACTIVATIONS[activation](y)

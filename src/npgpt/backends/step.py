@@ -6,8 +6,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from npgpt.backends.ops import Geometry
+from npgpt.kernels.calls import PAGE as PAGE  # cache slots in a page
+from npgpt.kernels.calls import head_entries
 
-PAGE = 32  # cache slots in a page
 MAX_ROWS = 256  # tokens in a step
 MAX_WANTED = 64  # tokens whose logits a step returns
 
@@ -51,5 +52,4 @@ class Backend(Protocol):
 
 def page_bytes(geometry: Geometry, layers: int, quantised: bool) -> int:
     """The memory that one page of cache takes: float16 in a quantised model, else float32."""
-    padded_head = -(-geometry.head_size // 16) * 16
-    return layers * geometry.kv_heads * 2 * PAGE * padded_head * (2 if quantised else 4)
+    return layers * geometry.kv_heads * head_entries(geometry.head_size) * (2 if quantised else 4)

@@ -16,9 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from npgpt.formats.floats import FLOAT_TYPES, to_float32
-
-PANEL = 16
-TILE = 2 * PANEL
+from npgpt.kernels.calls import EXACT_GROUP, GROUP, PANEL
+from npgpt.kernels.calls import TILE as TILE
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -49,7 +48,6 @@ class Format:
         return panels * groups * size
 
 
-GROUP = 64
 FORMATS = {
     each.name: each
     for each in (
@@ -59,8 +57,8 @@ FORMATS = {
         Format("int8", 8, GROUP, integer=True),
         Format("int4", 4, GROUP, integer=True),
         # Codes that another program chose. Activations stay floats, so that the result is that of their values.
-        Format("exact8", 8, 32),
-        Format("exact4", 4, 32),
+        Format("exact8", 8, EXACT_GROUP),
+        Format("exact4", 4, EXACT_GROUP),
     )
 }
 

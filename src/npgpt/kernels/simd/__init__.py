@@ -1,0 +1,16 @@
+"""One file an instruction set. Each gives:
+
+FLOAT_HARDWARE    whether it has fused multiply-add and float16 conversion
+FLOAT_TILES       three (tokens, panels) shapes for float matmuls, from the one that fills its registers to one token
+INTEGER_TILES     the same for integer matmuls
+PRODUCTS          how it multiplies int8 activations with the codes of each integer format
+"""
+
+import importlib
+import os
+from types import ModuleType
+
+
+def isa() -> ModuleType:
+    """The file of the set that this process compiles."""
+    return importlib.import_module(f"{__name__}.{os.environ['NPGPT_ISA']}")

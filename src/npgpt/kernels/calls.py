@@ -1,0 +1,150 @@
+"""What the kernels and their callers agree on: sizes, and each kernel's arguments.
+
+Every kernel is `kernel(arguments, first, last, part, scratch)`: it does one part of the work for items `first` to
+`last` (tokens, or pieces of sequences), and may use its thread's scratch memory. Strides count elements. Rows of
+activations are padded with zeros to a multiple of GROUP.
+"""
+
+from typing import NamedTuple, NewType
+
+PANEL = 16  # lanes in a vector, and so rows in a panel of a matrix
+TILE = 2 * PANEL  # rows that a kernel multiplies together
+GROUP = 64  # inputs that share a scale in the integer formats
+EXACT_GROUP = 32  # and in the exact ones
+PAGE = TILE  # cache slots in a page
+PIECE = 24  # the most tokens in a piece, and queries that attend together
+BLOCK = 128  # the most tokens in one call of a matmul
+
+NO_ACTIVATION, GELU_TANH, GELU_ERF, RELU, SILU = range(5)
+
+# Addresses, by what is there. Zero means absent.
+Floats = NewType("Floats", int)
+Words = NewType("Words", int)  # int32
+Longs = NewType("Longs", int)  # int64
+Stored = NewType("Stored", int)  # whatever the kernel's variant says
+
+# A piece is a run of one sequence's tokens in a step: this many int64 fields.
+PIECE_ROW, PIECE_COUNT, PIECE_SLOT, PIECE_POSITION, PIECE_PAGES, PIECE_FIELDS = range(6)
+
+
+class Embed(NamedTuple):
+    """Items are pieces. Writes each token's row of a matrix, or adds its position's."""
+
+    out: Floats
+    out_stride: int
+    pieces: Longs
+    ids: Longs  # negative where the row is given
+    by_position: int
+    weights: Stored
+    panel_stride: int
+    first_row: int
+    rows: int
+    columns: int
+    gain: float
+    scale: Floats
+    common: Floats
+
+
+class Normalise(NamedTuple):
+    out: Floats
+    x: Floats
+    stride: int
+    width: int
+    weight: Floats
+    bias: Floats  # absent for RMSNorm
+    epsilon: float
+
+
+class Round(NamedTuple):
+    """Rounds (x - shift) * scale to int8, for the integer matmul."""
+
+    out: Words
+    out_stride: int
+    x: Floats
+    x_stride: int
+    groups: int
+    shift: Floats
+    scale: Floats
+    common: Floats
+    offsets: Floats  # receives common . x
+
+
+class Matmul(NamedTuple):
+    """A part is `tiles` tiles of outputs: out = activation(gain * w @ x + bias + offset) * times + add."""
+
+    out: Floats
+    out_stride: int
+    x: Floats
+    x_stride: int
+    weights: Stored
+    panel_stride: int
+    inputs: int
+    total_tiles: int
+    tiles: int
+    gain: float
+    bias: Floats
+    offsets: Floats
+    activation: int
+    times: Floats
+    add: Floats
+    add_stride: int
+    taps: int = 1  # a convolution joins this many runs of `inputs`, `tap_stride` apart
+    tap_stride: int = 0
+
+
+class Attend(NamedTuple):
+    """Items are pieces. `remember` has a part for each KV head; `attend` has `splits` of them."""
+
+    out: Floats
+    out_stride: int
+    qkv: Floats
+    qkv_stride: int
+    pieces: Longs
+    cache: Stored  # this layer's share of page 0
+    page_stride: int
+    heads: int
+    kv_heads: int
+    size: int
+    splits: int
+    scale: float
+    window: int
+    turns: Floats  # [slot][cosines, sines]
+    pairs: int
+    pair_stride: int  # from one pair to the next
+    partner: int  # from a pair's first dimension to its second
+    alibi: Floats  # [head][slot]
+    alibi_stride: int
+
+
+class Sweep(NamedTuple):
+    """Reads memory as fast as it can, a part of `size` words at a time."""
+
+    words: Words
+    size: int
+
+
+class Lead(NamedTuple):
+    """`lead` runs rows `first` to `last` of a plan; `follow` helps it as thread number `first`."""
+
+    board: Longs
+    threads: int
+    give_way: int  # the address of the system's function that yields the CPU
+
+
+# A plan's row: a kernel, its arguments, where the step's count of items is, and how to cut the work into chunks.
+ROW_KERNEL, ROW_ARGUMENTS, ROW_COUNT, ROW_BLOCK, ROW_PARTS, ROW_FIELDS = range(6)
+
+# The team's board, in int64s. What different threads write lies a LINE apart.
+LINE = 16
+TASK, TASK_ROW, LEADING, DISMISSED = range(4)
+DONE, STALLS, CURSORS = LINE, 2 * LINE, 3 * LINE
+
+
+def head_entries(size: int) -> int:
+    """Elements that a KV head takes in a page: keys as panels of slots, then values as tiles of dimensions."""
+    return PAGE * (size + -(-size // TILE) * TILE)
+
+
+def group_words(format: str) -> int:
+    """Room for a group of rounded activations: a scale, a starting sum, and codes that a set may widen for int8."""
+    return 2 + GROUP // (2 if format == "int8" else 4)

@@ -1,0 +1,51 @@
+"""Rounding, the exponential and the activations, on vectors."""
+
+from npgpt.kernels.calls import GELU_ERF, GELU_TANH, RELU, SILU
+from npgpt.kernels.jit import Vector, inline
+from npgpt.kernels.vector import absolute, bits_of, fma, from_bits, maximum, minimum, where_less
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
+_ROUNDER_BITS = 0x4B400000
+_SMALLEST_EXPONENT = -60.0  # below it exp gives 0, so that no later product is a slow subnormal
+
+
+@inline
+def nearest(x: Vector) -> Vector:
+    return bits_of(x + _ROUNDER) - _ROUNDER_BITS
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """For x up to 88, with a relative error under 2e-7."""
+    bounded = maximum(_SMALLEST_EXPONENT, x)
+    shifted = fma(bounded, 1.4426950408889634, _ROUNDER)
+    twos = shifted - _ROUNDER
+    r = fma(twos, -1.428606765330187e-06, fma(twos, -0.693145751953125, bounded))
+    series = fma(fma(fma(fma(r, 0.008290314, 0.04189793), r, 0.16667636), r, 0.4999915), r, 0.9999997)
+    return where_less(x, _SMALLEST_EXPONENT, 0.0, fma(series, r, 1.0) * from_bits((bits_of(shifted) + 127) << 23))
+
+
+@inline
+def _gated(x: Vector, negated_gate: Vector) -> Vector:
+    """x * sigmoid(gate)"""
+    return x / (exp(minimum(50.0, negated_gate)) + 1.0)
+
+
+@inline
+def _gelu_erf(x: Vector) -> Vector:
+    """By Abramowitz and Stegun's 7.1.26, whose error in erf is under 1.5e-7."""
+    size = absolute(x)
+    t = 1.0 / fma(size, 0.3275911 * 0.5**0.5, 1.0)
+    series = fma(fma(fma(fma(t, 0.5307027145, -0.7265760135), t, 0.7107068705), t, -0.142248368), t, 0.127414796)
+    return maximum(0.0, x) - size * t * series * exp(x * x * -0.5)
+
+
+@inline
+def activate(x: Vector, activation: int) -> Vector:
+    if activation == GELU_TANH:
+        return _gated(x, x * fma(x * x, -0.07135481627260025, -1.5957691216057308))
+    if activation == GELU_ERF:
+        return _gelu_erf(x)
+    if activation == SILU:
+        return _gated(x, 0.0 - x)
+    return maximum(0.0, x) if activation == RELU else x

@@ -1,0 +1,117 @@
+"""Rounds activations to int8, and multiplies them with a tile of codes.
+
+A group of rounded activations is 32-bit words: [float32 scale][the sums' starting word][codes].
+Each output is one running float sum over the groups' exact integer sums, whatever the shape.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from npgpt.kernels.calls import GROUP, PANEL, Round
+from npgpt.kernels.float_matmul import Rows
+from npgpt.kernels.functions import nearest
+from npgpt.kernels.jit import Pointer, inline, kernel
+from npgpt.kernels.memory import (
+    float_registers,
+    int_registers,
+    load,
+    prefetch,
+    store,
+    to_bytes,
+    to_halves,
+    to_singles,
+    to_words,
+)
+from npgpt.kernels.simd import isa
+from npgpt.kernels.vector import absolute, floats, fma, ints, lane, maximum, peak, to_floats, total
+from npgpt.kernels.weights import reader
+
+_SCALE, _START, _CODES = range(3)
+_VECTORS = GROUP // PANEL
+_AHEAD = 2048  # bytes
+
+
+def round_kernel(format: str) -> Any:
+    product = isa().PRODUCTS[format]
+    prepare, words = product.prepare, _CODES + 2 * product.steps
+
+    @kernel(Round)
+    def round_rows(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
+        values = float_registers()
+        for token in range(first, last):
+            x, common = a.x + token * a.x_stride, floats(0)
+            for g in range(a.groups):
+                out, largest = a.out + (token * a.out_stride + g * words), floats(1e-30)
+                for v in range(_VECTORS):
+                    at = g * GROUP + v * PANEL
+                    value = load(x + at)
+                    common = fma(value, load(a.common + at), common)
+                    values[v] = (value - load(a.shift + at)) * load(a.scale + at)
+                    largest = maximum(largest, absolute(values[v]))
+                top = floats(peak(largest))
+                for v in range(_VECTORS):
+                    store(to_bytes(out + _CODES) + v * PANEL, nearest(values[v] * (127.0 / top)))
+                to_singles(out)[_SCALE] = lane(top / 127.0, 0)
+                out[_START] = prepare(out + _CODES)
+            a.offsets[token] = total(common)  # NaN if any input is not finite, which the codes would hide
+
+    return round_rows
+
+
+def integer_multiplier(format: str) -> Callable[[Rows, Rows, Rows, int, int], None]:
+    steps, fetch, multiply, finish, _, self_term, x_step, x_second = isa().PRODUCTS[format]
+    group_bytes, words = reader(format).stride, _CODES + 2 * steps
+    large, medium, small = isa().INTEGER_TILES
+
+    @inline
+    def add_group(shape: tuple[int, int], totals: Pointer, weights: Rows, x: Rows) -> None:
+        tokens, panels = shape
+        sums, own, firsts, seconds = int_registers(), int_registers(), int_registers(), int_registers()
+        for p in range(panels):
+            own[p] = ints(0)
+            for line in range(0, group_bytes, 64):
+                prefetch(weights[0] + (p * weights[1] + _AHEAD + line))
+            for t in range(tokens):
+                sums[t * panels + p] = ints(x[0][t * x[1] + _START])
+        for step in range(steps):
+            for p in range(panels):
+                firsts[p], seconds[p] = fetch(to_words(weights[0] + p * weights[1]), step)
+                if self_term:
+                    own[p] = multiply(own[p], firsts[p], seconds[p], ints(0), ints(0))
+            for t in range(tokens):
+                codes = x[0] + (t * x[1] + _CODES + step * x_step)
+                for p in range(panels):
+                    n = t * panels + p
+                    sums[n] = multiply(sums[n], firsts[p], seconds[p], ints(codes[0]), ints(codes[x_second]))
+        for p in range(panels):
+            scales = load(to_halves(weights[0] + (p * weights[1] + group_bytes - 2 * PANEL)))
+            for t in range(tokens):
+                n, x_scale = t * panels + p, to_singles(x[0])[t * x[1] + _SCALE]
+                totals[n] = fma(to_floats(finish(sums[n]) - own[p]), scales * x_scale, totals[n])
+
+    @inline
+    def run_shape(
+        shape: tuple[int, int], start: int, out: Rows, weights: Rows, x: Rows, count: int, groups: int
+    ) -> int:
+        tokens, panels = shape
+        totals, stop = float_registers(), count - (count - start) % tokens
+        for first in range(0, 2, panels):
+            for token in range(start, stop, tokens):
+                w, row = weights[0] + first * weights[1], to_words(x[0]) + token * x[1]
+                for n in range(tokens * panels):
+                    totals[n] = floats(0)
+                for g in range(groups):
+                    add_group(shape, totals, (w + g * group_bytes, weights[1]), (row + g * words, x[1]))
+                for t in range(tokens):
+                    for p in range(panels):
+                        store(out[0] + ((token + t) * out[1] + (first + p) * PANEL), totals[t * panels + p])
+        return stop
+
+    @inline
+    def multiply_tile(out: Rows, weights: Rows, x: Rows, count: int, groups: int) -> None:
+        """out[count, TILE] = x[count, groups] @ weights"""
+        start = run_shape(large, 0, out, weights, x, count, groups)
+        start = run_shape(medium, start, out, weights, x, count, groups)
+        run_shape(small, start, out, weights, x, count, groups)
+
+    return multiply_tile

@@ -1,0 +1,167 @@
+"""Finds the machine code of kernels: in this process, in the cache on disk, or by compiling it.
+
+The cache holds object files that need nothing of Numba, so a warm start imports only its code loader, llvmlite.
+"""
+
+import hashlib
+import logging
+import os
+import platform
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+from npgpt.errors import NpgptError
+from npgpt.files import atomic_write
+from npgpt.folders import cache_home
+from npgpt.kernels.sets import KernelSet
+from npgpt.progress import progress_bar
+
+logger = logging.getLogger(__name__)
+
+_FLOATS, _INTEGERS, _EXACT = ("float32", "float16", "bfloat16"), ("int8", "int4"), ("exact8", "exact4")
+VARIANTS = {
+    "lead": [""],
+    "follow": [""],
+    "sweep": [""],
+    "normalise": [""],
+    "round": _INTEGERS,
+    "embed": _FLOATS + _INTEGERS + _EXACT,
+    "matmul": _FLOATS + _INTEGERS + _EXACT,
+    "remember": _FLOATS[:2],
+    "attend": _FLOATS[:2],
+}
+KERNELS = tuple(f"{kernel}_{variant}".rstrip("_") for kernel, variants in VARIANTS.items() for variant in variants)
+
+_DIGEST = hashlib.sha256().digest_size
+_loaded: dict[tuple[str, str], int] = {}  # code is never unloaded: a thread may still be in it at exit
+_lock = threading.Lock()
+
+
+def _forget_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_lock)
+
+
+def addresses(kernel_set: KernelSet, names: Iterable[str], progress: bool = False) -> dict[str, int]:
+    names = sorted(set(names))
+    with _lock:
+        missing = [name for name in names if (kernel_set.name, name) not in _loaded]
+        for name, code in machine_code(kernel_set, missing, progress).items():
+            _loaded[kernel_set.name, name] = load_code(name, code)
+        return {name: _loaded[kernel_set.name, name] for name in names}
+
+
+def cache_folder() -> Path:
+    numba_cache = os.environ.get("NUMBA_CACHE_DIR")
+    return (Path(numba_cache) / "npgpt" if numba_cache else cache_home() / "kernels") / _source_key()
+
+
+@cache
+def _source_key() -> str:
+    digest = hashlib.sha256(f"{sys.platform} {platform.machine()}".encode())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def machine_code(kernel_set: KernelSet, names: Sequence[str], progress: bool = False) -> dict[str, bytes]:
+    found = {name: code for name in names if (code := read_cached(kernel_set, name))}
+    missing = [name for name in names if name not in found]
+    if not missing:
+        return found
+    with progress_bar(progress, f"Compiling {kernel_set.name} kernels", len(missing), "kernel") as advance:
+        for name, code in _compile(kernel_set, missing):
+            found[name] = code
+            _write_cached(kernel_set, name, code)
+            advance(1)
+    return found
+
+
+def _cache_file(kernel_set: KernelSet, name: str) -> Path:
+    return cache_folder() / f"{kernel_set.name}-{name}.bin"
+
+
+def _seal(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(f"{path.parent.name}/{path.name}".encode() + code).digest()
+
+
+def read_cached(kernel_set: KernelSet, name: str) -> bytes | None:
+    path = _cache_file(kernel_set, name)
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    seal, code = content[:_DIGEST], content[_DIGEST:]
+    return code if seal == _seal(path, code) else None
+
+
+def _write_cached(kernel_set: KernelSet, name: str, code: bytes) -> None:
+    path = _cache_file(kernel_set, name)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(_seal(path, code) + code)
+    except (OSError, NpgptError):
+        _warn_unwritable(path.parent)
+
+
+@cache
+def _warn_unwritable(folder: Path) -> None:
+    logger.warning("can't write to %s, so each start compiles; set NUMBA_CACHE_DIR to a writable folder", folder)
+
+
+def _compile(kernel_set: KernelSet, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+    """Numba's target and LLVM's options are global settings, so they get a process of their own."""
+    import subprocess
+    from multiprocessing.spawn import get_executable
+
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*sys.path, str(Path(__file__).parents[2])]))
+    command = [os.fsdecode(get_executable() or "python3"), "-P", "-m", "npgpt.kernels.compiler", kernel_set.name]
+    waiting, complaint = set(names), ""
+    try:
+        with subprocess.Popen(
+            [*command, *names],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as child:
+            for line in child.stdout or ():
+                name, _, code = line.partition(" = ")
+                if name not in waiting:
+                    complaint += line
+                    continue
+                waiting.remove(name)
+                yield name, bytes.fromhex(code)
+    except OSError as error:
+        complaint = str(error)
+    if waiting:
+        raise NpgptError(
+            f"{command[0]} could not compile the {kernel_set.name} kernels; run `npgpt compile` first, or use the "
+            f"numpy backend. It said:\n{complaint[-2000:]}"
+        )
+
+
+def load_code(name: str, code: bytes) -> int:
+    """Link an object file into this process, for good, and return the address of its kernel."""
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(jit=True)
+    linker = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    linker.add_object_file(binding.ObjectFileRef.from_data(code))
+    linker.finalize_object()
+    address = linker.get_function_address(f"npgpt_{name}")
+    linker.detach()
+    return address

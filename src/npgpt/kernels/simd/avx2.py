@@ -1,0 +1,80 @@
+"""AVX2: 16 registers, two a vector, and no dot product of four bytes."""
+
+from npgpt.kernels.calls import GROUP, PANEL
+from npgpt.kernels.jit import INTS, Pointer, Vector, i8, i16, i32, inline, lanes_of, primitive
+from npgpt.kernels.memory import load, store
+from npgpt.kernels.simd.products import Product, fetch_nibbles, instruction, unchanged
+from npgpt.kernels.vector import Builder, Value, ints, spread, total_of_ints
+
+_SHORTS = lanes_of(i16, 32)
+_pairs_of_bytes = instruction("llvm.x86.avx2.pmadd.ub.sw", 256, i16, i8, i8)
+_pairs_of_shorts = instruction("llvm.x86.avx2.pmadd.wd", 256, i32, i16, i16)
+
+
+def _on_shorts(name: str) -> Vector:
+    @primitive(INTS)
+    def operation(b: Builder, *values: Value) -> Value:
+        return b.bitcast(getattr(b, name)(*(b.bitcast(spread(b, v, _SHORTS), _SHORTS) for v in values)), INTS.llvm)
+
+    return operation
+
+
+_add, _up, _down, _down_signed = map(_on_shorts, ("add", "shl", "lshr", "ashr"))
+
+
+# 4 bits: each row keeps two 16-bit sums. They may wrap on the way, but end within 32 x 8 x 127.
+@inline
+def _multiply_nibbles(sums: Vector, first: Vector, second: Vector, x_first: Vector, x_second: Vector) -> Vector:
+    return _add(_add(sums, _pairs_of_bytes(first, x_first)), _pairs_of_bytes(second, x_second))
+
+
+@inline
+def _join_sums(sums: Vector) -> Vector:
+    return _pairs_of_shorts(sums, ints(0x00010001))
+
+
+@inline
+def _prepare_nibbles(x: Pointer) -> int:
+    offsets = _pairs_of_bytes(ints(0x08080808), load(x))
+    return -total_of_ints(offsets) & 0xFFFF | -total_of_ints(offsets >> 16) << 16
+
+
+# 8 bits: products need 16-bit operands, and the multiplier is the scarce unit. Winograd's identity halves its work:
+#     a x + b y = (a + y)(b + x) - a b - x y
+# where a b is shared by a tile's tokens, and x y by all rows.
+@inline
+def _fetch_shorts(codes: Pointer, step: int) -> tuple[Vector, Vector]:
+    word = load(codes + step * PANEL)
+    return word & 0x00FF00FF, _down(word, 8)
+
+
+@inline
+def _multiply_shorts(sums: Vector, even: Vector, odd: Vector, x_even: Vector, x_odd: Vector) -> Vector:
+    return sums + _pairs_of_shorts(_add(even, x_odd), _add(odd, x_even))
+
+
+@inline
+def _prepare_shorts(x: Pointer) -> int:
+    codes = load(x)
+    even, odd = _down_signed(_up(codes, 8), 8), _down_signed(codes, 8)
+    store(x, even)
+    store(x + PANEL, odd)
+    return -total_of_ints(_pairs_of_shorts(even, odd) + (_join_sums(_add(even, odd)) << 7))
+
+
+FLOAT_HARDWARE = True
+FLOAT_TILES = (6, 1), (2, 2), (1, 2)
+INTEGER_TILES = (4, 1), (2, 1), (1, 1)
+PRODUCTS = {
+    "int4": Product(GROUP // 8, fetch_nibbles, _multiply_nibbles, _join_sums, _prepare_nibbles),
+    "int8": Product(
+        GROUP // 4,
+        _fetch_shorts,
+        _multiply_shorts,
+        unchanged,
+        _prepare_shorts,
+        self_term=True,
+        x_step=1,
+        x_second=PANEL,
+    ),
+}

@@ -1,0 +1,13 @@
+"""AVX-512 with VNNI: 32 registers, one a vector."""
+
+from llvmlite import binding
+
+from npgpt.kernels.jit import i8, i32
+from npgpt.kernels.simd.products import dot_products, instruction
+
+BYTES = i8 if binding.llvm_version_info[0] >= 22 else i32  # how LLVM types the operands of vpdpbusd
+
+FLOAT_HARDWARE = True
+FLOAT_TILES = (8, 2), (4, 2), (1, 2)
+INTEGER_TILES = (6, 2), (2, 2), (1, 1)
+PRODUCTS = dot_products(instruction("llvm.x86.avx512.vpdpbusd.512", 512, i32, i32, BYTES, BYTES))

@@ -1,0 +1,9 @@
+"""NEON with the dot product extension: 32 registers, four a vector."""
+
+from npgpt.kernels.jit import i8, i32
+from npgpt.kernels.simd.products import dot_products, instruction
+
+FLOAT_HARDWARE = True
+FLOAT_TILES = (5, 1), (2, 2), (1, 2)
+INTEGER_TILES = (4, 1), (2, 1), (1, 1)
+PRODUCTS = dot_products(instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", 128, i32, i32, i8, i8), signed=True)

@@ -1,0 +1,103 @@
+"""Arithmetic on vectors of 16 floats or 16 ints. A scalar beside a vector stands for 16 copies of itself."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from npgpt.kernels.calls import PANEL
+from npgpt.kernels.jit import FLOAT, FLOATS, INT, INTS, VectorType, call, f32, i32, i64, lanes_of, primitive, teach
+from npgpt.kernels.simd import isa
+
+Builder, Value = ir.IRBuilder, ir.Value
+
+
+def pick(b: Builder, vector: Value, indices: Iterable[int], second: Value | None = None) -> Value:
+    indices = list(indices)
+    return b.shuffle_vector(vector, second or vector, lanes_of(i32, len(indices))(indices))
+
+
+def spread(b: Builder, value: Value, kind: ir.VectorType) -> Value:
+    """A vector as it is, or a scalar in every lane."""
+    if isinstance(value.type, ir.VectorType):
+        return value
+    if value.type == i64:
+        value = b.sitofp(value, f32) if kind.element == f32 else b.trunc(value, kind.element)
+    return pick(b, b.insert_element(kind(ir.Undefined), value, i32(0)), [0] * kind.count)
+
+
+def as_floats(b: Builder, *values: Value) -> list[Value]:
+    return [spread(b, value, FLOATS.llvm) for value in values]
+
+
+def _operator(function: Any, on_floats: str | None, on_ints: str | None) -> None:
+    def result(*kinds: Any) -> Any:
+        return next((kind for kind in kinds if isinstance(kind, VectorType)), None)
+
+    def emit(b: Builder, kinds: Any, *values: Value) -> Value:
+        kind = result(*kinds)
+        return getattr(b, str(on_floats if kind == FLOATS else on_ints))(*(spread(b, v, kind.llvm) for v in values))
+
+    teach(function, result, emit, (VectorType, types.Any), (types.Number, VectorType))
+
+
+_operator(operator.add, "fadd", "add")
+_operator(operator.sub, "fsub", "sub")
+_operator(operator.mul, "fmul", "mul")
+_operator(operator.truediv, "fdiv", None)
+_operator(operator.and_, None, "and_")
+_operator(operator.xor, None, "xor")
+_operator(operator.lshift, None, "shl")
+_operator(operator.rshift, None, "ashr")
+
+
+def _larger(b: Builder, x: Value, y: Value) -> Value:
+    return b.select(b.fcmp_ordered(">", x, y), x, y)
+
+
+def _fold(b: Builder, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine the lanes by halves: always in the same order."""
+    while (count := vector.type.count) > 1:
+        vector = combine(pick(b, vector, range(count // 2)), pick(b, vector, range(count // 2, count)))
+    return b.extract_element(vector, i32(0))
+
+
+floats = primitive(FLOATS)(lambda b, value: spread(b, value, FLOATS.llvm))
+ints = primitive(INTS)(lambda b, value: spread(b, value, INTS.llvm))
+to_floats = primitive(FLOATS)(lambda b, v: b.sitofp(v, FLOATS.llvm))
+bits_of = primitive(INTS)(lambda b, v: b.bitcast(v, INTS.llvm))
+from_bits = primitive(FLOATS)(lambda b, v: b.bitcast(v, FLOATS.llvm))
+absolute = primitive(FLOATS)(lambda b, v: call(b, "llvm.fabs.v16f32", v.type, v))
+root = primitive(FLOAT)(lambda b, value: call(b, "llvm.sqrt.f32", f32, value))
+lane = primitive(FLOAT)(lambda b, v, index: b.extract_element(v, index))
+total = primitive(FLOAT)(lambda b, v: _fold(b, v, b.fadd))
+total_of_ints = primitive(INT)(lambda b, v: b.sext(_fold(b, v, b.add), i64))
+peak = primitive(FLOAT)(lambda b, v: _fold(b, v, lambda x, y: _larger(b, x, y)))
+
+# Where either value is NaN, these two give the second.
+maximum = primitive(FLOATS)(lambda b, x, y: _larger(b, *as_floats(b, x, y)))
+
+
+@primitive(FLOATS)
+def minimum(b: Builder, x: Value, y: Value) -> Value:
+    x, y = as_floats(b, x, y)
+    return b.select(b.fcmp_ordered("<", x, y), x, y)
+
+
+@primitive(FLOATS)
+def where_less(b: Builder, *values: Value) -> Value:
+    """`where_less(x, y, then, otherwise)`, lane by lane."""
+    x, y, then, otherwise = as_floats(b, *values)
+    return b.select(b.fcmp_ordered("<", x, y), then, otherwise)
+
+
+lane_numbers = primitive(FLOATS)(lambda b: FLOATS.llvm([float(number) for number in range(PANEL)]))
+
+
+@primitive(FLOATS)
+def fma(b: Builder, *values: Value) -> Value:
+    """x * y + z, rounded once where the instruction set can."""
+    x, y, z = as_floats(b, *values)
+    return call(b, "llvm.fma.v16f32", x.type, x, y, z) if isa().FLOAT_HARDWARE else b.fadd(b.fmul(x, y), z)
