@@ -1,0 +1,74 @@
+"""Turns GPT-2's vocab.json and merges.txt into the text of a tokenizer.json."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from npgpt.errors import NpgptError
+from npgpt.files import decode_text
+from npgpt.text.settings import json_object, named_tokens, token_text
+
+_END_OF_TEXT = "<|endoftext|>"
+_MATCH_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def tokenizer_json(files: Mapping[str, bytes]) -> str:
+    vocab, config = json_object(files, "vocab.json"), json_object(files, "tokenizer_config.json")
+    if not all(type(index) is int for index in vocab.values()):
+        raise NpgptError("vocab.json must map each token to an integer id")
+    byte_level = {
+        "type": "ByteLevel",
+        "add_prefix_space": bool(config.get("add_prefix_space")),
+        "trim_offsets": True,
+        "use_regex": True,
+    }
+    return json.dumps(
+        {
+            "version": "1.0",
+            "truncation": None,
+            "padding": None,
+            "added_tokens": _added_tokens(files, vocab, config),
+            "normalizer": {"type": "NFC"} if str(config.get("tokenizer_class")).startswith("GPTNeoX") else None,
+            "pre_tokenizer": byte_level,
+            "post_processor": None,
+            "decoder": byte_level,
+            "model": {"type": "BPE", "vocab": vocab, "merges": _merges(decode_text(files["merges.txt"], "merges.txt"))},
+        }
+    )
+
+
+def _merges(text: str) -> list[list[str]]:
+    merges = []
+    for number, line in enumerate(text.split("\n"), start=1):
+        pair = line.split()
+        if not pair or (number == 1 and line.startswith("#version")):
+            continue
+        if len(pair) != 2:
+            raise NpgptError(f"merges.txt, line {number}: expected two tokens, found {line!r:.60}")
+        merges.append(pair)
+    return merges
+
+
+def _added_tokens(files: Mapping[str, bytes], vocab: dict[str, int], config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Three generations of transformers wrote these in three places. The newest wins."""
+    added = json_object(files, "added_tokens.json")
+    if not all(type(index) is int for index in added.values()):
+        raise NpgptError("added_tokens.json must map each token to an integer id")
+    entries = {index: {"content": text, "normalized": True} for text, index in added.items()}
+
+    special = [_END_OF_TEXT, *named_tokens(files).values()]
+    for source in (config, json_object(files, "special_tokens_map.json")):
+        if isinstance(more := source.get("additional_special_tokens"), list):
+            special += filter(None, map(token_text, more))
+    for text in special:
+        if (index := added.get(text, vocab.get(text))) is not None:
+            entries[index] = {"content": text, "special": True}
+
+    try:
+        entries |= {int(index): dict(entry) for index, entry in (config.get("added_tokens_decoder") or {}).items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise NpgptError("tokenizer_config.json: added_tokens_decoder must map ids to tokens") from error
+    return [
+        {"id": index, "content": entry.get("content")} | {flag: bool(entry.get(flag)) for flag in _MATCH_FLAGS}
+        for index, entry in sorted(entries.items())
+    ]

@@ -1,0 +1,39 @@
+"""Finds stop strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopMatcher:
+    """Lets text through, but for a tail that may yet turn into a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.stopped = False
+
+    def push(self, piece: str) -> str:
+        """The text that is now safe to show. Once `stopped` is set, it has ended just before the stop string."""
+        if not self._stops:
+            return piece
+        text = self._held + piece
+        # The stop that is complete first wins, so the result doesn't depend on how the text was cut into pieces.
+        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        safe = min(_partial_start(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        """The tail that was held back, when the text ends for another reason."""
+        held, self._held = self._held, ""
+        return held
+
+
+def _partial_start(text: str, stop: str) -> int:
+    """Where the longest tail of `text` that begins `stop` starts."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

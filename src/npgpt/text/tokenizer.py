@@ -1,0 +1,168 @@
+"""Text to ids and back. The only module that speaks to `tokenizers`, in its 0.2x and 1.x forms."""
+
+import codecs
+import functools
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import tokenizers
+
+from npgpt.errors import NpgptError
+from npgpt.files import decode_text
+from npgpt.text import legacy
+from npgpt.text.settings import named_tokens
+
+MAX_TEXT_CHARACTERS = 16_000_000
+
+_FALLBACK_BYTE = re.compile(r"<0x([89A-Fa-f][0-9A-Fa-f])>")  # only a byte above ASCII can be part of a character
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible byte as itself, and the others, in order, from U+0100 on."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = sorted(set(range(256)).difference(visible))
+    return {chr(byte): byte for byte in visible} | {chr(256 + rank): byte for rank, byte in enumerate(hidden)}
+
+
+_BYTE_OF = _byte_alphabet()
+
+
+class Tokenizer:
+    """Safe from many threads. Decoding joins the tokens' bytes, so streamed text equals decoded text."""
+
+    def __init__(self, definition: str, names: Mapping[str, str] | None = None, origin: str = "tokenizer.json") -> None:
+        self.definition = definition  # the tokenizer.json text: what tokenizers 1.x writes back, nothing else reads
+        self.named_tokens = dict(names or {})  # "eos_token" -> "<|endoftext|>"
+        try:
+            self._inner, decoder = _build(definition)
+        except BaseException as error:  # 0.2x raises a bare Exception, and a Rust panic is not even that
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+            raise NpgptError(f"{origin} is not a usable tokenizer ({error!s:.200}); download it again") from error
+        if "BPEDecoder" in decoder or "CTC" in decoder:
+            raise NpgptError(f"{origin}: a decoder that rewrites earlier text is not supported ({decoder:.80})")
+        self.vocab_size: int = self._inner.get_vocab_size()
+        self._byte_level = "ByteLevel" in decoder
+        self._byte_fallback = "ByteFallback" in decoder
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`, after the start token if this tokenizer adds one."""
+        check_text(text)
+        try:
+            if hasattr(self._inner, "encode_batch_fast"):  # in 0.2x, `encode` holds the GIL
+                return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            return list(self._inner.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:
+            raise NpgptError(f"the model's tokenizer can't encode this text ({error!s:.200})") from error
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, special tokens included. An id that only the model's head has gives no text."""
+        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+            raise NpgptError(f"decode takes a list of token ids, not {type(ids).__name__}")
+        stream = self.stream()
+        return "".join([stream.push(_checked_id(token)) for token in ids]) + stream.flush()
+
+    def stream(self, *, continues: bool = False) -> "StreamDecoder":
+        """With `continues`, the ids follow other text, so a SentencePiece word keeps its leading space."""
+        return StreamDecoder(self, continues)
+
+    def token_bytes(self, token: int, *, first: bool = False) -> bytes:
+        """What a token adds to a text, or begins it with if it comes `first`."""
+        if first and not self._byte_level:
+            return self._spell(token, first=True)
+        if (spelling := self._bytes.get(token)) is None:
+            spelling = self._spell(token, first=False)
+            if spelling:  # unknown ids are unbounded, so they are not kept
+                self._bytes[token] = spelling
+        return spelling
+
+    def token_id(self, token: str) -> int | None:
+        """The id of a vocabulary entry, such as "<|endoftext|>"."""
+        return self._inner.token_to_id(token)
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """At least the characters that one entry stands for, so a prompt that can't fit needn't be encoded."""
+        return max(map(len, self._inner.get_vocab()), default=1)
+
+    def _spell(self, token: int, first: bool) -> bytes:
+        piece = self._inner.id_to_token(token)
+        if piece is None:
+            return b""
+        if self._byte_level:
+            try:
+                return bytes([_BYTE_OF[character] for character in piece])
+            except KeyError:  # an added token is plain text
+                return piece.encode()
+        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        # The decoder treats a text's first token apart. A token after itself shows the other case.
+        once = self._inner.decode([token], skip_special_tokens=False)
+        return (once if first else self._inner.decode([token, token], skip_special_tokens=False)[len(once) :]).encode()
+
+
+class StreamDecoder:
+    """Turns ids into text one at a time, and holds back a character until all its bytes have come."""
+
+    def __init__(self, tokenizer: Tokenizer, continues: bool) -> None:
+        self._tokenizer = tokenizer
+        self._first = not continues
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token: int) -> str:
+        spelling = self._tokenizer.token_bytes(token, first=self._first)
+        if self._first and self._tokenizer.token_bytes(token):
+            self._first = False
+        return self._utf8.decode(spelling)
+
+    def flush(self) -> str:
+        """U+FFFD if the ids ended inside a character."""
+        return self._utf8.decode(b"", final=True)
+
+
+def load_tokenizer(files: Mapping[str, bytes]) -> Tokenizer | None:
+    """From a model's small files, by name. None if they hold no tokenizer."""
+    if "tokenizer.json" in files:
+        return Tokenizer(decode_text(files["tokenizer.json"], "tokenizer.json"), named_tokens(files))
+    if "vocab.json" in files and "merges.txt" in files:
+        return Tokenizer(legacy.tokenizer_json(files), named_tokens(files), origin="vocab.json with merges.txt")
+    return None
+
+
+def check_text(text: object, what: str = "the text") -> None:
+    if not isinstance(text, str):
+        raise NpgptError(f"{what} must be a string, not {type(text).__name__}")
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise NpgptError(f"{what} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}; split it")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise NpgptError(
+            f"{what} is not valid Unicode: a lone surrogate, U+{ord(text[error.start]):04X}, "
+            f"is at character {error.start}; check how it was decoded"
+        ) from None
+
+
+def _checked_id(token: Any) -> int:
+    try:
+        index = operator.index(token)
+    except TypeError:
+        raise NpgptError(f"a token id must be an integer, not {token!r:.40}") from None
+    if not 0 <= index < 2**31:
+        raise NpgptError(f"a token id must be from 0 to {2**31 - 1}")
+    return index
+
+
+def _build(definition: str) -> tuple[Any, str]:
+    """The library's tokenizer, with a file's padding and truncation off, and a description of its decoder."""
+    inner: Any = tokenizers.Tokenizer.from_str(definition)
+    decoder = repr(inner.decoder)
+    if hasattr(inner, "compile"):
+        inner.padding = inner.truncation = None
+        return inner.compile(), decoder
+    inner.no_padding()
+    inner.no_truncation()
+    return inner, decoder

@@ -1,0 +1,79 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+from npgpt.errors import NpgptError
+from npgpt.text.constraints import Constraints
+from npgpt.text.tokenizer import load_tokenizer
+from tests.text.cases import DEFINITIONS, LEGACY_FILES
+
+SIZE = 301  # more than either tokenizer has, as in Pythia's head
+SCHEMA = {
+    "type": "object",
+    "properties": {"age": {"type": "integer", "minimum": 1, "maximum": 30}, "pet": {"enum": ["the cat", "日本"]}},
+    "required": ["age", "pet"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+def constraints(request):
+    files = {"tokenizer.json": json.dumps(DEFINITIONS["llama"]).encode()}
+    tokenizer = load_tokenizer(LEGACY_FILES if request.param == "byte-level" else files)
+    end = tokenizer.token_id("<|endoftext|>" if request.param == "byte-level" else "</s>")
+    return Constraints(tokenizer, SIZE, [end])
+
+
+def walk(constraints, constraint, seed):
+    """The text of a model whose logits are noise."""
+    rng, stream, text = np.random.default_rng(seed), constraints._tokenizer.stream(continues=True), ""
+    while not constraint.done:
+        logits = rng.standard_normal(SIZE, np.float32)
+        constraint.mask(logits)
+        if (token := int(logits.argmax())) in constraints._end_ids:
+            break
+        constraint.accept(token)
+        text += stream.push(token)
+    return text
+
+
+def test_noise_is_held_to_a_schema(constraints):
+    first = constraints.start(json_schema=SCHEMA)
+    values = [json.loads(walk(constraints, first.copy(), seed)) for seed in range(20)]
+    assert all(list(value) == ["age", "pet"] and 1 <= value["age"] <= 30 for value in values)
+    assert {value["pet"] for value in values} == {"the cat", "日本"}
+
+
+def test_noise_is_held_to_a_regex(constraints):
+    pattern = r" ?(the|🙂)[0-9]{2,5}"
+    for seed in range(20):
+        assert re.fullmatch(pattern, walk(constraints, constraints.start(regex=pattern), seed))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ({"regex": "("}, "the regex can't be used"),
+        ({"regex": "a(?=b)"}, "the regex can't be used"),
+        ({"regex": "a" * 200_001}, "limit"),
+        ({"regex": 3}, "must be a string"),
+        ({"json_schema": "{"}, "Schema can't be used"),
+        ({"json_schema": "[" * 100_000}, "Schema can't be used"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Schema can't be used"),
+        ({"json_schema": {"$ref": "other.json"}}, "Schema can't be used"),
+        ({"json_schema": {"const": object()}}, "not JSON"),
+        ({"json_schema": [1]}, "mapping"),
+        ({"json_schema": {}, "regex": "a"}, "not both"),
+    ],
+)
+def test_bad_patterns_are_refused(constraints, pattern, message):
+    with pytest.raises(NpgptError, match=message):
+        constraints.start(**pattern)
+
+
+def test_a_tokenizer_is_needed():
+    with pytest.raises(NpgptError, match="need a tokenizer"):
+        Constraints(None, SIZE, []).start(regex="a")

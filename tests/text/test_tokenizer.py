@@ -1,0 +1,107 @@
+"""These need only pytest and tokenizers, so they also run beside transformers, which has tokenizers 0.2x."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+
+from npgpt.errors import NpgptError
+from npgpt.text.settings import SpecialIds, special_ids
+from npgpt.text.tokenizer import MAX_TEXT_CHARACTERS, load_tokenizer
+from tests.text.cases import DEFINITIONS, LEGACY_FILES, TEXTS
+from tests.text.recorded import GOLDEN
+
+FILES = {name: {"tokenizer.json": json.dumps(definition).encode()} for name, definition in DEFINITIONS.items()}
+FILES["legacy"] = LEGACY_FILES
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_ids_and_text_equal_transformers(name):
+    tokenizer = load_tokenizer(FILES[name])
+    assert [tokenizer.encode(text) for text in TEXTS] == GOLDEN[name]["ids"]
+    assert [tokenizer.decode(ids) for ids in GOLDEN[name]["ids"]] == GOLDEN[name]["decoded"]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_stream_never_splits_a_character(name):
+    tokenizer = load_tokenizer(FILES[name])
+    for ids, text in zip(GOLDEN[name]["ids"], GOLDEN[name]["decoded"], strict=True):
+        stream = tokenizer.stream()
+        assert "".join(map(stream.push, ids)) == text
+        assert stream.flush() == ""
+
+
+def test_broken_characters_decode_as_the_library_decodes_them():
+    tokenizer, rng = load_tokenizer(LEGACY_FILES), random.Random(0)
+    for _ in range(500):
+        ids = rng.choices(range(tokenizer.vocab_size + 5), k=rng.randrange(12))
+        assert tokenizer.decode(ids) == tokenizer._inner.decode(ids, skip_special_tokens=False)
+
+
+def test_a_continuation_keeps_its_leading_space():
+    tokenizer = load_tokenizer(FILES["llama"])
+    cat = tokenizer.token_id("▁cat")
+    assert (tokenizer.stream().push(cat), tokenizer.stream(continues=True).push(cat)) == ("cat", " cat")
+    assert tokenizer.encode("cat") == [1, cat]
+    assert tokenizer.encode("cat", add_special_tokens=False) == [cat]
+
+
+def test_a_files_truncation_and_padding_are_ignored():
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    padding = {"strategy": {"Fixed": 64}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "<unk>"}
+    definition = DEFINITIONS["llama"] | {"truncation": truncation, "padding": padding}
+    assert (
+        load_tokenizer({"tokenizer.json": json.dumps(definition).encode()}).encode(TEXTS[1])
+        == GOLDEN["llama"]["ids"][1]
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["llama", "legacy"])
+def test_files_as_windows_saves_them(name, encoding):
+    files = {
+        file: (data.decode() + "\n\n").replace("\n", "\r\n").encode(encoding) for file, data in FILES[name].items()
+    }
+    assert load_tokenizer(files).encode(TEXTS[4]) == GOLDEN[name]["ids"][4]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"tokenizer.json": b"{"}, "tokenizer.json is not a usable"),
+        ({"tokenizer.json": b"[]"}, "tokenizer.json is not a usable"),
+        ({"merges.txt": b"a b c"}, "merges.txt, line 1"),
+        ({"merges.txt": b"no such"}, "vocab.json with merges.txt"),
+        ({"vocab.json": b'{"a": "b"}'}, "integer id"),
+        ({"added_tokens.json": b"[1]"}, "added_tokens.json must hold a JSON object"),
+        ({"tokenizer_config.json": b'{"added_tokens_decoder": {"x": 1}}'}, "added_tokens_decoder"),
+    ],
+)
+def test_bad_files_are_named(files, message):
+    with pytest.raises(NpgptError, match=message):
+        load_tokenizer(LEGACY_FILES | files)
+
+
+def test_bad_text_and_ids_are_refused():
+    tokenizer = load_tokenizer(LEGACY_FILES)
+    for text, message in [("a\ud800", "U\\+D800"), (b"a", "not bytes"), ("a" * (MAX_TEXT_CHARACTERS + 1), "limit")]:
+        with pytest.raises(NpgptError, match=message):
+            tokenizer.encode(text)
+    for ids in ([-1], [2**70], [1.5], "ab", 3, [[1]]):
+        with pytest.raises(NpgptError, match="token id"):
+            tokenizer.decode(ids)
+    assert tokenizer.decode(np.array([*tokenizer.encode("the"), 50_000])) == "the"
+
+
+def test_no_tokenizer():
+    assert load_tokenizer({"config.json": b"{}"}) is None
+
+
+def test_special_ids_come_from_the_generation_config_first():
+    files = {"config.json": b'{"bos_token_id": 0, "eos_token_id": 5}'}
+    assert special_ids(files) == SpecialIds(0, (5,))
+    assert special_ids(files | {"generation_config.json": b'{"eos_token_id": [7, 8]}'}) == SpecialIds(0, (7, 8))
+    assert special_ids({"config.json": b'{"bos_token_id": -1}'}) == SpecialIds(None, ())
+    with pytest.raises(NpgptError, match="eos_token_id"):
+        special_ids({"config.json": b'{"eos_token_id": "2"}'})
