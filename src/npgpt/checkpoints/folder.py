@@ -13,7 +13,7 @@ from npgpt.checkpoints.source import Listed, Source, Survey
 from npgpt.checkpoints.store import Store
 from npgpt.checkpoints.tensor import StoredTensor, peek
 from npgpt.errors import NpgptError
-from npgpt.files import MAX_JSON_BYTES, read_bytes, read_json, refuse_lfs_pointer
+from npgpt.files import read_json
 
 Tensors = dict[str, StoredTensor]
 
@@ -54,10 +54,7 @@ class FolderSource(Source):
                 raise NpgptError(f"{self.name} has a {name}: it is quantised with {method}, {way_out}")
 
     def small_files(self) -> dict[str, bytes]:
-        names = [name for name in layout.SMALL_FILES if name in self._store.sizes and not self._store.absent([name])]
-        files = {name: read_bytes(self.folder / name, MAX_JSON_BYTES) for name in names}
-        for name, data in files.items():
-            refuse_lfs_pointer(data, self.folder / name)
+        files = self._store.contents(layout.SMALL_FILES)
         if layout.CONFIG not in files or self._translates_config:
             files[layout.CONFIG] = json.dumps(self.config, indent=2).encode()
         return files

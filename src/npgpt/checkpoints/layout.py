@@ -9,9 +9,7 @@ INT4_MAP = "int4_metadata.json"
 MIXLAB_MAP = "weight_map.json"
 SPEAKERS = "speakers_xtts.pth"
 
-SMALL_FILES = (
-    CONFIG,
-    "generation_config.json",
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -20,8 +18,8 @@ SMALL_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
-    QUANTISED,
 )
+SMALL_FILES = (CONFIG, "generation_config.json", QUANTISED, *TOKENIZER_FILES)
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".st", ".gguf")
 
 _USUAL = (

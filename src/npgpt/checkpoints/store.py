@@ -7,7 +7,7 @@ from pathlib import Path
 
 from npgpt.checkpoints import layout
 from npgpt.errors import NpgptError
-from npgpt.files import reading
+from npgpt.files import MAX_JSON_BYTES, read_bytes, reading, refuse_lfs_pointer
 
 
 class Store:
@@ -31,6 +31,14 @@ class Store:
         with reading(self.folder / name) as file:
             file.seek(offset)
             return file.read(count)
+
+    def contents(self, names: Iterable[str]) -> dict[str, bytes]:
+        """Those of these small files that are here."""
+        here = [name for name in names if name in self.sizes and not self.absent([name])]
+        files = {name: read_bytes(self.folder / name, MAX_JSON_BYTES) for name in here}
+        for name, data in files.items():
+            refuse_lfs_pointer(data, self.folder / name)
+        return files
 
     def weights(self) -> list[str]:
         return layout.choose_weights(self.sizes)

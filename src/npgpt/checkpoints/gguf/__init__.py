@@ -1,0 +1,1 @@
+"""GGUF files, presented as transformers would have saved the model."""

@@ -1,0 +1,151 @@
+"""The tokenizer and chat template of a GGUF file, as transformers' files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from npgpt.errors import NpgptError
+
+_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # types of token
+_LONGEST_PIECE = 256
+
+
+def _byte_level(use_regex: bool = True) -> dict[str, Any]:
+    return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": use_regex}
+
+
+def _split(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3 = ("llama3", "llama-v3", "llama-bpe")
+_DIGITS = {"type": "Digits", "individual_digits": True}
+_NFC = ("olmo", "mpt")  # llama.cpp's names for GPT-NeoX's tokenizer
+_SPLITTERS = {  # by tokenizer.ggml.pre
+    **{name: [_byte_level()] for name in ("gpt-2", "phi-2", "jais", *_NFC)},
+    **{name: [_DIGITS, _byte_level()] for name in ("starcoder", "refact", "smollm", "codeshell")},
+    **{name: [_split(_LLAMA3_WORDS), _byte_level(use_regex=False)] for name in _LLAMA3},
+    "falcon": [
+        {"type": "Punctuation", "behavior": "Contiguous"},
+        _byte_level(),
+        {"type": "Digits", "individual_digits": False},
+        _split("[0-9][0-9][0-9]"),
+    ],
+}
+_USUAL = {"gptneox": "olmo", "falcon": "falcon", "starcoder": "starcoder"}  # for files from before that setting
+
+
+def has_vocabulary(settings: dict[str, Any]) -> bool:
+    return "tokenizer.ggml.tokens" in settings and settings.get("tokenizer.ggml.model") not in ("no_vocab", "none")
+
+
+def tokenizer_files(settings: dict[str, Any], path: Path) -> dict[str, bytes]:
+    vocabulary = _Vocabulary(settings, path)
+    config = {f"{end}_token": vocabulary.named(end) for end in ("bos", "eos")}
+    if isinstance(template := settings.get("tokenizer.chat_template"), str):
+        config["chat_template"] = template
+    files = {"tokenizer.json": vocabulary.definition(), "tokenizer_config.json": config}
+    return {name: json.dumps(content, ensure_ascii=False).encode() for name, content in files.items()}
+
+
+class _Vocabulary:
+    def __init__(self, settings: dict[str, Any], path: Path) -> None:
+        self._settings, self._path = settings, path
+        tokens = self._list("tokens", str)
+        types = self._list("token_type", int, len(tokens)) or [1] * len(tokens)
+        while tokens and types[len(tokens) - 1] in (_UNUSED, _USER_DEFINED) and tokens[-1] == f"[PAD{len(tokens) - 1}]":
+            tokens.pop()  # they fill the list to the embedding's rows
+        self._tokens, self._types = tokens, types[: len(tokens)]
+        self._ids = {token: number for number, token in reversed(list(enumerate(tokens)))}
+
+    def _get(self, key: str, default: Any = None) -> Any:
+        return self._settings.get(f"tokenizer.ggml.{key}", default)
+
+    def _list(self, key: str, kind: type, least: int = 0) -> list[Any]:
+        values = self._get(key, [])
+        if not isinstance(values, list) or (values and (type(values[0]) is not kind or len(values) < least)):
+            raise NpgptError(f"{self._path}: tokenizer.ggml.{key} is not a full list of {kind.__name__} values")
+        return list(values)
+
+    def _unsupported(self, key: str) -> NpgptError:
+        return NpgptError(
+            f"{self._path} sets tokenizer.ggml.{key} to {self._get(key)!r:.80}, which npgpt does not implement: "
+            "put the model's tokenizer.json beside the file"
+        )
+
+    def named(self, role: str) -> str | None:
+        number = self._get(f"{role}_token_id")
+        return self._tokens[number] if type(number) is int and 0 <= number < len(self._tokens) else None
+
+    def definition(self) -> dict[str, Any]:
+        if (kind := self._get("model")) not in ("gpt2", "llama"):
+            raise self._unsupported("model")
+        steps, model = self._bytes() if kind == "gpt2" else self._sentence_piece()
+        plain = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+        added = [
+            {"id": number, "content": token, "special": self._types[number] != _USER_DEFINED, **plain}
+            for number, token in enumerate(self._tokens)
+            if self._types[number] in (_UNKNOWN, _CONTROL, _USER_DEFINED) and self._ids[token] == number
+        ]
+        adds_start = self._get("add_bos_token", kind == "llama" or self._get("pre") in _LLAMA3)
+        return {
+            "version": "1.0",
+            "added_tokens": added,
+            **steps,
+            "post_processor": self._starter() if adds_start else None,
+            "model": {"type": "BPE", "vocab": self._ids, **model},
+        }
+
+    def _starter(self) -> dict[str, Any] | None:
+        if (start := self.named("bos")) is None:
+            return None
+        mark = {"SpecialToken": {"id": start, "type_id": 0}}
+        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        return {
+            "type": "TemplateProcessing",
+            "single": [mark, first],
+            "pair": [mark, first, mark, second],
+            "special_tokens": {start: {"id": start, "ids": [self._ids[start]], "tokens": [start]}},
+        }
+
+    def _bytes(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        name = self._get("pre", "default")
+        name = _USUAL.get(self._settings["general.architecture"], "gpt-2") if name == "default" else name
+        if not isinstance(name, str) or name not in _SPLITTERS:
+            raise self._unsupported("pre")
+        steps = {
+            "normalizer": {"type": "NFC"} if name in _NFC else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": _SPLITTERS[name]},
+            "decoder": _byte_level(),
+        }
+        return steps, {"merges": self._list("merges", str), "ignore_merges": name in _LLAMA3}
+
+    def _sentence_piece(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """SentencePiece joins the two neighbours that make the piece with the best score."""
+        scores = self._list("scores", float, len(self._tokens)) or [0.0] * len(self._tokens)
+        merges = [
+            [token[:cut], token[cut:]]
+            for token in sorted(self._ids, key=lambda each: (-scores[self._ids[each]], self._ids[each]))
+            if self._types[self._ids[token]] == 1 and len(token) <= _LONGEST_PIECE
+            for cut in range(1, len(token))
+            if token[:cut] in self._ids and token[cut:] in self._ids
+        ]
+        normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+        decoders: list[dict[str, Any]] = [
+            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+        ]
+        if self._get("add_space_prefix", True):
+            normalizers.insert(0, {"type": "Prepend", "prepend": "▁"})
+            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        steps = {
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "pre_tokenizer": None,
+            "decoder": {"type": "Sequence", "decoders": decoders},
+        }
+        return steps, {"merges": merges, "byte_fallback": True, "fuse_unk": True, "unk_token": self.named("unknown")}

@@ -1,0 +1,164 @@
+"""The real Hub client, against a small Hub on this machine."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants, hf_hub_download
+
+from npgpt import NpgptError
+from npgpt.checkpoints import locate
+from tests.checkpoints.writers import save, save_gguf, save_sharded, tiny
+from tests.tiny import TINY, assert_golden
+
+MODEL, MAIN, OLD = "owner/name", "a" * 40, "b" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests += 1
+        repository, _, rest = urlsplit(self.path).path.removeprefix("/api/models").partition("/name/")
+        action, revision, *name = [*rest.split("/"), ""] if rest else ("", "")
+        commit = {"main": MAIN, MAIN: MAIN, "old": OLD, OLD: OLD}.get(revision, MAIN if hub.lenient else None)
+        if repository != "/owner" or commit is None:
+            return self.answer(404, b"")
+        if action == "revision":
+            return self.answer(200, json.dumps({"id": MODEL, "sha": commit}).encode())
+        if action == "tree":
+            files = [{"type": "file", "path": p.name, "size": p.stat().st_size, "oid": ""} for p in hub.files.iterdir()]
+            return self.answer(200, json.dumps(files).encode())
+        data = (hub.files / name[0]).read_bytes()
+        headers = {"x-repo-commit": commit, "etag": hashlib.sha1(data).hexdigest()}
+        if span := self.headers["range"]:
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            return self.answer(206, data[first : last + 1], headers)
+        hub.sent += [name[0]] * (self.command == "GET")
+        return self.answer(200, data, headers)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers=None):
+        self.send_response(status)
+        for key, value in {"content-length": str(len(body)), **(headers or {})}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    files = save_sharded(tmp_path / "files", *tiny("gpt2"))
+    save(files, *tiny("gpt2"), "pytorch_model.bin")
+    shutil.copy(TINY / "gpt2" / "tokenizer.json", files)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.sent, server.requests, server.lenient = files, [], 0, False
+        server.home = tmp_path / "cache" / "models--owner--name"
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("HF_ENDPOINT", address)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def go_offline(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+def test_only_what_is_needed_is_downloaded_and_weights_last(hub, capfd):
+    source, shards = locate(MODEL), sorted(hub.files.glob("*.safetensors"))
+    survey = source.survey()
+    assert (survey.tensors["transformer.wte.weight"].shape, survey.problems) == ((307, 64), [])
+    assert sorted(hub.sent) == ["config.json", "model.safetensors.index.json", "tokenizer.json"]
+    assert (source.commit, source.download_bytes()) == (MAIN, sum(path.stat().st_size for path in shards))
+    source.tensors()
+    assert (hub.sent[3:], source.download_bytes()) == ([path.name for path in shards], 0)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_cached_model_needs_no_network_and_no_client(hub, listed):
+    assert_golden(MODEL, "gpt2")
+    if not listed:
+        shutil.rmtree(hub.home / "npgpt")
+    hub.requests = 0
+    code = f"import sys, npgpt; npgpt.load({MODEL!r}, backend='numpy'); sys.exit('huggingface_hub' in sys.modules)"
+    assert (subprocess.run([sys.executable, "-c", code]).returncode, hub.requests) == (0, 0)
+
+
+def test_a_cache_that_another_program_began(hub, monkeypatch, caplog):
+    for name in ("config.json", "pytorch_model.bin"):
+        hf_hub_download(MODEL, name, cache_dir=hub.home.parent)
+    with monkeypatch.context() as patch:
+        go_offline(patch)
+        assert_golden(MODEL, "gpt2")
+    assert "may not be all" in caplog.text
+    assert_golden(MODEL, "gpt2")
+    assert hub.sent == ["config.json", "pytorch_model.bin", "tokenizer.json"]
+
+
+def test_offline_errors(hub, monkeypatch):
+    locate(MODEL)
+    go_offline(monkeypatch)
+    for attempt in (lambda: locate(MODEL).tensors(), lambda: locate(MODEL, "old"), lambda: locate("owner/other")):
+        with pytest.raises(NpgptError, match="can't be downloaded"):
+            attempt()
+
+
+def test_revisions(hub):
+    assert [locate(MODEL, revision).commit for revision in ("old", None, OLD, "old")] == [OLD, MAIN, OLD, OLD]
+    with pytest.raises(NpgptError, match="revision 'typo'"):
+        locate(MODEL, "typo")
+    with pytest.raises(NpgptError, match="no branch"):
+        locate(MODEL, "../refs/main")
+    with pytest.raises(NpgptError, match="owner/typo is not a local path, nor a model"):
+        locate("owner/typo")
+
+
+@pytest.mark.parametrize("revision", ["typo", "c" * 40])
+def test_a_mirror_that_answers_main_for_any_revision(hub, revision):
+    hub.lenient = True
+    with pytest.raises(NpgptError, match="any revision"):
+        locate(MODEL, revision)
+
+
+def test_the_disk_is_checked_first(hub, monkeypatch):
+    source = locate(MODEL)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(NpgptError, match="GB free"):
+        source.tensors()
+    assert not [name for name in hub.sent if name.endswith(".safetensors")]
+
+
+def test_one_gguf_file_of_a_repository(hub):
+    name = save_gguf(hub.files, "llama").name
+    assert locate(f"{MODEL}/{name}").config["model_type"] == "llama"
+    assert name not in hub.sent
+    assert_golden(f"{MODEL}/{name}", "llama")
+    assert_golden(MODEL, "gpt2")
+
+
+def test_our_own_quantised_folder(hub):
+    (hub.files / "npgpt.json").write_text("{}")
+    save(hub.files, *tiny("gpt2"), "npgpt-00001-of-00001.safetensors")
+    source = locate(MODEL)
+    assert source.small_files()["npgpt.json"] == b"{}"
+    assert {each.file.name for each in source.tensors().values()} == {"npgpt-00001-of-00001.safetensors"}
