@@ -1,8 +1,20 @@
+import os
 import shutil
 
 import pytest
 
+from npgpt.folders import cache_home
 from tests.tiny import TINY
+
+os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_home()))  # compiled kernels are kept from run to run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Quantised models go to a folder of this run's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NPGPT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(params=["numpy", "native"])

@@ -71,7 +71,9 @@ class Config:
 
     def geometry(self, *, kv_heads: int | None = None, head_size: int | None = None, **defaults: int) -> Geometry:
         """The sizes that every family has, under any family's spelling."""
-        layers = self.size("num_hidden_layers", "n_layer", "num_layers", default=defaults.get("layers"), most=MAX_LAYERS)
+        layers = self.size(
+            "num_hidden_layers", "n_layer", "num_layers", default=defaults.get("layers"), most=MAX_LAYERS
+        )
         width = self.size("hidden_size", "n_embd", "n_embed", default=defaults.get("width"))
         heads = self.size("num_attention_heads", "n_head", "num_heads", default=defaults.get("heads"), most=MAX_HEADS)
         vocab = self.size("vocab_size", default=defaults.get("vocab"))

@@ -10,11 +10,12 @@ from npgpt.backends.ops import Geometry, Heads, Linear, Norm, Ops, Tensor
 
 class GPT2(Architecture):
     transposed: ClassVar[bool] = True
+    inner_setting: ClassVar[str] = "n_inner"
 
     def __init__(self, config: Config) -> None:
         self.geometry = self._geometry(config)
         width = self.geometry.width
-        inner = config.size("n_inner", "intermediate_size", default=4 * width)
+        inner = config.size(self.inner_setting, default=4 * width)
         epsilon = config.number("layer_norm_epsilon", default=1e-5)
 
         self.activation = config.activation("activation_function", default="gelu_new")

@@ -9,6 +9,7 @@ from npgpt.errors import NpgptError
 
 class GPTNeo(GPT2):
     transposed = False
+    inner_setting = "intermediate_size"
 
     def _geometry(self, config: Config) -> Geometry:
         geometry = config.geometry()
@@ -33,13 +34,16 @@ def _attention_kinds(config: Config, layers: int) -> list[str]:
     kinds: list[str] = []
     for each in patterns if isinstance(patterns, list) else ():
         match each:
-            case [list(pattern), int(repeats)] if 0 <= repeats <= MAX_LAYERS and len(kinds) + len(pattern) <= MAX_LAYERS:
+            case [list(pattern), int(repeats)] if (
+                0 <= repeats <= MAX_LAYERS and len(kinds) + len(pattern) <= MAX_LAYERS
+            ):
                 kinds += pattern * repeats
             case _:
                 kinds = []
                 break
     if len(kinds) != layers or any(kind not in ("global", "local") for kind in kinds):
         raise NpgptError(
-            f'config.json: attention_types is {patterns!r:.200}; it must make each of {layers} layers "global" or "local"'
+            f"config.json: attention_types is {patterns!r:.200}; "
+            f'it must make each of {layers} layers "global" or "local"'
         )
     return kinds

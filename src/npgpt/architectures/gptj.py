@@ -10,6 +10,8 @@ class GPTJ(Architecture):
     def __init__(self, config: Config) -> None:
         config.require("scale_attn_weights", True)
         config.require("rotary", True)
+        for name in ("rope_parameters.rope_theta", "rope_theta", "rotary_emb_base"):
+            config.require(name, 10000)
         self.geometry = config.geometry()
         width, heads, size = self.geometry.width, self.geometry.heads, self.geometry.head_size
         inner = config.size("n_inner", default=4 * width)

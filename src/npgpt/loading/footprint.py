@@ -48,5 +48,5 @@ def stored_formats(blueprint: Blueprint, survey: Survey) -> dict[str, float]:
 
 
 def in_units(size: float) -> str:
-    unit, scale = next(each for each in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if size >= each[1] or each[0] == "kB")
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
     return f"{size / scale:,.1f} {unit}"

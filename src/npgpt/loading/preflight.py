@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
-from npgpt.checkpoints.layout import QUANTISED
 from npgpt.errors import NpgptError
 from npgpt.host import available_memory
 from npgpt.loading.blueprint import Blueprint
 from npgpt.loading.footprint import QUANTS, in_units, packed_bytes, stored_bytes
+from npgpt.loading.stored import is_stored
 
 _WORKING_BYTES = 200_000_000  # kernels, buffers and the first cache pages
 
@@ -36,7 +36,7 @@ def _check_memory(blueprint: Blueprint, quant: str | None, layers: range | None)
 
     if needs("float32") <= available:  # the usual case, and it reads no tables
         return
-    if (source.folder / QUANTISED).is_file():
+    if is_stored(source):
         share = packed_bytes(architecture, "int8", layers) / packed_bytes(architecture, "int8")
         needed, precision = memory_needed(int(share * source.survey().weight_bytes)), "as it is quantised"
         choices = []

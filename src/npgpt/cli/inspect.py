@@ -1,0 +1,65 @@
+"""npgpt inspect"""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from npgpt.cli.options import json_option
+from npgpt.cli.terminal import print_json, write
+
+if TYPE_CHECKING:
+    from npgpt.loading.inspection import Report
+
+
+@click.command()
+@click.argument("model")
+@click.option("--revision", help="A branch, tag or commit on the Hub.")
+@click.option(
+    "--nibble-order", type=click.Choice(["low", "high"]), help="Which half of a byte an INT4 map fills first."
+)
+@json_option
+def command(model: str, revision: str | None, nibble_order: str | None, as_json: bool) -> None:
+    """Say what MODEL is, whether it is whole, and the memory it needs.
+
+    MODEL may also be a bare index, weight map or int4_metadata.json. No weights are read or downloaded.
+    The exit status is 1 if there are problems.
+    """
+    from npgpt.loading.inspection import inspect_model
+
+    report = inspect_model(model, revision, nibble_order)
+    if as_json:
+        print_json(asdict(report))
+    else:
+        write("".join(f"{label:<14}{value}\n" for label, value in _lines(report) if value))
+    if report.problems:
+        raise click.exceptions.Exit(1)
+
+
+def _lines(report: "Report") -> Iterator[tuple[str, object]]:
+    from npgpt.loading.footprint import in_units
+
+    yield "model", report.model
+    yield "commit", report.commit
+    yield "architecture", report.architecture
+    yield "layers", report.layers
+    yield "width", report.width
+    yield "heads", report.heads and f"{report.heads} x {report.head_size}, {report.kv_heads} for keys and values"
+    yield "vocabulary", report.vocab and f"{report.vocab:,}"
+    yield "context", report.context_length and f"{report.context_length:,}"
+    yield "parameters", report.parameters and f"{report.parameters:,}"
+    yield "precision", report.precision
+    yield "tokenizer", {True: "yes", False: "none: it works on token ids only", None: None}[report.tokenizer]
+    yield "chat template", report.chat_template and "yes"
+    yield "tensors", report.tensors and f"{report.tensors:,}"
+    yield "shards", report.shards
+    yield "on disk", report.weight_bytes and in_units(report.weight_bytes)
+    yield "to download", report.download_bytes and in_units(report.download_bytes)
+    yield "KV cache", report.kv_bytes_per_token and f"{in_units(report.kv_bytes_per_token)} a token"
+    yield "memory", report.memory and f"{in_units(report.available_memory)} available"
+    for precision, size in report.memory.items():
+        yield f"  {precision}", f"{in_units(size):>9}  {'fits' if size <= report.available_memory else 'too large'}"
+    yield from (("note", note) for note in report.notes)
+    yield from (("problem", problem) for problem in report.problems)
+    yield "problems", not report.problems and "none"

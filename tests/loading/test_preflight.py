@@ -1,0 +1,64 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+import npgpt
+from npgpt.errors import NpgptError
+from npgpt.loading import preflight
+from npgpt.loading.blueprint import open_blueprint
+from npgpt.loading.footprint import stored_bytes
+from npgpt.loading.published import Published
+from tests.tiny import TINY, edit_config
+
+GB = 10**9
+
+
+@pytest.fixture
+def large(tiny_copy):
+    """The config of CodeGen-16B, and no weights: whatever is refused is refused before they are looked for."""
+    folder = edit_config(tiny_copy("gptj"), n_layer=34, n_embd=6144, n_head=24, n_inner=None, vocab_size=51200)
+    (folder / "model.safetensors").unlink()
+    return folder
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    return lambda size: monkeypatch.setattr(preflight, "available_memory", lambda: size)
+
+
+@pytest.mark.parametrize(
+    ("available", "quant", "message"),
+    [
+        (24 * GB, None, r"32\.\d GB of memory.*only 24\.0 GB.*--quant int8 \(16\.\d GB\) or --quant int4"),
+        (12 * GB, None, r"fit with --quant int4"),
+        (12 * GB, "int8", r"with --quant int8, but.*fit with --quant int4"),
+        (4 * GB, None, r"Even --quant int4 would need"),
+        (4 * GB, "int4", r"smaller model"),
+    ],
+)
+def test_load_says_what_would_fit(large, memory, available, quant, message):
+    memory(available)
+    with pytest.raises(NpgptError, match=message):
+        npgpt.load(large, quant=quant, backend="numpy")
+
+
+def test_a_share_of_the_layers_needs_a_share_of_the_memory(large, memory):
+    memory(12 * GB)
+    preflight.check_fits(open_blueprint(large), None, range(10))
+    with pytest.raises(NpgptError, match="memory"):
+        preflight.check_fits(open_blueprint(large), None, range(14))
+
+
+def test_a_full_disk(large, memory, monkeypatch, tmp_path):
+    memory(24 * GB)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5 * GB))
+    with pytest.raises(NpgptError, match=r"GB of disk for .*new.*only 5\.0 GB is free"):
+        preflight.check_fits(open_blueprint(large), "int4", written_to=tmp_path / "new" / "folder")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gpt2_scaled_by_depth", "llama"])
+def test_the_estimate_is_what_loading_takes(name):
+    blueprint = open_blueprint(TINY / name)
+    loaded = sum(each.parts[0].data.nbytes for each in Published(blueprint).load().projections.values())
+    assert stored_bytes(blueprint, blueprint.source.survey()) == loaded
