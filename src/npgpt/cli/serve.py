@@ -1,0 +1,82 @@
+"""npgpt serve"""
+
+import ipaddress
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from npgpt.cli.options import load_keywords, model_options, open_model
+from npgpt.cli.terminal import note
+from npgpt.errors import NpgptError, import_extra
+from npgpt.server.settings import Settings
+
+if TYPE_CHECKING:
+    from npgpt.model import Model
+    from npgpt.server.app import Served
+    from npgpt.speech import SpeechModel
+
+
+def _limit(flag: str, default: int, meaning: str) -> Any:
+    return click.option(flag, type=click.IntRange(1), default=default, show_default=True, metavar="N", help=meaning)
+
+
+@click.command()
+@model_options
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
+@click.option("--name", "names", multiple=True, help="A name that clients ask for the model by. May be repeated.")
+@click.option("--speech-model", metavar="MODEL", help="A speech model to serve beside the text model.")
+@click.option("--base", metavar="MODEL", help="The full XTTS model, if the speech model holds only its GPT.")
+@click.option("--api-key", envvar="NPGPT_API_KEY", show_envvar=True, help="Refuse requests without this key.")
+@_limit("--max-body", Settings.max_body, "Bytes in a request's body.")
+@_limit("--max-choices", Settings.max_choices, "Prompts times n, in one request.")
+@_limit("--max-queue", Settings.max_queue, "Choices running or waiting, over all requests.")
+@_limit("--shutdown-seconds", Settings.shutdown_seconds, "How long SIGTERM waits for running requests.")
+def command(host: str, port: int, api_key: str | None, **flags: Any) -> None:
+    """Serve a model through OpenAI's HTTP API."""
+    for module in ("fastapi", "uvicorn", "prometheus_client"):
+        import_extra(module, "server")
+    from npgpt.server import process
+    from npgpt.server.app import create_app
+
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise NpgptError("the API key is empty, or has white space around it, so no client could send it")
+    limits = {name: flags.pop(name) for name in ("max_body", "max_choices", "max_queue", "shutdown_seconds")}
+    settings = Settings(api_key, **limits)
+    with ExitStack() as stack:
+        listener = stack.enter_context(process.bind(host, port))
+        if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            note("Warning: anyone who can reach this port can use the server; set NPGPT_API_KEY to restrict it")
+        text, speech = _load(stack, **flags)
+        names = " and ".join(served.names[0] for served in (text, speech) if served)
+        process.run(
+            create_app(text, speech, settings), listener, settings, lambda url: note(f"Serving {names} at {url}")
+        )
+
+
+def _load(
+    stack: ExitStack, names: tuple[str, ...], speech_model: str | None, base: str | None, **flags: Any
+) -> "tuple[Served[Model] | None, Served[SpeechModel] | None]":
+    from npgpt.checkpoints import locate
+    from npgpt.server.app import Served
+
+    names = (*names, flags["model"])
+    source = locate(flags["model"], flags["revision"], flags["nibble_order"])
+    if source.config.get("model_type") == "xtts":
+        if speech_model is not None:
+            raise NpgptError(f"{flags['model']} is a speech model already; leave out --speech-model")
+        return None, Served(stack.enter_context(_open_speech(flags, base)), names)
+
+    model = stack.enter_context(open_model(flags))
+    model.generate([0], max_tokens=1)  # so that the first client doesn't wait for kernels to compile
+    if speech_model is None:
+        return Served(model, names), None
+    speaker = _open_speech(flags | {"model": speech_model, "revision": None}, base)
+    return Served(model, names), Served(stack.enter_context(speaker), (speech_model,))
+
+
+def _open_speech(flags: dict[str, Any], base: str | None) -> "SpeechModel":
+    from npgpt.speech import load_speech
+
+    return load_speech(flags["model"], base=base, **load_keywords(flags))

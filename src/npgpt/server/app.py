@@ -1,0 +1,119 @@
+"""The routes."""
+
+import functools
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from npgpt.errors import NpgptError
+from npgpt.model import Model
+from npgpt.server.admission import Admission
+from npgpt.server.bodies import Body, ChatBody, CompletionBody, SpeechBody
+from npgpt.server.errors import ApiError, as_api_error
+from npgpt.server.gate import Gate, read_body
+from npgpt.server.metrics import Metrics
+from npgpt.server.settings import Settings
+from npgpt.server.text import TextService
+from npgpt.server.wire import Reply, Wire
+
+if TYPE_CHECKING:
+    from npgpt.speech import SpeechModel
+
+M = TypeVar("M")
+B = TypeVar("B", bound=Body)
+
+
+@dataclass(frozen=True)
+class Served(Generic[M]):
+    """A loaded model, and the names that it answers to. A request's `model` is only ever compared with these."""
+
+    model: M
+    names: tuple[str, ...]
+
+    def answers_to(self, name: str | None) -> bool:
+        return not name or any(name in (own, PurePath(own).name) for own in self.names)
+
+
+def create_app(text: Served[Model] | None, speech: "Served[SpeechModel] | None", settings: Settings) -> FastAPI:
+    # No documentation pages, which load scripts from the internet, and no exporter that the environment could set up.
+    app = FastAPI(title="npgpt", openapi_url=None, telemetry={"auto_configure": False})
+    admission = Admission(settings)
+    metrics = Metrics(text.model if text else None, admission)
+    app.add_middleware(Gate, settings=settings, metrics=metrics)
+    app.add_exception_handler(NpgptError, _error_response)
+    app.add_exception_handler(HTTPException, _error_response)
+    _add_status_routes(app, [served for served in (text, speech) if served], metrics)
+
+    def post(
+        path: str, kind: type[B], served: Served[Any], answer: Callable[[B, Wire], Coroutine[Any, Any, None]]
+    ) -> None:
+        @app.post(path)
+        async def route(request: Request) -> Response:
+            body = kind.parse(await read_body(request, settings))
+            if not served.answers_to(body.model):
+                raise _unknown_model(body.model, [served])
+            return Reply(functools.partial(answer, body))
+
+    if text:
+        writer = TextService(text.model, text.names[0], admission, metrics)
+        post("/v1/completions", CompletionBody, text, writer.complete)
+        post("/v1/chat/completions", ChatBody, text, writer.chat)
+    else:
+        for path in ("/v1/completions", "/v1/chat/completions"):
+            app.post(path)(_missing("this server has only a speech model; use /v1/audio/speech"))
+    if speech:
+        from npgpt.server.speech import SpeechService
+
+        post("/v1/audio/speech", SpeechBody, speech, SpeechService(speech.model, admission).speak)
+    else:
+        app.post("/v1/audio/speech")(_missing("this server has no speech model; start it with --speech-model"))
+    return app
+
+
+def _add_status_routes(app: FastAPI, models: list[Served[Any]], metrics: Metrics) -> None:
+    started = int(time.time())
+
+    def card(served: Served[Any]) -> dict[str, Any]:
+        return {"id": served.names[0], "object": "model", "created": started, "owned_by": "npgpt"}
+
+    @app.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [card(served) for served in models]}
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> dict[str, Any]:
+        for served in models:
+            if served.answers_to(name):
+                return card(served)
+        raise _unknown_model(name, models)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    def read_metrics() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _error_response(_: Request, error: Exception) -> Response:
+    return as_api_error(error).response()
+
+
+def _unknown_model(name: str | None, models: list[Served[Any]]) -> ApiError:
+    known = " or ".join(repr(served.names[0]) for served in models)
+    message = f"the model {name!r:.100} is not served here; ask for {known}, or start the server with --name"
+    return ApiError(message, 404, param="model", code="model_not_found")
+
+
+def _missing(message: str) -> Callable[[], Awaitable[None]]:
+    async def route() -> None:
+        raise ApiError(message, 404, code="model_not_found")
+
+    return route

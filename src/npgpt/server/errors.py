@@ -1,0 +1,52 @@
+"""Errors in OpenAI's shape."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from npgpt.errors import NpgptError
+
+_log = logging.getLogger(__name__)
+_TOO_LONG = re.compile(r"the prompt has .* context")  # apps look for its code, and shorten their history
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(NpgptError):
+    def __init__(
+        self,
+        message: str,
+        status: int = 400,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+        self.headers = headers or _HEADERS.get(status)
+
+    def as_json(self) -> str:
+        kind = "server_error" if self.status >= 500 else {429: "rate_limit_error"}.get(self.status)
+        error = {"message": str(self), "type": kind or "invalid_request_error", "param": self.param, "code": self.code}
+        return json.dumps({"error": error})
+
+    def response(self) -> Response:
+        return Response(self.as_json(), self.status, self.headers, media_type="application/json")
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    """The caller's faults keep their message. Ours go to the log."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, NpgptError):
+        return ApiError(str(error), code="context_length_exceeded" if _TOO_LONG.match(str(error)) else None)
+    if isinstance(error, HTTPException):
+        return ApiError(error.detail, error.status_code, headers=error.headers)
+    _log.error("a request failed", exc_info=error)
+    return ApiError("the server failed on this request; its log has the cause", 500)

@@ -1,0 +1,49 @@
+"""The Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from npgpt.model import Model
+from npgpt.server.admission import Admission
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+# A field of the engine's statistics -> its metric.
+_ENGINE = {
+    "running": (GaugeMetricFamily, "npgpt_sequences_running", "Sequences in the batch"),
+    "waiting": (GaugeMetricFamily, "npgpt_sequences_waiting", "Sequences that wait for room in the batch or the cache"),
+    "pages": (GaugeMetricFamily, "npgpt_kv_pages", "Pages in the KV cache's budget"),
+    "pages_used": (GaugeMetricFamily, "npgpt_kv_pages_used", "Pages that running sequences hold"),
+    "pages_cached": (GaugeMetricFamily, "npgpt_kv_pages_cached", "Pages kept only as reusable prefixes"),
+    "prompt_tokens": (CounterMetricFamily, "npgpt_prompt_tokens", "Prompt tokens"),
+    "cached_tokens": (CounterMetricFamily, "npgpt_cached_tokens", "Prompt tokens found in the cache"),
+    "generated_tokens": (CounterMetricFamily, "npgpt_generated_tokens", "Generated tokens"),
+    "steps": (CounterMetricFamily, "npgpt_steps", "Passes through the model"),
+}
+
+
+class Metrics(Collector):
+    """The engine's figures are read when they are asked for, so a token costs nothing here."""
+
+    def __init__(self, model: Model | None, admission: Admission) -> None:
+        self._model, self._admission = model, admission
+        self.registry = registry = CollectorRegistry()
+        self.requests = Counter("npgpt_requests", "Finished requests", ("route", "status"), registry=registry)
+        self.seconds = Histogram(
+            "npgpt_request_seconds", "From arrival to the last byte", ("route",), buckets=_SECONDS, registry=registry
+        )
+        self.first_token = Histogram(
+            "npgpt_first_token_seconds", "From arrival to a choice's first token", buckets=_SECONDS, registry=registry
+        )
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("npgpt_queue_places", "Choices that count against --max-queue", self._admission.taken)
+        if self._model is not None:
+            stats = self._model._engine.stats()
+            for field, (family, name, meaning) in _ENGINE.items():
+                yield family(name, meaning, getattr(stats, field))

@@ -1,0 +1,51 @@
+"""Answers /v1/audio/speech."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from npgpt.server.admission import Admission
+from npgpt.server.bodies import SpeechBody
+from npgpt.server.wire import Wire
+from npgpt.speech import Audio, SpeechModel
+from npgpt.speech.audio import encode
+
+_MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg", "flac": "audio/flac", "wav": "audio/wav", "pcm": "audio/pcm"}
+_SPEAKERS = 8  # at once; the others wait in the queue
+
+
+class SpeechService:
+    def __init__(self, model: SpeechModel, admission: Admission) -> None:
+        self._model, self._admission = model, admission
+        self._turns = asyncio.Semaphore(_SPEAKERS)
+
+    async def speak(self, body: SpeechBody, wire: Wire) -> None:
+        wire.media_type = _MEDIA_TYPES[body.response_format]
+        with self._admission.places(1):
+            async with self._turns:
+                worker = ThreadPoolExecutor(1, "npgpt-speech")
+                try:
+                    await self._speak(body, wire, worker)
+                finally:
+                    worker.shutdown(wait=False)
+
+    async def _speak(self, body: SpeechBody, wire: Wire, worker: ThreadPoolExecutor) -> None:
+        run = asyncio.get_running_loop().run_in_executor
+        stream = await run(
+            worker,
+            lambda: self._model.stream(
+                body.input, voice=body.voice, language=body.language, speed=body.speed, seed=body.seed
+            ),
+        )
+        pieces = [np.zeros(0, np.float32)]
+        try:
+            while (piece := await run(worker, next, stream, None)) is not None:
+                if body.response_format == "pcm":  # the one format that needs no length up front
+                    await wire.write(piece.pcm())
+                else:
+                    pieces.append(piece.samples)
+        finally:
+            worker.submit(stream.close)  # in turn: a generator can't be closed while it runs
+        audio = Audio(np.concatenate(pieces), self._model.sample_rate)
+        await wire.write(await run(worker, encode, audio, body.response_format), last=True)

@@ -1,0 +1,104 @@
+"""Load, limits, the API key, and shutting down."""
+
+import json
+import random
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import openai
+import pytest
+
+from scripts.server_process import wait_until
+from tests.server.raw import begin, call
+from tests.tiny import TINY
+
+KEY = {"Authorization": "Bearer sesame"}
+HEAVY = {"prompt": "a", "n": 128, "max_tokens": 190, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def guarded(start_server):
+    with start_server("--max-body", 1000, "--max-queue", 128, env={"NPGPT_API_KEY": "sesame"}) as server:
+        yield server
+
+
+def test_32_clients_with_disconnects_get_what_they_get_alone(start_server):
+    def ask(server, number, leave=False):
+        rng = random.Random(number)
+        prompt = [7] * rng.choice((0, 70)) + rng.choices(range(3, 300), k=rng.choice((1, 7, 60)))
+        options = {"max_tokens": rng.randint(5, 60), "seed": number, "logprobs": 2, "echo": number % 5 == 0}
+        if number % 2:
+            return server.client.completions.create(model="llama", prompt=prompt, **options).choices
+        with server.client.completions.create(model="llama", prompt=prompt, stream=True, **options) as stream:
+            return next(stream).choices if leave else [choice for chunk in stream for choice in chunk.choices]
+
+    # The cache holds only a few of them at once, so the rest wait or are made to start again.
+    with start_server("--backend", "native", "--kv-memory", "600KB") as server, ThreadPoolExecutor(32) as clients:
+        together = list(clients.map(lambda number: ask(server, number, leave=number % 8 == 0), range(64)))
+        server.wait_until_idle()
+        metrics = server.metrics()
+        assert metrics["npgpt_steps_total"] < metrics["npgpt_generated_tokens_total"]
+        assert together == [ask(server, number, leave=number % 8 == 0) for number in range(64)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_place(server, stream):
+    before = server.metrics()["npgpt_generated_tokens_total"]
+    with closing(begin(server, HEAVY | {"stream": stream})):
+        wait_until(lambda: server.metrics()["npgpt_sequences_running"], "the request to start")
+    server.wait_until_idle()
+    assert server.metrics()["npgpt_generated_tokens_total"] - before < 128 * 190 / 2
+
+
+def test_the_api_key(guarded):
+    assert guarded.client.completions.create(model="llama", prompt="a", max_tokens=1).usage.completion_tokens == 1
+    with pytest.raises(openai.AuthenticationError) as caught:
+        guarded.client.with_options(api_key="sesam").models.list()
+    assert caught.value.code == "invalid_api_key"
+    assert call(guarded, {}, headers={"Authorization": "Bearer sésame"})[0] == 401
+    assert [call(guarded, None, path, method="GET")[0] for path in ("/health", "/metrics")] == [200, 401]
+
+
+def test_a_large_body_gets_413_before_it_is_sent(guarded):
+    assert call(guarded, None, headers=KEY | {"Content-Length": str(10**12)})[0] == 413
+    chunked = iter([b" " * 600, b" " * 600])
+    with closing(guarded.connect()) as connection:
+        connection.request("POST", "/v1/completions", chunked, KEY)
+        assert connection.getresponse().status == 413
+    assert call(guarded, b'{"max_tokens": 1}'.ljust(1000), headers=KEY)[0] == 200
+
+
+def test_a_full_queue_gets_429(guarded):
+    with closing(begin(guarded, HEAVY | {"stream": True}, headers=KEY)) as connection, connection.getresponse():
+        with pytest.raises(openai.RateLimitError) as caught:
+            guarded.client.completions.create(model="llama", prompt="a")
+        assert caught.value.response.headers["Retry-After"] == "1"
+    wait_until(lambda: call(guarded, {"max_tokens": 1}, headers=KEY)[0] == 200, "the queue to empty")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
+def test_sigterm_finishes_what_is_running(start_server):
+    with start_server() as server:
+        waiting = begin(server, HEAVY | {"n": 16})
+        wait_until(lambda: server.metrics()["npgpt_sequences_running"], "the request to start")
+        streamed = begin(server, HEAVY | {"n": 2, "stream": True}).getresponse()
+        server.process.send_signal(signal.SIGTERM)
+        events = streamed.read()
+        assert events.count(b'"length"') == 2
+        assert events.endswith(b"data: [DONE]\n\n")
+        assert json.load(waiting.getresponse())["usage"]["completion_tokens"] == 16 * 190
+        assert server.process.wait(60) == 0
+
+
+def test_a_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        command = [sys.executable, "-m", "npgpt", "serve", "-m", TINY / "llama", "--port", port]
+        run = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert run.returncode != 0
+    assert f"port {port}" in run.stderr
+    assert "Traceback" not in run.stderr

@@ -1,0 +1,112 @@
+import json
+
+import openai
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from npgpt.server.bodies import ChatBody, CompletionBody
+from tests.server.raw import call
+
+CHAT = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b"", "not valid JSON"),
+        (b"\xff\xff\xff", "not valid JSON"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b"[1]", "must be an object"),
+        (b'{"temperature": NaN}', "temperature"),
+        (b'{"prompt": "\\ud800"}', "surrogate"),
+        (b'{"\\ud800": 1}', "not supported"),
+        ({"temperature": -1}, "temperature"),
+        ({"max_tokens": "5"}, "max_tokens"),
+        ({"n": 0}, "n: "),
+        ({"n": 10**12}, "limit is 128"),
+        ({"prompt": ["a"] * 129}, "limit is 128"),
+        ({"prompt": []}, "prompt: must be"),
+        ({"prompt": [1.5]}, "prompt: must be"),
+        ({"prompt": [-1]}, "token id"),
+        ({"prompt": ["fine", [307]], "stream": True}, "token id"),
+        ({"logit_bias": {"307": 1}}, "logit_bias"),
+        ({"logit_bias": {"a": 1}}, "logit_bias"),
+        ({"stop": ""}, "stop"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"best_of": 2}, "'best_of' is not supported"),
+        ({"suffix": "end"}, "'suffix' is not supported"),
+        ({"max_token": 5}, "'max_token' is not supported"),
+        ({"response_format": {"type": "json_schema"}}, "go together"),
+        ({"response_format": {"type": "regex", "regex": "("}, "stream": True}, "regex can't be used"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "tool", "content": "1"}]}, "messages.0.role"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only parts of text"),
+        ({"messages": HELLO, "tools": [{"type": "function"}]}, "'tools' is not supported"),
+        ({"messages": HELLO, "top_logprobs": 2}, "needs"),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_a_bad_request_gets_400_and_the_cause(server, body, message):
+    status, reply = call(server, body, CHAT if isinstance(body, dict) and "messages" in body else "/v1/completions")
+    assert (status, reply["error"]["type"]) == (400, "invalid_request_error")
+    assert message in reply["error"]["message"]
+    assert list(reply["error"]) == ["message", "type", "param", "code"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_defaults_and_nulls_are_accepted(server, encoding):
+    body = {
+        "prompt": "a",
+        "best_of": 1,
+        "suffix": None,
+        "max_tokens": None,
+        "stop": [],
+        "user": "u",
+        "ignore_eos": True,
+    }
+    assert call(server, json.dumps(body).encode(encoding))[1]["usage"]["completion_tokens"] == 16
+
+
+@pytest.mark.parametrize("prompt", [[5] * 193, "long text " * 100_000], ids=["ids", "text"])
+def test_a_prompt_beyond_the_context(server, prompt):
+    with pytest.raises(openai.BadRequestError, match="192") as caught:
+        server.client.completions.create(model="tiny", prompt=prompt)
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_a_request_cannot_name_another_model(server, tiny_copy):
+    assert [card.id for card in server.client.models.list()] == [server.client.models.retrieve("llama").id] == ["tiny"]
+    with pytest.raises(openai.NotFoundError) as caught:
+        server.client.completions.create(model=str(tiny_copy("gpt2")), prompt="a")
+    assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+    with pytest.raises(openai.NotFoundError, match="no speech model"):
+        server.client.audio.speech.create(model="tiny", voice="any", input="a")
+
+
+def test_other_routes_and_methods(server):
+    assert call(server, {}, "/v1/embeddings")[0] == 404
+    status, reply = call(server, None, method="GET")
+    assert (status, reply["error"]["message"]) == (405, "Method Not Allowed")
+    assert server.metrics()['npgpt_requests_total{route="other",status="404"}'] >= 1
+
+
+def test_without_a_key_web_pages_are_refused(server):
+    assert call(server, {"prompt": "a"}, headers={"Origin": "null"})[0] == 403
+
+
+KEYS = sorted({*CompletionBody.model_fields, *ChatBody.model_fields, "prompt", "type", "role", "content"})
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-1, 3) | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(st.booleans(), st.dictionaries(st.sampled_from(KEYS), VALUES, min_size=1, max_size=2))
+def test_any_body_is_answered_or_refused(server, chat, body):
+    base = {"max_tokens": 1} | ({"messages": HELLO} if chat else {"prompt": "a"})
+    status, reply = call(server, base | body | {"stream": False}, CHAT if chat else "/v1/completions")
+    assert (status, "error" in reply) in ((200, False), (400, True), (404, True))
