@@ -1,8 +1,9 @@
 """`load`, and the model that it gives."""
 
 import os
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Self, Unpack
 
@@ -65,12 +66,11 @@ def load(
     if source.config["model_type"] == "xtts":
         raise NpgptError(f"{source.name} is a speech model: use `npgpt speak`, or npgpt.load_speech()")
     geometry = architecture.geometry
-    with ThreadPoolExecutor(1, "npgpt-tokenizer") as beside:
-        tokenizer = beside.submit(load_tokenizer, source.small_files())
-        weights = load_weights(blueprint, quant, progress=progress)
-        page_size = page_bytes(geometry, geometry.layers, weights.quantised)
-        pages = count_pages(geometry, page_size, kv_memory)
-        runner = create_backend(backend, architecture, weights, pages=pages, threads=threads, progress=progress)
+    tokenizer = _load_tokenizer_beside(source.small_files())
+    weights = load_weights(blueprint, quant, progress=progress)
+    page_size = page_bytes(geometry, geometry.layers, weights.quantised)
+    pages = count_pages(geometry, page_size, kv_memory)
+    runner = create_backend(backend, architecture, weights, pages=pages, threads=threads, progress=progress)
     try:
         return Model(
             blueprint,
@@ -78,7 +78,7 @@ def load(
             pages=pages,
             page_size=page_size,
             precision=weights.precision,
-            tokenizer=tokenizer.result(),
+            tokenizer=tokenizer(),
             weights=weights,
         )
     except BaseException:
@@ -93,6 +93,25 @@ def check_load_keywords(quant: str | None, threads: int | None, backend: str, kv
     if kv_memory is not None:
         parse_size(kv_memory)
     return default_threads() if threads is None else whole("threads", threads, 1, MAX_THREADS)
+
+
+def _load_tokenizer_beside(files: Mapping[str, bytes]) -> Callable[[], Tokenizer | None]:
+    """Start on another thread, and give a function that waits for it. If this fails, `Model` tries again and raises."""
+    loaded: list[Tokenizer | None] = [None]
+
+    def work() -> None:
+        with suppress(NpgptError):
+            loaded[0] = load_tokenizer(files)
+
+    def result() -> Tokenizer | None:
+        if thread.is_alive():
+            thread.join()
+        return loaded[0]
+
+    thread = threading.Thread(target=work, name="npgpt-tokenizer")
+    with suppress(RuntimeError):  # the system allows no more threads
+        thread.start()
+    return result
 
 
 class Model:
@@ -169,9 +188,9 @@ class Model:
         """float32 log p of each token after the first; with a `context` to follow, of every token."""
         if context is None:
             return scoring.score(self._engine, self._prompter.ids(text))
-        given = self._prompter.ids(context)
-        ids = [*given, *self._prompter.encode(text, add_special_tokens=False)]
-        return scoring.score(self._engine, ids, len(given))
+        given, scored = self._prompter.ids(context), self._prompter.encode(text, add_special_tokens=False)
+        self._engine.limits.room(len(given) + len(scored))  # before they are copied
+        return scoring.score(self._engine, [*given, *scored], len(given))
 
     def hidden_states(self, text: Prompt) -> np.ndarray:
         """float32 [layers + 1, tokens, width], as transformers gives them: the last is after the final norm."""

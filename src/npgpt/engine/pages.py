@@ -21,7 +21,7 @@ def pages_for(slots: int) -> int:
     return -(-slots // PAGE)
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: int | float | str) -> int:
     """Bytes, from a number of them or from text such as "512MB" or "1.5GiB"."""
     if not isinstance(size, str):
         return whole("kv_memory", int(size) if isinstance(size, float) and size.is_integer() else size, 1)

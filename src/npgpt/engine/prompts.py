@@ -1,13 +1,13 @@
 """From what a caller passes (text, ids or messages, and keywords) to a request."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from npgpt.backends.ops import Geometry
 from npgpt.engine.checks import id_sequence, shown
-from npgpt.engine.request import Constraint, Request
+from npgpt.engine.request import Request
 from npgpt.engine.settings import Options, sampling_of
 from npgpt.errors import NpgptError
 from npgpt.text.chat import load_chat_template
@@ -74,9 +74,10 @@ class Prompter:
         ignore_eos = given.get("ignore_eos", False)
         if not isinstance(ignore_eos, bool | np.bool_):
             raise NpgptError(f"ignore_eos must be True or False, not {shown(ignore_eos)}")
-        constraint = self._constraint(given.get("json_schema"), given.get("regex"))
-        if constraint:  # its end token is the only way out of a pattern that could go on
-            end, ignore_eos = self._chat_end, False
+        constraint = None
+        if "json_schema" in given or "regex" in given:
+            constraint = self._constraints.start(given.get("json_schema"), given.get("regex")).copy
+            end, ignore_eos = self._chat_end, False  # the end token is the only way out of a pattern that could go on
         return Request(
             prompt=ids,
             max_tokens=given.get("max_tokens", self._context),
@@ -89,10 +90,3 @@ class Prompter:
             logprobs=given.get("logprobs"),
             prompt_logprobs=given.get("prompt_logprobs"),
         )
-
-    def _constraint(self, json_schema: Any, regex: Any) -> Callable[[], Constraint] | None:
-        if json_schema is None and regex is None:
-            return None
-        # The first is made now: a bad pattern is refused at once, and no other request waits while it compiles.
-        ready = [self._constraints.start(json_schema, regex)]
-        return lambda: ready.pop() if ready else self._constraints.start(json_schema, regex)

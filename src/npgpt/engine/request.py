@@ -70,7 +70,7 @@ class Limits:
         """A checked copy, with no more `max_tokens` than there is room for."""
         vocab, prefix = self.geometry.vocab, self._checked_prefix(request.prefix)
         prompt = id_sequence("the prompt", request.prompt)
-        room = self._room(len(prompt), 0 if prefix is None else len(prefix))
+        room = self.room(len(prompt), 0 if prefix is None else len(prefix))
         token_ids("logit_bias", list(request.sampling.logit_bias or ()), vocab)
         return replace(
             request,
@@ -84,7 +84,8 @@ class Limits:
             reuse=request.reuse and prefix is None,
         )
 
-    def _room(self, ids: int, rows: int) -> int:
+    def room(self, ids: int, rows: int = 0) -> int:
+        """How many tokens may follow a prompt of this many ids and prefix rows."""
         if not ids:
             raise NpgptError("the prompt has no tokens")
         context = min(self.geometry.context, rows + self.positions)

@@ -1,0 +1,118 @@
+import json
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+import npgpt
+from npgpt.cli import generate, main
+from tests.tiny import TINY, golden
+
+GENERATE = ["generate", "-m", str(TINY / "gpt2"), "--backend", "numpy", "--max-tokens", "9", "--seed", "1"]
+PROMPT = "café\nau lait"
+
+
+def run(*arguments, stdin=None):
+    return CliRunner().invoke(main, [*GENERATE, *map(str, arguments)], input=stdin, catch_exceptions=False)
+
+
+def spawn(*arguments, stdout):
+    command = [sys.executable, "-m", "npgpt", *GENERATE, *arguments]
+    return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True, timeout=120)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return npgpt.load(TINY / "gpt2", backend="numpy").generate(PROMPT, max_tokens=9, seed=1, logprobs=0)
+
+
+def test_text_on_stdout_and_the_ending_on_stderr(expected):
+    result = run(PROMPT)
+    assert result.stdout_bytes.decode() == expected.text.removesuffix("\n") + "\n"
+    assert "--max-tokens 9" in result.stderr
+    assert "context of 192" in run("--ids", "1 " * 190).stderr
+    assert "--kv-memory" in run("--ids", "1 " * 30, "--kv-memory", "80kB").stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_prompt_from_a_file_or_stdin(expected, encoding, tmp_path):
+    data = PROMPT.replace("\n", "\r\n").encode(encoding)
+    (tmp_path / "prompt").write_bytes(data)
+    for source in (["--prompt-file", tmp_path / "prompt"], [], ["-"]):
+        out = json.loads(run(*source, "--json", "--logprobs", 0, stdin=data).stdout)
+        assert (out["text"], out["tokens"], out["finish_reason"]) == (expected.text, expected.tokens, "length")
+        assert out["logprobs"][0]["logprob"] == expected.logprobs[0].logprob
+
+
+def test_ids_in_and_out_with_no_tokenizer():
+    prompt, greedy = golden("gpt_neox")[:2]
+    result = run("--ids", prompt, "-m", TINY / "gpt_neox", "--temperature", 0)
+    assert result.stdout.split() == list(map(str, greedy[:9]))
+
+
+def test_a_schema_from_a_file_or_inline(tmp_path):
+    (tmp_path / "schema").write_text('{"const": 42}', "utf-16")
+    for schema in (tmp_path / "schema", '{"const": 42}'):
+        assert run("a", "--json-schema", schema).stdout == "42\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        (["a", "--temperature", "nan"], None, "temperature"),
+        (["a", "--max-tokens", "-1"], None, "max_tokens"),
+        (["a", "--threads", "0"], None, "threads"),
+        (["a\udcff"], None, "surrogate"),
+        (["--ids", "1,x"], None, "whole numbers"),
+        (["--ids", "999"], None, "0 to 306"),
+        (["--prompt-file", "./\x1b[2Jmissing"], None, r"\x1b[2Jmissing"),
+        (["a", "--prompt-file", "b"], None, "not both"),
+        ([], b"caf\xe9", "UTF-8"),
+        pytest.param([], b"a" * (generate.MAX_PROMPT_BYTES + 1), "16,000,000", id="huge"),
+    ],
+)
+def test_bad_input_is_a_short_message(arguments, stdin, message):
+    result = run(*arguments, stdin=stdin)
+    assert result.exit_code and not result.stdout and message in result.stderr
+
+
+def test_a_speech_model_is_sent_to_speak(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "xtts"}')
+    (tmp_path / "gpt2_model.safetensors").write_bytes((TINY / "gpt2/model.safetensors").read_bytes())
+    assert "npgpt speak" in run("a", "-m", tmp_path).stderr
+
+
+def test_warnings_reach_stderr_and_ctrl_c_is_quiet(monkeypatch):
+    def warn_and_stop(_):
+        logging.getLogger("npgpt.loading").warning("mind the %s", "gap")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(generate, "open_model", warn_and_stop)
+    result = run("a")
+    assert (result.exit_code, result.stderr) == (130, "npgpt: warning: mind the gap\n\nnpgpt: interrupted\n")
+
+
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
+def test_generated_text_cannot_drive_a_terminal():
+    screen, terminal = os.openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "wb") as stdout:
+        spawn("a", "--regex", r"\x1b\[2J\r\x9b\x07", stdout=stdout)
+        assert shown.read(1000).rstrip() == rb"\x1b[2J\r\x9b\x07"
+
+
+def test_a_closed_pipe_ends_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as stdout:
+        done = spawn("a", stdout=stdout)
+    assert (done.returncode, done.stderr) == (141, "")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_named():
+    with open("/dev/full", "wb") as stdout:
+        done = spawn("a", stdout=stdout)
+    assert (done.returncode, done.stderr) == (1, "npgpt: error: can't write the output: No space left on device\n")

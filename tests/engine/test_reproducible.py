@@ -1,0 +1,84 @@
+"""On the native backend, a request's logits are the same bits however it is run."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import npgpt
+from npgpt.backends.step import page_bytes
+from npgpt.engine import scheduler, scoring
+from npgpt.engine.request import Reader, Request
+from tests.tiny import TINY
+
+PRECISIONS = [
+    ("gpt2_scaled_by_depth", None, "float32"),
+    ("gpt2", None, "float16"),
+    ("llama", None, "bfloat16"),
+    ("gpt_neox", "int8", "int8"),
+    ("gpt2", "int4", "int4"),
+    ("llama", "int4", "int4"),
+    ("gpt_neo", None, "float16"),  # a sliding window
+    ("falcon_rw", "int8", "int8"),  # ALiBi
+]
+IDS = np.random.default_rng(0).integers(300, size=170).tolist()
+SAMPLED = {"max_tokens": 20, "seed": 5, "logprobs": 3, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module", params=PRECISIONS, ids=lambda case: f"{case[0]}-{case[2]}")
+def load(request):
+    name, quant, precision = request.param
+
+    def load(**keywords):
+        model = npgpt.load(TINY / name, quant=quant, **{"threads": 1} | keywords)
+        assert model.info.precision == precision
+        return model
+
+    return load
+
+
+@pytest.fixture(scope="module")
+def expected(load):
+    return load().logits(IDS).tobytes()
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_any_thread_count(load, expected, threads):
+    assert load(threads=threads).logits(IDS).tobytes() == expected
+
+
+@pytest.mark.parametrize("rows", [1, 3, 17, 33])
+def test_any_chunking(load, expected, rows, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_ROWS", rows)
+    assert load().logits(IDS).tobytes() == expected
+
+
+def test_beside_other_sequences_on_used_pages(load, expected):
+    model, rows = load(threads=2), []
+    model.generate_batch([[9] * 150, IDS[::-1]], max_tokens=3)
+    others = [model.stream(IDS[n : 2 * n], max_tokens=30, ignore_eos=True) for n in (1, 7, 20, 33, 70)]
+    next(others[0])
+    request = Request(IDS, 0, reader=Reader(lambda _, output: rows.append(output.logits.copy())))
+    model._engine.run([replace(request, prompt=IDS[:5], reader=None, max_tokens=9), request])
+    assert np.concatenate(rows).tobytes() == expected
+
+
+def test_after_a_cached_prefix(load, expected):
+    model = load()
+    model.generate(IDS[:140], max_tokens=1)  # in one step of 140 rows
+    tail = scoring.logits(model._engine, IDS, 130, reuse=True)
+    assert model._engine.stats().cached_tokens == 128
+    assert expected.endswith(tail.tobytes())
+
+
+def test_samples_and_logprobs_alone_in_a_batch_and_under_pressure(load):
+    prompts = [IDS[:length] for length in (1, 7, 31, 32, 100, 170)] + [IDS[n : n + 25] for n in range(1, 11)]
+    lone = [load().generate(prompt, **SAMPLED) for prompt in prompts[:6]]
+    model = load(threads=3)
+    together = model.generate_batch(prompts, **SAMPLED)
+    assert together[:6] == lone
+    geometry = model._blueprint.architecture.geometry
+    cramped = load(kv_memory=6 * page_bytes(geometry, geometry.layers, model._weights.quantised))
+    assert cramped.generate_batch(prompts, **SAMPLED) == together
+    scores = model.score(lone[4].tokens, context=prompts[4])
+    assert scores.tolist() == np.float32([entry.logprob for entry in lone[4].logprobs]).tolist()

@@ -1,0 +1,204 @@
+import itertools
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from npgpt import NpgptError
+from npgpt.backends.step import MAX_ROWS
+from npgpt.engine.pages import count_pages
+from npgpt.engine.request import Request
+from npgpt.engine.scheduler import PREFILL_BESIDE_DECODING
+from npgpt.engine.settings import Sampling
+from tests.engine.toy import GEOMETRY, alone, toy_engine, toy_request
+
+requests = st.builds(
+    toy_request,
+    length=st.integers(1, 120),
+    max_tokens=st.integers(0, 70),
+    seed=st.integers(0, 2),
+    prompt_logprobs=st.sampled_from([None, None, 1]),
+)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(requests, st.integers(0, 9), st.booleans()), min_size=2, max_size=7), st.integers(6, 12))
+def test_any_schedule_under_a_tight_budget_gives_each_its_lone_answer(plan, pages):
+    engine, _ = toy_engine(pages, page_size=16 << 20)
+    kept = []
+    for request, head_start, cancel in plan:
+        stream = engine.stream(request)
+        list(itertools.islice(stream, head_start))
+        stream.close() if cancel and head_start else kept.append((stream, request))
+    for stream, request in reversed(kept):
+        list(stream)
+        assert stream.result() == alone(request)
+    assert engine.stats()[:4] == (0, 0, pages, 0)
+
+
+def test_the_youngest_gives_way_when_pages_run_out():
+    engine, backend = toy_engine(pages=5)
+    batch = [toy_request(10, 140, seed) for seed in range(3)]
+    assert engine.run(batch) == [alone(request) for request in batch]
+    assert len(backend.steps[0]) == 3
+    assert any(tokens > 10 for step in backend.steps[1:] for _, _, tokens in step)  # one was computed again
+
+
+def test_more_requests_than_a_step_holds():
+    engine, _ = toy_engine()
+    batch = [toy_request(3, 3, seed) for seed in range(100)]
+    streams = [engine.stream(request) for request in batch]
+    list(streams[-1])
+    assert [stream.result() for stream in streams] == engine.run(batch)
+
+
+def test_a_prompt_takes_whole_steps_alone_and_small_ones_beside_a_stream():
+    engine, backend = toy_engine()
+    stream = engine.stream(toy_request(600, 50))
+    next(stream)
+    assert [step[0][2] for step in backend.steps] == [MAX_ROWS, MAX_ROWS, 600 - 2 * MAX_ROWS]
+    backend.steps.clear()
+    engine.run([toy_request(4 * PREFILL_BESIDE_DECODING, 1, seed=1)])
+    assert [[tokens for _, _, tokens in step] for step in backend.steps] == [[1, PREFILL_BESIDE_DECODING]] * 4
+
+
+def test_a_prefix_is_reused_by_whole_pages():
+    engine, backend = toy_engine()
+    first = engine.run([toy_request(100, 40)])[0]
+    turn = replace(toy_request(100), prompt=[*toy_request(100).prompt, *first.tokens, 1])
+    for request, cached in [(toy_request(96), 64), (toy_request(97), 96), (turn, 128), (replace(turn, reuse=False), 0)]:
+        backend.steps.clear()
+        (out,) = engine.run([request])
+        assert out == alone(request)
+        assert out.cached_tokens == backend.steps[0][0][0] == cached
+
+
+def test_equal_pages_after_different_ones_are_not_shared():
+    engine, _ = toy_engine()
+    batch = [replace(toy_request(1), prompt=[first] * 32 + [7] * 40) for first in (1, 2, 7, 2)]
+    assert [engine.run([request])[0] for request in batch] == [alone(request) for request in batch]
+
+
+def test_idle_memory_is_bounded_and_the_longest_prompt_stays():
+    engine, backend = toy_engine(page_size=16 << 20)  # four pages may idle
+    for seed in range(40):
+        engine.run([toy_request(70, 1, seed)])
+        assert len(backend.committed) <= 4
+    engine.run([toy_request(900, 1)])
+    assert engine.run([toy_request(900, 1)])[0].cached_tokens == 896
+    peaks = []
+    backend.before_step = lambda _: peaks.append(len(backend.committed))
+    engine.run([toy_request(900, 2, seed=1)])
+    assert max(peaks) <= 29 + 4
+
+
+def test_rows_before_the_prompt():
+    engine, backend = toy_engine(positions=10)
+    prefix = np.ones((300, GEOMETRY.width), np.float32)
+    request = Request([5], 99, Sampling(temperature=0), prefix=prefix, keep_hidden=True, logprobs=50)
+    chunks = list(engine.stream(request))
+    assert backend.steps[:4] == [[(0, 0, 256)], [(256, 0, 44)], [(300, 0, 1)], [(301, 1, 1)]]
+    assert len(chunks) == 9  # the position table is full
+    for chunk in chunks:  # the toy's hidden row is its first logits
+        logprobs = dict(chunk.logprobs[0].top)
+        assert chunk.hidden[1] - chunk.hidden[0] == pytest.approx(logprobs[1] - logprobs[0], abs=1e-6)
+    assert engine.stats().pages_cached == 0
+
+    first = chunks[0].tokens[0]
+    assert engine.run([replace(request, stop_ids={first})])[0].tokens == [first]
+    shy = replace(request, sampling=Sampling(temperature=0, repetition_penalty=99), seen=[first])
+    assert engine.run([shy])[0].tokens[0] != first
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"prefix": np.ones((2, 5), np.float32)}, "shape"),
+        ({"prefix": np.ones((2, 4))}, "float32"),
+        ({"prefix": np.full((2, 4), np.nan, np.float32)}, "NaN"),
+        ({"prefix": np.ones((1024, 4), np.float32)}, "1025 tokens.*1024"),
+        ({"prompt": [0] * 65}, "65 tokens.*64; raise kv_memory"),
+        ({"prompt": []}, "no tokens"),
+        ({"seen": [50]}, "0 to 49"),
+    ],
+)
+def test_nothing_unchecked_reaches_the_backend(fields, message):
+    engine, backend = toy_engine(pages=2)
+    with pytest.raises(NpgptError, match=message):
+        engine.run([replace(toy_request(1), **fields)])
+    assert not backend.steps
+
+
+def test_as_completed_reads_lazily_and_reports_errors_by_key():
+    engine, _ = toy_engine()
+    source = ((n, toy_request(1 - (n == 1), 20 if n == 0 else 2)) for n in itertools.count())
+    outcomes = engine.as_completed(source, window=2)
+    first = dict(itertools.islice(outcomes, 3))
+    assert list(first) == [1, 2, 3] and isinstance(first[1], NpgptError) and next(source)[0] == 4
+    outcomes.close()
+    assert engine.stats().pages_used == 0
+
+
+def test_a_dropped_stream_frees_its_pages():
+    engine, _ = toy_engine()
+    stream = engine.stream(toy_request(100, 100))
+    next(stream)
+    assert engine.stats().pages_used == 4
+    del stream
+    assert engine.stats()[:4] == (0, 0, 256, 0)
+
+
+def test_a_failed_step_fails_its_requests_and_no_later_one():
+    engine, backend = toy_engine()
+    engine.run([toy_request(100)])
+
+    def lose_the_cache(_):
+        backend.cache[:], backend.before_step = 0, lambda _: None
+        raise NpgptError("a stage died")
+
+    backend.before_step = lose_the_cache
+    with pytest.raises(NpgptError, match="a stage died"):
+        engine.run([toy_request(100)])
+    assert engine.run([toy_request(100)]) == [alone(toy_request(100))]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # it may land in a finaliser
+def test_ctrl_c_in_any_call_leaves_other_requests_right():
+    """Python delivers a signal as a function starts or a builtin returns. Try each such place in a short run."""
+    other, interrupted = toy_request(30, 6, seed=1, prompt_logprobs=0), toy_request(31, 3)
+    expected = [alone(other), alone(interrupted)]
+    for place in itertools.count():
+        engine, _ = toy_engine(pages=4)
+        stream, events = engine.stream(other), itertools.count()
+
+        def interrupt(frame, event, _, events=events, place=place):
+            if event in ("call", "c_return") and "npgpt" in frame.f_globals["__name__"] and next(events) == place:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            engine.run([interrupted])
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        if next(events) <= place:
+            break
+        list(stream)
+        assert [stream.result(), *engine.run([interrupted])] == expected, place
+        assert engine.stats()[:4] == (0, 0, 4, 0), place
+    assert place > 200
+
+
+@pytest.mark.parametrize(("size", "pages"), [(2500, 2), (3e3, 3), ("4kB", 4), ("0.1 MiB", 104), ("9T", 2048)])
+def test_sizes(size, pages):
+    assert count_pages(GEOMETRY, 1000, size) == pages
+
+
+@pytest.mark.parametrize("size", [0, -1, 999, "lots", "", "1e9", float("nan"), True])
+def test_bad_sizes(size):
+    with pytest.raises(NpgptError, match="kv_memory"):
+        count_pages(GEOMETRY, 1000, size)

@@ -1,0 +1,66 @@
+"""A backend that holds the engine to the step contract. Its logits are a hash of what it reads back from the cache."""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from npgpt.backends.ops import Geometry
+from npgpt.backends.step import MAX_ROWS, MAX_WANTED, PAGE, Output
+from npgpt.engine.loop import Engine
+from npgpt.engine.request import Request
+from npgpt.engine.settings import Sampling
+
+GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())  # from scripts/make_engine_golden.py
+GEOMETRY = Geometry(layers=1, width=4, heads=1, kv_heads=1, head_size=4, vocab=50, context=1024)
+_LOGITS = np.random.default_rng(0).normal(size=(997, GEOMETRY.vocab)).astype(np.float32)
+
+
+class ToyBackend:
+    def __init__(self, pages):
+        self.cache = np.zeros((pages, PAGE), np.int64)
+        self.committed = set()
+        self.steps = []  # of each span: slot, position, tokens
+        self.before_step = lambda pause: None
+        self.closed = False
+
+    def step(self, spans, *, trace=False, pause=None):
+        assert not self.closed
+        assert sum(len(span.inputs) for span in spans) <= MAX_ROWS
+        assert sum(span.wanted for span in spans) <= MAX_WANTED
+        self.before_step(pause)
+        self.steps.append([(span.slot, span.position, len(span.inputs)) for span in spans])
+        hashes = []
+        for span in spans:
+            end, pages = span.slot + len(span.inputs), np.array(span.pages)
+            assert 0 <= span.wanted <= len(span.inputs) > 0 and end <= GEOMETRY.context and pages.min() >= 0
+            slots = np.arange(span.slot, end)
+            entries = np.sum(span.inputs, axis=1) if isinstance(span.inputs, np.ndarray) else span.inputs
+            self.cache[pages[slots // PAGE], slots % PAGE] = entries
+            self.committed.update(pages[slots // PAGE].tolist())
+            history = self.cache[pages].reshape(-1)
+            hashes += [zlib.crc32(history[: slot + 1]) % len(_LOGITS) for slot in range(end - span.wanted, end)]
+        return Output(_LOGITS[hashes, : GEOMETRY.width], _LOGITS[hashes])
+
+    def release(self, pages):
+        self.cache[list(pages)] = -1
+        self.committed -= set(pages)
+
+    def close(self):
+        self.closed = True
+
+
+def toy_engine(pages=256, page_size=1 << 20, **keywords):
+    backend = ToyBackend(pages)
+    return Engine(backend, GEOMETRY, pages, page_size=page_size, **keywords), backend
+
+
+def toy_request(length, max_tokens=8, seed=0, **fields):
+    """Prompts with the same seed start the same way."""
+    prompt = np.random.default_rng(seed).integers(GEOMETRY.vocab, size=GEOMETRY.context)[:length].tolist()
+    return Request(prompt, max_tokens, Sampling(seed=seed, repetition_penalty=1.2), logprobs=1, **fields)
+
+
+def alone(request):
+    return toy_engine()[0].run([request])[0]
