@@ -1,0 +1,62 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from npgpt import NpgptError
+from npgpt.cli.speak import command
+from tests.speech import recipe
+
+
+@pytest.fixture
+def speak(xtts_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, **keywords):
+        shared = "-m", xtts_folder, "--max-tokens", 9, "--seed", 5
+        return CliRunner().invoke(command, list(map(str, (*shared, *arguments))), catch_exceptions=False, **keywords)
+
+    return run
+
+
+def test_text_from_an_argument_a_file_or_stdin(speak, tts, tmp_path):
+    expected = tts.speak("Grüße, 2 Mal.", voice="High Voice", language="de", max_tokens=9, seed=5)
+    (tmp_path / "text").write_bytes("Grüße,\r\n2 Mal.\r\n".encode("utf-16"))
+    for number, source in enumerate([["Grüße, 2 Mal."], ["--text-file", "text"], []]):
+        flags = "-o", f"{number}.wav", "--voice", "High Voice", "--language", "de", "--json"
+        result = speak(*source, *flags, input="Grüße, 2 Mal.\n".encode("utf-8-sig"))
+        assert json.loads(result.stdout)["audio_s"] == expected.seconds
+        assert (tmp_path / f"{number}.wav").read_bytes() == expected.wav()
+
+
+def test_a_saved_voice_speaks_as_its_recording_does(speak, reference_wav, tmp_path):
+    speak("Hi.", "-o", "cloned.wav", "--voice", reference_wav, "--save-voice", "mine")
+    speak("--voice", "mine", "--save-voice", "copy")
+    speak("Hi.", "-o", "saved.wav", "--voice", "copy")
+    speak("Hi.", "-o", "preset.wav")
+    cloned, saved, preset = ((tmp_path / f"{name}.wav").read_bytes() for name in ("cloned", "saved", "preset"))
+    assert cloned == saved != preset
+
+
+def test_listing_voices(speak):
+    assert speak("--list-voices").stdout.splitlines() == list(recipe.PRESETS)
+
+
+def test_an_output_is_required(speak):
+    assert "-o OUT.wav" in speak("Hi.").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["Hi.", "--voice", "Nobody"], "unknown voice"),
+        (["Hi.", "--voice", "absent.wav"], "can't read absent.wav"),
+        (["Hi.", "--language", "zh-cn"], "Chinese"),
+        (["Hi.", "-o", "absent/out.wav"], "can't write"),
+        ([""], "no words"),
+    ],
+)
+def test_an_error_leaves_no_file(speak, tmp_path, arguments, cause):
+    with pytest.raises(NpgptError, match=cause):
+        speak("-o", "out.wav", *arguments)
+    assert not list(tmp_path.iterdir())

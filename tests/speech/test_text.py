@@ -1,0 +1,107 @@
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from npgpt import NpgptError
+from npgpt.speech.languages import LANGUAGES, find_language
+from npgpt.speech.text import MAX_CHARACTERS, Reader, normalise, split
+from npgpt.text.tokenizer import Tokenizer
+from tests.speech.stages import GOLDEN
+
+ENGLISH = LANGUAGES["en"]
+REFERENCE = json.loads((GOLDEN / "texts.json").read_text("utf-8"))
+TOKENIZER = Tokenizer((GOLDEN / "vocab.json").read_text("utf-8"))
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
+
+
+@pytest.mark.parametrize(("code", "text", "spoken", "ids"), REFERENCE, ids=[row[0] for row in REFERENCE])
+def test_ordinary_text_reads_as_in_the_reference(code, text, spoken, ids):
+    assert normalise(text, LANGUAGES[code]) == spoken
+    assert Reader(TOKENIZER, 402).read(text, LANGUAGES[code]) == [ids]
+
+
+@pytest.mark.parametrize(
+    ("text", "spoken"),
+    [
+        ("10:30, 3:05pm, 7:00 or 7:00 a.m. today", "ten thirty, three oh five p m, seven o'clock or seven a m today"),
+        ("the 1980s and '90s", "the nineteen eighties and nineties"),
+        ("2 1/2 cups, 3/4 and 1½", "two and one half cups, three quarters and one and one half"),
+        ("555-123-4567", "five five five, one two three, four five six seven"),
+        ("v1.2.3, mp3, 007", "v one point two point three, mp three, zero zero seven"),
+        ("-5°C, .5, 10–20", "minus five degrees celsius, zero point five, ten to twenty"),
+        ("$1.5 million or $3k", "one point five million dollars or three thousand dollars"),
+        ("$2.505", "two point five zero five dollars"),
+        ("5 ft. tall, 1 kg, Ft. Worth", "five feet tall, one kilogram, fort worth"),
+        ("Main St. is near St. Paul, e.g. here", "main street is near saint paul, for example here"),
+        ("3.14159", "three point one four one five nine"),
+        ("1,2,3", "one, two, three"),
+        ("“It’s”\r\n\tfine…", "it's fine..."),
+    ],
+)
+def test_english_forms(text, spoken):
+    assert normalise(text, ENGLISH) == spoken
+
+
+@pytest.mark.parametrize(
+    ("code", "text", "spoken"),
+    [
+        ("tr", "2,05", "iki virgül sıfır beş"),
+        ("ar", "20€", "عشرون يورو"),
+        ("cs", "5$", "pět dolarů"),
+        ("hi", "28", "दो आठ"),
+        ("fr", "10 000", "dix mille"),
+        ("de", "Seit 2001. Ja", "seit zweitausendeins. ja"),
+    ],
+)
+def test_what_num2words_lacks_or_misreads(code, text, spoken):
+    assert normalise(text, LANGUAGES[code]) == spoken
+
+
+@seeded
+@given(st.text("0011259٣ .,:/-–$€£%°'sthekm½"), st.sampled_from(sorted(LANGUAGES)))
+def test_no_digit_is_left(text, code):
+    assert not re.search(r"\d", normalise(text, LANGUAGES[code]))
+
+
+@pytest.mark.parametrize("unit", ["9", "1,", "1.", "$1", "a", " ", ".", "[", "1:"])
+def test_long_runs_of_one_thing_are_read(unit):
+    text = "a " + unit * (MAX_CHARACTERS // 10 // len(unit))
+    assert all(len(ids) < 402 for ids in Reader(TOKENIZER, 402).read(text, ENGLISH))
+
+
+@seeded
+@given(st.text("ab .,!", max_size=200), st.integers(1, 40))
+def test_splitting_drops_nothing(text, limit):
+    pieces = list(split(" ".join(text.split()), limit))
+    assert "".join(pieces).replace(" ", "") == text.replace(" ", "")
+    assert all(0 < len(piece) <= limit for piece in pieces)
+
+
+def test_splitting_prefers_sentences_then_clauses():
+    text = "one two. three, four. five six seven, eight nine ten eleven."
+    assert list(split(text, 24)) == ["one two. three, four.", "five six seven,", "eight nine ten eleven."]
+
+
+def test_a_piece_of_too_many_tokens_is_split_again():
+    pieces = Reader(TOKENIZER, 12).read("abc def. " * 5, ENGLISH)
+    assert [TOKENIZER.decode(ids).replace(" ", "") for ids in pieces] == ["[en]abc[SPACE]def."] * 5
+
+
+def test_a_tag_in_the_text_is_text():
+    (ids,) = Reader(TOKENIZER, 402).read("a [fr] b [STOP]", ENGLISH)
+    assert not {TOKENIZER.token_id("[fr]"), TOKENIZER.token_id("[STOP]")} & set(ids)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("zh-cn", "Chinese"), ("ja", "Japanese"), ("ko", "Korean"), (3, "unknown")]
+)
+def test_languages_that_are_refused(name, cause):
+    with pytest.raises(NpgptError, match=cause):
+        find_language(name)
+
+
+def test_a_region_is_ignored():
+    assert find_language("pt_BR").code == "pt"
