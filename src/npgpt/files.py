@@ -56,7 +56,7 @@ def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
 
 def decode_text(data: bytes, name: str | Path) -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Every line end becomes a newline."""
-    encoding = _encoding(data)
+    encoding = guess_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -66,7 +66,7 @@ def decode_text(data: bytes, name: str | Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _encoding(data: bytes) -> str:
+def guess_encoding(data: bytes) -> str:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding

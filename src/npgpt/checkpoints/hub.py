@@ -97,11 +97,11 @@ class HubStore(Store):
         return [name for name in layout.wanted_first(self.sizes, self.weights()) if name not in spare]
 
     def weights(self) -> list[str]:
-        """Weights that are in the cache win over a better container that is not."""
+        """The same weights in a worse container win if they are in the cache."""
         if self._file:
             return [self._file]
         best, cached = layout.choose_weights(self.sizes), layout.choose_weights(self._here)
-        return cached if len(best) <= 1 and self._has_weights() else best
+        return cached if {*best, *cached} <= {*layout.USUAL_WEIGHTS} and self._has_weights() else best
 
     def _has_weights(self) -> bool:
         names = [self._file] if self._file else layout.choose_weights(self._here)
@@ -113,7 +113,7 @@ class HubStore(Store):
     def _looks_whole(self) -> bool:
         """With no listing to go by, as in a cache that an older client filled."""
         described = layout.CONFIG in self._here and ("tokenizer.json" in self._here or "vocab.json" in self._here)
-        return self._has_weights() and (described or self.weights()[0].endswith(".gguf"))
+        return self._has_weights() and (described or str(self._file).endswith(".gguf"))
 
     def absent(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name not in self._here]

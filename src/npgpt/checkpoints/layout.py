@@ -22,7 +22,7 @@ TOKENIZER_FILES = (
 SMALL_FILES = (CONFIG, "generation_config.json", QUANTISED, *TOKENIZER_FILES)
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".st", ".gguf")
 
-_USUAL = (
+USUAL_WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -40,7 +40,7 @@ def choose_weights(names: Collection[str]) -> list[str]:
         return sorted(name for name in names if fnmatchcase(name, "npgpt-*.safetensors"))
     if int4_map(names) and len(marked := [name for name in candidates(names) if "int4" in name.lower()]) == 1:
         return marked
-    for name in _USUAL:
+    for name in USUAL_WEIGHTS:
         if name in names:
             return [name]
     if parts := [name for name in _AURALIS if name in names]:

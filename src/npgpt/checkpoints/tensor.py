@@ -11,7 +11,6 @@ import numpy as np
 
 from npgpt.errors import NpgptError
 from npgpt.files import reading, refuse_lfs_pointer
-from npgpt.formats.floats import FLOAT_TYPES
 from npgpt.formats.matrix import Codes
 
 MAX_RANK = 8
@@ -78,7 +77,7 @@ class Transposed(StoredTensor):
 
 
 def numpy_type(dtype: str) -> np.dtype:
-    return FLOAT_TYPES[dtype] if dtype in FLOAT_TYPES else np.dtype(dtype).newbyteorder("<")
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype).newbyteorder("<")
 
 
 def is_count(value: Any) -> bool:
