@@ -209,7 +209,8 @@ def test_using_the_library_changes_no_global_setting():
         import logging, os, signal, sys, numpy
 
         def settings():
-            return dict(os.environ), numpy.geterr(), signal.getsignal(2), sys.getswitchinterval(), logging.root.handlers[:]
+            handlers = signal.getsignal(signal.SIGINT), logging.root.handlers[:]
+            return dict(os.environ), numpy.geterr(), sys.getswitchinterval(), handlers
 
         before = settings()
         import npgpt

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Self, Unpack
@@ -186,11 +186,7 @@ class Model:
 
     def score(self, text: Prompt, context: Prompt | None = None) -> np.ndarray:
         """float32 log p of each token after the first; with a `context` to follow, of every token."""
-        if context is None:
-            return scoring.score(self._engine, self._prompter.ids(text))
-        given, scored = self._prompter.ids(context), self._prompter.encode(text, add_special_tokens=False)
-        self._engine.limits.room(len(given) + len(scored))  # before they are copied
-        return scoring.score(self._engine, [*given, *scored], len(given))
+        return scoring.score(self._engine, *self._scored_ids(text, context))
 
     def hidden_states(self, text: Prompt) -> np.ndarray:
         """float32 [layers + 1, tokens, width], as transformers gives them: the last is after the final norm."""
@@ -219,3 +215,11 @@ class Model:
 
     def _chat_request(self, messages: Messages, **options: Unpack[Options]) -> Request:
         return self._engine.check(self._prompter.chat_request(messages, options))
+
+    def _scored_ids(self, text: Prompt, context: Prompt | None) -> tuple[Sequence[int], int]:
+        """The whole sequence, and how many of its first tokens are given and not scored."""
+        if context is None:
+            return self._prompter.ids(text), 1
+        given, scored = self._prompter.ids(context), self._prompter.encode(text, add_special_tokens=False)
+        self._engine.limits.room(len(given) + len(scored))  # before they are copied
+        return [*given, *scored], len(given)

@@ -24,6 +24,13 @@ def logits(engine: Engine, ids: Sequence[int], first: int = 0, *, reuse: bool = 
 
 def score(engine: Engine, ids: Sequence[int], given: int = 1) -> np.ndarray:
     """float32 log p of each token after the first `given`. Only one step's logits exist at a time."""
+    request, result = score_request(engine, ids, given)
+    engine.run([request])
+    return result
+
+
+def score_request(engine: Engine, ids: Sequence[int], given: int) -> tuple[Request, np.ndarray]:
+    """A request, and the scores that running it fills in."""
     ids = _checked(engine, ids)
     result = np.empty(len(ids) - given, np.float32)
     scratch = np.empty(engine.limits.geometry.vocab, np.float32)
@@ -33,9 +40,10 @@ def score(engine: Engine, ids: Sequence[int], given: int = 1) -> np.ndarray:
         for target, row in enumerate(output.logits, index + 1):
             result[target - given] = float(row[ids[target]]) - log_total(row, scratch)
 
-    if len(result):  # a context is worth caching: the next call often has the same one
-        engine.run([Request(ids[:-1], 0, reader=Reader(take, given - 1), reuse=given > 1)])
-    return result
+    if not len(result):
+        return Request(ids, 0), result
+    # A context is worth caching: the next call often has the same one.
+    return Request(ids[:-1], 0, reader=Reader(take, given - 1), reuse=given > 1), result
 
 
 def hidden_states(engine: Engine, ids: Sequence[int]) -> np.ndarray:
