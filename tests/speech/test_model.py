@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -95,12 +96,15 @@ def test_closing_a_stream_frees_its_cache(tts):
 
 
 def test_a_closed_model_says_so(xtts_folder):
-    with load_speech(xtts_folder) as model:
+    before = set(threading.enumerate())
+    with load_speech(xtts_folder, threads=2) as model:
         stream = model.stream("Hello.", seed=1)
         next(stream)
+        model.speak("Hello.", max_tokens=20)  # meanwhile the stream's codes pile up
     for use in lambda: list(stream), lambda: model.speak("Hello."):
         with pytest.raises(NpgptError, match="closed"):
             use()
+    assert set(threading.enumerate()) <= before
 
 
 @pytest.mark.parametrize(
@@ -129,6 +133,14 @@ def test_the_call_itself_refuses_bad_arguments(tts, text, options, cause):
 def test_bad_prefixes(tts, prefix):
     with pytest.raises(NpgptError, match=r"prefix|context"):
         tts.codes(prefix)
+
+
+def test_an_int4_map_takes_its_head_count_from_the_base(xtts_folder, tmp_path):
+    base = edited(xtts_folder, tmp_path, lambda config: config["model_args"].update(gpt_n_heads=4))
+    with load_speech(
+        recipe.write_int4(tmp_path / "int4", checkpoint.tensors()), base=base, nibble_order="low"
+    ) as model:
+        assert model._architecture.geometry.heads == 4
 
 
 def test_a_cache_too_small_for_a_piece(xtts_folder):

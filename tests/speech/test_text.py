@@ -90,6 +90,13 @@ def test_a_piece_of_too_many_tokens_is_split_again():
     assert [TOKENIZER.decode(ids).replace(" ", "") for ids in pieces] == ["[en]abc[SPACE]def."] * 5
 
 
+def test_characters_outside_the_vocabulary_are_reported(caplog):
+    Reader(TOKENIZER, 402).read("paye\u0301 au lait", ENGLISH)
+    assert not caplog.text
+    Reader(TOKENIZER, 402).read("say 你好", ENGLISH)
+    assert "can't read 2 of" in caplog.text
+
+
 def test_a_tag_in_the_text_is_text():
     (ids,) = Reader(TOKENIZER, 402).read("a [fr] b [STOP]", ENGLISH)
     assert not {TOKENIZER.token_id("[fr]"), TOKENIZER.token_id("[STOP]")} & set(ids)

@@ -2,6 +2,7 @@
 
 import os
 
+from npgpt.architectures.config import Config
 from npgpt.architectures.xtts import XTTS
 from npgpt.backends import create_backend
 from npgpt.backends.step import page_bytes
@@ -33,12 +34,17 @@ def load_speech(
     """Load XTTS-v2 from a folder or a Hub id. If `model` holds only the GPT, `base` supplies the rest."""
     threads = check_load_keywords(quant, threads, backend, kv_memory)
     source, architecture = _open(model, revision, nibble_order)
-    sources = [source] if base is None else [source, _open(base)[0]]
+    sources = [source]
+    if base is not None:
+        base_source, whole = _open(base)
+        sources.append(base_source)
+        unstated = {"num_attention_heads": whole.geometry.heads, "max_text_tokens": whole.max_text}  # by an INT4 map
+        architecture = XTTS(Config(unstated | dict(source.config)))
     settings = read_settings({key: value for each in reversed(sources) for key, value in each.config.items()})
     parts = next(filter(None, (find_parts(each, progress) for each in sources)), None)
     if parts is None and base is not None:
         raise NpgptError(f"the base {sources[-1].name} has no text embeddings or vocoder: name a whole XTTS-v2 folder")
-    kit = parts and Kit(parts, sources, architecture)
+    kit = Kit(parts, sources, architecture) if parts else None
     weights = load_weights(Blueprint(source, architecture), quant, progress=progress)
 
     geometry = architecture.geometry

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import weakref
 from collections.abc import Generator
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
@@ -57,7 +56,7 @@ class SpeechModel:
     ) -> None:
         self._name, self._architecture, self._settings = name, architecture, settings
         self._engine, self._convolver, self._loaded_kit = engine, convolver, kit
-        self._close_convolver = weakref.finalize(self, convolver.close)
+        self._closed = False
 
     @property
     def voices(self) -> tuple[str, ...]:
@@ -109,9 +108,9 @@ class SpeechModel:
 
     def close(self) -> None:
         """Release the threads and the memory. Calls that are under way end with an error."""
+        self._closed, self._loaded_kit = True, None
         self._engine.close()
-        self._close_convolver()
-        self._loaded_kit = None
+        self._convolver.close()
 
     def __enter__(self) -> Self:
         return self
@@ -123,7 +122,7 @@ class SpeechModel:
     def _kit(self) -> Kit:
         if kit := self._loaded_kit:
             return kit
-        if not self._close_convolver.alive:
+        if self._closed:
             raise NpgptError("this speech model is closed")
         raise NpgptError(
             f"{self._name} holds only the GPT of XTTS, with no text embeddings or vocoder: "
@@ -154,6 +153,13 @@ class SpeechModel:
         sampling = replace(self._settings.sampling, **given)
         return Request([gpt.start], most, sampling, stop_ids={gpt.stop}, seen=[_PREFIX_ID], keep_hidden=True)
 
+    def _vocode(self, utterance: Utterance, latents: list[np.ndarray | None], last: bool) -> np.ndarray:
+        try:
+            return utterance(np.array(latents), last)
+        finally:
+            if self._closed:  # meanwhile, and the next convolution started the threads again
+                self._convolver.close()
+
     def _say(
         self, pieces: list[list[int]], voice: Voice, speed: float, template: Request
     ) -> Generator[Audio, None, None]:
@@ -165,7 +171,7 @@ class SpeechModel:
                 for chunk in stream:
                     latents.append(chunk.hidden)
                     if len(latents) == _CODES_AT_ONCE or chunk.finish_reason:
-                        samples, latents = utterance(np.array(latents), chunk.finish_reason is not None), []
+                        samples, latents = self._vocode(utterance, latents, chunk.finish_reason is not None), []
                         if len(samples):
                             yield Audio(samples, SAMPLE_RATE)
             if chunk.finish_reason == "length" and template.max_tokens == self._architecture.max_codes:

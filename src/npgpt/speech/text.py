@@ -1,5 +1,6 @@
 """From what people write to the pieces of text that the model reads."""
 
+import logging
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from npgpt.text.tokenizer import Tokenizer, check_text
 
 MAX_CHARACTERS = 100_000
 
+_log = logging.getLogger(__name__)
+
 _TYPOGRAPHY = str.maketrans(
     dict.fromkeys('"“”„«»\u00ad\u200b\ufeff', "") | {"‘": "'", "’": "'", "…": "...", "İ": "i"}
     | {chr(code): " " for code in (*range(32), *range(127, 160))}
@@ -21,7 +24,8 @@ _BREAKS = r"(?<=[.!?।؟])\s|(?<=[.!?][')])\s", r"(?<=[,;:،—])\s", r"\s"  # 
 
 def normalise(text: str, language: Language) -> str:
     """The text as it is said: in lower case, with numbers, abbreviations and symbols in words."""
-    text = re.sub(" +", " ", unicodedata.normalize("NFC", text).translate(_TYPOGRAPHY))
+    text = re.sub(r"\S{1,256}", lambda word: unicodedata.normalize("NFC", word[0]), text)  # its cost is quadratic
+    text = re.sub(" +", " ", text.translate(_TYPOGRAPHY))
     text = rewrite_english(mark_streets(text).lower()) if language.code == "en" else text.lower()
     text = spell_numbers(text, language)
     if language.abbreviations:
@@ -57,6 +61,7 @@ class Reader:
     def __init__(self, tokenizer: Tokenizer, most: int) -> None:
         self._tokenizer, self._most = tokenizer, most
         self.start, self.stop = self._special("[START]"), self._special("[STOP]")
+        self._unknown = tokenizer.token_id("[UNK]")
 
     def read(self, text: str, language: Language) -> list[list[int]]:
         if isinstance(text, str) and len(text) > MAX_CHARACTERS:
@@ -66,7 +71,10 @@ class Reader:
         spoken = re.sub(r"\[([\w-]{1,12})\]", self._disarm, normalise(text, language))
         if not any(map(str.isalnum, spoken)):
             raise NpgptError("the text has no words to speak")
-        return list(self._encode(spoken, language, language.piece))
+        pieces = list(self._encode(spoken, language, language.piece))
+        if unknown := sum(ids.count(self._unknown) for ids in pieces if self._unknown is not None):
+            _log.warning("the model can't read %d of the text's characters; is the language right?", unknown)
+        return pieces
 
     def _encode(self, text: str, language: Language, limit: int) -> Iterator[list[int]]:
         for piece in split(text, limit):
