@@ -7,6 +7,7 @@ import numpy as np
 from npgpt.backends.ops import Activation, Heads, Norm, Rotary
 from npgpt.backends.positions import alibi_bias, rotary_turns
 from npgpt.formats.matrix import round_up
+from npgpt.formats.rotation import rotate
 from npgpt.formats.weights import Affine, Projection
 
 _WEIGHTS_AT_ONCE = 1 << 20  # unpacked to float32
@@ -40,11 +41,10 @@ def normalise(x: np.ndarray, norm: Norm, affine: Affine) -> np.ndarray:
 
 
 def round_activations(x: np.ndarray, group: int) -> np.ndarray:
-    """The values that int8 codes with a scale for each group can hold."""
-    width = x.shape[1]
-    groups = np.pad(x, ((0, 0), (0, round_up(width, group) - width))).reshape(len(x), -1, group)
+    """What is left of x once each rotated group is held as int8 codes and a scale."""
+    groups = rotate(x).reshape(len(x), -1, group)
     peak = np.maximum(np.abs(groups).max(-1, keepdims=True), np.float32(1e-30))
-    return (np.rint(groups * (127 / peak)) * (peak / 127)).reshape(len(x), -1)[:, :width]
+    return rotate((np.rint(groups * (127 / peak)) * (peak / 127)).reshape(len(x), -1))[:, : x.shape[1]]
 
 
 def project(x: np.ndarray, projection: Projection) -> np.ndarray:

@@ -10,12 +10,13 @@ Rows are cut into panels of 16, so that a vector's lanes are 16 outputs. A panel
 Rows are padded with zeros to a tile of two panels, and inputs to a whole group.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from npgpt.formats.floats import FLOAT_TYPES, to_float32
+from npgpt.formats.rotation import rotate
 from npgpt.kernels.calls import EXACT_GROUP, GROUP, PANEL
 from npgpt.kernels.calls import TILE as TILE
 
@@ -29,7 +30,7 @@ class Format:
     name: str
     bits: int
     group: int = 1  # inputs that share a scale
-    integer: bool = False  # whether activations are rounded to int8, a group at a time, to multiply it
+    integer: bool = False  # whether its groups are rotated, and meet activations that are rotated and rounded to int8
 
     @property
     def coded(self) -> bool:
@@ -104,6 +105,16 @@ class Matrix:
         target[:] = words.reshape(len(words), PANEL, groups, -1).transpose(0, 2, 3, 1)
         blocks[..., -2 * PANEL :].view(np.float16)[:] = _panels(values.scales, groups).transpose(0, 2, 1)
 
+    @property
+    def scales(self) -> np.ndarray:
+        """float16 [rows, groups]"""
+        scales = self.data[..., -2 * PANEL :].view(np.float16).transpose(0, 2, 1)
+        return scales.reshape(-1, self.data.shape[1])[: self.rows]
+
+    def tiles(self, start: int, stop: int) -> "Matrix":
+        """Rows from the start of a tile on, sharing this matrix's memory."""
+        return replace(self, rows=stop - start, data=self.data[start // PANEL : round_up(stop, TILE) // PANEL])
+
     def read(self, start: int, stop: int) -> np.ndarray:
         """Rows as float32."""
         blocks = self.data[start // PANEL : -(-stop // PANEL)]
@@ -111,7 +122,8 @@ class Matrix:
             rows = _decode(blocks, self.format.bits)
         else:
             rows = to_float32(blocks.view(FLOAT_TYPES[self.format.name])).transpose(0, 2, 1)
-        rows = rows.reshape(len(blocks) * PANEL, -1)[start % PANEL :][: stop - start, : self.columns]
+        rows = rows.reshape(len(blocks) * PANEL, -1)[start % PANEL :][: stop - start]
+        rows = (rotate(rows) if self.format.integer else rows)[:, : self.columns]
         return rows if self.gain == 1 else rows * np.float32(self.gain)
 
 

@@ -1,6 +1,6 @@
 """A model's weights in memory."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,13 @@ class Projection:
     shift: np.ndarray | None = None
     scale: np.ndarray | None = None
     common: np.ndarray | None = None
+
+    def compacted(self) -> "Projection":
+        """A copy whose parts own their memory, so that they keep no larger matrix alive."""
+        parts = tuple(Matrix.empty(part.format, part.rows, part.columns, part.gain) for part in self.parts)
+        for copy, part in zip(parts, self.parts, strict=True):
+            copy.data[:] = part.data
+        return replace(self, parts=parts)
 
     @property
     def nbytes(self) -> int:

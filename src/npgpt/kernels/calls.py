@@ -56,7 +56,7 @@ class Normalise(NamedTuple):
 
 
 class Round(NamedTuple):
-    """Rounds (x - shift) * scale to int8, for the integer matmul."""
+    """Rotates (x - shift) * scale and rounds it to int8, for the integer matmul."""
 
     out: Words
     out_stride: int
@@ -114,6 +114,21 @@ class Attend(NamedTuple):
     partner: int  # from a pair's first dimension to its second
     alibi: Floats  # [head][slot]
     alibi_stride: int
+
+
+class Quantise(NamedTuple):
+    """A part is a panel. Rounds (weights - common) / scale to codes, with the best of several scales for each group."""
+
+    out: Words
+    bits: int
+    weights: Stored
+    panel_stride: int
+    columns: int
+    gain: float
+    common: Floats
+    per_scale: Floats  # 1 / scale
+    shift: Floats
+    moved: Floats  # receives (weights - common) @ shift
 
 
 class Sweep(NamedTuple):

@@ -20,6 +20,7 @@ _MODULES = {
     "embed": "rows",
     "round": "integer_matmul",
     "matmul": "matmul",
+    "quantise": "quantise",
     "remember": "attention",
     "attend": "attention",
 }

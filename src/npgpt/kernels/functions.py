@@ -1,9 +1,10 @@
-"""Rounding, the exponential and the activations, on vectors."""
+"""Rounding, rotation, the exponential and the activations, on vectors."""
 
 from npgpt.kernels.calls import GELU_ERF, GELU_TANH, RELU, SILU
 from npgpt.kernels.jit import Vector, inline
-from npgpt.kernels.vector import absolute, bits_of, fma, from_bits, maximum, minimum, where_less
+from npgpt.kernels.vector import absolute, bits_of, fma, from_bits, maximum, minimum, mix_lanes, where_less
 
+SPREAD = 8
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
 _ROUNDER_BITS = 0x4B400000
 _SMALLEST_EXPONENT = -60.0  # below it exp gives 0, so that no later product is a slow subnormal
@@ -12,6 +13,13 @@ _SMALLEST_EXPONENT = -60.0  # below it exp gives 0, so that no later product is 
 @inline
 def nearest(x: Vector) -> Vector:
     return bits_of(x + _ROUNDER) - _ROUNDER_BITS
+
+
+@inline
+def rotate(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Vector, Vector, Vector, Vector]:
+    """The Walsh-Hadamard transform of a group of 64, which makes it SPREAD times as long."""
+    a, b, c, d = mix_lanes(a), mix_lanes(b), mix_lanes(c), mix_lanes(d)
+    return (a + b) + (c + d), (a - b) + (c - d), (a + b) - (c + d), (a - b) - (c - d)
 
 
 @inline

@@ -9,7 +9,7 @@ from typing import Any
 
 from npgpt.kernels.calls import GROUP, PANEL, Round
 from npgpt.kernels.float_matmul import Rows
-from npgpt.kernels.functions import nearest
+from npgpt.kernels.functions import SPREAD, nearest, rotate
 from npgpt.kernels.jit import Pointer, inline, kernel
 from npgpt.kernels.memory import (
     float_registers,
@@ -41,17 +41,20 @@ def round_kernel(format: str) -> Any:
         for token in range(first, last):
             x, common = a.x + token * a.x_stride, floats(0)
             for g in range(a.groups):
-                out, largest = a.out + (token * a.out_stride + g * words), floats(1e-30)
+                out = a.out + (token * a.out_stride + g * words)
                 for v in range(_VECTORS):
                     at = g * GROUP + v * PANEL
                     value = load(x + at)
                     common = fma(value, load(a.common + at), common)
                     values[v] = (value - load(a.shift + at)) * load(a.scale + at)
+                values[0], values[1], values[2], values[3] = rotate(values[0], values[1], values[2], values[3])
+                largest = floats(1e-30)
+                for v in range(_VECTORS):
                     largest = maximum(largest, absolute(values[v]))
                 top = floats(peak(largest))
                 for v in range(_VECTORS):
                     store(to_bytes(out + _CODES) + v * PANEL, nearest(values[v] * (127.0 / top)))
-                to_singles(out)[_SCALE] = lane(top / 127.0, 0)
+                to_singles(out)[_SCALE] = lane(top * (1 / (127 * SPREAD)), 0)
                 out[_START] = prepare(out + _CODES)
             a.offsets[token] = total(common)  # NaN if any input is not finite, which the codes would hide
 

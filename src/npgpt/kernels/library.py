@@ -30,6 +30,7 @@ VARIANTS = {
     "round": _INTEGERS,
     "embed": _FLOATS + _INTEGERS + _EXACT,
     "matmul": _FLOATS + _INTEGERS + _EXACT,
+    "quantise": _FLOATS + _EXACT,
     "remember": _FLOATS[:2],
     "attend": _FLOATS[:2],
 }

@@ -118,3 +118,9 @@ float_registers, int_registers = _registers("floats"), _registers("ints")
 @primitive(types.void)
 def prefetch(b: Builder, pointer: Value) -> None:
     call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(pointer, i8.as_pointer()), i32(0), i32(3), i32(1))
+
+
+@primitive(types.int64)
+def opaque(b: Builder, count: Value) -> Value:
+    """The same number, hidden from the optimiser: a loop that runs this often is not unrolled."""
+    return b.asm(ir.FunctionType(i64, [i64]), "", "=r,0", [count], False)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from npgpt.kernels.calls import PANEL, PIECE_COUNT, PIECE_FIELDS, PIECE_POSITION, PIECE_ROW, Embed, Normalise
+from npgpt.kernels.calls import GROUP, PANEL, PIECE_COUNT, PIECE_FIELDS, PIECE_POSITION, PIECE_ROW, Embed, Normalise
+from npgpt.kernels.functions import SPREAD, rotate
 from npgpt.kernels.jit import Pointer, inline, kernel
 from npgpt.kernels.memory import load, present, store
 from npgpt.kernels.vector import floats, fma, lane, lane_numbers, root, total, where_less
@@ -11,14 +12,24 @@ from npgpt.kernels.weights import reader
 
 def embed_kernel(format: str) -> Any:
     element, group, group_stride, read = reader(format)
+    rotated = format.startswith("int")
+    spread = SPREAD if rotated else 1
 
     @inline
     def look_up(a: Any, row: int, out: Pointer, scratch: Pointer) -> None:
         panel = a.weights + row // PANEL * a.panel_stride
-        for k in range(a.columns):
-            store(scratch, read(panel + k // group * group_stride, k % group))
-            value = scratch[row % PANEL] * a.gain * a.scale[k] + a.common[k]
-            out[k] = out[k] + value if a.by_position else value
+        for start in range(0, a.columns, GROUP):
+            for k in range(start, start + (GROUP if rotated else min(GROUP, a.columns - start))):
+                store(scratch + GROUP, read(panel + k // group * group_stride, k % group))
+                scratch[k - start] = scratch[GROUP + row % PANEL]
+            values = load(scratch), load(scratch + PANEL), load(scratch + 2 * PANEL), load(scratch + 3 * PANEL)
+            if rotated:
+                values = rotate(*values)
+            for v, value in enumerate(values):
+                at = start + v * PANEL
+                value = where_less(lane_numbers(), a.columns - at, value * a.gain / spread, 0.0)
+                value = fma(value, load(a.scale + at), load(a.common + at))
+                store(out + at, load(out + at) + value if a.by_position else value)
 
     @kernel(Embed, element)
     def embed(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:

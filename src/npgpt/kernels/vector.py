@@ -96,8 +96,19 @@ def where_less(b: Builder, *values: Value) -> Value:
 lane_numbers = primitive(FLOATS)(lambda b: FLOATS.llvm([float(number) for number in range(PANEL)]))
 
 
-@primitive(FLOATS)
-def fma(b: Builder, *values: Value) -> Value:
+def _fma(b: Builder, *values: Value) -> Value:
     """x * y + z, rounded once where the instruction set can."""
     x, y, z = as_floats(b, *values)
     return call(b, "llvm.fma.v16f32", x.type, x, y, z) if isa().FLOAT_HARDWARE else b.fadd(b.fmul(x, y), z)
+
+
+fma = primitive(FLOATS)(_fma)
+
+
+@primitive(FLOATS)
+def mix_lanes(b: Builder, v: Value) -> Value:
+    """The Walsh-Hadamard transform of the 16 lanes, unscaled."""
+    for distance in (1, 2, 4, 8):
+        signs = FLOATS.llvm([-1.0 if number & distance else 1.0 for number in range(PANEL)])
+        v = _fma(b, v, signs, pick(b, v, (number ^ distance for number in range(PANEL))))
+    return v

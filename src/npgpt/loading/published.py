@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from npgpt.backends.ops import Linear, Norm
 from npgpt.checkpoints.tensor import StoredTensor, Transposed
 from npgpt.errors import NpgptError
 from npgpt.formats.floats import FLOAT_TYPES, all_finite, to_float32
-from npgpt.formats.matrix import FORMATS, PANEL, Codes, Format, Matrix, round_up
+from npgpt.formats.matrix import FORMATS, TILE, Codes, Format, Matrix, round_up
 from npgpt.formats.weights import Affine, Projection, Weights
 from npgpt.host import default_threads
 from npgpt.loading.binding import bind_tensors
@@ -54,10 +54,13 @@ class Published:
         return dtype.replace("exact", "int") if dtype in FORMATS else "float32"
 
     def load(self, layers: range | None = None) -> Weights:
-        used, weights = weights_used(self._architecture, layers), Weights(self.precision)
+        return self.read(weights_used(self._architecture, layers), self._progress)
+
+    def read(self, used: Sequence[Linear | Norm], progress: bool = False) -> Weights:
+        weights = Weights(self.precision)
         with (
             ThreadPoolExecutor(min(default_threads(), _MOST_THREADS), "npgpt-load") as pool,
-            progress_bar(self._progress, "loading", len(used), "tensor") as advance,
+            progress_bar(progress, "loading", len(used), "tensor") as advance,
         ):
             for weight in used:
                 if isinstance(weight, Norm):
@@ -93,7 +96,7 @@ class Published:
         name = f"{linear.key}.weight"
         by_inputs = len(linear.runs) == 1 and isinstance(matrices[name], Transposed)
         length, breadth = (linear.inputs, linear.outputs) if by_inputs else (linear.outputs, linear.inputs)
-        step = round_up(max(1, _SLAB_BYTES * 8 // (breadth * max(8, format.bits))), PANEL)
+        step = round_up(max(1, _SLAB_BYTES * 8 // (breadth * max(8, format.bits))), TILE)
         if not by_inputs:
             matrices = self._matrices(linear, preload=True)
 
@@ -159,7 +162,7 @@ class Published:
     def _check_copy(self, name: str, head: StoredTensor) -> None:
         """A head that was trained apart differs in every row, so a few rows tell."""
         tokens = self._tensors[f"{self._architecture.tokens.key}.weight"]
-        rows = min(PANEL, tokens.shape[0])
+        rows = min(TILE, tokens.shape[0])
         if head.shape == tokens.shape:
             ours, theirs = (to_float32(tensor.rows(0, rows)) for tensor in (tokens, head))
             if head.dtype != tokens.dtype or np.array_equal(ours, theirs, equal_nan=True):

@@ -1,0 +1,111 @@
+"""Makes a quantised folder. The work goes on in a hidden folder beside it, from which a stopped job resumes."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+
+from npgpt.calibration.sample import sample_ids
+from npgpt.calibration.walk import Place, Recipe, Walk
+from npgpt.checkpoints.layout import QUANTISED
+from npgpt.errors import NpgptError
+from npgpt.files import atomic_write
+from npgpt.formats.weights import Weights
+from npgpt.loading import stored
+from npgpt.loading.blueprint import Blueprint
+from npgpt.progress import progress_bar
+
+METHOD = 1  # raise it when the same recipe comes to give other weights
+
+
+def job_key(blueprint: Blueprint, recipe: Recipe, ids: np.ndarray | None = None) -> str:
+    source = blueprint.source
+    facts = [source.fingerprint(), dict(source.config), recipe.quant, recipe.thorough, stored.VERSION, METHOD]
+    return hashlib.sha256(json.dumps([facts, None if ids is None else ids.tolist()], default=str).encode()).hexdigest()[:20]
+
+
+def stages(
+    blueprint: Blueprint, recipe: Recipe, ids: np.ndarray, place: Place | None, threads: int, progress: bool
+) -> Iterator[tuple[int, Weights, Place]]:
+    """Each stage that is left after `place`: its number, its weights, and the place after it."""
+    layers = blueprint.architecture.geometry.layers
+    with (
+        closing(Walk(blueprint, recipe, threads, progress)) as walk,
+        progress_bar(progress, f"Quantising to {recipe.quant}", layers + 2, "layer") as advance,
+    ):
+        if place is None:
+            weights, place = walk.embedding(ids)
+            yield 0, weights, place
+        advance(1 + place.blocks)
+        while place.blocks < layers:
+            weights, place = walk.block(place)
+            yield place.blocks, weights, place
+            advance(1)
+        yield layers + 1, walk.head(place), place
+
+
+def make_folder(blueprint: Blueprint, recipe: Recipe, folder: Path, threads: int, progress: bool = False) -> None:
+    """The caller holds `lock_file(folder)`, and has made sure that whatever is at `folder` may be replaced."""
+    ids = sample_ids(blueprint, recipe.tokens, recipe.text_file)
+    draft = draft_folder(folder)
+    bookmark = draft / f".{job_key(blueprint, recipe, ids)}.npz"
+    place = _read_place(bookmark)
+    if place is None:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+    for stage, weights, reached in stages(blueprint, recipe, ids, place, threads, progress):
+        stored.write_stage(draft / stored.stage_file(stage), weights)
+        with atomic_write(bookmark) as file:
+            np.savez(file, **reached._asdict())  # type: ignore[arg-type]
+    source = blueprint.source
+    for name, content in (source.small_files() | {"config.json": json.dumps(dict(source.config), indent=1).encode()}).items():
+        with atomic_write(draft / name) as file:
+            file.write(content)
+    method = "thorough" if recipe.thorough else "quick"
+    stored.write_manifest(draft, precision=recipe.quant, method=method, source=_public_name(blueprint), commit=source.commit)
+    for leftover in draft.glob(".*"):
+        leftover.unlink()
+    replaced = draft.with_suffix(".old")
+    shutil.rmtree(replaced, ignore_errors=True)
+    with suppress(FileNotFoundError):
+        folder.rename(replaced)
+    draft.rename(folder)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def draft_folder(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.npgpt-draft")
+
+
+def lock_file(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.npgpt-lock")
+
+
+def check_replaceable(folder: Path) -> None:
+    """Only an empty folder, or one of ours to which nothing was added, may be replaced."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise NpgptError(f"{folder} is a file; quantize writes a folder")
+    listed = stored.read_manifest(folder).get("files") if (folder / QUANTISED).is_file() else []
+    ours = [QUANTISED, *listed] if isinstance(listed, list) else []
+    if others := sorted(path.name for path in folder.iterdir() if path.name not in ours):
+        raise NpgptError(f"{folder} holds {others[0]!r}, which quantize did not write: choose a new or empty folder")
+
+
+def _public_name(blueprint: Blueprint) -> str:
+    """A folder may be shared, so it records no local path."""
+    return blueprint.source.name if blueprint.source.commit else Path(blueprint.source.name).absolute().name
+
+
+def _read_place(bookmark: Path) -> Place | None:
+    try:
+        with np.load(bookmark) as saved:
+            return Place(int(saved["blocks"]), saved["x"], int(saved["widened"]))
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile):
+        return None

@@ -1,0 +1,156 @@
+"""Quantises a model stage by stage, holding one stage's weights at a time."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from npgpt.backends.census import Census, weights_used
+from npgpt.backends.native.rounder import Rounder
+from npgpt.backends.ops import Linear, Norm
+from npgpt.calibration.fit import Fit, Run
+from npgpt.calibration.observer import embedded, head_inputs, run_block
+from npgpt.errors import NpgptError
+from npgpt.formats.matrix import FORMATS, TILE, Matrix
+from npgpt.formats.weights import Projection, Weights
+from npgpt.loading.blueprint import Blueprint
+from npgpt.loading.published import Published
+
+_PROBE_TOKENS = 128
+_SENSITIVE = float(os.environ.get("SENS", 1))  # the summed relative error that a model would have, were all its weights as sensitive
+_MOST_WIDENED = 0.1  # the share of the blocks' weights that may be int8 in an int4 model
+_COMMON_TOKENS = 1 / 12  # vocabularies list the commonest tokens first
+
+
+@dataclass(frozen=True)
+class Recipe:
+    quant: str
+    thorough: bool = False
+    text_file: Path | None = None
+
+    @property
+    def tokens(self) -> int:
+        return int(os.environ.get("NT", 16384)) if self.thorough else 1024
+
+
+class Place(NamedTuple):
+    """All that is needed to go on after a block."""
+
+    blocks: int  # done
+    x: np.ndarray  # the calibration rows that enter the next one
+    widened: int  # weights kept in int8 so far
+
+
+class Walk:
+    def __init__(self, blueprint: Blueprint, recipe: Recipe, threads: int, progress: bool = False) -> None:
+        self._architecture, self._recipe, self._threads = blueprint.architecture, recipe, threads
+        self._name, self._published = blueprint.source.name, Published(blueprint, progress)
+        self._rounder = Rounder(threads)
+        ends = self._architecture.tokens, self._architecture.positions, self._architecture.output
+        matrices = [w for w in weights_used(self._architecture) if isinstance(w, Linear) and w not in ends]
+        self._block_weights = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+
+    def close(self) -> None:
+        self._rounder.close()
+
+    def embedding(self, ids: np.ndarray) -> tuple[Weights, Place]:
+        """A tied embedding waits for the head, whose inputs decide how it is rounded."""
+        architecture, weights = self._architecture, self._quantised()
+        exact = self._published.read([table for table in (architecture.tokens, architecture.positions) if table])
+        if positions := architecture.positions:
+            table = Matrix.empty(FORMATS["float16"], positions.outputs, positions.inputs)
+            rows = exact.projections[positions.key].parts[0].read(0, positions.outputs)
+            table.write(0, rows.clip(-65504, 65504).astype(np.float16))
+            weights.projections[positions.key] = Projection((table,))
+        if (tokens := architecture.tokens) is not architecture.output:
+            fit = Fit(exact.projections[tokens.key], None, self._rounder, centre=True)
+            weights.projections[tokens.key] = fit.projection(self._table_runs(tokens))
+        return weights, Place(0, embedded(architecture, exact, ids), 0)
+
+    def block(self, place: Place) -> tuple[Weights, Place]:
+        census = Census()
+        self._architecture.block(census, None, place.blocks)
+        exact = self._published.read(list(census.used.values()))
+        x, inputs = run_block(self._architecture, place.blocks, exact, place.x, self._threads, observe=True)
+        if not np.isfinite(x).all():
+            raise NpgptError(f"can't quantise {self._name}: the activations of block {place.blocks} overflow")
+        linears = [weight for weight in census.used.values() if isinstance(weight, Linear)]
+        fits = {each: Fit(exact.projections[each.key], inputs[each.key], self._rounder) for each in linears}
+        weights, widened = self._quantised(exact), place.widened
+        wide = set[tuple[Linear, int]]()
+        for linear, fit in fits.items():
+            weights.projections[linear.key] = fit.projection([(0, linear.outputs, self._recipe.quant)])
+        if self._recipe.quant == "int4":
+            allowed = _MOST_WIDENED * self._block_weights * (place.blocks + 1) / self._architecture.geometry.layers
+            for _, linear, section, count in sorted(self._sensitive(place, weights, fits), key=lambda each: -each[0]):
+                if widened + count <= allowed:
+                    wide.add((linear, section))
+                    widened += count
+            for linear, fit in fits.items():
+                weights.projections[linear.key] = fit.projection(_runs(linear, {n for each, n in wide if each is linear}))
+                if self._recipe.thorough:
+                    fit.refine(weights.projections[linear.key])
+        return weights, Place(place.blocks + 1, x, widened)
+
+    def _sensitive(
+        self, place: Place, weights: Weights, fits: dict[Linear, Fit]
+    ) -> Iterator[tuple[float, Linear, int, int]]:
+        """The sections whose rounding moves the block's output most for each weight: how much, which, and their size."""
+
+        def output(changed: dict[str, Projection]) -> np.ndarray:
+            trial = replace(weights, projections=weights.projections | changed)
+            rows = run_block(self._architecture, place.blocks, trial, place.x[:1, :_PROBE_TOKENS], self._threads)[0][0]
+            return rows - rows.mean(1, keepdims=True)
+
+        narrow = output({})
+        for linear, fit in fits.items():
+            for section, (start, stop) in enumerate(_sections(linear)):
+                moved = output({linear.key: fit.projection(_runs(linear, {section}))}) - narrow
+                error = (np.square(moved).sum(1) / (np.square(narrow).sum(1) + 1e-20)).mean()
+                count = (stop - start) * linear.inputs
+                sensitivity = float(error * self._block_weights / count)
+                if os.environ.get("SHOW"): print(f"{sensitivity:.2f}", end=" ")
+                if sensitivity > _SENSITIVE:
+                    yield sensitivity, linear, section, count
+        if os.environ.get("SHOW"): print()
+
+    def head(self, place: Place) -> Weights:
+        census, output = Census(), self._architecture.output
+        self._architecture.head(census, None)
+        exact, tied = self._published.read(list(census.used.values())), output is self._architecture.tokens
+        fit = Fit(exact.projections[output.key], head_inputs(self._architecture, exact, place.x), self._rounder, centre=True)
+        weights = self._quantised(exact)
+        runs = self._table_runs(output) if tied else [(0, output.outputs, self._recipe.quant)]
+        weights.projections[output.key] = fit.projection(runs)
+        if self._recipe.thorough and self._recipe.quant == "int4" and not tied:  # feedback would spoil the lookups
+            fit.refine(weights.projections[output.key])
+        return weights
+
+    def _table_runs(self, table: Linear) -> list[Run]:
+        """A token's row has no other weights to average its error out, so the commonest tokens keep 8 bits."""
+        common = int(table.outputs * _COMMON_TOKENS) // TILE * TILE
+        if self._recipe.quant == "int8" or not common:
+            return [(0, table.outputs, self._recipe.quant)]
+        return [(0, common, "int8"), (common, table.outputs, "int4")]
+
+    def _quantised(self, exact: Weights | None = None) -> Weights:
+        return Weights(self._recipe.quant, quantised=True, norms=exact.norms if exact else {})
+
+
+def _sections(linear: Linear) -> list[tuple[int, int]]:
+    """A matrix's sections, joined where one would start within a tile."""
+    ends = {end for end in accumulate(linear.sections) if end % TILE == 0}
+    return list(pairwise(sorted({0, *ends, linear.outputs})))
+
+
+def _runs(linear: Linear, wide: set[int]) -> list[Run]:
+    runs = []
+    for is_wide, numbered in groupby(enumerate(_sections(linear)), lambda each: each[0] in wide):
+        sections = [section for _, section in numbered]
+        runs.append((sections[0][0], sections[-1][1], "int8" if is_wide else "int4"))
+    return runs
