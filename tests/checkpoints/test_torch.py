@@ -101,6 +101,12 @@ def test_pickles_that_would_exhaust_the_standard_reader(tmp_path, hostile):
         torch.read_state_dict(with_pickle(tmp_path / "x.bin", lambda _: hostile))
 
 
+def test_the_size_of_the_directory_is_limited(monkeypatch):
+    monkeypatch.setattr(torch, "MAX_PICKLE_BYTES", 100)
+    with pytest.raises(NpgptError, match="directory is over the limit"):
+        torch.read_pickle(SAMPLES / "zip.bin")
+
+
 def test_a_compressed_archive_is_refused(tmp_path):
     with pytest.raises(NpgptError, match="compressed"):
         torch.read_pickle(with_pickle(tmp_path / "x.bin", bytes, zipfile.ZIP_DEFLATED))

@@ -95,12 +95,15 @@ class FolderSource(Source):
         problems = self._missing_files()
         tables: dict[str, Tensors] = {}
         existing = [name for name in self._files if name in self._store.sizes]
+        reachable = True  # one wait for a Hub that doesn't answer is enough
         for name in existing:
             try:
                 if not self._store.absent([name]):
                     tables[name] = read_container(self.folder / name)
-                elif header := self._remote_header(name):
+                elif reachable and (header := self._remote_header(name)):
                     tables[name] = dict(parse_header(self.folder / name, header).entries)
+                else:
+                    reachable = False
             except NpgptError as error:
                 problems.append(str(error))
         problems += self._misplaced(tables)

@@ -140,9 +140,21 @@ def read_state_dict(path: Path) -> dict[str, StoredTensor]:
     raise NpgptError(f"{path} holds no state dict (tensors by name)")
 
 
+class _Directory:
+    """The file as `zipfile` sees it, which reads at once a directory of whatever size the archive claims."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+
+    def read(self, count: int = -1) -> bytes:
+        if count > MAX_PICKLE_BYTES:
+            raise ValueError(f"its directory is over the limit of {MAX_PICKLE_BYTES:,} bytes")
+        return self._file.read(count)
+
+
 def _read_zip(file: BinaryIO, path: Path, size: int) -> Any:
     try:
-        with zipfile.ZipFile(file) as archive:
+        with zipfile.ZipFile(_Directory(file)) as archive:
             members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error) as error:
         raise BadPickle(f"it is truncated or damaged ({error!s:.100}); download it again") from error
