@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.options import json_option, model_options, open_model, sampling_from, sampling_options
+from npgpt.cli.options import cluster_options, json_option, model_options, open_model, sampling_from, sampling_options
 from npgpt.cli.terminal import note, print_json, write
 from npgpt.errors import NpgptError
 from npgpt.files import decode_text, read_text
@@ -24,6 +24,7 @@ MAX_PROMPT_BYTES = 16_000_000
 @click.option("--ids", "as_ids", is_flag=True, help="The prompt is token ids, between commas or spaces.")
 @model_options
 @sampling_options
+@cluster_options
 @json_option
 def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: bool, **flags: Any) -> None:
     """Continue a text.

@@ -43,6 +43,10 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "json_schema": {"metavar": "FILE|JSON", "help": "Hold the output to this JSON Schema."},
     "regex": {"help": "Hold the output to this regular expression."},
 }
+_CLUSTER: dict[str, dict[str, Any]] = {
+    "ray": {"metavar": "ADDRESS", "help": "A Ray head's HOST:PORT, auto, or local to start one."},
+    "stages": {"type": click.IntRange(1), "metavar": "N", "help": "Deal the layers to N Ray actors."},
+}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
@@ -62,11 +66,25 @@ def sampling_options(function: Function) -> Function:
     return _add_flags(function, _SAMPLING)
 
 
+def cluster_options(function: Function) -> Function:
+    return _add_flags(function, _CLUSTER)
+
+
+def wants_pipeline(flags: Mapping[str, Any]) -> bool:
+    if (flags.get("ray") is None) != (flags.get("stages") is None):
+        raise click.UsageError("a pipeline needs both --ray ADDRESS and --stages N")
+    return flags.get("stages") is not None
+
+
 def load_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {name: flags[name] for name in _LOADING if name in flags} | {"progress": show_progress()}
 
 
 def open_model(flags: Mapping[str, Any]) -> "Model":
+    if wants_pipeline(flags):
+        from npgpt import cluster
+
+        return cluster.load(flags["model"], stages=flags["stages"], address=flags["ray"], **load_keywords(flags))
     from npgpt.model import load
 
     return load(flags["model"], **load_keywords(flags))

@@ -1,12 +1,13 @@
 """npgpt serve"""
 
 import ipaddress
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.options import load_keywords, model_options, open_model
+from npgpt.cli.options import Function, cluster_options, load_keywords, model_options, open_model
 from npgpt.cli.terminal import note
 from npgpt.errors import NpgptError, import_extra
 from npgpt.server.settings import Settings
@@ -17,12 +18,13 @@ if TYPE_CHECKING:
     from npgpt.speech import SpeechModel
 
 
-def _limit(flag: str, default: int, meaning: str) -> Any:
+def _limit(flag: str, default: int, meaning: str) -> Callable[[Function], Function]:
     return click.option(flag, type=click.IntRange(1), default=default, show_default=True, metavar="N", help=meaning)
 
 
 @click.command()
 @model_options
+@cluster_options
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
 @click.option("--name", "names", multiple=True, help="A name that clients ask for the model by. May be repeated.")
@@ -66,17 +68,23 @@ def _load(
     if source.config.get("model_type") == "xtts":
         if speech_model is not None:
             raise NpgptError(f"{flags['model']} is a speech model already; leave out --speech-model")
-        return None, Served(stack.enter_context(_open_speech(flags, base)), names)
+        if flags["ray"] or flags["stages"]:
+            raise NpgptError(
+                f"{flags['model']} is a speech model, which runs in one process; leave out --ray and --stages"
+            )
+        return None, Served(_open_speech(stack, flags, base), names)
 
     model = stack.enter_context(open_model(flags))
     model.generate([0], max_tokens=1)  # so that the first client doesn't wait for kernels to compile
     if speech_model is None:
         return Served(model, names), None
-    speaker = _open_speech(flags | {"model": speech_model, "revision": None}, base)
-    return Served(model, names), Served(stack.enter_context(speaker), (speech_model,))
+    speaker = _open_speech(stack, flags | {"model": speech_model, "revision": None}, base)
+    return Served(model, names), Served(speaker, (speech_model,))
 
 
-def _open_speech(flags: dict[str, Any], base: str | None) -> "SpeechModel":
+def _open_speech(stack: ExitStack, flags: dict[str, Any], base: str | None) -> "SpeechModel":
     from npgpt.speech import load_speech
 
-    return load_speech(flags["model"], base=base, **load_keywords(flags))
+    model = stack.enter_context(load_speech(flags["model"], base=base, **load_keywords(flags)))
+    model.speak("Hi.", max_tokens=2)  # compiles its kernels, and shows now if it has no vocoder or no voices
+    return model

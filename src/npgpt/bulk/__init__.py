@@ -1,0 +1,1 @@
+"""Resumable jobs over the rows of a JSON Lines file."""

@@ -1,0 +1,98 @@
+"""From rows to their results, through one model's engine."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from npgpt.backends.step import MAX_WANTED
+from npgpt.bulk.rows import Row
+from npgpt.engine import scoring
+from npgpt.engine.checks import shown
+from npgpt.engine.request import Request
+from npgpt.engine.results import Generation, TokenLogprob
+from npgpt.errors import NpgptError
+from npgpt.model import Model
+
+Result = dict[str, Any]
+Describe = Callable[[Generation], Result]
+
+_ATTEMPTS = 3
+_NOTHING = Request([0], 0)  # ends at once, without a step
+
+
+class _Ticket(NamedTuple):
+    row: Row
+    attempt: int
+    describe: Describe
+
+
+def answer_rows(
+    model: Model, rows: Iterable[Row], defaults: Mapping[str, Any], transient: tuple[type[NpgptError], ...] = ()
+) -> Generator[Result, None, None]:
+    """A result for each row, as it ends. `defaults` are fields that a row may override.
+
+    A `transient` error is no fault of a row's, so it never becomes a result: the row is run again, or it is raised.
+    """
+    fresh, again = ((row, 1) for row in rows), deque[tuple[Row, int]]()
+
+    def requests() -> Iterator[tuple[_Ticket, Request]]:
+        while entry := again.popleft() if again else next(fresh, None):
+            request, describe = _prepare(model, entry[0], defaults)
+            yield _Ticket(*entry, describe), request
+
+    while True:
+        with closing(model._engine.as_completed(requests(), MAX_WANTED)) as outcomes:
+            for (row, attempt, describe), outcome in outcomes:
+                if not isinstance(outcome, transient):
+                    fields = {"error": str(outcome)} if isinstance(outcome, NpgptError) else describe(outcome)
+                    yield {"id": row.id, "line": row.line, **fields}
+                elif attempt < _ATTEMPTS:
+                    again.append((row, attempt + 1))
+                else:
+                    raise outcome
+        if not again:
+            return
+
+
+def _prepare(model: Model, row: Row, defaults: Mapping[str, Any]) -> tuple[Request, Describe]:
+    try:
+        if row.error:
+            raise NpgptError(row.error)
+        fields = {**defaults, **row.fields}
+        if not isinstance(score := fields.pop("score", False), bool):
+            raise NpgptError(f"score must be true or false, not {shown(score)}")
+        if ("prompt" in fields) == ("messages" in fields):
+            raise NpgptError('a row needs either "prompt" or "messages"')
+        return _scoring(model, fields) if score else (_generation(model, fields), _describe_generation)
+    except NpgptError as error:
+        message = str(error)
+        return _NOTHING, lambda _: {"error": message}
+
+
+def _generation(model: Model, fields: dict[str, Any]) -> Request:
+    if "context" in fields:
+        raise NpgptError('"context" is for scoring: add "score": true or --score, or make it part of the prompt')
+    if isinstance(bias := fields.get("logit_bias"), dict):  # JSON's keys are strings
+        fields["logit_bias"] = {int(key) if key.isdecimal() and len(key) < 19 else key: bias[key] for key in bias}
+    if "messages" in fields:
+        return model._chat_request(fields.pop("messages"), **fields)
+    return model._request(fields.pop("prompt"), **fields)
+
+
+def _describe_generation(out: Generation) -> Result:
+    result = {name: getattr(out, name) for name in ("text", "tokens", "finish_reason", "prompt_tokens")}
+    for name in ("logprobs", "prompt_logprobs"):
+        entries: list[TokenLogprob | None] | None = getattr(out, name)
+        if entries is not None:
+            result[name] = [entry and entry._asdict() for entry in entries]
+    return result
+
+
+def _scoring(model: Model, fields: dict[str, Any]) -> tuple[Request, Describe]:
+    if "messages" in fields:
+        raise NpgptError('scoring takes a "prompt", not "messages"')
+    ids, given = model._scored_ids(fields["prompt"], fields.get("context"))
+    request, scores = scoring.score_request(model._engine, ids, given)
+    tokens = list(ids[given:])
+    return request, lambda _: {"tokens": tokens, "scores": scores.tolist(), "score": sum(scores.tolist(), 0.0)}

@@ -1,0 +1,108 @@
+"""The output, which is also the record of what is done.
+
+A row is done when its result, which carries its line number, is in the file with its newline. Nothing else has to
+agree with that, so there is no moment at which a kill can lose a row or repeat one.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from npgpt.bulk.state import check_state, write_state
+from npgpt.errors import NpgptError
+from npgpt.locks import exclusive
+
+_SYNC_SECONDS = 5
+
+
+class Journal:
+    """`line in journal` says whether that line of the input has its result."""
+
+    def __init__(self, path: Path, file: BinaryIO, last_line: int) -> None:
+        self._path, self._file, self._last_line = path, file, last_line
+        self._done = bytearray(last_line // 8 + 1)  # a bit a line
+        self._synced = time.monotonic()
+        self.rows = self.errors = 0
+
+    def __contains__(self, line: Any) -> bool:
+        return bool(self._done[line >> 3] >> (line & 7) & 1)
+
+    def append(self, result: Mapping[str, Any]) -> None:
+        """A second result for a line is dropped."""
+        if result["line"] in self:
+            return
+        data = json.dumps(result).encode() + b"\n"
+        with _writing(self._path):
+            while data:
+                data = data[self._file.write(data) :]
+            if time.monotonic() > self._synced + _SYNC_SECONDS:
+                self.sync()
+        self._count(result)
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
+
+    def recover(self) -> None:
+        """Count the results that are there, and cut off one that was half written."""
+        self._file.seek(0)
+        end = 0
+        with open(self._file.fileno(), "rb", closefd=False) as lines:
+            for number, text in enumerate(lines, 1):
+                if text.endswith(b"\n"):
+                    end += len(text)
+                    if text.strip():
+                        self._count(self._parse(number, text))
+        self._file.truncate(end)
+
+    def _parse(self, number: int, text: bytes) -> dict[str, Any]:
+        try:
+            result = json.loads(text)
+            line = result["line"]
+            if type(line) is int and 1 <= line <= self._last_line and line not in self:
+                return result
+        except (ValueError, RecursionError, TypeError, KeyError):
+            pass
+        raise NpgptError(
+            f"line {number} of {self._path} is damaged or a repeat; delete that line and run the job again"
+        )
+
+    def _count(self, result: Mapping[str, Any]) -> None:
+        self._done[result["line"] >> 3] |= 1 << (result["line"] & 7)
+        self.rows += 1
+        self.errors += "error" in result
+
+
+@contextmanager
+def open_journal(path: Path, state: Mapping[str, Any], last_line: int) -> Iterator[Journal]:
+    """Begin the job that `state` describes, or resume it. No other run can open the output meanwhile."""
+    if path.exists() and not path.is_file():
+        raise NpgptError(f"{path} is not a regular file; a job that can resume must be able to read its output")
+    with ExitStack() as stack:
+        with _writing(path):
+            try:  # Windows would keep our own writes out of a locked file
+                stack.enter_context(exclusive(Path(f"{path}.lock") if sys.platform == "win32" else path, wait=False))
+            except BlockingIOError:
+                raise NpgptError(f"another run is writing {path}; wait for it, or stop it") from None
+            journal = Journal(path, stack.enter_context(path.open("a+b", buffering=0)), last_line)
+            if path.stat().st_size:
+                check_state(path, state)
+                journal.recover()
+            else:
+                write_state(path, state)
+        yield journal
+        with _writing(path):
+            journal.sync()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise NpgptError(f"can't write {path}: {error.strerror or error}") from error

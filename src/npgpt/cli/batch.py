@@ -1,0 +1,69 @@
+"""npgpt batch"""
+
+import time
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from npgpt.cli.options import (
+    cluster_options,
+    json_option,
+    load_keywords,
+    model_options,
+    sampling_from,
+    sampling_options,
+    wants_pipeline,
+)
+from npgpt.cli.terminal import note, print_json
+
+if TYPE_CHECKING:
+    from npgpt.bulk.job import Answerer
+
+
+@click.command("batch")
+@click.argument("input", metavar="IN.jsonl", type=click.Path(path_type=Path))
+@click.option(
+    "-o", "--output", metavar="OUT.jsonl", type=click.Path(path_type=Path), required=True, help="The results."
+)
+@click.option("--score", is_flag=True, help="Score each prompt, and generate nothing.")
+@model_options
+@sampling_options
+@cluster_options
+@click.option("--workers", type=click.IntRange(1), metavar="N", help="Engines on Ray.  [default: as many as fit]")
+@json_option
+def command(input: Path, output: Path, score: bool, as_json: bool, **flags: Any) -> None:
+    """Generate or score each row of a JSON Lines file.
+
+    A row is {"id": ..., "prompt": ...}, with any sampling keywords of its own. Results are appended as they finish.
+    If the job is stopped, the same command resumes it.
+    """
+    from npgpt.bulk.job import run_job
+    from npgpt.bulk.recipe import Recipe
+
+    defaults = {**sampling_from(flags), **({"score": True} if score else {})}
+    began, recipe = time.monotonic(), Recipe(flags["model"], **load_keywords(flags))
+    summary = run_job(input, output, recipe, defaults, _answerer(flags))
+    if as_json:
+        print_json(summary._asdict())
+    rows, resumed, errors = summary
+    note(
+        f"[{rows - resumed:,} rows in {time.monotonic() - began:.1f} s; {output} has {rows:,}, {errors:,} with errors]"
+    )
+
+
+def _answerer(flags: dict[str, Any]) -> "Answerer":
+    if flags["workers"] and (flags["ray"] is None or flags["stages"]):
+        raise click.UsageError("--workers goes with --ray, and not with --stages")
+    if flags["ray"] is not None and not flags["stages"]:
+        from npgpt.cluster.workers import Workers
+
+        return Workers(flags["ray"], flags["workers"])
+    if wants_pipeline(flags):
+        from npgpt.cluster.loader import answer_on_stages
+
+        return partial(answer_on_stages, flags["ray"], flags["stages"])
+    from npgpt.bulk.job import answer_here
+
+    return answer_here

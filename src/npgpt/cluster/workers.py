@@ -1,0 +1,135 @@
+"""A bulk job on Ray Data: an engine in each actor, and the input and the output at the driver alone."""
+
+import logging
+import pickle
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npgpt.backends.step import MAX_WANTED
+from npgpt.bulk.answers import Result, answer_rows
+from npgpt.bulk.recipe import Recipe
+from npgpt.bulk.rows import Row
+from npgpt.cluster.connection import connect
+from npgpt.cluster.nodes import Share, Whereabouts, node_cpus, on_this_node, report_kernel_sets
+from npgpt.errors import NpgptError, import_extra
+
+_PARCELS_AT_ONCE = 2  # in an actor: one fills the engine's batch while the other's last rows end
+_PARCEL_ROWS = MAX_WANTED // _PARCELS_AT_ONCE
+_ROUND_ROWS, _ROUND_BYTES = 200_000, 64 << 20  # Ray Data can't stream from the driver, so it gets this much at a time
+_RETRIES = 10  # of a parcel whose worker died; without a limit, one that always kills it would never end
+_START_SECONDS = 3600  # for every worker to download and load the model
+
+logger = logging.getLogger("npgpt")
+
+
+class _Reply(NamedTuple):
+    results: list[Result]
+    where: Whereabouts
+    seconds: float
+
+
+class Worker:
+    """Ray Data's callable. A parcel is a list of pickled rows, since Arrow has no type for free-form JSON."""
+
+    def __init__(self, recipe: Recipe, share: Share, defaults: Mapping[str, Any]) -> None:
+        self._defaults, self._failure = defaults, None
+        try:
+            self._model = share.fit(recipe).load()
+        except NpgptError as error:  # raised here, it would reach the user as a dead actor and a traceback
+            self._failure = on_this_node(error)
+
+    def __call__(self, batch: Mapping[str, np.ndarray]) -> dict[str, list[bytes]]:
+        return {"reply": [pickle.dumps(self._failure or self._answer(parcel)) for parcel in batch["parcel"]]}
+
+    def _answer(self, parcel: bytes) -> _Reply:
+        began, rows = time.monotonic(), map(pickle.loads, pickle.loads(parcel))
+        results = list(answer_rows(self._model, rows, self._defaults))
+        return _Reply(results, Whereabouts.of(self._model._backend), time.monotonic() - began)
+
+
+class Workers:
+    """An answerer for `bulk.job.run_job`. Ray restarts a worker that dies, and runs its parcels again."""
+
+    def __init__(self, address: str | None, count: int | None = None) -> None:
+        self._address, self._count = address, count
+        self.seen: set[Whereabouts] = set()
+        self.began: float | None = None  # by time.monotonic: when start-up was over
+
+    def __call__(
+        self, recipe: Recipe, rows: Iterable[Row], defaults: Mapping[str, Any]
+    ) -> Generator[Result, None, None]:
+        with connect(self._address) as ray, _quiet_data() as data:
+            count, share = self._plan(node_cpus(ray), recipe.threads)
+            if (free := ray.available_resources().get("CPU", 0)) < count * share.cpus:
+                logger.warning("waiting for %g CPUs; the Ray cluster has %g free", count * share.cpus, free)
+            for pickled in _rounds(rows):
+                size = min(_PARCEL_ROWS, -(-len(pickled) // (count * _PARCELS_AT_ONCE)))
+                parcels = [{"parcel": pickle.dumps(pickled[at : at + size])} for at in range(0, len(pickled), size)]
+                pool = data.ActorPoolStrategy(
+                    size=min(count, len(parcels)),
+                    max_tasks_in_flight_per_actor=_PARCELS_AT_ONCE,
+                    max_concurrent_calls_per_actor=_PARCELS_AT_ONCE,
+                    enable_true_multi_threading=True,
+                )
+                replies = data.from_items(parcels, override_num_blocks=len(parcels)).map_batches(
+                    Worker,
+                    fn_constructor_args=(recipe, share, dict(defaults)),
+                    compute=pool,
+                    num_cpus=share.cpus,
+                    max_task_retries=_RETRIES,
+                )
+                try:
+                    for batch in replies.iter_batches(batch_size=None, prefetch_batches=0):
+                        for reply in batch["reply"]:
+                            yield from self._open(pickle.loads(reply))
+                except (ray.exceptions.RayError, data.exceptions.SystemException) as error:
+                    raise NpgptError(f"the job failed on Ray; run it again to resume. {error}") from error
+
+    def _plan(self, cpus: list[int], threads: int | None) -> tuple[int, Share]:
+        """By default a worker is as wide as the smallest node, and there are as many as fit."""
+        each = threads or (max(1, min(cpus) // -(-self._count // len(cpus))) if self._count else min(cpus))
+        room = sum(count // each for count in cpus)
+        if (count := self._count or room or 1) > room:
+            raise NpgptError(f"the Ray cluster has room for {room} workers of {each} threads, not {count}")
+        return count, Share(each, min(count, max(cpus) // each))
+
+    def _open(self, reply: _Reply | NpgptError) -> list[Result]:
+        if isinstance(reply, NpgptError):
+            raise reply
+        self.began = self.began or time.monotonic() - reply.seconds
+        if all(known.kernels != reply.where.kernels for known in self.seen):
+            report_kernel_sets([*self.seen, reply.where])
+        self.seen.add(reply.where)
+        return reply.results
+
+
+def _rounds(rows: Iterable[Row]) -> Iterator[list[bytes]]:
+    pickled, size = list[bytes](), 0
+    for row in rows:
+        pickled.append(pickle.dumps(row))
+        size += len(pickled[-1])
+        if len(pickled) == _ROUND_ROWS or size >= _ROUND_BYTES:
+            yield pickled
+            pickled, size = [], 0
+    if pickled:
+        yield pickled
+
+
+@contextmanager
+def _quiet_data() -> Iterator[Any]:
+    """Yield `ray.data`, with its own bars and notices off."""
+    data, notices = import_extra("ray.data", "cluster"), logging.getLogger("ray.data")
+    before, level = data.DataContext.get_current(), notices.level
+    context = before.copy()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.wait_for_min_actors_s = _START_SECONDS  # else the first to be ready takes all of a short job
+    with data.DataContext.current(context):
+        notices.setLevel(logging.CRITICAL)
+        try:
+            yield data
+        finally:
+            notices.setLevel(level)

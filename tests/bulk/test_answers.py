@@ -1,0 +1,110 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import npgpt
+from npgpt.bulk.answers import answer_rows
+from npgpt.bulk.rows import FIELDS, parse_row
+from tests.bulk.jobs import SEEDED, prompts
+from tests.tiny import TINY
+
+
+@pytest.fixture(scope="module")
+def model():
+    with npgpt.load(TINY / "llama", threads=1) as model:
+        yield model
+
+
+def answer(model, rows, defaults=SEEDED, **keywords):
+    parsed = (parse_row(line, json.dumps(row)) for line, row in enumerate(rows, 1))
+    return sorted(answer_rows(model, parsed, defaults, **keywords), key=lambda result: result["line"])
+
+
+def test_each_row_is_as_if_it_ran_alone(model):
+    own = [{}, {"seed": 1}, {"temperature": 0, "max_tokens": 20}, {"stop": "e", "top_k": 3}]
+    rows = [row | own[n % 4] for n, row in enumerate(prompts(100))]
+    for row, result in zip(rows, answer(model, rows), strict=True):
+        assert result["id"] == row.pop("id")
+        alone = model.generate(row.pop("prompt"), **SEEDED | row)
+        assert (result["text"], result["tokens"]) == (alone.text, alone.tokens)
+
+
+def test_chat_bias_and_logprobs(model):
+    messages = [{"role": "user", "content": "Hi"}]
+    chat, biased = answer(model, [{"messages": messages}, {"prompt": [5], "logit_bias": {"70": 99}, "logprobs": 2}])
+    assert chat["text"] == model.chat(messages, **SEEDED).text
+    assert biased["tokens"] == [entry["token"] for entry in biased["logprobs"]] == [70] * 6
+
+
+def test_scores_are_the_bits_of_model_score(model):
+    rows = [{"prompt": "some text " * 9}, {"prompt": " end", "context": "the start " * 9}, {"prompt": [4]}]
+    for row, result in zip(rows, answer(model, rows, {"score": True}), strict=True):
+        assert result["scores"] == model.score(row["prompt"], row.get("context")).tolist()
+        assert len(result["tokens"]) == len(result["scores"])
+        assert result["score"] == pytest.approx(sum(result["scores"]))
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": "a"}, 'either "prompt" or "messages"'),
+        ({"prompt": 5}, "text or a list of token ids"),
+        ({"prompt": [999]}, "token id"),
+        ({"prompt": [1] * 500}, "context is 192"),
+        ({"prompt": "a", "temperature": "hot"}, "temperature must be"),
+        ({"prompt": "a", "score": 1}, "score must be"),
+        ({"prompt": "a", "context": "b"}, "for scoring"),
+        ({"prompt": "\ud800"}, "surrogate"),
+    ],
+)
+def test_a_bad_row_gets_an_error_and_the_rest_go_on(model, row, message):
+    bad, good = answer(model, [{"id": "x", **row}, {"prompt": "a"}])
+    assert bad.keys() == {"id", "line", "error"} and bad["id"] == "x" and message in bad["error"]
+    assert good["text"] == model.generate("a", **SEEDED).text
+
+
+@pytest.mark.parametrize("row", [{"prompt": "a"}, {"prompt": 5}])
+def test_rows_are_read_only_a_little_ahead(model, row):
+    lines = iter(range(1, 10**6))
+    results = answer_rows(model, (parse_row(line, json.dumps(row)) for line in lines), SEEDED)
+    for _ in range(200):
+        next(results)
+    results.close()
+    assert next(lines) < 300
+
+
+class Passing(npgpt.NpgptError):
+    pass
+
+
+@pytest.mark.parametrize("failures", [2, 1000])
+def test_a_transient_error_is_never_a_result(model, monkeypatch, failures):
+    expected, step, left = answer(model, prompts(5)), model._backend.step, iter(range(failures))
+
+    def failing(*spans, **keywords):
+        if next(left, None) is not None:
+            raise Passing("lost")
+        return step(*spans, **keywords)
+
+    monkeypatch.setattr(model._backend, "step", failing)
+    if failures == 2:
+        assert answer(model, prompts(5), transient=(Passing,)) == expected
+    else:
+        with pytest.raises(Passing):
+            answer(model, prompts(5), transient=(Passing,))
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.integers(0, 9) | st.floats() | st.text(max_size=4)
+VALUES = st.recursive(
+    SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=3), inner), max_leaves=4
+)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.dictionaries(st.sampled_from(sorted(FIELDS)), VALUES, max_size=2), st.booleans())
+def test_any_values_give_one_result(model, fields, score):
+    (result,) = answer(model, [{"prompt": "ab", "score": score, **fields}])
+    assert ("error" in result) != ("tokens" in result)
+    json.dumps(result, allow_nan=False)
