@@ -74,6 +74,15 @@ def test_scores_and_prompt_logprobs(model):
     assert [out.prompt_logprobs[row + 1].top[0][0] for row in rows] == logits.argmax(-1).tolist()
 
 
+def test_hidden_states_and_logits_in_steps_shared_with_a_stream(model):
+    expected = golden("gpt2")
+    with model.stream("a", ignore_eos=True) as stream:
+        next(stream)
+        hidden, logits = model.hidden_states(expected.ids), model.logits(expected.ids)
+    np.testing.assert_allclose(hidden[:, expected.rows], expected.hidden_states, rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(logits[expected.rows], expected.logits, atol=1e-4)
+
+
 def test_scores_of_next_to_nothing(model):
     assert model.score([5]).shape == model.score("").shape == model.score("", context="a").shape == (0,)
     assert model.score([5], context="").tolist() == model.score([0, 5]).tolist()
