@@ -51,8 +51,8 @@ def main():
     shared, results = (args.folder, "--codes", args.codes, "--threads", args.threads), {}
     for precision in args.precisions:
         ours = sys.executable, __file__, *shared, "--measure", precision
-        if precision != "float32":  # the first load quantises, and later ones map its cached result
-            results[f"npgpt {precision}, first load"] = run(*ours)
+        if precision != "float32":  # this quantises, unless an earlier load has left its result in the cache
+            results[f"npgpt {precision}, first run"] = run(*ours)
         results[f"npgpt {precision}"] = run(*ours)
     if args.peer:
         oracle = Path(__file__).with_name("xtts_oracle.py")

@@ -1,11 +1,14 @@
 import json
 
 import pytest
+import soundfile
 from click.testing import CliRunner
 
 from npgpt import NpgptError
+from npgpt.cli import quantize
 from npgpt.cli.speak import command
 from tests.speech import recipe
+from tests.speech.stages import error
 
 
 @pytest.fixture
@@ -60,3 +63,14 @@ def test_an_error_leaves_no_file(speak, tmp_path, arguments, cause):
     with pytest.raises(NpgptError, match=cause):
         speak("-o", "out.wav", *arguments)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_quantised_folder_speaks_with_a_base(speak, xtts_folder, tmp_path):
+    arguments = [str(xtts_folder), "-o", "small", "--quant", "int8"]
+    assert CliRunner().invoke(quantize.command, arguments, catch_exceptions=False).exit_code == 0
+    with pytest.raises(NpgptError, match="--base"):
+        speak("Hi.", "-o", "out.wav", "-m", "small")
+    speak("Hi.", "-o", "out.wav", "-m", "small", "--base", xtts_folder, "--max-tokens", 1)
+    speak("Hi.", "-o", "exact.wav", "--max-tokens", 1)
+    small, exact = (soundfile.read(tmp_path / name)[0] for name in ("out.wav", "exact.wav"))
+    assert 0 < error(small, exact) < 0.1

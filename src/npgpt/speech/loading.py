@@ -45,7 +45,7 @@ def load_speech(
     if parts is None and base is not None:
         raise NpgptError(f"the base {sources[-1].name} has no text embeddings or vocoder: name a whole XTTS-v2 folder")
     kit = Kit(parts, sources, architecture) if parts else None
-    weights = load_weights(Blueprint(source, architecture), quant, progress=progress)
+    weights = load_weights(Blueprint(source, architecture), quant, threads=threads, progress=progress)
 
     geometry = architecture.geometry
     page_size = page_bytes(geometry, geometry.layers, weights.quantised)
