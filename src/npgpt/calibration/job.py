@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from zipfile import BadZipFile
@@ -18,6 +18,9 @@ from npgpt.files import atomic_write
 from npgpt.formats.weights import Weights
 from npgpt.loading import stored
 from npgpt.loading.blueprint import Blueprint
+from npgpt.loading.footprint import packed_bytes
+from npgpt.loading.preflight import check_disk
+from npgpt.locks import exclusive
 from npgpt.progress import progress_bar
 
 METHOD = 1  # raise it when the same recipe comes to give other weights
@@ -49,8 +52,15 @@ def stages(
         yield layers + 1, walk.head(place), place
 
 
-def make_folder(blueprint: Blueprint, recipe: Recipe, folder: Path, threads: int, progress: bool = False) -> None:
-    """The caller holds `lock_file(folder)`, and has made sure that whatever is at `folder` may be replaced."""
+def make_folder(
+    blueprint: Blueprint,
+    recipe: Recipe,
+    folder: Path,
+    threads: int,
+    progress: bool = False,
+    check: Callable[[Path], None] = lambda _: None,
+) -> None:
+    """The caller holds `lock_file(folder)`. `check` raises if what is at `folder` must not be replaced."""
     ids = sample_ids(blueprint, recipe.tokens, recipe.text_file)
     draft = draft_folder(folder)
     bookmark = draft / f".{job_key(blueprint, recipe, ids)}.npz"
@@ -72,10 +82,30 @@ def make_folder(blueprint: Blueprint, recipe: Recipe, folder: Path, threads: int
         leftover.unlink()
     replaced = draft.with_suffix(".old")
     shutil.rmtree(replaced, ignore_errors=True)
-    with suppress(FileNotFoundError):
+    if folder.exists():
+        check(folder)  # again, for the job may have taken hours
         folder.rename(replaced)
     draft.rename(folder)
     shutil.rmtree(replaced, ignore_errors=True)
+
+
+def quantise_to(blueprint: Blueprint, recipe: Recipe, output: Path, threads: int, progress: bool = False) -> None:
+    """Make a folder where the user asked for one."""
+    source, folder = blueprint.source, output.resolve()
+    if stored.is_stored(source):
+        raise NpgptError(f"{source.name} is already quantised; start from the original model")
+    if source.folder.resolve().is_relative_to(folder):
+        raise NpgptError(f"{output} holds the model to be quantised: choose a new or empty folder")
+    _check_replaceable(folder)
+    check_disk(blueprint, packed_bytes(blueprint.architecture, recipe.quant), folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with exclusive(lock_file(folder), wait=False):
+            make_folder(blueprint, recipe, folder, threads, progress, _check_replaceable)
+    except BlockingIOError:
+        raise NpgptError(f"another process is writing {output}") from None
+    with suppress(OSError):
+        lock_file(folder).unlink()
 
 
 def draft_folder(folder: Path) -> Path:
@@ -86,7 +116,7 @@ def lock_file(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.npgpt-lock")
 
 
-def check_replaceable(folder: Path) -> None:
+def _check_replaceable(folder: Path) -> None:
     """Only an empty folder, or one of ours to which nothing was added, may be replaced."""
     if not folder.exists():
         return

@@ -132,10 +132,12 @@ class Quantise(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """Reads memory as fast as it can, a part of `size` words at a time."""
+    """Reads memory as fast as it can, a part being `size` words from each of several streams."""
 
     words: Words
     size: int
+    streams: int
+    stream_stride: int
 
 
 class Lead(NamedTuple):

@@ -127,8 +127,9 @@ def sweep_kernel() -> Any:
     def sweep(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
         words, seen = a.words + part * a.size, ints(0)
         for at in range(0, a.size, PANEL):
-            prefetch(words + (at + 512))
-            seen = seen ^ load(words + at)
+            for stream in range(a.streams):
+                prefetch(words + (stream * a.stream_stride + at + 512))
+                seen = seen ^ load(words + (stream * a.stream_stride + at))
         store(to_words(scratch), seen)
 
     return sweep

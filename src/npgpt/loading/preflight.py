@@ -12,22 +12,13 @@ from npgpt.loading.stored import is_stored
 _WORKING_BYTES = 200_000_000  # kernels, buffers and the first cache pages
 
 
-def check_fits(
-    blueprint: Blueprint, quant: str | None, layers: range | None = None, *, written_to: Path | None = None
-) -> None:
-    """`written_to` is the folder, if any, that will get the quantised weights. Downloads check their own room."""
-    if quant not in (None, *QUANTS):
-        raise NpgptError(f"unknown quant {quant!r:.80}: choose {' or '.join(QUANTS)}")
-    _check_memory(blueprint, quant, layers)
-    if quant and written_to:
-        _check_disk(blueprint, packed_bytes(blueprint.architecture, quant, layers), written_to)
-
-
 def memory_needed(weight_bytes: int) -> int:
     return weight_bytes + min(weight_bytes, _WORKING_BYTES)
 
 
-def _check_memory(blueprint: Blueprint, quant: str | None, layers: range | None) -> None:
+def check_fits(blueprint: Blueprint, quant: str | None, layers: range | None = None) -> None:
+    if quant not in (None, *QUANTS):
+        raise NpgptError(f"unknown quant {quant!r:.80}: choose {' or '.join(QUANTS)}")
     source, architecture = blueprint
     available = available_memory()
 
@@ -57,7 +48,8 @@ def _check_memory(blueprint: Blueprint, quant: str | None, layers: range | None)
     )
 
 
-def _check_disk(blueprint: Blueprint, needed: int, folder: Path) -> None:
+def check_disk(blueprint: Blueprint, needed: int, folder: Path) -> None:
+    """That `needed` bytes of quantised weights fit in `folder`. A download alone checks its own room."""
     source, existing = blueprint.source, _nearest_existing(folder)
     if existing.stat().st_dev == _nearest_existing(source.folder).stat().st_dev:
         needed += source.download_bytes()

@@ -19,6 +19,7 @@ class Call(NamedTuple):
     label: str = ""  # what a profile calls it
     work: int = 0  # multiplications for each token
     work_by_slot: int = 0  # and for each slot that it attends to
+    weight_bytes: int = 0
 
 
 def pack(arguments: Any) -> bytes:

@@ -1,0 +1,53 @@
+"""What the peers' workers share: the workloads, and answering the benchmark over stdin and stdout.
+
+A worker reads lines of `WORKLOAD SETTING` and answers each with tokens a second. The peers are timed on their forward
+pass alone: unlike npgpt, they pay nothing for scheduling, sampling or decoding text.
+"""
+
+import json
+import sys
+import time
+
+import numpy as np
+
+PROMPT, PREFILL, DECODE, BATCH, BATCH_DECODE = 16, 512, 64, 16, 16
+LONG_DECODE, LONG_ROUNDS = 12, 10  # a round's tokens, and the rounds that the end of the context has room for
+
+
+def answer(settings, version, rate):
+    print(json.dumps({"settings": list(settings), "version": version}), flush=True)
+    for line in sys.stdin:
+        print(json.dumps(rate(*line.split())), flush=True)
+
+
+class Steps:
+    """Times `step(ids, position)`, which runs int32 [sequences, tokens] from that position (0 empties the cache)."""
+
+    def __init__(self, step, context):
+        self._step, self._context, self._reached = step, context, None
+        self._ids = np.random.default_rng(0).integers(100, 20_000, (BATCH, context), dtype=np.int32)
+
+    def rate(self, workload):
+        if workload == "prefill":
+            start = time.perf_counter()
+            self._step(self._ids[:1, :PREFILL], 0)
+            return PREFILL / (time.perf_counter() - start)
+        if workload == "long":
+            return self._long()
+        sequences, tokens = (1, DECODE) if workload == "decode" else (BATCH, BATCH_DECODE)
+        self._step(self._ids[:sequences, :PROMPT], 0)
+        return self._decode(sequences, PROMPT, tokens)
+
+    def _long(self):
+        if self._reached is None:
+            self._reached = self._context - LONG_ROUNDS * LONG_DECODE - 1
+            for start in range(0, self._reached, PREFILL):
+                self._step(self._ids[:1, start : min(start + PREFILL, self._reached)], start)
+        self._reached += LONG_DECODE
+        return self._decode(1, self._reached - LONG_DECODE, LONG_DECODE)
+
+    def _decode(self, sequences, first, tokens):
+        start = time.perf_counter()
+        for position in range(first, first + tokens):
+            self._step(self._ids[:sequences, position : position + 1], position)
+        return sequences * tokens / (time.perf_counter() - start)

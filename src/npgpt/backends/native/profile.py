@@ -1,0 +1,54 @@
+"""Where a step's time goes, and how fast this machine reads memory."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import median
+
+import numpy as np
+
+from npgpt.backends.native.backend import NativeBackend
+from npgpt.backends.native.plan import Call, Plan, aligned_zeros
+from npgpt.backends.step import Span
+from npgpt.kernels import calls
+
+_SWEPT_WORDS = 1 << 27  # half a gigabyte, which no processor's cache holds
+_PART_WORDS = 1 << 16
+
+
+def seconds_by_operation(backend: NativeBackend, spans: Sequence[Span], repeats: int) -> dict[str, float]:
+    """Runs the plan a call at a time, less what Python adds to each. It overwrites the spans' cache pages."""
+    table, seconds = backend.plan.table.ctypes.data, defaultdict[str, float](float)
+
+    def timed(first: int, last: int) -> float:
+        start = time.perf_counter()
+        backend.team.run(table, first, last)
+        return time.perf_counter() - start
+
+    backend.prepare(spans)
+    overhead = median(timed(0, 0) for _ in range(100))
+    runs = [[timed(row, row + 1) for row in range(len(backend.plan.calls))] for _ in range(repeats)]
+    for call, times in zip(backend.plan.calls, zip(*runs, strict=True), strict=True):
+        seconds[call.label] += max(0, median(times) - overhead)
+    return dict(seconds)
+
+
+def bytes_a_token(backend: NativeBackend) -> int:
+    """The weights that one decoding step reads."""
+    return sum(call.weight_bytes for call in backend.plan.calls)
+
+
+def memory_bandwidth(backend: NativeBackend) -> float:
+    """Bytes a second that the backend's threads can read: the best of several sweeps, in one to four streams each."""
+    plan, memory = Plan(), aligned_zeros((_SWEPT_WORDS,), np.int32)
+    memory.fill(1)
+    one, best = plan.hold(np.ones(1, np.int64)), 0.0
+    for streams in 1, 2, 4:
+        arguments = calls.Sweep(plan.hold(memory), _PART_WORDS // streams, streams, _SWEPT_WORDS // streams)
+        plan.calls.append(Call("sweep", arguments, one, 1, _SWEPT_WORDS // _PART_WORDS))
+    plan.link(backend.kernel_set)
+    for row in [0, 1, 2] * 4:
+        start = time.perf_counter()
+        backend.team.run(plan.table.ctypes.data, row, row + 1)
+        best = max(best, memory.nbytes / (time.perf_counter() - start))
+    return best

@@ -1,0 +1,121 @@
+"""npgpt bench"""
+
+import sys
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from npgpt.cli.options import json_option, model_options, open_model
+from npgpt.cli.terminal import print_json, show_progress, write
+from npgpt.errors import NpgptError
+from npgpt.progress import progress_bar
+
+if TYPE_CHECKING:
+    from npgpt.model import Model
+
+_COUNT = click.IntRange(1)
+_SHORT_PROMPT = 16
+
+
+@click.command("bench")
+@click.option("--prompt-tokens", type=_COUNT, default=512, show_default=True, help="For prefill.")
+@click.option("--max-tokens", type=_COUNT, default=64, show_default=True, help="For decode.")
+@click.option("--sequences", type=click.IntRange(1, 64), default=1, show_default=True, help="That decode together.")
+@click.option("--repeats", type=_COUNT, default=3, show_default=True)
+@click.option("--profile", is_flag=True, help="Add time by operation, and decode's share of the memory bandwidth.")
+@model_options
+@json_option
+def command(
+    prompt_tokens: int, max_tokens: int, sequences: int, repeats: int, profile: bool, as_json: bool, **flags: Any
+) -> None:
+    """Measure speed and memory on this machine."""
+    from npgpt import timing
+
+    if profile and flags["backend"] != "native":
+        raise click.UsageError("--profile needs the native backend")
+    start = time.perf_counter()
+    with open_model(flags) as model:
+        info = model.info
+        report: dict[str, Any] = {"model": info.name, "precision": info.precision, **_team(model)}
+        report["load_s"] = time.perf_counter() - start
+        short = min(_SHORT_PROMPT, info.context_length // 2)
+        prompt, tokens = min(prompt_tokens, info.context_length - 1), min(max_tokens, info.context_length - short - 1)
+        if not tokens:
+            raise NpgptError(f"a context of {info.context_length} tokens is too short to time")
+        workloads: dict[str, Callable[[], float]] = {
+            "prefill": lambda: timing.prefill_rate(model, prompt),
+            "decode": lambda: timing.decode_rate(timing.started(model, sequences, short, tokens), tokens),
+            "sampled_decode": lambda: timing.decode_rate(timing.started(model, sequences, short, tokens, False), tokens),
+        }
+        timing.prefill_rate(model, short)  # brings mapped weights into memory
+        rates: dict[str, list[float]] = {name: [] for name in workloads}
+        with progress_bar(show_progress(), "Timing", repeats * len(workloads), "run") as advance:
+            for name in list(workloads) * repeats:
+                rates[name].append(workloads[name]())
+                advance(1)
+        report |= {"prompt_tokens": prompt, "decoded_tokens": tokens, "sequences": sequences}
+        report |= {f"{name}_tokens_per_s": median(each) for name, each in rates.items()}
+        report |= {"weights_mb": model._weights and model._weights.nbytes / 1e6, "peak_memory_mb": _peak_memory_mb()}
+        if profile:
+            report |= _profile(model, prompt, short + tokens // 2, sequences, report["decode_tokens_per_s"] / sequences)
+    if as_json:
+        print_json(report)
+    else:
+        write(_as_text(report))
+
+
+def _team(model: "Model") -> dict[str, Any]:
+    from npgpt.backends.native.backend import NativeBackend
+
+    backend = model._backend
+    return {"kernels": backend.kernel_set.name, "threads": backend.team.threads} if isinstance(backend, NativeBackend) else {}
+
+
+def _peak_memory_mb() -> float | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def _profile(model: "Model", prompt: int, slot: int, sequences: int, steps_per_s: float) -> dict[str, Any]:
+    """It spoils the KV cache, so it comes last."""
+    from npgpt.backends.native import profile
+    from npgpt.backends.native.backend import NativeBackend
+    from npgpt.backends.step import MAX_ROWS, PAGE, Span
+
+    backend, rows, pages = model._backend, min(prompt, MAX_ROWS), model._engine.stats().pages
+    assert isinstance(backend, NativeBackend)
+    each = slot // PAGE + 1
+    decode = [Span([1], slot, slot, [(n * each + k) % pages for k in range(each)], 1) for n in range(sequences)]
+    prefill = [Span([1] * rows, prompt - rows, prompt - rows, [k % pages for k in range(prompt // PAGE + 1)], 1)]
+    bandwidth, read = profile.memory_bandwidth(backend), profile.bytes_a_token(backend) * steps_per_s
+    steps = {"decode": (decode, 15), "prefill": (prefill, 3)}
+    return {
+        "memory_bandwidth_gb_per_s": bandwidth / 1e9,
+        "decode_gb_per_s": read / 1e9,
+        "decode_share_of_bandwidth": read / bandwidth,
+        "ms_by_operation": {
+            name: {label: 1e3 * seconds for label, seconds in profile.seconds_by_operation(backend, *step).items()}
+            for name, step in steps.items()
+        },
+    }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    steps = report.pop("ms_by_operation", {})
+    lines = [
+        f"{name.replace('_per_s', '/s').replace('_', ' '):<28}{f'{value:.2f}' if isinstance(value, float) else value}"
+        for name, value in report.items()
+    ]
+    for name, times in steps.items():
+        lines += ["", f"{f'one {name} step':<36}{sum(times.values()):9.3f} ms"]
+        lines += [
+            f"  {label:<34}{ms:9.3f} ms {ms / sum(times.values()):6.1%}"
+            for label, ms in sorted(times.items(), key=lambda each: -each[1])
+        ]
+    return "\n".join(lines) + "\n"

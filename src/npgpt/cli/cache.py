@@ -1,0 +1,30 @@
+"""npgpt cache"""
+
+import click
+
+from npgpt.cli.options import json_option
+from npgpt.cli.terminal import note, print_json, write
+
+
+@click.command("cache")
+@click.argument("action", type=click.Choice(["list", "clear"]), default="list")
+@click.argument("model", required=False)
+@json_option
+def command(action: str, model: str | None, as_json: bool) -> None:
+    """List or clear the models that --quant has quantised.
+
+    MODEL narrows it to the entries listed under that name.
+    """
+    from npgpt.calibration import cache
+    from npgpt.loading.footprint import in_units
+
+    entries = [entry for entry in cache.entries() if model in (None, entry.source)]
+    if action == "clear":
+        entries = [entry for entry in entries if cache.remove(entry)]
+    if as_json:
+        print_json({"entries": [entry._asdict() | {"folder": str(entry.folder)} for entry in entries]})
+        return
+    for entry in entries:
+        write(f"{entry.folder.name}  {entry.precision}  {in_units(entry.bytes):>9}  {entry.source}\n")
+    size, where = in_units(sum(entry.bytes for entry in entries)), cache.cache_folder()
+    note(f"removed {size} from {where}" if action == "clear" else f"{size} in {where}")

@@ -1,0 +1,49 @@
+"""npgpt quantize"""
+
+import time
+from pathlib import Path
+
+import click
+
+from npgpt.cli.options import json_option
+from npgpt.cli.terminal import print_json, show_progress, write
+
+
+@click.command("quantize")
+@click.argument("model")
+@click.option("-o", "--output", required=True, metavar="DIR", type=click.Path(path_type=Path), help="The folder to write.")
+@click.option("--quant", type=click.Choice(["int8", "int4"]), default="int4", show_default=True)
+@click.option("--fast", is_flag=True, help="Use the quick method, as loading with --quant does.")
+@click.option("--calibration", metavar="FILE", type=click.Path(path_type=Path), help="Text like that which you will use.")
+@click.option("--revision", help="A branch, tag or commit on the Hub.")
+@click.option("--threads", type=click.IntRange(1, 256), help="[default: one for each physical core]")
+@click.option("--nibble-order", metavar="low|high", help="Which half of a byte comes first in a per-tensor INT4 file.")
+@json_option
+def command(
+    model: str,
+    output: Path,
+    quant: str,
+    fast: bool,
+    calibration: Path | None,
+    revision: str | None,
+    threads: int | None,
+    nibble_order: str | None,
+    as_json: bool,
+) -> None:
+    """Write a quantised folder, which loads at once.
+
+    If it is stopped, the same command goes on from the last finished layer.
+    """
+    from npgpt.calibration.job import quantise_to
+    from npgpt.calibration.walk import Recipe
+    from npgpt.host import default_threads
+    from npgpt.loading.blueprint import open_blueprint
+    from npgpt.loading.footprint import in_units
+
+    start, blueprint = time.perf_counter(), open_blueprint(model, revision, nibble_order)
+    quantise_to(blueprint, Recipe(quant, not fast, calibration), output, threads or default_threads(), show_progress())
+    size, seconds = sum(file.stat().st_size for file in output.iterdir()), time.perf_counter() - start
+    if as_json:
+        print_json({"folder": str(output), "precision": quant, "bytes": size, "seconds": seconds})
+    else:
+        write(f"{output}: {quant}, {in_units(size)}, in {seconds:.0f} s\n")

@@ -1,0 +1,39 @@
+"""Times a model end to end. Prompts are random ids, new each time, so that no cached prefix helps."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from npgpt.engine.stream import Stream
+from npgpt.model import Model
+
+
+def _prompt(model: Model, tokens: int) -> list[int]:
+    return np.random.default_rng().integers(0, min(model.info.vocab, 20_000), tokens).tolist()
+
+
+def prefill_rate(model: Model, tokens: int) -> float:
+    prompt, start = _prompt(model, tokens), time.perf_counter()
+    model.generate(prompt, max_tokens=1, temperature=0)
+    return tokens / (time.perf_counter() - start)
+
+
+def started(model: Model, sequences: int, prompt: int, tokens: int, greedy: bool = True) -> list[Stream]:
+    """Streams that have given their first token, and have `tokens` more to give."""
+    options: dict[str, Any] = {"max_tokens": 1 + tokens, "ignore_eos": True} | ({"temperature": 0} if greedy else {})
+    streams = [model.stream(_prompt(model, prompt), **options) for _ in range(sequences)]
+    for stream in streams:
+        next(stream)
+    return streams
+
+
+def decode_rate(streams: Sequence[Stream], tokens: int) -> float:
+    """Tokens a second over all streams, for the next `tokens` of each."""
+    made, start = -sum(len(stream.result().tokens) for stream in streams), time.perf_counter()
+    for _ in range(tokens):
+        for stream in streams:
+            next(stream)
+    seconds = time.perf_counter() - start
+    return (made + sum(len(stream.result().tokens) for stream in streams)) / seconds
