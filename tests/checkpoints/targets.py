@@ -7,6 +7,7 @@ that place, the model must still work or raise an NpgptError.
 import copy
 import json
 import shutil
+import tempfile
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -15,8 +16,12 @@ from typing import NamedTuple
 import npgpt
 from npgpt.bulk.answers import answer_rows
 from npgpt.bulk.rows import Input
+from npgpt.calibration.job import quantise_to
+from npgpt.calibration.walk import Recipe
 from npgpt.checkpoints import locate
 from npgpt.checkpoints.gguf.header import read_header
+from npgpt.loading.blueprint import open_blueprint
+from npgpt.loading.stored import stage_file
 from scripts.gguf_writer import vocabulary_settings
 from tests.checkpoints.writers import save, save_gguf, save_int4, save_mixlab, save_sharded, tiny
 from tests.tiny import TINY
@@ -121,6 +126,12 @@ def gguf(folder, use):
     return start_of(path, min(each.offset for each in entries.values()), use)
 
 
+def quantised(folder, file, part, use):
+    with tempfile.TemporaryDirectory() as original:
+        quantise_to(open_blueprint(save(Path(original), *one_layer())), Recipe("int4", False, None), folder, 1, False)
+    return part(folder / file, use)
+
+
 def bulk(folder, _):
     rows = [
         {"id": 1, "prompt": "The cat", "max_tokens": 2, "temperature": 0.5, "top_k": 3, "seed": 1, "stop": ["a"]},
@@ -156,6 +167,9 @@ TARGETS = {
     "int4-map": lambda folder, use: int4(folder, "int4_metadata.json", whole, use),
     "int4-table": lambda folder, use: int4(folder, "model.safetensors", table_of, use),
     "gguf": gguf,
+    "quantised-manifest": lambda folder, use: quantised(folder, "npgpt.json", whole, use),
+    "quantised-table": lambda folder, use: quantised(folder, stage_file(1), table_of, use),
+    "quantised-config": lambda folder, use: quantised(folder, "config.json", whole, use),
     "bulk": bulk,
     **{f"config-{name}": config_of(name) for name in ("gpt2", "gpt_neo", "gpt_neox", "codegen", "falcon_40b", "llama")},
 }
