@@ -61,6 +61,16 @@ def test_an_input_that_changes_stops_the_job(tmp_path):
         next(found)
 
 
+def test_whole_numbers_with_a_point(tmp_path):
+    (row,) = read(tmp_path, b'{"max_tokens": 3.0, "top_p": 0.5}')
+    assert repr(row.fields) == "{'max_tokens': 3, 'top_p': 0.5}"
+
+
+def test_an_array_is_refused_as_a_whole(tmp_path):
+    with pytest.raises(NpgptError, match="is a JSON array"):
+        read(tmp_path, json.dumps([{"prompt": "a"}], indent=1).encode())
+
+
 def test_missing_and_special_files(tmp_path):
     with pytest.raises(NpgptError, match="can't read"):
         Input(tmp_path / "none")
@@ -78,7 +88,7 @@ def test_any_bytes_give_rows_or_a_refusal(tmp_path, data):
     try:
         lines = Input(path)
     except NpgptError as error:
-        assert "save it as UTF-8" in str(error)
+        assert "save it as UTF-8" in str(error) or "JSON array" in str(error)
         return
     found = list(lines.rows())
     assert len({row.line for row in found}) == lines.count

@@ -37,9 +37,11 @@ class Input:
         self.path, self.count, self.last_line = path, 0, 0
         self._stamp = self._read_stamp()
         digest = hashlib.sha256()
-        for self.last_line, text in self._lines():
-            digest.update(f"{self.last_line} {text}\n".encode(errors="surrogateescape"))
-            self.count += 1
+        for line, text in self._lines():
+            if text == "[" and not self.count:
+                raise NpgptError(f"{path} is a JSON array; put one object on each line, as `jq -c '.[]'` does")
+            digest.update(f"{line} {text}\n".encode(errors="surrogateescape"))
+            self.count, self.last_line = self.count + 1, line
         self.digest = digest.hexdigest()
 
     def rows(self, done: Container[int] = ()) -> Iterator[Row]:
@@ -94,7 +96,12 @@ def parse_row(line: int, text: str) -> Row:
     id = fields.pop("id", None)
     if not isinstance(id, str | int | None) and not (isinstance(id, float) and math.isfinite(id)):
         return Row(line, None, {}, f"the id must be a string or a number, not {shown(id)}")
-    return Row(line, id, {name: value for name, value in fields.items() if value is not None})
+    return Row(line, id, {name: _plain(value) for name, value in fields.items() if value is not None})
+
+
+def _plain(value: object) -> object:
+    """Data frames write 3 as 3.0 in a column that has gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _parse_object(name: str, text: str) -> dict[str, Any]:

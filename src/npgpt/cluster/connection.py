@@ -108,8 +108,7 @@ def _join(ray: Any, address: str) -> Iterator[None]:
 
 def _init(ray: Any, address: str, **settings: object) -> None:
     try:
-        with _environment({"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}):
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         action = "start Ray" if address == "local" else f"join the Ray cluster at {address}"
         raise NpgptError(f"can't {action}: {error}") from error

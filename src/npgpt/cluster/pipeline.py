@@ -64,7 +64,11 @@ class Pipeline:
             outputs = self._get(results, pause, self._step_timeout)
         except self._ray.exceptions.RayError as error:
             self._whole = False
-            raise self._lost(error) from error
+            lost = self._lost(error)
+            for result in results:  # Ray prints each error that nobody asked for
+                with suppress(self._ray.exceptions.RayError):
+                    self._ray.get(result, timeout=_NAP)
+            raise lost from error
         if len(outputs) == 1:
             return outputs[0]
         hidden, logits, layers = zip(*outputs, strict=True)

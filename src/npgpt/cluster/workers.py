@@ -20,8 +20,7 @@ from npgpt.errors import NpgptError, import_extra
 _PARCELS_AT_ONCE = 2  # in an actor: one fills the engine's batch while the other's last rows end
 _PARCEL_ROWS = MAX_WANTED // _PARCELS_AT_ONCE
 _ROUND_ROWS, _ROUND_BYTES = 200_000, 64 << 20  # Ray Data can't stream from the driver, so it gets this much at a time
-_RETRIES = 10  # of a parcel whose worker died; without a limit, one that always kills it would never end
-_START_SECONDS = 3600  # for every worker to download and load the model
+_START_SECONDS = 1800  # for every worker to download and load the model
 
 logger = logging.getLogger("npgpt")
 
@@ -80,13 +79,16 @@ class Workers:
                     fn_constructor_args=(recipe, share, dict(defaults)),
                     compute=pool,
                     num_cpus=share.cpus,
-                    max_task_retries=_RETRIES,
                 )
                 try:
                     for batch in replies.iter_batches(batch_size=None, prefetch_batches=0):
                         for reply in batch["reply"]:
                             yield from self._open(pickle.loads(reply))
-                except (ray.exceptions.RayError, data.exceptions.SystemException) as error:
+                except (
+                    ray.exceptions.RayError,
+                    data.exceptions.SystemException,
+                    data.exceptions.ExecutionTimeoutError,
+                ) as error:
                     raise NpgptError(f"the job failed on Ray; run it again to resume. {error}") from error
 
     def _plan(self, cpus: list[int], threads: int | None) -> tuple[int, Share]:
