@@ -50,11 +50,10 @@ def test_a_share_of_the_layers_needs_a_share_of_the_memory(large, memory):
         preflight.check_fits(open_blueprint(large), None, range(14))
 
 
-def test_a_full_disk(large, memory, monkeypatch, tmp_path):
-    memory(24 * GB)
+def test_a_full_disk(large, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5 * GB))
-    with pytest.raises(NpgptError, match=r"GB of disk for .*new.*only 5\.0 GB is free"):
-        preflight.check_fits(open_blueprint(large), "int4", written_to=tmp_path / "new" / "folder")
+    with pytest.raises(NpgptError, match=r"GB of disk for .*only 5\.0 GB is free"):
+        preflight.check_disk(open_blueprint(large), 9 * GB, large / "new" / "folder")
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt2_scaled_by_depth", "llama"])

@@ -1,5 +1,4 @@
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -101,21 +100,19 @@ def test_only_the_layers_asked_for_are_loaded():
 class Counted(StoredTensor):
     def __init__(self, original):
         self.file, self.shape, self.dtype, self.original = original.file, original.shape, original.dtype, original
-        self.rows_read = 0
+        self.reads = []
 
     def rows(self, start, stop):
-        self.rows_read += stop - start
+        self.reads.append((start, stop))
         return self.original.rows(start, stop)
 
 
-def test_rows_of_a_transposed_matrix_read_it_once():
-    blueprint = with_tensors("gpt2", lambda _, each: Counted(each))
-    reader, name = Published(blueprint), "transformer.h.0.attn.c_attn.weight"
-    qkv = blueprint.architecture.layers[0].qkv
-    with ThreadPoolExecutor(4) as pool:
-        slabs = list(pool.map(lambda start: reader.rows(qkv, start, start + 16), range(0, 192, 16)))
-    np.testing.assert_array_equal(np.concatenate(slabs), GPT2[name].T.astype(np.float32), strict=True)
-    assert blueprint.source.tensors(False)[name].rows_read == 64
+def test_a_transposed_matrix_is_read_once_and_in_slabs(monkeypatch):
+    monkeypatch.setattr(published, "_SLAB_BYTES", 1)
+    blueprint, name = with_tensors("gpt2", lambda _, each: Counted(each)), "transformer.h.0.attn.c_attn.weight"
+    (matrix,) = Published(blueprint).projection(blueprint.architecture.layers[0].qkv).parts
+    np.testing.assert_array_equal(matrix.read(0, 192), GPT2[name].T)
+    assert blueprint.source.tensors(False)[name].reads == [(0, 32), (32, 64)]
 
 
 class Coded(StoredTensor):

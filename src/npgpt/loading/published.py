@@ -1,6 +1,5 @@
 """Reads weights from the files that their authors published, and packs them as they are."""
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -38,8 +37,6 @@ class Published:
             raise NpgptError(f"the weights of {blueprint.source.name} don't match its config.json:\n  {problems}")
         self._names = binding.names
         self._tensors = {ours: tensors[theirs] for ours, theirs in binding.names.items()}
-        self._lock = threading.Lock()
-        self._current: tuple[str, Mapping[str, StoredTensor]] = "", {}
         if binding.head_copy:
             self._check_copy(binding.head_copy, tensors[binding.head_copy])
 
@@ -79,15 +76,6 @@ class Published:
         vectors = {name: self._vector(f"{name}.bias") for name in {run.name for run in linear.runs}}
         return np.concatenate([vectors[run.name][run.start : run.stop] for run in linear.runs])
 
-    def rows(self, linear: Linear, start: int, stop: int) -> np.ndarray:
-        """Outputs `start` to `stop` as float32 [rows, inputs]. Several threads may read one Linear at once."""
-        with self._lock:
-            if self._current[0] != linear.key:
-                self._current = "", {}  # let go of the last one first
-                self._current = linear.key, self._matrices(linear, preload=True)
-            matrices = self._current[1]
-        return np.ascontiguousarray(self._floats(linear, matrices, start, stop, "float32"))
-
     def projection(self, linear: Linear, each: Map = map) -> Projection:
         """The Linear in the format that it is stored in. `each` may pack slabs in parallel."""
         matrices = self._matrices(linear)
@@ -98,7 +86,9 @@ class Published:
         length, breadth = (linear.inputs, linear.outputs) if by_inputs else (linear.outputs, linear.inputs)
         step = round_up(max(1, _SLAB_BYTES * 8 // (breadth * max(8, format.bits))), TILE)
         if not by_inputs:
-            matrices = self._matrices(linear, preload=True)
+            for tensor in matrices.values():
+                if isinstance(tensor, Transposed):
+                    tensor.rows(0, 1)  # it is read whole: once now, not once in each thread
 
         def pack(start: int) -> None:
             stop = min(start + step, length)
@@ -113,15 +103,13 @@ class Published:
         list((each if length > step else map)(pack, range(0, length, step)))
         return Projection((packed,), self.bias(linear))
 
-    def _matrices(self, linear: Linear, *, preload: bool = False) -> dict[str, StoredTensor]:
-        """A Linear's tensors as [outputs, inputs]. Preloading keeps threads from each reading a transposed one."""
+    def _matrices(self, linear: Linear) -> dict[str, StoredTensor]:
+        """A Linear's tensors as [outputs, inputs]."""
         matrices = {}
         for name in {f"{run.name}.weight" for run in linear.runs}:
             tensor = self._tensors[name].transposed() if linear.transposed else self._tensors[name]
             if isinstance(tensor, Transposed):
                 tensor = Transposed(tensor.transposed())  # our own, so that its values go when it does
-                if preload:
-                    tensor.rows(0, 1)
             matrices[name] = tensor
         return matrices
 
