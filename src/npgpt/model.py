@@ -67,7 +67,7 @@ def load(
         raise NpgptError(f"{source.name} is a speech model: use `npgpt speak`, or npgpt.load_speech()")
     geometry = architecture.geometry
     tokenizer = _load_tokenizer_beside(source.small_files())
-    weights = load_weights(blueprint, quant, progress=progress)
+    weights = load_weights(blueprint, quant, threads=threads, progress=progress)
     page_size = page_bytes(geometry, geometry.layers, weights.quantised)
     pages = count_pages(geometry, page_size, kv_memory)
     runner = create_backend(backend, architecture, weights, pages=pages, threads=threads, progress=progress)
