@@ -98,7 +98,8 @@ def summary(server_rounds, prefix_rounds):
     streams = [times for _, batch in server_rounds for times in batch]
     samples = {
         "first_token_ms": [times[0] for times in streams],
-        "between_tokens_ms": np.concatenate([np.diff(times) for times in streams]),
+        "per_token_ms": [np.diff(times).mean() for times in streams],
+        "between_arrivals_ms": np.concatenate([np.diff(np.unique(times)) for times in streams]),
         "request_ms": [times[-1] for times in streams],
     }
     cold, cached = np.median(prefix_rounds, axis=0).tolist()

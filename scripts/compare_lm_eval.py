@@ -93,7 +93,9 @@ def main():
         with serve(args.model, *flags) as server:
             arguments = f"model={args.model},base_url={server.url}/completions,max_length=1024"
             ours = evaluate(args.python, folder, tasks, "local-completions", arguments)
-        theirs = evaluate(args.python, folder, tasks, "hf", f"pretrained={args.model},dtype=float32")
+        # The model is float32. torch's float32 softmax is not exact enough: on a long text, it alone is off by 1e-3.
+        arguments = f"pretrained={args.model},dtype=float32,softmax_dtype=float64"
+        theirs = evaluate(args.python, folder, tasks, "hf", arguments)
 
     pairs = list(zip(ours, theirs, strict=True))
     gap = max(abs(mine[0] - reference[0]) for mine, reference in pairs)

@@ -1,4 +1,5 @@
 import os
+import warnings
 from contextlib import contextmanager
 
 import openai
@@ -21,6 +22,11 @@ def _started(*flags, model=MODEL, env=None):
         with openai.OpenAI(base_url=server.url, api_key=key, max_retries=0, http_client=transport) as server.client:
             yield server
         assert "Traceback" not in server.log()
+
+
+@pytest.fixture(autouse=True)
+def _completions_are_not_deprecated_here():
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)  # the client says so on each call
 
 
 @pytest.fixture(scope="session")

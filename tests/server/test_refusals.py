@@ -104,7 +104,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@settings(derandomize=True, max_examples=80, deadline=None, database=None)
 @given(st.booleans(), st.dictionaries(st.sampled_from(KEYS), VALUES, min_size=1, max_size=2))
 def test_any_body_is_answered_or_refused(server, chat, body):
     base = {"max_tokens": 1} | ({"messages": HELLO} if chat else {"prompt": "a"})

@@ -24,8 +24,9 @@ _HELP = "Ctrl-C stops an answer. /reset starts again; /exit or Ctrl-D leaves. En
 def command(system: str | None, **flags: Any) -> None:
     """Hold a conversation with a model that has a chat template."""
     interactive = sys.stdin.isatty()
+    options = sampling_from(flags)
     with open_model(flags) as model:
-        conversation = _Conversation(model, system, sampling_from(flags))
+        conversation = _Conversation(model, system, options)
         if interactive:
             with suppress(ImportError):  # Windows's console edits lines by itself
                 import readline  # noqa: F401

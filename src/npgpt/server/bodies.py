@@ -212,3 +212,4 @@ class SpeechBody(Body):
     # Not in OpenAI's API.
     language: str = "en"
     seed: _Count | None = None
+    max_tokens: _Count | None = None  # audio codes for each piece of the text

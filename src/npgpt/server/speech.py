@@ -3,13 +3,11 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
 from npgpt.server.admission import Admission
 from npgpt.server.bodies import SpeechBody
 from npgpt.server.wire import Wire
 from npgpt.speech import Audio, SpeechModel
-from npgpt.speech.audio import encode
+from npgpt.speech.audio import encode, join
 
 _MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg", "flac": "audio/flac", "wav": "audio/wav", "pcm": "audio/pcm"}
 _SPEAKERS = 8  # at once; the others wait in the queue
@@ -32,20 +30,16 @@ class SpeechService:
 
     async def _speak(self, body: SpeechBody, wire: Wire, worker: ThreadPoolExecutor) -> None:
         run = asyncio.get_running_loop().run_in_executor
-        stream = await run(
-            worker,
-            lambda: self._model.stream(
-                body.input, voice=body.voice, language=body.language, speed=body.speed, seed=body.seed
-            ),
-        )
-        pieces = [np.zeros(0, np.float32)]
+        options = body.model_dump(include={"voice", "language", "speed", "seed", "max_tokens"})
+        stream = await run(worker, lambda: self._model.stream(body.input, **options))
+        pieces: list[Audio] = []
         try:
             while (piece := await run(worker, next, stream, None)) is not None:
                 if body.response_format == "pcm":  # the one format that needs no length up front
                     await wire.write(piece.pcm())
                 else:
-                    pieces.append(piece.samples)
+                    pieces.append(piece)
         finally:
             worker.submit(stream.close)  # in turn: a generator can't be closed while it runs
-        audio = Audio(np.concatenate(pieces), self._model.sample_rate)
+        audio = join(pieces, self._model.sample_rate)
         await wire.write(await run(worker, encode, audio, body.response_format), last=True)

@@ -20,6 +20,8 @@ from npgpt.server.metrics import Metrics
 from npgpt.server.wire import EVENTS, Wire
 
 MAX_LOGPROBS = 2_000_000  # in one reply, alternatives included
+_WRITE_SECONDS = 0.04  # tokens that come faster than this share a write; each is still an event of its own
+_MAX_GROUP = 8
 
 
 class TextService:
@@ -83,12 +85,19 @@ class TextService:
         if events is None:
             await stream._finish()  # with no wake-up for each token
             return
-        unsent = ""
+        unsent, tokens, since = "", 0, arrived
         while chunk is not None:
             unsent += events.encode(choice.pieces(chunk))
-            if unsent and (chunk.finish_reason or not stream._has_news()):  # a backlog goes in one write
-                await events.wire.write(unsent.encode())
-                unsent = ""
+            tokens += 1
+            if chunk.finish_reason or not stream._has_news():
+                if unsent:
+                    await events.wire.write(unsent.encode())
+                now = time.perf_counter()
+                # A write costs far more than the token in it. At the pace so far, this many come in an interval.
+                group = min(int(_WRITE_SECONDS * tokens / (now - since + 1e-9)), _MAX_GROUP) if since > arrived else 1
+                unsent, tokens, since = "", 0, now
+                if group > 1:
+                    await stream._wait(stream._given + group - 1)  # or until the end
             chunk = await anext(stream, None)
 
 

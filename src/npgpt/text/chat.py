@@ -33,10 +33,6 @@ class ChatTemplate:
         variables = {"add_generation_prompt": add_generation_prompt, "tools": None, "documents": None}
         return render(self._compiled, {**self._names, **variables, "messages": _checked(messages)})
 
-    def check(self) -> None:
-        """Raise now if there is no template, or an invalid one."""
-        _ = self._compiled
-
     @functools.cached_property
     def _compiled(self) -> "jinja2.Template":
         from npgpt.text.sandbox import compile_template

@@ -1,0 +1,76 @@
+"""On a tiny XTTS with random weights."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import soundfile
+
+from npgpt.speech import load_speech
+from scripts.server_process import wait_until
+from tests.server.raw import begin, call
+from tests.speech.checkpoint import write_coqui
+
+OPTIONS = {"seed": 2, "max_tokens": 40, "speed": 1.5, "language": "de"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_coqui(tmp_path_factory.mktemp("xtts"))
+
+
+@pytest.fixture(scope="module")
+def tts(folder):
+    with load_speech(folder, threads=1) as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def speaker(start_server, folder):
+    with start_server("--backend", "native", "--name", "tts-1", model=folder) as server:
+        yield server
+
+
+def say(server, voice, model="tts-1", **keywords):
+    return server.client.audio.speech.create(
+        model=model, input="Hi.", voice=voice, extra_body=OPTIONS, **keywords
+    ).content
+
+
+def test_voices_at_once_equal_the_librarys(speaker, tts):
+    with ThreadPoolExecutor() as clients:
+        heard = list(clients.map(lambda voice: say(speaker, voice, response_format="wav"), tts.voices[:2]))
+    assert heard == [tts.speak("Hi.", voice=voice, **OPTIONS).wav() for voice in tts.voices[:2]]
+    assert heard[0] != heard[1]
+
+
+def test_formats(speaker, tts):
+    assert say(speaker, None, response_format="pcm") == tts.speak("Hi.", **OPTIONS).pcm()
+    assert soundfile.info(io.BytesIO(say(speaker, None))).format == "MP3"
+    with pytest.raises(openai.BadRequestError, match="response_format"):
+        say(speaker, None, response_format="aac")
+
+
+def test_a_voice_is_never_a_file(speaker, tts, tmp_path):
+    tts.speak("Hi.", **OPTIONS).save(tmp_path / "voice.wav")
+    with pytest.raises(openai.BadRequestError, match=tts.voices[0]):
+        say(speaker, str(tmp_path / "voice.wav"), response_format="pcm")
+
+
+def test_a_listener_who_leaves_frees_the_place(speaker):
+    connection = begin(speaker, {"input": "Hello there. " * 300, "response_format": "pcm"}, "/v1/audio/speech")
+    with connection.getresponse() as response:
+        assert len(response.read(100)) == 100
+        assert speaker.metrics()["npgpt_queue_places"] == 1
+    connection.close()
+    wait_until(lambda: speaker.metrics().get('npgpt_requests_total{route="/v1/audio/speech",status="499"}'), "its end")
+    speaker.wait_until_idle()
+
+
+def test_text_needs_a_text_model(speaker, start_server, folder, tts):
+    assert call(speaker, {"prompt": "a"})[0] == 404
+    with start_server("--backend", "native", "--speech-model", folder) as both:
+        assert len(both.client.models.list().data) == 2
+        assert call(both, {"prompt": "a"})[0] == 200
+        assert say(both, None, folder.name, response_format="wav") == tts.speak("Hi.", **OPTIONS).wav()
