@@ -69,7 +69,11 @@ def ratio(result):
 
 def table_row(result):
     cells = [f"{median(rates):.1f} ({min(rates):.0f}–{max(rates):.0f})" for rates in result["rates"].values()]
-    return "| " + " | ".join([*result["case"].split(":"), WORKLOADS[result["workload"]], *cells]) + f" | **{ratio(result):.2f}** |"
+    return (
+        "| "
+        + " | ".join([*result["case"].split(":"), WORKLOADS[result["workload"]], *cells])
+        + f" | **{ratio(result):.2f}** |"
+    )
 
 
 def processor():
@@ -89,7 +93,9 @@ def plot(results, path):
         for offset, (engine, colour) in enumerate(zip(ENGINES, ("#1f6fb2", "#8a8a8a", "#c9c9c9"), strict=True)):
             best_peers = [median(result["rates"]["npgpt"]) / ratio(result) for result in shown]
             lengths = [median(result["rates"][engine]) / best for result, best in zip(shown, best_peers, strict=True)]
-            bars = panel.barh([n + 0.27 * (offset - 1) for n in range(len(shown))], lengths, 0.25, color=colour, label=engine)
+            bars = panel.barh(
+                [n + 0.27 * (offset - 1) for n in range(len(shown))], lengths, 0.25, color=colour, label=engine
+            )
             if engine == "npgpt":
                 panel.bar_label(bars, fmt="%.2f×", padding=2, fontsize=9)
         panel.set_yticks(range(len(shown)), [result["case"].replace(":", " ") for result in shown])
@@ -113,7 +119,9 @@ def main():
     print(*lines, sep="\n")
     results = []
     for case in options.cases:
-        for result in measure(case, [each for each in WORKLOADS if each in options.workloads], options.threads, options.rounds):
+        for result in measure(
+            case, [each for each in WORKLOADS if each in options.workloads], options.threads, options.rounds
+        ):
             results.append(result)
             lines.append(table_row(result))
             print(lines[-1], flush=True)

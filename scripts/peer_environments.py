@@ -25,6 +25,10 @@ def command(engine):
         subprocess.run([sys.executable, "-m", "venv", HOME / name], check=True)
         install = [python, "-m", "pip", "install", "--quiet", "--no-binary", "llama-cpp-python", *packages]
         subprocess.run(install, check=True, env=os.environ | {"CMAKE_ARGS": "-DGGML_NATIVE=ON"})
+        # The exporter needs neither: one calls home, and the other breaks beside a CPU build of torch.
+        subprocess.run(
+            [python, "-m", "pip", "uninstall", "--quiet", "--yes", "openvino-telemetry", "torchvision"], check=True
+        )
         ready.touch()
     return [python, scripts / script]
 

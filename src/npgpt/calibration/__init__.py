@@ -22,7 +22,9 @@ def load_weights(
     if stored.is_stored(blueprint.source):
         precision = stored.read_manifest(blueprint.source.folder)["precision"]
         if quant not in (None, precision):
-            raise NpgptError(f"{blueprint.source.name} is already {precision}; for {quant}, start from the original model")
+            raise NpgptError(
+                f"{blueprint.source.name} is already {precision}; for {quant}, start from the original model"
+            )
         return stored.map_weights(blueprint, layers, progress)
     if quant is None:
         return Published(blueprint, progress).load(layers)

@@ -47,12 +47,17 @@ def quantised(blueprint: Blueprint, quant: str, layers: range | None, threads: i
             make_folder(blueprint, recipe, folder, threads, progress)
             return stored.map_folder(folder, blueprint.architecture, layers)
     except OSError as error:
-        logger.warning("can't keep the quantised model in %s (%s); set NPGPT_CACHE", folder.parent, error.strerror or error)
+        logger.warning(
+            "can't keep the quantised model in %s (%s); set NPGPT_CACHE", folder.parent, error.strerror or error
+        )
     return _in_memory(blueprint, recipe, layers, threads, progress)
 
 
 def _in_memory(blueprint: Blueprint, recipe: Recipe, layers: range | None, threads: int, progress: bool) -> Weights:
-    kept, wanted = Weights(recipe.quant, quantised=True), {each.key for each in weights_used(blueprint.architecture, layers)}
+    kept, wanted = (
+        Weights(recipe.quant, quantised=True),
+        {each.key for each in weights_used(blueprint.architecture, layers)},
+    )
     for _, weights, _ in stages(blueprint, recipe, sample_ids(blueprint, recipe.tokens), None, threads, progress):
         kept.projections |= {key: each.compacted() for key, each in weights.projections.items() if key in wanted}
         kept.norms |= weights.norms

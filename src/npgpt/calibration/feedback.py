@@ -1,6 +1,5 @@
 """Error feedback (GPTQ): inputs are rounded one by one, and those still to come make up for the error so far."""
 
-import os
 import numpy as np
 
 from npgpt.kernels.calls import GROUP
@@ -17,7 +16,7 @@ class Feedback:
         covariance = (x.T @ x).astype(np.float64) / tokens
         variances = covariance.diagonal().copy()
         # The fewer tokens there are for each input, the less the sample says about other text.
-        damping = (0.02 + float(os.environ.get("DAMP", 1)) * inputs / tokens) * np.median(variances)
+        damping = (0.02 + inputs / tokens) * np.median(variances)
         covariance[np.diag_indices(inputs)] += damping + 1e-4 * variances + 1e-20
         rising = np.argsort(variances, kind="stable")
         factor = np.linalg.cholesky(covariance[np.ix_(rising, rising)])[::-1, ::-1]

@@ -1,7 +1,6 @@
 """Quantises one matrix, given inputs that it meets."""
 
 from collections.abc import Sequence
-import os
 
 import numpy as np
 
@@ -16,8 +15,6 @@ Run = tuple[int, int, str]  # rows from the start of a tile, and their format
 
 _SAMPLED_PANELS = 32  # tell the size of each column
 _FEEDBACK_ROWS = 4096
-_FLOOR = float(os.environ.get("FLOOR", 0.3))
-_ALPHA = float(os.environ.get("ALPHA", 0.5))
 
 
 class Fit:
@@ -36,8 +33,10 @@ class Fit:
         self._shift, variance = np.zeros(columns, np.float32), np.ones(columns)
         if x is not None:
             self._shift, variance = _moments(x)
-        scale = size ** (0.5 - _ALPHA / 2) / _floored(variance) ** (_ALPHA / 2)
-        self._scale = (scale * np.sqrt((size / scale**2).mean())).astype(np.float32)  # weights near 1 suit float16 scales
+        scale = (size / _floored(variance)) ** 0.25
+        self._scale = (scale * np.sqrt((size / scale**2).mean())).astype(
+            np.float32
+        )  # weights near 1 suit float16 scales
         self._rounded: dict[str, Matrix] = {}
         self._moved = np.zeros(rows, np.float32)
 
@@ -84,4 +83,4 @@ def _moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _floored(squares: np.ndarray) -> np.ndarray:
     """An input that the sample never stirred may still move on other text."""
-    return squares + _FLOOR * np.median(squares) + 1e-6 * squares.mean() + 1e-20
+    return squares + 0.3 * np.median(squares) + 1e-6 * squares.mean() + 1e-20

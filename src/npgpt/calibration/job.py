@@ -29,7 +29,9 @@ METHOD = 1  # raise it when the same recipe comes to give other weights
 def job_key(blueprint: Blueprint, recipe: Recipe, ids: np.ndarray | None = None) -> str:
     source = blueprint.source
     facts = [source.fingerprint(), dict(source.config), recipe.quant, recipe.thorough, stored.VERSION, METHOD]
-    return hashlib.sha256(json.dumps([facts, None if ids is None else ids.tolist()], default=str).encode()).hexdigest()[:20]
+    return hashlib.sha256(json.dumps([facts, None if ids is None else ids.tolist()], default=str).encode()).hexdigest()[
+        :20
+    ]
 
 
 def stages(
@@ -73,11 +75,15 @@ def make_folder(
         with atomic_write(bookmark) as file:
             np.savez(file, **reached._asdict())  # type: ignore[arg-type]
     source = blueprint.source
-    for name, content in (source.small_files() | {"config.json": json.dumps(dict(source.config), indent=1).encode()}).items():
+    for name, content in (
+        source.small_files() | {"config.json": json.dumps(dict(source.config), indent=1).encode()}
+    ).items():
         with atomic_write(draft / name) as file:
             file.write(content)
     method = "thorough" if recipe.thorough else "quick"
-    stored.write_manifest(draft, precision=recipe.quant, method=method, source=_public_name(blueprint), commit=source.commit)
+    stored.write_manifest(
+        draft, precision=recipe.quant, method=method, source=_public_name(blueprint), commit=source.commit
+    )
     for leftover in draft.glob(".*"):
         leftover.unlink()
     replaced = draft.with_suffix(".old")

@@ -53,7 +53,9 @@ def run_block(
 
 
 def embedded(architecture: Architecture, weights: Weights, ids: np.ndarray) -> np.ndarray:
-    tokens, positions = (weights.projections[t.key] if t else None for t in (architecture.tokens, architecture.positions))
+    tokens, positions = (
+        weights.projections[t.key] if t else None for t in (architecture.tokens, architecture.positions)
+    )
     assert tokens
     x = np.array([[eager.look_up(tokens, token) for token in sequence] for sequence in ids])
     return x + positions.parts[0].read(0, ids.shape[1]) if positions else x

@@ -19,7 +19,7 @@ def sample_ids(blueprint: Blueprint, tokens: int, text_file: Path | None = None)
     architecture = blueprint.architecture
     geometry, positions = architecture.geometry, architecture.positions
     length = min(MAX_ROWS, tokens // 8, geometry.context, positions.outputs if positions else MAX_ROWS)
-    sequences = min(tokens // length, 64)
+    sequences = min(tokens // length, 32)
     speech = blueprint.source.config.get("model_type") == "xtts"  # its ids are audio codes
     tokenizer = None if speech else load_tokenizer(blueprint.source.small_files())
     if tokenizer is None:

@@ -1,8 +1,6 @@
 """Quantises a model stage by stage, holding one stage's weights at a time."""
 
-import os
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise
 from pathlib import Path
@@ -12,7 +10,7 @@ import numpy as np
 
 from npgpt.backends.census import Census, weights_used
 from npgpt.backends.native.rounder import Rounder
-from npgpt.backends.ops import Linear, Norm
+from npgpt.backends.ops import Linear
 from npgpt.calibration.fit import Fit, Run
 from npgpt.calibration.observer import embedded, head_inputs, run_block
 from npgpt.errors import NpgptError
@@ -22,7 +20,7 @@ from npgpt.loading.blueprint import Blueprint
 from npgpt.loading.published import Published
 
 _PROBE_TOKENS = 128
-_SENSITIVE = float(os.environ.get("SENS", 1))  # the summed relative error that a model would have, were all its weights as sensitive
+_SENSITIVE = 0.2  # the summed relative error that a model would have, were all its weights as sensitive
 _MOST_WIDENED = 0.1  # the share of the blocks' weights that may be int8 in an int4 model
 _COMMON_TOKENS = 1 / 12  # vocabularies list the commonest tokens first
 
@@ -35,7 +33,7 @@ class Recipe:
 
     @property
     def tokens(self) -> int:
-        return int(os.environ.get("NT", 16384)) if self.thorough else 1024
+        return 8192 if self.thorough else 1024
 
 
 class Place(NamedTuple):
@@ -92,7 +90,9 @@ class Walk:
                     wide.add((linear, section))
                     widened += count
             for linear, fit in fits.items():
-                weights.projections[linear.key] = fit.projection(_runs(linear, {n for each, n in wide if each is linear}))
+                weights.projections[linear.key] = fit.projection(
+                    _runs(linear, {n for each, n in wide if each is linear})
+                )
                 if self._recipe.thorough:
                     fit.refine(weights.projections[linear.key])
         return weights, Place(place.blocks + 1, x, widened)
@@ -114,25 +114,24 @@ class Walk:
                 error = (np.square(moved).sum(1) / (np.square(narrow).sum(1) + 1e-20)).mean()
                 count = (stop - start) * linear.inputs
                 sensitivity = float(error * self._block_weights / count)
-                if os.environ.get("SHOW"): print(f"{sensitivity:.2f}", end=" ")
                 if sensitivity > _SENSITIVE:
                     yield sensitivity, linear, section, count
-        if os.environ.get("SHOW"): print()
 
     def head(self, place: Place) -> Weights:
         census, output = Census(), self._architecture.output
         self._architecture.head(census, None)
         exact, tied = self._published.read(list(census.used.values())), output is self._architecture.tokens
-        fit = Fit(exact.projections[output.key], head_inputs(self._architecture, exact, place.x), self._rounder, centre=True)
+        fit = Fit(
+            exact.projections[output.key], head_inputs(self._architecture, exact, place.x), self._rounder, centre=True
+        )
         weights = self._quantised(exact)
-        runs = self._table_runs(output) if tied else [(0, output.outputs, self._recipe.quant)]
-        weights.projections[output.key] = fit.projection(runs)
+        weights.projections[output.key] = fit.projection(self._table_runs(output))
         if self._recipe.thorough and self._recipe.quant == "int4" and not tied:  # feedback would spoil the lookups
             fit.refine(weights.projections[output.key])
         return weights
 
     def _table_runs(self, table: Linear) -> list[Run]:
-        """A token's row has no other weights to average its error out, so the commonest tokens keep 8 bits."""
+        """The few commonest tokens are most of any text, so their rows keep 8 bits."""
         common = int(table.outputs * _COMMON_TOKENS) // TILE * TILE
         if self._recipe.quant == "int8" or not common:
             return [(0, table.outputs, self._recipe.quant)]

@@ -48,7 +48,9 @@ def command(
         workloads: dict[str, Callable[[], float]] = {
             "prefill": lambda: timing.prefill_rate(model, prompt),
             "decode": lambda: timing.decode_rate(timing.started(model, sequences, short, tokens), tokens),
-            "sampled_decode": lambda: timing.decode_rate(timing.started(model, sequences, short, tokens, False), tokens),
+            "sampled_decode": lambda: timing.decode_rate(
+                timing.started(model, sequences, short, tokens, False), tokens
+            ),
         }
         timing.prefill_rate(model, short)  # brings mapped weights into memory
         rates: dict[str, list[float]] = {name: [] for name in workloads}
@@ -71,7 +73,11 @@ def _team(model: "Model") -> dict[str, Any]:
     from npgpt.backends.native.backend import NativeBackend
 
     backend = model._backend
-    return {"kernels": backend.kernel_set.name, "threads": backend.team.threads} if isinstance(backend, NativeBackend) else {}
+    return (
+        {"kernels": backend.kernel_set.name, "threads": backend.team.threads}
+        if isinstance(backend, NativeBackend)
+        else {}
+    )
 
 
 def _peak_memory_mb() -> float | None:

@@ -11,10 +11,14 @@ from npgpt.cli.terminal import print_json, show_progress, write
 
 @click.command("quantize")
 @click.argument("model")
-@click.option("-o", "--output", required=True, metavar="DIR", type=click.Path(path_type=Path), help="The folder to write.")
+@click.option(
+    "-o", "--output", required=True, metavar="DIR", type=click.Path(path_type=Path), help="The folder to write."
+)
 @click.option("--quant", type=click.Choice(["int8", "int4"]), default="int4", show_default=True)
 @click.option("--fast", is_flag=True, help="Use the quick method, as loading with --quant does.")
-@click.option("--calibration", metavar="FILE", type=click.Path(path_type=Path), help="Text like that which you will use.")
+@click.option(
+    "--calibration", metavar="FILE", type=click.Path(path_type=Path), help="Text like that which you will use."
+)
 @click.option("--revision", help="A branch, tag or commit on the Hub.")
 @click.option("--threads", type=click.IntRange(1, 256), help="[default: one for each physical core]")
 @click.option("--nibble-order", metavar="low|high", help="Which half of a byte comes first in a per-tensor INT4 file.")

@@ -15,6 +15,7 @@ from npgpt.kernels.memory import (
     float_registers,
     int_registers,
     load,
+    opaque,
     prefetch,
     store,
     to_bytes,
@@ -24,7 +25,7 @@ from npgpt.kernels.memory import (
 )
 from npgpt.kernels.simd import isa
 from npgpt.kernels.vector import absolute, floats, fma, ints, lane, maximum, peak, to_floats, total
-from npgpt.kernels.weights import reader
+from npgpt.kernels.weights import group_bytes
 
 _SCALE, _START, _CODES = range(3)
 _VECTORS = GROUP // PANEL
@@ -63,7 +64,7 @@ def round_kernel(format: str) -> Any:
 
 def integer_multiplier(format: str) -> Callable[[Rows, Rows, Rows, int, int], None]:
     steps, fetch, multiply, finish, _, self_term, x_step, x_second = isa().PRODUCTS[format]
-    group_bytes, words = reader(format).stride, _CODES + 2 * steps
+    stride, words = group_bytes(format), _CODES + 2 * steps
     large, medium, small = isa().INTEGER_TILES
 
     @inline
@@ -72,11 +73,11 @@ def integer_multiplier(format: str) -> Callable[[Rows, Rows, Rows, int, int], No
         sums, own, firsts, seconds = int_registers(), int_registers(), int_registers(), int_registers()
         for p in range(panels):
             own[p] = ints(0)
-            for line in range(0, group_bytes, 64):
+            for line in range(0, stride, 64):
                 prefetch(weights[0] + (p * weights[1] + _AHEAD + line))
             for t in range(tokens):
                 sums[t * panels + p] = ints(x[0][t * x[1] + _START])
-        for step in range(steps):
+        for step in range(opaque(steps) if tokens > 1 else steps):
             for p in range(panels):
                 firsts[p], seconds[p] = fetch(to_words(weights[0] + p * weights[1]), step)
                 if self_term:
@@ -87,7 +88,7 @@ def integer_multiplier(format: str) -> Callable[[Rows, Rows, Rows, int, int], No
                     n = t * panels + p
                     sums[n] = multiply(sums[n], firsts[p], seconds[p], ints(codes[0]), ints(codes[x_second]))
         for p in range(panels):
-            scales = load(to_halves(weights[0] + (p * weights[1] + group_bytes - 2 * PANEL)))
+            scales = load(to_halves(weights[0] + (p * weights[1] + stride - 2 * PANEL)))
             for t in range(tokens):
                 n, x_scale = t * panels + p, to_singles(x[0])[t * x[1] + _SCALE]
                 totals[n] = fma(to_floats(finish(sums[n]) - own[p]), scales * x_scale, totals[n])
@@ -98,13 +99,13 @@ def integer_multiplier(format: str) -> Callable[[Rows, Rows, Rows, int, int], No
     ) -> int:
         tokens, panels = shape
         totals, stop = float_registers(), count - (count - start) % tokens
-        for first in range(0, 2, panels):
+        for first in range(0, opaque(2), panels):
             for token in range(start, stop, tokens):
                 w, row = weights[0] + first * weights[1], to_words(x[0]) + token * x[1]
                 for n in range(tokens * panels):
                     totals[n] = floats(0)
                 for g in range(groups):
-                    add_group(shape, totals, (w + g * group_bytes, weights[1]), (row + g * words, x[1]))
+                    add_group(shape, totals, (w + g * stride, weights[1]), (row + g * words, x[1]))
                 for t in range(tokens):
                     for p in range(panels):
                         store(out[0] + ((token + t) * out[1] + (first + p) * PANEL), totals[t * panels + p])

@@ -7,7 +7,7 @@ from npgpt.kernels.functions import SPREAD, nearest
 from npgpt.kernels.jit import Pointer, Vector, inline, kernel
 from npgpt.kernels.memory import load, opaque, store, to_halves
 from npgpt.kernels.vector import absolute, floats, fma, ints, maximum, minimum, to_floats, where_less
-from npgpt.kernels.weights import reader
+from npgpt.kernels.weights import RUN, reader
 
 # A group's largest weight is tried at these multiples of the most negative code: first, step, count.
 _STRETCHES_4 = 0.86, 0.045, 10
@@ -57,7 +57,7 @@ def _best_scale(column: Pointer, half: int) -> Vector:
 
 
 def quantise_kernel(format: str) -> Any:
-    element, group, group_stride, read = reader(format)
+    element, *_, read = reader(format)
 
     @kernel(Quantise, element)
     def quantise(a: Any, first: int, last: int, panel: int, column: Pointer) -> None:
@@ -65,10 +65,10 @@ def quantise_kernel(format: str) -> Any:
         words = GROUP // in_word
         weights, moved = a.weights + panel * a.panel_stride, floats(0)
         for g in range(groups):
-            for k in range(g * GROUP, (g + 1) * GROUP):
+            for k in range(g * GROUP, g * GROUP + opaque(GROUP)):
                 weight = floats(0)
                 if k < a.columns:
-                    weight = read(weights + k // group * group_stride, k % group) * a.gain - a.common[k]
+                    weight = read(weights, k // RUN, k % RUN) * a.gain - a.common[k]
                     moved = fma(weight, a.shift[k], moved)
                     weight = weight * a.per_scale[k] / SPREAD
                 store(column + k % GROUP * PANEL, weight)

@@ -5,13 +5,13 @@ from typing import Any
 from npgpt.kernels.calls import GROUP, PANEL, PIECE_COUNT, PIECE_FIELDS, PIECE_POSITION, PIECE_ROW, Embed, Normalise
 from npgpt.kernels.functions import SPREAD, rotate
 from npgpt.kernels.jit import Pointer, inline, kernel
-from npgpt.kernels.memory import load, present, store
+from npgpt.kernels.memory import load, opaque, present, store
 from npgpt.kernels.vector import floats, fma, lane, lane_numbers, root, total, where_less
-from npgpt.kernels.weights import reader
+from npgpt.kernels.weights import RUN, reader
 
 
 def embed_kernel(format: str) -> Any:
-    element, group, group_stride, read = reader(format)
+    element, *_, read = reader(format)
     rotated = format.startswith("int")
     spread = SPREAD if rotated else 1
 
@@ -19,8 +19,8 @@ def embed_kernel(format: str) -> Any:
     def look_up(a: Any, row: int, out: Pointer, scratch: Pointer) -> None:
         panel = a.weights + row // PANEL * a.panel_stride
         for start in range(0, a.columns, GROUP):
-            for k in range(start, start + (GROUP if rotated else min(GROUP, a.columns - start))):
-                store(scratch + GROUP, read(panel + k // group * group_stride, k % group))
+            for k in range(start, start + (opaque(GROUP) if rotated else min(GROUP, a.columns - start))):
+                store(scratch + GROUP, read(panel, k // RUN, k % RUN))
                 scratch[k - start] = scratch[GROUP + row % PANEL]
             values = load(scratch), load(scratch + PANEL), load(scratch + 2 * PANEL), load(scratch + 3 * PANEL)
             if rotated:

@@ -119,7 +119,9 @@ class Recorder:
             )
             parts, work = -(-total_tiles // tiles), part.rows * part.columns
             self._plan.calls.append(
-                Call(f"matmul_{part.format.name}", arguments, self._rows, BLOCK, parts, label, work, 0, part.data.nbytes)
+                Call(
+                    f"matmul_{part.format.name}", arguments, self._rows, BLOCK, parts, label, work, 0, part.data.nbytes
+                )
             )
             first += part.rows
         return out
