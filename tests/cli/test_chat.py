@@ -26,13 +26,14 @@ def model():
         yield loaded
 
 
-def test_turns_build_on_each_other_until_a_reset(model):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_turns_build_on_each_other_until_a_reset(model, encoding):
     messages, expected = [{"role": "system", "content": "Be brief."}], []
     for text in ("Hello", "two\nlines"):
         messages.append({"role": "user", "content": text})
         expected.append(model.chat(messages, **OPTIONS).text)
         messages.append({"role": "assistant", "content": expected[-1]})
-    typed = "\ufeffHello\r\n\r\ntwo\\\nlines\n/reset\nHello\n/exit\nunread\n"
+    typed = "Hello\r\n\r\ntwo\\\nlines\n/reset\nHello\n/exit\nunread\n".encode(encoding)
     assert converse(typed, "--system", "Be brief.").stdout.splitlines() == [*expected, expected[0]]
 
 
