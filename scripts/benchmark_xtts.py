@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-TEXT = "The quick brown fox jumps over the lazy dog, and then it rests."
+TEXT = "The swift brown hare jumps over the lazy dog, and then it rests."
 
 
 def measure(args):
