@@ -15,6 +15,7 @@ import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import loopback
 from random_checkpoint import GEOMETRIES
@@ -25,9 +26,9 @@ from npgpt.architectures import describe
 from npgpt.backends.step import PAGE, page_bytes
 from npgpt.bulk.job import run_job
 from npgpt.bulk.recipe import Recipe
+from npgpt.cluster import workers
 from npgpt.cluster.connection import connect
 from npgpt.cluster.splits import split_layers
-from npgpt.cluster.workers import Workers
 from npgpt.loading.footprint import packed_bytes
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 32
@@ -48,25 +49,38 @@ def rows_for(model, seconds):
     return 128 * max(1, round(32 * seconds / (time.monotonic() - began) / 128))
 
 
+def timed_job(input, output, recipe, count):
+    """When a worker first got rows, and when the last result was written. The nodes share this machine's clock."""
+    log, written = output.with_suffix(".log"), []
+
+    class Timed(workers.Worker):
+        def __call__(self, batch):
+            with log.open("a") as file:
+                print(time.monotonic(), file=file)
+            return super().__call__(batch)
+
+    def answer(*job):
+        for result in workers.Workers(None, count)(*job):
+            yield result
+            written.append(time.monotonic())
+
+    with mock.patch.object(workers, "Worker", Timed):
+        run_job(input, output, recipe, {"max_tokens": NEW_TOKENS, **OPTIONS}, answer)
+    return min(map(float, log.read_text().split())), written[-1]
+
+
 def measure_bulk(recipe, prompts, folder):
     (input := folder / "in.jsonl").write_text("".join(json.dumps({"prompt": ids}) + "\n" for ids in prompts))
     print(f"\n{len(prompts)} rows of {PROMPT_TOKENS} prompt tokens and {NEW_TOKENS} new ones\n")
     print("| one-thread workers | start-up, s | job, s | new tokens/s | speed-up |\n|---|---|---|---|---|")
     seconds, outputs = [], []
     for count in (1, 2):
-        pool, output, arrivals = Workers(None, count), folder / f"{count}.jsonl", []
-
-        def timed(*job, pool=pool, arrivals=arrivals):
-            for result in pool(*job):
-                arrivals.append(time.monotonic())
-                yield result
-
-        began = time.monotonic()
-        run_job(input, output, recipe, {"max_tokens": NEW_TOKENS, **OPTIONS}, timed)
-        seconds.append(arrivals[-1] - pool.began)
+        began, output = time.monotonic(), folder / f"{count}.jsonl"
+        working, ended = timed_job(input, output, recipe, count)
+        seconds.append(ended - working)
         outputs.append(sorted(output.read_text().splitlines()))
         rate, gain = len(prompts) * NEW_TOKENS / seconds[-1], seconds[0] / seconds[-1]
-        print(f"| {count} | {pool.began - began:.1f} | {seconds[-1]:.1f} | {rate:.0f} | {gain:.2f} x |", flush=True)
+        print(f"| {count} | {working - began:.1f} | {seconds[-1]:.1f} | {rate:.0f} | {gain:.2f} x |", flush=True)
     if outputs[0] != outputs[1]:
         sys.exit("the outputs of one worker and of two differ")
 

@@ -89,6 +89,7 @@ def test_a_killed_worker_loses_no_row_and_repeats_none(nodes, tmp_path, monkeypa
         def _answer(self, parcel):
             reply = super()._answer(parcel)
             if any(result["line"] == 150 for result in reply.results) and not killed.exists():
+                wait_until(lambda: output.stat().st_size, "the first results to be written")
                 killed.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             return reply

@@ -2,7 +2,6 @@
 
 import logging
 import pickle
-import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -28,7 +27,6 @@ logger = logging.getLogger("npgpt")
 class _Reply(NamedTuple):
     results: list[Result]
     where: Whereabouts
-    seconds: float
 
 
 class Worker:
@@ -45,9 +43,9 @@ class Worker:
         return {"reply": [pickle.dumps(self._failure or self._answer(parcel)) for parcel in batch["parcel"]]}
 
     def _answer(self, parcel: bytes) -> _Reply:
-        began, rows = time.monotonic(), map(pickle.loads, pickle.loads(parcel))
+        rows = map(pickle.loads, pickle.loads(parcel))
         results = list(answer_rows(self._model, rows, self._defaults))
-        return _Reply(results, Whereabouts.of(self._model._backend), time.monotonic() - began)
+        return _Reply(results, Whereabouts.of(self._model._backend))
 
 
 class Workers:
@@ -56,7 +54,6 @@ class Workers:
     def __init__(self, address: str | None, count: int | None = None) -> None:
         self._address, self._count = address, count
         self.seen: set[Whereabouts] = set()
-        self.began: float | None = None  # by time.monotonic: when start-up was over
 
     def __call__(
         self, recipe: Recipe, rows: Iterable[Row], defaults: Mapping[str, Any]
@@ -102,7 +99,6 @@ class Workers:
     def _open(self, reply: _Reply | NpgptError) -> list[Result]:
         if isinstance(reply, NpgptError):
             raise reply
-        self.began = self.began or time.monotonic() - reply.seconds
         if all(known.kernels != reply.where.kernels for known in self.seen):
             report_kernel_sets([*self.seen, reply.where])
         self.seen.add(reply.where)
