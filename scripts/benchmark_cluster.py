@@ -70,6 +70,9 @@ def timed_job(input, output, recipe, count):
 
 
 def measure_bulk(recipe, prompts, folder):
+    # A process's first job is slower by a second or so, which would count against one worker and flatter two.
+    (first := folder / "first.jsonl").write_text(json.dumps({"prompt": prompts[0]}))
+    timed_job(first, folder / "warm.jsonl", recipe, 1)
     (input := folder / "in.jsonl").write_text("".join(json.dumps({"prompt": ids}) + "\n" for ids in prompts))
     print(f"\n{len(prompts)} rows of {PROMPT_TOKENS} prompt tokens and {NEW_TOKENS} new ones\n")
     print("| one-thread workers | start-up, s | job, s | new tokens/s | speed-up |\n|---|---|---|---|---|")
