@@ -8,6 +8,10 @@ class NpgptError(Exception):
     """The caller's input or files can't be used. The message names the cause and the way out."""
 
 
+class WriteError(NpgptError):
+    """A file could not be written."""
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import a package that an optional extra installs."""
     try:

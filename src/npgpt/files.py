@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from npgpt.errors import NpgptError
+from npgpt.errors import NpgptError, WriteError
 
 MAX_FILE_BYTES = 256 << 20  # of a file that is read whole
 MAX_JSON_BYTES = 64 << 20
@@ -128,4 +128,4 @@ def atomic_write(path: str | Path) -> Iterator[BinaryIO]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise NpgptError(f"can't write {path}: {error.strerror or error}") from error
+        raise WriteError(f"can't write {path}: {error.strerror or error}") from error

@@ -94,6 +94,16 @@ def test_sigterm_finishes_what_is_running(start_server):
         assert server.process.wait(60) == 0
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
+def test_a_request_that_outlasts_the_shutdown_gets_503(start_server):
+    with start_server("--shutdown-seconds", 1) as server:
+        connections = [begin(server, HEAVY) for _ in range(2)]
+        wait_until(lambda: server.metrics()["npgpt_queue_places"] == 256, "the requests to arrive")
+        server.process.send_signal(signal.SIGTERM)
+        assert max(connection.getresponse().status for connection in connections) == 503
+        assert server.process.wait(60) == 0
+
+
 def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

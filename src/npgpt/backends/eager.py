@@ -41,10 +41,10 @@ def normalise(x: np.ndarray, norm: Norm, affine: Affine) -> np.ndarray:
 
 
 def round_activations(x: np.ndarray, group: int) -> np.ndarray:
-    """What is left of x once each rotated group is held as int8 codes and a scale."""
+    """x rotated, as int8 codes and a scale for each group can hold it."""
     groups = rotate(x).reshape(len(x), -1, group)
     peak = np.maximum(np.abs(groups).max(-1, keepdims=True), np.float32(1e-30))
-    return rotate((np.rint(groups * (127 / peak)) * (peak / 127)).reshape(len(x), -1))[:, : x.shape[1]]
+    return (np.rint(groups * (127 / peak)) * (peak / 127)).reshape(len(x), -1)
 
 
 def project(x: np.ndarray, projection: Projection) -> np.ndarray:
@@ -57,7 +57,9 @@ def project(x: np.ndarray, projection: Projection) -> np.ndarray:
         inputs = round_activations(inputs, format.group)
     rows = round_up(max(1, _WEIGHTS_AT_ONCE // x.shape[1]), 16)
     slabs = (
-        part.read(row, min(row + rows, part.rows)) for part in projection.parts for row in range(0, part.rows, rows)
+        part.read_stored(row, min(row + rows, part.rows))
+        for part in projection.parts
+        for row in range(0, part.rows, rows)
     )
     y = np.concatenate([inputs @ slab.T for slab in slabs], axis=1)
     if projection.bias is not None:

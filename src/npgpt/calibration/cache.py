@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npgpt.backends.census import weights_used
-from npgpt.calibration.job import job_key, lock_file, make_folder, stages
+from npgpt.calibration.job import draft_folder, job_key, lock_file, make_folder, stages
 from npgpt.calibration.sample import sample_ids
 from npgpt.calibration.walk import Recipe
-from npgpt.errors import NpgptError
+from npgpt.errors import NpgptError, WriteError
 from npgpt.folders import cache_home
 from npgpt.formats.weights import Weights
 from npgpt.loading import stored
@@ -46,10 +46,9 @@ def quantised(blueprint: Blueprint, quant: str, layers: range | None, threads: i
                 raise OSError("the disk is too full")
             make_folder(blueprint, recipe, folder, threads, progress)
             return stored.map_folder(folder, blueprint.architecture, layers)
-    except OSError as error:
-        logger.warning(
-            "can't keep the quantised model in %s (%s); set NPGPT_CACHE", folder.parent, error.strerror or error
-        )
+    except (OSError, WriteError) as error:
+        shutil.rmtree(draft_folder(folder), ignore_errors=True)
+        logger.warning("can't keep the quantised model in %s (%s); set NPGPT_CACHE", folder.parent, error)
     return _in_memory(blueprint, recipe, layers, threads, progress)
 
 

@@ -73,7 +73,7 @@ def make_folder(
     for stage, weights, reached in stages(blueprint, recipe, ids, place, threads, progress):
         stored.write_stage(draft / stored.stage_file(stage), weights)
         with atomic_write(bookmark) as file:
-            np.savez(file, **reached._asdict())  # type: ignore[arg-type]
+            np.savez(file, **reached._asdict())
     source = blueprint.source
     for name, content in (
         source.small_files() | {"config.json": json.dumps(dict(source.config), indent=1).encode()}

@@ -25,7 +25,7 @@ class _Block:
 
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         self.embed, self.norm, self.attention, self._linear = ops.embed, ops.norm, ops.attention, ops.linear
-        return self._architecture.block(self, x, self._index)  # type: ignore[arg-type]
+        return self._architecture.block(self, x, self._index)
 
     def linear(self, x: Any, weight: Linear, **fused: Any) -> Tensor:
         self.inputs[weight.key] = x.values

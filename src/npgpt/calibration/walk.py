@@ -16,6 +16,8 @@ from npgpt.calibration.observer import embedded, head_inputs, run_block
 from npgpt.errors import NpgptError
 from npgpt.formats.matrix import FORMATS, TILE, Matrix
 from npgpt.formats.weights import Projection, Weights
+from npgpt.kernels import library
+from npgpt.kernels.sets import chosen_set
 from npgpt.loading.blueprint import Blueprint
 from npgpt.loading.published import Published
 
@@ -48,10 +50,21 @@ class Walk:
     def __init__(self, blueprint: Blueprint, recipe: Recipe, threads: int, progress: bool = False) -> None:
         self._architecture, self._recipe, self._threads = blueprint.architecture, recipe, threads
         self._name, self._published = blueprint.source.name, Published(blueprint, progress)
+        self._compile_ahead(progress)
         self._rounder = Rounder(threads)
         ends = self._architecture.tokens, self._architecture.positions, self._architecture.output
         matrices = [w for w in weights_used(self._architecture) if isinstance(w, Linear) and w not in ends]
         self._block_weights = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+
+    def _compile_ahead(self, progress: bool) -> None:
+        """One batch is quicker than each kernel when it is first needed, and has one progress bar."""
+        source = self._published.precision.replace("int", "exact")
+        names = ["lead", "follow", "normalise", f"matmul_{source}", f"quantise_{source}", "embed_float16"]
+        names += [f"{kernel}_{cache}" for kernel in ("remember", "attend") for cache in ("float32", "float16")]
+        names += [
+            f"{kernel}_{each}" for kernel in ("round", "matmul", "embed") for each in {self._recipe.quant, "int8"}
+        ]
+        library.addresses(chosen_set(), names, progress)
 
     def close(self) -> None:
         self._rounder.close()
@@ -100,7 +113,7 @@ class Walk:
     def _sensitive(
         self, place: Place, weights: Weights, fits: dict[Linear, Fit]
     ) -> Iterator[tuple[float, Linear, int, int]]:
-        """The sections whose rounding moves the block's output most for each weight: how much, which, and their size."""
+        """Sections whose rounding moves the block's output much for each weight: how much, which, and their size."""
 
         def output(changed: dict[str, Projection]) -> np.ndarray:
             trial = replace(weights, projections=weights.projections | changed)

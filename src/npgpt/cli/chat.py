@@ -1,6 +1,8 @@
 """npgpt chat"""
 
+import codecs
 import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +11,7 @@ import click
 from npgpt.cli.options import model_options_for, open_model, sampling_from, sampling_options
 from npgpt.cli.terminal import note, write
 from npgpt.errors import NpgptError
+from npgpt.files import decode_text
 
 if TYPE_CHECKING:
     from npgpt.engine.settings import Options
@@ -31,7 +34,10 @@ def command(system: str | None, **flags: Any) -> None:
             with suppress(ImportError):  # Windows's console edits lines by itself
                 import readline  # noqa: F401
             note(_HELP)
-        while (message := _read_message(interactive)) not in (None, "/exit"):
+        piped = _piped_lines()
+        for message in _messages(_typed_line if interactive else lambda _: next(piped, None)):
+            if message == "/exit":
+                break
             if message == "/reset":
                 conversation.reset()
             elif message == "/help":
@@ -91,23 +97,40 @@ class _Conversation:
         return kept
 
 
-def _read_message(interactive: bool) -> str | None:
-    """None at the end of the input."""
+def _messages(read_line: Callable[[str], str | None]) -> Iterator[str]:
+    """Until `read_line`, which takes a prompt, gives None. A line that ends with a backslash goes on to the next."""
     lines: list[str] = []
     while True:
         try:
-            line = input(("... " if lines else "\n>>> ") if interactive else "").removeprefix("\ufeff").rstrip()
-        except EOFError:
-            if interactive:
-                write("\n")
-            return "\n".join(lines) or None
-        except UnicodeDecodeError as error:
-            raise NpgptError(f"the input is not {error.encoding} text; convert it") from error
-        except KeyboardInterrupt:
-            if not interactive:
+            line = read_line("... " if lines else "\n>>> ")
+        except KeyboardInterrupt:  # drops what has been typed
+            if not sys.stdin.isatty():
                 raise
             write("\n")
-            return ""
-        lines.append(line.removesuffix("\\"))
-        if not line.endswith("\\"):
-            return "\n".join(lines)
+            lines = []
+            continue
+        if line is None:
+            yield "\n".join(lines)
+            return
+        lines.append(line.rstrip().removesuffix("\\"))
+        if not line.rstrip().endswith("\\"):
+            yield "\n".join(lines)
+            lines = []
+
+
+def _typed_line(prompt: str) -> str | None:
+    try:
+        return input(prompt)
+    except EOFError:
+        write("\n")
+        return None
+    except UnicodeDecodeError as error:
+        raise NpgptError(f"the terminal sent bytes that are not {error.encoding}; check its settings") from error
+
+
+def _piped_lines() -> Iterator[str]:
+    """A line at a time, so that a program can wait for each answer."""
+    for data in sys.stdin.buffer:
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # its lines don't end at a byte
+            data += sys.stdin.buffer.read()
+        yield from decode_text(data, "the input").removesuffix("\n").split("\n")

@@ -13,9 +13,6 @@ def command(names: tuple[str, ...]) -> None:
 
     The code goes under NUMBA_CACHE_DIR if that is set. A copy of it serves any CPU of this architecture.
     """
-    from concurrent.futures import ThreadPoolExecutor
-
-    from npgpt.host import default_threads
     from npgpt.kernels import library
     from npgpt.kernels.sets import machine_sets
 
@@ -24,8 +21,8 @@ def command(names: tuple[str, ...]) -> None:
         raise NpgptError(f"no kernel set {min(unknown)!r} for this architecture; there are: {', '.join(sets)}")
     chosen, folder = [sets[name] for name in dict.fromkeys(names or sets)], library.cache_folder()
     folder.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(default_threads()) as pool:
-        list(pool.map(lambda each: library.machine_code(each, library.KERNELS, show_progress()), chosen))
+    for each in chosen:
+        library.machine_code(each, library.KERNELS, show_progress())
     if not all(library.read_cached(each, name) for each in chosen for name in library.KERNELS):
         raise NpgptError(f"can't write to {folder}; set NUMBA_CACHE_DIR to a writable folder")
     write(f"{', '.join(each.name for each in chosen)}: {len(library.KERNELS)} kernels each, in {folder}\n")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-FLOAT_TYPES = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype("<u2")}
+FLOAT_TYPES: dict[str, np.dtype] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype("<u2")}
 
 
 def to_float32(values: np.ndarray) -> np.ndarray:

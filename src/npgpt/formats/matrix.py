@@ -17,7 +17,8 @@ import numpy as np
 
 from npgpt.formats.floats import FLOAT_TYPES, to_float32
 from npgpt.formats.rotation import rotate
-from npgpt.kernels.calls import EXACT_GROUP, GROUP, PANEL
+from npgpt.kernels.calls import EXACT_GROUP, GROUP
+from npgpt.kernels.calls import PANEL as PANEL
 from npgpt.kernels.calls import TILE as TILE
 
 
@@ -97,7 +98,7 @@ class Matrix:
     def _write_codes(self, first: int, values: Codes) -> None:
         format, groups = self.format, self.data.shape[1]
         codes = np.add(_panels(values.codes, groups * format.group).view(np.uint8), 1 << format.bits - 1, order="C")
-        words = codes.view(np.uint32)
+        words: np.ndarray = codes.view(np.uint32)
         if format.bits == 4:
             words = words[..., 0::2] | words[..., 1::2] << 4
         blocks = self.data[first : first + len(words)]
@@ -117,13 +118,18 @@ class Matrix:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Rows as float32."""
+        rows = self.read_stored(start, stop)
+        return rotate(rows)[:, : self.columns] if self.format.integer else rows
+
+    def read_stored(self, start: int, stop: int) -> np.ndarray:
+        """The same, but those of an integer format stay rotated, in whole groups."""
         blocks = self.data[start // PANEL : -(-stop // PANEL)]
         if self.format.coded:
             rows = _decode(blocks, self.format.bits)
         else:
             rows = to_float32(blocks.view(FLOAT_TYPES[self.format.name])).transpose(0, 2, 1)
         rows = rows.reshape(len(blocks) * PANEL, -1)[start % PANEL :][: stop - start]
-        rows = (rotate(rows) if self.format.integer else rows)[:, : self.columns]
+        rows = rows if self.format.integer else rows[:, : self.columns]
         return rows if self.gain == 1 else rows * np.float32(self.gain)
 
 

@@ -1,4 +1,4 @@
-"""The rotation of the integer formats. It spreads an outlier over its group, so that one scale suits the whole group."""
+"""The rotation of the integer formats. It spreads an outlier over its group, so that one scale suits the group."""
 
 import numpy as np
 

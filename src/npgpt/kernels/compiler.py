@@ -4,6 +4,7 @@ Numba types and lowers a kernel; LLVM then optimises it once, whole, and fully u
 constant. That is how a kernel written with loops over its tile keeps the tile in registers.
 """
 
+import gc
 import importlib
 import os
 import sys
@@ -63,6 +64,8 @@ def optimise(ir: str, machine: binding.TargetMachine) -> binding.ModuleRef:
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and not value.name.startswith("npgpt_"):
             value.linkage = "internal"
+            if value.is_function and "noinline" not in str(list(value.attributes)):
+                value.add_function_attribute("alwaysinline")  # once, here: Numba would do it again at every level
     tuning = binding.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_vectorization = tuning.slp_vectorization = False
     for _ in range(2):  # a loop's count may become a constant only once the loop around it is unrolled
@@ -77,6 +80,7 @@ def optimise(ir: str, machine: binding.TargetMachine) -> binding.ModuleRef:
 def main(set_name: str, *names: str) -> None:
     kernel_set = machine_sets()[set_name]
     configure(kernel_set)
+    gc.disable()  # this process is short, and makes many objects
     for name in names:
         ir, machine = lower(name), target_machine(kernel_set)
         print(name, "=", machine.emit_object(optimise(ir, machine)).hex(), flush=True)

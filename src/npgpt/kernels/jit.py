@@ -1,7 +1,7 @@
 """How kernels are declared to Numba: the options, the pointer and vector types, and operations written in LLVM IR."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from llvmlite import ir
 from numba import cfunc, njit, types
@@ -17,14 +17,16 @@ Pointer: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 i8, i16, i32, i64, f32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-_OPTIONS = {"error_model": "numpy", "_nrt": False}  # nothing raises or allocates; no fastmath, so sums keep their order
+# Nothing raises or allocates. There is no fastmath, so sums keep their order.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_PART_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def lanes_of(lane: ir.Type, count: int = calls.PANEL) -> ir.VectorType:
     return ir.VectorType(lane, count)
 
 
-class VectorType(types.Type):  # type: ignore[misc]
+class VectorType(types.Type):
     """Sixteen lanes, held in as many registers as the instruction set needs."""
 
     def __init__(self, lane: ir.Type) -> None:
@@ -45,7 +47,7 @@ _ELEMENTS = {  # how an element is stored, and what indexing gives
 }
 
 
-class PointerType(types.Type):  # type: ignore[misc]
+class PointerType(types.Type):
     def __init__(self, element: str) -> None:
         self.element = element
         self.stored, self.value = _ELEMENTS[element]
@@ -55,7 +57,7 @@ class PointerType(types.Type):  # type: ignore[misc]
 
 @register_model(VectorType)
 @register_model(PointerType)
-class _Model(models.PrimitiveModel):  # type: ignore[misc]
+class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, kind.llvm)
 
@@ -63,7 +65,7 @@ class _Model(models.PrimitiveModel):  # type: ignore[misc]
 def teach(function: Any, result: Callable[..., Any], emit: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
     """Let kernels call `function`: `result(*types)` types it, or gives None, and `emit(builder, types, *values)`."""
 
-    class Typing(AbstractTemplate):  # type: ignore[misc]
+    class Typing(AbstractTemplate):
         key = staticmethod(function)
 
         def generic(self, arguments: Any, _: Any) -> Any:
@@ -100,8 +102,8 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -
 
 
 def inline(function: Function) -> Function:
-    """A part of a kernel. Its constant arguments stay constants."""
-    return njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    """A part of a kernel. The compiler inlines it, so its constant arguments stay constants."""
+    return cast("Function", njit(function, **_PART_OPTIONS))
 
 
 def kernel(arguments: Any, stored: str = "int8") -> Callable[[Callable[..., None]], Any]:

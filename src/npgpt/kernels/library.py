@@ -13,9 +13,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from npgpt.errors import NpgptError
+from npgpt.errors import NpgptError, WriteError
 from npgpt.files import atomic_write
 from npgpt.folders import cache_home
+from npgpt.host import default_threads
 from npgpt.kernels.sets import KernelSet
 from npgpt.progress import progress_bar
 
@@ -36,18 +37,19 @@ VARIANTS = {
 }
 KERNELS = tuple(f"{kernel}_{variant}".rstrip("_") for kernel, variants in VARIANTS.items() for variant in variants)
 
+_MOST_JOBS = 4
 _DIGEST = hashlib.sha256().digest_size
 _loaded: dict[tuple[str, str], int] = {}  # code is never unloaded: a thread may still be in it at exit
-_lock = threading.Lock()
+_lock, _warning_lock = threading.Lock(), threading.Lock()
 
 
-def _forget_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
+def _forget_locks() -> None:
+    global _lock, _warning_lock
+    _lock, _warning_lock = threading.Lock(), threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_lock)
+    os.register_at_fork(after_in_child=_forget_locks)
 
 
 def addresses(kernel_set: KernelSet, names: Iterable[str], progress: bool = False) -> dict[str, int]:
@@ -77,11 +79,21 @@ def machine_code(kernel_set: KernelSet, names: Sequence[str], progress: bool = F
     missing = [name for name in names if name not in found]
     if not missing:
         return found
-    with progress_bar(progress, f"Compiling {kernel_set.name} kernels", len(missing), "kernel") as advance:
-        for name, code in _compile(kernel_set, missing):
+    from concurrent.futures import ThreadPoolExecutor
+
+    def compile_share(share: Sequence[str]) -> None:
+        for name, code in _compile(kernel_set, share):
             found[name] = code
             _write_cached(kernel_set, name, code)
             advance(1)
+
+    jobs = min(default_threads(), _MOST_JOBS, -(-len(missing) // _MOST_JOBS))
+    missing.sort(key=lambda name: not name.startswith(("attend", "matmul")))  # deal the slow ones out evenly
+    with (
+        progress_bar(progress, f"Compiling {kernel_set.name} kernels", len(missing), "kernel") as advance,
+        ThreadPoolExecutor(jobs) as pool,
+    ):
+        list(pool.map(compile_share, (missing[job::jobs] for job in range(jobs))))
     return found
 
 
@@ -109,8 +121,9 @@ def _write_cached(kernel_set: KernelSet, name: str, code: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
             file.write(_seal(path, code) + code)
-    except (OSError, NpgptError):
-        _warn_unwritable(path.parent)
+    except (OSError, WriteError):
+        with _warning_lock:
+            _warn_unwritable(path.parent)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -11,7 +11,8 @@ from npgpt.kernels.calls import PANEL
 from npgpt.kernels.jit import FLOAT, FLOATS, INT, INTS, VectorType, call, f32, i32, i64, lanes_of, primitive, teach
 from npgpt.kernels.simd import isa
 
-Builder, Value = ir.IRBuilder, ir.Value
+Builder: TypeAlias = ir.IRBuilder
+Value: TypeAlias = ir.Value
 
 
 def pick(b: Builder, vector: Value, indices: Iterable[int], second: Value | None = None) -> Value:

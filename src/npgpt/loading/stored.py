@@ -90,6 +90,7 @@ def map_folder(folder: Path, architecture: Architecture, layers: range | None = 
     """Check every tensor's name and shape, and map those of `layers`. No matrix is read."""
     weights = Weights(read_manifest(folder)["precision"], quantised=True)
     tensors = _Tensors(folder, architecture.geometry.layers + 2)
+    tables = architecture.tokens, architecture.positions
     wanted = {weight.key for weight in weights_used(architecture, layers)}
     for weight in weights_used(architecture):
         if weight.key not in wanted:
@@ -98,7 +99,9 @@ def map_folder(folder: Path, architecture: Architecture, layers: range | None = 
             bias = None if weight.rms else tensors.vector(f"{weight.key}.bias", weight.width)
             weights.norms[weight.key] = Affine(tensors.vector(f"{weight.key}.weight", weight.width), bias)
         else:
-            weights.projections[weight.key] = tensors.projection(weight)
+            weights.projections[weight.key] = tensors.projection(
+                weight, weight is architecture.output or weight not in tables
+            )
     if tensors.left:
         raise NpgptError(f"{folder} holds tensor {min(tensors.left)!r:.200}, which its config.json doesn't account for")
     return weights
@@ -122,7 +125,7 @@ class _Tensors:
             raise NpgptError(f"{self._folder}: tensor {name} holds NaN or infinite values")
         return values
 
-    def projection(self, linear: Linear) -> Projection:
+    def projection(self, linear: Linear, multiplied: bool) -> Projection:
         key, parts, missing = linear.key, list[Matrix](), linear.outputs
         while missing:
             names = {f"{key}.part{len(parts)}.{format}": FORMATS[format] for format in _PART_FORMATS}
@@ -136,12 +139,12 @@ class _Tensors:
         integer = all(part.format.integer for part in parts)
         if not integer and len(parts) > 1:
             raise NpgptError(f"{self._folder}: {key} has several parts, so they must be int4 or int8")
-        vectors = {
-            name: self.vector(f"{key}.{name}", linear.outputs if name == "bias" else linear.inputs)
-            for name in (_VECTORS if integer else ["bias"])
-            if f"{key}.{name}" in self.left or (name == "bias" and linear.bias)
-        }
-        return Projection(tuple(parts), **vectors)
+        needed = {"bias": linear.bias or (integer and multiplied), "shift": integer and multiplied, "scale": integer}
+        needed["common"] = integer and f"{key}.common" in self.left
+        sizes = dict.fromkeys(_VECTORS, linear.inputs) | {"bias": linear.outputs}
+        return Projection(
+            tuple(parts), **{name: self.vector(f"{key}.{name}", sizes[name]) for name in needed if needed[name]}
+        )
 
     def _take(self, name: str, dtype: str, shape: tuple[int, ...]) -> FileTensor:
         tensor = self.left.pop(name, None)

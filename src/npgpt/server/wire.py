@@ -7,7 +7,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from npgpt.server.errors import as_api_error
+from npgpt.server.errors import ApiError, as_api_error
 
 EVENTS = "text/event-stream; charset=utf-8"
 
@@ -46,13 +46,16 @@ class Reply(Response):
                 work = tasks.create_task(self._work(wire))
                 watch = tasks.create_task(_cancel_on_disconnect(receive, work))
                 work.add_done_callback(lambda _: watch.cancel())
+            return
+        except asyncio.CancelledError:  # only a shutdown that has stopped waiting cancels this task
+            failure = ApiError("the server shut down before this request was finished", 503)
         except Exception as error:
             failure = as_api_error(error)
-            if not wire.started:
-                await failure.response()(scope, receive, send)
-            elif wire.media_type == EVENTS:
-                await wire.write(f"data: {failure.as_json()}\n\n".encode(), last=True)
-            # Audio has no place for an error. Left unfinished, its connection is closed, and the client notices.
+        if not wire.started:
+            await failure.response()(scope, receive, send)
+        elif wire.media_type == EVENTS:
+            await wire.write(f"data: {failure.as_json()}\n\n".encode(), last=True)
+        # Audio has no place for an error. Left unfinished, its connection is closed, and the client notices.
 
 
 async def _cancel_on_disconnect(receive: Receive, work: asyncio.Task[None]) -> None:

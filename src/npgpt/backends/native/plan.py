@@ -13,7 +13,7 @@ from npgpt.kernels.sets import KernelSet
 class Call(NamedTuple):
     kernel: str
     arguments: Any  # one of the tuples in kernels/calls.py
-    count: int  # the address of the number of items
+    items: int  # the address of the number of items
     block: int  # items in a chunk
     parts: int
     label: str = ""  # what a profile calls it
@@ -54,7 +54,7 @@ class Plan:
         packed = [pack(call.arguments) for call in self.calls]
         places = self.hold(np.frombuffer(b"".join(packed), np.int64).copy()) + np.cumsum([0, *map(len, packed)])
         rows = [
-            (kernels[call.kernel], place, call.count, call.block, call.parts)
+            (kernels[call.kernel], place, call.items, call.block, call.parts)
             for call, place in zip(self.calls, places, strict=False)
         ]
         self.table = np.array(rows, np.int64)

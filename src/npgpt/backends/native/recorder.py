@@ -73,9 +73,19 @@ class Recorder:
             _, scale, common = self._input_vectors(projection)
             for part in projection.parts:
                 arguments = calls.Embed(
-                    *(hold(out.memory), out.stride, hold(self._batch.pieces), hold(self._batch.ids)),
-                    *(table is positions, hold(part.data), panel_stride(part), first, part.rows, part.columns),
-                    *(part.gain, scale, common),
+                    out=hold(out.memory),
+                    out_stride=out.stride,
+                    pieces=hold(self._batch.pieces),
+                    ids=hold(self._batch.ids),
+                    by_position=table is positions,
+                    weights=hold(part.data),
+                    panel_stride=panel_stride(part),
+                    first_row=first,
+                    rows=part.rows,
+                    columns=part.columns,
+                    gain=part.gain,
+                    scale=scale,
+                    common=common,
                 )
                 self._plan.calls.append(Call(f"embed_{part.format.name}", arguments, self._pieces, 1, 1, "embedding"))
                 first += part.rows
@@ -83,7 +93,7 @@ class Recorder:
 
     def norm(self, x: Any, norm: Norm) -> Buffer:
         hold, out, (weight, bias) = self._plan.hold, self.buffer(x.width), self._weights.norms[norm.key]
-        vectors = self._vector(weight, x.width), 0 if norm.rms else self._vector(bias, x.width)
+        vectors = self._vector(weight, x.width), hold(None) if norm.rms else self._vector(bias, x.width)
         arguments = calls.Normalise(hold(out.memory), hold(x.memory), x.stride, x.width, *vectors, norm.epsilon)
         self._plan.calls.append(Call("normalise", arguments, self._rows, _ROWS_IN_CHUNK, 1, "norm"))
         return out
@@ -111,7 +121,7 @@ class Recorder:
                 tiles=tiles,
                 gain=part.gain,
                 bias=bias + 4 * first,
-                offsets=offsets if part.format.integer else 0,
+                offsets=offsets if part.format.integer else hold(None),
                 activation=_ACTIVATIONS[activation],
                 times=hold(times and times.memory[:, first:]),
                 add=hold(add and add.memory[:, first:]),

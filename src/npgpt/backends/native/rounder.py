@@ -22,10 +22,21 @@ class Rounder:
         """(source - common) / scale in the format, and (source - common) @ shift, which is exact."""
         plan, out = Plan(), Matrix.empty(format, source.rows, source.columns)
         moved = np.zeros(len(out.data) * PANEL, np.float32)
-        vectors = (plan.hold(each.astype(np.float32).reshape(source.columns)) for each in (common, 1 / scale, shift))
+
+        def vector(values: np.ndarray) -> calls.Floats:
+            return plan.hold(values.astype(np.float32).reshape(source.columns))
+
         arguments = calls.Quantise(
-            *(plan.hold(out.data), format.bits, plan.hold(source.data), panel_stride(source), source.columns),
-            *(source.gain, *vectors, plan.hold(moved)),
+            out=plan.hold(out.data),
+            bits=format.bits,
+            weights=plan.hold(source.data),
+            panel_stride=panel_stride(source),
+            columns=source.columns,
+            gain=source.gain,
+            common=vector(common),
+            per_scale=vector(1 / scale),
+            shift=vector(shift),
+            moved=plan.hold(moved),
         )
         one = plan.hold(np.ones(1, np.int64))
         plan.calls.append(Call(f"quantise_{source.format.name}", arguments, one, 1, len(out.data)))

@@ -27,7 +27,7 @@ class Product(NamedTuple):
 
 
 def instruction(name: str, width: int, result: ir.Type, *operands: ir.Type) -> Callable[..., Any]:
-    """An LLVM intrinsic on registers of `width` bits, given its lane types, over as many registers as a vector takes."""
+    """An LLVM intrinsic on registers of `width` bits, given its lane types, over all the registers of a vector."""
 
     def register(lane: ir.Type) -> ir.VectorType:
         return lanes_of(lane, width // lane.width)

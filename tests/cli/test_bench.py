@@ -1,0 +1,31 @@
+import json
+
+from click.testing import CliRunner
+
+from npgpt.cli import main
+from tests.tiny import TINY
+
+
+def bench(*arguments):
+    result = CliRunner().invoke(main, ["bench", "-m", str(TINY / "gpt2"), "--repeats", "1", *arguments])
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_json_has_both_rates_and_keeps_within_the_context(backend):
+    report = json.loads(bench("--json", "--backend", backend, "--max-tokens", "4", "--sequences", "3"))
+    assert report["prefill_tokens_per_s"] > 0 and report["decode_tokens_per_s"] > 0
+    assert report["prompt_tokens"] == json.loads((TINY / "gpt2" / "config.json").read_text())["n_positions"] - 1
+
+
+def test_profile_names_each_operation():
+    text = bench("--profile", "--quant", "int4")
+    for line in (
+        "share of bandwidth",
+        "one decode step",
+        "one prefill step",
+        "matmul mlp.c_fc",
+        "round to int8",
+        "attention",
+    ):
+        assert line in text

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from safetensors.numpy import load_file
+
+import npgpt
+from npgpt.calibration.sample import BUILT_IN
+from npgpt.calibration.walk import Walk
+from npgpt.cli import main
+from tests.tiny import TINY
+
+LLAMA = TINY / "llama"
+
+
+def quantize(*arguments):
+    return CliRunner().invoke(main, ["quantize", *map(str, arguments)])
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_fast_folder_is_what_load_makes_and_stands_alone(tmp_path):
+    assert quantize(LLAMA, "-o", tmp_path / "out", "--fast").exit_code == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert all(load_file(path) for path in (tmp_path / "out").glob("*.safetensors") if "00000" not in path.name)
+    with npgpt.load(tmp_path / "out") as stored, npgpt.load(LLAMA, quant="int4") as loaded:
+        assert stored.info.precision == "int4"
+        np.testing.assert_array_equal(stored.logits([3, 4, 5]), loaded.logits([3, 4, 5]))
+        chat = [{"role": "user", "content": "Hi"}]
+        assert stored.chat(chat, seed=1, max_tokens=9) == loaded.chat(chat, seed=1, max_tokens=9)
+
+
+def test_a_stopped_job_leaves_nothing_that_loads_and_resumes_to_the_same_bytes(tmp_path, monkeypatch):
+    assert quantize(LLAMA, "-o", tmp_path / "whole", "--threads", 1).exit_code == 0
+    block, done = Walk.block, []
+
+    def stop_once(walk, place):
+        done.append(place.blocks)
+        if done == [0, 1]:
+            raise KeyboardInterrupt
+        return block(walk, place)
+
+    monkeypatch.setattr(Walk, "block", stop_once)
+    assert quantize(LLAMA, "-o", tmp_path / "out").exit_code == 130
+    for leftover in tmp_path / "out", *tmp_path.glob(".out*"):
+        with pytest.raises(npgpt.NpgptError):
+            npgpt.load(leftover)
+    assert quantize(LLAMA, "-o", tmp_path / "out").exit_code == 0
+    assert done[:3] == [0, 1, 1]
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_it_replaces_only_its_own_folders(tiny_copy, tmp_path):
+    source, out = tiny_copy("llama"), tmp_path / "out"
+    before = contents(source)
+    assert "holds the model" in quantize(source, "-o", source).stderr
+    assert "holds the model" in quantize(source, "-o", tmp_path).stderr
+    assert "did not write" in quantize(TINY / "gpt2", "-o", source).stderr
+    assert "is a file" in quantize(source, "-o", source / "config.json").stderr
+    assert contents(source) == before
+    for quant in "int4", "int8":
+        assert quantize(source, "-o", out, "--fast", "--quant", quant).exit_code == 0
+    assert "already quantised" in quantize(out, "-o", tmp_path / "again").stderr
+    (out / "notes.txt").write_text("mine")
+    assert "notes.txt" in quantize(source, "-o", out).stderr
+
+
+def test_calibration_text_as_people_save_it(tmp_path):
+    text, made = BUILT_IN.read_text(encoding="utf-8")[5000:9000], []
+    for encoding, newline in ("utf-8", "\n"), ("utf-16", "\r\n"):
+        (tmp_path / "text").write_text(text, encoding=encoding, newline=newline)
+        assert quantize(LLAMA, "-o", tmp_path / "out", "--fast", "--calibration", tmp_path / "text").exit_code == 0
+        made.append(contents(tmp_path / "out"))
+    quantize(LLAMA, "-o", tmp_path / "out", "--fast")
+    assert made[0] == made[1] != contents(tmp_path / "out")
+    (tmp_path / "text").write_text("Too short.")
+    assert "needs at least" in quantize(LLAMA, "-o", tmp_path / "out", "--calibration", tmp_path / "text").stderr

@@ -1,0 +1,33 @@
+import math
+
+import numpy as np
+import pytest
+
+from npgpt.backends.native import recorder, team
+from npgpt.kernels.sets import runnable_sets
+
+GUARD = 256
+
+
+@pytest.fixture(params=runnable_sets())
+def kernel_set(request, monkeypatch):
+    monkeypatch.setenv("NPGPT_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def guards(monkeypatch):
+    """Surrounds each buffer with NaNs: reading them spoils the result, and writing them fails the test."""
+    made = []
+
+    def guarded(shape, dtype=np.float32):
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        memory = np.zeros(size + 2 * GUARD, np.uint8)
+        memory[:GUARD] = memory[-GUARD:] = 255
+        made.append(memory)
+        return memory[GUARD:-GUARD].view(dtype).reshape(shape)
+
+    monkeypatch.setattr(recorder, "aligned_zeros", guarded)
+    monkeypatch.setattr(team, "aligned_zeros", guarded)
+    yield
+    assert all((memory[:GUARD] == 255).all() and (memory[-GUARD:] == 255).all() for memory in made)

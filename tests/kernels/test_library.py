@@ -1,0 +1,87 @@
+"""The cache of machine code, through separate processes."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from npgpt import NpgptError
+from npgpt.kernels import library, sets
+
+PROGRAM = """
+import logging, sys
+from npgpt.kernels import library, sets
+logging.basicConfig()
+compile = library._compile
+library._compile = lambda *arguments: print("compiled") or compile(*arguments)
+assert all(library.addresses(sets.chosen_set(), ["sweep", "normalise"]).values())
+assert "numba" not in sys.modules
+"""
+
+
+def start(cache, **environment):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache)} | environment
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-c", PROGRAM], env=environment, **pipes)
+
+
+def finish(process):
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    return out + err
+
+
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    """A cache that eight processes filled at once."""
+    cache = tmp_path_factory.mktemp("kernels")
+    assert "compiled\n" in [finish(process) for process in [start(cache) for _ in range(8)]]
+    assert len([path for path in cache.rglob("*") if path.is_file()]) == 2
+    return cache
+
+
+def test_a_copy_with_other_times_compiles_nothing_whatever_numba_is_told(filled, tmp_path):
+    copy = shutil.copytree(filled, tmp_path / "copy")
+    for path in copy.rglob("*"):
+        os.utime(path, (1, 1))
+    assert finish(start(copy, NUMBA_CPU_NAME="skylake", NUMBA_DISABLE_JIT="1")) == ""
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "swapped"])
+def test_damaged_code_is_compiled_again(filled, tmp_path, damage):
+    copy = shutil.copytree(filled, tmp_path / "copy")
+    first, second = sorted(copy.rglob("*.bin"))
+    good = first.read_bytes()
+    flipped = good[:200] + bytes([good[200] ^ 1]) + good[201:]
+    first.write_bytes({"truncated": good[:100], "flipped": flipped, "swapped": second.read_bytes()}[damage])
+    assert finish(start(copy)) == "compiled\n"
+    assert finish(start(copy)) == ""
+
+
+def test_no_writable_cache_gives_one_warning(tmp_path):
+    (tmp_path / "file").touch()
+    assert finish(start(tmp_path / "file" / "cache")).count("NUMBA_CACHE_DIR") == 1
+
+
+def test_an_edit_to_any_kernel_source_changes_the_folder(tmp_path, monkeypatch):
+    copy = shutil.copytree(os.path.dirname(library.__file__), tmp_path / "kernels")
+    monkeypatch.setattr(library, "__file__", str(copy / "library.py"))
+    before = library._source_key.__wrapped__()
+    with open(copy / "simd" / "avx2.py", "a") as file:
+        file.write("\n")
+    assert library._source_key.__wrapped__() != before
+
+
+def test_a_host_without_a_python_to_start_is_told_the_way_out(monkeypatch):
+    monkeypatch.setattr("multiprocessing.spawn.get_executable", lambda: "no-such-python")
+    with pytest.raises(NpgptError, match="npgpt compile"):
+        list(library._compile(sets.chosen_set(), ["sweep"]))
+
+
+def test_a_set_that_the_cpu_lacks_is_refused(monkeypatch):
+    monkeypatch.setattr(sets, "_host_features", set)
+    monkeypatch.setenv("NPGPT_ISA", "avx2")
+    with pytest.raises(NpgptError, match=r"avx2.*only: portable"):
+        sets.chosen_set()

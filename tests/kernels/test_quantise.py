@@ -1,0 +1,32 @@
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from npgpt.backends.native.rounder import Rounder
+from npgpt.formats.matrix import FORMATS
+from npgpt.formats.rotation import rotate
+from tests.kernels.probe import normal, random_matrix
+
+pytestmark = pytest.mark.usefixtures("kernel_set")
+
+
+@pytest.mark.parametrize("source_format", [name for name, format in FORMATS.items() if not format.integer])
+@pytest.mark.parametrize(("format", "share"), [("int4", 0.8), ("int8", 1.02)])
+def test_rounding_loses_less_than_scaling_by_the_largest_weight(source_format, format, share):
+    rng = np.random.default_rng(0)
+    source, (common, shift), scale = (
+        random_matrix(rng, source_format, 45, 200),
+        normal(rng, 2, 200),
+        1 + rng.random(200),
+    )
+    with closing(Rounder(2)) as rounder:
+        rounded, moved = rounder.round(source, FORMATS[format], common, scale, shift)
+    centred = source.read(0, 45) - common
+    groups = rotate(centred / scale).reshape(-1, 64)
+    steps = np.abs(groups).max(1, keepdims=True) / ((1 << FORMATS[format].bits - 1) - 1)
+    plain = rotate((np.rint(groups / steps) * steps).reshape(45, -1))[:, :200]
+    ours, theirs = (np.square(each - centred / scale).mean() for each in (rounded.read(0, 45), plain))
+    assert ours < share * theirs
+    np.testing.assert_allclose(moved, centred @ shift, atol=1e-3)
+    assert not rounded.read(45, 64).any()
