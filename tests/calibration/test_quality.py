@@ -7,7 +7,7 @@ import npgpt
 from npgpt.calibration.feedback import Feedback
 from tests.tiny import TEXT_MODELS, TINY, edit_tensors, golden, read_tensors
 
-TEXT = """The ferry leaves the north pier twice a day in winter, weather allowing, and takes about forty minutes to reach
+TEXT = """The ferry leaves the pier twice a day in winter, weather allowing, and takes about forty minutes to reach
 the island. Passengers who miss the afternoon boat can stay at the old customs house, which has six rooms and a small
 kitchen. There is no shop, so most visitors bring bread, cheese and fruit from the mainland. The path to the lighthouse
 is steep but well marked, and on a clear day one can see three counties from the top."""

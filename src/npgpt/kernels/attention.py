@@ -14,7 +14,7 @@ from npgpt.kernels.calls import PAGE, PANEL, PIECE, PIECE_COUNT, PIECE_FIELDS, P
 from npgpt.kernels.float_matmul import float_accumulator
 from npgpt.kernels.functions import exp
 from npgpt.kernels.jit import Pointer, inline, kernel
-from npgpt.kernels.memory import copy_element, like, load, present, store
+from npgpt.kernels.memory import clear, copy_element, like, load, present, store
 from npgpt.kernels.vector import floats, lane_numbers, maximum, minimum, peak, total, where_less
 
 _head_entries = inline(calls.head_entries)
@@ -33,12 +33,6 @@ def _turn(a: Any, head: Pointer, slot: int) -> None:
         at, cos, sin = pair * a.pair_stride, turns[pair], turns[a.pairs + pair]
         x, y = head[at], head[at + a.partner]
         head[at], head[at + a.partner] = x * cos - y * sin, y * cos + x * sin
-
-
-@inline
-def _clear(memory: Pointer, count: int) -> None:
-    for at in range(0, count, PANEL):
-        store(memory + at, floats(0))
 
 
 def remember_kernel(element: str) -> Any:
@@ -113,8 +107,8 @@ def attend_kernel(element: str) -> Any:
             for d in range(0, a.size, PANEL):
                 store(queries + (q * width + d), load(query + d) * a.scale)
             _turn(a, queries + q * width, piece[PIECE_SLOT] + n)
-            _clear(scores + (q * stride + first_page * PAGE), (pages - first_page) * PAGE)
-        _clear(mixed, count * width)
+            clear(scores + (q * stride + first_page * PAGE), (pages - first_page) * PAGE)
+        clear(mixed, count * width)
 
         first_values = _page_offset(a, piece, first_page, kv_head) + a.size * PAGE
         for page in range(first_page, pages):

@@ -13,6 +13,7 @@ GROUP = 64  # inputs that share a scale in the integer formats
 EXACT_GROUP = 32  # and in the exact ones
 PAGE = TILE  # cache slots in a page
 PIECE = 24  # the most tokens in a piece, and queries that attend together
+MOST_TILES = 2  # in one call of a matmul
 BLOCK = 128  # the most tokens in one call of a matmul
 
 NO_ACTIVATION, GELU_TANH, GELU_ERF, RELU, SILU = range(5)
@@ -70,7 +71,7 @@ class Round(NamedTuple):
 
 
 class Matmul(NamedTuple):
-    """A part is `tiles` tiles of outputs: out = activation(gain * w @ x + bias + offset) * times + add."""
+    """A part has at most MOST_TILES of the `tiles`. out = activation(gain * w @ x + bias + offset) * times + add."""
 
     out: Floats
     out_stride: int
@@ -79,8 +80,8 @@ class Matmul(NamedTuple):
     weights: Stored
     panel_stride: int
     inputs: int
-    total_tiles: int
     tiles: int
+    parts: int
     gain: float
     bias: Floats
     offsets: Floats
@@ -154,7 +155,7 @@ ROW_KERNEL, ROW_ARGUMENTS, ROW_COUNT, ROW_BLOCK, ROW_PARTS, ROW_FIELDS = range(6
 # The team's board, in int64s. What different threads write lies a LINE apart.
 LINE = 16
 TASK, TASK_ROW, LEADING, DISMISSED = range(4)
-DONE, STALLS, CURSORS = LINE, 2 * LINE, 3 * LINE
+DONE, CURSORS = LINE, 2 * LINE
 
 
 def head_entries(size: int) -> int:

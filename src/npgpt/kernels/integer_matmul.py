@@ -4,11 +4,9 @@ A group of rounded activations is 32-bit words: [float32 scale][the sums' starti
 Each output is one running float sum over the groups' exact integer sums, whatever the shape.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from npgpt.kernels.calls import GROUP, PANEL, Round
-from npgpt.kernels.float_matmul import Rows
 from npgpt.kernels.functions import SPREAD, nearest, rotate
 from npgpt.kernels.jit import Pointer, inline, kernel
 from npgpt.kernels.memory import (
@@ -24,12 +22,12 @@ from npgpt.kernels.memory import (
     to_words,
 )
 from npgpt.kernels.simd import isa
+from npgpt.kernels.tiles import Accumulate, Rows, Shape, tiled
 from npgpt.kernels.vector import absolute, floats, fma, ints, lane, maximum, peak, to_floats, total
 from npgpt.kernels.weights import group_bytes
 
 _SCALE, _START, _CODES = range(3)
 _VECTORS = GROUP // PANEL
-_AHEAD = 2048  # bytes
 
 
 def round_kernel(format: str) -> Any:
@@ -56,28 +54,28 @@ def round_kernel(format: str) -> Any:
                 for v in range(_VECTORS):
                     store(to_bytes(out + _CODES) + v * PANEL, nearest(values[v] * (127.0 / top)))
                 to_singles(out)[_SCALE] = lane(top * (1 / (127 * SPREAD)), 0)
+            for g in range(a.groups):  # a pass of its own: loading codes just after storing them would stall
+                out = a.out + (token * a.out_stride + g * words)
                 out[_START] = prepare(out + _CODES)
             a.offsets[token] = total(common)  # NaN if any input is not finite, which the codes would hide
 
     return round_rows
 
 
-def integer_multiplier(format: str) -> Callable[[Rows, Rows, Rows, int, int], None]:
+def integer_accumulator(format: str) -> tuple[Accumulate, int]:
+    """With the words that a group of its activations takes."""
     steps, fetch, multiply, finish, _, self_term, x_step, x_second = isa().PRODUCTS[format]
     stride, words = group_bytes(format), _CODES + 2 * steps
-    large, medium, small = isa().INTEGER_TILES
 
     @inline
-    def add_group(shape: tuple[int, int], totals: Pointer, weights: Rows, x: Rows) -> None:
+    def add_group(shape: Shape, totals: Pointer, weights: Rows, x: Rows) -> None:
         tokens, panels = shape
         sums, own, firsts, seconds = int_registers(), int_registers(), int_registers(), int_registers()
         for p in range(panels):
             own[p] = ints(0)
-            for line in range(0, stride, 64):
-                prefetch(weights[0] + (p * weights[1] + _AHEAD + line))
             for t in range(tokens):
                 sums[t * panels + p] = ints(x[0][t * x[1] + _START])
-        for step in range(opaque(steps) if tokens > 1 else steps):
+        for step in range(opaque(steps) if tokens > 1 else steps):  # unrolled, a large shape spills its sums
             for p in range(panels):
                 firsts[p], seconds[p] = fetch(to_words(weights[0] + p * weights[1]), step)
                 if self_term:
@@ -94,28 +92,11 @@ def integer_multiplier(format: str) -> Callable[[Rows, Rows, Rows, int, int], No
                 totals[n] = fma(to_floats(finish(sums[n]) - own[p]), scales * x_scale, totals[n])
 
     @inline
-    def run_shape(
-        shape: tuple[int, int], start: int, out: Rows, weights: Rows, x: Rows, count: int, groups: int
-    ) -> int:
-        tokens, panels = shape
-        totals, stop = float_registers(), count - (count - start) % tokens
-        for first in range(0, opaque(2), panels):
-            for token in range(start, stop, tokens):
-                w, row = weights[0] + first * weights[1], to_words(x[0]) + token * x[1]
-                for n in range(tokens * panels):
-                    totals[n] = floats(0)
-                for g in range(groups):
-                    add_group(shape, totals, (w + g * stride, weights[1]), (row + g * words, x[1]))
-                for t in range(tokens):
-                    for p in range(panels):
-                        store(out[0] + ((token + t) * out[1] + (first + p) * PANEL), totals[t * panels + p])
-        return stop
+    def add_inputs(shape: Shape, totals: Pointer, weights: Rows, x: Rows, inputs: int, ahead: int) -> None:
+        for g in range((inputs + GROUP - 1) // GROUP):
+            for p in range(shape[1]):
+                for line in range(0, stride, 64):
+                    prefetch(weights[0] + (p * weights[1] + g * stride + ahead + line))
+            add_group(shape, totals, (weights[0] + g * stride, weights[1]), (to_words(x[0]) + g * words, x[1]))
 
-    @inline
-    def multiply_tile(out: Rows, weights: Rows, x: Rows, count: int, groups: int) -> None:
-        """out[count, TILE] = x[count, groups] @ weights"""
-        start = run_shape(large, 0, out, weights, x, count, groups)
-        start = run_shape(medium, start, out, weights, x, count, groups)
-        run_shape(small, start, out, weights, x, count, groups)
-
-    return multiply_tile
+    return tiled(add_inputs, isa().INTEGER_TILES), words

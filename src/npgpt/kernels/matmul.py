@@ -1,66 +1,68 @@
-"""The matmul kernels: a tile of outputs at a time into scratch memory, then bias, activation, gate and residual."""
+"""The matmul kernels: sums into scratch memory, then bias, activation, gate and residual.
+
+One core reads memory fastest from several long streams at once. So a tile here is two panels half a matrix apart, a
+part's tiles lie as far apart as they can, and they take turns along the inputs. The next part goes on with each stream.
+"""
 
 from typing import Any
 
 from npgpt.kernels.calls import GROUP, PANEL, TILE, Matmul
 from npgpt.kernels.float_matmul import float_accumulator
 from npgpt.kernels.functions import activate
-from npgpt.kernels.integer_matmul import integer_multiplier
+from npgpt.kernels.integer_matmul import integer_accumulator
 from npgpt.kernels.jit import Pointer, inline, kernel
-from npgpt.kernels.memory import load, present, store
-from npgpt.kernels.vector import floats, fma
-from npgpt.kernels.weights import reader
+from npgpt.kernels.memory import clear, load, opaque, present, store
+from npgpt.kernels.vector import fma
+from npgpt.kernels.weights import RUN, reader
 
-_AHEAD = 1024  # elements
+_FEW_TOKENS = 4  # up to here memory is the limit, and turns are short
+_SHORT_TURN, _LONG_TURN = 512, 12288  # bytes of each panel; a long turn still stays in the first-level cache
+_AHEAD = 768  # bytes
 
 
 @inline
-def _finish(a: Any, first: int, last: int, tile: int, sums: Pointer) -> None:
+def _finish(a: Any, first: int, last: int, panel: int, sums: Pointer) -> None:
+    row = panel * PANEL
     for token in range(first, last):
-        for column in range(0, TILE, PANEL):
-            row = tile * TILE + column
-            y = fma(load(sums + ((token - first) * TILE + column)), a.gain, load(a.bias + row))
-            if present(a.offsets):
-                y = y + a.offsets[token]
-            y = activate(y, a.activation)
-            if present(a.times):
-                y = y * load(a.times + (token * a.out_stride + row))
-            if present(a.add):
-                y = y + load(a.add + (token * a.add_stride + row))
-            store(a.out + (token * a.out_stride + row), y)
-
-
-def _integer_sums(format: str) -> Any:
-    multiply = integer_multiplier(format)
-
-    @inline
-    def sum_tile(a: Any, weights: Pointer, x: Pointer, count: int, sums: Pointer) -> None:
-        multiply((sums, TILE), (weights, a.panel_stride), (x, a.x_stride), count, (a.inputs + GROUP - 1) // GROUP)
-
-    return sum_tile
-
-
-def _float_sums(format: str) -> Any:
-    accumulate = float_accumulator(format)
-
-    @inline
-    def sum_tile(a: Any, weights: Pointer, x: Pointer, count: int, sums: Pointer) -> None:
-        for at in range(0, count * TILE, PANEL):
-            store(sums + at, floats(0))
-        for tap in range(a.taps):
-            w, rows = weights + tap * a.inputs * PANEL, x + tap * a.tap_stride
-            accumulate((sums, TILE), (w, a.panel_stride), (rows, a.x_stride), count, a.inputs, _AHEAD)
-
-    return sum_tile
+        y = fma(load(sums + (token - first) * TILE), a.gain, load(a.bias + row))
+        if present(a.offsets):
+            y = y + a.offsets[token]
+        y = activate(y, a.activation)
+        if present(a.times):
+            y = y * load(a.times + (token * a.out_stride + row))
+        if present(a.add):
+            y = y + load(a.add + (token * a.add_stride + row))
+        store(a.out + (token * a.out_stride + row), y)
 
 
 def matmul_kernel(format: str) -> Any:
-    sum_tile = _integer_sums(format) if format.startswith("int") else _float_sums(format)
+    element, line, run_size, locate, _ = reader(format)
+    accumulate, x_group = (
+        integer_accumulator(format) if format.startswith("int") else (float_accumulator(format), GROUP)
+    )
+    group_bytes = run_size * 64 // line * GROUP // RUN
+    short, long = (GROUP * max(1, turn // group_bytes) for turn in (_SHORT_TURN, _LONG_TURN))
+    near, far = _AHEAD * line // 64, _LONG_TURN * line // 64
 
-    @kernel(Matmul, reader(format).element)
+    @kernel(Matmul, element)
     def matmul(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
-        for tile in range(part * a.tiles, min((part + 1) * a.tiles, a.total_tiles)):
-            sum_tile(a, a.weights + 2 * tile * a.panel_stride, a.x + first * a.x_stride, last - first, scratch)
-            _finish(a, first, last, tile, scratch)
+        count, half = last - first, a.tiles * a.panel_stride
+        turn, ahead = (short, near) if count <= _FEW_TOKENS else (long, far)
+        tiles = (a.tiles - part + a.parts - 1) // a.parts
+        clear(scratch, tiles * count * TILE)
+        for tap in range(a.taps):
+            start = 0
+            while start < a.inputs:
+                x = a.x + (first * a.x_stride + tap * a.tap_stride + start // GROUP * x_group), a.x_stride
+                for n in range(tiles):
+                    panel = a.weights + ((part + n * a.parts) * a.panel_stride + tap * a.inputs * PANEL)
+                    sums, weights = (scratch + n * count * TILE, TILE), (locate(panel, start // RUN), half)
+                    accumulate(sums, weights, x, count, min(turn, a.inputs - start), ahead)
+                start += turn
+        for n in range(tiles):
+            for side in range(opaque(2)):
+                _finish(
+                    a, first, last, part + n * a.parts + side * a.tiles, scratch + (n * count * TILE + side * PANEL)
+                )
 
     return matmul

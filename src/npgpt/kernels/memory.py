@@ -8,9 +8,25 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from npgpt.kernels.jit import FLOATS, INTS, PointerType, call, f32, i8, i16, i32, i64, lanes_of, primitive, teach
+from npgpt.kernels.calls import PANEL
+from npgpt.kernels.jit import (
+    FLOATS,
+    INTS,
+    Pointer,
+    PointerType,
+    call,
+    f32,
+    i8,
+    i16,
+    i32,
+    i64,
+    inline,
+    lanes_of,
+    primitive,
+    teach,
+)
 from npgpt.kernels.simd import isa
-from npgpt.kernels.vector import Builder, Value, spread
+from npgpt.kernels.vector import Builder, Value, floats, spread
 
 _HALVES = lanes_of(ir.HalfType())
 _MOST_REGISTERS = 32
@@ -124,3 +140,9 @@ def prefetch(b: Builder, pointer: Value) -> None:
 def opaque(b: Builder, count: Value) -> Value:
     """The same number, hidden from the optimiser: a loop that runs this often is not unrolled."""
     return b.asm(ir.FunctionType(i64, [i64]), "", "=r,0", [count], False)
+
+
+@inline
+def clear(memory: Pointer, count: int) -> None:
+    for at in range(0, count, PANEL):
+        store(memory + at, floats(0))

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 
 from npgpt.kernels import calls
-from npgpt.kernels.calls import CURSORS, DISMISSED, DONE, LEADING, LINE, PANEL, STALLS, TASK, TASK_ROW
+from npgpt.kernels.calls import CURSORS, DISMISSED, DONE, LEADING, LINE, PANEL, TASK, TASK_ROW
 from npgpt.kernels.jit import INT, Pointer, call, i32, inline, kernel, primitive
 from npgpt.kernels.memory import address_of, load, prefetch, store, to_longs, to_words
 from npgpt.kernels.vector import Builder, Value, ints
@@ -100,7 +100,6 @@ def lead_kernel() -> Any:
             waited = 0
             while _acquire(a.board + DONE) < goal:
                 waited = _wait(a, waited)
-            a.board[STALLS] += max(0, waited - _SPINS)
         _release(a.board + LEADING, 0)
 
     return lead

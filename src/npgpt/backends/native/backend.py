@@ -29,7 +29,7 @@ class NativeBackend:
         self._slots, self._slots_ready = min(geometry.context, pages * PAGE), 0
         self._batch, self.plan = Batch(self._slots), Plan()
         self._cache = Cache(pages, page_bytes(geometry, len(layers), weights.quantised))
-        ops = Recorder(self.plan, weights, self._batch, self._cache.memory, len(layers), self._slots)
+        ops = Recorder(self.plan, weights, self._batch, self._cache.memory, len(layers), self._slots, threads)
 
         x: Any = network.embed(ops) if layers.start == 0 else ops.buffer(geometry.width, "input")
         self._inputs, self._logits = x.values, None

@@ -21,7 +21,7 @@ _ACTIVATIONS = {
     "relu": calls.RELU,
     "silu": calls.SILU,
 }
-_CHUNK_BYTES = 16384  # of weights: enough to hide the cost of claiming a chunk, few enough that threads end together
+_CHUNKS_FOR_THREAD = 4  # at least, where a matrix has the tiles, so that threads end together
 _ROWS_IN_CHUNK = 4  # for the kernels that work token by token
 _HEADS_IN_CHUNK = 6  # that share a KV head
 
@@ -47,7 +47,10 @@ def panel_stride(matrix: Matrix) -> int:
 
 
 class Recorder:
-    def __init__(self, plan: Plan, weights: Weights, batch: Batch, cache: np.ndarray, layers: int, slots: int) -> None:
+    def __init__(
+        self, plan: Plan, weights: Weights, batch: Batch, cache: np.ndarray, layers: int, slots: int, threads: int
+    ) -> None:
+        self._threads = threads
         self._plan, self._weights, self._batch, self._cache = plan, weights, batch, cache
         self._layers, self._layer, self._slots = layers, 0, round_up(slots, PAGE)
         self._rows, self._pieces = (plan.hold(batch.counts[n:]) for n in (ROWS, PIECES))
@@ -108,7 +111,8 @@ class Recorder:
         inputs = {f: self._round(x, projection, f.name, offsets) if f.integer else x.memory for f in formats}
         label = "matmul " + ".".join(name for name in weight.key.split(".")[-2:] if not name.isdigit())
         for part in projection.parts:
-            total_tiles, tiles = len(part.data) // 2, max(1, _CHUNK_BYTES // part.data[:2].nbytes)
+            tiles = len(part.data) // 2
+            parts = max(-(-tiles // calls.MOST_TILES), min(tiles, _CHUNKS_FOR_THREAD * self._threads))
             arguments = calls.Matmul(
                 out=hold(out.memory[:, first:]),
                 out_stride=out.stride,
@@ -117,8 +121,8 @@ class Recorder:
                 weights=hold(part.data),
                 panel_stride=panel_stride(part),
                 inputs=part.columns,
-                total_tiles=total_tiles,
                 tiles=tiles,
+                parts=parts,
                 gain=part.gain,
                 bias=bias + 4 * first,
                 offsets=offsets if part.format.integer else hold(None),
@@ -127,7 +131,7 @@ class Recorder:
                 add=hold(add and add.memory[:, first:]),
                 add_stride=out.stride,
             )
-            parts, work = -(-total_tiles // tiles), part.rows * part.columns
+            work = part.rows * part.columns
             self._plan.calls.append(
                 Call(
                     f"matmul_{part.format.name}", arguments, self._rows, BLOCK, parts, label, work, 0, part.data.nbytes
@@ -207,4 +211,7 @@ class Recorder:
 
 def scratch_floats(head_size: int, slots: int) -> int:
     """What a thread needs for a matmul's tile, or for attention's sums, queries, results and scores."""
-    return max(BLOCK * TILE, TILE + calls.PIECE * (2 * round_up(head_size, TILE) + round_up(slots, PAGE) + PANEL))
+    return max(
+        calls.MOST_TILES * BLOCK * TILE,
+        TILE + calls.PIECE * (2 * round_up(head_size, TILE) + round_up(slots, PAGE) + PANEL),
+    )
