@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 i8, i16, i32, i64, f32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 # Nothing raises or allocates. There is no fastmath, so sums keep their order.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-_PART_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_PART_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def lanes_of(lane: ir.Type, count: int = calls.PANEL) -> ir.VectorType:
