@@ -13,6 +13,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from llvmlite import binding
+
 from npgpt.kernels import compiler, library, sets
 
 DOT = re.compile(r"declare <(\d+) x i32> @llvm\.x86\.avx512\.vpdpbusd\.(\d+)\(<\d+ x i32>, (<\d+ x i\d+>).*")
@@ -37,6 +39,7 @@ def written_out(declaration):
 def build(name):
     kernel_set = sets.machine_sets()[name]
     compiler.configure(kernel_set)
+    binding.initialize_native_target()
     real, host = compiler.target_machine(kernel_set), compiler.target_machine(next(iter(sets.runnable_sets().values())))
     for kernel in library.KERNELS:
         ir = compiler.lower(kernel)
