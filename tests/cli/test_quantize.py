@@ -1,7 +1,10 @@
+import os
+
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from safetensors.numpy import load_file
+from tokenizers import Tokenizer, models
 
 import npgpt
 from npgpt.calibration.sample import BUILT_IN
@@ -76,3 +79,25 @@ def test_calibration_text_as_people_save_it(tmp_path):
     assert made[0] == made[1] != contents(tmp_path / "out")
     (tmp_path / "text").write_text("Too short.")
     assert "needs at least" in quantize(LLAMA, "-o", tmp_path / "out", "--calibration", tmp_path / "text").stderr
+
+
+def test_a_folder_that_cant_be_renamed_is_refused_before_the_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "such as int4" in quantize(LLAMA, "-o", ".").stderr
+    (tmp_path / "volume").mkdir()
+    monkeypatch.setattr(os.path, "ismount", lambda path: path.name == "volume")
+    assert "mount point" in quantize(LLAMA, "-o", "volume").stderr
+    assert [path.name for path in tmp_path.rglob("*")] == ["volume"]
+
+
+def test_a_refused_job_leaves_no_file(tmp_path):
+    assert "absent.txt" in quantize(LLAMA, "-o", tmp_path / "out", "--calibration", tmp_path / "absent.txt").stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("words", [models.WordLevel({"C4": 0}, unk_token="absent"), models.BPE({"\u2669": 0}, [])])
+def test_a_tokenizer_that_cant_read_the_built_in_text_counts_as_none(tiny_copy, words):
+    folder = tiny_copy("gpt_neox")
+    Tokenizer(words).save(str(folder / "tokenizer.json"))
+    with npgpt.load(folder, quant="int4") as odd, npgpt.load(TINY / "gpt_neox", quant="int4") as bare:
+        np.testing.assert_array_equal(odd.logits([3, 4, 5]), bare.logits([3, 4, 5]))

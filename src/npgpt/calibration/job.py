@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -29,9 +30,8 @@ METHOD = 1  # raise it when the same recipe comes to give other weights
 def job_key(blueprint: Blueprint, recipe: Recipe, ids: np.ndarray | None = None) -> str:
     source = blueprint.source
     facts = [source.fingerprint(), dict(source.config), recipe.quant, recipe.thorough, stored.VERSION, METHOD]
-    return hashlib.sha256(json.dumps([facts, None if ids is None else ids.tolist()], default=str).encode()).hexdigest()[
-        :20
-    ]
+    text = json.dumps([facts, None if ids is None else ids.tolist()], default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
 def stages(
@@ -103,15 +103,18 @@ def quantise_to(blueprint: Blueprint, recipe: Recipe, output: Path, threads: int
     if source.folder.resolve().is_relative_to(folder):
         raise NpgptError(f"{output} holds the model to be quantised: choose a new or empty folder")
     _check_replaceable(folder)
+    if folder.exists() and (os.path.ismount(folder) or folder.samefile(".")):
+        raise NpgptError(
+            f"{folder} is a mount point or the current folder, which can't be replaced: "
+            f"choose one inside it, such as {output / recipe.quant}"
+        )
     check_disk(blueprint, packed_bytes(blueprint.architecture, recipe.quant), folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with exclusive(lock_file(folder), wait=False):
+        with exclusive(lock_file(folder), wait=False, remove=True):
             make_folder(blueprint, recipe, folder, threads, progress, _check_replaceable)
     except BlockingIOError:
         raise NpgptError(f"another process is writing {output}") from None
-    with suppress(OSError):
-        lock_file(folder).unlink()
 
 
 def draft_folder(folder: Path) -> Path:
