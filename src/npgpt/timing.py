@@ -6,12 +6,24 @@ from typing import Any
 
 import numpy as np
 
+from npgpt.backends.step import PAGE
+from npgpt.engine.pages import pages_for
 from npgpt.engine.stream import Stream
+from npgpt.errors import NpgptError
 from npgpt.model import Model
 
 
 def _prompt(model: Model, tokens: int) -> list[int]:
     return np.random.default_rng().integers(0, min(model.info.vocab, 20_000), tokens).tolist()
+
+
+def check_room(model: Model, sequences: int, tokens: int) -> None:
+    """Sequences that waited for the cache, or were cut short by it, would give another workload's figure."""
+    if (pages := model._engine.stats().pages) < sequences * pages_for(tokens):
+        raise NpgptError(
+            f"timing needs room for {sequences} x {tokens} tokens, and the KV cache holds {pages * PAGE}: "
+            "raise --kv-memory, or lower --sequences or --max-tokens"
+        )
 
 
 def prefill_rate(model: Model, tokens: int) -> float:

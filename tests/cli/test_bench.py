@@ -29,3 +29,8 @@ def test_profile_names_each_operation():
         "attention",
     ):
         assert line in text
+
+
+def test_a_cache_too_small_for_the_workload_is_named():
+    flags = ["--kv-memory", "100KB", "--prompt-tokens", "8"]
+    assert "room for 1 x 81 tokens" in CliRunner().invoke(main, ["bench", "-m", str(TINY / "gpt2"), *flags]).stderr

@@ -45,6 +45,7 @@ def command(
         prompt, tokens = min(prompt_tokens, info.context_length - 1), min(max_tokens, info.context_length - short - 1)
         if not tokens:
             raise NpgptError(f"a context of {info.context_length} tokens is too short to time")
+        timing.check_room(model, sequences, short + 1 + tokens)
         workloads: dict[str, Callable[[], float]] = {
             "prefill": lambda: timing.prefill_rate(model, prompt),
             "decode": lambda: timing.decode_rate(timing.started(model, sequences, short, tokens), tokens),
