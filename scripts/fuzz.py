@@ -23,7 +23,7 @@ import atheris
 
 MEMORY_MB = 2048
 SECONDS_AN_INPUT = 10
-WATCHED = ("files", "checkpoints", "architectures", "loading", "bulk")
+WATCHED = ("files", "checkpoints", "architectures", "loading", "bulk", "speech")
 
 
 def fuzz(name, options):

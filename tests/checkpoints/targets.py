@@ -13,6 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 import npgpt
 from npgpt.bulk.answers import answer_rows
 from npgpt.bulk.rows import Input
@@ -151,6 +153,12 @@ def bulk(folder, _):
     return whole(path, run)
 
 
+def voice(folder, _):
+    path = folder / "voice.safetensors"
+    npgpt.Voice(np.ones((32, 2), np.float32), np.ones(512, np.float32)).save(path)
+    return table_of(path, lambda: npgpt.Voice.load(path))
+
+
 def config_of(name):
     return lambda folder, use: whole(shutil.copytree(TINY / name, folder, dirs_exist_ok=True) / "config.json", use)
 
@@ -171,6 +179,7 @@ TARGETS = {
     "quantised-table": lambda folder, use: quantised(folder, stage_file(1), table_of, use),
     "quantised-config": lambda folder, use: quantised(folder, "config.json", whole, use),
     "bulk": bulk,
+    "voice": voice,
     **{f"config-{name}": config_of(name) for name in ("gpt2", "gpt_neo", "gpt_neox", "codegen", "falcon_40b", "llama")},
 }
 
