@@ -20,9 +20,13 @@ def command(names: tuple[str, ...]) -> None:
     if unknown := set(names) - set(sets):
         raise NpgptError(f"no kernel set {min(unknown)!r} for this architecture; there are: {', '.join(sets)}")
     chosen, folder = [sets[name] for name in dict.fromkeys(names or sets)], library.cache_folder()
-    folder.mkdir(parents=True, exist_ok=True)
+    unwritable = NpgptError(f"can't write to {folder}; set NUMBA_CACHE_DIR to a writable folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise unwritable from error
     for each in chosen:
         library.machine_code(each, library.KERNELS, show_progress())
     if not all(library.read_cached(each, name) for each in chosen for name in library.KERNELS):
-        raise NpgptError(f"can't write to {folder}; set NUMBA_CACHE_DIR to a writable folder")
+        raise unwritable
     write(f"{', '.join(each.name for each in chosen)}: {len(library.KERNELS)} kernels each, in {folder}\n")
