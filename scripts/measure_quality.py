@@ -83,10 +83,11 @@ def plot(results, path):
             points = [(size / 1e6, kl[0], label) for each, label, size, kl in rows if each == engine]
             panel.scatter([x for x, _, _ in points], [y for _, y, _ in points], color=colour, label=engine)
             for x, y, label in points:
-                panel.annotate(label, (x, y), (6, -3), textcoords="offset points", fontsize=8, color=colour)
+                side = {"xytext": (-6, -3), "ha": "right"} if label == "Q4_0" else {"xytext": (6, -3)}
+                panel.annotate(label, (x, y), textcoords="offset points", fontsize=8, color=colour, **side)
         panel.set(title=name, xlabel="size, MB", ylabel="mean KL (lower is better)", yscale="log", xmargin=0.2)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0, 0].legend(frameon=False, loc="lower left")
+    panels[0, 0].legend(loc="lower left")
     figure.savefig(path, dpi=110)
 
 

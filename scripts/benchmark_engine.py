@@ -1,6 +1,6 @@
 """The time that the engine spends in Python for each token, on a backend that does no work.
 
-python scripts/bench_engine.py [--tokens N]
+python scripts/benchmark_engine.py [--tokens N]
 """
 
 import argparse
