@@ -49,9 +49,10 @@ def _memory_allowances(root: Path) -> Iterator[int]:
 
 
 def _address_space_left(root: Path) -> Iterator[int]:
-    """`ulimit -v`, which batch schedulers set."""
-    if limit := _field(_read(root / "proc/self/limits"), "Max address space"):
-        yield limit - 1024 * _field(_read(root / "proc/self/status"), "VmSize:")
+    """`ulimit -v` and `-d`, which batch schedulers set."""
+    for name, used in ("Max address space", "VmSize:"), ("Max data size", "VmData:"):
+        if limit := _field(_read(root / "proc/self/limits"), name):
+            yield limit - 1024 * _field(_read(root / "proc/self/status"), used)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

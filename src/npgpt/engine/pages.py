@@ -14,6 +14,7 @@ from npgpt.host import available_memory
 
 IDLE_BYTES = 64 << 20  # of pages that no request holds
 
+_LEAST_PAGE_COST = 4096 * PAGE  # backends reserve tables and scratch for each slot too, which can outweigh a tiny page
 _SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -34,7 +35,7 @@ def parse_size(size: int | float | str) -> int:
 def count_pages(geometry: Geometry, page_size: int, kv_memory: int | str | None) -> int:
     """The pages that a budget buys. The default is half of the free memory."""
     if kv_memory is None:
-        pages = max(1, available_memory() // 2 // page_size)
+        pages = max(1, available_memory() // 2 // max(page_size, _LEAST_PAGE_COST))
     elif not (pages := parse_size(kv_memory) // page_size):
         raise NpgptError(f"kv_memory must be at least {page_size} bytes, which hold {PAGE} tokens of this model")
     return min(pages, MAX_WANTED * pages_for(geometry.context))  # no more sequences than that run at once
