@@ -7,9 +7,11 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer, models
 
 import npgpt
+from npgpt.calibration.job import lock_file
 from npgpt.calibration.sample import BUILT_IN
 from npgpt.calibration.walk import Walk
 from npgpt.cli import main
+from npgpt.locks import exclusive
 from tests.tiny import TINY
 
 LLAMA = TINY / "llama"
@@ -101,3 +103,17 @@ def test_a_tokenizer_that_cant_read_the_built_in_text_counts_as_none(tiny_copy, 
     Tokenizer(words).save(str(folder / "tokenizer.json"))
     with npgpt.load(folder, quant="int4") as odd, npgpt.load(TINY / "gpt_neox", quant="int4") as bare:
         np.testing.assert_array_equal(odd.logits([3, 4, 5]), bare.logits([3, 4, 5]))
+
+
+def test_a_hidden_backup_beside_the_output_is_kept(tmp_path):
+    backup = tmp_path / ".out.old" / "notes.txt"
+    backup.parent.mkdir()
+    backup.write_text("mine")
+    assert quantize(LLAMA, "-o", tmp_path / "out", "--fast").exit_code == 0
+    assert backup.read_text() == "mine"
+
+
+def test_a_second_job_is_refused_and_leaves_the_first_its_lock(tmp_path):
+    with exclusive(lock := lock_file(tmp_path / "out")):
+        assert "another process" in quantize(LLAMA, "-o", tmp_path / "out", "--fast").stderr
+        assert lock.exists()

@@ -86,7 +86,7 @@ def make_folder(
     )
     for leftover in draft.glob(".*"):
         leftover.unlink()
-    replaced = draft.with_suffix(".old")
+    replaced = draft.with_suffix(".npgpt-old")
     shutil.rmtree(replaced, ignore_errors=True)
     if folder.exists():
         check(folder)  # again, for the job may have taken hours
