@@ -112,3 +112,7 @@ def test_languages_that_are_refused(name, cause):
 
 def test_a_region_is_ignored():
     assert find_language("pt_BR").code == "pt"
+
+
+def test_colour_codes_are_not_read_out():
+    assert normalise("It \x1b[1;31mfailed\x1b[0m.", find_language("en")) == "it failed."

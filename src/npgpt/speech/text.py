@@ -19,13 +19,14 @@ _TYPOGRAPHY = str.maketrans(
     dict.fromkeys('"“”„«»\u00ad\u200b\ufeff', "") | {"‘": "'", "’": "'", "…": "...", "İ": "i"}
     | {chr(code): " " for code in (*range(32), *range(127, 160))}
 )  # fmt: skip
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")  # text piped from a terminal program has them
 _BREAKS = r"(?<=[.!?।؟])\s|(?<=[.!?][')])\s", r"(?<=[,;:،—])\s", r"\s"  # sentences, clauses, words
 
 
 def normalise(text: str, language: Language) -> str:
     """The text as it is said: in lower case, with numbers, abbreviations and symbols in words."""
     text = re.sub(r"\S{1,256}", lambda word: unicodedata.normalize("NFC", word[0]), text)  # its cost is quadratic
-    text = re.sub(" +", " ", text.translate(_TYPOGRAPHY))
+    text = re.sub(" +", " ", _COLOUR.sub("", text).translate(_TYPOGRAPHY))
     text = rewrite_english(mark_streets(text).lower()) if language.code == "en" else text.lower()
     text = spell_numbers(text, language)
     if language.abbreviations:
