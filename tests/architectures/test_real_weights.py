@@ -3,27 +3,16 @@
 import json
 
 import numpy as np
-import pytest
 
 import npgpt
+from tests.hub import on_the_hub
 from tests.tiny import MODELS
 
 SAMPLE = json.loads((MODELS / "distilgpt2.sample.json").read_text())
 
 
-@pytest.fixture(scope="module")
-def downloaded():
-    from huggingface_hub import snapshot_download
-
-    try:  # by the Hub's own client, so that a fault of ours is never mistaken for a missing network
-        snapshot_download(SAMPLE["model"], allow_patterns=["config.json"])
-    except OSError as error:
-        pytest.skip(f"the Hub can't be reached: {error}")
-    return SAMPLE["model"]
-
-
-def test_distilgpt2(downloaded, backend):
-    with npgpt.load(downloaded, backend=backend) as model:
+def test_distilgpt2(backend):
+    with npgpt.load(on_the_hub(SAMPLE["model"]), backend=backend) as model:
         assert model.tokenizer.encode(SAMPLE["text"]) == SAMPLE["prompt"]
         logits = model.logits(SAMPLE["prompt"])[np.ix_(SAMPLE["rows"], SAMPLE["columns"])]
         np.testing.assert_allclose(logits, SAMPLE["logits"], rtol=0, atol=1e-3)

@@ -5,6 +5,7 @@ import pytest
 
 import npgpt
 from npgpt.calibration.feedback import Feedback
+from tests.hub import on_the_hub
 from tests.tiny import TEXT_MODELS, TINY, edit_tensors, golden, read_tensors
 
 TEXT = """The ferry leaves the pier twice a day in winter, weather allowing, and takes about forty minutes to reach
@@ -26,7 +27,7 @@ def test_every_layout_survives_int8_on_both_backends(name, backend):
 
 
 def test_distilgpt2_keeps_its_distribution():
-    with npgpt.load("distilbert/distilgpt2") as model:
+    with npgpt.load(on_the_hub("distilbert/distilgpt2")) as model:
         ids = model.tokenizer.encode(TEXT)
         exact = model.logits(ids)
     for quant, most in ("int4", 0.1), ("int8", 0.005):

@@ -1,17 +1,10 @@
-"""The official client on real models. They run only if the Hub's cache already has them."""
+"""The official client on real models."""
 
-import pytest
-from huggingface_hub import try_to_load_from_cache
-
-
-def cached(name):
-    if not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
-        pytest.skip(f"{name} has not been downloaded")
-    return name
+from tests.hub import on_the_hub
 
 
 def test_gpt2(start_server):
-    with start_server(model=cached("openai-community/gpt2")) as server:
+    with start_server(model=on_the_hub("openai-community/gpt2")) as server:
         request = {"model": "gpt2", "prompt": "Hello, my name is", "max_tokens": 6, "temperature": 0}
         whole = server.client.completions.create(**request).choices[0].text
         pieces = [chunk.choices[0].text for chunk in server.client.completions.create(stream=True, **request)]
@@ -19,7 +12,7 @@ def test_gpt2(start_server):
 
 
 def test_smollm2(start_server):
-    name = cached("HuggingFaceTB/SmolLM2-135M-Instruct")
+    name = on_the_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     with start_server(model=name) as server:
         request = {"model": name, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
         (whole,) = server.client.chat.completions.create(temperature=0, **request).choices
