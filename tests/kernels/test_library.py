@@ -77,7 +77,7 @@ def test_an_edit_to_any_kernel_source_changes_the_folder(tmp_path, monkeypatch):
 def test_a_host_without_a_python_to_start_is_told_the_way_out(monkeypatch):
     monkeypatch.setattr("multiprocessing.spawn.get_executable", lambda: "no-such-python")
     with pytest.raises(NpgptError, match="npgpt compile"):
-        list(library._compile(sets.chosen_set(), ["sweep"]))
+        list(library._compile(sets.chosen_set(), ["sweep"], []))
 
 
 def test_a_set_that_the_cpu_lacks_is_refused(monkeypatch):

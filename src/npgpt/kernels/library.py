@@ -9,7 +9,7 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -81,8 +81,10 @@ def machine_code(kernel_set: KernelSet, names: Sequence[str], progress: bool = F
         return found
     from concurrent.futures import ThreadPoolExecutor
 
+    kills = list[Callable[[], None]]()
+
     def compile_share(share: Sequence[str]) -> None:
-        for name, code in _compile(kernel_set, share):
+        for name, code in _compile(kernel_set, share, kills):
             found[name] = code
             _write_cached(kernel_set, name, code)
             advance(1)
@@ -93,7 +95,11 @@ def machine_code(kernel_set: KernelSet, names: Sequence[str], progress: bool = F
         progress_bar(progress, f"Compiling {kernel_set.name} kernels", len(missing), "kernel") as advance,
         ThreadPoolExecutor(jobs) as pool,
     ):
-        list(pool.map(compile_share, (missing[job::jobs] for job in range(jobs))))
+        try:
+            list(pool.map(compile_share, (missing[job::jobs] for job in range(jobs))))
+        finally:  # after Ctrl-C, the pool would wait for them
+            for kill in kills:
+                kill()
     return found
 
 
@@ -131,7 +137,9 @@ def _warn_unwritable(folder: Path) -> None:
     logger.warning("can't write to %s, so each start compiles; set NUMBA_CACHE_DIR to a writable folder", folder)
 
 
-def _compile(kernel_set: KernelSet, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+def _compile(
+    kernel_set: KernelSet, names: Sequence[str], kills: list[Callable[[], None]]
+) -> Iterator[tuple[str, bytes]]:
     """Numba's target and LLVM's options are global settings, so they get a process of their own."""
     import subprocess
     from multiprocessing.spawn import get_executable
@@ -150,6 +158,7 @@ def _compile(kernel_set: KernelSet, names: Sequence[str]) -> Iterator[tuple[str,
             text=True,
             errors="replace",
         ) as child:
+            kills.append(child.kill)
             for line in child.stdout or ():
                 name, _, code = line.partition(" = ")
                 if name not in waiting:

@@ -9,5 +9,5 @@ BYTES = i8 if binding.llvm_version_info[0] >= 22 else i32  # how LLVM types the 
 
 FLOAT_HARDWARE = True
 FLOAT_TILES = (8, 2), (4, 2), (1, 2)
-INTEGER_TILES = (6, 2), (2, 2), (1, 1)
+INTEGER_TILES = (6, 2), (2, 2), (1, 2)
 PRODUCTS = dot_products(instruction("llvm.x86.avx512.vpdpbusd.512", 512, i32, i32, BYTES, BYTES))
