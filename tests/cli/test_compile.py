@@ -10,7 +10,7 @@ def compiled(monkeypatch, tmp_path):
     """The sets that reach the compiler, which is a stand-in."""
     asked = []
 
-    def compile_quickly(kernel_set, names):
+    def compile_quickly(kernel_set, names, kills):
         asked.append(kernel_set.name)
         return [(name, b"code") for name in names]
 
