@@ -55,7 +55,7 @@ def stand_in_for_a_server(monkeypatch, stack):
     import openai
 
     monkeypatch.delenv("NPGPT_API_KEY", raising=False)
-    server = stack.enter_context(serve(MODEL, "--backend", "numpy"))
+    server = stack.enter_context(serve(MODEL, "--backend", "numpy", "--name", "SmolLM2-135M-Instruct"))
     transport = openai.DefaultHttpxClient(trust_env=False)
     client = stack.enter_context(openai.OpenAI(base_url=server.url, api_key="none", http_client=transport))
     monkeypatch.setattr(openai, "OpenAI", lambda **_: client)

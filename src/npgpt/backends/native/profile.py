@@ -12,8 +12,9 @@ from npgpt.backends.native.plan import Call, Plan, aligned_zeros
 from npgpt.backends.step import Span
 from npgpt.kernels import calls
 
-_SWEPT_WORDS = 1 << 27  # half a gigabyte, which no processor's cache holds
-_PART_WORDS = 1 << 16
+_PART_WORDS = 16 * 12 * 101  # no power of two: streams that far apart would crowd the same banks and cache sets
+_PARTS = 7001  # half a gigabyte, which no processor's cache holds
+_STREAMS = 1, 2, 3, 4, 6
 
 
 def seconds_by_operation(backend: NativeBackend, spans: Sequence[Span], repeats: int) -> dict[str, float]:
@@ -39,15 +40,15 @@ def bytes_a_token(backend: NativeBackend) -> int:
 
 
 def memory_bandwidth(backend: NativeBackend) -> float:
-    """Bytes a second that the backend's threads can read: the best of several sweeps, in one to four streams each."""
-    plan, memory = Plan(), aligned_zeros((_SWEPT_WORDS,), np.int32)
+    """Bytes a second that the backend's threads can read: the best of several sweeps, in one to six streams each."""
+    plan, memory = Plan(), aligned_zeros((_PARTS * _PART_WORDS,), np.int32)
     memory.fill(1)
     one, best = plan.hold(np.ones(1, np.int64)), 0.0
-    for streams in 1, 2, 4:
-        arguments = calls.Sweep(plan.hold(memory), _PART_WORDS // streams, streams, _SWEPT_WORDS // streams)
-        plan.calls.append(Call("sweep", arguments, one, 1, _SWEPT_WORDS // _PART_WORDS))
+    for streams in _STREAMS:
+        arguments = calls.Sweep(plan.hold(memory), _PART_WORDS // streams, streams, len(memory) // streams)
+        plan.calls.append(Call("sweep", arguments, one, 1, _PARTS))
     plan.link(backend.kernel_set)
-    for row in [0, 1, 2] * 4:
+    for row in list(range(len(_STREAMS))) * 8:
         start = time.perf_counter()
         backend.team.run(plan.table.ctypes.data, row, row + 1)
         best = max(best, memory.nbytes / (time.perf_counter() - start))
