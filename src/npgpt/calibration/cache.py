@@ -53,10 +53,8 @@ def quantised(blueprint: Blueprint, quant: str, layers: range | None, threads: i
 
 
 def _in_memory(blueprint: Blueprint, recipe: Recipe, layers: range | None, threads: int, progress: bool) -> Weights:
-    kept, wanted = (
-        Weights(recipe.quant, quantised=True),
-        {each.key for each in weights_used(blueprint.architecture, layers)},
-    )
+    kept = Weights(recipe.quant, quantised=True)
+    wanted = {each.key for each in weights_used(blueprint.architecture, layers)}
     for _, weights, _ in stages(blueprint, recipe, sample_ids(blueprint, recipe.tokens), None, threads, progress):
         kept.projections |= {key: each.compacted() for key, each in weights.projections.items() if key in wanted}
         kept.norms |= weights.norms

@@ -34,9 +34,8 @@ class Fit:
         if x is not None:
             self._shift, variance = _moments(x)
         scale = (size / _floored(variance)) ** 0.25
-        self._scale = (scale * np.sqrt((size / scale**2).mean())).astype(
-            np.float32
-        )  # weights near 1 suit float16 scales
+        scale *= np.sqrt((size / scale**2).mean())  # weights near 1 suit float16 scales
+        self._scale = scale.astype(np.float32)
         self._rounded: dict[str, Matrix] = {}
         self._moved = np.zeros(rows, np.float32)
 

@@ -75,9 +75,8 @@ def make_folder(
         with atomic_write(bookmark) as file:
             np.savez(file, **reached._asdict())
     source = blueprint.source
-    for name, content in (
-        source.small_files() | {"config.json": json.dumps(dict(source.config), indent=1).encode()}
-    ).items():
+    config = json.dumps(dict(source.config), indent=1).encode()
+    for name, content in (source.small_files() | {"config.json": config}).items():
         with atomic_write(draft / name) as file:
             file.write(content)
     method = "thorough" if recipe.thorough else "quick"

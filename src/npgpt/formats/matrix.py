@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npgpt.formats.floats import FLOAT_TYPES, to_float32
+from npgpt.formats.memory import aligned_zeros
 from npgpt.formats.rotation import rotate
 from npgpt.kernels.calls import EXACT_GROUP, GROUP
 from npgpt.kernels.calls import PANEL as PANEL
@@ -82,9 +83,7 @@ class Matrix:
 
     @classmethod
     def empty(cls, format: Format, rows: int, columns: int, gain: float = 1.0) -> "Matrix":
-        memory = np.zeros(format.nbytes(rows, columns) + 64, np.uint8)
-        aligned = memory[-memory.ctypes.data % 64 :][: len(memory) - 64]
-        return cls(format, rows, columns, aligned.reshape(format.shape(rows, columns)), gain)
+        return cls(format, rows, columns, aligned_zeros(format.shape(rows, columns), np.uint8), gain)
 
     def write(self, first_row: int, values: np.ndarray | Codes) -> None:
         """Pack rows, from the start of a panel on. Floats must already have the format's type."""

@@ -28,13 +28,6 @@ def pack(arguments: Any) -> bytes:
     return struct.pack("=" + "".join("f4x" if kind is float else "q" for kind in kinds), *arguments)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
-    """An array that starts on a cache line. The system commits its memory on use."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
 class Plan:
     def __init__(self) -> None:
         self.calls: list[Call] = []

@@ -8,8 +8,9 @@ from statistics import median
 import numpy as np
 
 from npgpt.backends.native.backend import NativeBackend
-from npgpt.backends.native.plan import Call, Plan, aligned_zeros
+from npgpt.backends.native.plan import Call, Plan
 from npgpt.backends.step import Span
+from npgpt.formats.memory import aligned_zeros
 from npgpt.kernels import calls
 
 _PART_WORDS = 16 * 12 * 101  # no power of two: streams that far apart would crowd the same banks and cache sets

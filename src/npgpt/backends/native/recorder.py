@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npgpt.backends.native.batch import PIECES, ROWS, WANTED_PIECES, WANTED_ROWS, Batch
-from npgpt.backends.native.plan import Call, Plan, aligned_zeros
+from npgpt.backends.native.plan import Call, Plan
 from npgpt.backends.ops import Activation, Heads, Linear, Norm, Rotary
 from npgpt.backends.step import MAX_ROWS
 from npgpt.formats.matrix import Matrix, round_up
+from npgpt.formats.memory import aligned_zeros
 from npgpt.formats.weights import Projection, Weights
 from npgpt.kernels import calls
 from npgpt.kernels.calls import BLOCK, GROUP, PAGE, PANEL, TILE

@@ -8,7 +8,8 @@ import weakref
 
 import numpy as np
 
-from npgpt.backends.native.plan import aligned_zeros, pack
+from npgpt.backends.native.plan import pack
+from npgpt.formats.memory import aligned_zeros
 from npgpt.kernels import calls, library
 from npgpt.kernels.sets import KernelSet
 
