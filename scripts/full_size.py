@@ -1,7 +1,7 @@
 """Load a full-size checkpoint of random weights with --quant int4, generate, and report the cost.
 
     python scripts/full_size.py codegen-16b --folder DIR
-    python scripts/full_size.py falcon-40b --layers 24 --folder DIR
+    python scripts/full_size.py neox-80 --layers 50 --reflink --folder DIR_ON_XFS
 
 It fails if a tensor reads back wrong, or if peak memory is more than 3 GB over the quantised size.
 """
@@ -69,10 +69,11 @@ def measure(folder, backend):
 def run(arguments, work):
     checkpoint, folder = RandomCheckpoint(arguments.geometry, arguments.layers, arguments.narrow), work / "checkpoint"
     parameters = sum(map(math.prod, checkpoint.shapes.values()))
-    if (free := shutil.disk_usage(work).free) < (needed := 2.7 * parameters):  # 16 bits each, and the quantised copy
-        sys.exit(f"this needs {needed / GB:.0f} GB of disk, and {free / GB:.0f} GB is free: give fewer --layers")
+    needed = parameters * (0.7 + (0.1 if arguments.reflink else 2))  # the quantised copy, and the shards
+    if (free := shutil.disk_usage(work).free) < needed:
+        sys.exit(f"this needs {needed / GB:.0f} GB of disk, and {free / GB:.0f} GB is free: see --layers and --reflink")
     started = time.perf_counter()
-    checkpoint.write(folder)
+    checkpoint.write(folder, arguments.reflink)
     report = {"geometry": arguments.geometry, "layers": checkpoint.config["num_hidden_layers"]}
     report |= {"published_gb": round(2 * parameters / GB, 2), "write_s": round(time.perf_counter() - started)}
     report |= check_reading(checkpoint, folder)
@@ -90,6 +91,7 @@ def main():
     parser.add_argument("--layers", type=int, help="keep only the first so many")
     parser.add_argument("--narrow", type=int, default=1, choices=[1, 2, 4, 8], help="divide the width, for a quick try")
     parser.add_argument("--folder", type=Path, help="where to make the working folder; it must be on a disk")
+    parser.add_argument("--reflink", action="store_true", help="let the shards share blocks, on XFS or Btrfs")
     parser.add_argument("--keep", action="store_true", help="keep the checkpoint and its quantised cache")
     parser.add_argument("--backend", default="native")
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)

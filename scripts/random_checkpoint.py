@@ -11,6 +11,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from reflinks import BLOCK, ReflinkedFile
 from torch_writer import Streamed, write_torch
 
 from npgpt.architectures import describe
@@ -64,17 +65,20 @@ class RandomCheckpoint:
         chunks = [self._chunk(name, index) for index in range(first, -(-stop // CHUNK))]
         return np.concatenate(chunks)[start - first * CHUNK : stop - first * CHUNK]
 
-    def write(self, folder):
+    def write(self, folder, reflink=False):
+        """With `reflink` the files hold the same bytes, and take a few percent of the disk."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(self.config, indent=1))
         for shard in sorted(set(self.shards.values())):
             tensors = {name: self._tensor(name) for name, holder in self.shards.items() if holder == shard}
-            (write_torch if shard.endswith(".bin") else _write_safetensors)(folder / shard, tensors)
+            with ReflinkedFile(folder / shard, self._pool) if reflink else (folder / shard).open("wb") as file:
+                (write_torch if shard.endswith(".bin") else _write_safetensors)(file, tensors)
         index = "pytorch_model.bin" if shard.endswith(".bin") else "model.safetensors"
         (folder / f"{index}.index.json").write_text(json.dumps({"weight_map": self.shards}, indent=1))
 
     def _chunk(self, name, index):
-        shape, offset = self.shapes[name], zlib.crc32(f"{self._tied.get(name, name)} {index}".encode()) % CHUNK
+        shape, draw = self.shapes[name], zlib.crc32(f"{self._tied.get(name, name)} {index}".encode())
+        offset = draw * (BLOCK // self._pool.itemsize) % CHUNK  # whole blocks of a disk, which reflinks can share
         values = self._pool[offset : offset + min(CHUNK, math.prod(shape) - index * CHUNK)]
         return values + 1 if len(shape) == 1 and name.endswith(".weight") else values
 
@@ -85,14 +89,13 @@ class RandomCheckpoint:
         return Streamed("float16", self.shapes[name], (self._chunk(name, index) for index in range(count)))
 
 
-def _write_safetensors(path, tensors):
+def _write_safetensors(file, tensors):
     header, end = {}, 0
     for name, tensor in tensors.items():
         start, end = end, end + 2 * math.prod(tensor.shape)
         header[name] = {"dtype": "F16", "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for tensor in tensors.values():
-            file.writelines(tensor.chunks)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for tensor in tensors.values():
+        file.writelines(tensor.chunks)
