@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from functools import reduce
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import npgpt
-from tests.tiny import MODELS, edit_config, golden
+from tests.tiny import MODELS, edit_config, edit_tensors, golden
 
 SAMPLE = MODELS / "stored" / "version-1"
 
@@ -23,6 +24,34 @@ def test_version_1_still_loads_and_stays_near_transformers(backend):
     with npgpt.load(SAMPLE, backend=backend) as model:
         logits = model.logits(expected.ids)[expected.rows]
     assert np.corrcoef(logits.ravel(), expected.logits.ravel())[0, 1] > 0.96
+
+
+def by_the_manual(tensors, key):
+    """An int4 matrix as plain weights [outputs, inputs] and a bias, decoded as docs/quantisation.md says."""
+    groups = tensors[f"{key}.part0.int4"]
+    words = groups[..., :512].reshape(*groups.shape[:2], 8, 16, 4)
+    codes = np.concatenate([words & 15, words >> 4], axis=-1) - 8.0
+    values = (codes * groups[..., 512:].view(np.float16)[:, :, None, :, None]).transpose(0, 3, 1, 2, 4)
+    hadamard = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6) / 8
+    bias, shift, scale = (tensors[f"{key}.{name}"] for name in ("bias", "shift", "scale"))
+    weights = (values.reshape(-1, 64) @ hadamard).reshape(-1, len(scale))[: len(bias)] * scale
+    return weights + tensors.get(f"{key}.common", 0), bias - weights @ shift
+
+
+def test_version_1_means_what_the_manual_says(tiny_copy, backend):
+    tensors = {name: values for file in SAMPLE.glob("*.safetensors") for name, values in load_file(file).items()}
+    plain = {name: values for name, values in tensors.items() if "ln_" in name}
+    plain["wpe.weight"] = tensors["wpe.part0.float16"].view(np.float16).transpose(0, 2, 1).reshape(-1, 64)
+    plain["wte.weight"], head_bias = by_the_manual(tensors, "wte")
+    for key in (name.removesuffix(".shift") for name in tensors if name.startswith("h.") and name.endswith(".shift")):
+        weights, plain[f"{key}.bias"] = by_the_manual(tensors, key)
+        plain[f"{key}.weight"] = weights.T
+    floats = {f"transformer.{name}": np.ascontiguousarray(values, np.float32) for name, values in plain.items()}
+    ids = golden("gpt2").ids
+    with npgpt.load(edit_tensors(tiny_copy("gpt2"), floats)) as exact, npgpt.load(SAMPLE, backend=backend) as stored:
+        expected = exact.logits(ids) + head_bias
+        error = stored.logits(ids) - expected
+    assert error.std() < 0.03 * expected.std()  # the activations' rounding to int8
 
 
 def test_matrices_are_mapped_on_cache_lines():
