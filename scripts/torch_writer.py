@@ -24,7 +24,10 @@ class Streamed(NamedTuple):
 
 
 def write_torch(path, tensors, legacy=False):
-    """Save a dict of arrays, Streamed tensors and further such dicts, as torch.save would. A zip may go to a file object."""
+    """Save a dict of arrays, Streamed tensors and further such dicts, as torch.save would.
+
+    Unless `legacy`, `path` may be an open file.
+    """
     storages = []
     body = pickle.PROTO + b"\2" + _pickled(tensors, storages, legacy) + pickle.STOP
     if legacy:

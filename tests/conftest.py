@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from npgpt.folders import cache_home
-from tests.tiny import TINY
+from tests.tiny import TINY, edit_config
 
 os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_home()))  # compiled kernels are kept from run to run
 
@@ -26,3 +26,11 @@ def backend(request):
 def tiny_copy(tmp_path):
     """Copies a tiny checkpoint, for a test that changes its files."""
     return lambda name: shutil.copytree(TINY / name, tmp_path / name)
+
+
+@pytest.fixture
+def large(tiny_copy):
+    """The config of CodeGen-16B, and no weights: whatever is refused is refused before they are looked for."""
+    folder = edit_config(tiny_copy("gptj"), n_layer=34, n_embd=6144, n_head=24, n_inner=None, vocab_size=51200)
+    (folder / "model.safetensors").unlink()
+    return folder

@@ -1,7 +1,9 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from click.testing import CliRunner
 
 import npgpt
 from npgpt.calibration import cache, walk
+from npgpt.checkpoints import locate
 from npgpt.cli import main
 from tests.tiny import TINY
 
@@ -60,6 +63,14 @@ def test_a_disk_that_fills_up_midway_falls_back_to_memory(monkeypatch, caplog):
         in_memory = logits(TINY / "gpt2")
     assert "No space left" in caplog.text and not cache.entries()
     np.testing.assert_array_equal(logits(TINY / "gpt2"), in_memory)
+
+
+def test_a_download_that_would_leave_no_room_for_the_cache_is_foreseen(tiny_copy, monkeypatch, caplog):
+    folder = tiny_copy("gpt2")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
+    monkeypatch.setattr(type(locate(folder)), "download_bytes", lambda _: 10**9)
+    logits(folder)
+    assert "1.0 GB of disk" in caplog.text and not cache.entries()
 
 
 def test_processes_that_miss_at_once_share_one_entry(monkeypatch):

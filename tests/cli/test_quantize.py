@@ -1,4 +1,6 @@
 import os
+import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,10 +9,12 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer, models
 
 import npgpt
-from npgpt.calibration.job import lock_file
+from npgpt.calibration.job import draft_folder, lock_file
 from npgpt.calibration.sample import BUILT_IN
 from npgpt.calibration.walk import Walk
 from npgpt.cli import main
+from npgpt.loading.blueprint import open_blueprint
+from npgpt.loading.footprint import packed_bytes
 from npgpt.locks import exclusive
 from tests.tiny import TINY
 
@@ -54,6 +58,23 @@ def test_a_stopped_job_leaves_nothing_that_loads_and_resumes_to_the_same_bytes(t
     assert quantize(LLAMA, "-o", tmp_path / "out").exit_code == 0
     assert done[:3] == [0, 1, 1]
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_a_stopped_job_needs_disk_only_for_what_is_left(tmp_path, monkeypatch):
+    def stop(walk, place):
+        raise KeyboardInterrupt
+
+    def disk_usage(_):
+        return SimpleNamespace(free=disk - sum(file.stat().st_size for file in draft_folder(out).glob("npgpt-*")))
+
+    out, disk = tmp_path / "out", packed_bytes(open_blueprint(LLAMA).architecture, "int4") - 1
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    assert "of disk" in quantize(LLAMA, "-o", out, "--fast").stderr
+    disk += 1
+    with monkeypatch.context() as patch:
+        patch.setattr(Walk, "head", stop)
+        assert quantize(LLAMA, "-o", out, "--fast").exit_code == 130
+    assert quantize(LLAMA, "-o", out, "--fast").exit_code == 0
 
 
 def test_it_replaces_only_its_own_folders(tiny_copy, tmp_path):

@@ -15,14 +15,6 @@ GB = 10**9
 
 
 @pytest.fixture
-def large(tiny_copy):
-    """The config of CodeGen-16B, and no weights: whatever is refused is refused before they are looked for."""
-    folder = edit_config(tiny_copy("gptj"), n_layer=34, n_embd=6144, n_head=24, n_inner=None, vocab_size=51200)
-    (folder / "model.safetensors").unlink()
-    return folder
-
-
-@pytest.fixture
 def memory(monkeypatch):
     return lambda size: monkeypatch.setattr(preflight, "available_memory", lambda: size)
 
@@ -48,6 +40,13 @@ def test_a_share_of_the_layers_needs_a_share_of_the_memory(large, memory):
     preflight.check_fits(open_blueprint(large), None, range(10))
     with pytest.raises(NpgptError, match="memory"):
         preflight.check_fits(open_blueprint(large), None, range(14))
+
+
+def test_falcon_40b_fits_in_24_gib(tiny_copy, memory):
+    sizes = {"num_hidden_layers": 60, "hidden_size": 8192, "ffn_hidden_size": 32768, "vocab_size": 65024}
+    folder = edit_config(tiny_copy("falcon_40b"), num_attention_heads=128, num_kv_heads=8, **sizes)
+    memory(24_500_000_000)  # what an idle system leaves
+    preflight.check_fits(open_blueprint(folder), "int4")
 
 
 def test_a_full_disk(large, monkeypatch):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from npgpt.backends.census import weights_used
 from npgpt.calibration.job import draft_folder, job_key, lock_file, make_folder, stages
+from npgpt.calibration.room import check_room
 from npgpt.calibration.sample import sample_ids
 from npgpt.calibration.walk import Recipe
 from npgpt.errors import NpgptError, WriteError
@@ -42,8 +43,6 @@ def quantised(blueprint: Blueprint, quant: str, layers: range | None, threads: i
         with exclusive(lock_file(folder)):
             with suppress(NpgptError):  # another process may have made it meanwhile
                 return stored.map_folder(folder, blueprint.architecture, layers)
-            if shutil.disk_usage(folder.parent).free < 1.1 * packed_bytes(blueprint.architecture, quant):
-                raise OSError("the disk is too full")
             make_folder(blueprint, recipe, folder, threads, progress)
             return stored.map_folder(folder, blueprint.architecture, layers)
     except (OSError, WriteError) as error:
@@ -53,11 +52,14 @@ def quantised(blueprint: Blueprint, quant: str, layers: range | None, threads: i
 
 
 def _in_memory(blueprint: Blueprint, recipe: Recipe, layers: range | None, threads: int, progress: bool) -> Weights:
+    ids, size = sample_ids(blueprint, recipe.tokens), packed_bytes(blueprint.architecture, recipe.quant, layers)
+    check_room(blueprint, recipe, ids.size, size)
     kept = Weights(recipe.quant, quantised=True)
     wanted = {each.key for each in weights_used(blueprint.architecture, layers)}
-    for _, weights, _ in stages(blueprint, recipe, sample_ids(blueprint, recipe.tokens), None, threads, progress):
+    for _, weights, _ in stages(blueprint, recipe, ids, None, threads, progress):
         kept.projections |= {key: each.compacted() for key, each in weights.projections.items() if key in wanted}
         kept.norms |= weights.norms
+        del weights  # before the next stage is read
     return kept
 
 

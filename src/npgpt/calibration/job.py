@@ -11,6 +11,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from npgpt.calibration.room import check_room
 from npgpt.calibration.sample import sample_ids
 from npgpt.calibration.walk import Place, Recipe, Walk
 from npgpt.checkpoints.layout import QUANTISED
@@ -46,10 +47,12 @@ def stages(
         if place is None:
             weights, place = walk.embedding(ids)
             yield 0, weights, place
+            del weights
         advance(1 + place.blocks)
         while place.blocks < layers:
             weights, place = walk.block(place)
             yield place.blocks, weights, place
+            del weights  # before the next stage is read
             advance(1)
         yield layers + 1, walk.head(place), place
 
@@ -64,14 +67,18 @@ def make_folder(
 ) -> None:
     """The caller holds `lock_file(folder)`. `check` raises if what is at `folder` must not be replaced."""
     ids = sample_ids(blueprint, recipe.tokens, recipe.text_file)
+    check_room(blueprint, recipe, ids.size)
     draft = draft_folder(folder)
     bookmark = draft / f".{job_key(blueprint, recipe, ids)}.npz"
     place = _read_place(bookmark)
+    written = sum(file.stat().st_size for file in draft.glob("*"))  # it is either kept or removed
+    check_disk(blueprint, packed_bytes(blueprint.architecture, recipe.quant) - written, folder)
     if place is None:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
     for stage, weights, reached in stages(blueprint, recipe, ids, place, threads, progress):
         stored.write_stage(draft / stored.stage_file(stage), weights)
+        del weights  # before the next stage is read
         with atomic_write(bookmark) as file:
             np.savez(file, **reached._asdict())
     source = blueprint.source
@@ -107,7 +114,6 @@ def quantise_to(blueprint: Blueprint, recipe: Recipe, output: Path, threads: int
             f"{folder} is a mount point or the current folder, which can't be replaced: "
             f"choose one inside it, such as {output / recipe.quant}"
         )
-    check_disk(blueprint, packed_bytes(blueprint.architecture, recipe.quant), folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     try:
         with exclusive(lock_file(folder), wait=False, remove=True):

@@ -19,11 +19,11 @@ from npgpt.formats.weights import Projection, Weights
 from npgpt.kernels import library
 from npgpt.kernels.sets import chosen_set
 from npgpt.loading.blueprint import Blueprint
+from npgpt.loading.footprint import MOST_WIDENED
 from npgpt.loading.published import Published
 
 _PROBE_TOKENS = 128
 _SENSITIVE = 0.2  # the summed relative error that a model would have, were all its weights as sensitive
-_MOST_WIDENED = 0.1  # the share of the blocks' weights that may be int8 in an int4 model
 _COMMON_TOKENS = 1 / 12  # vocabularies list the commonest tokens first
 
 
@@ -36,6 +36,11 @@ class Recipe:
     @property
     def tokens(self) -> int:
         return 8192 if self.thorough else 1024
+
+    @property
+    def refines(self) -> bool:
+        """Whether codes are chosen with error feedback."""
+        return self.thorough and self.quant == "int4"
 
 
 class Place(NamedTuple):
@@ -97,7 +102,7 @@ class Walk:
         for linear, fit in fits.items():
             weights.projections[linear.key] = fit.projection([(0, linear.outputs, self._recipe.quant)])
         if self._recipe.quant == "int4":
-            allowed = _MOST_WIDENED * self._block_weights * (place.blocks + 1) / self._architecture.geometry.layers
+            allowed = MOST_WIDENED * self._block_weights * (place.blocks + 1) / self._architecture.geometry.layers
             for _, linear, section, count in sorted(self._sensitive(place, weights, fits), key=lambda each: -each[0]):
                 if widened + count <= allowed:
                     wide.add((linear, section))
@@ -106,7 +111,7 @@ class Walk:
                 weights.projections[linear.key] = fit.projection(
                     _runs(linear, {n for each, n in wide if each is linear})
                 )
-                if self._recipe.thorough:
+                if self._recipe.refines:
                     fit.refine(weights.projections[linear.key])
         return weights, Place(place.blocks + 1, x, widened)
 
@@ -139,7 +144,7 @@ class Walk:
         )
         weights = self._quantised(exact)
         weights.projections[output.key] = fit.projection(self._table_runs(output))
-        if self._recipe.thorough and self._recipe.quant == "int4" and not tied:  # feedback would spoil the lookups
+        if self._recipe.refines and not tied:  # feedback would spoil the lookups
             fit.refine(weights.projections[output.key])
         return weights
 

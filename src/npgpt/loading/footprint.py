@@ -13,16 +13,21 @@ from npgpt.loading.binding import count_parameters, our_name
 from npgpt.loading.blueprint import Blueprint
 
 QUANTS = ("int8", "int4")
-_MARGINS = {"int4": 1.15}  # for the sections that an int4 model keeps in int8
+MOST_WIDENED = 0.1  # the share of an int4 model's weights that may be int8
 
 
 def packed_bytes(architecture: Architecture, format: str, layers: range | None = None) -> int:
     matrices = (weight for weight in weights_used(architecture, layers) if isinstance(weight, Linear))
-    return int(sum(FORMATS[format].nbytes(each.outputs, each.inputs) for each in matrices) * _MARGINS.get(format, 1))
+    return int(sum(_matrix_bytes(format, each.outputs, each.inputs) for each in matrices))
 
 
 def bytes_per_weight(format: str) -> float:
-    return FORMATS[format].nbytes(256, 256) / 256**2 * _MARGINS.get(format, 1)
+    return _matrix_bytes(format, 256, 256) / 256**2
+
+
+def _matrix_bytes(format: str, rows: int, columns: int) -> float:
+    widened = MOST_WIDENED if format == "int4" else 0
+    return (1 - widened) * FORMATS[format].nbytes(rows, columns) + widened * FORMATS["int8"].nbytes(rows, columns)
 
 
 def stored_bytes(blueprint: Blueprint, survey: Survey, layers: range | None = None) -> int:

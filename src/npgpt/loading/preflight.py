@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from npgpt.errors import NpgptError
+from npgpt.errors import NpgptError, WriteError
 from npgpt.host import available_memory
 from npgpt.loading.blueprint import Blueprint
 from npgpt.loading.footprint import QUANTS, in_units, packed_bytes, stored_bytes
@@ -54,7 +54,7 @@ def check_disk(blueprint: Blueprint, needed: int, folder: Path) -> None:
     if existing.stat().st_dev == _nearest_existing(source.folder).stat().st_dev:
         needed += source.download_bytes()
     if needed > (free := shutil.disk_usage(existing).free):
-        raise NpgptError(
+        raise WriteError(
             f"quantising {source.name} needs about {in_units(needed)} of disk for {folder}, "
             f"but only {in_units(free)} is free"
         )
