@@ -18,6 +18,7 @@ MODELS = [
     "openai-community/gpt2",
     "distilbert/distilgpt2",
     "EleutherAI/pythia-410m",
+    "EleutherAI/gpt-neo-125m",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
 ]
 TEXT = """The lighthouse stood on a rock two miles from the shore, and for most of the winter no boat could reach it.
@@ -72,7 +73,7 @@ def compare(name, arguments):
     agreed, ids = True, None
     for backend in arguments.backends:
         with npgpt.load(name, backend=backend) as model:
-            prompt = model.tokenizer.encode(TEXT)
+            prompt = model.tokenizer.encode(TEXT * arguments.repeats)
             if ids is None:
                 ids, logits = run_reference(arguments.reference_python, name, prompt)
             ours, theirs = log_softmax(model.logits(ids[:-1])), log_softmax(logits)
@@ -91,7 +92,9 @@ def main():
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--reference-python", default=sys.executable)
     parser.add_argument("--backends", nargs="+", default=["native", "numpy"])
-    parser.add_argument("--sample", type=Path)
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--repeats", type=int, default=1, help="of the prompt, to pass a local attention's window")
+    length.add_argument("--sample", type=Path)
     parser.add_argument("--as-reference", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.as_reference:

@@ -1,7 +1,7 @@
 """Load a full-size checkpoint of random weights with --quant int4, generate, and report the cost.
 
     python scripts/full_size.py codegen-16b --folder DIR
-    python scripts/full_size.py neox-80 --layers 50 --reflink --folder DIR_ON_XFS
+    python scripts/full_size.py neox-80 --layers 51 --reflink --folder DIR_ON_XFS
 
 It fails if a tensor reads back wrong, or if peak memory is more than 3 GB over the quantised size.
 """
