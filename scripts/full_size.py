@@ -10,7 +10,6 @@ import argparse
 import json
 import math
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -24,6 +23,7 @@ from random_checkpoint import GEOMETRIES, RandomCheckpoint
 
 import npgpt
 from npgpt.checkpoints import locate
+from npgpt.host import peak_memory
 
 GB, GIB = 10**9, 1 << 30
 ALLOWANCE = 3 * GB
@@ -57,9 +57,7 @@ def measure(folder, backend):
         figures = {
             "load_s": loaded - started,
             "quantised_gb": model._weights.nbytes / GB,
-            "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            * (1 if sys.platform == "darwin" else 1024)
-            / GB,
+            "peak_gb": peak_memory() / GB,
             "prefill_tokens_per_s": PROMPT_TOKENS / (times[1] - times[0]),
             "decode_tokens_per_s": (len(times) - 2) / (times[-1] - times[1]),
         }

@@ -19,6 +19,15 @@ def available_memory(root: Path = _ROOT) -> int:
     return max(0, min([_free_memory(root), *_memory_allowances(root), *_address_space_left(root)]))
 
 
+def peak_memory() -> int | None:
+    """The most bytes that this process has had resident, where the system tells."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def _physical_cores(root: Path) -> int:
     if hasattr(os, "sched_getaffinity"):
         cpus = root / "sys/devices/system/cpu"

@@ -10,7 +10,7 @@ from npgpt.bulk.rows import Row
 from npgpt.engine import scoring
 from npgpt.engine.checks import shown
 from npgpt.engine.request import Request
-from npgpt.engine.results import Generation, TokenLogprob
+from npgpt.engine.results import Generation, as_plain_data
 from npgpt.errors import NpgptError
 from npgpt.model import Model
 
@@ -64,7 +64,7 @@ def _prepare(model: Model, row: Row, defaults: Mapping[str, Any]) -> tuple[Reque
             raise NpgptError(f"score must be true or false, not {shown(score)}")
         if ("prompt" in fields) == ("messages" in fields):
             raise NpgptError('a row needs either "prompt" or "messages"')
-        return _scoring(model, fields) if score else (_generation(model, fields), _describe_generation)
+        return _scoring(model, fields) if score else (_generation(model, fields), as_plain_data)
     except NpgptError as error:
         message = str(error)
         return _NOTHING, lambda _: {"error": message}
@@ -78,15 +78,6 @@ def _generation(model: Model, fields: dict[str, Any]) -> Request:
     if "messages" in fields:
         return model._chat_request(fields.pop("messages"), **fields)
     return model._request(fields.pop("prompt"), **fields)
-
-
-def _describe_generation(out: Generation) -> Result:
-    result = {name: getattr(out, name) for name in ("text", "tokens", "finish_reason", "prompt_tokens")}
-    for name in ("logprobs", "prompt_logprobs"):
-        entries: list[TokenLogprob | None] | None = getattr(out, name)
-        if entries is not None:
-            result[name] = [entry and entry._asdict() for entry in entries]
-    return result
 
 
 def _scoring(model: Model, fields: dict[str, Any]) -> tuple[Request, Describe]:

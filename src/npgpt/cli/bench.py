@@ -1,6 +1,5 @@
 """npgpt bench"""
 
-import sys
 import time
 from collections.abc import Callable
 from statistics import median
@@ -11,6 +10,7 @@ import click
 from npgpt.cli.options import json_option, model_options, open_model
 from npgpt.cli.terminal import print_json, show_progress, write
 from npgpt.errors import NpgptError
+from npgpt.host import peak_memory
 from npgpt.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -61,7 +61,8 @@ def command(
                 advance(1)
         report |= {"prompt_tokens": prompt, "decoded_tokens": tokens, "sequences": sequences}
         report |= {f"{name}_tokens_per_s": median(each) for name, each in rates.items()}
-        report |= {"weights_mb": model._weights and model._weights.nbytes / 1e6, "peak_memory_mb": _peak_memory_mb()}
+        report["weights_mb"] = model._weights and model._weights.nbytes / 1e6
+        report["peak_memory_mb"] = (peak := peak_memory()) and peak / 1e6
         if profile:
             report |= _profile(model, prompt, short + tokens // 2, sequences, report["decode_tokens_per_s"] / sequences)
     if as_json:
@@ -79,14 +80,6 @@ def _team(model: "Model") -> dict[str, Any]:
         if isinstance(backend, NativeBackend)
         else {}
     )
-
-
-def _peak_memory_mb() -> float | None:
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def _profile(model: "Model", prompt: int, slot: int, sequences: int, steps_per_s: float) -> dict[str, Any]:

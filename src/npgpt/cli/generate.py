@@ -1,15 +1,14 @@
 """npgpt generate"""
 
-import sys
 import time
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from npgpt.cli.inputs import read_input
 from npgpt.cli.options import cluster_options, json_option, model_options, open_model, sampling_from, sampling_options
 from npgpt.cli.terminal import note, print_json, write
 from npgpt.errors import NpgptError
-from npgpt.files import decode_text, read_text
 
 if TYPE_CHECKING:
     from npgpt.engine.results import Generation
@@ -31,7 +30,10 @@ def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: 
 
     The text is PROMPT; without one, or if it is "-", it comes from --prompt-file or stdin.
     """
-    options, text = sampling_from(flags), _read_prompt(prompt, prompt_file)
+    from npgpt.engine.results import as_plain_data
+
+    options = sampling_from(flags)
+    text = read_input(prompt, prompt_file, "prompt", MAX_PROMPT_BYTES, 'npgpt generate "Once upon a time"')
     start = _parse_ids(text) if as_ids else text
     with open_model(flags) as model, model.stream(start, **options) as stream:
         times = [time.perf_counter()]
@@ -41,25 +43,10 @@ def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: 
                 write(chunk.text if model.tokenizer else "".join(f"{token} " for token in chunk.tokens))
         out = stream.result()
     if as_json:
-        print_json(_as_json(out))
+        print_json(as_plain_data(out))
     elif not out.text.endswith("\n"):
         write("\n")
     note(f"[{_figures(out, times)}; {_ending(out, model, flags['max_tokens'])}]")
-
-
-def _read_prompt(prompt: str | None, prompt_file: str | None) -> str:
-    if prompt is not None and prompt_file is not None:
-        raise click.UsageError("give PROMPT or --prompt-file, not both")
-    if prompt not in (None, "-"):
-        return prompt or ""
-    if prompt_file not in (None, "-"):
-        return read_text(prompt_file or "", MAX_PROMPT_BYTES)
-    if not sys.stdin or (sys.stdin.isatty() and "-" not in (prompt, prompt_file)):
-        raise click.UsageError('give a prompt: npgpt generate "Once upon a time"')
-    data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
-    if len(data) > MAX_PROMPT_BYTES:
-        raise NpgptError(f"the prompt on stdin is larger than the limit of {MAX_PROMPT_BYTES:,} bytes")
-    return decode_text(data, "the prompt on stdin")
 
 
 def _parse_ids(text: str) -> list[int]:
@@ -67,11 +54,6 @@ def _parse_ids(text: str) -> list[int]:
         return [int(word) for word in text.strip().strip("[]").replace(",", " ").split()]
     except ValueError:
         raise NpgptError("with --ids, the prompt must be whole numbers between commas or spaces") from None
-
-
-def _as_json(out: "Generation") -> dict[str, Any]:
-    fields = {name: getattr(out, name) for name in ("text", "tokens", "finish_reason", "prompt_tokens")}
-    return fields if out.logprobs is None else fields | {"logprobs": [entry._asdict() for entry in out.logprobs]}
 
 
 def _figures(out: "Generation", times: list[float]) -> str:

@@ -1,23 +1,23 @@
 """npgpt speak"""
 
 import os
-import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from npgpt.cli.inputs import read_input
 from npgpt.cli.options import json_option, load_keywords, model_options_for
 from npgpt.cli.terminal import note, print_json, printable, show_progress, write
-from npgpt.errors import NpgptError
-from npgpt.files import atomic_write, decode_text, read_text
+from npgpt.files import atomic_write
 from npgpt.progress import progress_bar
 
 if TYPE_CHECKING:
     from npgpt.speech import SpeechModel, Voice
 
 _MAX_TEXT_BYTES = 1 << 20  # more than the longest text takes in any encoding
+_EXAMPLE = 'npgpt speak "Hello there." -m MODEL -o hello.wav'
 _SPEAKING = "language", "speed", "temperature", "top_k", "top_p", "repetition_penalty", "seed", "max_tokens"
 
 
@@ -50,7 +50,7 @@ def command(text: str | None, output: str | None, as_json: bool, **flags: Any) -
     from npgpt.speech.languages import find_language
 
     if output is not None:
-        text = _read_text(text, flags["text_file"])
+        text = read_input(text, flags["text_file"], "text", _MAX_TEXT_BYTES, _EXAMPLE)
     elif text is not None or not (flags["list_voices"] or flags["save_voice"]):
         raise click.UsageError("say where the audio goes: -o OUT.wav")
     find_language(flags["language"])
@@ -66,20 +66,6 @@ def command(text: str | None, output: str | None, as_json: bool, **flags: Any) -
     if as_json:
         print_json(figures)
     return None
-
-
-def _read_text(text: str | None, path: str | None) -> str:
-    if text is not None and path is not None:
-        raise click.UsageError("give TEXT or --text-file, not both")
-    if path not in (None, "-"):
-        return read_text(path or "", _MAX_TEXT_BYTES)
-    if text is not None and text != "-":
-        return text
-    if not sys.stdin or (sys.stdin.isatty() and text is None and path is None):
-        raise click.UsageError('give a text: npgpt speak "Hello there." -m MODEL -o hello.wav')
-    if len(data := sys.stdin.buffer.read(_MAX_TEXT_BYTES + 1)) > _MAX_TEXT_BYTES:
-        raise NpgptError(f"the text on stdin is larger than the limit of {_MAX_TEXT_BYTES:,} bytes")
-    return decode_text(data, "the text on stdin")
 
 
 def _find_voice(model: "SpeechModel", name: str | None) -> "Voice":

@@ -1,7 +1,7 @@
 """What generation gives back."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,16 @@ class Generation:
     cached_tokens: int = field(compare=False)  # of the prompt's, those that the cache already held
     logprobs: list[TokenLogprob] | None = None
     prompt_logprobs: list[TokenLogprob | None] | None = None  # nothing predicts the first token, so it has None
+
+
+def as_plain_data(out: Generation) -> dict[str, Any]:
+    """What the commands write as JSON."""
+    result = {name: getattr(out, name) for name in ("text", "tokens", "finish_reason", "prompt_tokens")}
+    for name in ("logprobs", "prompt_logprobs"):
+        entries: list[TokenLogprob | None] | None = getattr(out, name)
+        if entries is not None:
+            result[name] = [entry and entry._asdict() for entry in entries]
+    return result
 
 
 class Stats(NamedTuple):
