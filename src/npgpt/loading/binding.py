@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from npgpt.architectures.base import Architecture
 from npgpt.backends.census import weights_used
 from npgpt.backends.ops import Linear, Norm
+from npgpt.checkpoints.source import Listed
 from npgpt.checkpoints.tensor import StoredTensor
 from npgpt.formats.floats import FLOAT_TYPES
 
@@ -88,13 +89,13 @@ def bind(architecture: Architecture, published: Mapping[str, Shape | None]) -> B
     return binding
 
 
-def bind_tensors(architecture: Architecture, tensors: Mapping[str, StoredTensor]) -> Binding:
+def bind_tensors(architecture: Architecture, tensors: Mapping[str, StoredTensor | Listed]) -> Binding:
     binding = bind(architecture, {name: tensor.shape for name, tensor in tensors.items()})
-    binding.problems += unusable_types({name: tensors[name].dtype for name in binding.names.values()})
+    binding.problems += _unusable_types({name: tensors[name].dtype for name in binding.names.values()})
     return binding
 
 
-def unusable_types(types: Mapping[str, str | None]) -> Iterable[str]:
+def _unusable_types(types: Mapping[str, str | None]) -> Iterable[str]:
     odd = [f"{name} is {dtype}" for name, dtype in types.items() if dtype and dtype not in _READABLE]
     return listed("unusable type", odd)
 

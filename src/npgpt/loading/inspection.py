@@ -16,7 +16,7 @@ from npgpt.checkpoints.source import Source, Survey
 from npgpt.checkpoints.store import list_files
 from npgpt.errors import NpgptError
 from npgpt.host import available_memory
-from npgpt.loading.binding import bind, count_parameters, unusable_types
+from npgpt.loading.binding import bind_tensors, count_parameters
 from npgpt.loading.blueprint import Blueprint
 from npgpt.loading.footprint import bytes_per_weight, packed_bytes, stored_bytes, stored_formats
 from npgpt.loading.preflight import memory_needed
@@ -103,9 +103,7 @@ def _inspect_source(report: Report, source: Source) -> None:
     report.precision = next(iter(stored_formats(blueprint, survey))).replace("exact", "int")
     report.memory = {"stored": memory_needed(stored_bytes(blueprint, survey)), **report.memory}
     if survey.tensors:
-        binding = bind(architecture, {name: each.shape for name, each in survey.tensors.items()})
-        report.problems += binding.problems
-        report.problems += unusable_types({name: survey.tensors[name].dtype for name in binding.names.values()})
+        report.problems += bind_tensors(architecture, survey.tensors).problems
     if not report.problems and not (survey.tensors and all(each.shape is not None for each in survey.tensors.values())):
         report.notes.append("Some tensors can be checked only once their files are downloaded.")
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -40,7 +41,7 @@ class Published:
         if binding.head_copy:
             self._check_copy(binding.head_copy, tensors[binding.head_copy])
 
-    @property
+    @cached_property
     def precision(self) -> str:
         """The format that most of the weights are in."""
         counts = Counter[str]()

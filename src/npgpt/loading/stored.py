@@ -2,7 +2,7 @@
 
 import json
 import mmap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -91,11 +91,10 @@ def map_folder(folder: Path, architecture: Architecture, layers: range | None = 
     weights = Weights(read_manifest(folder)["precision"], quantised=True)
     tensors = _Tensors(folder, architecture.geometry.layers + 2)
     tables = architecture.tokens, architecture.positions
-    wanted = {weight.key for weight in weights_used(architecture, layers)}
-    for weight in weights_used(architecture):
-        if weight.key not in wanted:
-            tensors.skip(weight.key)
-        elif isinstance(weight, Norm):
+    wanted = weights_used(architecture, layers)
+    tensors.skip({each.key for each in weights_used(architecture)} - {each.key for each in wanted})
+    for weight in wanted:
+        if isinstance(weight, Norm):
             bias = None if weight.rms else tensors.vector(f"{weight.key}.bias", weight.width)
             weights.norms[weight.key] = Affine(tensors.vector(f"{weight.key}.weight", weight.width), bias)
         else:
@@ -116,8 +115,9 @@ class _Tensors:
         for stage in range(stages):
             self.left |= read_table(folder / stage_file(stage)).entries
 
-    def skip(self, key: str) -> None:
-        self.left = {name: tensor for name, tensor in self.left.items() if not name.startswith(f"{key}.")}
+    def skip(self, keys: Iterable[str]) -> None:
+        prefixes = tuple(f"{key}." for key in keys)
+        self.left = {name: tensor for name, tensor in self.left.items() if not name.startswith(prefixes)}
 
     def vector(self, name: str, size: int) -> np.ndarray:
         values = self._take(name, "float32", (size,)).read()
