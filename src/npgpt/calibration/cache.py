@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npgpt.backends.census import weights_used
-from npgpt.calibration.job import draft_folder, job_key, lock_file, make_folder, stages
+from npgpt.calibration.job import draft_folder, job_key, lock_file, make_folder, run_stages
 from npgpt.calibration.room import check_room
 from npgpt.calibration.sample import sample_ids
-from npgpt.calibration.walk import Recipe
+from npgpt.calibration.walk import Place, Recipe
 from npgpt.errors import NpgptError, WriteError
 from npgpt.folders import cache_home
 from npgpt.formats.weights import Weights
@@ -56,10 +56,12 @@ def _in_memory(blueprint: Blueprint, recipe: Recipe, layers: range | None, threa
     check_room(blueprint, recipe, ids.size, size)
     kept = Weights(recipe.quant, quantised=True)
     wanted = {each.key for each in weights_used(blueprint.architecture, layers)}
-    for _, weights, _ in stages(blueprint, recipe, ids, None, threads, progress):
+
+    def keep(stage: int, weights: Weights, reached: Place) -> None:
         kept.projections |= {key: each.compacted() for key, each in weights.projections.items() if key in wanted}
         kept.norms |= weights.norms
-        del weights  # before the next stage is read
+
+    run_stages(blueprint, recipe, ids, None, threads, progress, keep)
     return kept
 
 

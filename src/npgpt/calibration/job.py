@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from zipfile import BadZipFile
@@ -35,26 +35,36 @@ def job_key(blueprint: Blueprint, recipe: Recipe, ids: np.ndarray | None = None)
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
-def stages(
-    blueprint: Blueprint, recipe: Recipe, ids: np.ndarray, place: Place | None, threads: int, progress: bool
-) -> Iterator[tuple[int, Weights, Place]]:
-    """Each stage that is left after `place`: its number, its weights, and the place after it."""
+def run_stages(
+    blueprint: Blueprint,
+    recipe: Recipe,
+    ids: np.ndarray,
+    place: Place | None,
+    threads: int,
+    progress: bool,
+    keep: Callable[[int, Weights, Place], None],
+) -> None:
+    """`keep` gets each stage that is left after `place`: its number, its weights, and the place after it.
+
+    Weights that it doesn't hold on to are freed before the next stage is read.
+    """
+
+    def hand_over(weights: Weights, reached: Place) -> Place:
+        keep(reached.blocks, weights, reached)
+        return reached
+
     layers = blueprint.architecture.geometry.layers
     with (
         closing(Walk(blueprint, recipe, threads, progress)) as walk,
         progress_bar(progress, f"Quantising to {recipe.quant}", layers + 2, "layer") as advance,
     ):
         if place is None:
-            weights, place = walk.embedding(ids)
-            yield 0, weights, place
-            del weights
+            place = hand_over(*walk.embedding(ids))
         advance(1 + place.blocks)
         while place.blocks < layers:
-            weights, place = walk.block(place)
-            yield place.blocks, weights, place
-            del weights  # before the next stage is read
+            place = hand_over(*walk.block(place))
             advance(1)
-        yield layers + 1, walk.head(place), place
+        keep(layers + 1, walk.head(place), place)
 
 
 def make_folder(
@@ -76,11 +86,13 @@ def make_folder(
     if place is None:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
-    for stage, weights, reached in stages(blueprint, recipe, ids, place, threads, progress):
+
+    def write(stage: int, weights: Weights, reached: Place) -> None:
         stored.write_stage(draft / stored.stage_file(stage), weights)
-        del weights  # before the next stage is read
         with atomic_write(bookmark) as file:
             np.savez(file, **reached._asdict())
+
+    run_stages(blueprint, recipe, ids, place, threads, progress, write)
     source = blueprint.source
     config = json.dumps(dict(source.config), indent=1).encode()
     for name, content in (source.small_files() | {"config.json": config}).items():
