@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from npgpt.folders import cache_home
-from tests.tiny import TINY, edit_config
+from npgpt.system.files import cache_home
+from tests.support.tiny import TINY, edit_config
 
 os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_home()))  # compiled kernels are kept from run to run
 

@@ -12,9 +12,9 @@ import pytest
 
 import npgpt
 from npgpt.cli import main
-from scripts.server_process import serve
 from tests.speech.checkpoint import write_coqui
-from tests.tiny import TINY
+from tests.support.server_process import serve
+from tests.support.tiny import TINY
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

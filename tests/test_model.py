@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 import npgpt
 from npgpt import NpgptError
 from tests.engine.toy import GOLDEN
-from tests.tiny import TINY, golden
+from tests.support.tiny import TINY, golden
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest, NpgptError, Unavailable
 
 if TYPE_CHECKING:
     from npgpt.engine.results import Chunk, Generation, TokenLogprob
@@ -13,13 +13,17 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Audio",
+    "BadCheckpoint",
     "Chunk",
+    "ContextTooLong",
     "Generation",
+    "InvalidRequest",
     "Model",
     "ModelInfo",
     "NpgptError",
     "SpeechModel",
     "TokenLogprob",
+    "Unavailable",
     "Voice",
     "load",
     "load_speech",

@@ -11,21 +11,20 @@ import numpy as np
 
 from npgpt.backends import BACKENDS, create_backend
 from npgpt.backends.step import Backend, page_bytes
-from npgpt.calibration import load_weights
+from npgpt.binding.spec import ModelSpec, open_spec
 from npgpt.engine import scoring
-from npgpt.engine.checks import one_of, shown, whole
-from npgpt.engine.loop import Engine
+from npgpt.engine.engine import Engine
 from npgpt.engine.pages import count_pages, parse_size
 from npgpt.engine.prompts import Messages, Prompt, Prompter
-from npgpt.engine.request import Request
+from npgpt.engine.request import Options, Request
 from npgpt.engine.results import Generation
-from npgpt.engine.settings import Options
 from npgpt.engine.stream import Stream
 from npgpt.errors import NpgptError
-from npgpt.formats.weights import Weights
-from npgpt.host import default_threads
-from npgpt.loading.blueprint import Blueprint, open_blueprint
+from npgpt.loading.load import load_weights
+from npgpt.system.checks import check_choice, check_int, short_repr
+from npgpt.system.host import default_threads
 from npgpt.text.tokenizer import Tokenizer, load_tokenizer
+from npgpt.weights.projection import Weights
 
 if TYPE_CHECKING:
     from npgpt.engine.aio import AsyncStream
@@ -61,19 +60,19 @@ def load(
 ) -> "Model":
     """Load a text model from a Hub id, a folder or one checkpoint file."""
     threads = check_load_keywords(quant, threads, backend, kv_memory)
-    blueprint = open_blueprint(model, revision, nibble_order)
-    source, architecture = blueprint
+    spec = open_spec(model, revision, nibble_order)
+    source, architecture = spec
     if source.config["model_type"] == "xtts":
         raise NpgptError(f"{source.name} is a speech model: use `npgpt speak`, or npgpt.load_speech()")
-    geometry = architecture.geometry
+    dims = architecture.dims
     tokenizer = _load_tokenizer_beside(source.small_files())
-    weights = load_weights(blueprint, quant, threads=threads, progress=progress)
-    page_size = page_bytes(geometry, geometry.layers, weights.quantised)
-    pages = count_pages(geometry, page_size, kv_memory)
+    weights = load_weights(spec, quant, threads=threads, progress=progress)
+    page_size = page_bytes(dims, dims.layers, weights.quantised)
+    pages = count_pages(dims, page_size, kv_memory)
     runner = create_backend(backend, architecture, weights, pages=pages, threads=threads, progress=progress)
     try:
         return Model(
-            blueprint,
+            spec,
             runner,
             pages=pages,
             page_size=page_size,
@@ -88,11 +87,11 @@ def load(
 
 def check_load_keywords(quant: str | None, threads: int | None, backend: str, kv_memory: int | str | None) -> int:
     """Refuse a bad keyword before anything is downloaded. Returns the number of threads to use."""
-    one_of("quant", quant, (None, "int8", "int4"))
-    one_of("backend", backend, BACKENDS)
+    check_choice("quant", quant, (None, "int8", "int4"))
+    check_choice("backend", backend, BACKENDS)
     if kv_memory is not None:
         parse_size(kv_memory)
-    return default_threads() if threads is None else whole("threads", threads, 1, MAX_THREADS)
+    return default_threads() if threads is None else check_int("threads", threads, 1, MAX_THREADS)
 
 
 def _load_tokenizer_beside(files: Mapping[str, bytes]) -> Callable[[], Tokenizer | None]:
@@ -119,7 +118,7 @@ class Model:
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        spec: ModelSpec,
         backend: Backend,
         *,
         pages: int,
@@ -128,25 +127,25 @@ class Model:
         tokenizer: Tokenizer | None = None,
         weights: Weights | None = None,
     ) -> None:
-        source, geometry = blueprint.source, blueprint.architecture.geometry
+        source, dims = spec.source, spec.architecture.dims
         files = source.small_files()
         self.tokenizer = tokenizer or load_tokenizer(files)
         self.info = ModelInfo(
             name=source.name,
             family=source.config["model_type"],
-            layers=geometry.layers,
-            width=geometry.width,
-            heads=geometry.heads,
-            kv_heads=geometry.kv_heads,
-            head_size=geometry.head_size,
-            vocab=geometry.vocab,
-            context_length=geometry.context,
+            layers=dims.layers,
+            width=dims.width,
+            heads=dims.heads,
+            kv_heads=dims.kv_heads,
+            head_size=dims.head_size,
+            vocab=dims.vocab,
+            context_length=dims.context,
             precision=precision,
             commit=source.commit,
         )
-        self._blueprint, self._backend, self._weights = blueprint, backend, weights
-        self._prompter = Prompter(files, self.tokenizer, geometry)
-        self._engine = Engine(backend, geometry, pages, page_size=page_size)
+        self._spec, self._backend, self._weights = spec, backend, weights
+        self._prompter = Prompter(files, self.tokenizer, dims)
+        self._engine = Engine(backend, dims, pages, page_size=page_size)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """Continue a text, or a list of token ids."""
@@ -155,7 +154,7 @@ class Model:
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Generation]:
         """What `generate` gives for each prompt, with the same seed too. All are checked before any runs."""
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
-            raise NpgptError(f"generate_batch takes a list of prompts, not {shown(prompts)}")
+            raise NpgptError(f"generate_batch takes a list of prompts, not {short_repr(prompts)}")
         return self._engine.run([self._request(prompt, **options) for prompt in prompts])
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npgpt.architectures import describe
+from npgpt.architectures import build_architecture
+from npgpt.binding.names import count_parameters, expected_shapes
 from npgpt.errors import NpgptError
-from npgpt.loading.binding import count_parameters, expected_shapes
-from tests.tiny import TEXT_MODELS, TINY, assert_golden, edit_config
+from tests.support.tiny import TEXT_MODELS, TINY, assert_golden, edit_config
 
 CONFIGS = {name: json.loads((TINY / name / "config.json").read_text()) for name in TEXT_MODELS}
 
@@ -39,7 +39,7 @@ CONFIGS = {name: json.loads((TINY / name / "config.json").read_text()) for name 
 )
 def test_a_setting_that_we_cannot_honour_is_refused_by_name(name, setting, value):
     with pytest.raises(NpgptError, match=setting):
-        describe(CONFIGS[name] | {setting: value})
+        build_architecture(CONFIGS[name] | {setting: value})
 
 
 @pytest.mark.parametrize(
@@ -53,12 +53,12 @@ def test_a_setting_that_we_cannot_honour_is_refused_by_name(name, setting, value
 )
 def test_sizes_that_do_not_divide(name, changes, message):
     with pytest.raises(NpgptError, match=message):
-        describe(CONFIGS[name] | changes)
+        build_architecture(CONFIGS[name] | changes)
 
 
 def test_the_old_falcon_decoder_has_one_kv_head_whatever_num_kv_heads_says():
     config = {"hidden_size": 4544, "num_attention_heads": 71, "num_kv_heads": 71, "multi_query": True}
-    assert describe(CONFIGS["falcon_7b"] | config).geometry.kv_heads == 1
+    assert build_architecture(CONFIGS["falcon_7b"] | config).dims.kv_heads == 1
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_other_spellings(tiny_copy, name, changes):
 
 
 def test_parameters_of_gpt2():
-    assert count_parameters(describe({"model_type": "gpt2"})) == 124_439_808
+    assert count_parameters(build_architecture({"model_type": "gpt2"})) == 124_439_808
 
 
 VALUES = st.recursive(
@@ -90,7 +90,7 @@ VALUES = st.recursive(
 def test_any_config_is_consistent_or_refused(name, data):
     changes = data.draw(st.dictionaries(st.sampled_from(sorted(CONFIGS[name])), VALUES, min_size=1, max_size=2))
     try:
-        architecture = describe(CONFIGS[name] | changes)
+        architecture = build_architecture(CONFIGS[name] | changes)
     except NpgptError:
         return
     assert all(size > 0 for shape in expected_shapes(architecture).values() for size in shape)

@@ -6,13 +6,13 @@ import npgpt
 from npgpt.architectures import FAMILIES
 from npgpt.backends import create_backend
 from npgpt.backends.step import PAGE, Span
-from npgpt.loading.blueprint import open_blueprint
-from npgpt.loading.published import Published
-from tests.tiny import TEXT_MODELS, TINY, assert_close, golden
+from npgpt.binding.published import Published
+from npgpt.binding.spec import open_spec
+from tests.support.tiny import TEXT_MODELS, TINY, assert_close, golden
 
 
 def test_every_text_family_has_a_golden_checkpoint():
-    assert {open_blueprint(TINY / name).source.config["model_type"] for name in TEXT_MODELS} == set(FAMILIES) - {"xtts"}
+    assert {open_spec(TINY / name).source.config["model_type"] for name in TEXT_MODELS} == set(FAMILIES) - {"xtts"}
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
@@ -27,9 +27,9 @@ def test_prefill_and_greedy_decode(name, backend):
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
 def test_logits_of_cached_decode(name, backend):
-    expected, blueprint = golden(name), open_blueprint(TINY / name)
+    expected, spec = golden(name), open_spec(TINY / name)
     pages = list(range(len(expected.ids) // PAGE + 1))[::-1]
-    runner = create_backend(backend, blueprint.architecture, Published(blueprint).load(), pages=len(pages), threads=1)
+    runner = create_backend(backend, spec.architecture, Published(spec).load(), pages=len(pages), threads=1)
     done = 0
     for row, logits in zip(expected.rows, expected.logits, strict=True):
         if row > done:

@@ -1,12 +1,12 @@
-"""One real download. scripts/compare_transformers.py made the sample, and compares larger models in full."""
+"""One real download. scripts/checks/compare_transformers.py made the sample, and compares larger models in full."""
 
 import json
 
 import numpy as np
 
 import npgpt
-from tests.hub import on_the_hub
-from tests.tiny import MODELS
+from tests.support.hub import on_the_hub
+from tests.support.tiny import MODELS
 
 SAMPLE = json.loads((MODELS / "distilgpt2.sample.json").read_text())
 

@@ -4,7 +4,7 @@ import time
 import numpy as np
 
 import npgpt
-from tests.tiny import TINY, golden
+from tests.support.tiny import TINY, golden
 
 
 def test_64_threads_give_one_threads_bits():

@@ -2,7 +2,7 @@ import json
 
 from npgpt.bulk.job import run_job
 from npgpt.bulk.recipe import Recipe
-from tests.tiny import TINY
+from tests.support.tiny import TINY
 
 GPT2 = TINY / "gpt2"
 SEEDED = {"seed": 7, "max_tokens": 6}

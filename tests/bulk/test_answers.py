@@ -8,7 +8,7 @@ import npgpt
 from npgpt.bulk.answers import answer_rows
 from npgpt.bulk.rows import FIELDS, parse_row
 from tests.bulk.jobs import SEEDED, prompts
-from tests.tiny import TINY
+from tests.support.tiny import TINY
 
 
 @pytest.fixture(scope="module")

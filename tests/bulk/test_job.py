@@ -16,7 +16,7 @@ from npgpt.bulk.rows import Input
 from npgpt.bulk.state import describe_job, state_path
 from npgpt.cli import main
 from tests.bulk.jobs import GPT2, SEEDED, prompts, read_results, results_of, run, write_rows
-from tests.tiny import TINY, edit_config
+from tests.support.tiny import TINY, edit_config
 
 SAMPLE = Path(__file__).parent / "version_1"
 

@@ -1,4 +1,4 @@
-"""Each parser as a function of bytes, for the property tests and scripts/fuzz.py.
+"""Each parser as a function of bytes, for the property tests and scripts/checks/fuzz.py.
 
 A target is a small model that works, and the part of one of its files that describes the rest. With any other bytes in
 that place, the model must still work or raise an NpgptError.
@@ -16,17 +16,17 @@ from typing import NamedTuple
 import numpy as np
 
 import npgpt
+from npgpt.binding.packed_folder import stage_file
+from npgpt.binding.spec import open_spec
 from npgpt.bulk.answers import answer_rows
 from npgpt.bulk.rows import Input
-from npgpt.calibration.job import quantise_to
-from npgpt.calibration.walk import Recipe
 from npgpt.checkpoints import locate
 from npgpt.checkpoints.gguf.header import read_header
-from npgpt.loading.blueprint import open_blueprint
-from npgpt.loading.stored import stage_file
-from scripts.gguf_writer import vocabulary_settings
+from npgpt.quantisation.folder import quantise_to
+from npgpt.quantisation.layerwise import Recipe
 from tests.checkpoints.writers import save, save_gguf, save_int4, save_mixlab, save_sharded, tiny
-from tests.tiny import TINY
+from tests.support.gguf_writer import vocabulary_settings
+from tests.support.tiny import TINY
 
 ODD_VALUES = (
     *(None, True, False, 0, 1, -1, 2, 3, 7, 64, 1025, 1 << 22, 1 << 31, 1 << 63, 10**400, 0.5, 1e-320, 1e39, 1e308),
@@ -51,7 +51,7 @@ class Target(NamedTuple):
 
 def runner(model, backend):
     def run():
-        locate(model).survey()
+        locate(model).listing()
         with npgpt.load(model, backend=backend, threads=1) as loaded:
             loaded.generate([1, 2], max_tokens=2, temperature=0)
 
@@ -130,7 +130,7 @@ def gguf(folder, use):
 
 def quantised(folder, file, part, use):
     with tempfile.TemporaryDirectory() as original:
-        quantise_to(open_blueprint(save(Path(original), *one_layer())), Recipe("int4", False, None), folder, 1, False)
+        quantise_to(open_spec(save(Path(original), *one_layer())), Recipe("int4", False, None), folder, 1, False)
     return part(folder / file, use)
 
 

@@ -12,10 +12,10 @@ from safetensors.numpy import save_file
 
 from npgpt import NpgptError
 from npgpt.checkpoints import locate
-from npgpt.checkpoints.maps import survey_map
+from npgpt.checkpoints.maps import list_map
 from npgpt.checkpoints.safetensors import read_table
 from tests.checkpoints.writers import save, save_sharded, tiny, write_safetensors
-from tests.tiny import MODELS, assert_golden, edit_config
+from tests.support.tiny import MODELS, assert_golden, edit_config
 
 SECOND = "model-00002-of-00002.safetensors"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"
@@ -93,7 +93,7 @@ def test_a_damaged_shard_is_named(sharded, damage, message):
     source = locate(sharded)
     with pytest.raises(NpgptError, match=f"{SECOND}.*{message}") as raised:
         source.tensors()
-    assert source.survey().problems[0] == str(raised.value)
+    assert source.listing().problems[0] == str(raised.value)
 
 
 @pytest.mark.parametrize("shard", ["../x.safetensors", "/x", "..\\x", "C:x", "..", "", "a\0", None, ["a"]])
@@ -150,7 +150,7 @@ def test_speech_folders(tmp_path, config, files, expected):
 
 @pytest.mark.parametrize(("file", "count"), [("gpt2-mixlab.weight_map.json", 149), ("xtts.int4_metadata.json", 368)])
 def test_bare_maps(file, count):
-    assert len(survey_map(MODELS / "weight-maps" / file).tensors) == count
+    assert len(list_map(MODELS / "weight-maps" / file).tensors) == count
 
 
 @pytest.mark.parametrize("model", ["", None, b"x", "./absent", "a/b/c/d", "a\0b", "x" * 5000, "model.safetensors"])

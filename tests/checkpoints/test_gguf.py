@@ -6,9 +6,9 @@ import npgpt
 from npgpt import NpgptError
 from npgpt.checkpoints import locate
 from npgpt.text.tokenizer import load_tokenizer
-from scripts.gguf_writer import dequantised, vocabulary_settings
 from tests.checkpoints.writers import save, save_gguf, tiny
-from tests.tiny import TINY, assert_close, assert_golden, golden
+from tests.support.gguf_writer import dequantised, vocabulary_settings
+from tests.support.tiny import TINY, assert_close, assert_golden, golden
 
 LAYOUTS = (
     *("gpt2", "gpt_bigcode", "gpt_bigcode_multi_head", "gptj", "gpt_neox"),
@@ -26,7 +26,7 @@ def test_each_family_gives_transformers_logits(tmp_path, name):
 def test_quantised_values_are_kept(tmp_path, name, kind, dtype, backend, caplog):
     config, tensors = tiny(name)
     path = save_gguf(tmp_path, name, kind)
-    assert {each.dtype for each in locate(path).survey().tensors.values() if len(each.shape) == 2} == {dtype}
+    assert {each.dtype for each in locate(path).listing().tensors.values() if len(each.shape) == 2} == {dtype}
     floats = save(tmp_path / "floats", config, dequantised(path, config, {k: v.shape for k, v in tensors.items()}))
     with npgpt.load(path, backend=backend) as ours, npgpt.load(floats, backend="numpy") as theirs:
         assert_close(ours.logits(golden(name).ids), theirs.logits(golden(name).ids))

@@ -16,7 +16,7 @@ from huggingface_hub import constants, hf_hub_download
 from npgpt import NpgptError
 from npgpt.checkpoints import locate
 from tests.checkpoints.writers import save, save_gguf, save_sharded, tiny
-from tests.tiny import TINY, assert_golden
+from tests.support.tiny import TINY, assert_golden
 
 MODEL, MAIN, OLD = "owner/name", "a" * 40, "b" * 40
 
@@ -85,8 +85,8 @@ def go_offline(monkeypatch):
 
 def test_only_what_is_needed_is_downloaded_and_weights_last(hub, capfd):
     source, shards = locate(MODEL), sorted(hub.files.glob("*.safetensors"))
-    survey = source.survey()
-    assert (survey.tensors["transformer.wte.weight"].shape, survey.problems) == ((307, 64), [])
+    listing = source.listing()
+    assert (listing.tensors["transformer.wte.weight"].shape, listing.problems) == ((307, 64), [])
     assert sorted(hub.sent) == ["config.json", "model.safetensors.index.json", "tokenizer.json"]
     assert (source.commit, source.download_bytes()) == (MAIN, sum(path.stat().st_size for path in shards))
     source.tensors()

@@ -9,7 +9,7 @@ import npgpt
 from npgpt import NpgptError
 from npgpt.checkpoints import locate
 from tests.checkpoints.writers import save, save_int4, tiny
-from tests.tiny import MODELS, assert_close, golden
+from tests.support.tiny import MODELS, assert_close, golden
 
 CONFIG = {"model_type": "gpt2"}
 

@@ -6,7 +6,7 @@ import pytest
 from npgpt import NpgptError
 from npgpt.checkpoints import locate
 from tests.checkpoints.writers import mixlab_config, save, save_mixlab, tiny
-from tests.tiny import assert_golden, read_tensors
+from tests.support.tiny import assert_golden, read_tensors
 
 CONFIG, TENSORS = tiny("gpt2")
 

@@ -8,12 +8,12 @@ import pytest
 
 from npgpt import NpgptError
 from npgpt.checkpoints import torch
-from npgpt.formats.floats import to_float32
-from scripts.torch_writer import Streamed, write_torch
+from npgpt.weights.floats import to_float32
 from tests.checkpoints.writers import save, save_sharded, tiny
-from tests.tiny import assert_golden
+from tests.support.tiny import assert_golden
+from tests.support.torch_writer import Streamed, write_torch
 
-SAMPLES = Path(__file__).parent / "samples"  # written by torch: scripts/make_torch_samples.py
+SAMPLES = Path(__file__).parent / "samples"  # written by torch: scripts/goldens/make_torch_samples.py
 
 
 @pytest.mark.parametrize("span", [4 << 20, 16])

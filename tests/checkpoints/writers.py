@@ -5,9 +5,9 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from scripts.gguf_writer import write_gguf
-from scripts.torch_writer import write_torch
-from tests.tiny import TINY, read_tensors
+from tests.support.gguf_writer import write_gguf
+from tests.support.tiny import TINY, read_tensors
+from tests.support.torch_writer import write_torch
 
 
 def tiny(name):

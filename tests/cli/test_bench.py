@@ -3,7 +3,7 @@ import json
 from click.testing import CliRunner
 
 from npgpt.cli import main
-from tests.tiny import TINY
+from tests.support.tiny import TINY
 
 
 def bench(*arguments):

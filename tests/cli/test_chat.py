@@ -3,7 +3,7 @@ from click.testing import CliRunner
 
 import npgpt
 from npgpt.cli import chat
-from tests.tiny import TINY
+from tests.support.tiny import TINY
 
 OPTIONS = {"temperature": 0, "max_tokens": 8, "regex": "[a-z]{4}"}
 

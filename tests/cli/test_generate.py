@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import npgpt
 from npgpt.cli import generate, main
-from tests.tiny import TINY, golden
+from tests.support.tiny import TINY, golden
 
 GENERATE = ["generate", "-m", str(TINY / "gpt2"), "--backend", "numpy", "--max-tokens", "9", "--seed", "1"]
 PROMPT = "café\nau lait"

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 from npgpt.checkpoints.tensor import FileTensor
 from npgpt.cli import quantize
 from npgpt.cli.inspect import command
-from npgpt.loading.recognition import recognise
-from tests.tiny import MODELS, TEXT_MODELS, TINY, edit_config, edit_tensors, read_tensors
+from npgpt.inspection.recognise import recognise
+from tests.support.tiny import MODELS, TEXT_MODELS, TINY, edit_config, edit_tensors, read_tensors
 
 MAPS = MODELS / "weight-maps"
 

@@ -5,9 +5,9 @@ from click.testing import CliRunner
 
 import npgpt
 from npgpt.cli import main
-from npgpt.engine.perplexity import compare
+from npgpt.evaluation.perplexity import compare
 from tests.engine.toy import GOLDEN
-from tests.tiny import TINY
+from tests.support.tiny import TINY
 
 EXPECTED = GOLDEN["against"]
 

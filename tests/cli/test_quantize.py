@@ -9,14 +9,14 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer, models
 
 import npgpt
-from npgpt.calibration.job import draft_folder, lock_file
-from npgpt.calibration.sample import BUILT_IN
-from npgpt.calibration.walk import Walk
+from npgpt.binding.memory import packed_bytes
+from npgpt.binding.spec import open_spec
 from npgpt.cli import main
-from npgpt.loading.blueprint import open_blueprint
-from npgpt.loading.footprint import packed_bytes
-from npgpt.locks import exclusive
-from tests.tiny import TINY
+from npgpt.quantisation.calibration import BUILT_IN
+from npgpt.quantisation.folder import draft_folder, lock_file
+from npgpt.quantisation.layerwise import LayerwiseQuantiser
+from npgpt.system.files import exclusive
+from tests.support.tiny import TINY
 
 LLAMA = TINY / "llama"
 
@@ -42,7 +42,7 @@ def test_a_fast_folder_is_what_load_makes_and_stands_alone(tmp_path):
 
 def test_a_stopped_job_leaves_nothing_that_loads_and_resumes_to_the_same_bytes(tmp_path, monkeypatch):
     assert quantize(LLAMA, "-o", tmp_path / "whole", "--threads", 1).exit_code == 0
-    block, done = Walk.block, []
+    block, done = LayerwiseQuantiser.block, []
 
     def stop_once(walk, place):
         done.append(place.blocks)
@@ -50,7 +50,7 @@ def test_a_stopped_job_leaves_nothing_that_loads_and_resumes_to_the_same_bytes(t
             raise KeyboardInterrupt
         return block(walk, place)
 
-    monkeypatch.setattr(Walk, "block", stop_once)
+    monkeypatch.setattr(LayerwiseQuantiser, "block", stop_once)
     assert quantize(LLAMA, "-o", tmp_path / "out").exit_code == 130
     for leftover in tmp_path / "out", *tmp_path.glob(".out*"):
         with pytest.raises(npgpt.NpgptError):
@@ -67,12 +67,12 @@ def test_a_stopped_job_needs_disk_only_for_what_is_left(tmp_path, monkeypatch):
     def disk_usage(_):
         return SimpleNamespace(free=disk - sum(file.stat().st_size for file in draft_folder(out).glob("npgpt-*")))
 
-    out, disk = tmp_path / "out", packed_bytes(open_blueprint(LLAMA).architecture, "int4") - 1
+    out, disk = tmp_path / "out", packed_bytes(open_spec(LLAMA).architecture, "int4") - 1
     monkeypatch.setattr(shutil, "disk_usage", disk_usage)
     assert "of disk" in quantize(LLAMA, "-o", out, "--fast").stderr
     disk += 1
     with monkeypatch.context() as patch:
-        patch.setattr(Walk, "head", stop)
+        patch.setattr(LayerwiseQuantiser, "head", stop)
         assert quantize(LLAMA, "-o", out, "--fast").exit_code == 130
     assert quantize(LLAMA, "-o", out, "--fast").exit_code == 0
 

@@ -1,4 +1,7 @@
-"""The tests that start Ray. To run them alone: python scripts/loopback.py pytest tests/cluster/inside_namespace.py"""
+"""The tests that start Ray. To run them alone:
+
+python -m tests.support.loopback pytest tests/cluster/inside_namespace.py
+"""
 
 import ipaddress
 import json
@@ -22,12 +25,12 @@ from npgpt.cluster.connection import connect
 from npgpt.cluster.loader import answer_on_stages
 from npgpt.cluster.nodes import Share
 from npgpt.kernels.sets import chosen_set
-from scripts import loopback
-from scripts.server_process import serve, wait_until
 from tests.bulk.jobs import GPT2, SEEDED, prompts, read_results, results_of, write_rows
-from tests.tiny import MODELS, TINY, edit_config, golden
+from tests.support import loopback
+from tests.support.server_process import serve, wait_until
+from tests.support.tiny import TINY, edit_config, golden
 
-pytestmark = pytest.mark.skipif(not loopback.is_isolated(), reason="needs scripts/loopback.py")
+pytestmark = pytest.mark.skipif(not loopback.is_isolated(), reason="needs tests/support/loopback.py")
 
 NPGPT = [sys.executable, "-m", "npgpt"]
 LONG = {"seed": 3, "max_tokens": 60, "ignore_eos": True}
@@ -170,15 +173,14 @@ def test_a_frozen_stage_is_no_hang(nodes, alone):
         assert model.generate("a", **SEEDED) == alone.generate("a", **SEEDED)
 
 
-@pytest.mark.parametrize(("geometry", "layers"), [("falcon-40b", 60), ("neox-80", 80)])
-def test_each_of_four_stages_holds_a_quarter(nodes, tmp_path, monkeypatch, geometry, layers):
-    monkeypatch.syspath_prepend(MODELS.parent / "scripts")
-    from random_checkpoint import RandomCheckpoint
+@pytest.mark.parametrize(("dims", "layers"), [("falcon-40b", 60), ("neox-80", 80)])
+def test_each_of_four_stages_holds_a_quarter(nodes, tmp_path, monkeypatch, dims, layers):
+    from tests.support.random_checkpoint import RandomCheckpoint
 
-    RandomCheckpoint(geometry, narrow={"falcon-40b": 16, "neox-80": 32}[geometry]).write(tmp_path / "model")
+    RandomCheckpoint(dims, narrow={"falcon-40b": 16, "neox-80": 32}[dims]).write(tmp_path / "model")
     with cluster.load(tmp_path / "model", stages=4) as staged, npgpt.load(tmp_path / "model", threads=1) as whole:
         shares = [report.weight_bytes / whole._weights.nbytes for report in staged._backend.reports]
-        print(geometry, shares)
+        print(dims, shares)
         assert staged.info.layers == layers
         assert shares == pytest.approx([0.25] * 4, abs=0.02)
         assert np.array_equal(staged.logits(ids := list(range(5, 45))), whole.logits(ids))

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from scripts import loopback
+from tests.support import loopback
 
 INSIDE = Path(__file__).with_name("inside_namespace.py")
 NAMES = re.findall(r"^def (test_\w+)", INSIDE.read_text(), re.MULTILINE)

@@ -6,9 +6,9 @@ import pytest
 
 from npgpt import NpgptError, cluster
 from npgpt.backends.step import Span
+from npgpt.binding.spec import open_spec
 from npgpt.cluster.splits import count_micro_batches, split_layers, split_spans
-from npgpt.loading.blueprint import open_blueprint
-from tests.tiny import TINY
+from tests.support.tiny import TINY
 
 
 def tokens_of(spans):
@@ -36,7 +36,7 @@ def test_a_full_step_has_work_for_every_stage_at_once():
 
 
 def test_every_stage_gets_a_layer():
-    architecture = open_blueprint(TINY / "gpt2").architecture
+    architecture = open_spec(TINY / "gpt2").architecture
     assert split_layers(architecture, 1) == [range(3)]
     assert split_layers(architecture, 3) == [range(1), range(1, 2), range(2, 3)]
 

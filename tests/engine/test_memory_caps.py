@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.tiny import edit_config, golden
+from tests.support.tiny import edit_config, golden
 
 PROGRAM = """
 import resource, sys

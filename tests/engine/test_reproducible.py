@@ -9,7 +9,7 @@ import npgpt
 from npgpt.backends.step import page_bytes
 from npgpt.engine import scheduler, scoring
 from npgpt.engine.request import Reader, Request
-from tests.tiny import TINY
+from tests.support.tiny import TINY
 
 PRECISIONS = [
     ("gpt2_scaled_by_depth", None, "float32"),
@@ -77,8 +77,8 @@ def test_samples_and_logprobs_alone_in_a_batch_and_under_pressure(load):
     model = load(threads=3)
     together = model.generate_batch(prompts, **SAMPLED)
     assert together[:6] == lone
-    geometry = model._blueprint.architecture.geometry
-    cramped = load(kv_memory=6 * page_bytes(geometry, geometry.layers, model._weights.quantised))
+    dims = model._spec.architecture.dims
+    cramped = load(kv_memory=6 * page_bytes(dims, dims.layers, model._weights.quantised))
     assert cramped.generate_batch(prompts, **SAMPLED) == together
     scores = model.score(lone[4].tokens, context=prompts[4])
     assert scores.tolist() == np.float32([entry.logprob for entry in lone[4].logprobs]).tolist()

@@ -3,8 +3,8 @@ import pytest
 
 from npgpt import NpgptError
 from npgpt.engine.logprobs import describe, largest
-from npgpt.engine.sampler import Sampler, Scratch
-from npgpt.engine.settings import Sampling
+from npgpt.engine.request import Sampling
+from npgpt.engine.sampling import Sampler, Scratch
 from tests.engine.toy import GOLDEN
 
 DRAWS = 3000

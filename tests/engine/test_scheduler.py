@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from npgpt import NpgptError
 from npgpt.backends.step import MAX_ROWS
 from npgpt.engine.pages import count_pages
-from npgpt.engine.request import Request
+from npgpt.engine.request import Request, Sampling
 from npgpt.engine.scheduler import PREFILL_BESIDE_DECODING
-from npgpt.engine.settings import Sampling
 from tests.engine.toy import GEOMETRY, alone, toy_engine, toy_request
 
 requests = st.builds(

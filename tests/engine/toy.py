@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from npgpt.backends.ops import Geometry
-from npgpt.backends.step import MAX_ROWS, MAX_WANTED, PAGE, Output
-from npgpt.engine.loop import Engine
-from npgpt.engine.request import Request
-from npgpt.engine.settings import Sampling
+from npgpt.backends.ops import ModelDims
+from npgpt.backends.step import MAX_OUTPUTS, MAX_ROWS, PAGE, Output
+from npgpt.engine.engine import Engine
+from npgpt.engine.request import Request, Sampling
 
-GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())  # from scripts/make_engine_golden.py
-GEOMETRY = Geometry(layers=1, width=4, heads=1, kv_heads=1, head_size=4, vocab=50, context=1024)
+GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())  # from scripts/goldens/make_engine_golden.py
+GEOMETRY = ModelDims(layers=1, width=4, heads=1, kv_heads=1, head_size=4, vocab=50, context=1024)
 _LOGITS = np.random.default_rng(0).normal(size=(997, GEOMETRY.vocab)).astype(np.float32)
 
 
@@ -28,7 +27,7 @@ class ToyBackend:
     def step(self, spans, *, trace=False, pause=None):
         assert not self.closed
         assert sum(len(span.inputs) for span in spans) <= MAX_ROWS
-        assert sum(span.wanted for span in spans) <= MAX_WANTED
+        assert sum(span.wanted for span in spans) <= MAX_OUTPUTS
         self.before_step(pause)
         self.steps.append([(span.slot, span.position, len(span.inputs)) for span in spans])
         hashes = []

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from npgpt.backends import create_backend
-from npgpt.backends.ops import Geometry
+from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import PAGE, Span
-from npgpt.formats.floats import to_bfloat16
-from npgpt.formats.matrix import FORMATS, Codes, Matrix
+from npgpt.weights.floats import to_bfloat16
+from npgpt.weights.matrix import FORMATS, Codes, Matrix
 
 PAGES = [7, 2, 9, 0, 4, 11, 1, 5]  # out of order, as in a cache that has been in use
 
@@ -34,8 +34,8 @@ def random_matrix(rng, name, rows, columns):
 def run(kind, block, weights, inputs, *, chunks=None, threads=3, heads=None, embed=None):
     """The output of `block(ops, x)` for rows, or for ids if `embed(ops)` is given, fed in chunks of these sizes."""
     shape = (heads.count, heads.kv_count, heads.size) if heads else (1, 1, 2)
-    geometry = Geometry(3, 0 if embed else inputs.shape[1], *shape, vocab=1, context=PAGE * len(PAGES))
-    network = SimpleNamespace(geometry=geometry, embed=embed, block=lambda ops, x, _: block(ops, x))
+    dims = ModelDims(3, 0 if embed else inputs.shape[1], *shape, vocab=1, context=PAGE * len(PAGES))
+    network = SimpleNamespace(dims=dims, embed=embed, block=lambda ops, x, _: block(ops, x))
     layers, outputs, start = range(0, 1) if embed else range(1, 2), [], 0
     with closing(create_backend(kind, network, weights, pages=12, threads=threads, layers=layers)) as backend:
         for size in chunks or [len(inputs)]:

@@ -1,20 +1,20 @@
 import numpy as np
 import pytest
 
-from npgpt.backends.ops import Heads, Rotary
-from npgpt.formats.weights import Weights
+from npgpt.backends.ops import AttentionSpec, Rotary
+from npgpt.weights.projection import Weights
 from tests.kernels.probe import assert_backends_agree, normal, run
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
 
 HEADS = {
-    "64": Heads(3, 3, 64, 0.25),
-    "80, part turned": Heads(2, 2, 80, 0.2, Rotary(20)),
-    "96, grouped": Heads(6, 2, 96, 0.2, Rotary(96, 1e5)),
-    "256, adjacent pairs": Heads(2, 2, 256, 0.1, Rotary(64, adjacent=True)),
-    "71 heads on one key": Heads(71, 1, 6, 1.0, Rotary(6)),
-    "window": Heads(2, 2, 20, 0.5, window=37),
-    "alibi": Heads(6, 6, 16, 0.25, alibi=True),
+    "64": AttentionSpec(3, 3, 64, 0.25),
+    "80, part turned": AttentionSpec(2, 2, 80, 0.2, Rotary(20)),
+    "96, grouped": AttentionSpec(6, 2, 96, 0.2, Rotary(96, 1e5)),
+    "256, adjacent pairs": AttentionSpec(2, 2, 256, 0.1, Rotary(64, adjacent=True)),
+    "71 heads on one key": AttentionSpec(71, 1, 6, 1.0, Rotary(6)),
+    "window": AttentionSpec(2, 2, 20, 0.5, window=37),
+    "alibi": AttentionSpec(6, 6, 16, 0.25, alibi=True),
 }
 
 
@@ -34,6 +34,6 @@ def test_awkward_heads(heads, quantised):
 
 def test_a_float16_cache_rounds_to_nearest_and_saturates():
     values = np.array([1e9, -1e9, 65519, 1 + 2**-11, 1 + 3 * 2**-11, 3e-6, -1e-9, 0.1], np.float32)
-    heads, qkv = Heads(1, 1, 8, 1.0), np.concatenate([np.zeros(16, np.float32), values])[None]
+    heads, qkv = AttentionSpec(1, 1, 8, 1.0), np.concatenate([np.zeros(16, np.float32), values])[None]
     out = run("native", lambda ops, x: ops.attention(x, heads), Weights("int4", True), qkv, heads=heads)
     np.testing.assert_array_equal(out[0], values.clip(-65504, 65504).astype(np.float16))

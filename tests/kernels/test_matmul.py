@@ -3,10 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from npgpt.architectures.layouts import linear
-from npgpt.formats.matrix import FORMATS, Codes, Matrix
-from npgpt.formats.rotation import rotate
-from npgpt.formats.weights import Projection, Weights
+from npgpt.architectures.base import linear
+from npgpt.weights.matrix import FORMATS, Codes, Matrix, hadamard
+from npgpt.weights.projection import Projection, Weights
 from tests.kernels.probe import assert_backends_agree, normal, random_matrix, run
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
@@ -41,7 +40,7 @@ def test_integer_sums_are_exact_at_the_extremes(format):
     matrix.write(0, Codes(codes, np.ones((32, 2), np.float16)))
     weights = weights_of(w=Projection((matrix,)))
     for chunks in [32], [1, 2, 3, 26]:
-        y = run("native", lambda ops, x: ops.linear(x, linear("w", 32, 128)), weights, rotate(x), chunks=chunks)
+        y = run("native", lambda ops, x: ops.linear(x, linear("w", 32, 128)), weights, hadamard(x), chunks=chunks)
         np.testing.assert_allclose(y, x.astype(np.float64) @ codes.T, rtol=3e-7, atol=0.2)
 
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from npgpt.backends.native.rounder import Rounder
-from npgpt.formats.matrix import FORMATS
-from npgpt.formats.rotation import rotate
+from npgpt.weights.matrix import FORMATS, hadamard
 from tests.kernels.probe import normal, random_matrix
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
@@ -23,9 +22,9 @@ def test_rounding_loses_less_than_scaling_by_the_largest_weight(source_format, f
     with closing(Rounder(2)) as rounder:
         rounded, moved = rounder.round(source, FORMATS[format], common, scale, shift)
     centred = source.read(0, 45) - common
-    groups = rotate(centred / scale).reshape(-1, 64)
+    groups = hadamard(centred / scale).reshape(-1, 64)
     steps = np.abs(groups).max(1, keepdims=True) / ((1 << FORMATS[format].bits - 1) - 1)
-    plain = rotate((np.rint(groups / steps) * steps).reshape(45, -1))[:, :200]
+    plain = hadamard((np.rint(groups / steps) * steps).reshape(45, -1))[:, :200]
     ours, theirs = (np.square(each - centred / scale).mean() for each in (rounded.read(0, 45), plain))
     assert ours < share * theirs
     np.testing.assert_allclose(moved, centred @ shift, atol=1e-3)

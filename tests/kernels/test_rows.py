@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from npgpt.architectures.layouts import linear
+from npgpt.architectures.base import linear
 from npgpt.backends.ops import Norm
-from npgpt.formats.matrix import FORMATS
-from npgpt.formats.weights import Affine, Projection, Weights
+from npgpt.weights.matrix import FORMATS
+from npgpt.weights.projection import Affine, Projection, Weights
 from tests.kernels.probe import assert_backends_agree, normal, random_matrix
 
 pytestmark = pytest.mark.usefixtures("kernel_set")

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import npgpt
 from npgpt import cluster
 from npgpt.cli import main
-from tests.tiny import MODELS, TINY, golden
+from tests.support.tiny import MODELS, TINY, golden
 
 HERE = Path(__file__).parent
 INTERFACE = HERE / "interface.txt"
@@ -114,5 +114,9 @@ def _routes():
     with npgpt.load(TINY / "gpt2", backend="numpy") as model:
         routes = app.create_app(app.Served(model, ("tiny",)), None, app.Settings()).routes
     yield from (f"{method} {route.path}" for route in routes for method in route.methods)
-    for path, body in ("completions", "CompletionBody"), ("chat/completions", "ChatBody"), ("audio/speech", "SpeechBody"):
+    for path, body in (
+        ("completions", "CompletionBody"),
+        ("chat/completions", "ChatBody"),
+        ("audio/speech", "SpeechBody"),
+    ):
         yield from (f"POST /v1/{path}: {field}" for field in getattr(bodies, body).model_fields)

@@ -10,7 +10,7 @@ import pytest
 
 import npgpt
 from tests.release import observe
-from tests.tiny import golden
+from tests.support.tiny import golden
 
 SEEDED = json.loads(observe.TOKENS.read_text())
 

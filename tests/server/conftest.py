@@ -6,8 +6,8 @@ import openai
 import pytest
 
 import npgpt
-from scripts.server_process import serve
-from tests.tiny import TINY
+from tests.support.server_process import serve
+from tests.support.tiny import TINY
 
 MODEL = TINY / "llama"
 BACKEND = "numpy"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.server.raw import begin
-from tests.tiny import golden
+from tests.support.tiny import golden
 
 GOLDEN = golden("llama")
 LONG = {"ignore_eos": True}

@@ -12,9 +12,9 @@ from contextlib import closing
 import openai
 import pytest
 
-from scripts.server_process import wait_until
 from tests.server.raw import begin, call
-from tests.tiny import TINY
+from tests.support.server_process import wait_until
+from tests.support.tiny import TINY
 
 KEY = {"Authorization": "Bearer sesame"}
 HEAVY = {"prompt": "a", "n": 128, "max_tokens": 190, "ignore_eos": True}

@@ -1,6 +1,6 @@
 """The official client on real models."""
 
-from tests.hub import on_the_hub
+from tests.support.hub import on_the_hub
 
 
 def test_gpt2(start_server):

@@ -8,9 +8,9 @@ import pytest
 import soundfile
 
 from npgpt.speech import load_speech
-from scripts.server_process import wait_until
 from tests.server.raw import begin, call
 from tests.speech.checkpoint import write_coqui
+from tests.support.server_process import wait_until
 
 OPTIONS = {"seed": 2, "max_tokens": 40, "speed": 1.5, "language": "de"}
 

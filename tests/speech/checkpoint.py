@@ -6,9 +6,9 @@ from functools import cache
 
 from safetensors.numpy import save_file
 
-from scripts.torch_writer import write_torch
 from tests.speech import recipe
 from tests.speech.stages import GOLDEN
+from tests.support.torch_writer import write_torch
 
 WIDTH = 128
 

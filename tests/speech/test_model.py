@@ -11,7 +11,7 @@ import npgpt
 from npgpt import NpgptError
 from npgpt.speech import Voice, load_speech
 from tests.speech import checkpoint, recipe
-from tests.tiny import TINY
+from tests.support.tiny import TINY
 
 SHORT = {"max_tokens": 10, "seed": 1}
 
@@ -140,7 +140,7 @@ def test_an_int4_map_takes_its_head_count_from_the_base(xtts_folder, tmp_path):
     with load_speech(
         recipe.write_int4(tmp_path / "int4", checkpoint.tensors()), base=base, nibble_order="low"
     ) as model:
-        assert model._architecture.geometry.heads == 4
+        assert model._architecture.dims.heads == 4
 
 
 def test_a_cache_too_small_for_a_piece(xtts_folder):

@@ -1,4 +1,4 @@
-"""Each stage against coqui-tts, whose results scripts/xtts_oracle.py recorded."""
+"""Each stage against coqui-tts, whose results scripts/goldens/xtts_oracle.py recorded."""
 
 import json
 import shutil

@@ -10,9 +10,9 @@ from npgpt import NpgptError
 from npgpt.speech import Audio, Voice
 from npgpt.speech.audio import encode
 from npgpt.speech.voice import Presets
-from scripts.torch_writer import write_torch
 from tests.speech import recipe
 from tests.speech.stages import GOLDEN
+from tests.support.torch_writer import write_torch
 
 
 def test_a_voice_file_of_version_1_loads_and_is_written_the_same(tmp_path):

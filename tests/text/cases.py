@@ -1,4 +1,4 @@
-"""Small tokenizers and chat templates. scripts/make_text_golden.py records what transformers makes of them."""
+"""Small tokenizers and chat templates. scripts/goldens/make_text_golden.py records what transformers makes of them."""
 
 import json
 

@@ -14,7 +14,7 @@ from npgpt.architectures.gpt_neox import GPTNeoX
 from npgpt.architectures.gptj import GPTJ
 from npgpt.architectures.llama import Llama
 from npgpt.architectures.xtts import XTTS
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint
 
 FAMILIES: dict[str, type[Architecture]] = {  # by model_type
     "gpt2": GPT2,
@@ -31,10 +31,10 @@ FAMILIES: dict[str, type[Architecture]] = {  # by model_type
 }
 
 
-def describe(values: Mapping[str, Any]) -> Architecture:
+def build_architecture(values: Mapping[str, Any]) -> Architecture:
     family = values.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
-        raise NpgptError(f"unknown architecture {family!r:.80} (model_type); npgpt runs {', '.join(FAMILIES)}")
+        raise BadCheckpoint(f"unknown architecture {family!r:.80} (model_type); npgpt runs {', '.join(FAMILIES)}")
     config = Config(values)
     config.require("add_cross_attention", False)
     config.require("is_causal", True)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from npgpt.architectures.config import Config
-from npgpt.architectures.layouts import linear
-from npgpt.backends.ops import Geometry, Heads, Linear, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, Rows, Tensor
 
 
 @dataclass(frozen=True)
@@ -16,7 +15,7 @@ class Layer:
 
     attention_norm: Norm
     qkv: Linear
-    heads: Heads
+    heads: AttentionSpec
     out: Linear
     mlp_norm: Norm
     up: Linear
@@ -29,7 +28,7 @@ class Architecture(ABC):
     prefix: ClassVar[str] = "transformer."
     aliases: ClassVar[Mapping[str, str]] = {}  # other published names of modules -> ours
 
-    geometry: Geometry
+    dims: ModelDims
     tokens: Linear
     positions: Linear | None = None
     final_norm: Norm
@@ -55,8 +54,32 @@ class Architecture(ABC):
 
     def _vocabulary(self, config: Config, embedding: str, *, tied: bool, bias: bool = False) -> tuple[Linear, Linear]:
         """The embedding and the head, which are one object if they are tied; `tied` is the family's default."""
-        tokens = linear(embedding, self.geometry.vocab, self.geometry.width)
+        tokens = linear(embedding, self.dims.vocab, self.dims.width)
         if config.flag("tie_word_embeddings", default=tied):
             tokens = replace(tokens, bias=bias)  # looking a token up adds no bias
             return tokens, tokens
         return tokens, linear("lm_head", tokens.outputs, tokens.inputs, bias=bias)
+
+
+def linear(name: str, outputs: int, inputs: int, *, bias: bool = False, transposed: bool = False) -> Linear:
+    return Linear((Rows(name, 0, outputs, outputs),), inputs, bias, transposed)
+
+
+def fused_qkv(stored: Linear, sizes: tuple[int, int, int], order: str = "qkv") -> Linear:
+    """Regroup outputs that repeat (`sizes` rows of each of `order`) into all queries, all keys, all values."""
+    name, total, period = stored.key, stored.outputs, sum(sizes)
+    runs, sections = list[Rows](), []
+    for index in map(order.index, "qkv"):
+        starts = range(sum(sizes[:index]), total, period)
+        for start in starts:
+            first = runs.pop().start if runs and runs[-1].stop == start else start  # neighbours make one run
+            runs.append(Rows(name, first, start + sizes[index], total))
+        sections.append(len(starts) * sizes[index])
+    return replace(stored, runs=tuple(runs), sections=tuple(sections))
+
+
+def separate_qkv(module: str, queries: int, keys: int, inputs: int, *, bias: bool = False) -> Linear:
+    """The `q_proj`, `k_proj` and `v_proj` of a module as one matrix."""
+    sizes = queries, keys, keys
+    runs = tuple(Rows(f"{module}.{part}_proj", 0, size, size) for part, size in zip("qkv", sizes, strict=True))
+    return Linear(runs, inputs, bias, sections=sizes)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from npgpt.backends.ops import Activation, Geometry, Rotary
-from npgpt.errors import NpgptError
+from npgpt.backends.ops import Activation, ModelDims, Rotary
+from npgpt.errors import BadCheckpoint
 
 MAX_LAYERS = 1024
 MAX_HEADS = 512
@@ -67,9 +67,9 @@ class Config:
         """Refuse a setting that changes the maths, unless it is absent or has a value that we implement."""
         value = self.find(name)[1]
         if value is not None and value not in supported:
-            raise NpgptError(f"config.json sets {name} to {value!r:.200}, which npgpt does not implement")
+            raise BadCheckpoint(f"config.json sets {name} to {value!r:.200}, which npgpt does not implement")
 
-    def geometry(self, *, kv_heads: int | None = None, head_size: int | None = None, **defaults: int) -> Geometry:
+    def dims(self, *, kv_heads: int | None = None, head_size: int | None = None, **defaults: int) -> ModelDims:
         """The sizes that every family has, under any family's spelling."""
         layers = self.size(
             "num_hidden_layers", "n_layer", "num_layers", default=defaults.get("layers"), most=MAX_LAYERS
@@ -79,10 +79,10 @@ class Config:
         vocab = self.size("vocab_size", default=defaults.get("vocab"))
         context = self.size("max_position_embeddings", "n_positions", default=defaults.get("context", 2048))
         if head_size is None and width % heads:
-            raise NpgptError(f"config.json: a width of {width} can't be split among {heads} heads")
+            raise BadCheckpoint(f"config.json: a width of {width} can't be split among {heads} heads")
         if kv_heads and heads % kv_heads:
-            raise NpgptError(f"config.json: {heads} heads can't be split among {kv_heads} key-value heads")
-        return Geometry(layers, width, heads, kv_heads or heads, head_size or width // heads, vocab, context)
+            raise BadCheckpoint(f"config.json: {heads} heads can't be split among {kv_heads} key-value heads")
+        return ModelDims(layers, width, heads, kv_heads or heads, head_size or width // heads, vocab, context)
 
     def optional_size(self, *names: str) -> int | None:
         return None if self.find(*names)[1] is None else self.size(*names)
@@ -94,7 +94,9 @@ class Config:
         self.require("rope_parameters.type", "default")
         base = self.number("rope_parameters.rope_theta", "rope_theta", "rotary_emb_base", default=10000)
         if dims % 2 or dims > head_size or base < 1:
-            raise NpgptError(f"config.json: rotary can't turn {dims} of a head's {head_size} dimensions by base {base}")
+            raise BadCheckpoint(
+                f"config.json: rotary can't turn {dims} of a head's {head_size} dimensions by base {base}"
+            )
         return Rotary(dims, base, adjacent) if dims else None
 
     def whole_rotary(self, head_size: int) -> Rotary | None:
@@ -103,6 +105,6 @@ class Config:
         return self.rotary(head_size, head_size)
 
 
-def _bad(name: str, value: Any, expected: str) -> NpgptError:
+def _bad(name: str, value: Any, expected: str) -> BadCheckpoint:
     found = "is missing" if value is None else f"is {value!r:.80}"
-    return NpgptError(f"config.json: {name} {found}; it must be {expected}")
+    return BadCheckpoint(f"config.json: {name} {found}; it must be {expected}")

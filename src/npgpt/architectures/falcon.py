@@ -1,9 +1,8 @@
 """Falcon, in three forms. 40B: grouped key-value heads and two norms. 7B: one of each. RW: serial, with ALiBi."""
 
-from npgpt.architectures.base import Architecture, Layer
+from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
-from npgpt.architectures.layouts import fused_qkv, linear
-from npgpt.backends.ops import Heads, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
 
 
 class Falcon(Architecture):
@@ -12,11 +11,11 @@ class Falcon(Architecture):
         legacy_kv_heads = config.optional_size("n_head_kv")  # RefinedWeb configs have no other sign of the new form
         if new := config.flag("new_decoder_architecture", default=legacy_kv_heads is not None):
             config.require("parallel_attn", True)
-            self.geometry = config.geometry(kv_heads=config.optional_size("num_kv_heads") or legacy_kv_heads)
+            self.dims = config.dims(kv_heads=config.optional_size("num_kv_heads") or legacy_kv_heads)
         else:
             config.require("num_ln_in_parallel_attn", 1)
-            self.geometry = config.geometry(kv_heads=1 if config.flag("multi_query", default=True) else None)
-        width, size, kv_heads = self.geometry.width, self.geometry.head_size, self.geometry.kv_heads
+            self.dims = config.dims(kv_heads=1 if config.flag("multi_query", default=True) else None)
+        width, size, kv_heads = self.dims.width, self.dims.head_size, self.dims.kv_heads
         inner = config.size("ffn_hidden_size", default=4 * width)
         epsilon = config.number("layer_norm_epsilon", default=1e-5)
         bias, alibi = config.flag("bias", default=False), config.flag("alibi", default=False)
@@ -38,13 +37,13 @@ class Falcon(Architecture):
                     linear(f"h.{n}.self_attention.query_key_value", width + 2 * kv_heads * size, width, bias=bias),
                     (width // kv_heads, size, size),
                 ),
-                heads=Heads(self.geometry.heads, kv_heads, size, size**-0.5, rotary, alibi=alibi),
+                heads=AttentionSpec(self.dims.heads, kv_heads, size, size**-0.5, rotary, alibi=alibi),
                 out=linear(f"h.{n}.self_attention.dense", width, width, bias=bias),
                 mlp_norm=Norm(f"h.{n}.{mlp_norm}", width, epsilon),
                 up=linear(f"h.{n}.mlp.dense_h_to_4h", inner, width, bias=bias),
                 down=linear(f"h.{n}.mlp.dense_4h_to_h", width, inner, bias=bias),
             )
-            for n in range(self.geometry.layers)
+            for n in range(self.dims.layers)
         ]
         self.final_norm = Norm("ln_f", width, epsilon)
 

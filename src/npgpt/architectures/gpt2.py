@@ -2,10 +2,9 @@
 
 from typing import ClassVar
 
-from npgpt.architectures.base import Architecture, Layer
+from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
-from npgpt.architectures.layouts import fused_qkv, linear
-from npgpt.backends.ops import Geometry, Heads, Linear, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, Tensor
 
 
 class GPT2(Architecture):
@@ -13,14 +12,14 @@ class GPT2(Architecture):
     inner_setting: ClassVar[str] = "n_inner"
 
     def __init__(self, config: Config) -> None:
-        self.geometry = self._geometry(config)
-        width = self.geometry.width
+        self.dims = self._dims(config)
+        width = self.dims.width
         inner = config.size(self.inner_setting, default=4 * width)
         epsilon = config.number("layer_norm_epsilon", default=1e-5)
 
         self.activation = config.activation("activation_function", default="gelu_new")
         self.tokens, self.output = self._vocabulary(config, "wte", tied=True)
-        self.positions = linear("wpe", self.geometry.context, width)
+        self.positions = linear("wpe", self.dims.context, width)
         self.layers = [
             Layer(
                 Norm(f"h.{n}.ln_1", width, epsilon),
@@ -29,7 +28,7 @@ class GPT2(Architecture):
                 up=self._dense(f"h.{n}.mlp.c_fc", inner, width),
                 down=self._dense(f"h.{n}.mlp.c_proj", width, inner),
             )
-            for n in range(self.geometry.layers)
+            for n in range(self.dims.layers)
         ]
         self.final_norm = Norm("ln_f", width, epsilon)
 
@@ -40,16 +39,16 @@ class GPT2(Architecture):
         hidden = ops.linear(ops.norm(x, layer.mlp_norm), layer.up, activation=self.activation)
         return ops.linear(hidden, layer.down, add=x)
 
-    def _geometry(self, config: Config) -> Geometry:
-        return config.geometry(layers=12, width=768, heads=12, vocab=50257, context=1024)
+    def _dims(self, config: Config) -> ModelDims:
+        return config.dims(layers=12, width=768, heads=12, vocab=50257, context=1024)
 
-    def _attention(self, config: Config, n: int) -> tuple[Linear, Heads, Linear]:
-        width, heads, size = self.geometry.width, self.geometry.heads, self.geometry.head_size
+    def _attention(self, config: Config, n: int) -> tuple[Linear, AttentionSpec, Linear]:
+        width, heads, size = self.dims.width, self.dims.heads, self.dims.head_size
         scale = size**-0.5 if config.flag("scale_attn_weights", default=True) else 1.0
         if config.flag("scale_attn_by_inverse_layer_idx", default=False):
             scale /= n + 1
         qkv = fused_qkv(self._dense(f"h.{n}.attn.c_attn", 3 * width, width), (width, width, width))
-        return qkv, Heads(heads, heads, size, scale), self._dense(f"h.{n}.attn.c_proj", width, width)
+        return qkv, AttentionSpec(heads, heads, size, scale), self._dense(f"h.{n}.attn.c_proj", width, width)
 
     def _dense(self, name: str, outputs: int, inputs: int) -> Linear:
         return linear(name, outputs, inputs, bias=True, transposed=self.transposed)

@@ -1,27 +1,27 @@
 """GPT-Neo: GPT-2's block with unscaled scores, and layers that see only a window of tokens."""
 
+from npgpt.architectures.base import separate_qkv
 from npgpt.architectures.config import MAX_LAYERS, Config
 from npgpt.architectures.gpt2 import GPT2
-from npgpt.architectures.layouts import separate_qkv
-from npgpt.backends.ops import Geometry, Heads, Linear
-from npgpt.errors import NpgptError
+from npgpt.backends.ops import AttentionSpec, Linear, ModelDims
+from npgpt.errors import BadCheckpoint
 
 
 class GPTNeo(GPT2):
     transposed = False
     inner_setting = "intermediate_size"
 
-    def _geometry(self, config: Config) -> Geometry:
-        geometry = config.geometry()
-        self._kinds = _attention_kinds(config, geometry.layers)
-        return geometry
+    def _dims(self, config: Config) -> ModelDims:
+        dims = config.dims()
+        self._kinds = _attention_kinds(config, dims.layers)
+        return dims
 
-    def _attention(self, config: Config, n: int) -> tuple[Linear, Heads, Linear]:
-        width, heads, module = self.geometry.width, self.geometry.heads, f"h.{n}.attn.attention"
+    def _attention(self, config: Config, n: int) -> tuple[Linear, AttentionSpec, Linear]:
+        width, heads, module = self.dims.width, self.dims.heads, f"h.{n}.attn.attention"
         window = config.size("window_size", default=256) if self._kinds[n] == "local" else None
         return (
             separate_qkv(module, width, width, width),
-            Heads(heads, heads, self.geometry.head_size, scale=1.0, window=window),
+            AttentionSpec(heads, heads, self.dims.head_size, scale=1.0, window=window),
             self._dense(f"{module}.out_proj", width, width),
         )
 
@@ -42,7 +42,7 @@ def _attention_kinds(config: Config, layers: int) -> list[str]:
                 kinds = []
                 break
     if len(kinds) != layers or any(kind not in ("global", "local") for kind in kinds):
-        raise NpgptError(
+        raise BadCheckpoint(
             f"config.json: attention_types is {patterns!r:.200}; "
             f'it must make each of {layers} layers "global" or "local"'
         )

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from npgpt.architectures.base import Architecture, Layer
+from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
-from npgpt.architectures.layouts import fused_qkv, linear
-from npgpt.backends.ops import Heads, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
 
 
 class GPTNeoX(Architecture):
@@ -14,15 +13,15 @@ class GPTNeoX(Architecture):
     aliases: ClassVar[Mapping[str, str]] = {"embed_out": "lm_head"}
 
     def __init__(self, config: Config) -> None:
-        self.geometry = config.geometry()
-        width, heads, size = self.geometry.width, self.geometry.heads, self.geometry.head_size
+        self.dims = config.dims()
+        width, heads, size = self.dims.width, self.dims.heads, self.dims.head_size
         inner = config.size("intermediate_size", default=4 * width)
         epsilon = config.number("layer_norm_eps", default=1e-5)
         bias = config.flag("attention_bias", default=True)
         turned = config.number(
             "rope_parameters.partial_rotary_factor", "rotary_pct", "partial_rotary_factor", default=0.25
         )
-        attention = Heads(heads, heads, size, size**-0.5, config.rotary(int(size * turned), size))
+        attention = AttentionSpec(heads, heads, size, size**-0.5, config.rotary(int(size * turned), size))
 
         self.activation = config.activation("hidden_act", default="gelu")
         self.parallel = config.flag("use_parallel_residual", default=True)
@@ -39,7 +38,7 @@ class GPTNeoX(Architecture):
                 up=linear(f"layers.{n}.mlp.dense_h_to_4h", inner, width, bias=True),
                 down=linear(f"layers.{n}.mlp.dense_4h_to_h", width, inner, bias=True),
             )
-            for n in range(self.geometry.layers)
+            for n in range(self.dims.layers)
         ]
         self.final_norm = Norm("final_layer_norm", width, epsilon)
 

@@ -1,9 +1,8 @@
 """GPT-J: rotary on adjacent pairs, and attention beside the MLP behind one norm."""
 
-from npgpt.architectures.base import Architecture, Layer
+from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
-from npgpt.architectures.layouts import linear, separate_qkv
-from npgpt.backends.ops import Heads, Linear, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
 
 
 class GPTJ(Architecture):
@@ -12,12 +11,12 @@ class GPTJ(Architecture):
         config.require("rotary", True)
         for name in ("rope_parameters.rope_theta", "rope_theta", "rotary_emb_base"):
             config.require(name, 10000)
-        self.geometry = config.geometry()
-        width, heads, size = self.geometry.width, self.geometry.heads, self.geometry.head_size
+        self.dims = config.dims()
+        width, heads, size = self.dims.width, self.dims.heads, self.dims.head_size
         inner = config.size("n_inner", default=4 * width)
         epsilon = config.number("layer_norm_epsilon", default=1e-5)
         rotary = config.rotary(config.size("rotary_dim", default=64), size, adjacent=True)
-        norms = [Norm(f"h.{n}.ln_1", width, epsilon) for n in range(self.geometry.layers)]
+        norms = [Norm(f"h.{n}.ln_1", width, epsilon) for n in range(self.dims.layers)]
 
         self.activation = config.activation("activation_function", default="gelu_new")
         self.tokens, self.output = self._vocabulary(config, "wte", tied=False, bias=True)
@@ -25,7 +24,7 @@ class GPTJ(Architecture):
             Layer(
                 attention_norm=norm,
                 qkv=self._qkv(config, f"h.{n}.attn"),
-                heads=Heads(heads, heads, size, size**-0.5, rotary),
+                heads=AttentionSpec(heads, heads, size, size**-0.5, rotary),
                 out=linear(f"h.{n}.attn.out_proj", width, width),
                 mlp_norm=norm,
                 up=linear(f"h.{n}.mlp.fc_in", inner, width, bias=True),
@@ -44,5 +43,5 @@ class GPTJ(Architecture):
         return ops.linear(hidden, layer.down, add=x)
 
     def _qkv(self, config: Config, module: str) -> Linear:
-        width = self.geometry.width
+        width = self.dims.width
         return separate_qkv(module, width, width, width)

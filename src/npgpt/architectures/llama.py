@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from npgpt.architectures.base import Architecture, Layer
+from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
-from npgpt.architectures.layouts import linear, separate_qkv
-from npgpt.backends.ops import Heads, Linear, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
 
 
 @dataclass(frozen=True)
@@ -18,15 +17,15 @@ class Llama(Architecture):
 
     def __init__(self, config: Config) -> None:
         config.require("rope_interleaved", False)
-        self.geometry = config.geometry(
+        self.dims = config.dims(
             kv_heads=config.optional_size("num_key_value_heads"), head_size=config.optional_size("head_dim")
         )
-        width, size = self.geometry.width, self.geometry.head_size
-        heads, kv_heads = self.geometry.heads, self.geometry.kv_heads
+        width, size = self.dims.width, self.dims.head_size
+        heads, kv_heads = self.dims.heads, self.dims.kv_heads
         inner = config.size("intermediate_size")
         epsilon = config.number("rms_norm_eps", default=1e-6)
         bias, mlp_bias = config.flag("attention_bias", default=False), config.flag("mlp_bias", default=False)
-        attention = Heads(heads, kv_heads, size, size**-0.5, config.whole_rotary(size))
+        attention = AttentionSpec(heads, kv_heads, size, size**-0.5, config.whole_rotary(size))
 
         self.activation = config.activation("hidden_act", default="silu")
         self.tokens, self.output = self._vocabulary(config, "embed_tokens", tied=False)
@@ -41,7 +40,7 @@ class Llama(Architecture):
                 gate=linear(f"layers.{n}.mlp.gate_proj", inner, width, bias=mlp_bias),
                 down=linear(f"layers.{n}.mlp.down_proj", width, inner, bias=mlp_bias),
             )
-            for n in range(self.geometry.layers)
+            for n in range(self.dims.layers)
         ]
         self.final_norm = Norm("norm", width, epsilon, rms=True)
 

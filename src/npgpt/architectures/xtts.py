@@ -6,11 +6,11 @@ A sequence is a prefix of ready-made rows (a voice and a text), then codes, whos
 import re
 from dataclasses import replace
 
+from npgpt.architectures.base import linear
 from npgpt.architectures.config import MAX_LAYERS, Config
 from npgpt.architectures.gpt2 import GPT2
-from npgpt.architectures.layouts import linear
 from npgpt.backends.ops import Norm, Ops, Tensor
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint
 
 VOICE_LATENTS = 32
 
@@ -55,13 +55,13 @@ class XTTS(GPT2):
         self.stop = config.size(*_spellings("stop_audio_token", "stop_audio_token"), default=codes - 1)
         self.max_codes = longest - 3
         if max(self.start, self.stop) >= codes or self.max_codes < 1:
-            raise NpgptError(
+            raise BadCheckpoint(
                 f"config.json: start code {self.start}, stop code {self.stop} and a length of {longest} "
                 f"don't suit a model of {codes} audio codes"
             )
         self.max_text = config.size(*_spellings("max_text_tokens", "max_text_tokens"), default=402)
         self.max_prefix = VOICE_LATENTS + self.max_text + 2
-        self.geometry = replace(self.geometry, context=self.max_prefix + longest + 3)
+        self.dims = replace(self.dims, context=self.max_prefix + longest + 3)
         self.latent_norm = Norm("final_norm", width, 1e-5)
         self.output = linear("mel_head", codes, width, bias=True)
 

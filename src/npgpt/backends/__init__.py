@@ -3,7 +3,7 @@
 from npgpt.backends.ops import Network
 from npgpt.backends.step import Backend
 from npgpt.errors import NpgptError
-from npgpt.formats.weights import Weights
+from npgpt.weights.projection import Weights
 
 BACKENDS = ("native", "numpy")
 
@@ -20,9 +20,9 @@ def create_backend(
 ) -> Backend:
     """A backend for `layers` (all, by default), whose cache has pages 0 to `pages` - 1, committed on use."""
     if layers is None:
-        layers = range(network.geometry.layers)
+        layers = range(network.dims.layers)
     if kind == "numpy":
-        from npgpt.backends.reference import NumpyBackend
+        from npgpt.backends.numpy.backend import NumpyBackend
 
         return NumpyBackend(network, weights, layers)
     if kind == "native":

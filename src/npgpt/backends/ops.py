@@ -61,7 +61,7 @@ class Rotary:
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionSpec:
     """Causal attention over rows laid out as all queries, all keys, all values."""
 
     count: int
@@ -74,7 +74,7 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Geometry:
+class ModelDims:
     layers: int
     width: int
     heads: int
@@ -101,14 +101,14 @@ class Ops(Protocol):
     ) -> Tensor:
         """activation(x @ weight.T + bias) * times + add"""
 
-    def attention(self, qkv: Tensor, heads: Heads) -> Tensor:
+    def attention(self, qkv: Tensor, heads: AttentionSpec) -> Tensor:
         """Store this block's keys and values in the cache, and attend. A block calls it once."""
 
 
 class Network(Protocol):
     """A forward pass, in stages."""
 
-    geometry: Geometry
+    dims: ModelDims
 
     def embed(self, ops: Ops) -> Tensor: ...
 
@@ -116,3 +116,38 @@ class Network(Protocol):
 
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
         """The final hidden state, and the logits."""
+
+
+class WeightLister:
+    def __init__(self) -> None:
+        self.used: dict[str, Linear | Norm] = {}
+
+    def embed(self, tokens: Linear, positions: Linear | None = None) -> Tensor:
+        return self._note(tokens, positions)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._note(norm)
+
+    def linear(self, x: Tensor, weight: Linear, **fused: object) -> Tensor:
+        return self._note(weight)
+
+    def attention(self, qkv: Tensor, heads: AttentionSpec) -> Tensor:
+        return qkv
+
+    def _note(self, *weights: Linear | Norm | None) -> Tensor:
+        self.used.update({weight.key: weight for weight in weights if weight})
+        return None
+
+
+def weights_used(network: Network, layers: range | None = None) -> list[Linear | Norm]:
+    """The weights of these blocks, with the embedding's and the head's at the model's ends, in order of first use."""
+    lister, count = WeightLister(), network.dims.layers
+    if layers is None:
+        layers = range(count)
+    if layers.start == 0:
+        network.embed(lister)
+    for index in layers:
+        network.block(lister, None, index)
+    if layers.stop == count:
+        network.head(lister, None)
+    return list(lister.used.values())

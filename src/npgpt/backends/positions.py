@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from npgpt.backends.ops import Heads, Rotary
-from npgpt.formats.floats import to_bfloat16, to_float32
+from npgpt.backends.ops import AttentionSpec, Rotary
+from npgpt.weights.floats import to_bfloat16, to_float32
 
 
-def rotary_turns(rotary: Rotary, slots: np.ndarray) -> np.ndarray:
+def rope_table(rotary: Rotary, slots: np.ndarray) -> np.ndarray:
     """[slots, 2, pairs]: cosines and sines of angles that are rounded to float32, as they were in training."""
     exponents = np.arange(0, rotary.dims, 2, dtype=np.float32) / np.float32(rotary.dims)
     frequencies = 1 / (rotary.base ** exponents.astype(np.float64)).astype(np.float32)
@@ -14,7 +14,7 @@ def rotary_turns(rotary: Rotary, slots: np.ndarray) -> np.ndarray:
     return np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
 
 
-def alibi_bias(heads: Heads, slots: np.ndarray) -> np.ndarray:
+def alibi_bias(heads: AttentionSpec, slots: np.ndarray) -> np.ndarray:
     """[heads, slots]: what is added to the scaled score of the key in each slot."""
 
     def rounded(values: np.ndarray) -> np.ndarray:

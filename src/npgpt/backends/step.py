@@ -5,12 +5,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from npgpt.backends.ops import Geometry
+from npgpt.backends.ops import ModelDims
 from npgpt.kernels.calls import PAGE as PAGE  # cache slots in a page
 from npgpt.kernels.calls import head_entries
 
 MAX_ROWS = 256  # tokens in a step
-MAX_WANTED = 64  # tokens whose logits a step returns
+MAX_OUTPUTS = 64  # tokens whose logits a step returns
 
 
 class Span(NamedTuple):
@@ -50,6 +50,6 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def page_bytes(geometry: Geometry, layers: int, quantised: bool) -> int:
+def page_bytes(dims: ModelDims, layers: int, quantised: bool) -> int:
     """The memory that one page of cache takes: float16 in a quantised model, else float32."""
-    return layers * geometry.kv_heads * head_entries(geometry.head_size) * (2 if quantised else 4)
+    return layers * dims.kv_heads * head_entries(dims.head_size) * (2 if quantised else 4)

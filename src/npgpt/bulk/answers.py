@@ -5,14 +5,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from npgpt.backends.step import MAX_WANTED
+from npgpt.backends.step import MAX_OUTPUTS
 from npgpt.bulk.rows import Row
 from npgpt.engine import scoring
-from npgpt.engine.checks import shown
 from npgpt.engine.request import Request
 from npgpt.engine.results import Generation, as_plain_data
 from npgpt.errors import NpgptError
 from npgpt.model import Model
+from npgpt.system.checks import short_repr
 
 Result = dict[str, Any]
 Describe = Callable[[Generation], Result]
@@ -42,7 +42,7 @@ def answer_rows(
             yield _Ticket(*entry, describe), request
 
     while True:
-        with closing(model._engine.as_completed(requests(), MAX_WANTED)) as outcomes:
+        with closing(model._engine.as_completed(requests(), MAX_OUTPUTS)) as outcomes:
             for (row, attempt, describe), outcome in outcomes:
                 if not isinstance(outcome, transient):
                     fields = {"error": str(outcome)} if isinstance(outcome, NpgptError) else describe(outcome)
@@ -61,7 +61,7 @@ def _prepare(model: Model, row: Row, defaults: Mapping[str, Any]) -> tuple[Reque
             raise NpgptError(row.error)
         fields = {**defaults, **row.fields}
         if not isinstance(score := fields.pop("score", False), bool):
-            raise NpgptError(f"score must be true or false, not {shown(score)}")
+            raise NpgptError(f"score must be true or false, not {short_repr(score)}")
         if ("prompt" in fields) == ("messages" in fields):
             raise NpgptError('a row needs either "prompt" or "messages"')
         return _scoring(model, fields) if score else (_generation(model, fields), as_plain_data)

@@ -11,7 +11,7 @@ from npgpt.bulk.recipe import Recipe
 from npgpt.bulk.rows import Input, Row
 from npgpt.bulk.state import describe_job
 from npgpt.errors import NpgptError
-from npgpt.progress import progress_bar
+from npgpt.system.progress import progress_bar
 
 Answerer = Callable[[Recipe, Iterable[Row], Mapping[str, Any]], Generator[Result, None, None]]
 
@@ -34,7 +34,7 @@ def run_job(
     lines = Input(input)
     if output.exists() and output.samefile(input):
         raise NpgptError(f"{output} is the input; write to another file")
-    source = recipe.blueprint().source
+    source = recipe.spec().source
     state = describe_job(lines.digest, source, recipe.quant, recipe.backend, defaults)
     with open_journal(output, state, lines.last_line) as journal:
         resumed = journal.rows

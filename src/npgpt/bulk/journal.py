@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from npgpt.bulk.state import check_state, write_state
 from npgpt.errors import NpgptError
-from npgpt.locks import exclusive
+from npgpt.system.files import exclusive
 
 _SYNC_SECONDS = 5
 

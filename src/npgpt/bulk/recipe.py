@@ -4,10 +4,10 @@ import os
 from dataclasses import asdict, dataclass, replace
 from typing import Self
 
+from npgpt.binding.spec import ModelSpec, open_spec
 from npgpt.bulk.state import small_files_digest
 from npgpt.checkpoints.source import Source
 from npgpt.errors import NpgptError
-from npgpt.loading.blueprint import Blueprint, open_blueprint
 from npgpt.model import Model, check_load_keywords, load
 
 
@@ -33,16 +33,16 @@ class Recipe:
         pinned = replace(self, revision=source.commit, digest=small_files_digest(source))
         return pinned if source.commit else replace(pinned, model=os.path.abspath(os.path.expanduser(self.model)))
 
-    def blueprint(self) -> Blueprint:
-        blueprint = open_blueprint(self.model, self.revision, self.nibble_order)
-        if blueprint.source.config["model_type"] == "xtts":
+    def spec(self) -> ModelSpec:
+        spec = open_spec(self.model, self.revision, self.nibble_order)
+        if spec.source.config["model_type"] == "xtts":
             raise NpgptError(f"{self.model} is a speech model: use `npgpt speak`")
-        self._check(blueprint.source)
-        return blueprint
+        self._check(spec.source)
+        return spec
 
     def load(self) -> Model:
         model = load(**{name: value for name, value in asdict(self).items() if name != "digest"})
-        self._check(model._blueprint.source)
+        self._check(model._spec.source)
         return model
 
     def _check(self, source: Source) -> None:

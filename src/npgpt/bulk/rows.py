@@ -8,10 +8,10 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npgpt.engine.checks import shown
-from npgpt.engine.settings import Options
+from npgpt.engine.request import Options
 from npgpt.errors import NpgptError
-from npgpt.files import decode_json, guess_encoding, reading
+from npgpt.system.checks import short_repr
+from npgpt.system.files import decode_json, guess_encoding, reading
 
 MAX_LINE = 4_000_000  # characters
 FIELDS = frozenset({"id", "prompt", "messages", "score", "context", *Options.__optional_keys__})
@@ -57,7 +57,7 @@ class Input:
                 del row.fields[name]
                 if name not in ignored and len(ignored) < _MOST_WARNINGS:
                     ignored.add(name)
-                    logger.warning("ignoring the field %s, first seen on line %d", shown(name), line)
+                    logger.warning("ignoring the field %s, first seen on line %d", short_repr(name), line)
             yield row
         if self._read_stamp() != self._stamp:
             raise NpgptError(f"{self.path} changed while the job was reading it; put it back and run the job again")
@@ -95,7 +95,7 @@ def parse_row(line: int, text: str) -> Row:
         return Row(line, None, {}, str(error))
     id = fields.pop("id", None)
     if not isinstance(id, str | int | None) and not (isinstance(id, float) and math.isfinite(id)):
-        return Row(line, None, {}, f"the id must be a string or a number, not {shown(id)}")
+        return Row(line, None, {}, f"the id must be a string or a number, not {short_repr(id)}")
     return Row(line, id, {name: _plain(value) for name, value in fields.items() if value is not None})
 
 
@@ -109,5 +109,5 @@ def _parse_object(name: str, text: str) -> dict[str, Any]:
         raise NpgptError(f"{name} is longer than the limit of {MAX_LINE:,} characters")
     fields = decode_json(text.encode(errors="surrogateescape"), name)
     if not isinstance(fields, dict):
-        raise NpgptError(f'{name} must be an object such as {{"id": 1, "prompt": "Hello"}}, not {shown(fields)}')
+        raise NpgptError(f'{name} must be an object such as {{"id": 1, "prompt": "Hello"}}, not {short_repr(fields)}')
     return fields

@@ -8,7 +8,7 @@ from typing import Any
 
 from npgpt.checkpoints.source import Source
 from npgpt.errors import NpgptError
-from npgpt.files import atomic_write, read_json
+from npgpt.system.files import atomic_write, read_json
 
 FORMAT, VERSION = "npgpt-batch", 1
 

@@ -9,13 +9,13 @@ from npgpt.checkpoints import layout
 from npgpt.checkpoints.index import parse_index
 from npgpt.checkpoints.maps import parse_mixlab_map
 from npgpt.checkpoints.safetensors import MAX_HEADER_BYTES, parse_header, read_table
-from npgpt.checkpoints.source import Listed, Source, Survey
+from npgpt.checkpoints.source import Listed, Listing, Source
 from npgpt.checkpoints.store import Store
-from npgpt.checkpoints.tensor import StoredTensor, peek
+from npgpt.checkpoints.tensor import LazyTensor, peek
 from npgpt.errors import NpgptError
-from npgpt.files import read_json
+from npgpt.system.files import read_json
 
-Tensors = dict[str, StoredTensor]
+Tensors = dict[str, LazyTensor]
 
 
 class FolderSource(Source):
@@ -91,7 +91,7 @@ class FolderSource(Source):
         """As much of `_present` as reads no weights."""
         return self._present(tensors)
 
-    def survey(self) -> Survey:
+    def listing(self) -> Listing:
         problems = self._missing_files()
         tables: dict[str, Tensors] = {}
         existing = [name for name in self._files if name in self._store.sizes]
@@ -115,7 +115,7 @@ class FolderSource(Source):
                 problems.append(str(error))
         listed = {name: Listed(shard) for name, shard in self._index.items() if shard not in tables}
         listed |= {name: Listed.of(tensor) for name, tensor in tensors.items()}
-        return Survey(listed, problems, sum(self._store.sizes[name] for name in existing))
+        return Listing(listed, problems, sum(self._store.sizes[name] for name in existing))
 
     def _remote_header(self, name: str) -> bytes | None:
         with suppress(NpgptError):  # offline, the tensors just stay unknown

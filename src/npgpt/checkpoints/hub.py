@@ -20,8 +20,8 @@ from npgpt.checkpoints.index import is_file_name, parse_index
 from npgpt.checkpoints.store import Store, list_files
 from npgpt.checkpoints.tensor import is_count
 from npgpt.errors import NpgptError
-from npgpt.files import atomic_write, read_json, read_text
-from npgpt.progress import progress_bar
+from npgpt.system.files import atomic_write, read_json, read_text
+from npgpt.system.progress import progress_bar
 
 log = logging.getLogger(__name__)
 

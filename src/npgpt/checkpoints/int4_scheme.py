@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npgpt.checkpoints.tensor import StoredTensor
+from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import NpgptError
-from npgpt.formats.floats import to_float32
+from npgpt.system.arrays import ceil_div
+from npgpt.weights.floats import to_float32
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +30,10 @@ _DOWN = {"c_fc": "c_proj", "fc_in": "fc_out", "dense_h_to_4h": "dense_4h_to_h", 
 class Nibbles:
     """A tensor's stored codes: one to an element, or two to a byte along the last axis."""
 
-    def __init__(self, name: str, stored: StoredTensor, shape: tuple[int, ...]) -> None:
+    def __init__(self, name: str, stored: LazyTensor, shape: tuple[int, ...]) -> None:
         self.name, self.stored, self.shape = name, stored, shape or (1,)
         count, elements = math.prod(shape), math.prod(stored.shape)
-        by_rows = (*self.shape[:-1], -(-self.shape[-1] // 2))
+        by_rows = (*self.shape[:-1], ceil_div(self.shape[-1], 2))
         flat = stored.shape in ((elements,), (elements, 1), (1, elements))
         self.packed = elements != count
         self._row = math.prod(self.shape[1:])  # nibbles from one row to the next
@@ -41,7 +42,7 @@ class Nibbles:
         elif stored.shape == by_rows and len(shape) == 2:
             valid, self._row = True, 2 * by_rows[1]  # an odd row is padded
         else:
-            valid = elements == -(-count // 2) and (flat or stored.shape == by_rows)
+            valid = elements == ceil_div(count, 2) and (flat or stored.shape == by_rows)
         if not valid or (self.packed and stored.dtype not in ("int8", "uint8")):
             raise NpgptError(
                 f"{stored.file}: tensor {name!r:.200} is {stored.dtype} {list(stored.shape)}, which is neither its "
@@ -53,7 +54,7 @@ class Nibbles:
         wanted = range(self.shape[0])[start:stop]
         first, count = wanted.start * self._row, len(wanted) * self._row
         if self.packed:
-            pairs = self._elements(first // 2, -(-(first + count) // 2)).view(np.uint8)
+            pairs = self._elements(first // 2, ceil_div(first + count, 2)).view(np.uint8)
             halves = [pairs >> 4, pairs & 15] if high_first else [pairs & 15, pairs >> 4]
             nibbles = np.stack(halves, axis=1).reshape(-1)[first % 2 :][:count]
         else:
@@ -69,7 +70,7 @@ class Nibbles:
 
     def _elements(self, start: int, stop: int) -> np.ndarray:
         row = math.prod(self.stored.shape[1:])
-        return self.stored.rows(start // row, -(-stop // row)).reshape(-1)[start % row :][: stop - start]
+        return self.stored.rows(start // row, ceil_div(stop, row)).reshape(-1)[start % row :][: stop - start]
 
 
 def are_codes(values: np.ndarray) -> bool:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from npgpt.checkpoints import hub, layout, mixlab
 from npgpt.checkpoints.folder import FolderSource
-from npgpt.checkpoints.int4 import Int4Source
+from npgpt.checkpoints.per_tensor_int4 import Int4Source
 from npgpt.checkpoints.safetensors import read_table
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import Store
 from npgpt.errors import NpgptError
-from npgpt.files import read_json
+from npgpt.system.files import read_json
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None, nibble_order: str | None = None) -> Source:

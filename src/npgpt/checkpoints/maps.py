@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from npgpt.checkpoints.index import parse_index
-from npgpt.checkpoints.source import Listed, Survey
+from npgpt.checkpoints.source import Listed, Listing
 from npgpt.checkpoints.tensor import MAX_TENSORS, is_count, is_shape
 from npgpt.errors import NpgptError
-from npgpt.files import read_json
+from npgpt.system.files import read_json
 
 _LARGEST_SCALE = 1e37  # so that 8 times it is a float32
 
@@ -50,18 +50,18 @@ def parse_mixlab_map(entries: Any, path: Path) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def survey_map(path: Path) -> Survey:
+def list_map(path: Path) -> Listing:
     """What a map says by itself, whichever kind it is. The files that it speaks of are not looked at."""
     content = read_json(path)
     if isinstance(content, list):
         shapes = parse_mixlab_map(content, path)
-        return Survey({name: Listed("model.safetensors", shape, "float32") for name, shape in shapes.items()}, [])
+        return Listing({name: Listed("model.safetensors", shape, "float32") for name, shape in shapes.items()}, [])
     if isinstance(content, dict) and "weight_map" in content:
         match content.get("metadata"):
             case {"total_size": float(size) | int(size)} if 0 < size < 1 << 60 and is_count(int(size)):
                 total = int(size)
             case _:
                 total = 0
-        return Survey({name: Listed(shard) for name, shard in parse_index(content, path).items()}, [], total)
+        return Listing({name: Listed(shard) for name, shard in parse_index(content, path).items()}, [], total)
     entries = parse_int4_map(content, path)
-    return Survey({name: Listed("", each.shape, each.dtype) for name, each in entries.items()}, [])
+    return Listing({name: Listed("", each.shape, each.dtype) for name, each in entries.items()}, [])

@@ -9,10 +9,10 @@ import numpy as np
 from npgpt.checkpoints import layout
 from npgpt.checkpoints.folder import FolderSource, Tensors
 from npgpt.checkpoints.store import Store
-from npgpt.checkpoints.tensor import StoredTensor
+from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import NpgptError
-from npgpt.files import decode_json, read_bytes
-from npgpt.formats.floats import FLOAT_TYPES, to_float32
+from npgpt.system.files import decode_json, read_bytes
+from npgpt.weights.floats import FLOAT_TYPES, to_float32
 
 _MAX_CONFIG_BYTES = 1 << 20
 _FIRST = {
@@ -78,7 +78,7 @@ class MixlabSource(FolderSource):
         stored = dict(tensors)
         layers = range(self.config["n_layer"])
         roles = [*_FIRST.items(), *((role, f"h.{n}.{name}") for n in layers for role, name in _BLOCK.items())]
-        parts: dict[str, list[StoredTensor]] = {}
+        parts: dict[str, list[LazyTensor]] = {}
         for index, (role, name) in enumerate(roles):
             key = f"w{index}_{role}"
             if key not in stored:
@@ -143,7 +143,7 @@ def _check(path: Path, where: str, settings: dict[str, Any], needs: dict[str, An
             )
 
 
-def _floats(name: str, tensor: StoredTensor, stored: Tensors) -> StoredTensor:
+def _floats(name: str, tensor: LazyTensor, stored: Tensors) -> LazyTensor:
     if tensor.dtype in FLOAT_TYPES:
         return tensor
     scales = stored.pop(f"{name}.scale", None)
@@ -152,10 +152,10 @@ def _floats(name: str, tensor: StoredTensor, stored: Tensors) -> StoredTensor:
     return _Scaled(tensor, scales)
 
 
-class _Scaled(StoredTensor):
+class _Scaled(LazyTensor):
     """int8 or int6 codes. Their scales run along a linear's inputs, which no packed format can hold."""
 
-    def __init__(self, codes: StoredTensor, scales: StoredTensor) -> None:
+    def __init__(self, codes: LazyTensor, scales: LazyTensor) -> None:
         self.file, self.shape, self.dtype = codes.file, codes.shape, "float32"
         self._codes, self._scales = codes, scales
 
@@ -164,10 +164,10 @@ class _Scaled(StoredTensor):
             return self._codes.rows(start, stop) * to_float32(self._scales.rows(start, stop))[:, None]
 
 
-class _Joined(StoredTensor):
+class _Joined(LazyTensor):
     """Equal vectors or matrices, side by side along the last axis."""
 
-    def __init__(self, name: str, parts: list[StoredTensor]) -> None:
+    def __init__(self, name: str, parts: list[LazyTensor]) -> None:
         first = parts[0]
         if len(first.shape) not in (1, 2) or any(part.shape != first.shape for part in parts):
             raise NpgptError(f"{first.file}: q, k and v of {name} have the shapes {[part.shape for part in parts]}")

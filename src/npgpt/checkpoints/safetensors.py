@@ -11,7 +11,7 @@ import numpy as np
 
 from npgpt.checkpoints.tensor import MAX_TENSORS, FileTensor, is_count, is_shape, peek, read_array, truncated
 from npgpt.errors import NpgptError
-from npgpt.files import decode_json
+from npgpt.system.files import decode_json
 
 MAX_HEADER_BYTES = 16 << 20
 

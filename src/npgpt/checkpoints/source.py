@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npgpt.checkpoints.tensor import StoredTensor, Transposed
+from npgpt.checkpoints.tensor import LazyTensor, Transposed
 
 
 class Listed(NamedTuple):
@@ -16,12 +16,12 @@ class Listed(NamedTuple):
     dtype: str | None = None
 
     @classmethod
-    def of(cls, tensor: StoredTensor) -> "Listed":
+    def of(cls, tensor: LazyTensor) -> "Listed":
         stored = tensor.transposed() if isinstance(tensor, Transposed) else tensor
         return cls(tensor.file.name, tensor.shape, stored.dtype)
 
 
-class Survey(NamedTuple):
+class Listing(NamedTuple):
     tensors: dict[str, Listed]  # by the names that `Source.tensors` gives; empty if only a download would tell
     problems: list[str]  # files that are missing or damaged, and tensors that aren't where the index puts them
     weight_bytes: int = 0  # of the weight files
@@ -48,9 +48,9 @@ class Source(ABC):
         """What `tensors` would still have to download."""
 
     @abstractmethod
-    def tensors(self, progress: bool = False) -> Mapping[str, StoredTensor]:
+    def tensors(self, progress: bool = False) -> Mapping[str, LazyTensor]:
         """Download the weights if need be, and read and check their tables. Names are transformers' ones."""
 
     @abstractmethod
-    def survey(self) -> Survey:
+    def listing(self) -> Listing:
         """List the tensors without downloading or reading weights. What is wrong with the files is not raised."""

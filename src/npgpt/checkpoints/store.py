@@ -7,7 +7,7 @@ from pathlib import Path
 
 from npgpt.checkpoints import layout
 from npgpt.errors import NpgptError
-from npgpt.files import MAX_JSON_BYTES, read_bytes, reading, refuse_lfs_pointer
+from npgpt.system.files import MAX_JSON_BYTES, read_bytes, reading, refuse_lfs_pointer
 
 
 class Store:

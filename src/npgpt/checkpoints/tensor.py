@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from npgpt.errors import NpgptError
-from npgpt.files import reading, refuse_lfs_pointer
-from npgpt.formats.matrix import Codes
+from npgpt.system.files import reading, refuse_lfs_pointer
+from npgpt.weights.matrix import Codes
 
 MAX_RANK = 8
 MAX_TENSORS = 100_000  # in one file or index
 
 
-class StoredTensor(ABC):
+class LazyTensor(ABC):
     """Reading is safe from several threads, and holds no file open."""
 
     file: Path
@@ -36,11 +36,11 @@ class StoredTensor(ABC):
     def read(self) -> np.ndarray:
         return self.rows(0, self.shape[0] if self.shape else 1).reshape(self.shape)
 
-    def transposed(self) -> "StoredTensor":
+    def transposed(self) -> "LazyTensor":
         return Transposed(self)
 
 
-class FileTensor(StoredTensor):
+class FileTensor(LazyTensor):
     """Little-endian values in row-major order, from a byte offset on. Its maker has checked that they are there."""
 
     def __init__(self, file: Path, dtype: str, shape: tuple[int, ...], offset: int) -> None:
@@ -57,10 +57,10 @@ class FileTensor(StoredTensor):
         return values.reshape(len(wanted), *self.shape[1:])
 
 
-class Transposed(StoredTensor):
+class Transposed(LazyTensor):
     """A matrix the other way round. It holds all of the original's values for as long as it lives."""
 
-    def __init__(self, original: StoredTensor) -> None:
+    def __init__(self, original: LazyTensor) -> None:
         self._original = original
         self.file, self.shape = original.file, original.shape[::-1]
         self.dtype = "float32" if original.dtype.startswith("exact") else original.dtype
@@ -72,7 +72,7 @@ class Transposed(StoredTensor):
     def rows(self, start: int, stop: int) -> np.ndarray:
         return self._values[start:stop]
 
-    def transposed(self) -> StoredTensor:
+    def transposed(self) -> LazyTensor:
         return self._original
 
 

@@ -10,10 +10,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from npgpt.checkpoints.tensor import StoredTensor, is_count, is_shape, numpy_type, peek, read_array, truncated
+from npgpt.checkpoints.tensor import LazyTensor, is_count, is_shape, numpy_type, peek, read_array, truncated
 from npgpt.checkpoints.unpickle import BadPickle, unpickle
 from npgpt.errors import NpgptError
-from npgpt.files import reading
+from npgpt.system.files import reading
 
 MAX_PICKLE_BYTES = 16 << 20
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -35,7 +35,7 @@ class _Storage:
         return self.elements * self.dtype.itemsize
 
 
-class _View(StoredTensor):
+class _View(LazyTensor):
     """Part of a storage. The first element and the strides count elements."""
 
     def __init__(self, storage: Any, first: Any, shape: Any, strides: Any, *_: Any) -> None:
@@ -131,11 +131,11 @@ def read_pickle(path: Path) -> Any:
         raise NpgptError(f"{path} can't be read as a PyTorch checkpoint: {error}") from error
 
 
-def read_state_dict(path: Path) -> dict[str, StoredTensor]:
+def read_state_dict(path: Path) -> dict[str, LazyTensor]:
     saved = read_pickle(path)
     if isinstance(saved, dict):
         saved = next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), dict)), saved)
-        if found := {key: each for key, each in saved.items() if type(key) is str and isinstance(each, StoredTensor)}:
+        if found := {key: each for key, each in saved.items() if type(key) is str and isinstance(each, LazyTensor)}:
             return found
     raise NpgptError(f"{path} holds no state dict (tensors by name)")
 

@@ -10,8 +10,8 @@ import click
 from npgpt.cli.options import json_option, model_options, open_model
 from npgpt.cli.terminal import print_json, show_progress, write
 from npgpt.errors import NpgptError
-from npgpt.host import peak_memory
-from npgpt.progress import progress_bar
+from npgpt.system.host import peak_memory
+from npgpt.system.progress import progress_bar
 
 if TYPE_CHECKING:
     from npgpt.model import Model
@@ -32,7 +32,7 @@ def command(
     prompt_tokens: int, max_tokens: int, sequences: int, repeats: int, profile: bool, as_json: bool, **flags: Any
 ) -> None:
     """Measure speed and memory on this machine."""
-    from npgpt import timing
+    from npgpt.evaluation import benchmark
 
     if profile and flags["backend"] != "native":
         raise click.UsageError("--profile needs the native backend")
@@ -45,15 +45,15 @@ def command(
         prompt, tokens = min(prompt_tokens, info.context_length - 1), min(max_tokens, info.context_length - short - 1)
         if not tokens:
             raise NpgptError(f"a context of {info.context_length} tokens is too short to time")
-        timing.check_room(model, sequences, short + 1 + tokens)
+        benchmark.check_room(model, sequences, short + 1 + tokens)
         workloads: dict[str, Callable[[], float]] = {
-            "prefill": lambda: timing.prefill_rate(model, prompt),
-            "decode": lambda: timing.decode_rate(timing.started(model, sequences, short, tokens), tokens),
-            "sampled_decode": lambda: timing.decode_rate(
-                timing.started(model, sequences, short, tokens, False), tokens
+            "prefill": lambda: benchmark.prefill_rate(model, prompt),
+            "decode": lambda: benchmark.decode_rate(benchmark.started(model, sequences, short, tokens), tokens),
+            "sampled_decode": lambda: benchmark.decode_rate(
+                benchmark.started(model, sequences, short, tokens, False), tokens
             ),
         }
-        timing.prefill_rate(model, short)  # brings mapped weights into memory
+        benchmark.prefill_rate(model, short)  # brings mapped weights into memory
         rates: dict[str, list[float]] = {name: [] for name in workloads}
         with progress_bar(show_progress(), "Timing", repeats * len(workloads), "run") as advance:
             for name in list(workloads) * repeats:

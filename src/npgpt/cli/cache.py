@@ -15,8 +15,8 @@ def command(action: str, model: str | None, as_json: bool) -> None:
 
     MODEL narrows it to the entries listed under that name.
     """
-    from npgpt.calibration import cache
-    from npgpt.loading.footprint import in_units
+    from npgpt.binding.memory import in_units
+    from npgpt.quantisation import cache
 
     entries = [entry for entry in cache.entries() if model in (None, entry.source)]
     if action == "clear":

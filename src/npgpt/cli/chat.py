@@ -11,10 +11,10 @@ import click
 from npgpt.cli.options import model_options_for, open_model, sampling_from, sampling_options
 from npgpt.cli.terminal import note, write
 from npgpt.errors import NpgptError
-from npgpt.files import decode_text
+from npgpt.system.files import decode_text
 
 if TYPE_CHECKING:
-    from npgpt.engine.settings import Options
+    from npgpt.engine.request import Options
     from npgpt.model import Model
 
 _HELP = "Ctrl-C stops an answer. /reset starts again; /exit or Ctrl-D leaves. End a line with \\ to go on to the next."

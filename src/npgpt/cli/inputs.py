@@ -5,7 +5,7 @@ import sys
 import click
 
 from npgpt.errors import NpgptError
-from npgpt.files import decode_text, read_text
+from npgpt.system.files import decode_text, read_text
 
 
 def read_input(text: str | None, path: str | None, noun: str, limit: int, example: str) -> str:

@@ -10,7 +10,7 @@ from npgpt.cli.options import json_option
 from npgpt.cli.terminal import print_json, write
 
 if TYPE_CHECKING:
-    from npgpt.loading.inspection import Report
+    from npgpt.inspection.report import Report
 
 
 @click.command()
@@ -26,7 +26,7 @@ def command(model: str, revision: str | None, nibble_order: str | None, as_json:
     MODEL may also be a bare index, weight map or int4_metadata.json. No weights are read or downloaded.
     The exit status is 1 if there are problems.
     """
-    from npgpt.loading.inspection import inspect_model
+    from npgpt.inspection.report import inspect_model
 
     report = inspect_model(model, revision, nibble_order)
     if as_json:
@@ -38,7 +38,7 @@ def command(model: str, revision: str | None, nibble_order: str | None, as_json:
 
 
 def _lines(report: "Report") -> Iterator[tuple[str, object]]:
-    from npgpt.loading.footprint import in_units
+    from npgpt.binding.memory import in_units
 
     yield "model", report.model
     yield "commit", report.commit

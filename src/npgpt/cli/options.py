@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import click
 
 from npgpt.cli.terminal import show_progress
-from npgpt.files import read_text
+from npgpt.system.files import read_text
 
 if TYPE_CHECKING:
-    from npgpt.engine.settings import Options
+    from npgpt.engine.request import Options
     from npgpt.model import Model
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -92,7 +92,7 @@ def open_model(flags: Mapping[str, Any]) -> "Model":
 
 def sampling_from(flags: Mapping[str, Any]) -> "Options":
     """The keywords of `generate` that were given. Call it before loading a model: it refuses bad numbers."""
-    from npgpt.engine.settings import sampling_of
+    from npgpt.engine.request import sampling_of
 
     given = {name: value for name in _SAMPLING if (value := flags.get(name)) not in (None, ()) and value is not False}
     if "json_schema" in given and not given["json_schema"].lstrip().startswith("{"):

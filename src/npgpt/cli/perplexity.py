@@ -9,8 +9,8 @@ import click
 from npgpt.cli.options import json_option, model_options, open_model
 from npgpt.cli.terminal import print_json, show_progress, write
 from npgpt.errors import NpgptError
-from npgpt.files import read_text
-from npgpt.progress import progress_bar
+from npgpt.system.files import read_text
+from npgpt.system.progress import progress_bar
 
 if TYPE_CHECKING:
     from npgpt.model import Model
@@ -37,7 +37,7 @@ def command(
     file: str, context: int | None, max_tokens: int | None, against: str | None, as_json: bool, **flags: Any
 ) -> None:
     """Measure how well a model predicts a text file."""
-    from npgpt.engine.perplexity import compare, measure
+    from npgpt.evaluation.perplexity import compare, measure
 
     text = read_text(file)
     with ExitStack() as stack:

@@ -38,14 +38,14 @@ def command(
 
     If it is stopped, the same command goes on from the last finished layer.
     """
-    from npgpt.calibration.job import quantise_to
-    from npgpt.calibration.walk import Recipe
-    from npgpt.host import default_threads
-    from npgpt.loading.blueprint import open_blueprint
-    from npgpt.loading.footprint import in_units
+    from npgpt.binding.memory import in_units
+    from npgpt.binding.spec import open_spec
+    from npgpt.quantisation.folder import quantise_to
+    from npgpt.quantisation.layerwise import Recipe
+    from npgpt.system.host import default_threads
 
-    start, blueprint = time.perf_counter(), open_blueprint(model, revision, nibble_order)
-    quantise_to(blueprint, Recipe(quant, not fast, calibration), output, threads or default_threads(), show_progress())
+    start, spec = time.perf_counter(), open_spec(model, revision, nibble_order)
+    quantise_to(spec, Recipe(quant, not fast, calibration), output, threads or default_threads(), show_progress())
     size, seconds = sum(file.stat().st_size for file in output.iterdir()), time.perf_counter() - start
     if as_json:
         print_json({"folder": str(output), "precision": quant, "bytes": size, "seconds": seconds})

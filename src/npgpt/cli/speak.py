@@ -10,8 +10,8 @@ import click
 from npgpt.cli.inputs import read_input
 from npgpt.cli.options import json_option, load_keywords, model_options_for
 from npgpt.cli.terminal import note, print_json, printable, show_progress, write
-from npgpt.files import atomic_write
-from npgpt.progress import progress_bar
+from npgpt.system.files import atomic_write
+from npgpt.system.progress import progress_bar
 
 if TYPE_CHECKING:
     from npgpt.speech import SpeechModel, Voice

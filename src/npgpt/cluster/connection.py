@@ -12,9 +12,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from npgpt.engine.checks import shown
 from npgpt.errors import NpgptError, import_extra
-from npgpt.folders import cache_home
+from npgpt.system.checks import short_repr
+from npgpt.system.files import cache_home
 
 _NO_SURPRISES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}  # else a late call starts a new Ray
 _STORE_BYTES = 512 << 20
@@ -32,7 +32,7 @@ class _Shared:
 def connect(address: str | None) -> Iterator[Any]:
     """Yield the `ray` module, connected. None takes the connection that the process has, or else "auto"."""
     if address is not None and (not isinstance(address, str) or not address):
-        raise NpgptError(f'the Ray address must be HOST:PORT, "auto" or "local", not {shown(address)}')
+        raise NpgptError(f'the Ray address must be HOST:PORT, "auto" or "local", not {short_repr(address)}')
     with _Shared.lock:
         with _environment(_NO_SURPRISES | ({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if address == "local" else {})):
             ray = import_extra("ray", "cluster")
@@ -118,7 +118,7 @@ def _check_listening(address: str) -> None:
     """Ray itself would keep trying for minutes."""
     host, _, port = address.rpartition(":")
     if "/" in host or not host or not (port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
-        raise NpgptError(f'the Ray address must be its head\'s HOST:PORT, "auto" or "local", not {shown(address)}')
+        raise NpgptError(f'the Ray address must be its head\'s HOST:PORT, "auto" or "local", not {short_repr(address)}')
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
     except (OSError, UnicodeError) as error:

@@ -9,8 +9,8 @@ from npgpt.bulk.recipe import Recipe
 from npgpt.bulk.rows import Row
 from npgpt.cluster.pipeline import Pipeline, StageLost
 from npgpt.cluster.splits import split_layers
-from npgpt.engine.checks import real, whole
 from npgpt.model import Model
+from npgpt.system.checks import check_float, check_int
 
 STEP_TIMEOUT = 600
 
@@ -35,7 +35,7 @@ def load(
     process's own connection is used, or else "auto".
     """
     recipe = Recipe(model, quant, revision, threads, backend, kv_memory, nibble_order, progress)
-    return _load(recipe, stages, address, real("step_timeout", step_timeout, 0.001, 1e9))
+    return _load(recipe, stages, address, check_float("step_timeout", step_timeout, 0.001, 1e9))
 
 
 def answer_on_stages(
@@ -47,13 +47,13 @@ def answer_on_stages(
 
 
 def _load(recipe: Recipe, stages: int, address: str | None, step_timeout: float) -> Model:
-    source, architecture = blueprint = recipe.blueprint()
-    layers = split_layers(architecture, whole("stages", stages, 1, architecture.geometry.layers))
+    source, architecture = spec = recipe.spec()
+    layers = split_layers(architecture, check_int("stages", stages, 1, architecture.dims.layers))
     pipeline = Pipeline(address, recipe.pinned(source), layers, step_timeout)
     try:
         assert pipeline.pages
         page_size, precision = max(report.page_size for report in pipeline.reports), pipeline.reports[0].precision
-        return Model(blueprint, pipeline, pages=pipeline.pages, page_size=page_size, precision=precision)
+        return Model(spec, pipeline, pages=pipeline.pages, page_size=page_size, precision=precision)
     except BaseException:
         pipeline.close()
         raise

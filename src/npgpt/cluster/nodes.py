@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from npgpt.backends.step import Backend
 from npgpt.bulk.recipe import Recipe
 from npgpt.errors import NpgptError
-from npgpt.host import available_memory, default_threads
+from npgpt.system.host import available_memory, default_threads
 
 logger = logging.getLogger("npgpt")
 
@@ -26,13 +26,13 @@ class Share(NamedTuple):
         return replace(recipe, threads=threads, kv_memory=kv_memory, progress=False)
 
 
-class Whereabouts(NamedTuple):
+class WorkerInfo(NamedTuple):
     host: str
     process: int
     kernels: str
 
     @classmethod
-    def of(cls, backend: Backend) -> "Whereabouts":
+    def of(cls, backend: Backend) -> "WorkerInfo":
         kernel_set = getattr(backend, "kernel_set", None)
         return cls(socket.gethostname(), os.getpid(), kernel_set.name if kernel_set else "numpy")
 
@@ -49,7 +49,7 @@ def on_this_node(error: NpgptError) -> NpgptError:
     return NpgptError(f"on the node {socket.gethostname()}: {error}")
 
 
-def report_kernel_sets(actors: Iterable[Whereabouts]) -> None:
+def report_kernel_sets(actors: Iterable[WorkerInfo]) -> None:
     """Warn if they differ."""
     hosts: dict[str, set[str]] = {}
     for actor in actors:

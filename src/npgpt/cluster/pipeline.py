@@ -15,6 +15,7 @@ from npgpt.cluster.nodes import Share, node_cpus, report_kernel_sets
 from npgpt.cluster.splits import count_micro_batches, split_spans
 from npgpt.cluster.stage import Packet, Report, Stage
 from npgpt.errors import NpgptError
+from npgpt.system.arrays import ceil_div
 
 _PLACING_SECONDS = 30
 _NAP = 0.2
@@ -90,7 +91,7 @@ class Pipeline:
     def _reserve(self) -> None:
         """Have Ray set an equal share aside for each stage, on as many nodes as there are."""
         ray, stages, cpus = self._ray, len(self.layers), node_cpus(self._ray)
-        crowd = -(-stages // len(cpus))
+        crowd = ceil_div(stages, len(cpus))
         each = min(cpus) // crowd or min(cpus) * 100 // crowd / 100
         self._share = Share(min(each, self._recipe.threads or each), crowd)
         self._group = ray.util.placement_group([{"CPU": self._share.cpus}] * stages, strategy="SPREAD")

@@ -5,14 +5,15 @@ from itertools import accumulate, pairwise
 
 from npgpt.architectures.base import Architecture
 from npgpt.backends.step import Span
-from npgpt.loading.footprint import packed_bytes
+from npgpt.binding.memory import packed_bytes
+from npgpt.system.arrays import ceil_div
 
 _ROWS_WORTH_A_PASS = 4  # a stage reads its weights once a micro-batch, which costs about as much as this many rows
 
 
 def split_layers(architecture: Architecture, stages: int) -> list[range]:
     """At least one layer each, and weights as even as can be, counting the embedding and the head."""
-    count = architecture.geometry.layers
+    count = architecture.dims.layers
 
     def size(start: int, stop: int) -> int:
         return packed_bytes(architecture, "float16", range(start, stop))
@@ -39,7 +40,7 @@ def split_spans(spans: Sequence[Span], count: int) -> list[list[Span]]:
         length, start = len(span.inputs), 0
         while start < length:
             index = row * count // rows
-            batch_end = -(-(index + 1) * rows // count)
+            batch_end = ceil_div((index + 1) * rows, count)
             stop = min(length, start + batch_end - row)
             wanted = max(0, stop - max(start, length - span.wanted))
             piece = Span(span.inputs[start:stop], span.slot + start, span.position + start, span.pages, wanted)

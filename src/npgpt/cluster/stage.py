@@ -8,10 +8,10 @@ import numpy as np
 from npgpt.backends import create_backend
 from npgpt.backends.step import Output, Span, page_bytes
 from npgpt.bulk.recipe import Recipe
-from npgpt.calibration import load_weights
-from npgpt.cluster.nodes import Share, Whereabouts, on_this_node
+from npgpt.cluster.nodes import Share, WorkerInfo, on_this_node
 from npgpt.engine.pages import count_pages
 from npgpt.errors import NpgptError
+from npgpt.loading.load import load_weights
 
 
 class Packet(NamedTuple):
@@ -22,7 +22,7 @@ class Packet(NamedTuple):
 
 
 class Report(NamedTuple):
-    where: Whereabouts
+    where: WorkerInfo
     precision: str
     weight_bytes: int
     pages: int
@@ -33,19 +33,19 @@ class Stage:
     def load(self, recipe: Recipe, layers: range, share: Share, pages: int | None) -> Report:
         """`pages` is given to a stage that takes a lost one's place."""
         try:
-            blueprint = recipe.blueprint()
-            network, geometry = blueprint.architecture, blueprint.architecture.geometry
+            spec = recipe.spec()
+            network, dims = spec.architecture, spec.architecture.dims
             threads = share.fit(recipe).threads or 1
-            weights = load_weights(blueprint, recipe.quant, layers=layers, threads=threads)
-            page_size = page_bytes(geometry, len(layers), weights.quantised)
-            pages = pages or count_pages(geometry, page_size, share.fit(recipe).kv_memory)  # of what weights leave
+            weights = load_weights(spec, recipe.quant, layers=layers, threads=threads)
+            page_size = page_bytes(dims, len(layers), weights.quantised)
+            pages = pages or count_pages(dims, page_size, share.fit(recipe).kv_memory)  # of what weights leave
             self._backend = create_backend(
                 recipe.backend, network, weights, pages=pages, threads=threads, layers=layers
             )
         except NpgptError as error:
             raise on_this_node(error) from None
-        self._is_last = layers.stop == geometry.layers
-        self._report = Report(Whereabouts.of(self._backend), weights.precision, weights.nbytes, pages, page_size)
+        self._is_last = layers.stop == dims.layers
+        self._report = Report(WorkerInfo.of(self._backend), weights.precision, weights.nbytes, pages, page_size)
         return self._report
 
     def report(self) -> Report:

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npgpt.backends.step import MAX_WANTED
+from npgpt.backends.step import MAX_OUTPUTS
 from npgpt.bulk.answers import Result, answer_rows
 from npgpt.bulk.recipe import Recipe
 from npgpt.bulk.rows import Row
 from npgpt.cluster.connection import connect
-from npgpt.cluster.nodes import Share, Whereabouts, node_cpus, on_this_node, report_kernel_sets
+from npgpt.cluster.nodes import Share, WorkerInfo, node_cpus, on_this_node, report_kernel_sets
 from npgpt.errors import NpgptError, import_extra
+from npgpt.system.arrays import ceil_div
 
 _PARCELS_AT_ONCE = 2  # in an actor: one fills the engine's batch while the other's last rows end
-_PARCEL_ROWS = MAX_WANTED // _PARCELS_AT_ONCE
+_PARCEL_ROWS = MAX_OUTPUTS // _PARCELS_AT_ONCE
 _ROUND_ROWS, _ROUND_BYTES = 200_000, 64 << 20  # Ray Data can't stream from the driver, so it gets this much at a time
 _START_SECONDS = 1800  # for every worker to download and load the model
 
@@ -26,7 +27,7 @@ logger = logging.getLogger("npgpt")
 
 class _Reply(NamedTuple):
     results: list[Result]
-    where: Whereabouts
+    where: WorkerInfo
 
 
 class Worker:
@@ -45,7 +46,7 @@ class Worker:
     def _answer(self, parcel: bytes) -> _Reply:
         rows = map(pickle.loads, pickle.loads(parcel))
         results = list(answer_rows(self._model, rows, self._defaults))
-        return _Reply(results, Whereabouts.of(self._model._backend))
+        return _Reply(results, WorkerInfo.of(self._model._backend))
 
 
 class Workers:
@@ -53,7 +54,7 @@ class Workers:
 
     def __init__(self, address: str | None, count: int | None = None) -> None:
         self._address, self._count = address, count
-        self.seen: set[Whereabouts] = set()
+        self.seen: set[WorkerInfo] = set()
 
     def __call__(
         self, recipe: Recipe, rows: Iterable[Row], defaults: Mapping[str, Any]
@@ -63,7 +64,7 @@ class Workers:
             if (free := ray.available_resources().get("CPU", 0)) < count * share.cpus:
                 logger.warning("waiting for %g CPUs; the Ray cluster has %g free", count * share.cpus, free)
             for pickled in _rounds(rows):
-                size = min(_PARCEL_ROWS, -(-len(pickled) // (count * _PARCELS_AT_ONCE)))
+                size = min(_PARCEL_ROWS, ceil_div(len(pickled), count * _PARCELS_AT_ONCE))
                 parcels = [{"parcel": pickle.dumps(pickled[at : at + size])} for at in range(0, len(pickled), size)]
                 pool = data.ActorPoolStrategy(
                     size=min(count, len(parcels)),
@@ -90,7 +91,7 @@ class Workers:
 
     def _plan(self, cpus: list[int], threads: int | None) -> tuple[int, Share]:
         """By default a worker is as wide as the smallest node, and there are as many as fit."""
-        each = threads or (max(1, min(cpus) // -(-self._count // len(cpus))) if self._count else min(cpus))
+        each = threads or (max(1, min(cpus) // ceil_div(self._count, len(cpus))) if self._count else min(cpus))
         room = sum(count // each for count in cpus)
         if (count := self._count or room or 1) > room:
             raise NpgptError(f"the Ray cluster has room for {room} workers of {each} threads, not {count}")

@@ -11,7 +11,7 @@ from npgpt.engine.results import Chunk, Generation
 from npgpt.engine.stream import BaseStream
 
 if TYPE_CHECKING:
-    from npgpt.engine.loop import Engine
+    from npgpt.engine.engine import Engine
 
 
 class _Listener:

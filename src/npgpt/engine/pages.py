@@ -6,11 +6,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
 
-from npgpt.backends.ops import Geometry
-from npgpt.backends.step import MAX_WANTED, PAGE
-from npgpt.engine.checks import shown, whole
+from npgpt.backends.ops import ModelDims
+from npgpt.backends.step import MAX_OUTPUTS, PAGE
 from npgpt.errors import NpgptError
-from npgpt.host import available_memory
+from npgpt.system.arrays import ceil_div
+from npgpt.system.checks import check_int, short_repr
+from npgpt.system.host import available_memory
 
 IDLE_BYTES = 64 << 20  # of pages that no request holds
 
@@ -19,26 +20,28 @@ _SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b?\s*",
 
 
 def pages_for(slots: int) -> int:
-    return -(-slots // PAGE)
+    return ceil_div(slots, PAGE)
 
 
 def parse_size(size: int | float | str) -> int:
     """Bytes, from a number of them or from text such as "512MB" or "1.5GiB"."""
     if not isinstance(size, str):
-        return whole("kv_memory", int(size) if isinstance(size, float) and size.is_integer() else size, 1)
+        return check_int("kv_memory", int(size) if isinstance(size, float) and size.is_integer() else size, 1)
     if not (match := _SIZE.fullmatch(size)):
-        raise NpgptError(f'kv_memory must be a number of bytes or a size such as "512MB" or "2GiB", not {shown(size)}')
+        raise NpgptError(
+            f'kv_memory must be a number of bytes or a size such as "512MB" or "2GiB", not {short_repr(size)}'
+        )
     number, unit, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index((unit or " ").lower()))
 
 
-def count_pages(geometry: Geometry, page_size: int, kv_memory: int | str | None) -> int:
+def count_pages(dims: ModelDims, page_size: int, kv_memory: int | str | None) -> int:
     """The pages that a budget buys. The default is half of the free memory."""
     if kv_memory is None:
         pages = max(1, available_memory() // 2 // max(page_size, _LEAST_PAGE_COST))
     elif not (pages := parse_size(kv_memory) // page_size):
         raise NpgptError(f"kv_memory must be at least {page_size} bytes, which hold {PAGE} tokens of this model")
-    return min(pages, MAX_WANTED * pages_for(geometry.context))  # no more sequences than that run at once
+    return min(pages, MAX_OUTPUTS * pages_for(dims.context))  # no more sequences than that run at once
 
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:

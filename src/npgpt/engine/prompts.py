@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.backends.ops import Geometry
-from npgpt.engine.checks import id_sequence, shown
-from npgpt.engine.request import Request
-from npgpt.engine.settings import Options, sampling_of
+from npgpt.backends.ops import ModelDims
+from npgpt.engine.request import Options, Request, sampling_of
 from npgpt.errors import NpgptError
+from npgpt.system.checks import id_sequence, short_repr
 from npgpt.text.chat import load_chat_template
 from npgpt.text.constraints import Constraints
 from npgpt.text.settings import special_ids
@@ -26,8 +25,8 @@ _ALWAYS_COUNTED = 200_000  # characters: the tokens of a longer text are counted
 class Prompter:
     """One model's tokenizer, special tokens and chat template."""
 
-    def __init__(self, files: Mapping[str, bytes], tokenizer: Tokenizer | None, geometry: Geometry) -> None:
-        self._tokenizer, self._context = tokenizer, geometry.context
+    def __init__(self, files: Mapping[str, bytes], tokenizer: Tokenizer | None, dims: ModelDims) -> None:
+        self._tokenizer, self._context = tokenizer, dims.context
         self.chat_template = load_chat_template(files)
         special = special_ids(files)
         named = tokenizer.token_id(tokenizer.named_tokens.get("eos_token", "")) if tokenizer else None
@@ -35,8 +34,8 @@ class Prompter:
         self._end = special.end or named_end
         self._chat_end = (*self._end, *named_end)  # a chat model's config may still name its base model's end token
         starts = (special.start, *self._end)
-        self._start = next((token for token in starts if token is not None and token < geometry.vocab), None)
-        self._constraints = Constraints(tokenizer, geometry.vocab, list(dict.fromkeys(self._chat_end)))
+        self._start = next((token for token in starts if token is not None and token < dims.vocab), None)
+        self._constraints = Constraints(tokenizer, dims.vocab, list(dict.fromkeys(self._chat_end)))
 
     def encode(self, text: Prompt, *, add_special_tokens: bool = True) -> Sequence[int]:
         if not isinstance(text, str):
@@ -69,11 +68,13 @@ class Prompter:
 
     def _request(self, ids: Sequence[int], options: Mapping[str, Any], end: Sequence[int], continues: bool) -> Request:
         if unknown := options.keys() - Options.__optional_keys__:
-            raise NpgptError(f"unknown keyword {shown(min(unknown))}; there are {', '.join(Options.__annotations__)}")
+            raise NpgptError(
+                f"unknown keyword {short_repr(min(unknown))}; there are {', '.join(Options.__annotations__)}"
+            )
         given = {name: value for name, value in options.items() if value is not None}
         ignore_eos = given.get("ignore_eos", False)
         if not isinstance(ignore_eos, bool | np.bool_):
-            raise NpgptError(f"ignore_eos must be True or False, not {shown(ignore_eos)}")
+            raise NpgptError(f"ignore_eos must be True or False, not {short_repr(ignore_eos)}")
         constraint = None
         if "json_schema" in given or "regex" in given:
             constraint = self._constraints.start(given.get("json_schema"), given.get("regex")).copy

@@ -1,17 +1,89 @@
 """What the engine is asked to do, and the checks that let kernels trust it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import numpy as np
 
-from npgpt.backends.ops import Geometry
+from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import Output
-from npgpt.engine.checks import id_sequence, shown, token_ids, whole
-from npgpt.engine.settings import Sampling
 from npgpt.errors import NpgptError
+from npgpt.system.checks import check_float, check_int, id_sequence, short_repr, token_ids
 from npgpt.text.tokenizer import Tokenizer, check_text
+
+_LARGEST = 1e6  # of a factor or an offset: adjusted logits then stay far inside float32
+_RANGES = {
+    "temperature": (0, _LARGEST),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1 / _LARGEST, _LARGEST),
+    "frequency_penalty": (-_LARGEST, _LARGEST),
+    "presence_penalty": (-_LARGEST, _LARGEST),
+}
+
+
+class Options(TypedDict, total=False):
+    """What `generate` and its relatives take."""
+
+    max_tokens: int | None
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    ignore_eos: bool
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the next token is chosen. Making one checks it."""
+
+    temperature: float = 0.8
+    top_p: float = 0.95
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        checked: dict[str, Any] = {
+            name: check_float(name, getattr(self, name), *span) for name, span in _RANGES.items()
+        }
+        checked["top_k"] = check_int("top_k", self.top_k, 0)
+        if self.seed is not None:
+            checked["seed"] = check_int("seed", self.seed, 0, 2**64 - 1)
+        if self.logit_bias is not None:
+            checked["logit_bias"] = _checked_bias(self.logit_bias)
+        self.__dict__.update(checked)
+
+
+def sampling_of(options: Mapping[str, Any]) -> Sampling:
+    return Sampling(**{name: options[name] for name in options.keys() & Sampling.__dataclass_fields__.keys()})
+
+
+def _checked_bias(bias: object) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise NpgptError(f"logit_bias must map token ids to numbers, not {short_repr(bias)}")
+    return {
+        check_int("a token id in logit_bias", token, 0): check_float(
+            "a value in logit_bias", value, -_LARGEST, _LARGEST
+        )
+        for token, value in bias.items()
+    }
+
 
 MAX_LOGPROBS = 1000
 MAX_STOPS = 256
@@ -62,20 +134,20 @@ class Request:
 class Limits:
     """What one sequence may hold."""
 
-    geometry: Geometry
+    dims: ModelDims
     positions: int  # rows of the learned position table
     cache_slots: int  # in the whole KV budget
 
     def fit(self, request: Request) -> Request:
         """A checked copy, with no more `max_tokens` than there is room for."""
-        vocab, prefix = self.geometry.vocab, self._checked_prefix(request.prefix)
+        vocab, prefix = self.dims.vocab, self._checked_prefix(request.prefix)
         prompt = id_sequence("the prompt", request.prompt)
         room = self.room(len(prompt), 0 if prefix is None else len(prefix))
         token_ids("logit_bias", list(request.sampling.logit_bias or ()), vocab)
         return replace(
             request,
             prompt=token_ids("the prompt", prompt, vocab),
-            max_tokens=min(whole("max_tokens", request.max_tokens, 0), room),
+            max_tokens=min(check_int("max_tokens", request.max_tokens, 0), room),
             stop=_checked_stops(request.stop, request.tokenizer),
             logprobs=_checked_top("logprobs", request.logprobs),
             prompt_logprobs=_checked_top("prompt_logprobs", request.prompt_logprobs),
@@ -88,7 +160,7 @@ class Limits:
         """How many tokens may follow a prompt of this many ids and prefix rows."""
         if not ids:
             raise NpgptError("the prompt has no tokens")
-        context = min(self.geometry.context, rows + self.positions)
+        context = min(self.dims.context, rows + self.positions)
         if rows + ids > context:
             raise NpgptError(f"the prompt has {rows + ids} tokens, and the model's context is {context}; shorten it")
         if rows + ids > self.cache_slots:
@@ -100,7 +172,7 @@ class Limits:
     def _checked_prefix(self, prefix: np.ndarray | None) -> np.ndarray | None:
         if prefix is None:
             return None
-        width = self.geometry.width
+        width = self.dims.width
         if not isinstance(prefix, np.ndarray) or prefix.dtype != np.float32 or prefix.shape[1:] != (width,):
             raise NpgptError(f"a prefix must be a float32 array of shape [rows, {width}]")
         if not np.isfinite(prefix).all():
@@ -109,13 +181,13 @@ class Limits:
 
 
 def _checked_top(name: str, count: int | None) -> int | None:
-    return None if count is None else whole(name, count, 0, MAX_LOGPROBS)
+    return None if count is None else check_int(name, count, 0, MAX_LOGPROBS)
 
 
 def _checked_stops(stop: object, tokenizer: Tokenizer | None) -> tuple[str, ...]:
     stops = [stop] if isinstance(stop, str) else stop
     if not isinstance(stops, Sequence) or len(stops) > MAX_STOPS:
-        raise NpgptError(f"stop must be a string or a list of at most {MAX_STOPS} strings, not {shown(stop)}")
+        raise NpgptError(f"stop must be a string or a list of at most {MAX_STOPS} strings, not {short_repr(stop)}")
     for text in stops:
         check_text(text, "a stop string")
         if not 1 <= len(text) <= MAX_STOP_LENGTH:

@@ -5,7 +5,7 @@ from npgpt.engine.job import Job
 from npgpt.engine.logprobs import describe
 from npgpt.engine.pages import PagePool
 from npgpt.engine.results import Chunk, FinishReason
-from npgpt.engine.sampler import Sampler, Scratch
+from npgpt.engine.sampling import Sampler, Scratch
 from npgpt.text.stops import StopMatcher
 
 

@@ -1,11 +1,11 @@
 """Continuous batching: each step gives every decoding request a token, and prompts share the rows that are left."""
 
-from npgpt.backends.step import MAX_ROWS, MAX_WANTED, PAGE, Backend, Span
+from npgpt.backends.step import MAX_OUTPUTS, MAX_ROWS, PAGE, Backend, Span
 from npgpt.engine.job import Job
 from npgpt.engine.pages import PagePool, pages_for
 from npgpt.engine.results import Stats
 from npgpt.engine.run import Run
-from npgpt.engine.sampler import Scratch
+from npgpt.engine.sampling import Scratch
 from npgpt.errors import NpgptError
 
 PREFILL_BESIDE_DECODING = 64  # rows a step, so that a long prompt slows other streams and doesn't stall them
@@ -106,7 +106,7 @@ class Scheduler:
             elif run.needs_page:
                 self._grow(run)
         batch = {run: run.span(1, 1) for run in self._runs.values() if run.pending == 1}
-        rows, wanted = PREFILL_BESIDE_DECODING if batch else MAX_ROWS, MAX_WANTED - len(batch)
+        rows, wanted = PREFILL_BESIDE_DECODING if batch else MAX_ROWS, MAX_OUTPUTS - len(batch)
         prompts = (run for run in list(self._runs.values()) if run not in batch)
         while rows and wanted and (prompt := next(prompts, None) or self._admit()):
             span = batch[prompt] = prompt.span(rows, wanted)
@@ -123,7 +123,7 @@ class Scheduler:
 
     def _admit(self) -> Run | None:
         """Start the oldest job that waits, if it fits."""
-        if len(self._runs) in (len(self._jobs), MAX_WANTED):
+        if len(self._runs) in (len(self._jobs), MAX_OUTPUTS):
             return None
         for job in list(self._jobs):
             job.end_if_only_read()

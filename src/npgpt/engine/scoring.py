@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from npgpt.backends.step import Output
+from npgpt.engine.engine import Engine
 from npgpt.engine.logprobs import log_total
-from npgpt.engine.loop import Engine
 from npgpt.engine.request import Reader, Request
 
 
 def logits(engine: Engine, ids: Sequence[int], first: int = 0, *, reuse: bool = False) -> np.ndarray:
     """float32 [tokens - first, vocab]"""
     ids = _checked(engine, ids)
-    result = np.empty((len(ids) - first, engine.limits.geometry.vocab), np.float32)
+    result = np.empty((len(ids) - first, engine.limits.dims.vocab), np.float32)
 
     def take(index: int, output: Output) -> None:
         result[index - first :][: len(output.hidden)] = output.logits
@@ -33,7 +33,7 @@ def score_request(engine: Engine, ids: Sequence[int], given: int) -> tuple[Reque
     """A request, and the scores that running it fills in."""
     ids = _checked(engine, ids)
     result = np.empty(len(ids) - given, np.float32)
-    scratch = np.empty(engine.limits.geometry.vocab, np.float32)
+    scratch = np.empty(engine.limits.dims.vocab, np.float32)
 
     def take(index: int, output: Output) -> None:
         assert output.logits is not None
@@ -48,8 +48,8 @@ def score_request(engine: Engine, ids: Sequence[int], given: int) -> tuple[Reque
 
 def hidden_states(engine: Engine, ids: Sequence[int]) -> np.ndarray:
     """float32 [layers + 1, tokens, width]: what goes into each block, then what comes out of the final norm."""
-    ids, geometry = _checked(engine, ids), engine.limits.geometry
-    result = np.empty((geometry.layers + 1, len(ids), geometry.width), np.float32)
+    ids, dims = _checked(engine, ids), engine.limits.dims
+    result = np.empty((dims.layers + 1, len(ids), dims.width), np.float32)
 
     def take(index: int, output: Output) -> None:
         rows = slice(index, index + len(output.hidden))

@@ -6,7 +6,7 @@ from npgpt.engine.job import Job
 from npgpt.engine.results import Chunk, Generation
 
 if TYPE_CHECKING:
-    from npgpt.engine.loop import Engine
+    from npgpt.engine.engine import Engine
 
 
 class BaseStream:

@@ -16,7 +16,7 @@ def nearest(x: Vector) -> Vector:
 
 
 @inline
-def rotate(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Vector, Vector, Vector, Vector]:
+def hadamard(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Vector, Vector, Vector, Vector]:
     """The Walsh-Hadamard transform of a group of 64, which makes it SPREAD times as long."""
     a, b, c, d = mix_lanes(a), mix_lanes(b), mix_lanes(c), mix_lanes(d)
     return (a + b) + (c + d), (a - b) + (c - d), (a + b) - (c + d), (a - b) - (c - d)

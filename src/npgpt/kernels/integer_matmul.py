@@ -7,7 +7,7 @@ Each output is one running float sum over the groups' exact integer sums, whatev
 from typing import Any
 
 from npgpt.kernels.calls import GROUP, PANEL, Round
-from npgpt.kernels.functions import SPREAD, nearest, rotate
+from npgpt.kernels.functions import SPREAD, hadamard, nearest
 from npgpt.kernels.jit import Pointer, inline, kernel
 from npgpt.kernels.memory import (
     float_registers,
@@ -46,7 +46,7 @@ def round_kernel(format: str) -> Any:
                     value = load(x + at)
                     common = fma(value, load(a.common + at), common)
                     values[v] = (value - load(a.shift + at)) * load(a.scale + at)
-                values[0], values[1], values[2], values[3] = rotate(values[0], values[1], values[2], values[3])
+                values[0], values[1], values[2], values[3] = hadamard(values[0], values[1], values[2], values[3])
                 largest = floats(1e-30)
                 for v in range(_VECTORS):
                     largest = maximum(largest, absolute(values[v]))

@@ -14,11 +14,11 @@ from functools import cache
 from pathlib import Path
 
 from npgpt.errors import NpgptError, WriteError
-from npgpt.files import atomic_write
-from npgpt.folders import cache_home
-from npgpt.host import default_threads
 from npgpt.kernels.sets import KernelSet
-from npgpt.progress import progress_bar
+from npgpt.system.arrays import ceil_div
+from npgpt.system.files import atomic_write, cache_home
+from npgpt.system.host import default_threads
+from npgpt.system.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def machine_code(kernel_set: KernelSet, names: Sequence[str], progress: bool = F
             _write_cached(kernel_set, name, code)
             advance(1)
 
-    jobs = min(default_threads(), _MOST_JOBS, -(-len(missing) // _MOST_JOBS))
+    jobs = min(default_threads(), _MOST_JOBS, ceil_div(len(missing), _MOST_JOBS))
     missing.sort(key=lambda name: not name.startswith(("attend", "matmul")))  # deal the slow ones out evenly
     with (
         progress_bar(progress, f"Compiling {kernel_set.name} kernels", len(missing), "kernel") as advance,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from npgpt.kernels.calls import GROUP, PANEL, PIECE_COUNT, PIECE_FIELDS, PIECE_POSITION, PIECE_ROW, Embed, Normalise
-from npgpt.kernels.functions import SPREAD, rotate
+from npgpt.kernels.functions import SPREAD, hadamard
 from npgpt.kernels.jit import Pointer, inline, kernel
 from npgpt.kernels.memory import load, opaque, present, store
 from npgpt.kernels.vector import floats, fma, lane, lane_numbers, root, total, where_less
@@ -24,7 +24,7 @@ def embed_kernel(format: str) -> Any:
                 scratch[k - start] = scratch[GROUP + row % PANEL]
             values = load(scratch), load(scratch + PANEL), load(scratch + 2 * PANEL), load(scratch + 3 * PANEL)
             if rotated:
-                values = rotate(*values)
+                values = hadamard(*values)
             for v, value in enumerate(values):
                 at = start + v * PANEL
                 value = where_less(lane_numbers(), a.columns - at, value * a.gain / spread, 0.0)

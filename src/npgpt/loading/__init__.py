@@ -1,1 +1,1 @@
-"""From a checkpoint to weights in memory."""
+"""From `load`'s arguments to a running engine."""

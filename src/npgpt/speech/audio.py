@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from npgpt.errors import NpgptError, import_extra
-from npgpt.files import atomic_write, reading
+from npgpt.system.files import atomic_write, reading
 
 LOWEST_RATE, HIGHEST_RATE = 4_000, 384_000
 

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from npgpt.backends.ops import Geometry
+from npgpt.backends.ops import ModelDims
 from npgpt.errors import NpgptError
 from npgpt.speech import conditioning, speaker
 from npgpt.speech.audio import read_recording
@@ -14,7 +14,7 @@ from npgpt.speech.signal import resample
 from npgpt.speech.voice import Voice
 
 
-def clone_voice(path: str | os.PathLike[str], parts: Parts, geometry: Geometry, settings: Settings) -> Voice:
+def clone_voice(path: str | os.PathLike[str], parts: Parts, dims: ModelDims, settings: Settings) -> Voice:
     rate, shortest = conditioning.RATE, conditioning.SHORTEST_SECONDS
     recording = read_recording(path, settings.reference_seconds + 0.1)  # the resampler looks ahead
     if recording.seconds < shortest:
@@ -29,6 +29,6 @@ def clone_voice(path: str | os.PathLike[str], parts: Parts, geometry: Geometry, 
         samples = samples / np.abs(samples).max() * 0.75
     start = samples[: round(rate * settings.conditioning_seconds)]
     return Voice(
-        conditioning.voice_latents(parts, geometry, start, settings.chunk_seconds),
+        conditioning.voice_latents(parts, dims, start, settings.chunk_seconds),
         speaker.speaker_vector(parts / "hifigan_decoder.speaker_encoder", resample(samples, rate, speaker.RATE)),
     )

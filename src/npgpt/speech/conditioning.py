@@ -3,8 +3,8 @@
 import numpy as np
 
 from npgpt.architectures.xtts import VOICE_LATENTS
-from npgpt.backends.eager import ACTIVATIONS
-from npgpt.backends.ops import Geometry
+from npgpt.backends.numpy.ops import ACTIVATIONS
+from npgpt.backends.ops import ModelDims
 from npgpt.speech.parts import Parts
 from npgpt.speech.signal import mel_filters, power_spectrum, softmax, standardise
 
@@ -16,12 +16,12 @@ _ENCODER_LAYERS = 6
 _PERCEIVER_LAYERS, _PERCEIVER_HEADS, _PERCEIVER_WIDTH = 2, 8, 512
 
 
-def voice_latents(parts: Parts, geometry: Geometry, samples: np.ndarray, chunk_seconds: float) -> np.ndarray:
+def voice_latents(parts: Parts, dims: ModelDims, samples: np.ndarray, chunk_seconds: float) -> np.ndarray:
     """[32, width]: the mean over the recording's chunks."""
     size = round(RATE * chunk_seconds)
     chunks = [samples[start : start + size] for start in range(0, len(samples), size)]
     mels = [_mel(chunk) / parts.read("mel_stats", _BANDS) for chunk in chunks if len(chunk) >= RATE * SHORTEST_SECONDS]
-    frames = [_encode(parts / "conditioning_encoder", mel, geometry) for mel in mels]
+    frames = [_encode(parts / "conditioning_encoder", mel, dims) for mel in mels]
     return np.mean([_perceive(parts / "conditioning_perceiver", each) for each in frames], axis=0)
 
 
@@ -43,14 +43,14 @@ def _norm_groups(width: int) -> int:
     return groups
 
 
-def _encode(parts: Parts, mel: np.ndarray, geometry: Geometry) -> np.ndarray:
-    frames, width = len(mel), geometry.width
+def _encode(parts: Parts, mel: np.ndarray, dims: ModelDims) -> np.ndarray:
+    frames, width = len(mel), dims.width
     x = (parts / "init").linear(mel, width, kernel=(1,))
     for index in range(_ENCODER_LAYERS):
         layer = parts / "attn" / index
         x = standardise(x.reshape(frames, _norm_groups(width), -1), (0, 2)).reshape(frames, width)
         x = x * layer.read("norm.weight", width) + layer.read("norm.bias", width)  # the residual is normalised too
-        qkv = (layer / "qkv").linear(x, 3 * width, kernel=(1,)).reshape(frames, geometry.heads, 3, -1)
+        qkv = (layer / "qkv").linear(x, 3 * width, kernel=(1,)).reshape(frames, dims.heads, 3, -1)
         x = x + (layer / "proj_out").linear(_attend(*qkv.transpose(2, 0, 1, 3)), width, kernel=(1,))
     return x
 

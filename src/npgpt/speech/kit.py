@@ -9,11 +9,11 @@ from npgpt.architectures.xtts import XTTS, short_name
 from npgpt.checkpoints.layout import SPEAKERS
 from npgpt.checkpoints.source import Source
 from npgpt.errors import NpgptError
-from npgpt.files import decode_text
 from npgpt.speech.parts import Parts
 from npgpt.speech.text import Reader
 from npgpt.speech.vocoder import Vocoder
 from npgpt.speech.voice import Presets, Voice
+from npgpt.system.files import decode_text
 from npgpt.text.tokenizer import Tokenizer
 
 
@@ -26,7 +26,7 @@ def find_parts(source: Source, progress: bool) -> Parts | None:
 class Kit:
     def __init__(self, parts: Parts, sources: Sequence[Source], architecture: XTTS) -> None:
         """Each small file is taken from the first of `sources` that has it."""
-        width = architecture.geometry.width
+        width = architecture.dims.width
         self.parts = parts
         self._tokens = parts.read("text_embedding.weight", None, width)
         self._positions = parts.read("text_pos_embedding.emb.weight", architecture.max_text + 2, width)

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, Self, TypedDict, Unpack
 import numpy as np
 
 from npgpt.architectures.xtts import XTTS
-from npgpt.engine.checks import real, shown, whole
-from npgpt.engine.loop import Engine
+from npgpt.engine.engine import Engine
 from npgpt.engine.request import Request
 from npgpt.errors import NpgptError
 from npgpt.speech.audio import Audio, join
@@ -21,6 +20,7 @@ from npgpt.speech.settings import SAMPLE_RATE, Settings
 from npgpt.speech.streams import Convolver
 from npgpt.speech.vocoder import Utterance
 from npgpt.speech.voice import Voice
+from npgpt.system.checks import check_float, check_int, short_repr
 
 _log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class SpeechModel:
 
     def clone(self, recording: str | os.PathLike[str]) -> Voice:
         """The voice heard in an audio file."""
-        return clone_voice(recording, self._kit.parts, self._architecture.geometry, self._settings)
+        return clone_voice(recording, self._kit.parts, self._architecture.dims, self._settings)
 
     def speak(
         self,
@@ -95,7 +95,7 @@ class SpeechModel:
         longest = replace(template, prefix=kit.prefix(voice, max(pieces, key=len)))
         if self._engine.check(longest).max_tokens < template.max_tokens:
             raise NpgptError("the KV cache can't hold a whole piece of speech; raise kv_memory, or lower max_tokens")
-        return self._say(pieces, voice, real("speed", speed, 0.25, 4), template)
+        return self._say(pieces, voice, check_float("speed", speed, 0.25, 4), template)
 
     def codes(self, prefix: np.ndarray, **options: Unpack[SpeechOptions]) -> Codes:
         """Run the GPT alone, after float32 [rows, width] of voice latents and embedded text."""
@@ -104,7 +104,7 @@ class SpeechModel:
         with self._engine.stream(replace(self._request(options), prefix=prefix)) as stream:
             chunks = list(stream)
         latents = [chunk.hidden for chunk in chunks if chunk.hidden is not None]
-        return Codes(stream.result().tokens, np.reshape(latents, (-1, self._architecture.geometry.width)))
+        return Codes(stream.result().tokens, np.reshape(latents, (-1, self._architecture.dims.width)))
 
     def close(self) -> None:
         """Release the threads and the memory. Calls that are under way end with an error."""
@@ -130,11 +130,13 @@ class SpeechModel:
         )
 
     def _voice(self, voice: object) -> Voice:
-        width = self._architecture.geometry.width
+        width = self._architecture.dims.width
         if voice is None or isinstance(voice, str):
             return self._kit.presets.get(voice)
         if not isinstance(voice, Voice):
-            raise NpgptError(f"voice must be a preset's name or a Voice (see clone and Voice.load), not {shown(voice)}")
+            raise NpgptError(
+                f"voice must be a preset's name or a Voice (see clone and Voice.load), not {short_repr(voice)}"
+            )
         if voice.latents.shape[1] != width:
             raise NpgptError(
                 f"this voice is for a model of width {voice.latents.shape[1]}, not {width}; clone it again"
@@ -149,7 +151,7 @@ class SpeechModel:
             )
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         gpt = self._architecture
-        most = min(whole("max_tokens", given.pop("max_tokens", gpt.max_codes), 1), gpt.max_codes)
+        most = min(check_int("max_tokens", given.pop("max_tokens", gpt.max_codes), 1), gpt.max_codes)
         sampling = replace(self._settings.sampling, **given)
         return Request([gpt.start], most, sampling, stop_ids={gpt.stop}, seen=[_PREFIX_ID], keep_hidden=True)
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from npgpt.checkpoints.tensor import StoredTensor
+from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import NpgptError
-from npgpt.formats.floats import all_finite, to_float32
+from npgpt.weights.floats import all_finite, to_float32
 
 
-def read_floats(tensor: StoredTensor, name: str, shape: tuple[int | None, ...]) -> np.ndarray:
+def read_floats(tensor: LazyTensor, name: str, shape: tuple[int | None, ...]) -> np.ndarray:
     """None in `shape` stands for any size but 0."""
     sizes = zip(tensor.shape, shape, strict=False)
     if len(tensor.shape) != len(shape) or not all(size and wanted in (size, None) for size, wanted in sizes):
@@ -24,7 +24,7 @@ def read_floats(tensor: StoredTensor, name: str, shape: tuple[int | None, ...]) 
 class Parts:
     """The tensors whose names start with a prefix. `parts / "name"` goes one module down."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor], prefix: str = "") -> None:
+    def __init__(self, tensors: Mapping[str, LazyTensor], prefix: str = "") -> None:
         self._tensors, self._prefix = tensors, prefix
 
     def __truediv__(self, module: str | int) -> "Parts":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npgpt.architectures.config import Config
-from npgpt.engine.settings import Sampling
+from npgpt.engine.request import Sampling
 from npgpt.errors import NpgptError
 from npgpt.speech.conditioning import SHORTEST_SECONDS
 

@@ -5,6 +5,8 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from npgpt.system.arrays import ceil_div
+
 _ZERO_CROSSINGS = 6
 _ROLL_OFF = 0.99
 _BLOCK = 1 << 14  # samples resampled at once
@@ -22,7 +24,7 @@ def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
     turns = np.clip(distances * cutoff, -_ZERO_CROSSINGS, _ZERO_CROSSINGS)
     filters = (np.sinc(turns) * np.cos(turns * np.pi / _ZERO_CROSSINGS / 2) ** 2 * cutoff).astype(np.float32)
     windows = sliding_window_view(np.pad(samples, reach), 2 * reach + 1)
-    out = np.empty(-(-len(samples) * phases // step), np.float32)
+    out = np.empty(ceil_div(len(samples) * phases, step), np.float32)
     for start in range(0, len(out), _BLOCK):
         nearest, phase = np.divmod(np.arange(start, min(start + _BLOCK, len(out)), dtype=np.int64) * step, phases)
         out[start : start + _BLOCK] = np.einsum("st,st->s", windows[nearest], filters[phase])

@@ -9,9 +9,10 @@ from typing import Protocol
 
 import numpy as np
 
-from npgpt.backends import eager
-from npgpt.formats.matrix import TILE, round_up
-from npgpt.formats.weights import Projection
+from npgpt.backends.numpy import ops
+from npgpt.system.arrays import round_up
+from npgpt.weights.matrix import TILE
+from npgpt.weights.projection import Projection
 
 
 class Convolver(Protocol):
@@ -39,7 +40,7 @@ class NumpyConvolver:
         out: np.ndarray,
         add: np.ndarray | None = None,
     ) -> None:
-        y = eager.project(np.hstack([x[tap * dilation :][: len(out)] for tap in range(taps)]), projection)
+        y = ops.project(np.hstack([x[tap * dilation :][: len(out)] for tap in range(taps)]), projection)
         out[:, : y.shape[1]] = y if add is None else y + add[:, : y.shape[1]]
 
     def close(self) -> None:

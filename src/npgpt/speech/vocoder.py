@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from npgpt.formats.matrix import FORMATS, Matrix
-from npgpt.formats.weights import Projection
 from npgpt.speech.parts import Parts
 from npgpt.speech.settings import STRETCHES
 from npgpt.speech.streams import Convolution, Convolver, Delay, Stretch, Upsampling
 from npgpt.speech.voice import SPEAKER_SIZE
+from npgpt.weights.matrix import FORMATS, Matrix
+from npgpt.weights.projection import Projection
 
 _STRIDES = 8, 8, 2, 2  # 256 samples a frame
 _KERNELS = 3, 7, 11

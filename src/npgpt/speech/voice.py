@@ -9,11 +9,11 @@ import safetensors
 import safetensors.numpy
 
 from npgpt.architectures.xtts import VOICE_LATENTS
-from npgpt.checkpoints.tensor import StoredTensor
+from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.checkpoints.torch import read_pickle
 from npgpt.errors import NpgptError
-from npgpt.files import atomic_write, read_bytes, reading
 from npgpt.speech.parts import read_floats
+from npgpt.system.files import atomic_write, read_bytes, reading
 
 SPEAKER_SIZE = 512
 MAX_VOICE_BYTES = 4 << 20
@@ -83,6 +83,6 @@ class Presets:
 
     def _read(self, name: str, key: str, shape: tuple[int, ...]) -> np.ndarray:
         entry = self._stored[name]
-        if not isinstance(entry, dict) or not isinstance(entry.get(key), StoredTensor):
+        if not isinstance(entry, dict) or not isinstance(entry.get(key), LazyTensor):
             raise NpgptError(f"speakers_xtts.pth: the voice {name!r:.80} has no {key}")
         return read_floats(entry[key], f"{key} of {name!r:.80}", shape)

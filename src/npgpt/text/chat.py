@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from npgpt.errors import NpgptError
-from npgpt.files import decode_text
+from npgpt.system.files import decode_text
 from npgpt.text.settings import json_object, named_tokens
 from npgpt.text.tokenizer import check_text
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from npgpt.errors import NpgptError
-from npgpt.files import decode_text
+from npgpt.system.files import decode_text
 from npgpt.text.settings import json_object, named_tokens, token_text
 
 _END_OF_TEXT = "<|endoftext|>"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npgpt.errors import NpgptError
-from npgpt.files import decode_json
+from npgpt.system.files import decode_json
 
 
 @dataclass(frozen=True)

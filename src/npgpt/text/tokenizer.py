@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from npgpt.errors import NpgptError
-from npgpt.files import decode_text
+from npgpt.system.files import decode_text
 from npgpt.text import legacy
 from npgpt.text.settings import named_tokens
 

@@ -12,10 +12,10 @@ from npgpt.backends.native.plan import Plan
 from npgpt.backends.native.recorder import Recorder, scratch_floats
 from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Network
-from npgpt.backends.positions import alibi_bias, rotary_turns
+from npgpt.backends.positions import alibi_bias, rope_table
 from npgpt.backends.step import PAGE, Output, Span, page_bytes
-from npgpt.formats.weights import Weights
 from npgpt.kernels.sets import chosen_set
+from npgpt.weights.projection import Weights
 
 _WORK_IN_CALL = 4 * 10**9  # multiplications, after which Python gets a turn: some hundredths of a second
 _SLOTS_AT_ONCE = 256  # by which the position tables grow
@@ -25,27 +25,27 @@ class NativeBackend:
     def __init__(
         self, network: Network, weights: Weights, layers: range, pages: int, threads: int, progress: bool = False
     ) -> None:
-        geometry = network.geometry
-        self._slots, self._slots_ready = min(geometry.context, pages * PAGE), 0
+        dims = network.dims
+        self._slots, self._slots_ready = min(dims.context, pages * PAGE), 0
         self._batch, self.plan = Batch(self._slots), Plan()
-        self._cache = Cache(pages, page_bytes(geometry, len(layers), weights.quantised))
+        self._cache = Cache(pages, page_bytes(dims, len(layers), weights.quantised))
         ops = Recorder(self.plan, weights, self._batch, self._cache.memory, len(layers), self._slots, threads)
 
-        x: Any = network.embed(ops) if layers.start == 0 else ops.buffer(geometry.width, "input")
+        x: Any = network.embed(ops) if layers.start == 0 else ops.buffer(dims.width, "input")
         self._inputs, self._logits = x.values, None
         self._blocks = []  # where each starts in the plan, and its input
         for index in layers:
             self._blocks.append((len(self.plan.calls), x.values))
             ops.start_stage()
             x = network.block(ops, x, index)
-        if layers.stop == geometry.layers:
+        if layers.stop == dims.layers:
             x, logits = network.head(ops, x)
             self._logits = logits.values  # type: ignore[attr-defined]
         self._hidden, self._turns, self._alibi = x.values, ops.turns, ops.alibi
 
         self.kernel_set = chosen_set()
         self.plan.link(self.kernel_set, progress)
-        self.team = Team(self.kernel_set, threads, scratch_floats(geometry.head_size, self._slots))
+        self.team = Team(self.kernel_set, threads, scratch_floats(dims.head_size, self._slots))
         self._table = self.plan.table.ctypes.data
         self._work = np.cumsum([(call.work, call.work_by_slot) for call in self.plan.calls], axis=0)
         self._all_work, self._all_work_by_slot = self._work[-1].tolist()
@@ -73,7 +73,7 @@ class NativeBackend:
         while self._slots_ready < reach:
             slots = np.arange(self._slots_ready, min(self._slots_ready + _SLOTS_AT_ONCE, self._slots))
             for rotary, table in self._turns.items():
-                table[slots] = rotary_turns(rotary, slots)
+                table[slots] = rope_table(rotary, slots)
             for heads, table in self._alibi.items():
                 table[:, slots] = alibi_bias(heads, slots)
             self._slots_ready += _SLOTS_AT_ONCE

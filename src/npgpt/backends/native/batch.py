@@ -10,6 +10,7 @@ import numpy as np
 
 from npgpt.backends.step import MAX_ROWS, Span
 from npgpt.kernels.calls import PAGE, PIECE, PIECE_FIELDS
+from npgpt.system.arrays import ceil_div
 
 ROWS, PIECES, WANTED_ROWS, WANTED_PIECES = range(4)
 _PAGE_TABLES = MAX_ROWS * PIECE_FIELDS  # they follow the pieces
@@ -19,7 +20,7 @@ class Batch:
     def __init__(self, slots: int) -> None:
         self.counts = np.zeros(4, np.int64)
         self.ids = np.zeros(MAX_ROWS, np.int64)
-        self.pieces = np.zeros(_PAGE_TABLES + MAX_ROWS * -(-slots // PAGE), np.int64)
+        self.pieces = np.zeros(_PAGE_TABLES + MAX_ROWS * ceil_div(slots, PAGE), np.int64)
 
     def fill(self, spans: Sequence[Span], inputs: np.ndarray) -> tuple[int, int, int]:
         """Rows that spans bring go to `inputs`. Returns the tokens, those wanted, and the longest sequence's slots."""
@@ -37,7 +38,7 @@ class Batch:
         for span in spans:
             count = len(span.inputs)
             tables.append(_PAGE_TABLES + len(pages))
-            pages.extend(span.pages[: -(-(span.slot + count) // PAGE)])
+            pages.extend(span.pages[: ceil_div(span.slot + count, PAGE)])
             reach = max(reach, span.slot + count)
             add(span, tables[-1], count - span.wanted, count)
         wanted, wanted_pieces = len(ids), len(pieces) // PIECE_FIELDS

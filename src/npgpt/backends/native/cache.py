@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from npgpt.errors import NpgptError
+from npgpt.system.arrays import ceil_div
 
 
 class Cache:
@@ -27,7 +28,7 @@ class Cache:
         if not hasattr(mmap, "MADV_DONTNEED"):
             return
         for page in pages:
-            start = -(-page * self._page_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            start = ceil_div(page * self._page_bytes, mmap.PAGESIZE) * mmap.PAGESIZE
             stop = (page + 1) * self._page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
             if start < stop:
                 self._map.madvise(mmap.MADV_DONTNEED, start, stop - start)

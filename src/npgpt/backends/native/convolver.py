@@ -8,11 +8,11 @@ import numpy as np
 from npgpt.backends.native.plan import Call, Plan
 from npgpt.backends.native.recorder import panel_stride
 from npgpt.backends.native.team import Team
-from npgpt.formats.matrix import round_up
-from npgpt.formats.weights import Projection
 from npgpt.kernels import calls, library
 from npgpt.kernels.calls import BLOCK, TILE
 from npgpt.kernels.sets import chosen_set
+from npgpt.system.arrays import round_up
+from npgpt.weights.projection import Projection
 
 _FRAMES = 120  # in a chunk: a multiple of every kernel set's tile
 

@@ -10,8 +10,8 @@ import numpy as np
 from npgpt.backends.native.backend import NativeBackend
 from npgpt.backends.native.plan import Call, Plan
 from npgpt.backends.step import Span
-from npgpt.formats.memory import aligned_zeros
 from npgpt.kernels import calls
+from npgpt.system.arrays import aligned_zeros
 
 _PART_WORDS = 16 * 12 * 101  # no power of two: streams that far apart would crowd the same banks and cache sets
 _PARTS = 7001  # half a gigabyte, which no processor's cache holds

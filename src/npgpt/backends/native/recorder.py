@@ -7,13 +7,13 @@ import numpy as np
 
 from npgpt.backends.native.batch import PIECES, ROWS, WANTED_PIECES, WANTED_ROWS, Batch
 from npgpt.backends.native.plan import Call, Plan
-from npgpt.backends.ops import Activation, Heads, Linear, Norm, Rotary
+from npgpt.backends.ops import Activation, AttentionSpec, Linear, Norm, Rotary
 from npgpt.backends.step import MAX_ROWS
-from npgpt.formats.matrix import Matrix, round_up
-from npgpt.formats.memory import aligned_zeros
-from npgpt.formats.weights import Projection, Weights
 from npgpt.kernels import calls
 from npgpt.kernels.calls import BLOCK, GROUP, PAGE, PANEL, TILE
+from npgpt.system.arrays import aligned_zeros, ceil_div, round_up
+from npgpt.weights.matrix import Matrix
+from npgpt.weights.projection import Projection, Weights
 
 _ACTIVATIONS = {
     None: calls.NO_ACTIVATION,
@@ -58,7 +58,7 @@ class Recorder:
         self._arrays: dict[object, np.ndarray] = {}
         self._taken = Counter[int]()
         self.turns: dict[Rotary, np.ndarray] = {}  # position tables, for the backend to fill as far as steps reach
-        self.alibi: dict[Heads, np.ndarray] = {}
+        self.alibi: dict[AttentionSpec, np.ndarray] = {}
 
     def start_stage(self) -> None:
         """Blocks share their buffers. Only a block's last call may overwrite its input, and does so in place."""
@@ -113,7 +113,7 @@ class Recorder:
         label = "matmul " + ".".join(name for name in weight.key.split(".")[-2:] if not name.isdigit())
         for part in projection.parts:
             tiles = len(part.data) // 2
-            parts = max(-(-tiles // calls.MOST_TILES), min(tiles, _CHUNKS_FOR_THREAD * self._threads))
+            parts = max(ceil_div(tiles, calls.MOST_TILES), min(tiles, _CHUNKS_FOR_THREAD * self._threads))
             arguments = calls.Matmul(
                 out=hold(out.memory[:, first:]),
                 out_stride=out.stride,
@@ -142,18 +142,18 @@ class Recorder:
         return out
 
     def _round(self, x: Buffer, projection: Projection, format: str, offsets: Any) -> np.ndarray:
-        hold, groups = self._plan.hold, -(-x.width // GROUP)
+        hold, groups = self._plan.hold, ceil_div(x.width, GROUP)
         out = self._array((format, groups), (MAX_ROWS, groups * calls.group_words(format) | PANEL))
         vectors = self._input_vectors(projection)
         arguments = calls.Round(hold(out), out.shape[1], hold(x.memory), x.stride, groups, *vectors, offsets)
         self._plan.calls.append(Call(f"round_{format}", arguments, self._rows, _ROWS_IN_CHUNK, 1, "round to int8"))
         return out
 
-    def attention(self, qkv: Any, heads: Heads) -> Buffer:
+    def attention(self, qkv: Any, heads: AttentionSpec) -> Buffer:
         hold, out, rotary = self._plan.hold, self.buffer(heads.count * heads.size), heads.rotary
         element = np.dtype(np.float16 if self._weights.quantised else np.float32)
         layer_entries, pairs = heads.kv_count * calls.head_entries(heads.size), rotary.dims // 2 if rotary else 0
-        splits = -(-heads.count // heads.kv_count // _HEADS_IN_CHUNK)
+        splits = ceil_div(heads.count // heads.kv_count, _HEADS_IN_CHUNK)
         if rotary:
             self.turns[rotary] = self._array(rotary, (self._slots, 2, pairs))
         if heads.alibi:

@@ -5,10 +5,10 @@ import numpy as np
 from npgpt.backends.native.plan import Call, Plan
 from npgpt.backends.native.recorder import panel_stride
 from npgpt.backends.native.team import Team
-from npgpt.formats.matrix import Format, Matrix
 from npgpt.kernels import calls
 from npgpt.kernels.calls import GROUP, PANEL
 from npgpt.kernels.sets import chosen_set
+from npgpt.weights.matrix import Format, Matrix
 
 
 class Rounder:

@@ -9,9 +9,9 @@ import weakref
 import numpy as np
 
 from npgpt.backends.native.plan import pack
-from npgpt.formats.memory import aligned_zeros
 from npgpt.kernels import calls, library
 from npgpt.kernels.sets import KernelSet
+from npgpt.system.arrays import aligned_zeros
 
 _KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # ctypes lets go of the GIL for the call
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from npgpt.checkpoints.gguf.header import Entry
-from npgpt.checkpoints.tensor import FileTensor, StoredTensor
+from npgpt.checkpoints.tensor import FileTensor, LazyTensor
 from npgpt.errors import NpgptError, import_extra
-from npgpt.formats.matrix import Codes
+from npgpt.weights.matrix import Codes
 
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
 
@@ -40,7 +40,7 @@ def is_widened(entry: Entry) -> bool:
     return entry.kind not in _FLOATS and entry.kind not in _EXACT and len(entry.shape) == 2
 
 
-def open_tensor(path: Path, name: str, entry: Entry) -> StoredTensor:
+def open_tensor(path: Path, name: str, entry: Entry) -> LazyTensor:
     if entry.kind in _FLOATS:
         return FileTensor(path, _FLOATS[entry.kind], entry.shape, entry.offset)
     tensor = _Blocks(path, entry)
@@ -51,7 +51,7 @@ def open_tensor(path: Path, name: str, entry: Entry) -> StoredTensor:
     return tensor
 
 
-class _Blocks(StoredTensor):
+class _Blocks(LazyTensor):
     def __init__(self, path: Path, entry: Entry) -> None:
         self.file, self.shape = path, entry.shape
         self.kind = import_extra("gguf", "gguf").GGMLQuantizationType[entry.kind]
@@ -77,10 +77,10 @@ class _Blocks(StoredTensor):
         return Codes(codes, blocks[..., :2].copy().view("<f2")[..., 0])
 
 
-class Reordered(StoredTensor):
+class Reordered(LazyTensor):
     """Row i is the original's row `order[i]`."""
 
-    def __init__(self, original: StoredTensor, order: np.ndarray) -> None:
+    def __init__(self, original: LazyTensor, order: np.ndarray) -> None:
         self.file, self.shape, self.dtype = original.file, original.shape, original.dtype
         self._original, self._order = original, order
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from npgpt.checkpoints.gguf.blocks import Reordered
 from npgpt.checkpoints.gguf.header import Header
-from npgpt.checkpoints.tensor import StoredTensor
+from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import NpgptError
 
 _TRANSFORMER = {"token_embd": "transformer.wte", "output_norm": "transformer.ln_f", "output": "lm_head"}
@@ -150,7 +150,7 @@ class Family:
             "mlp_bias": "blk.0.ffn_up.bias" in self._entries,
         }
 
-    def present(self, name: str, tensor: StoredTensor) -> tuple[str, StoredTensor]:
+    def present(self, name: str, tensor: LazyTensor) -> tuple[str, LazyTensor]:
         outside, prefix, inside = _NAMES[str(self._name)]
         match = re.fullmatch(r"(?:blk\.([0-9]{1,9})\.)?(\w+)\.(weight|bias)", name)
         if not match or match[2] not in (inside if match[1] else outside):
@@ -167,19 +167,19 @@ class Family:
         module = "ln_mlp" if self._two_norms and role == "attn_norm" else inside[role]
         return f"{prefix}.{layer}.{module}.{kind}", tensor
 
-    def _regrouped(self, name: str, tensor: StoredTensor) -> StoredTensor:
+    def _regrouped(self, name: str, tensor: LazyTensor) -> LazyTensor:
         """From all q, all k, all v to [KV head][its queries, k, v]."""
         heads, kv_heads, size = self._heads, self._kv_heads, self._head_size
         rows = self._numbered(name, tensor, (heads + 2 * kv_heads) * size, heads % kv_heads == 0)
         parts = np.split(rows, [heads * size, (heads + kv_heads) * size])
         return Reordered(tensor, np.concatenate([part.reshape(kv_heads, -1) for part in parts], axis=1).ravel())
 
-    def _by_halves(self, name: str, tensor: StoredTensor, heads: int) -> StoredTensor:
+    def _by_halves(self, name: str, tensor: LazyTensor, heads: int) -> LazyTensor:
         """From rotary pairs that are neighbours to pairs that are half a head apart."""
         rows = self._numbered(name, tensor, heads * self._head_size, self._head_size % 2 == 0)
         return Reordered(tensor, rows.reshape(heads, -1, 2).swapaxes(1, 2).ravel())
 
-    def _numbered(self, name: str, tensor: StoredTensor, rows: int, divides: bool) -> np.ndarray:
+    def _numbered(self, name: str, tensor: LazyTensor, rows: int, divides: bool) -> np.ndarray:
         if tensor.shape[0] != rows or rows > _MOST or not divides:
             raise NpgptError(
                 f"{self._path}: tensor {name} has the shape {list(tensor.shape)}, which does not suit "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from npgpt.checkpoints.tensor import MAX_TENSORS, is_shape, truncated
 from npgpt.errors import NpgptError, import_extra
-from npgpt.files import refuse_lfs_pointer
+from npgpt.system.files import refuse_lfs_pointer
 
 MAX_HEADER_BYTES = 64 << 20
 MAX_VALUES = 4_000_000  # in all the settings

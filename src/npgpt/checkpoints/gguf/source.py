@@ -9,9 +9,9 @@ from npgpt.checkpoints.gguf.blocks import is_widened, open_tensor
 from npgpt.checkpoints.gguf.families import Family
 from npgpt.checkpoints.gguf.header import read_header
 from npgpt.checkpoints.gguf.vocabulary import has_vocabulary, tokenizer_files
-from npgpt.checkpoints.source import Listed, Source, Survey
+from npgpt.checkpoints.source import Listed, Listing, Source
 from npgpt.checkpoints.store import Store
-from npgpt.checkpoints.tensor import StoredTensor, truncated
+from npgpt.checkpoints.tensor import LazyTensor, truncated
 from npgpt.errors import NpgptError
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class GGUFSource(Source):
     def download_bytes(self) -> int:
         return sum(self._store.sizes[name] for name in self._store.absent([self._file]))
 
-    def tensors(self, progress: bool = False) -> dict[str, StoredTensor]:
+    def tensors(self, progress: bool = False) -> dict[str, LazyTensor]:
         tensors = self._presented()
         self._store.fetch([self._file], progress)
         widened = [entry for entry in self._header.entries.values() if is_widened(entry)]
@@ -58,14 +58,14 @@ class GGUFSource(Source):
             )
         return tensors
 
-    def survey(self) -> Survey:
+    def listing(self) -> Listing:
         size = self._store.sizes[self._file]
         try:
-            return Survey({name: Listed.of(tensor) for name, tensor in self._presented().items()}, [], size)
+            return Listing({name: Listed.of(tensor) for name, tensor in self._presented().items()}, [], size)
         except NpgptError as error:
-            return Survey({}, [str(error)], size)
+            return Listing({}, [str(error)], size)
 
-    def _presented(self) -> dict[str, StoredTensor]:
+    def _presented(self) -> dict[str, LazyTensor]:
         entries, size = self._header.entries, self._store.sizes[self._file]
         end = 0
         for name, entry in sorted(entries.items(), key=lambda item: item[1].offset):

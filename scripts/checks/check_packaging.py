@@ -1,0 +1,148 @@
+"""Install npgpt as its users do, each way in a new environment, and run it outside the checkout.
+
+python -m scripts.checks.check_packaging [CHECK...] [--python PYTHON] [--folder DIR]
+
+wheel       build the sdist, and from it a wheel; install that
+git         install the last commit from its git URL
+oldest      install the lowest versions that pyproject.toml allows, compile afresh, and run the extras' tests
+read-only   run the wheel with no writable home, on a copy of the cache of `npgpt compile` (POSIX only)
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+EXTRAS = ("server", "json", "gguf", "speech")
+EXTRAS_TESTS = (
+    "tests/text",
+    "tests/server",
+    "tests/speech",
+    "tests/checkpoints/test_gguf.py",
+    "tests/checkpoints/test_hub.py",
+)
+LARGEST_SDIST = 1_000_000
+NOBODY = 65534
+JOB = """
+import json, sys
+from importlib.resources import files
+import npgpt
+assert npgpt.__file__.startswith(sys.prefix), npgpt.__file__
+assert all(files("npgpt").joinpath(name).is_file() for name in ("py.typed", "calibration/sample.txt"))
+with npgpt.load("model") as model:
+    print(model.generate(json.loads(sys.argv[1]), max_tokens=24, temperature=0, ignore_eos=True).tokens)
+"""
+
+
+def run(*command, **keywords):
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, **keywords)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
+    return done
+
+
+def install(place, python, *requirements):
+    """Make an environment, and a copy of a tiny model beside it. Returns the folder of its programs."""
+    run(python, "-m", "venv", "--without-pip", place / "env")
+    programs = place / "env" / ("Scripts" if os.name == "nt" else "bin")
+    run(sys.executable, "-m", "pip", "--python", place / "env", "install", "--no-compile", *requirements)
+    shutil.copytree(ROOT / "models/tiny/gpt2", place / "model", dirs_exist_ok=True)
+    return programs
+
+
+def main_job(place, programs, environment, **user):
+    """An exact run must give transformers' tokens, and an int4 run must finish. Returns what both said on stderr."""
+    golden = np.load(place / "model/golden.npz")
+    keywords = {"cwd": place, "env": environment, **user}
+    exact = run(programs / "python", "-c", JOB, json.dumps(golden["prompt"].tolist()), **keywords)
+    assert json.loads(exact.stdout) == golden["greedy"].tolist(), exact.stdout
+    flags = ["-m", "model", "--quant", "int4", "--max-tokens", "8", "--ignore-eos", "--json"]
+    rounded = run(programs / "npgpt", "generate", "Hello", *flags, **keywords)
+    assert len(json.loads(rounded.stdout)["tokens"]) == 8, rounded.stdout
+    return exact.stderr + rounded.stderr
+
+
+def with_own_cache(place):
+    """Kernels still come from NUMBA_CACHE_DIR, if that is set."""
+    return os.environ | {"NPGPT_CACHE": tempfile.mkdtemp(dir=place)}
+
+
+def install_wheel(place, python):
+    if not (place / "dist").exists():
+        run(sys.executable, "-m", "pip", "install", "--target", place / "tools", "hatchling")
+        tools = os.environ | {"PYTHONPATH": str(place / "tools")}
+        run(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", place / "dist", cwd=ROOT, env=tools)
+        (sdist,) = (place / "dist").glob("*.tar.gz")
+        assert sdist.stat().st_size < LARGEST_SDIST, sdist.stat().st_size
+        build = ["wheel", "--no-deps", "--no-build-isolation", "-w", place / "dist", sdist]
+        run(sys.executable, "-m", "pip", *build, env=tools)
+    return install(place, python, *(place / "dist").glob("*.whl"))
+
+
+def check_wheel(folder, python):
+    place = folder / "wheel"
+    main_job(place, install_wheel(place, python), with_own_cache(place))
+
+
+def check_git(folder, python):
+    place = folder / "git"
+    main_job(place, install(place, python, f"git+{ROOT.as_uri()}"), with_own_cache(place))
+
+
+def check_oldest(folder, python):
+    place = folder / "oldest"
+    declared = PROJECT["dependencies"] + [each for name in EXTRAS for each in PROJECT["optional-dependencies"][name]]
+    floors = [each.replace(">=", "==") for each in declared]
+    programs = install(place, python, ROOT, *floors, "pytest", "hypothesis", "openai")
+    environment = with_own_cache(place) | {"NUMBA_CACHE_DIR": str(place / "kernels")}
+    main_job(place, programs, environment)
+    if "avx512" in run(programs / "python", "-c", "from npgpt.kernels.sets import *; print(*machine_sets())").stdout:
+        run(programs / "python", "-m", "npgpt.kernels.compiler", "avx512", "matmul_int4", cwd=place)
+    run(programs / "python", "-m", "pytest", "-q", "-k", "not published", *EXTRAS_TESTS, cwd=ROOT, env=environment)
+
+
+def check_read_only(folder, python):
+    """Root can write anywhere, so it runs the job as nobody, who must be able to run PYTHON."""
+    place = folder / "wheel"
+    programs = install_wheel(place, python)
+    made = Path(run(programs / "npgpt", "compile").stdout.strip().partition(", in ")[2])
+    image = Path(tempfile.mkdtemp(dir=place))
+    shutil.copytree(made, image / "kernels/npgpt" / made.name)
+    for path in image.rglob("*"):
+        os.utime(path, (1, 1))
+    environment = {"HOME": str(image), "NUMBA_CACHE_DIR": str(image / "kernels")}
+    user = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
+    folder.chmod(0o755)
+    run("chmod", "-R", "a+rX,a-w", place)
+    try:
+        said = main_job(place, programs, environment, **user)
+    finally:
+        run("chmod", "-R", "u+w", place)
+    assert "NUMBA_CACHE_DIR" not in said, said  # a kernel compiled here could not be kept, which gives a warning
+    assert "NPGPT_CACHE" in said, said  # the quantised model stayed in memory
+
+
+CHECKS = {"wheel": check_wheel, "git": check_git, "oldest": check_oldest, "read-only": check_read_only}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checks", nargs="*", metavar="CHECK", help="by default, all")
+    parser.add_argument("--python", default=sys.executable, help="the interpreter of the new environments")
+    parser.add_argument("--folder", help="keep the environments here, and reuse any that it has")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.checks) - set(CHECKS):
+        parser.error(f"no check {min(unknown)!r}; there are: {', '.join(CHECKS)}")
+    with nullcontext(arguments.folder) if arguments.folder else tempfile.TemporaryDirectory() as name:
+        for check in arguments.checks or CHECKS:
+            CHECKS[check](Path(name).resolve(), arguments.python)
+            print(f"{check}: passed", flush=True)

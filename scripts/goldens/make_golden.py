@@ -1,0 +1,192 @@
+"""Make the tiny checkpoints in models/tiny, and record what transformers computes from them in float32.
+
+Run it in an environment with torch and transformers 5:  python -m scripts.goldens.make_golden [NAME ...]
+"""
+
+import argparse
+import json
+import shutil
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+TINY = Path(__file__).parents[2] / "models" / "tiny"
+VOCAB, CONTEXT = 307, 192  # the tokenizer has 300 tokens: real heads have spare rows too
+PROMPT, NEW = 137, 24  # the prompt fills four cache pages, and the new tokens cross into a sixth
+ROWS = [0, 1, 2, 15, 31, 32, 33, 63, 64, 100, 127, 128, 136, 137, 138, 150, 159, 160]  # whose outputs are kept
+
+
+class Recipe(NamedTuple):
+    family: str
+    settings: dict
+    dtype: torch.dtype = torch.float16
+    published: dict | None = None  # config.json as older programs wrote it
+    tokenizer: bool = False
+
+
+def sizes(width, heads, layers=2, **more):
+    return {"hidden_size": width, "num_attention_heads": heads, "num_hidden_layers": layers, **more}
+
+
+def legacy_falcon(model_type, **more):
+    return {"model_type": model_type, "hidden_size": 32, "n_head": 4, "n_layer": 2, "parallel_attn": True, **more}
+
+
+NEW_FALCON = {"new_decoder_architecture": True, "num_kv_heads": 2}
+RECIPES = {
+    "gpt2": Recipe("gpt2", sizes(64, 4, 3, n_inner=128), tokenizer=True),
+    "gpt2_scaled_by_depth": Recipe(
+        "gpt2",
+        sizes(24, 2, scale_attn_weights=False, scale_attn_by_inverse_layer_idx=True, tie_word_embeddings=False)
+        | {"activation_function": "relu", "layer_norm_epsilon": 1e-2},
+        torch.float32,
+    ),
+    "gpt_neo": Recipe("gpt_neo", sizes(32, 4, attention_types=[[["global", "local"], 1]], window_size=40)),
+    "gpt_bigcode": Recipe("gpt_bigcode", sizes(32, 4, n_inner=64)),
+    "gpt_bigcode_multi_head": Recipe("gpt_bigcode", sizes(32, 4, n_inner=64, multi_query=False)),
+    "gptj": Recipe("gptj", sizes(48, 2, n_inner=64, rotary_dim=8)),
+    "gptj_tied": Recipe("gptj", sizes(32, 2, n_inner=48, rotary_dim=16, tie_word_embeddings=True)),
+    "codegen": Recipe("codegen", sizes(48, 8, n_inner=48, rotary_dim=4)),
+    "codegen2": Recipe("codegen", sizes(48, 8, n_inner=48, rotary_dim=4, head_dim=128)),
+    "gpt_neox": Recipe("gpt_neox", sizes(64, 2, 3, intermediate_size=96)),
+    "gpt_neox_serial": Recipe(
+        "gpt_neox",
+        sizes(32, 2, intermediate_size=48, use_parallel_residual=False, attention_bias=False)
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}},
+        torch.bfloat16,
+        {"model_type": "gpt_neox", "rotary_pct": 0.5, "rotary_emb_base": 500, "torch_dtype": "bfloat16"}
+        | sizes(32, 2, intermediate_size=48, use_parallel_residual=False, attention_bias=False),
+    ),
+    "falcon_40b": Recipe("falcon", sizes(48, 6, ffn_hidden_size=64, **NEW_FALCON), torch.bfloat16),
+    "falcon_one_norm": Recipe("falcon", sizes(32, 4, ffn_hidden_size=48, num_ln_in_parallel_attn=1, **NEW_FALCON)),
+    "falcon_7b": Recipe("falcon", sizes(40, 5, ffn_hidden_size=64, num_kv_heads=5), torch.bfloat16),
+    "falcon_rw": Recipe(
+        "falcon", sizes(48, 6, ffn_hidden_size=64, alibi=True, bias=True, multi_query=False, parallel_attn=False)
+    ),
+    "refinedweb": Recipe("falcon", sizes(32, 4, **NEW_FALCON), published=legacy_falcon("RefinedWeb", n_head_kv=2)),
+    "refinedweb_model": Recipe("falcon", sizes(32, 4), published=legacy_falcon("RefinedWebModel", multi_query=True)),
+    "llama": Recipe(
+        "llama",
+        sizes(64, 4, 3, intermediate_size=96, num_key_value_heads=2, tie_word_embeddings=True)
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 100000.0}},
+        torch.bfloat16,
+        tokenizer=True,
+    ),
+    "llama_biased": Recipe(
+        "llama",
+        sizes(32, 2, intermediate_size=40, head_dim=20, attention_bias=True, mlp_bias=True, rms_norm_eps=1e-2)
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}},
+        published={"model_type": "llama", "rope_theta": 300, "rope_scaling": None}
+        | sizes(32, 2, intermediate_size=40, head_dim=20, attention_bias=True, mlp_bias=True, rms_norm_eps=1e-2),
+    ),
+}
+
+TEXT = """The meaning of life is a thing that the model does not know. Hello there, and welcome to the garden.
+Once upon a time there was a small engine that ran on one core, and then on two. It read the weights, and it wrote
+one token after another until the story came to an end. What is the answer? The answer is in the next line."""
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHAT = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_json(path, values):
+    path.write_text(json.dumps(values, indent=1, sort_keys=True) + "\n")
+
+
+def write_tokenizer(folder, chat):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([TEXT], trainer)
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    settings = {"bos_token": SPECIAL[0], "eos_token": SPECIAL[2 if chat else 0]}
+    write_json(folder / "tokenizer_config.json", settings | ({"chat_template": CHAT} if chat else {}))
+
+
+def randomise(model, dtype):
+    """Biases that aren't zero, norms that aren't one, and scores large enough to make attention sharp."""
+    for module in model.modules():
+        for name, values in module.named_parameters(recurse=False):
+            if values.ndim == 1:
+                fresh = 0.2 * torch.randn_like(values) + (name == "weight")
+            elif isinstance(module, torch.nn.Embedding):
+                fresh = 0.3 * torch.randn_like(values)
+            else:
+                inputs = values.shape[1 if isinstance(module, torch.nn.Linear) else 0]
+                fresh = 1.4 * inputs**-0.5 * torch.randn_like(values)
+            values.copy_(fresh.to(dtype))
+
+
+def record(model, dtype):
+    """Draw weights and a prompt until the greedy tokens are varied and no near tie decides one."""
+    while True:
+        randomise(model, dtype)
+        ids = torch.randint(3, 300, (1, PROMPT))
+        for _ in range(NEW):
+            ids = torch.cat([ids, model(ids, use_cache=False).logits[:, -1:].argmax(-1)], 1)
+        output = model(ids, output_hidden_states=True, use_cache=False)
+        best = output.logits[0, PROMPT - 1 : -1].topk(2).values
+        new = ids[0, PROMPT:]
+        if (best[:, 0] - best[:, 1]).min() > 0.01 and new.min() >= 3 and new.max() < 300 and len(new.unique()) > 9:
+            return {
+                "prompt": ids[0, :PROMPT].numpy().astype(np.int16),
+                "greedy": new.numpy().astype(np.int16),
+                "rows": np.array(ROWS, np.int16),
+                "logits": output.logits[0, ROWS].numpy(),
+                "hidden_states": torch.cat(output.hidden_states)[:, ROWS].numpy(),
+            }
+
+
+def make(name, recipe):
+    torch.manual_seed(zlib.crc32(name.encode()))
+    common = {"vocab_size": VOCAB, "max_position_embeddings": CONTEXT, "bos_token_id": 0}
+    common["eos_token_id"] = 2 if name == "llama" else 0
+    settings = recipe.settings | common
+    spellings = transformers.CONFIG_MAPPING[recipe.family].attribute_map
+    config = transformers.AutoConfig.for_model(recipe.family, **{spellings.get(k, k): v for k, v in settings.items()})
+    attention = "sdpa" if recipe.settings.get("alibi") else "eager"  # Falcon's eager path has added ALiBi twice
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    if name == "codegen2":  # transformers starts every CodeGen with four groups
+        for block in model.transformer.h:
+            assert block.attn.mp_num == 4
+            block.attn.mp_num = 8
+    golden = record(model, recipe.dtype)
+
+    folder = TINY / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    tensors = {key: values.to(recipe.dtype) for key, values in model.named_parameters()}
+    if recipe.family == "gpt_neox" and "lm_head.weight" in tensors:
+        tensors["embed_out.weight"] = tensors.pop("lm_head.weight")
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config.dtype = recipe.dtype
+    written = recipe.published | common if recipe.published else json.loads(config.to_json_string())
+    write_json(folder / "config.json", written)
+    np.savez(folder / "golden.npz", **golden)
+    if recipe.tokenizer:
+        write_tokenizer(folder, chat=recipe.family == "llama")
+    print(name, "distinct greedy tokens:", len(set(golden["greedy"].tolist())), flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(RECIPES)}; all by default")
+    torch.set_grad_enabled(False)
+    for name in parser.parse_args().names or RECIPES:
+        make(name, RECIPES[name])
+
+
+if __name__ == "__main__":
+    main()

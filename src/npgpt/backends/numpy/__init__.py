@@ -1,0 +1,1 @@
+"""The NumPy backend: eager, short and slow. It is the oracle of the kernels."""

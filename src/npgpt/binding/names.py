@@ -1,0 +1,106 @@
+"""Matches the tensors that a checkpoint has with those that its architecture needs."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from npgpt.architectures.base import Architecture
+from npgpt.backends.ops import Linear, Norm, weights_used
+from npgpt.checkpoints.source import Listed
+from npgpt.checkpoints.tensor import LazyTensor
+from npgpt.weights.floats import FLOAT_TYPES
+
+Shape = tuple[int, ...]
+
+_BUFFERS = (  # whole name parts: c_attn.bias is a weight
+    ".attn.bias",
+    ".attn.masked_bias",
+    ".attn.causal_mask",
+    ".attn.embed_positions",
+    ".attention.bias",
+    ".attention.masked_bias",
+    ".rotary_emb.inv_freq",
+)
+_READABLE = (*FLOAT_TYPES, "float64", "exact8", "exact4")
+_NAMES_SHOWN = 20
+
+
+@dataclass
+class Binding:
+    names: dict[str, str] = field(default_factory=dict)  # ours -> published
+    head_copy: str | None = None  # the published name of a tied head that is stored as well
+    problems: list[str] = field(default_factory=list)
+
+
+def shapes_of(weight: Linear | Norm) -> dict[str, Shape]:
+    """The published tensors that make up a weight, by our names."""
+    if isinstance(weight, Norm):
+        return {f"{weight.key}.{part}": (weight.width,) for part in ("weight", "bias")[: 1 if weight.rms else 2]}
+    shapes: dict[str, Shape] = {}
+    for name, total in {run.name: run.total for run in weight.runs}.items():
+        shapes[f"{name}.weight"] = (weight.inputs, total) if weight.transposed else (total, weight.inputs)
+        if weight.bias:
+            shapes[f"{name}.bias"] = (total,)
+    return shapes
+
+
+def expected_shapes(architecture: Architecture) -> dict[str, Shape]:
+    return {name: shape for weight in weights_used(architecture) for name, shape in shapes_of(weight).items()}
+
+
+def count_parameters(architecture: Architecture) -> int:
+    return sum(map(math.prod, expected_shapes(architecture).values()))
+
+
+def our_name(architecture: Architecture, published: str) -> str | None:
+    """None for a tensor that the network has no use for."""
+    name = architecture.rename(published)
+    return None if name is None or f".{name}".endswith(_BUFFERS) else name
+
+
+def bind(architecture: Architecture, published: Mapping[str, Shape | None]) -> Binding:
+    """A shape is None where it isn't known."""
+    expected, binding = expected_shapes(architecture), Binding()
+    names, unexpected = binding.names, []
+    for theirs in published:
+        if ours := our_name(architecture, theirs):
+            if ours in names:
+                binding.problems.append(f"tensor {theirs:.200} is a second {names[ours]:.200}")
+            names.setdefault(ours, theirs)
+    if architecture.output is architecture.tokens:  # either name may stand for both
+        for part in ("weight", "bias"):
+            tied, head = f"{architecture.tokens.key}.{part}", f"lm_head.{part}"
+            if head in names and tied in expected:
+                theirs = names.pop(head)
+                if names.setdefault(tied, theirs) != theirs:
+                    binding.head_copy = theirs
+
+    misshapen = []
+    for ours, theirs in names.items():
+        shape = published[theirs]
+        if ours not in expected:
+            unexpected.append(theirs)
+        elif shape is not None and tuple(shape) != expected[ours]:
+            misshapen.append(f"{theirs} is {list(shape)} but should be {list(expected[ours])}")
+    binding.problems += listed("missing tensor", [name for name in expected if name not in names])
+    binding.problems += listed("unexpected tensor", unexpected)
+    binding.problems += listed("wrong shape", misshapen)
+    return binding
+
+
+def bind_tensors(architecture: Architecture, tensors: Mapping[str, LazyTensor | Listed]) -> Binding:
+    binding = bind(architecture, {name: tensor.shape for name, tensor in tensors.items()})
+    binding.problems += _unusable_types({name: tensors[name].dtype for name in binding.names.values()})
+    return binding
+
+
+def _unusable_types(types: Mapping[str, str | None]) -> Iterable[str]:
+    odd = [f"{name} is {dtype}" for name, dtype in types.items() if dtype and dtype not in _READABLE]
+    return listed("unusable type", odd)
+
+
+def listed(kind: str, items: Sequence[str]) -> Iterable[str]:
+    """One line for all problems of a kind."""
+    if items:
+        more = f" and {len(items) - _NAMES_SHOWN} more" if len(items) > _NAMES_SHOWN else ""
+        yield f"{kind}{'s' * (len(items) > 1)}: {', '.join(item[:300] for item in items[:_NAMES_SHOWN])}{more}"

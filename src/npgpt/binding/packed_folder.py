@@ -1,0 +1,159 @@
+"""Our own quantised folder, which is mapped as it is. docs/quantisation.md specifies it."""
+
+import json
+import mmap
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npgpt.architectures.base import Architecture
+from npgpt.backends.ops import Linear, Norm, weights_used
+from npgpt.binding.spec import ModelSpec
+from npgpt.checkpoints.layout import QUANTISED
+from npgpt.checkpoints.safetensors import read_table
+from npgpt.checkpoints.source import Source
+from npgpt.checkpoints.tensor import FileTensor
+from npgpt.errors import NpgptError
+from npgpt.system.files import atomic_write, read_json, reading
+from npgpt.weights.floats import all_finite
+from npgpt.weights.matrix import FORMATS, PANEL, Matrix
+from npgpt.weights.projection import Affine, Projection, Weights
+
+VERSION = 1
+QUANTS = ("int8", "int4")
+_VECTORS = "bias", "shift", "scale", "common"
+_PART_FORMATS = *QUANTS, "float16"
+_ALIGNMENT = 64
+
+
+def is_stored(source: Source) -> bool:
+    return (source.folder / QUANTISED).is_file()
+
+
+def stage_file(stage: int) -> str:
+    """Stage 0 is the embedding, the blocks follow, and the last is the head."""
+    return f"npgpt-{stage:05}.safetensors"
+
+
+def write_stage(path: Path, weights: Weights) -> None:
+    """The safetensors library can't align its data to cache lines, and would copy it."""
+    tensors = {
+        f"{key}.part{number}.{part.format.name}": part.data
+        for key, projection in weights.projections.items()
+        for number, part in enumerate(projection.parts)
+    }
+    for key, projection in weights.projections.items():
+        tensors |= {f"{key}.{name}": vector for name in _VECTORS if (vector := getattr(projection, name)) is not None}
+    for key, affine in weights.norms.items():
+        tensors |= {f"{key}.{name}": vector for name, vector in affine._asdict().items() if vector is not None}
+    table, end = {}, 0
+    for name, values in tensors.items():
+        dtype = {"uint8": "U8", "float32": "F32"}[values.dtype.name]
+        table[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [end, end := end + values.nbytes]}
+    header = json.dumps(table, separators=(",", ":")).encode()
+    header += b" " * (-(8 + len(header)) % _ALIGNMENT)
+    with atomic_write(path) as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for values in tensors.values():
+            file.write(np.ascontiguousarray(values).data)
+
+
+def write_manifest(folder: Path, **fields: Any) -> None:
+    """This makes a folder load, so it comes last."""
+    files = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    with atomic_write(folder / QUANTISED) as file:
+        file.write(json.dumps({"version": VERSION, **fields, "files": files}, indent=1).encode() + b"\n")
+
+
+def read_manifest(folder: Path) -> Mapping[str, Any]:
+    path = folder / QUANTISED
+    manifest = read_json(path)
+    version = manifest.get("version") if isinstance(manifest, dict) else None
+    if type(version) is int and version > VERSION:
+        raise NpgptError(f"{path} has format version {version}, and this npgpt reads up to {VERSION}: upgrade npgpt")
+    if version != VERSION or manifest.get("precision") not in QUANTS:
+        raise NpgptError(f"{path} is damaged: it needs a version, and a precision of {' or '.join(QUANTS)}")
+    return manifest
+
+
+def map_weights(spec: ModelSpec, layers: range | None = None, progress: bool = False) -> Weights:
+    read_manifest(spec.source.folder)
+    if spec.source.download_bytes():
+        spec.source.tensors(progress)
+    return map_folder(spec.source.folder, spec.architecture, layers)
+
+
+def map_folder(folder: Path, architecture: Architecture, layers: range | None = None) -> Weights:
+    """Check every tensor's name and shape, and map those of `layers`. No matrix is read."""
+    weights = Weights(read_manifest(folder)["precision"], quantised=True)
+    tensors = _Tensors(folder, architecture.dims.layers + 2)
+    tables = architecture.tokens, architecture.positions
+    wanted = weights_used(architecture, layers)
+    tensors.skip({each.key for each in weights_used(architecture)} - {each.key for each in wanted})
+    for weight in wanted:
+        if isinstance(weight, Norm):
+            bias = None if weight.rms else tensors.vector(f"{weight.key}.bias", weight.width)
+            weights.norms[weight.key] = Affine(tensors.vector(f"{weight.key}.weight", weight.width), bias)
+        else:
+            weights.projections[weight.key] = tensors.projection(
+                weight, weight is architecture.output or weight not in tables
+            )
+    if tensors.left:
+        raise NpgptError(f"{folder} holds tensor {min(tensors.left)!r:.200}, which its config.json doesn't account for")
+    return weights
+
+
+class _Tensors:
+    """A folder's tensors. Taking one checks it, and strikes it off."""
+
+    def __init__(self, folder: Path, stages: int) -> None:
+        self._folder, self._maps = folder, dict[Path, np.ndarray]()
+        self.left: dict[str, FileTensor] = {}
+        for stage in range(stages):
+            self.left |= read_table(folder / stage_file(stage)).entries
+
+    def skip(self, keys: Iterable[str]) -> None:
+        prefixes = tuple(f"{key}." for key in keys)
+        self.left = {name: tensor for name, tensor in self.left.items() if not name.startswith(prefixes)}
+
+    def vector(self, name: str, size: int) -> np.ndarray:
+        values = self._take(name, "float32", (size,)).read()
+        if not all_finite(values):
+            raise NpgptError(f"{self._folder}: tensor {name} holds NaN or infinite values")
+        return values
+
+    def projection(self, linear: Linear, multiplied: bool) -> Projection:
+        key, parts, missing = linear.key, list[Matrix](), linear.outputs
+        while missing:
+            names = {f"{key}.part{len(parts)}.{format}": FORMATS[format] for format in _PART_FORMATS}
+            name = next((name for name in names if name in self.left), None)
+            if name is None:
+                raise NpgptError(f"{self._folder} lacks {missing} of the {linear.outputs} rows of {key}")
+            rows = min(missing, PANEL * max((1, *self.left[name].shape[:1])))
+            data = self._mapped(self._take(name, "uint8", names[name].shape(rows, linear.inputs)))
+            parts.append(Matrix(names[name], rows, linear.inputs, data))
+            missing -= rows
+        integer = all(part.format.integer for part in parts)
+        if not integer and len(parts) > 1:
+            raise NpgptError(f"{self._folder}: {key} has several parts, so they must be int4 or int8")
+        needed = {"bias": linear.bias or (integer and multiplied), "shift": integer and multiplied, "scale": integer}
+        needed["common"] = integer and f"{key}.common" in self.left
+        sizes = dict.fromkeys(_VECTORS, linear.inputs) | {"bias": linear.outputs}
+        return Projection(
+            tuple(parts), **{name: self.vector(f"{key}.{name}", sizes[name]) for name in needed if needed[name]}
+        )
+
+    def _take(self, name: str, dtype: str, shape: tuple[int, ...]) -> FileTensor:
+        tensor = self.left.pop(name, None)
+        if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
+            found = "missing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+            raise NpgptError(f"{self._folder}: tensor {name} is {found}; its config.json needs {dtype} {list(shape)}")
+        return tensor
+
+    def _mapped(self, tensor: FileTensor) -> np.ndarray:
+        if tensor.file not in self._maps:
+            with reading(tensor.file) as file:
+                self._maps[tensor.file] = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        return self._maps[tensor.file][tensor.offset :][: tensor.nbytes].reshape(tensor.shape)

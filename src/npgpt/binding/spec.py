@@ -1,0 +1,19 @@
+"""All that is known of a model before any weight is downloaded or read."""
+
+import os
+from typing import NamedTuple
+
+from npgpt import checkpoints
+from npgpt.architectures import build_architecture
+from npgpt.architectures.base import Architecture
+from npgpt.checkpoints.source import Source
+
+
+class ModelSpec(NamedTuple):
+    source: Source
+    architecture: Architecture
+
+
+def open_spec(model: str | os.PathLike[str], revision: str | None = None, nibble_order: str | None = None) -> ModelSpec:
+    source = checkpoints.locate(model, revision=revision, nibble_order=nibble_order)
+    return ModelSpec(source, build_architecture(source.config))

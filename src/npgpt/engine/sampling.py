@@ -1,0 +1,158 @@
+"""Chooses the next token, in a few passes over the vocabulary and with no sort.
+
+The order is that of transformers: bias, penalties, temperature, top-k, top-p, min-p.
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from npgpt.engine.logprobs import best, largest
+from npgpt.engine.request import Constraint, Sampling
+from npgpt.errors import NpgptError
+from npgpt.system.arrays import ceil_div
+
+_BLOCK = 256
+_64_BITS = 2**64 - 1
+
+
+class Scratch:
+    """Buffers that all samplers of an engine share, since one runs at a time."""
+
+    def __init__(self, vocab: int) -> None:
+        self.row = np.empty(vocab, np.float32)
+        self.weights = np.empty((2, ceil_div(vocab, _BLOCK), _BLOCK), np.float32)
+        self.mask = np.empty(self.weights.shape[1:], bool)
+
+
+class Sampler:
+    """One request's choices. Each depends on the seed, the logits and the earlier tokens, and on nothing else."""
+
+    def __init__(
+        self,
+        sampling: Sampling,
+        seed: int,
+        seen: Iterable[int],
+        scratch: Scratch,
+        choices: int | None = None,
+        constraint: Constraint | None = None,
+    ) -> None:
+        self._sampling, self._scratch, self._constraint = sampling, scratch, constraint
+        self._choices = choices  # a head may have more rows than the tokenizer has tokens
+        self._key, self._accepted = _mix(seed), 0
+        penalises = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+        self._penalties = _Penalties(sampling, seen, len(scratch.row)) if penalises else None
+        bias = sampling.logit_bias
+        self._bias = (np.array(list(bias)), np.array(list(bias.values()), np.float32)) if bias else None
+
+    def choose(self, logits: np.ndarray) -> int:
+        if self._bias or self._penalties or self._constraint:
+            logits = self._adjust(logits)
+        logits, sampling = logits[: self._choices], self._sampling
+        token = best(logits)
+        if sampling.temperature == 0:
+            return token
+        if not sampling.top_k:
+            return self._draw(logits, logits[token])
+        ids = largest(logits, sampling.top_k)
+        return int(ids[self._draw(logits[ids], logits[token])])
+
+    def accept(self, token: int) -> None:
+        self._accepted += 1
+        if self._penalties:
+            self._penalties.count(token)
+        if self._constraint:
+            self._constraint.accept(token)
+
+    def _adjust(self, logits: np.ndarray) -> np.ndarray:
+        best(logits)  # a mask must not hide NaN
+        row = self._scratch.row
+        row[:] = logits
+        if self._bias:
+            row[self._bias[0]] += self._bias[1]
+        if self._penalties:
+            self._penalties.apply(row)
+        if self._constraint:
+            self._constraint.mask(row)
+            if row[: self._choices].max() == -math.inf:
+                raise NpgptError("no token of this model can go on with the text under the schema or regex")
+        return row
+
+    def _draw(self, logits: np.ndarray, peak: np.float32) -> int:
+        """Draw from all tokens. If top-p or min-p excludes the one drawn, drop it and all no likelier, and go again.
+
+        Only excluded tokens are ever dropped, so the token returned has the filtered distribution exactly. A
+        rejection drops half of the excluded mass on average, so there are few.
+        """
+        sampling, blocks = self._sampling, ceil_div(len(logits), _BLOCK)
+        weights, likelier = self._scratch.weights[0, :blocks], self._scratch.weights[1, :blocks]
+        _exponentiate(logits, peak, sampling.temperature, weights.reshape(-1))
+        masses = _running_masses(weights)
+        total, attempt = masses[-1], 0
+        while True:
+            attempt += 1
+            bits = _mix(self._key + (self._accepted << 32 | attempt) * 0x9E3779B97F4A7C15)
+            block = _pick(masses, bits >> 32)
+            place = _pick(weights[block].cumsum(dtype=np.float64), bits & 0xFFFFFFFF)
+            weight = weights[block, place]
+            passes_min_p = weight >= sampling.min_p  # the likeliest token weighs 1
+            if weight == 1 or (passes_min_p and weight > (1 - sampling.top_p) * total):
+                return block * _BLOCK + place  # all the others together weigh less than top-p
+            np.multiply(weights, np.greater(weights, weight, out=self._scratch.mask[:blocks]), out=likelier)
+            masses = _running_masses(likelier)
+            if not masses[-1] or (passes_min_p and masses[-1] < sampling.top_p * total):
+                return block * _BLOCK + place
+            weights, likelier = likelier, weights
+
+
+class _Penalties:
+    """The distinct ids seen so far, and how often each was generated."""
+
+    def __init__(self, sampling: Sampling, seen: Iterable[int], vocab: int) -> None:
+        self._sampling = sampling
+        self._places = {token: place for place, token in enumerate(set(seen))}
+        self._ids, self._counts = np.empty(vocab, np.intp), np.zeros(vocab, np.float32)
+        self._ids[: len(self._places)] = list(self._places)
+
+    def count(self, token: int) -> None:
+        place = self._places.setdefault(token, len(self._places))
+        self._ids[place] = token
+        self._counts[place] += 1
+
+    def apply(self, logits: np.ndarray) -> None:
+        sampling, ids, counts = self._sampling, self._ids[: len(self._places)], self._counts[: len(self._places)]
+        values = logits[ids]
+        if (factor := sampling.repetition_penalty) != 1:
+            values = np.where(values < 0, values * factor, values / factor)
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            values -= sampling.frequency_penalty * counts + sampling.presence_penalty * np.sign(counts)
+        logits[ids] = values
+
+
+def _exponentiate(logits: np.ndarray, peak: np.float32, temperature: float, out: np.ndarray) -> None:
+    """exp((logits - peak) / temperature), then zeros to the end of `out`."""
+    weights = out[: len(logits)]
+    with np.errstate(all="ignore"):
+        np.subtract(logits, peak, out=weights)
+        if temperature != 1:
+            weights *= min(1 / temperature, 1e30)
+        np.exp(weights, out=weights)
+    out[len(logits) :] = 0
+
+
+def _running_masses(blocks: np.ndarray) -> np.ndarray:
+    return np.einsum("ij->i", blocks).cumsum(dtype=np.float64)  # einsum vectorises this sum, and calls no BLAS
+
+
+def _pick(masses: np.ndarray, bits: int) -> int:
+    """The place that 32 random bits fall in, among running sums. It never has a weight of zero."""
+    return int(masses.searchsorted(masses[-1] * (bits / 2**32), "right"))
+
+
+def _mix(x: int) -> int:
+    """SplitMix64's output function. Random numbers are hashes of (seed, token, attempt), so there is no state."""
+    x &= _64_BITS
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _64_BITS
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _64_BITS
+    return x ^ x >> 31

@@ -1,0 +1,1 @@
+"""Measures a loaded model: its perplexity and its speed."""

@@ -1,1 +1,0 @@
-"""Weight formats: how matrices are packed in memory."""

@@ -1,0 +1,1 @@
+"""`npgpt inspect`: describes a model without loading it."""

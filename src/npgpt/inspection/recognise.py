@@ -1,0 +1,87 @@
+"""Tells a model's family from its tensors' names, for maps of weights that come without a config."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from itertools import product
+from typing import Any, NamedTuple
+
+from npgpt.architectures import build_architecture
+from npgpt.architectures.base import Architecture
+from npgpt.architectures.config import MAX_LAYERS
+from npgpt.binding.names import Shape, bind, expected_shapes, our_name
+from npgpt.errors import NpgptError
+
+Shapes = Mapping[str, Shape | None]
+
+_RW = {"parallel_attn": False, "multi_query": False}
+_FORMS: list[tuple[str, dict[str, Any]]] = [  # each set of names that a family can have; the first wins a tie
+    ("gpt2", {}),  # GPTBigCode has the same names
+    ("gpt_neo", {}),
+    ("gptj", {}),
+    ("codegen", {}),
+    *(("gpt_neox", {"attention_bias": bias}) for bias in (True, False)),
+    *(("falcon", form | {"bias": bias}) for form in ({"new_decoder_architecture": True}, {}, _RW) for bias in (0, 1)),
+    *(
+        ("llama", dict(zip(("attention_bias", "mlp_bias", "tie_word_embeddings"), flags, strict=True)))
+        for flags in product((False, True), repeat=3)
+    ),
+    ("xtts", {}),
+]
+
+
+class Recognised(NamedTuple):
+    family: str
+    architecture: Architecture  # its heads are made up, and so are its other sizes unless `sized`
+    sized: bool
+    problems: list[str]
+
+
+def recognise(tensors: Shapes) -> Recognised:
+    layers = _count_layers(tensors)
+    shallow = {name: None for name in tensors if _layer(name) in (None, 0, 1)}  # enough to tell, at any depth
+    family, form = max(_FORMS, key=lambda each: _agreement(_build(each[0], each[1], min(layers, 2), {}), shallow))
+    architecture = _build(family, form, layers, {})
+    if _agreement(_build(family, form, min(layers, 2), {}), shallow) <= 0:
+        raise NpgptError("its tensors have the names of no family that npgpt runs")
+    sizes = _sizes(architecture, tensors)
+    if sizes and family in ("gpt2", "xtts"):  # the others' shapes depend on their heads
+        architecture = _build(family, form, layers, sizes)
+        return Recognised(family, architecture, True, bind(architecture, tensors).problems)
+    return Recognised(family, architecture, False, bind(architecture, dict.fromkeys(tensors)).problems)
+
+
+def _layer(name: str) -> int | None:
+    match = re.search(r"(?:^|\.)(?:h|layers)\.([0-9]{1,9})\.", name)
+    return int(match[1]) if match else None
+
+
+def _count_layers(tensors: Shapes) -> int:
+    """A lone tensor past the end is a stray, not a layer."""
+    counts = Counter(map(_layer, tensors))
+    layers = 1 + max((index for index, count in counts.items() if index is not None and count > 1), default=0)
+    if layers > MAX_LAYERS:
+        raise NpgptError(f"it has {layers} layers; npgpt runs at most {MAX_LAYERS}")
+    return layers
+
+
+def _build(family: str, form: Mapping[str, Any], layers: int, sizes: Mapping[str, int]) -> Architecture:
+    made_up = {"hidden_size": 256, "num_attention_heads": 1 if sizes else 4, "vocab_size": 4, "intermediate_size": 4}
+    depth = {"num_hidden_layers": layers, "attention_types": [[["global"], layers]]}
+    return build_architecture({"model_type": family, **made_up, **depth, **form, **sizes})
+
+
+def _agreement(architecture: Architecture, tensors: Shapes) -> int:
+    """Points for the architecture's tensors that are there, less those missing and those left over."""
+    found, expected = bind(architecture, tensors).names.keys(), expected_shapes(architecture).keys()
+    return 2 * len(found & expected) - len(found ^ expected)
+
+
+def _sizes(architecture: Architecture, tensors: Shapes) -> dict[str, int]:
+    """Settings that the shapes give away, in the families that have GPT-2's names."""
+    shapes = {our_name(architecture, name): shape for name, shape in tensors.items()}
+    match [shapes.get(f"{name}.weight") for name in ("wte", "wpe", "h.0.mlp.c_fc")]:
+        case [(vocab, width), (context, _), (inputs, inner)] if inputs == width:
+            text = {"hidden_size": width, "vocab_size": vocab, "n_positions": context, "n_inner": inner}
+            return text | {"num_audio_tokens": vocab, "max_audio_tokens": context - 3}
+    return {}

@@ -1,0 +1,147 @@
+"""What a model is, whether it is whole, and what it needs: all without reading or downloading a weight."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from npgpt import checkpoints
+from npgpt.architectures import build_architecture
+from npgpt.architectures.base import Architecture
+from npgpt.backends.step import PAGE, page_bytes
+from npgpt.binding.memory import bytes_per_weight, memory_needed, packed_bytes, published_bytes, published_formats
+from npgpt.binding.names import bind_tensors, count_parameters
+from npgpt.binding.packed_folder import is_stored, map_weights, read_manifest
+from npgpt.binding.spec import ModelSpec
+from npgpt.checkpoints.layout import CONFIG, WEIGHT_SUFFIXES
+from npgpt.checkpoints.maps import list_map
+from npgpt.checkpoints.source import Listing, Source
+from npgpt.checkpoints.store import list_files
+from npgpt.errors import NpgptError
+from npgpt.inspection.recognise import recognise
+from npgpt.system.host import available_memory
+from npgpt.text.chat import load_chat_template
+from npgpt.text.tokenizer import load_tokenizer
+
+_PRECISIONS = ("float32", "float16", "int8", "int4")
+
+
+@dataclass
+class Report:
+    """None stands for what the files don't tell."""
+
+    model: str
+    architecture: str | None = None
+    layers: int | None = None
+    parameters: int | None = None
+    width: int | None = None
+    heads: int | None = None
+    kv_heads: int | None = None
+    head_size: int | None = None
+    vocab: int | None = None
+    context_length: int | None = None
+    precision: str | None = None
+    commit: str | None = None
+    tokenizer: bool | None = None
+    chat_template: bool | None = None
+    tensors: int | None = None
+    shards: int | None = None
+    weight_bytes: int | None = None
+    download_bytes: int | None = None
+    memory: dict[str, int] = field(default_factory=dict)  # to load it, by precision; "stored" is its own
+    kv_bytes_per_token: int | None = None
+    available_memory: int = field(default_factory=available_memory)
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def inspect_model(model: str, revision: str | None = None, nibble_order: str | None = None) -> Report:
+    report, lone_map = Report(model), _map_without_config(Path(model))
+    with _noting_problems(report):
+        if lone_map is None or any(name.endswith(WEIGHT_SUFFIXES) for name in list_files(lone_map.parent)):
+            _inspect_source(report, checkpoints.locate(model, revision=revision, nibble_order=nibble_order))
+    if lone_map and report.architecture is None:
+        with _noting_problems(report):
+            _inspect_map(report, list_map(lone_map))
+    return report
+
+
+@contextmanager
+def _noting_problems(report: Report) -> Iterator[None]:
+    try:
+        yield
+    except NpgptError as error:
+        report.problems.append(str(error))
+
+
+def _map_without_config(path: Path) -> Path | None:
+    is_json = path.suffix == ".json" and os.path.isfile(path)
+    return path if is_json and not os.path.exists(path.with_name(CONFIG)) else None
+
+
+def _inspect_source(report: Report, source: Source) -> None:
+    family = source.config.get("model_type")
+    report.architecture, report.commit = family if isinstance(family, str) else None, source.commit
+    architecture = build_architecture(source.config)
+    spec, dims = ModelSpec(source, architecture), architecture.dims
+    _note_sizes(report, architecture)
+    report.heads, report.kv_heads, report.head_size = dims.heads, dims.kv_heads, dims.head_size
+    listing, quantised = source.listing(), is_stored(source)
+    _note_files(report, listing)
+    report.download_bytes = source.download_bytes()
+    report.kv_bytes_per_token = page_bytes(dims, dims.layers, quantised) // PAGE
+    if family != "xtts":
+        with _noting_problems(report):
+            files = source.small_files()
+            report.tokenizer = load_tokenizer(files) is not None
+            report.chat_template = load_chat_template(files).available
+    if quantised:
+        _inspect_quantised(report, spec, listing)
+        return
+    report.precision = next(iter(published_formats(spec, listing))).replace("exact", "int")
+    report.memory = {"stored": memory_needed(published_bytes(spec, listing)), **report.memory}
+    if listing.tensors:
+        report.problems += bind_tensors(architecture, listing.tensors).problems
+    if not report.problems and not (
+        listing.tensors and all(each.shape is not None for each in listing.tensors.values())
+    ):
+        report.notes.append("Some tensors can be checked only once their files are downloaded.")
+
+
+def _inspect_quantised(report: Report, spec: ModelSpec, listing: Listing) -> None:
+    report.memory = {"stored": memory_needed(listing.weight_bytes)}
+    report.precision = read_manifest(spec.source.folder)["precision"]
+    if not report.download_bytes and not listing.problems:
+        map_weights(spec)  # checks every name and shape, and touches no matrix
+
+
+def _inspect_map(report: Report, listing: Listing) -> None:
+    _note_files(report, listing)
+    found = recognise({name: each.shape for name, each in listing.tensors.items()})
+    report.architecture, report.layers = found.family, found.architecture.dims.layers
+    report.problems += found.problems
+    report.notes.append("This is a map of weights with no config.json beside it: no weight file was checked.")
+    if found.sized:
+        _note_sizes(report, found.architecture)
+    elif listing.weight_bytes:
+        report.memory = {
+            each: memory_needed(int(listing.weight_bytes / 2 * bytes_per_weight(each))) for each in _PRECISIONS
+        }
+        report.notes.append("Memory is estimated from the map's total size, taking the weights to be 16-bit.")
+
+
+def _note_sizes(report: Report, architecture: Architecture) -> None:
+    dims = architecture.dims
+    report.layers, report.width, report.vocab = dims.layers, dims.width, dims.vocab
+    report.context_length = architecture.positions.outputs if architecture.positions else dims.context
+    report.parameters = count_parameters(architecture)
+    report.memory = {each: memory_needed(packed_bytes(architecture, each)) for each in _PRECISIONS}
+    if report.architecture == "xtts":
+        report.notes.append("A speech model, for `npgpt speak`. These figures are of its GPT alone.")
+
+
+def _note_files(report: Report, listing: Listing) -> None:
+    report.tensors, report.weight_bytes = len(listing.tensors) or None, listing.weight_bytes or None
+    report.shards = len({each.file for each in listing.tensors.values() if each.file}) or None
+    report.problems += listing.problems

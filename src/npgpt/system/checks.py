@@ -1,0 +1,55 @@
+"""Checks of the values that callers pass."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from npgpt.errors import InvalidRequest
+
+
+def short_repr(value: object) -> str:
+    """A value as a message can quote it, whatever its size."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge number"
+    if value is None or isinstance(value, str | numbers.Number):
+        return f"{value[:40] if isinstance(value, str) else value!r:.48}"
+    return f"a value of type {type(value).__name__}"
+
+
+def check_int(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= int(value) <= most:
+        span = f"of {least} or more" if most == 2**63 - 1 else f"from {least} to {most}"
+        raise InvalidRequest(f"{name} must be a whole number {span}, not {short_repr(value)}")
+    return int(value)
+
+
+def check_float(name: str, value: Any, least: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= value <= most:  # type: ignore[operator]
+        raise InvalidRequest(f"{name} must be a number from {least:g} to {most:g}, not {short_repr(value)}")
+    return float(value)
+
+
+def check_choice(name: str, value: object, choices: Sequence[str | None]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise InvalidRequest(f"{name} must be {' or '.join(map(repr, choices))}, not {short_repr(value)}")
+
+
+def id_sequence(name: str, ids: Any) -> Sequence[int]:
+    """`ids`, if it has a length and one dimension. Its items are left unread: there may be too many."""
+    if isinstance(ids, np.ndarray):
+        if ids.ndim != 1:
+            raise InvalidRequest(f"{name} must be one sequence of token ids, not an array of shape {ids.shape}")
+        return ids  # type: ignore[return-value]
+    if isinstance(ids, str | bytes | bytearray) or not isinstance(ids, Sequence):
+        raise InvalidRequest(f"{name} must be text or a list of token ids, not {short_repr(ids)}")
+    return ids
+
+
+def token_ids(name: str, ids: Sequence[Any], vocab: int) -> list[int]:
+    """A copy of `ids` as plain integers, each a row of the vocabulary."""
+    return [
+        token if type(token) is int and 0 <= token < vocab else check_int(f"a token id in {name}", token, 0, vocab - 1)
+        for token in (ids.tolist() if isinstance(ids, np.ndarray) else ids)
+    ]

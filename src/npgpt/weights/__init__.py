@@ -1,0 +1,1 @@
+"""Weights in memory: their formats, and how matrices are packed."""

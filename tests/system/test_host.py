@@ -1,0 +1,82 @@
+import os
+import sys
+
+import pytest
+
+from npgpt.system import host
+
+GB = 10**9
+PLENTY = {"proc/meminfo": "MemTotal: 99000000 kB\nMemAvailable:   62500000 kB\n"}  # 64 GB
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A made-up /proc and /sys, for a process that may run on eight CPUs."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+
+    def write(files):
+        for name, text in (PLENTY | files).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        return tmp_path
+
+    return write
+
+
+V1 = {
+    "proc/self/cgroup": "5:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n",
+    "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100",
+}
+V2 = {"proc/self/cgroup": "0::/pod/app\n"}
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({}, 8),
+        ({f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}, 4),
+        (V2 | {"sys/fs/cgroup/pod/app/cpu.max": "100000 100000\n"}, 1),
+        (V2 | {"sys/fs/cgroup/pod/app/cpu.max": "20000 100000\n"}, 1),
+        (V2 | {"sys/fs/cgroup/pod/app/cpu.max": "max 100000\n"}, 8),
+        (V2 | {"sys/fs/cgroup/pod/app/cpu.max": "max 100000\n", "sys/fs/cgroup/pod/cpu.max": "350000 100000"}, 3),
+        (V1 | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200\n"}, 2),
+        (V1 | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1\n"}, 8),
+    ],
+)
+def test_threads(machine, files, threads):
+    assert host.default_threads(machine(files)) == threads
+
+
+@pytest.mark.parametrize(
+    ("files", "size"),
+    [
+        ({}, 64 * GB),
+        (V2 | {"sys/fs/cgroup/pod/app/memory.max": "max\n"}, 64 * GB),
+        (
+            V2
+            | {"sys/fs/cgroup/pod/memory.max": f"{8 * GB}", "sys/fs/cgroup/pod/memory.current": f"{7 * GB}"}
+            | {"sys/fs/cgroup/pod/memory.stat": f"anon {2 * GB}\ninactive_file {4 * GB}\nactive_file {GB}\n"},
+            6 * GB,
+        ),
+        (
+            V1
+            | {"sys/fs/cgroup/memory/memory.limit_in_bytes": f"{4 * GB}"}
+            | {"sys/fs/cgroup/memory/memory.usage_in_bytes": f"{3 * GB}"}
+            | {"sys/fs/cgroup/memory/memory.stat": f"active_file 0\ntotal_active_file {GB}\ntotal_inactive_file {GB}"},
+            3 * GB,
+        ),
+        (
+            {"proc/self/limits": f"Max address space  {3 * GB}  unlimited", "proc/self/status": "VmSize:\t1953125 kB"},
+            GB,
+        ),
+    ],
+)
+def test_memory(machine, files, size):
+    assert host.available_memory(machine(files)) == size
+
+
+def test_a_system_without_proc_or_affinity(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 12)
+    assert host.default_threads(tmp_path) == 6 or sys.platform == "darwin"
+    assert host.available_memory(tmp_path) > 10**7
