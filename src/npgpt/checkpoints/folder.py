@@ -24,6 +24,7 @@ class FolderSource(Source):
     def __init__(self, name: str, store: Store, weights: list[str]) -> None:
         """`weights` is one index, or containers, or empty."""
         self.name, self.folder, self.commit = name, store.folder, store.commit
+        self.packed = layout.QUANTISED in store.sizes
         self._store, self._weights = store, weights
         self._index: dict[str, str] = {}
         self._files = weights
@@ -53,7 +54,7 @@ class FolderSource(Source):
             if name in self._store.sizes:
                 raise NpgptError(f"{self.name} has a {name}: it is quantised with {method}, {way_out}")
 
-    def small_files(self) -> dict[str, bytes]:
+    def _read_small_files(self) -> dict[str, bytes]:
         files = self._store.contents(layout.SMALL_FILES)
         if layout.CONFIG not in files or self._translates_config:
             files[layout.CONFIG] = json.dumps(self.config, indent=2).encode()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,10 +35,19 @@ class Source(ABC):
     folder: Path  # holds the small files
     config: Mapping[str, Any]  # in transformers' terms, whatever the container
     commit: str | None  # on the Hub
+    packed: bool = False  # whether it is a folder that npgpt has quantised
+
+    def small_files(self) -> dict[str, bytes]:
+        """Return the config, generation config, tokenizer and chat template files by name. They are read once."""
+        return dict(self._small_files)
+
+    @cached_property
+    def _small_files(self) -> dict[str, bytes]:
+        return self._read_small_files()
 
     @abstractmethod
-    def small_files(self) -> dict[str, bytes]:
-        """Config, generation config, tokenizer and chat template files by name; made up if the container holds them."""
+    def _read_small_files(self) -> dict[str, bytes]:
+        """Read them from the folder, or build them from what the container holds."""
 
     @abstractmethod
     def fingerprint(self) -> str:

@@ -26,7 +26,7 @@ class GGUFSource(Source):
         self.config = self._family.config()
         self._warned = False
 
-    def small_files(self) -> dict[str, bytes]:
+    def _read_small_files(self) -> dict[str, bytes]:
         """A tokenizer beside the file is used only if the file has none that we can build."""
         settings, files = self._header.settings, None
         try:
