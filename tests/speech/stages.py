@@ -12,8 +12,8 @@ TOLERANCE = 1e-3  # of the reference's peak
 
 
 def record(model, voice, text, count):
-    (ids,) = model._kit.reader.read(text, LANGUAGES["en"])
-    prefix = model._kit.prefix(voice, model._kit.enclose(ids))
+    (ids,) = model._components.tokenizer.encode(text, LANGUAGES["en"])
+    prefix = model._components.prefix(voice, model._components.add_special_tokens(ids))
     codes, latents = model.codes(prefix, temperature=0, max_tokens=count)
     logits = []
     reader = Reader(lambda _, output: logits.extend(output.logits.copy()))

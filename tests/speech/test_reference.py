@@ -9,7 +9,7 @@ import pytest
 
 from npgpt import NpgptError
 from npgpt.speech import load_speech
-from npgpt.speech.signal import resample
+from npgpt.speech.dsp import resample
 from tests.speech import checkpoint, recipe
 from tests.speech.stages import TOLERANCE, error, record
 
@@ -51,7 +51,9 @@ def test_the_int4_map(tmp_path, xtts_folder, golden, golden_voice, backend):
     folder = recipe.write_int4(tmp_path, checkpoint.tensors())
     with load_speech(folder, base=xtts_folder, nibble_order="low", backend=backend) as model:
         stages = record(model, golden_voice, recipe.TEXT, CODES)
-        prefix = model._kit.prefix(golden_voice, model._kit.enclose(golden["token ids"].tolist()))
+        prefix = model._components.prefix(
+            golden_voice, model._components.add_special_tokens(golden["token ids"].tolist())
+        )
     assert max(error(stages[name], golden[f"int4 {name}"]) for name in AFTER_THE_GPT) < TOLERANCE
     with load_speech(folder, nibble_order="low", backend=backend) as alone:
         codes, latents = alone.codes(prefix, temperature=0, max_tokens=CODES)

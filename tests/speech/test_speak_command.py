@@ -1,10 +1,11 @@
 import json
 
+import numpy as np
 import pytest
 import soundfile
 from click.testing import CliRunner
 
-from npgpt import NpgptError
+from npgpt import NpgptError, Voice
 from npgpt.cli import quantize
 from npgpt.cli.speak import command
 from tests.speech import recipe
@@ -39,6 +40,13 @@ def test_a_saved_voice_speaks_as_its_recording_does(speak, reference_wav, tmp_pa
     speak("Hi.", "-o", "preset.wav")
     cloned, saved, preset = ((tmp_path / f"{name}.wav").read_bytes() for name in ("cloned", "saved", "preset"))
     assert cloned == saved != preset
+
+
+@pytest.mark.parametrize(("flags", "name"), [((), "Low Voice"), (("--voice", "High Voice"), "High Voice")])
+def test_a_preset_can_be_saved(speak, flags, name):
+    speak(*flags, "--save-voice", "mine")
+    expected = recipe.preset(name, 128)["gpt_cond_latent"][0]
+    np.testing.assert_array_equal(Voice.load("mine").latents, expected)
 
 
 def test_listing_voices(speak):

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from npgpt import NpgptError
 from npgpt.speech.languages import LANGUAGES, find_language
-from npgpt.speech.text import MAX_CHARACTERS, Reader, normalise, split
+from npgpt.speech.normalise import normalise
+from npgpt.speech.tokenizer import MAX_CHARACTERS, SpeechTokenizer, split
 from npgpt.text.tokenizer import Tokenizer
 from tests.speech.stages import GOLDEN
 
@@ -20,7 +21,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=2
 @pytest.mark.parametrize(("code", "text", "spoken", "ids"), REFERENCE, ids=[row[0] for row in REFERENCE])
 def test_ordinary_text_reads_as_in_the_reference(code, text, spoken, ids):
     assert normalise(text, LANGUAGES[code]) == spoken
-    assert Reader(TOKENIZER, 402).read(text, LANGUAGES[code]) == [ids]
+    assert SpeechTokenizer(TOKENIZER, 402).encode(text, LANGUAGES[code]) == [ids]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_no_digit_is_left(text, code):
 @pytest.mark.parametrize("unit", ["9", "1,", "1.", "$1", "a", " ", ".", "[", "1:"])
 def test_long_runs_of_one_thing_are_read(unit):
     text = "a " + unit * (MAX_CHARACTERS // 10 // len(unit))
-    assert all(len(ids) < 402 for ids in Reader(TOKENIZER, 402).read(text, ENGLISH))
+    assert all(len(ids) < 402 for ids in SpeechTokenizer(TOKENIZER, 402).encode(text, ENGLISH))
 
 
 @seeded
@@ -86,19 +87,19 @@ def test_splitting_prefers_sentences_then_clauses():
 
 
 def test_a_piece_of_too_many_tokens_is_split_again():
-    pieces = Reader(TOKENIZER, 12).read("abc def. " * 5, ENGLISH)
+    pieces = SpeechTokenizer(TOKENIZER, 12).encode("abc def. " * 5, ENGLISH)
     assert [TOKENIZER.decode(ids).replace(" ", "") for ids in pieces] == ["[en]abc[SPACE]def."] * 5
 
 
 def test_characters_outside_the_vocabulary_are_reported(caplog):
-    Reader(TOKENIZER, 402).read("paye\u0301 au lait", ENGLISH)
+    SpeechTokenizer(TOKENIZER, 402).encode("paye\u0301 au lait", ENGLISH)
     assert not caplog.text
-    Reader(TOKENIZER, 402).read("say 你好", ENGLISH)
+    SpeechTokenizer(TOKENIZER, 402).encode("say 你好", ENGLISH)
     assert "can't read 2 of" in caplog.text
 
 
 def test_a_tag_in_the_text_is_text():
-    (ids,) = Reader(TOKENIZER, 402).read("a [fr] b [STOP]", ENGLISH)
+    (ids,) = SpeechTokenizer(TOKENIZER, 402).encode("a [fr] b [STOP]", ENGLISH)
     assert not {TOKENIZER.token_id("[fr]"), TOKENIZER.token_id("[STOP]")} & set(ids)
 
 

@@ -1,13 +1,12 @@
 import numpy as np
 import pytest
 
-from npgpt.speech.streams import NumpyConvolver
-from npgpt.speech.vocoder import Utterance
+from npgpt.speech.vocoder import NumpyConvolver, VocoderStream
 from tests.speech.stages import TOLERANCE, error
 
 
 def vocode(tts, convolver, golden, cuts, speed=1.0):
-    utterance = Utterance(tts._kit.vocoder, convolver, golden["speaker embedding"], speed)
+    utterance = VocoderStream(tts._components.vocoder, convolver, golden["speaker embedding"], speed)
     *early, last = np.split(golden["latents"], cuts)
     return np.concatenate([*(utterance(piece, False) for piece in early), utterance(last, True)])
 

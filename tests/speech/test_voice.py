@@ -1,5 +1,6 @@
 import io
 import wave
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import soundfile
 from safetensors.numpy import save_file
 
 from npgpt import NpgptError
+from npgpt.errors import BadCheckpoint
 from npgpt.speech import Audio, Voice
 from npgpt.speech.audio import encode
 from npgpt.speech.voice import Presets
@@ -43,9 +45,9 @@ def test_bad_voice_files(tmp_path, change, cause):
 
 @pytest.mark.parametrize(("entry", "cause"), [(3, "no gpt_cond_latent"), (recipe.preset("a", 64), "shape")])
 def test_bad_presets(tmp_path, entry, cause):
-    write_torch(tmp_path / "speakers.pth", {"a": entry})
-    with pytest.raises(NpgptError, match=cause):
-        Presets(tmp_path / "speakers.pth", 128).get("a")
+    write_torch(tmp_path / "speakers_xtts.pth", {"a": entry})
+    with pytest.raises(BadCheckpoint, match=cause):
+        Presets([SimpleNamespace(folder=tmp_path)], 128).get("a")
 
 
 @pytest.mark.parametrize(("name", "rate", "channels"), [("a.flac", 8000, 1), ("a.ogg", 48000, 2), ("a.wav", 44101, 1)])

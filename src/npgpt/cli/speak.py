@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _MAX_TEXT_BYTES = 1 << 20  # more than the longest text takes in any encoding
 _EXAMPLE = 'npgpt speak "Hello there." -m MODEL -o hello.wav'
+_LOCATING = "model", "base", "revision", "nibble_order"
 _SPEAKING = "language", "speed", "temperature", "top_k", "top_p", "repetition_penalty", "seed", "max_tokens"
 
 
@@ -46,8 +47,9 @@ def command(text: str | None, output: str | None, as_json: bool, **flags: Any) -
 
     The text is TEXT; without one, or if it is "-", it comes from --text-file or stdin.
     """
-    from npgpt.speech import load_speech
+    from npgpt.speech import Voice, load_speech
     from npgpt.speech.languages import find_language
+    from npgpt.speech.loading import load_preset
 
     if output is not None:
         text = read_input(text, flags["text_file"], "text", _MAX_TEXT_BYTES, _EXAMPLE)
@@ -61,6 +63,8 @@ def command(text: str | None, output: str | None, as_json: bool, **flags: Any) -
             return write("".join(printable(name) + "\n" for name in model.voices))
         voice = _find_voice(model, flags["voice"])
         if flags["save_voice"]:
+            if not isinstance(voice, Voice):
+                voice = load_preset(voice, **{name: flags[name] for name in _LOCATING})
             voice.save(flags["save_voice"])
         figures = {} if output is None else _speak(model, text or "", voice, output, flags)
     if as_json:
@@ -68,15 +72,18 @@ def command(text: str | None, output: str | None, as_json: bool, **flags: Any) -
     return None
 
 
-def _find_voice(model: "SpeechModel", name: str | None) -> "Voice":
+def _find_voice(model: "SpeechModel", name: str | None) -> "Voice | str | None":
+    """Load or clone the voice in a file. A preset's name is returned as it is, for the model to look up."""
     from npgpt.speech.voice import Voice, is_voice_file
 
-    if name is None or name in model.voices or not (Path(name).suffix or os.path.exists(name)):
-        return model._voice(name)
+    if name in model.voices or name is None or not (Path(name).suffix or os.path.exists(name)):
+        return name
     return Voice.load(name) if is_voice_file(name) else model.clone(name)
 
 
-def _speak(model: "SpeechModel", text: str, voice: "Voice", output: str, flags: dict[str, Any]) -> dict[str, Any]:
+def _speak(
+    model: "SpeechModel", text: str, voice: "Voice | str | None", output: str, flags: dict[str, Any]
+) -> dict[str, Any]:
     from npgpt.speech.audio import encode, format_of, join
 
     start, first, chunks = time.perf_counter(), 0.0, []

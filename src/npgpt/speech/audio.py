@@ -1,4 +1,4 @@
-"""Audio in and out of files."""
+"""Reads and writes audio files."""
 
 import io
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npgpt.errors import NpgptError, import_extra
+from npgpt.errors import InvalidRequest, import_extra
 from npgpt.system.files import atomic_write, reading
 
 LOWEST_RATE, HIGHEST_RATE = 4_000, 384_000
@@ -20,12 +20,14 @@ _COMPRESSED = {
     "ogg": ("OGG", "VORBIS"),
     "opus": ("OGG", "OPUS"),
 }
-FORMATS = ("wav", "pcm", *_COMPRESSED)
+AUDIO_FORMATS = ("wav", "pcm", *_COMPRESSED)
 _BLOCK = 1 << 14  # frames that pass through libsndfile at once
 
 
 @dataclass(frozen=True, eq=False)
 class Audio:
+    """A mono waveform."""
+
     samples: np.ndarray  # float32, mono, from -1 to 1
     sample_rate: int
 
@@ -34,7 +36,7 @@ class Audio:
         return len(self.samples) / self.sample_rate
 
     def pcm(self) -> bytes:
-        """16-bit little-endian samples, with no header."""
+        """Return 16-bit little-endian samples, with no header."""
         return np.rint(self.samples.clip(-1, 1) * 32767).astype("<i2").tobytes()
 
     def wav(self) -> bytes:
@@ -45,7 +47,7 @@ class Audio:
         return buffer.getvalue()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """In the format that the name's ending stands for; WAV if it stands for none."""
+        """Write a file in the format that its name's ending stands for; WAV if it stands for none."""
         with atomic_write(Path(path)) as file:
             file.write(encode(self, format_of(path)))
 
@@ -56,12 +58,12 @@ def join(chunks: Iterable[Audio], sample_rate: int) -> Audio:
 
 def format_of(path: str | os.PathLike[str]) -> str:
     ending = Path(path).suffix.lower().removeprefix(".")
-    return ending if ending in FORMATS else "wav"
+    return ending if ending in AUDIO_FORMATS else "wav"
 
 
 def encode(audio: Audio, format: str) -> bytes:
-    if format not in FORMATS:
-        raise NpgptError(f"unknown audio format {format!r:.40}; choose one of {', '.join(FORMATS)}")
+    if format not in AUDIO_FORMATS:
+        raise InvalidRequest(f"unknown audio format {format!r:.40}; choose one of {', '.join(AUDIO_FORMATS)}")
     if format not in _COMPRESSED:
         return audio.wav() if format == "wav" else audio.pcm()
     soundfile, buffer = import_extra("soundfile", "speech"), io.BytesIO()
@@ -71,26 +73,26 @@ def encode(audio: Audio, format: str) -> bytes:
             for start in range(0, len(audio.samples), _BLOCK):  # its Vorbis encoder puts a whole write on the stack
                 file.write(audio.samples[start : start + _BLOCK])
     except (soundfile.SoundFileError, ValueError) as error:
-        raise NpgptError(f"this build of libsndfile can't write {format} ({error}); use wav") from error
+        raise InvalidRequest(f"this build of libsndfile can't write {format} ({error}); use wav") from error
     return buffer.getvalue()
 
 
 def read_recording(path: str | os.PathLike[str], seconds: float) -> Audio:
-    """The first `seconds` of a file, with its channels averaged."""
+    """Read the first `seconds` of a file, with its channels averaged."""
     soundfile = import_extra("soundfile", "speech")
     try:
         with reading(Path(path)) as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
             rate, blocks = file.samplerate, [np.empty(0, np.float32)]
             if not LOWEST_RATE <= rate <= HIGHEST_RATE:
-                raise NpgptError(f"{path} has {rate:,} samples a second; use {LOWEST_RATE:,} to {HIGHEST_RATE:,}")
+                raise InvalidRequest(f"{path} has {rate:,} samples a second; use {LOWEST_RATE:,} to {HIGHEST_RATE:,}")
             for _ in range(0, round(seconds * rate), _BLOCK):
                 blocks.append(file.read(_BLOCK, "float32", always_2d=True).mean(1))
     except soundfile.SoundFileError as error:
         cause = getattr(error, "error_string", error)
-        raise NpgptError(
+        raise InvalidRequest(
             f"{path} is not a recording that npgpt can read ({cause}); use WAV, FLAC, Ogg or MP3"
         ) from error
     samples = np.concatenate(blocks)[: round(seconds * rate)]
     if not np.isfinite(samples).all():
-        raise NpgptError(f"{path} holds samples that are NaN or infinite")
+        raise InvalidRequest(f"{path} holds samples that are NaN or infinite")
     return Audio(samples, rate)

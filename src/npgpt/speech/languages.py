@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from npgpt.errors import NpgptError
+from npgpt.errors import InvalidRequest
 
 
 @dataclass(frozen=True)
 class Language:
     code: str
-    piece: int  # characters that the model can say in one go
+    max_piece: int  # characters that the model can say in one go
     ordinal: str  # a pattern for what follows the digits of an ordinal
     symbols: Mapping[str, str]  # "." is the decimal point, and "-" the sign of a negative number
     abbreviations: Mapping[str, str] = field(default_factory=dict)  # each is written with a full stop
@@ -135,7 +135,7 @@ _ROMANISED = {"ja": "Japanese", "ko": "Korean", "zh": "Chinese"}
 
 
 def find_language(name: object) -> Language:
-    """A region, as in "en-GB", is ignored."""
+    """Look up a language by its code. A region, as in "en-GB", is ignored."""
     code = name.lower().replace("_", "-").partition("-")[0] if isinstance(name, str) else ""
     if code in LANGUAGES:
         return LANGUAGES[code]
@@ -143,4 +143,4 @@ def find_language(name: object) -> Language:
         cause = f"{_ROMANISED[code]} ({name!s:.20}) is not supported: XTTS reads it romanised, which npgpt can't do"
     else:
         cause = f"unknown language {name!r:.40}"
-    raise NpgptError(f"{cause}; choose one of {', '.join(LANGUAGES)}")
+    raise InvalidRequest(f"{cause}; choose one of {', '.join(LANGUAGES)}")

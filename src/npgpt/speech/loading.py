@@ -1,4 +1,4 @@
-"""Putting a speech model together from its files."""
+"""Loads a speech model from its files."""
 
 import os
 
@@ -7,16 +7,18 @@ from npgpt.architectures.xtts import XTTS
 from npgpt.backends import create_backend
 from npgpt.backends.step import page_bytes
 from npgpt.binding.spec import ModelSpec, open_spec
+from npgpt.checkpoints import locate
 from npgpt.checkpoints.source import Source
 from npgpt.engine.engine import Engine
 from npgpt.engine.pages import count_pages
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.loading.load import load_weights
 from npgpt.model import check_load_keywords
-from npgpt.speech.kit import Kit, find_parts
-from npgpt.speech.model import SpeechModel
-from npgpt.speech.settings import read_settings
-from npgpt.speech.streams import Convolver, NumpyConvolver
+from npgpt.speech.config import read_config
+from npgpt.speech.model import Components, SpeechModel
+from npgpt.speech.vocoder import Convolver, NumpyConvolver
+from npgpt.speech.voice import Presets, Voice
+from npgpt.speech.weights import find_weights
 
 
 def load_speech(
@@ -40,11 +42,13 @@ def load_speech(
         sources.append(base_source)
         unstated = {"num_attention_heads": whole.dims.heads, "max_text_tokens": whole.max_text}  # by an INT4 map
         architecture = XTTS(Config(unstated | dict(source.config)))
-    settings = read_settings({key: value for each in reversed(sources) for key, value in each.config.items()})
-    parts = next(filter(None, (find_parts(each, progress) for each in sources)), None)
-    if parts is None and base is not None:
-        raise NpgptError(f"the base {sources[-1].name} has no text embeddings or vocoder: name a whole XTTS-v2 folder")
-    kit = Kit(parts, sources, architecture) if parts else None
+    config = read_config({key: value for each in reversed(sources) for key, value in each.config.items()})
+    other_weights = next(filter(None, (find_weights(each, progress) for each in sources)), None)
+    if other_weights is None and base is not None:
+        raise BadCheckpoint(
+            f"the base {sources[-1].name} has no text embeddings or vocoder: name a whole XTTS-v2 folder"
+        )
+    components = Components(other_weights, sources, architecture) if other_weights else None
     weights = load_weights(ModelSpec(source, architecture), quant, threads=threads, progress=progress)
 
     dims = architecture.dims
@@ -52,7 +56,17 @@ def load_speech(
     pages = count_pages(dims, page_size, kv_memory)
     stepper = create_backend(backend, architecture, weights, pages=pages, threads=threads, progress=progress)
     engine = Engine(stepper, dims, pages, page_size=page_size, positions=architecture.max_codes + 1)
-    return SpeechModel(source.name, architecture, settings, engine, _convolver(backend, threads), kit)
+    return SpeechModel(source.name, architecture, config, engine, _convolver(backend, threads), components)
+
+
+def load_preset(
+    name: str | None, *, model: str, base: str | None, revision: str | None, nibble_order: str | None
+) -> Voice:
+    """Read one of a model's preset voices, by default the first, from the file that `load_speech` would use."""
+    sources = [locate(model, revision, nibble_order)]
+    if base is not None:
+        sources.append(locate(base))
+    return Presets(sources, width=None).get(name)
 
 
 def _open(
@@ -60,7 +74,7 @@ def _open(
 ) -> tuple[Source, XTTS]:
     source, architecture = open_spec(model, revision, nibble_order)
     if not isinstance(architecture, XTTS):
-        raise NpgptError(f"{source.name} is a text model ({source.config['model_type']}); speech needs XTTS-v2")
+        raise InvalidRequest(f"{source.name} is a text model ({source.config['model_type']}); speech needs XTTS-v2")
     return source, architecture
 
 

@@ -2,24 +2,25 @@
 
 import logging
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
 
 import numpy as np
 
 from npgpt.architectures.xtts import XTTS
+from npgpt.checkpoints.source import Source
 from npgpt.engine.engine import Engine
 from npgpt.engine.request import Request
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint, InvalidRequest, Unavailable
 from npgpt.speech.audio import Audio, join
 from npgpt.speech.cloning import clone_voice
-from npgpt.speech.kit import Kit
+from npgpt.speech.config import SAMPLE_RATE, SpeechConfig
 from npgpt.speech.languages import LANGUAGES, find_language
-from npgpt.speech.settings import SAMPLE_RATE, Settings
-from npgpt.speech.streams import Convolver
-from npgpt.speech.vocoder import Utterance
-from npgpt.speech.voice import Voice
+from npgpt.speech.tokenizer import SpeechTokenizer, find_tokenizer
+from npgpt.speech.vocoder import Convolver, Vocoder, VocoderStream
+from npgpt.speech.voice import Presets, Voice
+from npgpt.speech.weights import ModuleWeights
 from npgpt.system.checks import check_float, check_int, short_repr
 
 _log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ _PREFIX_ID = 1  # the reference's repetition penalty takes each row of the prefi
 
 
 class SpeechOptions(TypedDict, total=False):
-    """None stands for the value in the model's config.json."""
+    """The sampling keywords of speech. None stands for the value in the model's config.json."""
 
     temperature: float | None
     top_k: int | None
@@ -40,32 +41,71 @@ class SpeechOptions(TypedDict, total=False):
     max_tokens: int | None  # audio codes for each piece of the text
 
 
-class Codes(NamedTuple):
+class AudioCodes(NamedTuple):
+    """What the GPT generated."""
+
     codes: list[int]  # the stop code last, if it came
     latents: np.ndarray  # float32 [codes, width]: the state that each code was sampled from
 
 
+class Components:
+    """All that speech needs besides the GPT: the tokenizer, the text embeddings, the presets and the vocoder."""
+
+    def __init__(self, weights: ModuleWeights, sources: Sequence[Source], architecture: XTTS) -> None:
+        """Load them, and take each small file from the first of `sources` that has it."""
+        width = architecture.dims.width
+        self.weights = weights
+        self._token_embeddings = weights.read("text_embedding.weight", None, width)
+        self._position_embeddings = weights.read("text_pos_embedding.emb.weight", architecture.max_text + 2, width)
+        self.tokenizer = SpeechTokenizer(find_tokenizer(sources), architecture.max_text)
+        self.presets = Presets(sources, width)
+        self.vocoder = Vocoder(weights / "hifigan_decoder.waveform_decoder", width)
+
+    def add_special_tokens(self, ids: list[int]) -> list[int]:
+        """Put a piece's ids between the start and stop tokens, and check that all have an embedding."""
+        ids = [self.tokenizer.start, *ids, self.tokenizer.stop]
+        if max(ids) >= len(self._token_embeddings):
+            raise BadCheckpoint(
+                f"the vocabulary gives id {max(ids)}, but the model embeds only {len(self._token_embeddings)} tokens"
+            )
+        return ids
+
+    def prefix(self, voice: Voice, ids: list[int]) -> np.ndarray:
+        """Return the rows that the GPT reads before its first code: the voice's latents, then the embedded text."""
+        return np.concatenate([voice.latents, self._token_embeddings[ids] + self._position_embeddings[: len(ids)]])
+
+
 class SpeechModel:
-    """Made by `load_speech`. Safe from many threads."""
+    """Turns text into speech. Made by `load_speech`, and safe from many threads."""
 
     sample_rate = SAMPLE_RATE
     languages = tuple(LANGUAGES)
 
     def __init__(
-        self, name: str, architecture: XTTS, settings: Settings, engine: Engine, convolver: Convolver, kit: Kit | None
+        self,
+        name: str,
+        architecture: XTTS,
+        config: SpeechConfig,
+        engine: Engine,
+        convolver: Convolver,
+        components: Components | None,
     ) -> None:
-        self._name, self._architecture, self._settings = name, architecture, settings
-        self._engine, self._convolver, self._loaded_kit = engine, convolver, kit
+        self._name = name
+        self._architecture = architecture
+        self._config = config
+        self._engine = engine
+        self._convolver = convolver
+        self._loaded_components = components
         self._closed = False
 
     @property
     def voices(self) -> tuple[str, ...]:
         """The names of the presets."""
-        return self._kit.presets.names
+        return self._components.presets.names
 
     def clone(self, recording: str | os.PathLike[str]) -> Voice:
-        """The voice heard in an audio file."""
-        return clone_voice(recording, self._kit.parts, self._architecture.dims, self._settings)
+        """Clone the voice heard in an audio file."""
+        return clone_voice(recording, self._components.weights, self._architecture.dims, self._config)
 
     def speak(
         self,
@@ -88,27 +128,33 @@ class SpeechModel:
         speed: float = 1.0,
         **options: Unpack[SpeechOptions],
     ) -> Generator[Audio, None, None]:
-        """What `speak` gives, as it is made. The call itself checks the arguments; closing the stream cancels it."""
-        kit, template = self._kit, self._request(options)
-        pieces = [kit.enclose(ids) for ids in kit.reader.read(text, find_language(language))]
-        voice = self._voice(voice)
-        longest = replace(template, prefix=kit.prefix(voice, max(pieces, key=len)))
+        """Yield what `speak` gives, as it is made. The call checks the arguments; closing the stream cancels it."""
+        components = self._components
+        template = self._request(options)
+        pieces = [
+            components.add_special_tokens(ids) for ids in components.tokenizer.encode(text, find_language(language))
+        ]
+        voice = self._resolve_voice(voice)
+        longest = replace(template, prefix=components.prefix(voice, max(pieces, key=len)))
         if self._engine.check(longest).max_tokens < template.max_tokens:
-            raise NpgptError("the KV cache can't hold a whole piece of speech; raise kv_memory, or lower max_tokens")
-        return self._say(pieces, voice, check_float("speed", speed, 0.25, 4), template)
+            raise InvalidRequest(
+                "the KV cache can't hold a whole piece of speech; raise kv_memory, or lower max_tokens"
+            )
+        return self._synthesise(pieces, voice, check_float("speed", speed, 0.25, 4), template)
 
-    def codes(self, prefix: np.ndarray, **options: Unpack[SpeechOptions]) -> Codes:
+    def codes(self, prefix: np.ndarray, **options: Unpack[SpeechOptions]) -> AudioCodes:
         """Run the GPT alone, after float32 [rows, width] of voice latents and embedded text."""
         if prefix is None:
-            raise NpgptError("codes needs a prefix: a float32 array of shape [rows, width]")
+            raise InvalidRequest("codes needs a prefix: a float32 array of shape [rows, width]")
         with self._engine.stream(replace(self._request(options), prefix=prefix)) as stream:
             chunks = list(stream)
         latents = [chunk.hidden for chunk in chunks if chunk.hidden is not None]
-        return Codes(stream.result().tokens, np.reshape(latents, (-1, self._architecture.dims.width)))
+        return AudioCodes(stream.result().tokens, np.reshape(latents, (-1, self._architecture.dims.width)))
 
     def close(self) -> None:
         """Release the threads and the memory. Calls that are under way end with an error."""
-        self._closed, self._loaded_kit = True, None
+        self._closed = True
+        self._loaded_components = None
         self._engine.close()
         self._convolver.close()
 
@@ -119,61 +165,64 @@ class SpeechModel:
         self.close()
 
     @property
-    def _kit(self) -> Kit:
-        if kit := self._loaded_kit:
-            return kit
+    def _components(self) -> Components:
+        if components := self._loaded_components:
+            return components
         if self._closed:
-            raise NpgptError("this speech model is closed")
-        raise NpgptError(
+            raise Unavailable("this speech model is closed")
+        raise BadCheckpoint(
             f"{self._name} holds only the GPT of XTTS, with no text embeddings or vocoder: "
             "name a whole XTTS-v2 folder to take them from, with --base (base= in Python)"
         )
 
-    def _voice(self, voice: object) -> Voice:
+    def _resolve_voice(self, voice: object) -> Voice:
+        """Look up a preset, or check that a cloned voice suits this model."""
         width = self._architecture.dims.width
         if voice is None or isinstance(voice, str):
-            return self._kit.presets.get(voice)
+            return self._components.presets.get(voice)
         if not isinstance(voice, Voice):
-            raise NpgptError(
+            raise InvalidRequest(
                 f"voice must be a preset's name or a Voice (see clone and Voice.load), not {short_repr(voice)}"
             )
         if voice.latents.shape[1] != width:
-            raise NpgptError(
+            raise InvalidRequest(
                 f"this voice is for a model of width {voice.latents.shape[1]}, not {width}; clone it again"
             )
         return voice
 
     def _request(self, options: SpeechOptions) -> Request:
-        """All but the prefix."""
+        """Check the options, and build a request that lacks only its prefix."""
         if unknown := options.keys() - SpeechOptions.__annotations__:
-            raise NpgptError(
+            raise InvalidRequest(
                 f"unknown keyword {min(unknown)!r}; sampling takes {', '.join(SpeechOptions.__annotations__)}"
             )
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         gpt = self._architecture
-        most = min(check_int("max_tokens", given.pop("max_tokens", gpt.max_codes), 1), gpt.max_codes)
-        sampling = replace(self._settings.sampling, **given)
-        return Request([gpt.start], most, sampling, stop_ids={gpt.stop}, seen=[_PREFIX_ID], keep_hidden=True)
+        max_tokens = min(check_int("max_tokens", given.pop("max_tokens", gpt.max_codes), 1), gpt.max_codes)
+        sampling = replace(self._config.sampling, **given)
+        return Request([gpt.start], max_tokens, sampling, stop_ids={gpt.stop}, seen=[_PREFIX_ID], keep_hidden=True)
 
-    def _vocode(self, utterance: Utterance, latents: list[np.ndarray | None], last: bool) -> np.ndarray:
+    def _vocode(self, vocoder: VocoderStream, latents: list[np.ndarray | None], last: bool) -> np.ndarray:
         try:
-            return utterance(np.array(latents), last)
+            return vocoder(np.array(latents), last)
         finally:
-            if self._closed:  # meanwhile, and the next convolution started the threads again
+            if self._closed:  # it was closed meanwhile, and the next convolution restarted the threads
                 self._convolver.close()
 
-    def _say(
+    def _synthesise(
         self, pieces: list[list[int]], voice: Voice, speed: float, template: Request
     ) -> Generator[Audio, None, None]:
         for number, ids in enumerate(pieces, 1):
             if number > 1:
                 yield Audio(np.zeros(round(_PAUSE / speed), np.float32), SAMPLE_RATE)
-            utterance, latents = Utterance(self._kit.vocoder, self._convolver, voice.speaker, speed), []
-            with self._engine.stream(replace(template, prefix=self._kit.prefix(voice, ids))) as stream:
+            vocoder = VocoderStream(self._components.vocoder, self._convolver, voice.speaker, speed)
+            latents = []
+            with self._engine.stream(replace(template, prefix=self._components.prefix(voice, ids))) as stream:
                 for chunk in stream:
                     latents.append(chunk.hidden)
                     if len(latents) == _CODES_AT_ONCE or chunk.finish_reason:
-                        samples, latents = self._vocode(utterance, latents, chunk.finish_reason is not None), []
+                        samples = self._vocode(vocoder, latents, last=chunk.finish_reason is not None)
+                        latents = []
                         if len(samples):
                             yield Audio(samples, SAMPLE_RATE)
             if chunk.finish_reason == "length" and template.max_tokens == self._architecture.max_codes:

@@ -4,42 +4,46 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from npgpt.architectures.xtts import short_name
+from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.tensor import LazyTensor
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint
 from npgpt.weights.floats import all_finite, to_float32
 
 
 def read_floats(tensor: LazyTensor, name: str, shape: tuple[int | None, ...]) -> np.ndarray:
-    """None in `shape` stands for any size but 0."""
+    """Read a tensor as float32, and check its shape and values. None in `shape` stands for any size but 0."""
     sizes = zip(tensor.shape, shape, strict=False)
     if len(tensor.shape) != len(shape) or not all(size and wanted in (size, None) for size, wanted in sizes):
         expected = ", ".join("any" if size is None else str(size) for size in shape)
-        raise NpgptError(f"{tensor.file}: {name} has the shape {list(tensor.shape)}, where XTTS-v2 needs [{expected}]")
+        raise BadCheckpoint(
+            f"{tensor.file}: {name} has the shape {list(tensor.shape)}, where XTTS-v2 needs [{expected}]"
+        )
     values = to_float32(tensor.read())
     if not all_finite(values):
-        raise NpgptError(f"{tensor.file}: {name} holds NaN or infinity; the file is damaged")
+        raise BadCheckpoint(f"{tensor.file}: {name} holds NaN or infinity; the file is damaged")
     return values
 
 
-class Parts:
-    """The tensors whose names start with a prefix. `parts / "name"` goes one module down."""
+class ModuleWeights:
+    """The tensors of one torch module, by name. `weights / "name"` gives those of a submodule."""
 
     def __init__(self, tensors: Mapping[str, LazyTensor], prefix: str = "") -> None:
         self._tensors, self._prefix = tensors, prefix
 
-    def __truediv__(self, module: str | int) -> "Parts":
-        return Parts(self._tensors, f"{self._prefix}{module}.")
+    def __truediv__(self, module: str | int) -> "ModuleWeights":
+        return ModuleWeights(self._tensors, f"{self._prefix}{module}.")
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._tensors
 
     def read(self, name: str, *shape: int | None) -> np.ndarray:
         if name not in self:
-            raise NpgptError(f"the XTTS checkpoint lacks the tensor {self._prefix}{name}")
+            raise BadCheckpoint(f"the XTTS checkpoint lacks the tensor {self._prefix}{name}")
         return read_floats(self._tensors[self._prefix + name], self._prefix + name, shape)
 
     def weight(self, *shape: int | None) -> np.ndarray:
-        """The module's weight, with its weight norm folded in if it has one."""
+        """Read the module's weight, with its weight norm folded in if it has one."""
         spellings = ("parametrizations.weight.original0", "parametrizations.weight.original1"), ("weight_g", "weight_v")
         for gain, direction in spellings:
             if direction in self:
@@ -55,3 +59,9 @@ class Parts:
         weight = self.weight(outputs, x.shape[-1], *kernel)
         y = x @ weight.reshape(len(weight), -1).T
         return y + self.read("bias", len(weight)) if bias else y
+
+
+def find_weights(source: Source, progress: bool) -> ModuleWeights | None:
+    """Return the source's weights, or None if it holds only the GPT."""
+    weights = ModuleWeights({short_name(name): tensor for name, tensor in source.tensors(progress).items()})
+    return weights if "text_embedding.weight" in weights else None

@@ -13,7 +13,7 @@ _BLOCK = 1 << 14  # samples resampled at once
 
 
 def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
-    """A Hann-windowed sinc. A better filter would give other latents than the reference's for the same recording."""
+    """Resample with a Hann-windowed sinc, as the reference does. A better filter would give other latents."""
     if rate == new_rate:
         return samples
     cutoff = _ROLL_OFF * min(1, new_rate / rate)
@@ -21,8 +21,8 @@ def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
     common = math.gcd(rate, new_rate)
     step, phases = rate // common, new_rate // common
     distances = np.arange(-reach, reach + 1) - np.arange(phases)[:, None] / phases
-    turns = np.clip(distances * cutoff, -_ZERO_CROSSINGS, _ZERO_CROSSINGS)
-    filters = (np.sinc(turns) * np.cos(turns * np.pi / _ZERO_CROSSINGS / 2) ** 2 * cutoff).astype(np.float32)
+    crossings = np.clip(distances * cutoff, -_ZERO_CROSSINGS, _ZERO_CROSSINGS)
+    filters = (np.sinc(crossings) * np.cos(crossings * np.pi / _ZERO_CROSSINGS / 2) ** 2 * cutoff).astype(np.float32)
     windows = sliding_window_view(np.pad(samples, reach), 2 * reach + 1)
     out = np.empty(ceil_div(len(samples) * phases, step), np.float32)
     for start in range(0, len(out), _BLOCK):
@@ -32,24 +32,15 @@ def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
 
 
 def power_spectrum(samples: np.ndarray, window: np.ndarray, size: int, hop: int) -> np.ndarray:
-    """[frames, size / 2 + 1] of centred frames."""
+    """Return the squared STFT of centred frames, as [frames, size / 2 + 1]."""
     frames = sliding_window_view(np.pad(samples, size // 2, mode="reflect"), size)[::hop]
     return np.abs(np.fft.rfft(frames * np.pad(window, (size - len(window)) // 2))) ** 2
 
 
 def mel_filters(size: int, rate: int, bands: int, *, equal_area: bool) -> np.ndarray:
-    """[size / 2 + 1, bands] of triangles on the HTK scale, from 0 to 8 kHz."""
+    """Return triangular filters on the HTK scale from 0 to 8 kHz, as [size / 2 + 1, bands]."""
     edges = 700 * np.expm1(np.linspace(0, math.log1p(8000 / 700), bands + 2))
     low, centre, high = edges[:-2], edges[1:-1], edges[2:]
     hertz = np.fft.rfftfreq(size, 1 / rate)[:, None]
     filters = np.maximum(0, np.minimum((hertz - low) / (centre - low), (high - hertz) / (high - centre)))
     return filters * 2 / (high - low) if equal_area else filters
-
-
-def softmax(scores: np.ndarray, axis: int) -> np.ndarray:
-    shares = np.exp(scores - scores.max(axis, keepdims=True))
-    return shares / shares.sum(axis, keepdims=True)
-
-
-def standardise(x: np.ndarray, axes: int | tuple[int, ...]) -> np.ndarray:
-    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)

@@ -6,11 +6,11 @@ from typing import Any
 
 from npgpt.architectures.config import Config
 from npgpt.engine.request import Sampling
-from npgpt.errors import NpgptError
-from npgpt.speech.conditioning import SHORTEST_SECONDS
+from npgpt.errors import BadCheckpoint
 
 SAMPLE_RATE = 24000
-STRETCHES = 1024 / 256, SAMPLE_RATE / 22050  # from codes to frames, then from the GPT's rate to the vocoder's
+INTERPOLATION_FACTORS = 1024 / 256, SAMPLE_RATE / 22050  # codes to frames, then the GPT's rate to the vocoder's
+MIN_REFERENCE_SECONDS = 0.33  # of a recording, or of a chunk of one
 MAX_REFERENCE_SECONDS = 120
 
 _FIXED = {
@@ -22,23 +22,24 @@ _FIXED = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class SpeechConfig:
     sampling: Sampling
-    reference_seconds: float  # of a recording, for the speaker vector
+    reference_seconds: float  # of a recording, for the speaker embedding
     conditioning_seconds: float  # of those, for the latents
     chunk_seconds: float
-    level_reference: bool
+    level_reference: bool  # scale a recording to a fixed peak
 
 
-def read_settings(values: Mapping[str, Any]) -> Settings:
+def read_config(values: Mapping[str, Any]) -> SpeechConfig:
+    """Check a config.json, and take from it what speech needs."""
     config = Config(values)
     for name, value in _FIXED.items():
         config.require(f"model_args.{name}", value)
 
     def seconds(name: str, default: float) -> float:
-        if not SHORTEST_SECONDS < (value := config.number(name, default=default)) <= MAX_REFERENCE_SECONDS:
-            raise NpgptError(
-                f"config.json: {name} is {value}; it must be {SHORTEST_SECONDS} to {MAX_REFERENCE_SECONDS} s"
+        if not MIN_REFERENCE_SECONDS < (value := config.number(name, default=default)) <= MAX_REFERENCE_SECONDS:
+            raise BadCheckpoint(
+                f"config.json: {name} is {value}; it must be {MIN_REFERENCE_SECONDS} to {MAX_REFERENCE_SECONDS} s"
             )
         return value
 
@@ -48,10 +49,10 @@ def read_settings(values: Mapping[str, Any]) -> Settings:
         top_p=config.number("top_p", default=0.85),
         repetition_penalty=config.number("repetition_penalty", default=5),
     )
-    return Settings(
-        sampling,
-        seconds("max_ref_len", 30),
-        seconds("gpt_cond_len", 30),
-        seconds("gpt_cond_chunk_len", 4),
-        config.flag("sound_norm_refs", default=False),
+    return SpeechConfig(
+        sampling=sampling,
+        reference_seconds=seconds("max_ref_len", 30),
+        conditioning_seconds=seconds("gpt_cond_len", 30),
+        chunk_seconds=seconds("gpt_cond_chunk_len", 4),
+        level_reference=config.flag("sound_norm_refs", default=False),
     )
