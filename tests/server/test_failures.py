@@ -8,11 +8,11 @@ from starlette.requests import Request as HttpRequest
 
 from npgpt.engine.request import Request
 from npgpt.errors import NpgptError
+from npgpt.server import Settings
+from npgpt.server.admission import read_body
 from npgpt.server.errors import ApiError
-from npgpt.server.gate import read_body
-from npgpt.server.settings import Settings
+from npgpt.server.replies import EVENTS, CancellableResponse
 from npgpt.server.text import _check_logprobs
-from npgpt.server.wire import EVENTS, Reply
 
 
 async def silence():
@@ -32,7 +32,7 @@ def sent_by(error, after=None):
             await wire.write(after)
         raise error
 
-    asyncio.run(Reply(work)({"type": "http"}, silence, send))
+    asyncio.run(CancellableResponse(work)({"type": "http"}, silence, send))
     assert not messages[-1].get("more_body")
     return messages[0]["status"], messages[-1]["body"]
 

@@ -10,7 +10,7 @@ import click
 from npgpt.cli.options import Function, cluster_options, load_keywords, model_options, open_model
 from npgpt.cli.terminal import note
 from npgpt.errors import NpgptError, import_extra
-from npgpt.server.settings import Settings
+from npgpt.server import Settings
 
 if TYPE_CHECKING:
     from npgpt.model import Model

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI application: its routes and its middleware."""
 
 import functools
 import time
@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from npgpt.errors import NpgptError
 from npgpt.model import Model
-from npgpt.server.admission import Admission
+from npgpt.server import Settings
+from npgpt.server.admission import Admission, check_access, read_body
 from npgpt.server.bodies import Body, ChatBody, CompletionBody, SpeechBody
-from npgpt.server.errors import ApiError, as_api_error
-from npgpt.server.gate import Gate, read_body
+from npgpt.server.errors import CLIENT_LEFT, ApiError, as_api_error
 from npgpt.server.metrics import Metrics
-from npgpt.server.settings import Settings
+from npgpt.server.replies import CancellableResponse, Wire
 from npgpt.server.text import TextService
-from npgpt.server.wire import Reply, Wire
 
 if TYPE_CHECKING:
     from npgpt.speech import SpeechModel
@@ -41,11 +41,12 @@ class Served(Generic[M]):
 
 
 def create_app(text: Served[Model] | None, speech: "Served[SpeechModel] | None", settings: Settings) -> FastAPI:
+    """Build the application for a text model, a speech model, or both."""
     # No documentation pages, which load scripts from the internet, and no exporter that the environment could set up.
     app = FastAPI(title="npgpt", openapi_url=None, telemetry={"auto_configure": False})
     admission = Admission(settings)
     metrics = Metrics(text.model if text else None, admission)
-    app.add_middleware(Gate, settings=settings, metrics=metrics)
+    app.add_middleware(_Middleware, settings=settings, metrics=metrics)
     app.add_exception_handler(NpgptError, _error_response)
     app.add_exception_handler(HTTPException, _error_response)
     _add_status_routes(app, [served for served in (text, speech) if served], metrics)
@@ -58,12 +59,12 @@ def create_app(text: Served[Model] | None, speech: "Served[SpeechModel] | None",
             body = kind.parse(await read_body(request, settings))
             if not served.answers_to(body.model):
                 raise _unknown_model(body.model, [served])
-            return Reply(functools.partial(answer, body))
+            return CancellableResponse(functools.partial(answer, body))
 
     if text:
-        writer = TextService(text.model, text.names[0], admission, metrics)
-        post("/v1/completions", CompletionBody, text, writer.complete)
-        post("/v1/chat/completions", ChatBody, text, writer.chat)
+        service = TextService(text.model, text.names[0], admission, metrics)
+        post("/v1/completions", CompletionBody, text, service.complete)
+        post("/v1/chat/completions", ChatBody, text, service.chat)
     else:
         for path in ("/v1/completions", "/v1/chat/completions"):
             app.post(path)(_missing("this server has only a speech model; use /v1/audio/speech"))
@@ -74,6 +75,38 @@ def create_app(text: Served[Model] | None, speech: "Served[SpeechModel] | None",
     else:
         app.post("/v1/audio/speech")(_missing("this server has no speech model; start it with --speech-model"))
     return app
+
+
+class _Middleware:
+    """Checks a request's access, and records its status and time. It is plain ASGI, which adds one call to a token."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+        self._app = app
+        self._settings = settings
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrived = time.perf_counter()
+        sent_status = status = CLIENT_LEFT  # a status counts only once its body is complete
+
+        async def observed_send(message: Message) -> None:
+            nonlocal sent_status, status
+            if "status" in message:
+                sent_status = message["status"]
+            elif not message.get("more_body"):
+                status = sent_status
+            await send(message)
+
+        try:
+            check_access(Request(scope), self._settings)
+        except ApiError as refusal:
+            await refusal.response()(scope, receive, observed_send)
+        else:
+            await self._app(scope, receive, observed_send)
+        finally:
+            route = getattr(scope.get("route"), "path", "other")  # never the client's own text
+            self._metrics.requests.labels(route, status).inc()
+            self._metrics.seconds.labels(route).observe(time.perf_counter() - arrived)
 
 
 def _add_status_routes(app: FastAPI, models: list[Served[Any]], metrics: Metrics) -> None:

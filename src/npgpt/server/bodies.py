@@ -11,7 +11,7 @@ from npgpt.text.chat import MAX_MESSAGES
 Prompt = str | list[int]
 _Count = Annotated[int, Field(ge=0)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Alternatives = Annotated[int, Field(ge=0, le=20)]
+_TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
 
 class _Object(BaseModel):
@@ -121,7 +121,7 @@ class TextBody(Body):
         return {int(key): bias for key, bias in biases.items()}
 
     def options(self) -> dict[str, Any]:
-        """The library's keywords, but for the seed, which each choice has to itself."""
+        """Return the library's keywords, but for the seed, which each choice has to itself."""
         same = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "logit_bias", "stop", "ignore_eos")
         penalties = ("frequency_penalty", "presence_penalty", "repetition_penalty")
         return {name: getattr(self, name) for name in same + penalties} | self.response_format.options()
@@ -132,7 +132,7 @@ class CompletionBody(TextBody):
 
     prompts: list[Any] = Field([""], alias="prompt")  # of Prompt
     max_tokens: _Count = 16
-    logprobs: _Alternatives | None = None
+    logprobs: _TopLogprobs | None = None
     echo: bool = False
 
     @field_validator("prompts", mode="before")
@@ -188,7 +188,7 @@ class ChatBody(TextBody):
     messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
-    top_logprobs: _Alternatives = 0
+    top_logprobs: _TopLogprobs = 0
     safety_identifier: str | None = None  # two more labels
     prompt_cache_key: str | None = None
 

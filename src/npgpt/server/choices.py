@@ -10,7 +10,7 @@ from npgpt.engine.results import Chunk, Generation, TokenLogprob
 from npgpt.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
-_IMPOSSIBLE = -9999.0  # OpenAI's logprob in place of minus infinity, which JSON lacks
+_MIN_LOGPROB = -9999.0  # OpenAI's logprob in place of minus infinity, which JSON lacks
 
 
 class Choice(ABC):
@@ -24,18 +24,18 @@ class Choice(ABC):
         self.index = index
         self.request = request
         self._tokenizer = tokenizer
-        self._begun = False
+        self._started = False
 
     @abstractmethod
     def whole(self, generation: Generation) -> Json: ...
 
     def pieces(self, chunk: Chunk) -> Iterator[str]:
-        """The streamed choices for a chunk, as JSON text."""
-        if not self._begun:
-            self._begun = True
+        """Yield the streamed choices for a chunk, as JSON text."""
+        if not self._started:
+            self._started = True
             yield from map(json.dumps, self._opening(chunk))
         if chunk.logprobs or chunk.finish_reason:
-            yield json.dumps(self._piece(chunk))
+            yield json.dumps(self._delta(chunk))
         elif chunk.text:  # nearly every token comes this way, so it builds no dict
             yield f'{{"index":{self.index},{self._text_field(chunk.text)},"logprobs":null,"finish_reason":null}}'
 
@@ -43,7 +43,7 @@ class Choice(ABC):
     def _opening(self, first: Chunk) -> list[Json]: ...
 
     @abstractmethod
-    def _piece(self, chunk: Chunk) -> Json: ...
+    def _delta(self, chunk: Chunk) -> Json: ...
 
     @abstractmethod
     def _text_field(self, text: str) -> str: ...
@@ -51,12 +51,12 @@ class Choice(ABC):
     def _choice(self, logprobs: Json | None, finish_reason: str | None, **content: Any) -> Json:
         return {"index": self.index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
 
-    def _bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         return self._tokenizer.token_bytes(token) if self._tokenizer else b""
 
-    def _name(self, token: int) -> str:
-        """A token's text, or a spelling of its own if it has none or is only part of a character."""
-        spelling = self._bytes(token)
+    def _token_text(self, token: int) -> str:
+        """Return a token's text, or a spelling of its own if it has none or is only part of a character."""
+        spelling = self._token_bytes(token)
         try:
             return spelling.decode() or f"token_id:{token}"
         except UnicodeDecodeError:
@@ -84,29 +84,29 @@ class CompletionChoice(Choice):
             return []
         return [self._choice(self._logprobs(first.prompt_logprobs or []), None, text=self._prompt)]
 
-    def _piece(self, chunk: Chunk) -> Json:
+    def _delta(self, chunk: Chunk) -> Json:
         return self._choice(self._logprobs(chunk.logprobs or []), chunk.finish_reason, text=chunk.text)
 
     def _text_field(self, text: str) -> str:
         return f'"text":{json.dumps(text)}'
 
     def _logprobs(self, entries: Sequence[TokenLogprob | None]) -> Json | None:
-        """None stands for the prompt's first token, which nothing predicts."""
+        """Build the logprobs object. An entry of None stands for the prompt's first token, which nothing predicts."""
         if self.request.logprobs is None:
             return None
         tokens = [self.request.prompt[0] if entry is None else entry.token for entry in entries]
         return {
-            "tokens": [self._name(token) for token in tokens],
-            "token_logprobs": [None if entry is None else max(_IMPOSSIBLE, entry.logprob) for entry in entries],
-            "top_logprobs": [None if entry is None else self._alternatives(entry) for entry in entries],
+            "tokens": [self._token_text(token) for token in tokens],
+            "token_logprobs": [None if entry is None else max(_MIN_LOGPROB, entry.logprob) for entry in entries],
+            "top_logprobs": [None if entry is None else self._top_logprobs(entry) for entry in entries],
             "text_offset": [self._advance(token) for token in tokens],
         }
 
-    def _alternatives(self, entry: TokenLogprob) -> dict[str, float]:
-        """The likeliest tokens, and the chosen one. If two share a name, the likelier keeps it."""
+    def _top_logprobs(self, entry: TokenLogprob) -> dict[str, float]:
+        """List the likeliest tokens and the chosen one. If two share a text, the likelier keeps it."""
         alternatives: dict[str, float] = {}
         for token, logprob in (*entry.top, (entry.token, entry.logprob)):
-            alternatives.setdefault(self._name(token), max(_IMPOSSIBLE, logprob))
+            alternatives.setdefault(self._token_text(token), max(_MIN_LOGPROB, logprob))
         return alternatives
 
     def _advance(self, token: int) -> int:
@@ -125,7 +125,7 @@ class ChatChoice(Choice):
     def _opening(self, first: Chunk) -> list[Json]:
         return [self._choice(None, None, delta={"role": "assistant", "content": ""})]
 
-    def _piece(self, chunk: Chunk) -> Json:
+    def _delta(self, chunk: Chunk) -> Json:
         return self._choice(self._logprobs(chunk.logprobs), chunk.finish_reason, delta={"content": chunk.text})
 
     def _text_field(self, text: str) -> str:
@@ -141,4 +141,8 @@ class ChatChoice(Choice):
         return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        return {"token": self._name(token), "logprob": max(_IMPOSSIBLE, logprob), "bytes": list(self._bytes(token))}
+        return {
+            "token": self._token_text(token),
+            "logprob": max(_MIN_LOGPROB, logprob),
+            "bytes": list(self._token_bytes(token)),
+        }

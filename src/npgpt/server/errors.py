@@ -10,12 +10,16 @@ from starlette.responses import Response
 
 from npgpt.errors import NpgptError
 
+CLIENT_LEFT = 499  # nginx's status for a client that closed its connection
+
 _log = logging.getLogger(__name__)
 _TOO_LONG = re.compile(r"the prompt has .* context")  # apps look for its code, and shorten their history
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(NpgptError):
+    """An error with its HTTP status, and the fields of OpenAI's error object."""
+
     def __init__(
         self,
         message: str,
@@ -26,7 +30,9 @@ class ApiError(NpgptError):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
         self.headers = headers or _HEADERS.get(status)
 
     def as_json(self) -> str:

@@ -1,4 +1,4 @@
-"""The listening socket, and the server's life from its first request to its last."""
+"""Binds the listening socket, and runs uvicorn on it until a signal stops it."""
 
 import gc
 import signal
@@ -9,7 +9,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from npgpt.errors import NpgptError
-from npgpt.server.settings import Settings
+from npgpt.server import Settings
 
 
 def bind(host: str, port: int) -> socket.socket:

@@ -5,23 +5,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 from npgpt.server.admission import Admission
 from npgpt.server.bodies import SpeechBody
-from npgpt.server.wire import Wire
+from npgpt.server.replies import Wire
 from npgpt.speech import Audio, SpeechModel
 from npgpt.speech.audio import encode, join
 
 _MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg", "flac": "audio/flac", "wav": "audio/wav", "pcm": "audio/pcm"}
-_SPEAKERS = 8  # at once; the others wait in the queue
+_MAX_CONCURRENT = 8  # requests; the others wait in the queue
 
 
 class SpeechService:
     def __init__(self, model: SpeechModel, admission: Admission) -> None:
         self._model, self._admission = model, admission
-        self._turns = asyncio.Semaphore(_SPEAKERS)
+        self._slots = asyncio.Semaphore(_MAX_CONCURRENT)
 
     async def speak(self, body: SpeechBody, wire: Wire) -> None:
         wire.media_type = _MEDIA_TYPES[body.response_format]
         with self._admission.places(1):
-            async with self._turns:
+            async with self._slots:
                 worker = ThreadPoolExecutor(1, "npgpt-speech")
                 try:
                     await self._speak(body, wire, worker)

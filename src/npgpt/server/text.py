@@ -17,7 +17,7 @@ from npgpt.server.bodies import ChatBody, CompletionBody, TextBody
 from npgpt.server.choices import ChatChoice, Choice, CompletionChoice, Json
 from npgpt.server.errors import ApiError
 from npgpt.server.metrics import Metrics
-from npgpt.server.wire import EVENTS, Wire
+from npgpt.server.replies import EVENTS, Wire
 
 MAX_LOGPROBS = 2_000_000  # in one reply, alternatives included
 _WRITE_SECONDS = 0.04  # tokens that come faster than this share a write; each is still an event of its own

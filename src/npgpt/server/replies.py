@@ -13,7 +13,7 @@ EVENTS = "text/event-stream; charset=utf-8"
 
 
 class Wire:
-    """Headers wait for the first bytes, so an error before then still gets its status code."""
+    """Writes a reply's body. Headers wait for the first bytes, so an error before then still gets its status code."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
@@ -32,7 +32,7 @@ class Wire:
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
-class Reply(Response):
+class CancellableResponse(Response):
     """Runs `work`, and cancels it if the client disconnects, whether or not anything has been written."""
 
     def __init__(self, work: Callable[[Wire], Coroutine[Any, Any, None]]) -> None:
