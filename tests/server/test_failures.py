@@ -6,13 +6,14 @@ import json
 import pytest
 from starlette.requests import Request as HttpRequest
 
-from npgpt.engine.request import Request
 from npgpt.errors import NpgptError
-from npgpt.server import Settings
+from npgpt.server import Settings, text
 from npgpt.server.admission import read_body
+from npgpt.server.app import Served, create_app
 from npgpt.server.errors import ApiError
 from npgpt.server.replies import EVENTS, CancellableResponse
-from npgpt.server.text import _check_logprobs
+
+CHAT = "/v1/chat/completions"
 
 
 async def silence():
@@ -37,6 +38,22 @@ def sent_by(error, after=None):
     return messages[0]["status"], messages[-1]["body"]
 
 
+def post(model, path, body):
+    """The status and the JSON of a reply from an application in this process, which a test can patch."""
+    messages = []
+    incoming = [{"type": "http.request", "body": json.dumps(body).encode()}]
+
+    async def receive():
+        return incoming.pop() if incoming else await silence()
+
+    async def send(message):
+        messages.append(message)
+
+    scope = {"type": "http", "method": "POST", "path": path, "headers": [], "query_string": b""}
+    asyncio.run(create_app(Served(model, ("tiny",)), None, Settings())(scope, receive, send))
+    return messages[0]["status"], json.loads(messages[-1]["body"])
+
+
 def test_our_own_fault_is_logged_and_not_shown(caplog):
     status, body = sent_by(KeyError("a secret"))
     assert (status, json.loads(body)["error"]["type"]) == (500, "server_error")
@@ -56,8 +73,23 @@ def test_a_body_that_never_arrives():
     assert caught.value.status == 408
 
 
-def test_too_many_logprobs():
-    request = Request([1] * 999, 1, logprobs=19, prompt_logprobs=19)
-    _check_logprobs([request] * 100)
-    with pytest.raises(ApiError, match="2,020,000 logprobs"):
-        _check_logprobs([request] * 101)
+def test_too_many_logprobs(model, monkeypatch):
+    monkeypatch.setattr(text, "MAX_LOGPROBS", 400)
+    body = {"prompt": [1] * 9, "max_tokens": 1, "logprobs": 19, "echo": True}
+    assert post(model, "/v1/completions", body | {"n": 2})[0] == 200
+    status, reply = post(model, "/v1/completions", body | {"n": 3})
+    assert status == 400
+    assert "600 logprobs" in reply["error"]["message"]
+
+
+def test_a_chat_with_no_max_tokens_ends_at_the_logprob_limit(model, monkeypatch):
+    monkeypatch.setattr(text, "MAX_LOGPROBS", 2 * 21 * 5)  # far less than the context would take
+    body = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20}
+    body |= {"n": 2, "ignore_eos": True}
+    status, reply = post(model, CHAT, body)
+    assert status == 200
+    assert [(len(each["logprobs"]["content"]), each["finish_reason"]) for each in reply["choices"]] == [
+        (5, "length")
+    ] * 2
+    for name in "max_tokens", "max_completion_tokens":
+        assert post(model, CHAT, body | {name: 6})[0] == 400

@@ -54,7 +54,7 @@ class TextService:
         arrived = time.perf_counter()
         with self._admission.places(prompts * body.n), ExitStack() as running:
             choices = await asyncio.to_thread(prepare)  # tokenising, templates and schemas can be slow
-            _check_logprobs([choice.request for choice in choices])
+            _limit_logprobs(choices, open_ended=body.options()["max_tokens"] is None)
             streams = []
             for choice in choices:
                 streams.append(self._model._engine.astream(choice.request))
@@ -126,7 +126,13 @@ def _variants(request: Request, body: TextBody) -> list[Request]:
     return [replace(request, sampling=replace(request.sampling, seed=seed)) for seed in seeds]
 
 
-def _check_logprobs(requests: Sequence[Request]) -> None:
+def _limit_logprobs(choices: Sequence[Choice], *, open_ended: bool) -> None:
+    """Keep a reply within MAX_LOGPROBS: lower `max_tokens` if the client gave none, or else refuse the request."""
+    for choice in choices:
+        if open_ended and choice.request.logprobs is not None:
+            allowed = max(1, MAX_LOGPROBS // (len(choices) * (choice.request.logprobs + 1)))
+            choice.request = replace(choice.request, max_tokens=min(choice.request.max_tokens, allowed))
+    requests = [choice.request for choice in choices]
     total = sum(
         (request.logprobs + 1) * (request.max_tokens + (0 if request.prompt_logprobs is None else len(request.prompt)))
         for request in requests
