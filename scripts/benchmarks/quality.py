@@ -1,7 +1,7 @@
 """Mean KL from float32, and size on disk, of npgpt's quantised folders beside llama.cpp's files.
 
     python -m scripts.benchmarks.quality WIKITEXT.txt            prints the table
-  python -m scripts.benchmarks.quality WIKITEXT.txt --write  also puts it and its plot in the docs (needs matplotlib)
+    python -m scripts.benchmarks.quality WIKITEXT.txt --write    also writes it and a plot to docs/ (needs matplotlib)
     python -m scripts.benchmarks.quality A.txt B.py --no-peer --models ID...    other texts and models
 
 It reads the first 8 x 512 tokens of each text. Each engine is compared with its own float32.

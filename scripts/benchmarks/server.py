@@ -1,7 +1,7 @@
-#!/usr/bin/env python3
 """The server's throughput against the engine's own, its prefix cache, and its latency beside llama.cpp's server.
 
-Usage: benchmark_server.py [-m MODEL] [--quant int4] [--llama-server PATH --gguf FILE] [--json]
+    python -m scripts.benchmarks.server [-m MODEL] [--quant int4] [--llama-server PATH --gguf FILE] [--json]
+
 A GGUF of GPT-2 that holds no vocabulary gets the model's, in a temporary copy: llama.cpp's server needs one.
 The clients share the machine with the server, so they are bare sockets that count events and parse nothing.
 """

@@ -1,4 +1,7 @@
-"""Time npgpt and coqui-tts on an XTTS-v2 folder, each in a process of its own. Unix only. See docs/speech.md."""
+"""Time npgpt and coqui-tts on an XTTS-v2 folder, each in a process of its own. Unix only.
+
+python -m scripts.benchmarks.xtts FOLDER [--peer COQUI_PYTHON]
+"""
 
 import argparse
 import json
@@ -8,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+ORACLE = "scripts.goldens.xtts_oracle"
 TEXT = "The swift brown hare jumps over the lazy dog, and then it rests."
 
 
@@ -27,17 +31,17 @@ def measure(args):
 
 
 def run(*command):
-    """The JSON on its last line, and its peak memory."""
+    """Run a module in a child process. Return the JSON on its last line, and its peak memory."""
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as child:
         output = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
     if status:
-        sys.exit(f"{command[1]} failed")
+        sys.exit(f"{command[2]} failed")
     return json.loads(output.splitlines()[-1]) | {"peak": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--peer", help="the Python of an environment with coqui-tts")
     parser.add_argument("--precisions", nargs="+", default=["int4", "float32"], choices=["int4", "int8", "float32"])
@@ -50,13 +54,12 @@ def main():
         return
     shared, results = (args.folder, "--codes", args.codes, "--threads", args.threads), {}
     for precision in args.precisions:
-        ours = sys.executable, __file__, *shared, "--measure", precision
+        ours = sys.executable, "-m", __spec__.name, *shared, "--measure", precision
         if precision != "float32":  # this quantises, unless an earlier load has left its result in the cache
             results[f"npgpt {precision}, first run"] = run(*ours)
         results[f"npgpt {precision}"] = run(*ours)
     if args.peer:
-        oracle = Path(__file__).with_name("xtts_oracle.py")
-        results["coqui-tts float32"] = run(args.peer, oracle, "time", *shared, "--text", TEXT)
+        results["coqui-tts float32"] = run(args.peer, "-m", ORACLE, "time", *shared, "--text", TEXT)
     print("| engine | audio, s | real-time factor | first audio, s | peak memory, MiB | load and warm-up, s |")
     print("|---|---|---|---|---|---|")
     for name, each in results.items():

@@ -96,7 +96,7 @@ def check(options, folder):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for argument in ("llama_python", "torch_python", "model"):
         parser.add_argument(argument)
     parser.add_argument("types", nargs="+")

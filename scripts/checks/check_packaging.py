@@ -38,7 +38,7 @@ import json, sys
 from importlib.resources import files
 import npgpt
 assert npgpt.__file__.startswith(sys.prefix), npgpt.__file__
-assert all(files("npgpt").joinpath(name).is_file() for name in ("py.typed", "calibration/sample.txt"))
+assert all(files("npgpt").joinpath(name).is_file() for name in ("py.typed", "quantisation/sample.txt"))
 with npgpt.load("model") as model:
     print(model.generate(json.loads(sys.argv[1]), max_tokens=24, temperature=0, ignore_eos=True).tokens)
 """

@@ -1,10 +1,11 @@
-#!/usr/bin/env python3
 """Runs lm-evaluation-harness through `npgpt serve` and through its own transformers backend, and compares them.
 
-Usage: compare_lm_eval.py [-m MODEL] [flags of `npgpt serve`]
-Set-up, in an environment of its own:
-       python -m venv ~/.cache/npgpt-peers/lm-eval
-       ~/.cache/npgpt-peers/lm-eval/bin/pip install torch "lm-eval[api,hf]"
+    python -m scripts.checks.compare_lm_eval [-m MODEL] [flags of `npgpt serve`]
+
+The harness needs an environment of its own:
+
+    python -m venv ~/.cache/npgpt-peers/lm-eval
+    ~/.cache/npgpt-peers/lm-eval/bin/pip install torch "lm-eval[api,hf]"
 """
 
 import argparse

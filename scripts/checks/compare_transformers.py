@@ -50,7 +50,7 @@ def run_reference(python, model, prompt):
     with tempfile.TemporaryDirectory() as folder:
         files = Path(folder, "prompt.npy"), Path(folder, "reference.npz")
         np.save(files[0], np.array(prompt, np.int64))
-        subprocess.run([python, __file__, "--as-reference", model, *files], check=True)
+        subprocess.run([python, "-m", __spec__.name, "--as-reference", model, *files], check=True)
         with np.load(files[1]) as saved:
             return saved["ids"].tolist(), saved["logits"]
 

@@ -1,4 +1,7 @@
-"""Compare npgpt with coqui-tts on an XTTS-v2 folder, stage by stage. See docs/speech.md."""
+"""Compare npgpt with coqui-tts on an XTTS-v2 folder, stage by stage.
+
+python -m scripts.checks.compare_xtts FOLDER --peer COQUI_PYTHON
+"""
 
 import argparse
 import subprocess
@@ -12,7 +15,7 @@ import soundfile
 from npgpt.speech import load_speech
 from tests.speech import recipe, stages
 
-ORACLE = Path(__file__).with_name("xtts_oracle.py")
+ORACLE = "scripts.goldens.xtts_oracle"
 
 
 def compare(args, scratch):
@@ -20,7 +23,7 @@ def compare(args, scratch):
     if not args.wav:
         soundfile.write(wav, recipe.recording(6, 44100, 2), 44100)
     settings = "--wav", wav, "--text", args.text, "--codes", str(args.codes)
-    subprocess.run([args.peer, ORACLE, "record", args.folder, scratch / "stages.npz", *settings], check=True)
+    subprocess.run([args.peer, "-m", ORACLE, "record", args.folder, scratch / "stages.npz", *settings], check=True)
     with load_speech(args.folder) as model:
         voice = model.clone(wav)
         ours = stages.record(model, voice, args.text, args.codes)
@@ -33,7 +36,7 @@ def compare(args, scratch):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="holds model.pth, config.json and vocab.json")
     parser.add_argument("--peer", required=True, help="the Python of an environment with coqui-tts")
     parser.add_argument("--wav", type=Path, help="the recording to clone; by default, a synthetic one")

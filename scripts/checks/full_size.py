@@ -76,7 +76,8 @@ def run(arguments, work):
     report |= {"published_gb": round(2 * parameters / GB, 2), "write_s": round(time.perf_counter() - started)}
     report |= check_reading(checkpoint, folder)
     print(json.dumps(report), file=sys.stderr, flush=True)
-    command = [sys.executable, __file__, arguments.geometry, "--backend", arguments.backend, "--measure", folder]
+    command = [sys.executable, "-m", __spec__.name, arguments.geometry]
+    command += ["--backend", arguments.backend, "--measure", folder]
     child = subprocess.run(command, env=os.environ | {"NPGPT_CACHE": str(work / "cache")}, stdout=subprocess.PIPE)
     if child.returncode:
         sys.exit(f"loading or generating failed with status {child.returncode}")

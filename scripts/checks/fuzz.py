@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of npgpt's parsers, under caps on memory and time. Needs `pip install atheris`.
 
-    python -m scripts.fuzz [TARGET...] [--seconds 20] [--backend numpy]
+    python -m scripts.checks.fuzz [TARGET...] [--seconds 20] [--backend numpy]
 
 Each target runs in a process of its own. An input that crashes, hangs, takes too much memory or raises anything but an
 NpgptError is kept in the --findings folder; `--replay FILE` runs it again.
@@ -23,7 +23,7 @@ import atheris
 
 MEMORY_MB = 2048
 SECONDS_AN_INPUT = 10
-WATCHED = ("files", "checkpoints", "architectures", "loading", "bulk", "speech")
+WATCHED = ("system", "checkpoints", "architectures", "binding", "loading", "inspection", "bulk", "speech")
 
 
 def fuzz(name, options):
@@ -58,7 +58,7 @@ def fuzz(name, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("targets", nargs="*")
     parser.add_argument("--seconds", type=int, default=20)
     parser.add_argument("--backend", default="numpy")
@@ -74,7 +74,7 @@ def main():
     failed = False
     for name in options.targets or TARGETS:
         with tempfile.TemporaryDirectory() as scratch:  # libFuzzer ends its process with no cleaning up
-            command = [sys.executable, "-m", "scripts.fuzz", *sys.argv[1:], f"--findings={options.findings}"]
+            command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--findings={options.findings}"]
             environment = os.environ | {"TMPDIR": scratch, "HF_HUB_OFFLINE": "1"}
             run = subprocess.run([*command, f"--child={name}"], env=environment, capture_output=True, errors="replace")
         if run.returncode:

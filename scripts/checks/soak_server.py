@@ -1,7 +1,7 @@
-#!/usr/bin/env python3
 """Sends a server thousands of mixed requests, and fails if its memory grows or a cache page is still held.
 
-Usage: soak_server.py [--requests 5000] [-m MODEL] [flags of `npgpt serve`]
+    python -m scripts.checks.soak_server [--requests 5000] [-m MODEL] [flags of `npgpt serve`]
+
 Resident memory comes from /metrics, which has it on Linux only.
 """
 

@@ -1,16 +1,17 @@
-#!/usr/bin/env python3
 """Records what transformers makes of the chat templates and tokenizers in tests/text/cases.py.
 
-Run it with a Python that has transformers, from the project's root. It writes tests/text/golden.json.
+Run it in an environment with transformers:  python -m scripts.goldens.make_text_golden
+It writes tests/text/golden.json.
 """
 
 import json
-import runpy
 import tempfile
 from pathlib import Path
 
 from tokenizers import Tokenizer
 from transformers import GPT2Tokenizer, PreTrainedTokenizerFast
+
+from tests.text import cases
 
 FOLDER = Path(__file__).parents[2] / "tests/text"
 
@@ -21,21 +22,20 @@ def record(tokenizer, texts):
 
 
 def main():
-    cases = runpy.run_path(FOLDER / "cases.py")
     golden = {}
-    for name, definition in cases["DEFINITIONS"].items():
+    for name, definition in cases.DEFINITIONS.items():
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(definition)))
-        golden[name] = record(tokenizer, cases["TEXTS"])
+        golden[name] = record(tokenizer, cases.TEXTS)
     with tempfile.TemporaryDirectory() as folder:
-        for name, content in cases["LEGACY_FILES"].items():
+        for name, content in cases.LEGACY_FILES.items():
             Path(folder, name).write_bytes(content)
-        golden["legacy"] = record(GPT2Tokenizer.from_pretrained(folder), cases["TEXTS"])
+        golden["legacy"] = record(GPT2Tokenizer.from_pretrained(folder), cases.TEXTS)
     tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
     golden["chats"] = {
         name: tokenizer.apply_chat_template(
-            cases["MESSAGES"], chat_template=template, tokenize=False, add_generation_prompt=True
+            cases.MESSAGES, chat_template=template, tokenize=False, add_generation_prompt=True
         )
-        for name, template in cases["TEMPLATES"].items()
+        for name, template in cases.TEMPLATES.items()
     }
     lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in golden.items()]
     (FOLDER / "golden.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,4 +1,7 @@
-"""Write tests/checkpoints/samples with real torch, and what it holds as an .npz. Needs torch."""
+"""Write tests/checkpoints/samples with real torch, and what it holds as an .npz.
+
+Run it in an environment with torch:  python -m scripts.goldens.make_torch_samples
+"""
 
 import sys
 import types

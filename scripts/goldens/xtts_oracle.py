@@ -1,9 +1,11 @@
-"""Runs coqui-tts, the reference for speech. It needs an environment of its own: see docs/speech.md.
+"""Runs coqui-tts, the reference for speech. It needs an environment of its own, with no npgpt: see docs/speech.md.
 
-xtts_oracle.py build DIR             a full-size model with random weights, in the published layout; and DIR/int4
-xtts_oracle.py record DIR OUT.npz    every stage's result
-xtts_oracle.py time DIR              speed, as JSON
-xtts_oracle.py golden                rewrite tests/speech/golden
+    COQUI_PYTHON -m scripts.goldens.xtts_oracle JOB
+
+build DIR             a full-size model with random weights, in the published layout; and DIR/int4
+record DIR OUT.npz    every stage's result
+time DIR              speed, as JSON
+golden                rewrite tests/speech/golden
 """
 
 import argparse
