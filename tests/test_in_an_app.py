@@ -22,6 +22,7 @@ from tests.support.tiny import TINY
 PROMPTS = [list(range(1, 2 + 5 * n)) for n in range(16)]
 OPTIONS = {"max_tokens": 12, "seed": 1, "logprobs": 2, "ignore_eos": True}
 HEAVY = {"numba", "llvmlite", "asyncio", "tqdm", "jinja2", "huggingface_hub", "click", "llguidance", "fastapi", "ray"}
+HEAVY |= {"chardet", "filelock"} | ({"psutil"} if sys.platform == "linux" else set())
 
 
 @pytest.fixture(scope="module")

@@ -124,6 +124,7 @@ def test_two_runs_at_once(input, output):
         yield from answer_here(*job)
 
     assert run_job(input, output, Recipe(GPT2), SEEDED, meeting_another).rows == 6
+    assert not list(output.parent.glob("*lock"))
 
 
 def test_repeats_are_dropped_and_losses_noticed(input, output):

@@ -26,7 +26,7 @@ def model():
         yield loaded
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_turns_build_on_each_other_until_a_reset(model, encoding):
     messages, expected = [{"role": "system", "content": "Be brief."}], []
     for text in ("Hello", "two\nlines"):

@@ -70,7 +70,7 @@ def test_a_schema_from_a_file_or_inline(tmp_path):
         (["--ids", "999"], None, "0 to 306"),
         (["--prompt-file", "./\x1b[2Jmissing"], None, r"\x1b[2Jmissing"),
         (["a", "--prompt-file", "b"], None, "not both"),
-        ([], b"caf\xe9", "UTF-8"),
+        ([], b"caf\x81", "UTF-8"),
         pytest.param([], b"a" * (generate.MAX_PROMPT_BYTES + 1), "16,000,000", id="huge"),
     ],
 )

@@ -1,7 +1,10 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from npgpt import NpgptError
-from npgpt.system.files import atomic_write, decode_json, decode_text, read_text
+from npgpt.errors import InvalidRequest, NpgptError
+from npgpt.system.files import atomic_write, decode_json, decode_lines, decode_text, exclusive, read_text
 
 TEXT = "Café 日本 🙂 one\nand two\n"
 
@@ -13,6 +16,58 @@ def test_text_as_people_save_it(mark, encoding, line_end):
     assert decode_text((mark + TEXT.replace("\n", line_end)).encode(encoding), "x") == TEXT
 
 
+RUSSIAN = "Привет, как дела?"
+JAPANESE = "こんにちは\n元気ですか\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (RUSSIAN, "utf-16-le"),
+        (RUSSIAN, "utf-16-be"),
+        (JAPANESE, "utf-16-le"),
+        (JAPANESE, "utf-16-be"),
+        ("“Café au lait” costs 3 €", "cp1252"),
+        ("¿Qué?", "utf-8"),
+        ("", "utf-8"),
+        ("plain words " * 50_000 + "café 日本", "utf-8"),
+        ("plain words " * 50_000 + "café au lait", "cp1252"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_text_with_no_byte_order_mark(text, encoding):
+    assert decode_text(text.encode(encoding), "x") == text
+
+
+def test_text_whose_encoding_is_not_found_is_refused():
+    with pytest.raises(InvalidRequest, match="save it as UTF-8"):
+        decode_text("こんにちは世界".encode("utf-16-le"), "x")
+
+
+class Pipe:
+    """Gives its pieces one at a time, as a program that waits for each answer does."""
+
+    def __init__(self, *pieces):
+        self.pieces = list(pieces)
+
+    def read1(self, size=-1):
+        return self.pieces.pop(0) if self.pieces else b""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_piped_lines_come_as_they_are_written(encoding):
+    first, whole = "hello there\r\n".encode(encoding), "hello there\r\n日本\n\ncafé".encode(encoding)
+    pipe = Pipe(first, *(bytes([byte]) for byte in whole[len(first) :]))
+    lines = decode_lines(pipe, "x")
+    assert (next(lines), len(pipe.pieces)) == ("hello there", len(whole) - len(first))
+    assert list(lines) == ["日本", "", "café"]
+
+
+def test_a_pipe_that_changes_its_encoding_is_refused():
+    with pytest.raises(InvalidRequest, match="the input is not UTF-8"):
+        list(decode_lines(Pipe("café\n".encode(), "café\n".encode("cp1252")), "the input"))
+
+
 def test_a_stray_zero_is_still_utf8():
     assert decode_text(b"a\0bcdefg", "x") == "a\0bcdefg"
 
@@ -21,7 +76,7 @@ def test_errors_name_the_file(tmp_path):
     path = tmp_path / "notes.txt"
     with pytest.raises(NpgptError, match=r"can't read .*notes\.txt"):
         read_text(path)
-    path.write_bytes("café au lait".encode("latin-1"))
+    path.write_bytes(b"caf\x81 au lait")
     with pytest.raises(NpgptError, match=r"notes\.txt is not UTF-8 text \(at byte 3\)"):
         read_text(path)
     with pytest.raises(NpgptError, match=r"notes\.txt is larger than the limit of 11"):
@@ -42,3 +97,24 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         file.write(b"new")
         raise OSError(28, "No space left on device")
     assert ([*tmp_path.iterdir()], path.read_bytes()) == ([path], b"old")
+
+
+def test_a_held_lock_is_refused_to_one_who_does_not_wait(tmp_path):
+    with exclusive(tmp_path / "lock"), pytest.raises(BlockingIOError), exclusive(tmp_path / "lock", wait=False):
+        pass
+
+
+def test_a_lock_that_is_removed_has_one_holder_at_a_time(tmp_path):
+    holders = []
+
+    def hold(number):
+        with exclusive(tmp_path / "lock", remove=True):
+            holders.append(number)
+            time.sleep(0.002)
+            seen = len(holders)
+            holders.remove(number)
+        return seen
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(hold, range(100))) == {1}
+    assert not list(tmp_path.iterdir())

@@ -1,6 +1,7 @@
 import os
-import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from npgpt.system import host
@@ -77,6 +78,6 @@ def test_memory(machine, files, size):
 
 def test_a_system_without_proc_or_affinity(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
-    monkeypatch.setattr(os, "cpu_count", lambda: 12)
-    assert host.default_threads(tmp_path) == 6 or sys.platform == "darwin"
-    assert host.available_memory(tmp_path) > 10**7
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 12 if logical else 6)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=8 * GB, available=3 * GB))
+    assert (host.default_threads(tmp_path), host.available_memory(tmp_path)) == (6, 3 * GB)

@@ -6,7 +6,6 @@ agree with that, so there is no moment at which a kill can lose a row or repeat 
 
 import json
 import os
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,14 +13,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from npgpt.bulk.state import check_state, write_state
-from npgpt.errors import NpgptError
+from npgpt.errors import InvalidRequest, Unavailable, WriteError
 from npgpt.system.files import exclusive
 
 _SYNC_SECONDS = 5
 
 
 class Journal:
-    """`line in journal` says whether that line of the input has its result."""
+    """A job's open output file. `line in journal` says whether that line of the input has its result."""
 
     def __init__(self, path: Path, file: BinaryIO, last_line: int) -> None:
         self._path, self._file, self._last_line = path, file, last_line
@@ -33,7 +32,7 @@ class Journal:
         return bool(self._done[line >> 3] >> (line & 7) & 1)
 
     def append(self, result: Mapping[str, Any]) -> None:
-        """A second result for a line is dropped."""
+        """Write a result, unless its line has one already."""
         if result["line"] in self:
             return
         data = json.dumps(result).encode() + b"\n"
@@ -68,7 +67,7 @@ class Journal:
                 return result
         except (ValueError, RecursionError, TypeError, KeyError):
             pass
-        raise NpgptError(
+        raise InvalidRequest(
             f"line {number} of {self._path} is damaged or a repeat; delete that line and run the job again"
         )
 
@@ -82,14 +81,15 @@ class Journal:
 def open_journal(path: Path, state: Mapping[str, Any], last_line: int) -> Iterator[Journal]:
     """Begin the job that `state` describes, or resume it. No other run can open the output meanwhile."""
     if path.exists() and not path.is_file():
-        raise NpgptError(f"{path} is not a regular file; a job that can resume must be able to read its output")
+        raise InvalidRequest(f"{path} is not a regular file; a job that can resume must be able to read its output")
     with ExitStack() as stack:
         with _writing(path):
-            try:  # Windows would keep our own writes out of a locked file
-                stack.enter_context(exclusive(Path(f"{path}.lock") if sys.platform == "win32" else path, wait=False))
+            file = stack.enter_context(path.open("a+b", buffering=0))
+            try:
+                stack.enter_context(exclusive(_lock_file(path), wait=False, remove=True))
             except BlockingIOError:
-                raise NpgptError(f"another run is writing {path}; wait for it, or stop it") from None
-            journal = Journal(path, stack.enter_context(path.open("a+b", buffering=0)), last_line)
+                raise Unavailable(f"another run is writing {path}; wait for it, or stop it") from None
+            journal = Journal(path, file, last_line)
             if path.stat().st_size:
                 check_state(path, state)
                 journal.recover()
@@ -100,9 +100,15 @@ def open_journal(path: Path, state: Mapping[str, Any], last_line: int) -> Iterat
             journal.sync()
 
 
+def _lock_file(output: Path) -> Path:
+    """Name the lock after the file that a link points to, so that runs under either name meet."""
+    target = output.resolve()
+    return target.with_name(f".{target.name}.npgpt-lock")
+
+
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise NpgptError(f"can't write {path}: {error.strerror or error}") from error
+        raise WriteError(f"can't write {path}: {error.strerror or error}") from error

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import logging
 import math
 from collections.abc import Container, Iterator
@@ -9,14 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from npgpt.engine.request import Options
-from npgpt.errors import NpgptError
+from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.system.checks import short_repr
-from npgpt.system.files import decode_json, guess_encoding, reading
+from npgpt.system.files import decode_json, reading
 
 MAX_LINE = 4_000_000  # characters
 FIELDS = frozenset({"id", "prompt", "messages", "score", "context", *Options.__optional_keys__})
 
-_MOST_WARNINGS = 10
+_MAX_WARNINGS = 10
 
 logger = logging.getLogger("npgpt")
 
@@ -29,23 +30,23 @@ class Row(NamedTuple):
 
 
 class Input:
-    """Making one reads the file through, to count its rows and to know it again."""
+    """A job's input file. It is read through once at the start, to count its rows and to take its digest."""
 
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_file():
-            raise NpgptError(f"{path} is not a regular file; a job that can resume must be able to read it again")
+            raise InvalidRequest(f"{path} is not a regular file; a job that can resume must be able to read it again")
         self.path, self.count, self.last_line = path, 0, 0
         self._stamp = self._read_stamp()
         digest = hashlib.sha256()
         for line, text in self._lines():
             if text == "[" and not self.count:
-                raise NpgptError(f"{path} is a JSON array; put one object on each line, as `jq -c '.[]'` does")
+                raise InvalidRequest(f"{path} is a JSON array; put one object on each line, as `jq -c '.[]'` does")
             digest.update(f"{line} {text}\n".encode(errors="surrogateescape"))
             self.count, self.last_line = self.count + 1, line
         self.digest = digest.hexdigest()
 
     def rows(self, done: Container[int] = ()) -> Iterator[Row]:
-        """Those whose line numbers are not in `done`."""
+        """Yield the rows whose line numbers are not in `done`."""
         ignored = set[str]()
         for line, text in self._lines():
             if self._read_stamp() != self._stamp:
@@ -55,24 +56,24 @@ class Input:
             row = parse_row(line, text)
             for name in row.fields.keys() - FIELDS:
                 del row.fields[name]
-                if name not in ignored and len(ignored) < _MOST_WARNINGS:
+                if name not in ignored and len(ignored) < _MAX_WARNINGS:
                     ignored.add(name)
                     logger.warning("ignoring the field %s, first seen on line %d", short_repr(name), line)
             yield row
         if self._read_stamp() != self._stamp:
-            raise NpgptError(f"{self.path} changed while the job was reading it; put it back and run the job again")
+            raise InvalidRequest(f"{self.path} changed while the job was reading it; put it back and run the job again")
 
     def _read_stamp(self) -> tuple[int, int]:
         try:
             status = self.path.stat()
         except OSError as error:
-            raise NpgptError(f"can't read {self.path}: {error.strerror}") from error
+            raise InvalidRequest(f"can't read {self.path}: {error.strerror}") from error
         return status.st_size, status.st_mtime_ns
 
     def _lines(self) -> Iterator[tuple[int, str]]:
-        """The lines that aren't blank. One that is too long is cut just past the limit."""
-        with reading(self.path) as binary:
-            encoding = guess_encoding(binary.read(4096))
+        """Yield the lines that aren't blank, with their numbers. One that is too long is cut just past the limit."""
+        with reading(self.path, InvalidRequest) as binary:
+            encoding = json.detect_encoding(binary.read(4))
             binary.seek(0)
             errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"  # UTF-8 recovers at a line's end
             with io.TextIOWrapper(binary, encoding, errors) as file:
@@ -85,7 +86,7 @@ class Input:
                         elif text := text.lstrip("\ufeff").strip():  # files that were joined have a mark each
                             yield number, text
                 except UnicodeError as error:
-                    raise NpgptError(f"{self.path} is not {encoding.upper()} text: save it as UTF-8") from error
+                    raise InvalidRequest(f"{self.path} is not {encoding.upper()} text: save it as UTF-8") from error
 
 
 def parse_row(line: int, text: str) -> Row:
@@ -96,18 +97,20 @@ def parse_row(line: int, text: str) -> Row:
     id = fields.pop("id", None)
     if not isinstance(id, str | int | None) and not (isinstance(id, float) and math.isfinite(id)):
         return Row(line, None, {}, f"the id must be a string or a number, not {short_repr(id)}")
-    return Row(line, id, {name: _plain(value) for name, value in fields.items() if value is not None})
+    return Row(line, id, {name: _int_if_whole(value) for name, value in fields.items() if value is not None})
 
 
-def _plain(value: object) -> object:
-    """Data frames write 3 as 3.0 in a column that has gaps."""
+def _int_if_whole(value: object) -> object:
+    """Turn 3.0 into 3: data frames write integers so in a column that has gaps."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _parse_object(name: str, text: str) -> dict[str, Any]:
     if len(text) > MAX_LINE:
-        raise NpgptError(f"{name} is longer than the limit of {MAX_LINE:,} characters")
-    fields = decode_json(text.encode(errors="surrogateescape"), name)
+        raise InvalidRequest(f"{name} is longer than the limit of {MAX_LINE:,} characters")
+    fields = decode_json(text.encode(errors="surrogateescape"), name, InvalidRequest)
     if not isinstance(fields, dict):
-        raise NpgptError(f'{name} must be an object such as {{"id": 1, "prompt": "Hello"}}, not {short_repr(fields)}')
+        raise InvalidRequest(
+            f'{name} must be an object such as {{"id": 1, "prompt": "Hello"}}, not {short_repr(fields)}'
+        )
     return fields

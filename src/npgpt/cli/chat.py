@@ -1,6 +1,5 @@
 """npgpt chat"""
 
-import codecs
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,7 +10,7 @@ import click
 from npgpt.cli.options import model_options_for, open_model, sampling_from, sampling_options
 from npgpt.cli.terminal import note, write
 from npgpt.errors import NpgptError
-from npgpt.system.files import decode_text
+from npgpt.system.files import decode_lines
 
 if TYPE_CHECKING:
     from npgpt.engine.request import Options
@@ -34,7 +33,7 @@ def command(system: str | None, **flags: Any) -> None:
             with suppress(ImportError):  # Windows's console edits lines by itself
                 import readline  # noqa: F401
             note(_HELP)
-        piped = _piped_lines()
+        piped = decode_lines(sys.stdin.buffer, "the input")
         for message in _messages(_typed_line if interactive else lambda _: next(piped, None)):
             if message == "/exit":
                 break
@@ -126,11 +125,3 @@ def _typed_line(prompt: str) -> str | None:
         return None
     except UnicodeDecodeError as error:
         raise NpgptError(f"the terminal sent bytes that are not {error.encoding}; check its settings") from error
-
-
-def _piped_lines() -> Iterator[str]:
-    """A line at a time, so that a program can wait for each answer."""
-    for data in sys.stdin.buffer:
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # its lines don't end at a byte
-            data += sys.stdin.buffer.read()
-        yield from decode_text(data, "the input").removesuffix("\n").split("\n")

@@ -1,101 +1,120 @@
-"""Reading the small files that people save, and writing files that are whole or absent."""
+"""Reading text and JSON files, writing files that are whole or absent, and locking them."""
 
 import codecs
+import io
 import json
 import os
-import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from npgpt.errors import NpgptError, WriteError
+from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError, WriteError
 
 MAX_FILE_BYTES = 256 << 20  # of a file that is read whole
 MAX_JSON_BYTES = 64 << 20
-MAX_JSON_DEPTH = 64
+MAX_JSON_DEPTH = 64  # `json.loads` accepts values that are too deep to pickle or to write again
 
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 @contextmanager
-def reading(path: str | Path) -> Iterator[BinaryIO]:
-    """Open a file; what the system refuses, then or later, is an NpgptError."""
+def reading(path: str | Path, error_type: type[NpgptError] = NpgptError) -> Iterator[BinaryIO]:
+    """Open a file. What the system refuses, then or later, is raised as `error_type`."""
     try:
         with open(path, "rb") as file:
             yield file
     except OSError as error:
-        raise NpgptError(f"can't read {path}: {error.strerror or error}") from error
+        raise error_type(f"can't read {path}: {error.strerror or error}") from error
 
 
 def refuse_lfs_pointer(start: bytes, name: str | Path) -> None:
     if start.startswith(_LFS_POINTER):
-        raise NpgptError(f"{name} is a git-LFS pointer, not the file itself: install git-LFS and run `git lfs pull`")
+        raise BadCheckpoint(f"{name} is a git-LFS pointer, not the file itself: install git-LFS and run `git lfs pull`")
 
 
-def read_bytes(path: str | Path, limit: int = MAX_FILE_BYTES) -> bytes:
+def read_bytes(path: str | Path, limit: int = MAX_FILE_BYTES, error_type: type[NpgptError] = NpgptError) -> bytes:
+    """Read a whole file or pipe of at most `limit` bytes."""
     data = bytearray()
-    with reading(path) as file:
+    with reading(path, error_type) as file:
         size = os.fstat(file.fileno()).st_size  # 0 for a pipe
         while max(size, len(data)) <= limit:
             if not (piece := file.read(1 << 20)):
                 return bytes(data)
             data += piece
-    raise NpgptError(f"{path} is larger than the limit of {limit:,} bytes")
+    raise error_type(f"{path} is larger than the limit of {limit:,} bytes")
 
 
 def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
-    return decode_text(read_bytes(path, limit), path)
+    return decode_text(read_bytes(path, limit, InvalidRequest), path)
 
 
 def decode_text(data: bytes, name: str | Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Every line end becomes a newline."""
-    encoding = guess_encoding(data)
+    """Decode text that a person saved: UTF-8, UTF-16, UTF-32 or Windows-1252. Every line end becomes a newline."""
+    with _decoding(name, InvalidRequest):
+        return _decoder(_detect_encoding(data)).decode(data, final=True)
+
+
+def decode_lines(stream: Any, name: str) -> Iterator[str]:
+    """Yield each line of a pipe as soon as it is whole. What arrives first decides the encoding."""
+    data = stream.read1(MAX_FILE_BYTES)
+    decoder = _decoder(_detect_encoding(data))
+    unfinished = ""
+    with _decoding(name, InvalidRequest):
+        while data:
+            *lines, unfinished = (unfinished + decoder.decode(data)).split("\n")
+            yield from lines
+            data = stream.read1()
+        if last := unfinished + decoder.decode(b"", final=True):
+            yield last.removesuffix("\n")
+
+
+def decode_model_file(data: bytes, name: str) -> str:
+    """Decode a tokenizer or template file. Like JSON it is Unicode, and its first bytes say which form."""
+    with _decoding(name, BadCheckpoint):
+        return _decoder(json.detect_encoding(data)).decode(data, final=True)
+
+
+def _detect_encoding(data: bytes) -> str:
+    import chardet
+
+    encoding = chardet.detect(
+        data,
+        max_bytes=len(data) or 1,  # with fewer, text that follows a long ASCII start is misread
+        include_encodings=("ascii", *_UNICODE, "cp1252"),
+        no_match_encoding="utf-8",
+    )["encoding"]
+    return encoding if encoding and encoding != "ascii" else "utf-8"  # a pipe may go on beyond ASCII
+
+
+def _decoder(encoding: str) -> io.IncrementalNewlineDecoder:
+    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+
+
+@contextmanager
+def _decoding(name: str | Path, error_type: type[NpgptError]) -> Iterator[None]:
     try:
-        text = data.decode(encoding)
+        yield
     except UnicodeDecodeError as error:
-        raise NpgptError(
-            f"{name} is not {encoding.removesuffix('-sig').upper()} text (at byte {error.start:,}): save it as UTF-8"
+        raise error_type(
+            f"{name} is not {error.encoding.upper()} text (at byte {error.start:,}): save it as UTF-8"
         ) from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def guess_encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    sample = data[:4096]
-    if 0 in sample:  # with no mark, wide text shows in where its zero bytes fall
-        for encoding, width, places in (
-            ("utf-32-le", 4, (2, 3)),
-            ("utf-32-be", 4, (0, 1)),
-            ("utf-16-le", 2, (1,)),
-            ("utf-16-be", 2, (0,)),
-        ):
-            if len(data) % width == 0 and all(2 * width * sample[at::width].count(0) > len(sample) for at in places):
-                return encoding
-    return "utf-8"
+def read_json(path: str | Path, error_type: type[NpgptError] = BadCheckpoint) -> Any:
+    return decode_json(read_bytes(path, MAX_JSON_BYTES, error_type), path, error_type)
 
 
-def read_json(path: str | Path) -> Any:
-    return decode_json(read_bytes(path, MAX_JSON_BYTES), path)
-
-
-def decode_json(data: bytes, name: str | Path) -> Any:
+def decode_json(data: bytes, name: str | Path, error_type: type[NpgptError] = BadCheckpoint) -> Any:
+    """Parse JSON in UTF-8, UTF-16 or UTF-32."""
     refuse_lfs_pointer(data, name)
-    too_deep = NpgptError(f"{name} is nested more than {MAX_JSON_DEPTH} levels deep")
+    too_deep = error_type(f"{name} is nested more than {MAX_JSON_DEPTH} levels deep")
     try:
-        value = json.loads(decode_text(data, name))
+        with _decoding(name, error_type):
+            value = json.loads(data)
     except ValueError as error:
-        raise NpgptError(f"{name} is not valid JSON: {error}") from error
+        raise error_type(f"{name} is not valid JSON: {error}") from error
     except RecursionError:
         raise too_deep from None
     level = [value]
@@ -134,6 +153,7 @@ def atomic_write(path: str | Path) -> Iterator[BinaryIO]:
 
 
 def cache_home() -> Path:
+    """Return the folder of compiled kernels and quantised models."""
     if chosen := os.environ.get("NPGPT_CACHE"):
         return Path(chosen)
     caches = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or _home() / ".cache"
@@ -141,7 +161,7 @@ def cache_home() -> Path:
 
 
 def _home() -> Path:
-    """A user with no home gets the root, as in a container: never a folder named `~` in the working directory."""
+    """Return the user's home folder, or the root for a user who has none, as in a container."""
     try:
         return Path.home()
     except RuntimeError:
@@ -150,50 +170,21 @@ def _home() -> Path:
 
 @contextmanager
 def exclusive(path: Path, wait: bool = True, remove: bool = False) -> Iterator[None]:
-    """Lock a file, making it if need be. Without `wait`, a lock that another holds raises BlockingIOError.
+    """Lock a file, making it and its folder. Without `wait`, a lock that another holds raises BlockingIOError.
 
-    With `remove`, the file goes with the lock, where the system lets an open file go.
+    With `remove`, the file is deleted with the lock. That is safe: filelock gives up a lock on a deleted file.
     """
-    while True:
-        with open(path, "ab") as file:
-            while not _try_to_lock(file.fileno()):
-                if not wait:
-                    raise BlockingIOError(f"{path} is locked")
-                time.sleep(0.1)
-            if remove and not os.fstat(file.fileno()).st_nlink:  # its last holder removed it
-                continue
-            try:
-                yield
-                return
-            finally:
-                if remove:
-                    with suppress(OSError):
-                        path.unlink()
-                _unlock(file.fileno())  # closing is not enough while a forked child shares the file
+    import filelock
 
-
-if sys.platform == "win32":
-    import msvcrt
-
-    def _try_to_lock(descriptor: int) -> bool:
-        try:
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        except PermissionError:
-            return False
-        return True
-
-    def _unlock(descriptor: int) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
-
-else:
-    import fcntl
-
-    def _try_to_lock(descriptor: int) -> bool:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
-
-    def _unlock(descriptor: int) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    lock = filelock.FileLock(path, blocking=wait, thread_local=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise BlockingIOError(f"{path} is locked") from None
+    try:
+        yield
+    finally:
+        if remove:
+            with suppress(OSError):
+                path.unlink()
+        lock.release()

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from npgpt.errors import NpgptError
-from npgpt.system.files import decode_text
+from npgpt.system.files import decode_model_file
 from npgpt.text.settings import json_object, named_tokens
 from npgpt.text.tokenizer import check_text
 
@@ -48,7 +48,7 @@ class ChatTemplate:
 def load_chat_template(files: Mapping[str, bytes]) -> ChatTemplate:
     """From a model's small files, by name."""
     if "chat_template.jinja" in files:
-        source: Any = decode_text(files["chat_template.jinja"], "chat_template.jinja")
+        source: Any = decode_model_file(files["chat_template.jinja"], "chat_template.jinja")
     else:
         source = json_object(files, "tokenizer_config.json").get("chat_template")
         source = source or json_object(files, "chat_template.json").get("chat_template")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from npgpt.errors import NpgptError
-from npgpt.system.files import decode_text
+from npgpt.system.files import decode_model_file
 from npgpt.text.settings import json_object, named_tokens, token_text
 
 _END_OF_TEXT = "<|endoftext|>"
@@ -32,14 +32,14 @@ def tokenizer_json(files: Mapping[str, bytes]) -> str:
             "pre_tokenizer": byte_level,
             "post_processor": None,
             "decoder": byte_level,
-            "model": {"type": "BPE", "vocab": vocab, "merges": _merges(decode_text(files["merges.txt"], "merges.txt"))},
+            "model": {"type": "BPE", "vocab": vocab, "merges": _merges(files["merges.txt"])},
         }
     )
 
 
-def _merges(text: str) -> list[list[str]]:
+def _merges(data: bytes) -> list[list[str]]:
     merges = []
-    for number, line in enumerate(text.split("\n"), start=1):
+    for number, line in enumerate(decode_model_file(data, "merges.txt").split("\n"), start=1):
         pair = line.split()
         if not pair or (number == 1 and line.startswith("#version")):
             continue

@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from npgpt.errors import NpgptError
-from npgpt.system.files import decode_text
+from npgpt.system.files import decode_model_file
 from npgpt.text import legacy
 from npgpt.text.settings import named_tokens
 
@@ -126,7 +126,7 @@ class StreamDecoder:
 def load_tokenizer(files: Mapping[str, bytes]) -> Tokenizer | None:
     """From a model's small files, by name. None if they hold no tokenizer."""
     if "tokenizer.json" in files:
-        return Tokenizer(decode_text(files["tokenizer.json"], "tokenizer.json"), named_tokens(files))
+        return Tokenizer(decode_model_file(files["tokenizer.json"], "tokenizer.json"), named_tokens(files))
     if "vocab.json" in files and "merges.txt" in files:
         return Tokenizer(legacy.tokenizer_json(files), named_tokens(files), origin="vocab.json with merges.txt")
     return None
