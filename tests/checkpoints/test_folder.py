@@ -32,8 +32,8 @@ def sharded(tmp_path):
 def test_what_the_library_writes_is_read_back(tmp_path_factory, tensors):
     path = tmp_path_factory.mktemp("table") / "x.safetensors"
     save_file(tensors, path, {"key": "value"})
-    entries, metadata = read_table(path)
-    assert (set(entries), metadata) == (set(tensors), {"key": "value"})
+    entries = read_table(path)
+    assert set(entries) == set(tensors)
     for name, values in tensors.items():
         np.testing.assert_array_equal(entries[name].read(), values, strict=True)
 
@@ -45,7 +45,7 @@ def test_offsets_past_4_gib(tmp_path):
     with open(write_safetensors(tmp_path / "x.safetensors", header, b""), "r+b") as file:
         file.seek(gap, os.SEEK_END)
         file.write(np.int32([7, 9]).tobytes())
-    assert read_table(tmp_path / "x.safetensors").entries["x"].rows(gap // 8, gap).tolist() == [[7, 9]]
+    assert read_table(tmp_path / "x.safetensors")["x"].rows(gap // 8, gap).tolist() == [[7, 9]]
 
 
 @pytest.mark.parametrize(

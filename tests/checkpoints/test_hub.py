@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from npgpt import NpgptError
 from npgpt.checkpoints import locate
+from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError, Unavailable
 from tests.checkpoints.writers import save, save_gguf, save_sharded, tiny
 from tests.support.tiny import TINY, assert_golden
 
@@ -90,15 +90,22 @@ def test_only_what_is_needed_is_downloaded_and_weights_last(hub, capfd):
     assert sorted(hub.sent) == ["config.json", "model.safetensors.index.json", "tokenizer.json"]
     assert (source.commit, source.download_bytes()) == (MAIN, sum(path.stat().st_size for path in shards))
     source.tensors()
-    assert (hub.sent[3:], source.download_bytes()) == ([path.name for path in shards], 0)
+    assert (sorted(hub.sent[3:]), source.download_bytes()) == ([path.name for path in shards], 0)
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("listed", [True, False])
-def test_a_cached_model_needs_no_network_and_no_client(hub, listed):
+@pytest.mark.parametrize("listing", ["trees", "npgpt", None])
+def test_a_cached_model_needs_no_network_and_no_client(hub, listing):
+    """The listing is the client's, or the one that release 0.1 kept, or there is none."""
     assert_golden(MODEL, "gpt2")
-    if not listed:
-        shutil.rmtree(hub.home / "npgpt")
+    assert {path.name for path in hub.home.iterdir()} <= {"blobs", "refs", "snapshots", "trees"}
+    if listing != "trees":
+        shutil.rmtree(hub.home / "trees", ignore_errors=True)
+    if listing == "npgpt":
+        (hub.home / "snapshots" / MAIN / "tokenizer.json").unlink()  # only a listing shows that this model is whole
+        files = {path.name: {"size": path.stat().st_size} for path in (hub.home / "snapshots" / MAIN).iterdir()}
+        (hub.home / "npgpt").mkdir()
+        (hub.home / "npgpt" / f"{MAIN}.json").write_text(json.dumps({"files": files}))
     hub.requests = 0
     code = f"import sys, npgpt; npgpt.load({MODEL!r}, backend='numpy'); sys.exit('huggingface_hub' in sys.modules)"
     assert (subprocess.run([sys.executable, "-c", code]).returncode, hub.requests) == (0, 0)
@@ -119,7 +126,7 @@ def test_offline_errors(hub, monkeypatch):
     locate(MODEL)
     go_offline(monkeypatch)
     for attempt in (lambda: locate(MODEL).tensors(), lambda: locate(MODEL, "old"), lambda: locate("owner/other")):
-        with pytest.raises(NpgptError, match="can't be downloaded"):
+        with pytest.raises(Unavailable, match="can't be downloaded"):
             attempt()
 
 
@@ -127,9 +134,9 @@ def test_revisions(hub):
     assert [locate(MODEL, revision).commit for revision in ("old", None, OLD, "old")] == [OLD, MAIN, OLD, OLD]
     with pytest.raises(NpgptError, match="revision 'typo'"):
         locate(MODEL, "typo")
-    with pytest.raises(NpgptError, match="no branch"):
+    with pytest.raises(InvalidRequest, match="no branch"):
         locate(MODEL, "../refs/main")
-    with pytest.raises(NpgptError, match="owner/typo is not a local path, nor a model"):
+    with pytest.raises(BadCheckpoint, match="owner/typo is not a local path, nor a model"):
         locate("owner/typo")
 
 
@@ -154,6 +161,23 @@ def test_one_gguf_file_of_a_repository(hub):
     assert name not in hub.sent
     assert_golden(f"{MODEL}/{name}", "llama")
     assert_golden(MODEL, "gpt2")
+
+
+def test_a_repository_of_one_gguf_file_loads_offline_afterwards(hub, monkeypatch, caplog):
+    shutil.rmtree(hub.files)
+    hub.files.mkdir()
+    model = f"{MODEL}/{save_gguf(hub.files, 'llama').name}"
+    assert_golden(model, "llama")
+    go_offline(monkeypatch)
+    assert_golden(model, "llama")
+    assert not caplog.messages
+
+
+def test_a_second_name_for_a_cached_commit_is_remembered(hub, monkeypatch):
+    locate(MODEL, MAIN).tensors()
+    locate(MODEL)
+    go_offline(monkeypatch)
+    assert locate(MODEL).commit == MAIN
 
 
 def test_our_own_quantised_folder(hub):

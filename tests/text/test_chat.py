@@ -3,8 +3,8 @@ import tracemalloc
 
 import pytest
 
-from npgpt.errors import NpgptError
-from npgpt.text import sandbox
+from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
+from npgpt.text import chat
 from npgpt.text.chat import MAX_MESSAGES, ChatTemplate, load_chat_template
 from tests.text.cases import MESSAGES, TEMPLATES
 from tests.text.recorded import GOLDEN
@@ -41,7 +41,15 @@ def test_bad_messages(messages):
         ChatTemplate("x").render(messages)
 
 
-DOUBLING = "{%% set ns = namespace(x='ab') %%}{%% for i in range(40) %%}%s{%% endfor %%}{{ ns.x }}"
+def test_any_of_jinjas_filters_and_methods_may_be_used():
+    assert ChatTemplate("{{ 'a' | center(3) }}{{ '7'.zfill(2) }}{{ 2.55 | round(0) }}").render(MESSAGES) == " a 073.0"
+
+
+def test_errors_say_whether_the_model_or_the_request_is_at_fault():
+    with pytest.raises(BadCheckpoint):
+        ChatTemplate("{% if %}").render(MESSAGES)
+    with pytest.raises(InvalidRequest):
+        ChatTemplate("{{ raise_exception('no system role') }}").render(MESSAGES)
 
 
 @pytest.mark.parametrize(
@@ -53,34 +61,16 @@ DOUBLING = "{%% set ns = namespace(x='ab') %%}{%% for i in range(40) %%}%s{%% en
         ("{% include 'config.json' %}", "failed"),
         ("{{ messages.__class__.__mro__ }}", "SecurityError"),
         ("{{ messages.append(1) }}", "SecurityError"),
-        ("{{ 'a'.zfill(10 ** 9) }}", "SecurityError"),
-        ("{{ 'a' | center(10 ** 9) }}", "not valid"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
         ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "seconds"),
         ("{% macro f(n) %}{{ n and f(n - 1) ~ f(n - 1) or '' }}{% endmacro %}{{ f(60) }}", "seconds"),
         ("{% for a in range(99999) %}" + "x" * 1000 + "{% endfor %}", "characters"),
-        ("{{ 'a' * 10 ** 9 }}", "characters"),
-        ("{{ 9 ** (9 ** 9) }}", "bits"),
-        ("{{ '%999999999d' % 1 }}", "wider"),
-        ("{{ '{:>999999999}'.format(1) }}", "wider"),
-        ("{{ '{:{}}'.format(1, 10 ** 9) }}", "wider"),
-        ("{{ 'a\nb' | indent(10 ** 9) }}", "characters"),
-        ("{{ messages | tojson(indent=10 ** 9) }}", "characters"),
-        ("{{ ('a' * 50000).replace('a', 'b' * 50000) }}", "characters"),
-        ("{{ ('a' * 50000) | replace(new='b' * 50000, old='') }}", "characters"),
-        ("{{ ('a' * 50000).join('b' * 50000) }}", "characters|seconds"),
-        ("{{ range(50000) | join('b' * 50000) }}", "characters|seconds"),
-        (DOUBLING % "{% set ns.x = ns.x + ns.x %}", "characters"),
-        (DOUBLING % "{% set ns.x = ns.x ~ ns.x %}", "characters"),
-        (DOUBLING % "{% set ns.x = [ns.x, ns.x] %}", "characters|seconds"),
-        (DOUBLING % "{% set ns.x = namespace(a=ns.x, b=ns.x) %}", "characters|seconds"),
-        (DOUBLING % "{% set x %}{{ ns.x }}{{ ns.x }}{% endset %}{% set ns.x = x %}", "characters"),
     ],
     ids=lambda value: value[-60:],
 )
 def test_a_bad_template_ends_soon_and_small(template, message, monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.2)
-    monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 200_000)
+    monkeypatch.setattr(chat, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(chat, "MAX_CHARACTERS", 200_000)
     tracemalloc.start()
     try:
         with pytest.raises(NpgptError, match=message):

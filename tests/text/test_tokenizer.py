@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from npgpt.errors import NpgptError
-from npgpt.text.settings import SpecialIds, special_ids
 from npgpt.text.tokenizer import MAX_TEXT_CHARACTERS, load_tokenizer
+from npgpt.text.tokenizer_files import SpecialIds, special_ids
 from tests.text.cases import DEFINITIONS, LEGACY_FILES, TEXTS
 from tests.text.recorded import GOLDEN
 

@@ -11,9 +11,9 @@ import numpy as np
 from npgpt.architectures.base import Architecture
 from npgpt.backends.ops import Linear, Norm, weights_used
 from npgpt.binding.spec import ModelSpec
-from npgpt.checkpoints.layout import QUANTISED
 from npgpt.checkpoints.safetensors import read_table
 from npgpt.checkpoints.source import Source
+from npgpt.checkpoints.store import QUANTISED
 from npgpt.checkpoints.tensor import FileTensor
 from npgpt.errors import NpgptError
 from npgpt.system.files import atomic_write, read_json, reading
@@ -112,7 +112,7 @@ class _Tensors:
         self._folder, self._maps = folder, dict[Path, np.ndarray]()
         self.left: dict[str, FileTensor] = {}
         for stage in range(stages):
-            self.left |= read_table(folder / stage_file(stage)).entries
+            self.left |= read_table(folder / stage_file(stage))
 
     def skip(self, keys: Iterable[str]) -> None:
         prefixes = tuple(f"{key}." for key in keys)

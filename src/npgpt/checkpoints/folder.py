@@ -5,14 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from npgpt.checkpoints import layout
-from npgpt.checkpoints.index import parse_index
-from npgpt.checkpoints.maps import parse_mixlab_map
+from npgpt.checkpoints.maps import parse_index, parse_mixlab_map
 from npgpt.checkpoints.safetensors import MAX_HEADER_BYTES, parse_header, read_table
 from npgpt.checkpoints.source import Listed, Listing, Source
-from npgpt.checkpoints.store import Store
+from npgpt.checkpoints.store import CONFIG, MIXLAB_MAP, QUANTISED, SMALL_FILES, SPEAKERS, Store, weight_candidates
 from npgpt.checkpoints.tensor import LazyTensor, peek
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint, NpgptError
 from npgpt.system.files import read_json
 
 Tensors = dict[str, LazyTensor]
@@ -24,22 +22,22 @@ class FolderSource(Source):
     def __init__(self, name: str, store: Store, weights: list[str]) -> None:
         """`weights` is one index, or containers, or empty."""
         self.name, self.folder, self.commit = name, store.folder, store.commit
-        self.packed = layout.QUANTISED in store.sizes
+        self.packed = QUANTISED in store.sizes
         self._store, self._weights = store, weights
         self._index: dict[str, str] = {}
         self._files = weights
         if weights and weights[0].endswith(".json"):
             self._index = parse_index(read_json(self.folder / weights[0]), self.folder / weights[0])
             self._files = sorted(set(self._index.values()))
-        self._described_by = [layout.CONFIG]
+        self._described_by = [CONFIG]
         self.config = self._read_config()
 
     def _read_config(self) -> dict[str, Any]:
-        if layout.CONFIG not in self._store.sizes:
-            raise NpgptError(f"{self.name} has no config.json: put the model's own in the folder with its weights")
-        config = read_json(self.folder / layout.CONFIG)
+        if CONFIG not in self._store.sizes:
+            raise BadCheckpoint(f"{self.name} has no config.json: put the model's own in the folder with its weights")
+        config = read_json(self.folder / CONFIG)
         if not isinstance(config, dict):
-            raise NpgptError(f"{self.folder / layout.CONFIG} must hold a JSON object")
+            raise BadCheckpoint(f"{self.folder / CONFIG} must hold a JSON object")
         self._refuse_foreign_quantisation(config)
         if config.get("model") == "xtts" or config.get("model_type") == "xtts_gpt" or _has_xtts_arguments(config):
             config["model_type"] = "xtts"
@@ -49,47 +47,47 @@ class FolderSource(Source):
         way_out = "which npgpt does not read: use the unquantised model with --quant, or a GGUF file"
         if settings := config.get("quantization_config"):
             method = settings.get("quant_method") if isinstance(settings, dict) else None
-            raise NpgptError(f"{self.name}: config.json has a quantization_config ({method!r:.40}), {way_out}")
+            raise BadCheckpoint(f"{self.name}: config.json has a quantization_config ({method!r:.40}), {way_out}")
         for name, method in (("quantize_config.json", "GPTQ"), ("quant_config.json", "AWQ")):
             if name in self._store.sizes:
-                raise NpgptError(f"{self.name} has a {name}: it is quantised with {method}, {way_out}")
+                raise BadCheckpoint(f"{self.name} has a {name}: it is quantised with {method}, {way_out}")
 
     def _read_small_files(self) -> dict[str, bytes]:
-        files = self._store.contents(layout.SMALL_FILES)
-        if layout.CONFIG not in files or self._translates_config:
-            files[layout.CONFIG] = json.dumps(self.config, indent=2).encode()
+        files = self._store.contents(SMALL_FILES)
+        if CONFIG not in files or self._translates_config:
+            files[CONFIG] = json.dumps(self.config, indent=2).encode()
         return files
 
     def fingerprint(self) -> str:
         return self._store.fingerprint({*self._described_by, *self._weights, *self._files})
 
     def _downloads(self) -> list[str]:
-        return [name for name in (*self._files, layout.SPEAKERS) if name in self._store.sizes]
+        return [name for name in (*self._files, SPEAKERS) if name in self._store.sizes]
 
     def download_bytes(self) -> int:
         return sum(self._store.sizes[name] for name in self._store.absent(self._downloads()))
 
     def tensors(self, progress: bool = False) -> Tensors:
         if problems := self._missing_files():
-            raise NpgptError(problems[0])
+            raise BadCheckpoint(problems[0])
         self._store.fetch(self._downloads(), progress)
         tables = {name: read_container(self.folder / name) for name in self._files}
         if problems := self._misplaced(tables):
-            raise NpgptError(problems[0])
+            raise BadCheckpoint(problems[0])
         return self._present(self._merge(tables))
 
     def _present(self, tensors: Tensors) -> Tensors:
-        """From the tensors as stored to those of transformers."""
-        if layout.MIXLAB_MAP in self._store.sizes and self.config.get("model_type") == "gpt2":
-            path = self.folder / layout.MIXLAB_MAP
+        """Give the stored tensors the names and shapes that they have in transformers."""
+        if MIXLAB_MAP in self._store.sizes and self.config.get("model_type") == "gpt2":
+            path = self.folder / MIXLAB_MAP
             for name, shape in parse_mixlab_map(read_json(path), path).items():
                 found = list(tensors[name].shape) if name in tensors else "missing"
                 if found != list(shape) and (name, found) != ("lm_head.weight", "missing"):
-                    raise NpgptError(f"{path} gives tensor {name!r:.200} as {list(shape)}, but it is {found}")
+                    raise BadCheckpoint(f"{path} gives tensor {name!r:.200} as {list(shape)}, but it is {found}")
         return tensors
 
     def _check(self, tensors: Tensors) -> Tensors:
-        """As much of `_present` as reads no weights."""
+        """Do as much of `_present` as reads no weights."""
         return self._present(tensors)
 
     def listing(self) -> Listing:
@@ -102,7 +100,7 @@ class FolderSource(Source):
                 if not self._store.absent([name]):
                     tables[name] = read_container(self.folder / name)
                 elif reachable and (header := self._remote_header(name)):
-                    tables[name] = dict(parse_header(self.folder / name, header).entries)
+                    tables[name] = dict(parse_header(self.folder / name, header))
                 else:
                     reachable = False
             except NpgptError as error:
@@ -129,7 +127,7 @@ class FolderSource(Source):
         if self._files:
             missing = (name for name in self._files if name not in self._store.sizes)
             return [f"{self.name}: shard {name}, which {self._weights[0]} names, is missing" for name in missing]
-        if several := layout.candidates(self._store.sizes):
+        if several := weight_candidates(self._store.sizes):
             return [f"{self.name} has several weight files ({', '.join(several):.600}): add one's name to the path"]
         return [
             f"{self.name} has no weights: expected model.safetensors, pytorch_model.bin, "
@@ -146,7 +144,7 @@ class FolderSource(Source):
         ]
 
     def _merge(self, tables: dict[str, Tensors]) -> Tensors:
-        """Of two copies of a tensor, the one that the index names counts; or else the first."""
+        """Join the shards' tables. Of two copies of a tensor, take the one that the index names, or else the first."""
         tensors: Tensors = {}
         for shard, table in tables.items():
             tensors |= {
@@ -156,10 +154,10 @@ class FolderSource(Source):
 
 
 def read_container(path: Path) -> Tensors:
-    """The tensors of a safetensors or torch file, whatever its name."""
+    """Read the table of a safetensors or torch file, whatever its name."""
     start, _ = peek(path)
     if not start.startswith(b"PK\3\4") and (start[8:9] == b"{" or start[0] != 0x80):
-        return dict(read_table(path).entries)
+        return dict(read_table(path))
     from npgpt.checkpoints.torch import read_state_dict
 
     return read_state_dict(path)

@@ -1,29 +1,30 @@
-"""From a model's name to the reader that its files need."""
+"""Finds a model by its name, and chooses the reader that its files need."""
 
 import os
 from pathlib import Path
 
-from npgpt.checkpoints import hub, layout, mixlab
 from npgpt.checkpoints.folder import FolderSource
+from npgpt.checkpoints.hub import HubStore, parse_id
+from npgpt.checkpoints.mixlab import MixlabSource, holds_config
 from npgpt.checkpoints.per_tensor_int4 import Int4Source
 from npgpt.checkpoints.safetensors import read_table
 from npgpt.checkpoints.source import Source
-from npgpt.checkpoints.store import Store
-from npgpt.errors import NpgptError
+from npgpt.checkpoints.store import CONFIG, INT4_MAP, QUANTISED, Store, find_int4_map
+from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
 from npgpt.system.files import read_json
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None, nibble_order: str | None = None) -> Source:
     """Find a folder, a file in one, or else a Hub model. Only small files are downloaded."""
     if not isinstance(model, str | os.PathLike) or not isinstance(name := os.fspath(model), str) or not name:
-        raise NpgptError(f"the model must be a Hub id or a path, not {model!r:.80}")
+        raise InvalidRequest(f"the model must be a Hub id or a path, not {model!r:.80}")
     if revision is not None and (not isinstance(revision, str) or not revision):
-        raise NpgptError(f"revision must be a branch, tag or commit, not {revision!r:.80}")
+        raise InvalidRequest(f"revision must be a branch, tag or commit, not {revision!r:.80}")
     if nibble_order not in (None, "low", "high"):
-        raise NpgptError(f'nibble_order must be "low" or "high", not {nibble_order!r:.80}')
+        raise InvalidRequest(f'nibble_order must be "low" or "high", not {nibble_order!r:.80}')
     store, file = _find(name, revision, may_be_id=isinstance(model, str))
     if file is not None and file not in store.sizes:
-        raise NpgptError(f"{name} is not a regular file" if store.commit is None else f"{name} is not on the Hub")
+        raise BadCheckpoint(f"{name} is not a regular file" if store.commit is None else f"{name} is not on the Hub")
     return _open(name, store, file, nibble_order)
 
 
@@ -31,29 +32,29 @@ def _find(name: str, revision: str | None, may_be_id: bool) -> tuple[Store, str 
     path = Path(os.path.expanduser(name) if name.startswith("~/") else name)
     if os.path.exists(path):
         if revision is not None:
-            raise NpgptError(f"{name} is a local path, which has no revision: leave that out")
+            raise InvalidRequest(f"{name} is a local path, which has no revision: leave that out")
         path = path.absolute()
         return (Store(path), None) if path.is_dir() else (Store(path.parent), path.name)
-    hub_id = hub.parse_id(name) if may_be_id else None
+    hub_id = parse_id(name) if may_be_id else None
     if hub_id is None or hub_id[0].endswith((".json", ".safetensors", ".bin", ".pth")):
-        raise NpgptError(f"{name!s:.300} does not exist: give a folder, a checkpoint file, or a Hub id (owner/name)")
-    return hub.HubStore(hub_id[0], revision, hub_id[1]), hub_id[1]
+        raise BadCheckpoint(f"{name!s:.300} does not exist: give a folder, a checkpoint file, or a Hub id (owner/name)")
+    return HubStore(hub_id[0], revision, hub_id[1]), hub_id[1]
 
 
 def _open(name: str, store: Store, file: str | None, nibble_order: str | None) -> Source:
-    """A file is the weights, an index of them, or a JSON file that stands for its folder."""
+    """Choose the reader. `file` is the weights, an index of them, or a JSON file that stands for its folder."""
     describes = file is not None and file.endswith((".json", ".jsonc")) and not _is_index(store, file)
     weights = store.weights() if file is None or describes else [file]
-    if layout.QUANTISED in store.sizes and (file is None or file.startswith("npgpt")):
+    if QUANTISED in store.sizes and (file is None or file.startswith("npgpt")):
         return FolderSource(name, store, store.weights())
     if weights and (weights[0].lower().endswith(".gguf") or _starts(store, weights[0], b"GGUF")):
         from npgpt.checkpoints.gguf.source import GGUFSource
 
         return GGUFSource(name, store, weights[0])
-    if int4_map := file if file and file.endswith(layout.INT4_MAP) else layout.int4_map(store.sizes):
+    if int4_map := file if file and file.endswith(INT4_MAP) else find_int4_map(store.sizes):
         return Int4Source(name, store, weights, int4_map, nibble_order)
     if weights and _is_native_mixlab(store, weights[0]):
-        return mixlab.MixlabSource(name, store, weights, store.folder / file if file and describes else None)
+        return MixlabSource(name, store, weights, store.folder / file if file and describes else None)
     return FolderSource(name, store, weights)
 
 
@@ -74,5 +75,5 @@ def _is_native_mixlab(store: Store, name: str) -> bool:
     try:
         table = read_table(store.folder / name)
     except NpgptError:  # not downloaded yet, another container, or damaged, which reading the tables will report
-        return mixlab.holds_config(store.folder / layout.CONFIG)
-    return "w0_embed" in table.entries
+        return holds_config(store.folder / CONFIG)
+    return "w0_embed" in table

@@ -1,15 +1,32 @@
 """Files that list a checkpoint's tensors but hold none: a shard index, mixlab's weight map, an INT4 map."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npgpt.checkpoints.index import parse_index
 from npgpt.checkpoints.source import Listed, Listing
 from npgpt.checkpoints.tensor import MAX_TENSORS, is_count, is_shape
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint
 from npgpt.system.files import read_json
 
 _LARGEST_SCALE = 1e37  # so that 8 times it is a float32
+
+
+def is_file_name(name: Any) -> bool:
+    """Whether it names a file directly inside a folder, on every system."""
+    return isinstance(name, str) and bool(re.fullmatch(r"(?!\.\.?$)[^/\\:]{1,255}", name)) and name.isprintable()
+
+
+def parse_index(index: Any, path: Path) -> dict[str, str]:
+    shards = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(shards, dict) or not 0 < len(shards) <= MAX_TENSORS:
+        raise BadCheckpoint(f"{path} is no index of shards: it needs a weight_map of 1 to {MAX_TENSORS:,} tensors")
+    for name, shard in shards.items():
+        if not is_file_name(shard):
+            raise BadCheckpoint(
+                f"{path} puts tensor {name!r:.200} in {shard!r:.200}, which is outside its folder or no file name"
+            )
+    return shards
 
 
 class Int4Entry(NamedTuple):
@@ -23,7 +40,7 @@ class Int4Entry(NamedTuple):
 
 def parse_int4_map(entries: Any, path: Path) -> dict[str, Int4Entry]:
     if not isinstance(entries, dict) or not 0 < len(entries) <= MAX_TENSORS:
-        raise NpgptError(f"{path} is no INT4 map: it must give a scale and a shape for 1 to {MAX_TENSORS:,} tensors")
+        raise BadCheckpoint(f"{path} is no INT4 map: it must give a scale and a shape for 1 to {MAX_TENSORS:,} tensors")
     checked = {}
     for name, entry in entries.items():
         match entry:
@@ -32,26 +49,26 @@ def parse_int4_map(entries: Any, path: Path) -> dict[str, Int4Entry]:
             ):
                 checked[name] = Int4Entry(float(scale), tuple(shape))
             case _:
-                raise NpgptError(f"{path}: tensor {name!r:.200} needs a finite scale, not negative, and a shape")
+                raise BadCheckpoint(f"{path}: tensor {name!r:.200} needs a finite scale, not negative, and a shape")
     return checked
 
 
 def parse_mixlab_map(entries: Any, path: Path) -> dict[str, tuple[int, ...]]:
-    """Shapes by transformers' names."""
+    """Return the shapes in mixlab's weight map, by transformers' names."""
     if not isinstance(entries, list) or not 0 < len(entries) <= MAX_TENSORS:
-        raise NpgptError(f"{path} is no mixlab weight map: it must be a list of 1 to {MAX_TENSORS:,} tensors")
+        raise BadCheckpoint(f"{path} is no mixlab weight map: it must be a list of 1 to {MAX_TENSORS:,} tensors")
     shapes = {}
     for number, entry in enumerate(entries):
         match entry:
             case {"hf": str(name), "shape": shape} if is_shape(shape) and name not in shapes:
                 shapes[name] = tuple(shape)
             case _:
-                raise NpgptError(f'{path}: entry {number} needs an "hf" name that no other has, and a "shape"')
+                raise BadCheckpoint(f'{path}: entry {number} needs an "hf" name that no other has, and a "shape"')
     return shapes
 
 
 def list_map(path: Path) -> Listing:
-    """What a map says by itself, whichever kind it is. The files that it speaks of are not looked at."""
+    """List the tensors of any kind of map, without looking at the files that it names."""
     content = read_json(path)
     if isinstance(content, list):
         shapes = parse_mixlab_map(content, path)

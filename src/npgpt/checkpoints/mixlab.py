@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.checkpoints import layout
 from npgpt.checkpoints.folder import FolderSource, Tensors
-from npgpt.checkpoints.store import Store
+from npgpt.checkpoints.store import CONFIG, Store
 from npgpt.checkpoints.tensor import LazyTensor
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint, NpgptError
 from npgpt.system.files import decode_json, read_bytes
 from npgpt.weights.floats import FLOAT_TYPES, to_float32
 
@@ -66,10 +65,10 @@ class MixlabSource(FolderSource):
         small = [name for name, size in self._store.sizes.items() if size <= _MAX_CONFIG_BYTES]
         names = [name for name in small if name.endswith((".json", ".jsonc")) and not self._store.absent([name])]
         found = sorted(name for name in names if holds_config(self.folder / name))
-        for likely in (f"{Path(self._weights[0]).stem}.json", layout.CONFIG, *(found if len(found) == 1 else ())):
+        for likely in (f"{Path(self._weights[0]).stem}.json", CONFIG, *(found if len(found) == 1 else ())):
             if likely in found:
                 return self.folder / likely
-        raise NpgptError(
+        raise BadCheckpoint(
             f"{self.name} is a native mixlab checkpoint, which does not record its heads: put the JSON config that "
             f"trained it beside it, as {Path(self._weights[0]).stem}.json"
         )
@@ -82,16 +81,18 @@ class MixlabSource(FolderSource):
         for index, (role, name) in enumerate(roles):
             key = f"w{index}_{role}"
             if key not in stored:
-                raise NpgptError(f"{self.name} lacks the tensor {key}: of mixlab's architectures, npgpt runs GPT-2")
+                raise BadCheckpoint(f"{self.name} lacks the tensor {key}: of mixlab's architectures, npgpt runs GPT-2")
             parts.setdefault(f"transformer.{name}", []).append(_floats(key, stored.pop(key), stored))
         if stored:
-            raise NpgptError(f"{self.name} has the tensor {min(stored)!r:.200}, which its config does not account for")
+            raise BadCheckpoint(
+                f"{self.name} has the tensor {min(stored)!r:.200}, which its config does not account for"
+            )
         return {name: each[0] if len(each) == 1 else _Joined(name, each) for name, each in parts.items()}
 
 
 def _read_config(path: Path) -> Any:
-    """JSON, with the // comments that mixlab allows."""
-    data = read_bytes(path, _MAX_CONFIG_BYTES)
+    """Read JSON, with the // comments that mixlab allows."""
+    data = read_bytes(path, _MAX_CONFIG_BYTES, BadCheckpoint)
     if 0 not in data:
         data = re.sub(rb'("(?:[^"\\\n]|\\.)*+"?)|//[^\r\n]*', lambda match: match[1] or b"", data)
     return decode_json(data, path)
@@ -107,7 +108,7 @@ def holds_config(path: Path) -> bool:
 def _translate(config: Any, path: Path) -> dict[str, Any]:
     blocks = config["blocks"] if is_config(config) else None
     if not isinstance(blocks, list) or not blocks or not all(isinstance(block, dict) for block in blocks):
-        raise NpgptError(f"{path} is no mixlab config: it needs model_dim and a list of blocks")
+        raise BadCheckpoint(f"{path} is no mixlab config: it needs model_dim and a list of blocks")
     _check(path, "", config, _MODEL_NEEDS, _MODEL_ALLOWS)
     if isinstance(training := config.get("training"), dict):
         _check(path, "training.", training, {}, {"objective": "causal"})
@@ -118,7 +119,7 @@ def _translate(config: Any, path: Path) -> dict[str, Any]:
         _check(path, f"blocks[{n}].", block, _BLOCK_NEEDS | shared, others | _BLOCK_ALLOWS | {"kv_heads": heads})
     width, ratio = config["model_dim"], config.get("mlp_mult") or 2.67
     if not all(type(each) in (int, float) and 0 < each < 1 << 22 for each in (width, ratio)):
-        raise NpgptError(f"{path}: model_dim and mlp_mult must be positive numbers")
+        raise BadCheckpoint(f"{path}: model_dim and mlp_mult must be positive numbers")
     return {
         "model_type": "gpt2",
         "n_layer": len(blocks),
@@ -137,7 +138,7 @@ def _check(path: Path, where: str, settings: dict[str, Any], needs: dict[str, An
     for key, wanted in (allows | needs).items():
         value = settings.get(key)
         if (value.strip().lower() if isinstance(value, str) else value) != wanted and (value or key in needs):
-            raise NpgptError(
+            raise BadCheckpoint(
                 f"{path} sets {where}{key!s:.80} to {value!r:.80}; npgpt runs mixlab's GPT-2, which "
                 + ("does without it" if wanted is None else f"has {wanted!r:.80}")
             )
@@ -148,7 +149,9 @@ def _floats(name: str, tensor: LazyTensor, stored: Tensors) -> LazyTensor:
         return tensor
     scales = stored.pop(f"{name}.scale", None)
     if tensor.dtype != "int8" or len(tensor.shape) != 2 or scales is None or scales.shape != tensor.shape[:1]:
-        raise NpgptError(f"{tensor.file}: tensor {name} must be floats, or an int8 matrix with a .scale for each row")
+        raise BadCheckpoint(
+            f"{tensor.file}: tensor {name} must be floats, or an int8 matrix with a .scale for each row"
+        )
     return _Scaled(tensor, scales)
 
 
@@ -170,7 +173,7 @@ class _Joined(LazyTensor):
     def __init__(self, name: str, parts: list[LazyTensor]) -> None:
         first = parts[0]
         if len(first.shape) not in (1, 2) or any(part.shape != first.shape for part in parts):
-            raise NpgptError(f"{first.file}: q, k and v of {name} have the shapes {[part.shape for part in parts]}")
+            raise BadCheckpoint(f"{first.file}: q, k and v of {name} have the shapes {[part.shape for part in parts]}")
         self.file, self.dtype, self._parts = first.file, "float32", parts
         self.shape = (*first.shape[:-1], len(parts) * first.shape[-1])
 

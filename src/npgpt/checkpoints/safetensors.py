@@ -5,12 +5,12 @@ The safetensors library gives no offsets, needs another package for bfloat16, an
 
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from npgpt.checkpoints.tensor import MAX_TENSORS, FileTensor, is_count, is_shape, peek, read_array, truncated
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint
 from npgpt.system.files import decode_json
 
 MAX_HEADER_BYTES = 16 << 20
@@ -24,41 +24,35 @@ DTYPES = {
 }
 
 
-class Table(NamedTuple):
-    entries: dict[str, FileTensor]  # each lies within the file, and overlaps no other
-    metadata: dict[str, str]
-
-
-def read_table(path: Path) -> Table:
+def read_table(path: Path) -> dict[str, FileTensor]:
+    """Read a file's tensors by name. Each lies within the file, and overlaps no other."""
     start, size = peek(path)
     length = int.from_bytes(start[:8], "little")
     if start[8:9] != b"{":
-        raise NpgptError(f"{path} is not a safetensors file, or is truncated: download it again")
+        raise BadCheckpoint(f"{path} is not a safetensors file, or is truncated: download it again")
     if length > MAX_HEADER_BYTES:
-        raise NpgptError(f"{path} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
+        raise BadCheckpoint(f"{path} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
     if 8 + length > size:
         raise truncated(path, 8 + length, size)
     table = parse_header(path, read_array(path, 8, np.dtype(np.uint8), length).tobytes())
-    end = max((entry.offset + entry.nbytes for entry in table.entries.values()), default=0)
+    end = max((entry.offset + entry.nbytes for entry in table.values()), default=0)
     if end > size:
         raise truncated(path, end, size)
     return table
 
 
-def parse_header(path: Path, text: bytes) -> Table:
-    """Every check but that of the file's size."""
+def parse_header(path: Path, text: bytes) -> dict[str, FileTensor]:
+    """Parse and check a header. Whether the file is long enough is for the caller to check."""
     header = decode_json(text, f"the header of {path}")
     if not isinstance(header, dict) or len(header) > MAX_TENSORS:
-        raise NpgptError(f"the header of {path} must be an object of at most {MAX_TENSORS:,} tensors")
-    metadata = header.pop("__metadata__", None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise NpgptError(f"{path}: __metadata__ must be an object of strings")
+        raise BadCheckpoint(f"the header of {path} must be an object of at most {MAX_TENSORS:,} tensors")
+    header.pop("__metadata__", None)
     entries = {name: _entry(path, name, fields, 8 + len(text)) for name, fields in header.items()}
     spans = sorted((each.offset, each.offset + each.nbytes, name) for name, each in entries.items() if each.nbytes)
     for (_, end, first), (start, _, second) in pairwise(spans):
         if start < end:
-            raise NpgptError(f"{path} is damaged: tensors {first!r:.200} and {second!r:.200} overlap")
-    return Table(entries, metadata)
+            raise BadCheckpoint(f"{path} is damaged: tensors {first!r:.200} and {second!r:.200} overlap")
+    return entries
 
 
 def _entry(path: Path, name: str, fields: Any, data_start: int) -> FileTensor:
@@ -68,9 +62,9 @@ def _entry(path: Path, name: str, fields: Any, data_start: int) -> FileTensor:
             is_shape(shape) and is_count(start) and is_count(end)
         ):
             if dtype not in DTYPES:
-                raise NpgptError(f"{where} has the type {dtype!r:.40}; npgpt reads {', '.join(DTYPES)}")
+                raise BadCheckpoint(f"{where} has the type {dtype!r:.40}; npgpt reads {', '.join(DTYPES)}")
             entry = FileTensor(path, DTYPES[dtype], tuple(shape), data_start + start)
             if end - start != entry.nbytes:
-                raise NpgptError(f"{where} has {end - start:,} bytes, but {dtype} {shape} takes {entry.nbytes:,}")
+                raise BadCheckpoint(f"{where} has {end - start:,} bytes, but {dtype} {shape} takes {entry.nbytes:,}")
             return entry
-    raise NpgptError(f"{where} has no valid dtype, shape and data_offsets")
+    raise BadCheckpoint(f"{where} has no valid dtype, shape and data_offsets")

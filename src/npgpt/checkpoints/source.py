@@ -29,7 +29,10 @@ class Listing(NamedTuple):
 
 
 class Source(ABC):
-    """Making one reads or downloads the small files only. Weights wait for `tensors`."""
+    """A model's config, small files and tensors. Making one reads or downloads only the small files.
+
+    The weights wait for `tensors`.
+    """
 
     name: str  # as the user gave it
     folder: Path  # holds the small files
@@ -51,11 +54,11 @@ class Source(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Changes when the weights do: the Hub commit, or the files' paths, sizes and times. Reads no weights."""
+        """Identify the weights without reading them: by the Hub commit, or the files' paths, sizes and times."""
 
     @abstractmethod
     def download_bytes(self) -> int:
-        """What `tensors` would still have to download."""
+        """Count the bytes that `tensors` would still have to download."""
 
     @abstractmethod
     def tensors(self, progress: bool = False) -> Mapping[str, LazyTensor]:

@@ -1,13 +1,82 @@
-"""Where a model's files are kept."""
+"""A model's folder: which of its files matter, going by their names, and reading them."""
 
 import hashlib
 import os
 from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from npgpt.checkpoints import layout
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint
 from npgpt.system.files import MAX_JSON_BYTES, read_bytes, reading, refuse_lfs_pointer
+
+CONFIG = "config.json"
+QUANTISED = "npgpt.json"
+INT4_MAP = "int4_metadata.json"
+MIXLAB_MAP = "weight_map.json"
+SPEAKERS = "speakers_xtts.pth"
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+SMALL_FILES = (CONFIG, "generation_config.json", QUANTISED, *TOKENIZER_FILES)
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".st", ".gguf")
+
+USUAL_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "model.pth",
+)
+_AURALIS = ("gpt2_model.safetensors", "xtts-v2.safetensors")
+_NOT_A_MODEL = ("training_args.bin", "optimizer.*", "scheduler.*", "rng_state*", "adapter_model.*", "*-of-[0-9]*")
+_XTTS_EXTRAS = (SPEAKERS, "dvae.pth", "mel_stats.pth")
+
+
+def choose_weights(names: Collection[str]) -> list[str]:
+    """Choose the files to read: one index, or containers. Empty if there is no clear choice."""
+    if QUANTISED in names:
+        return sorted(name for name in names if fnmatchcase(name, "npgpt-*.safetensors"))
+    marked = [name for name in weight_candidates(names) if "int4" in name.lower()]
+    if find_int4_map(names) and len(marked) == 1:
+        return marked
+    for name in USUAL_WEIGHTS:
+        if name in names:
+            return [name]
+    if parts := [name for name in _AURALIS if name in names]:
+        return parts
+    for suffix in (".safetensors.index.json", ".index.json", *WEIGHT_SUFFIXES):
+        if found := [name for name in weight_candidates(names) if name.endswith(suffix)]:
+            return found if len(found) == 1 else []
+    return []
+
+
+def weight_candidates(names: Collection[str]) -> list[str]:
+    return sorted(
+        name
+        for name in names
+        if name.endswith((".index.json", *WEIGHT_SUFFIXES))
+        and not any(fnmatchcase(name, pattern) for pattern in (".*", *_NOT_A_MODEL, *_XTTS_EXTRAS))
+    )
+
+
+def find_int4_map(names: Collection[str]) -> str | None:
+    found = sorted(name for name in names if name.endswith(INT4_MAP) and not name.startswith("."))
+    return INT4_MAP if INT4_MAP in found else found[0] if len(found) == 1 else None
+
+
+def descriptive_files(names: Collection[str], weights: list[str]) -> list[str]:
+    """List the small files that describe a model, and the maps of its weights."""
+    maps = [name for name in weights if name.endswith(".json")]
+    wanted = (*SMALL_FILES, MIXLAB_MAP, find_int4_map(names), *maps)
+    return [name for name in wanted if name is not None and name in names]
 
 
 class Store:
@@ -20,28 +89,28 @@ class Store:
         self.sizes = list_files(folder)  # of every file, here or not
 
     def fetch(self, names: Iterable[str], progress: bool = False) -> None:
-        """See that these files are in the folder."""
+        """Download those of these files that are absent."""
 
     def absent(self, names: Iterable[str]) -> list[str]:
-        """Those that `fetch` would download."""
+        """List those of these files that `fetch` would download."""
         return []
 
     def read(self, name: str, offset: int, count: int) -> bytes:
-        """Part of a file, or less at its end. An absent file stays absent."""
-        with reading(self.folder / name) as file:
+        """Read part of a file, or less at its end, without downloading all of it."""
+        with reading(self.folder / name, BadCheckpoint) as file:
             file.seek(offset)
             return file.read(count)
 
     def contents(self, names: Iterable[str]) -> dict[str, bytes]:
-        """Those of these small files that are here."""
+        """Read those of these small files that are in the folder."""
         here = [name for name in names if name in self.sizes and not self.absent([name])]
-        files = {name: read_bytes(self.folder / name, MAX_JSON_BYTES) for name in here}
+        files = {name: read_bytes(self.folder / name, MAX_JSON_BYTES, BadCheckpoint) for name in here}
         for name, data in files.items():
             refuse_lfs_pointer(data, self.folder / name)
         return files
 
     def weights(self) -> list[str]:
-        return layout.choose_weights(self.sizes)
+        return choose_weights(self.sizes)
 
     def fingerprint(self, names: Collection[str]) -> str:
         digest = hashlib.sha256()
@@ -56,9 +125,9 @@ class Store:
 
 
 def list_files(folder: Path) -> dict[str, int]:
-    """Regular files and links to them: reading a pipe that has a model file's name would never end."""
+    """Return the sizes of a folder's regular files. Reading a pipe with a model file's name would never end."""
     try:
         with os.scandir(folder) as entries:
             return {each.name: os.path.getsize(each) for each in entries if os.path.isfile(each)}
     except OSError as error:
-        raise NpgptError(f"can't read the folder {folder}: {error.strerror or error}") from error
+        raise BadCheckpoint(f"can't read the folder {folder}: {error.strerror or error}") from error

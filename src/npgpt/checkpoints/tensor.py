@@ -9,28 +9,34 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint
 from npgpt.system.files import reading, refuse_lfs_pointer
-from npgpt.weights.matrix import Codes
+from npgpt.weights.matrix import FORMATS, Codes
 
 MAX_RANK = 8
 MAX_TENSORS = 100_000  # in one file or index
 
 
 class LazyTensor(ABC):
-    """Reading is safe from several threads, and holds no file open."""
+    """A tensor that is read a slice at a time. Reading is safe from several threads, and holds no file open."""
 
     file: Path
     shape: tuple[int, ...]
     dtype: str  # a weight format's name ("float32", "float16", "bfloat16", "exact8", "exact4"), or a NumPy type's
     gain: float = 1.0  # of the exact formats: weight = code x scale x gain
 
+    @property
+    def coded(self) -> bool:
+        """Whether it holds integer codes with scales, which `codes` gives."""
+        is_numpy_type = self.dtype == "int8"  # a weight format has this name too
+        return not is_numpy_type and self.dtype in FORMATS and FORMATS[self.dtype].coded
+
     @abstractmethod
     def rows(self, start: int, stop: int) -> np.ndarray:
-        """A slice of the first axis, in the stored type: bfloat16 as uint16, and codes widened to float32."""
+        """Read a slice of the first axis, in the stored type: bfloat16 as uint16, and codes widened to float32."""
 
     def codes(self, start: int, stop: int) -> Codes:
-        """The same slice of a matrix in one of the exact formats, with a scale for each 32 columns."""
+        """Read the same slice of a coded matrix as codes, with a scale for each 32 columns."""
         raise NotImplementedError
 
     def read(self) -> np.ndarray:
@@ -63,7 +69,7 @@ class Transposed(LazyTensor):
     def __init__(self, original: LazyTensor) -> None:
         self._original = original
         self.file, self.shape = original.file, original.shape[::-1]
-        self.dtype = "float32" if original.dtype.startswith("exact") else original.dtype
+        self.dtype = "float32" if original.coded else original.dtype
 
     @cached_property
     def _values(self) -> np.ndarray:
@@ -96,7 +102,7 @@ def is_shape(value: Any) -> bool:
 
 def read_array(path: Path, offset: int, dtype: np.dtype, count: int) -> np.ndarray:
     values = np.empty(count, dtype)
-    with reading(path) as file:
+    with reading(path, BadCheckpoint) as file:
         file.seek(offset)
         if file.readinto(values.view(np.uint8).data) != values.nbytes:  # type: ignore[attr-defined]
             raise truncated(path, offset + values.nbytes, os.fstat(file.fileno()).st_size)
@@ -104,16 +110,16 @@ def read_array(path: Path, offset: int, dtype: np.dtype, count: int) -> np.ndarr
 
 
 def peek(path: Path) -> tuple[bytes, int]:
-    """A weight file's first bytes, and its size."""
+    """Return a weight file's first bytes, and its size."""
     if path.exists() and not path.is_file():
-        raise NpgptError(f"{path} is not a regular file")
-    with reading(path) as file:
+        raise BadCheckpoint(f"{path} is not a regular file")
+    with reading(path, BadCheckpoint) as file:
         start, size = file.read(64), os.fstat(file.fileno()).st_size
     refuse_lfs_pointer(start, path)
     if not start:
-        raise NpgptError(f"{path} is empty: download it again")
+        raise BadCheckpoint(f"{path} is empty: download it again")
     return start, size
 
 
-def truncated(path: Path, needed: int, size: int) -> NpgptError:
-    return NpgptError(f"{path} is truncated: it has {size:,} bytes of at least {needed:,}; download it again")
+def truncated(path: Path, needed: int, size: int) -> BadCheckpoint:
+    return BadCheckpoint(f"{path} is truncated: it has {size:,} bytes of at least {needed:,}; download it again")

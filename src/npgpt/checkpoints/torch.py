@@ -12,7 +12,7 @@ import numpy as np
 
 from npgpt.checkpoints.tensor import LazyTensor, is_count, is_shape, numpy_type, peek, read_array, truncated
 from npgpt.checkpoints.unpickle import BadPickle, unpickle
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint
 from npgpt.system.files import reading
 
 MAX_PICKLE_BYTES = 16 << 20
@@ -105,7 +105,7 @@ _NAMES: dict[str, Any] = {
 
 
 class _Storages(dict[str, _Storage]):
-    """Those that a pickle refers to, by key."""
+    """The storages that a pickle refers to, by key."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -122,13 +122,13 @@ class _Storages(dict[str, _Storage]):
 
 
 def read_pickle(path: Path) -> Any:
-    """What was saved, with a StoredTensor for each tensor. A hostile file's containers may contain themselves."""
+    """Read what was saved, with a LazyTensor for each tensor. A hostile file's containers may contain themselves."""
     start, size = peek(path)
     try:
-        with reading(path) as file:
+        with reading(path, BadCheckpoint) as file:
             return (_read_zip if start.startswith(b"PK") else _read_legacy)(file, path, size)
     except BadPickle as error:
-        raise NpgptError(f"{path} can't be read as a PyTorch checkpoint: {error}") from error
+        raise BadCheckpoint(f"{path} can't be read as a PyTorch checkpoint: {error}") from error
 
 
 def read_state_dict(path: Path) -> dict[str, LazyTensor]:
@@ -137,7 +137,7 @@ def read_state_dict(path: Path) -> dict[str, LazyTensor]:
         saved = next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), dict)), saved)
         if found := {key: each for key, each in saved.items() if type(key) is str and isinstance(each, LazyTensor)}:
             return found
-    raise NpgptError(f"{path} holds no state dict (tensors by name)")
+    raise BadCheckpoint(f"{path} holds no state dict (tensors by name)")
 
 
 class _Directory:
@@ -160,7 +160,7 @@ def _read_zip(file: BinaryIO, path: Path, size: int) -> Any:
         raise BadPickle(f"it is truncated or damaged ({error!s:.100}); download it again") from error
 
     def place(name: str, nbytes: int = 0) -> int:
-        """Where a member's bytes start. Its own header's extra field is longer than the directory says."""
+        """Find where a member's bytes start. Its own header's extra field is longer than the directory says."""
         if (member := members.get(name)) is None or member.file_size < nbytes:
             raise BadPickle(f"its member {name!r} is missing or too short")
         if member.compress_type != zipfile.ZIP_STORED:
@@ -189,7 +189,7 @@ def _read_zip(file: BinaryIO, path: Path, size: int) -> Any:
 
 
 def _read_legacy(file: BinaryIO, path: Path, size: int) -> Any:
-    """Five pickles, then each storage as a 64-bit count of elements and its bytes."""
+    """Read the legacy format: five pickles, then each storage as a 64-bit count of elements and its bytes."""
     data, storages = io.BytesIO(file.read(min(size, MAX_PICKLE_BYTES))), _Storages(path)
     if unpickle(data, _NAMES, storages.refer) != LEGACY_MAGIC:
         raise BadPickle("it does not start with torch's magic number")

@@ -106,7 +106,7 @@ class _Machine:
 
 
 def _key(key: Any) -> Any:
-    """Large integers could be chosen so that all their hashes collide."""
+    """Check a dict's key. Large integers could be chosen so that all their hashes collide."""
     if key is None or type(key) in (str, bool) or (type(key) is int and abs(key) < 1 << 60):
         return key
     raise BadPickle(f"its pickle has a dictionary key of type {type(key).__name__}")

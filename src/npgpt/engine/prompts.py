@@ -11,8 +11,8 @@ from npgpt.errors import NpgptError
 from npgpt.system.checks import id_sequence, short_repr
 from npgpt.text.chat import load_chat_template
 from npgpt.text.constraints import Constraints
-from npgpt.text.settings import special_ids
 from npgpt.text.tokenizer import Tokenizer
+from npgpt.text.tokenizer_files import special_ids
 
 Prompt = str | Sequence[int] | np.ndarray
 Messages = Sequence[Mapping[str, Any]]

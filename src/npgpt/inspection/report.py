@@ -14,10 +14,9 @@ from npgpt.binding.memory import bytes_per_weight, memory_needed, packed_bytes, 
 from npgpt.binding.names import bind_tensors, count_parameters
 from npgpt.binding.packed_folder import is_stored, map_weights, read_manifest
 from npgpt.binding.spec import ModelSpec
-from npgpt.checkpoints.layout import CONFIG, WEIGHT_SUFFIXES
 from npgpt.checkpoints.maps import list_map
 from npgpt.checkpoints.source import Listing, Source
-from npgpt.checkpoints.store import list_files
+from npgpt.checkpoints.store import CONFIG, WEIGHT_SUFFIXES, list_files
 from npgpt.errors import NpgptError
 from npgpt.inspection.recognise import recognise
 from npgpt.system.host import available_memory

@@ -14,7 +14,7 @@ import numpy as np
 from npgpt.binding import packed_folder
 from npgpt.binding.memory import check_disk, packed_bytes
 from npgpt.binding.spec import ModelSpec
-from npgpt.checkpoints.layout import QUANTISED
+from npgpt.checkpoints.store import QUANTISED
 from npgpt.errors import NpgptError
 from npgpt.quantisation.calibration import sample_ids
 from npgpt.quantisation.layerwise import LayerwiseQuantiser, Progress, Recipe

@@ -8,7 +8,7 @@ from npgpt.checkpoints.source import Source
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.speech.languages import Language
 from npgpt.speech.normalise import normalise
-from npgpt.system.files import decode_text
+from npgpt.system.files import decode_model_file
 from npgpt.text.tokenizer import Tokenizer, check_text
 
 MAX_CHARACTERS = 100_000
@@ -86,5 +86,5 @@ def find_tokenizer(sources: Sequence[Source]) -> Tokenizer:
         files = source.small_files()
         for name in "vocab.json", "tokenizer.json":
             if name in files:
-                return Tokenizer(decode_text(files[name], name), origin=str(source.folder / name))
+                return Tokenizer(decode_model_file(files[name], name), origin=str(source.folder / name))
     raise BadCheckpoint(f"{sources[-1].name} has no vocab.json: speech needs the one that was published with the model")

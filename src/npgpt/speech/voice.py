@@ -10,8 +10,8 @@ import safetensors
 import safetensors.numpy
 
 from npgpt.architectures.xtts import VOICE_LATENTS
-from npgpt.checkpoints.layout import SPEAKERS
 from npgpt.checkpoints.source import Source
+from npgpt.checkpoints.store import SPEAKERS
 from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.checkpoints.torch import read_pickle
 from npgpt.errors import BadCheckpoint, InvalidRequest

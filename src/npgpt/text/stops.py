@@ -12,7 +12,7 @@ class StopMatcher:
         self.stopped = False
 
     def push(self, piece: str) -> str:
-        """The text that is now safe to show. Once `stopped` is set, it has ended just before the stop string."""
+        """Return the text that is now safe to show. Once `stopped` is set, it ends just before the stop string."""
         if not self._stops:
             return piece
         text = self._held + piece
@@ -26,13 +26,13 @@ class StopMatcher:
         return text[:safe]
 
     def flush(self) -> str:
-        """The tail that was held back, when the text ends for another reason."""
+        """Return the tail that was held back, when the text ends for another reason."""
         held, self._held = self._held, ""
         return held
 
 
 def _partial_start(text: str, stop: str) -> int:
-    """Where the longest tail of `text` that begins `stop` starts."""
+    """Find where the longest tail of `text` that begins `stop` starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

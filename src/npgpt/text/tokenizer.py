@@ -9,10 +9,9 @@ from typing import Any
 
 import tokenizers
 
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.system.files import decode_model_file
-from npgpt.text import legacy
-from npgpt.text.settings import named_tokens
+from npgpt.text.tokenizer_files import legacy_tokenizer_json, named_tokens
 
 MAX_TEXT_CHARACTERS = 16_000_000
 
@@ -20,7 +19,7 @@ _FALLBACK_BYTE = re.compile(r"<0x([89A-Fa-f][0-9A-Fa-f])>")  # only a byte above
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a visible byte as itself, and the others, in order, from U+0100 on."""
+    """Map byte-level BPE's characters to bytes. A visible byte is itself; the others go in order from U+0100."""
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     hidden = sorted(set(range(256)).difference(visible))
     return {chr(byte): byte for byte in visible} | {chr(256 + rank): byte for rank, byte in enumerate(hidden)}
@@ -30,7 +29,7 @@ _BYTE_OF = _byte_alphabet()
 
 
 class Tokenizer:
-    """Safe from many threads. Decoding joins the tokens' bytes, so streamed text equals decoded text."""
+    """Encodes and decodes text, from any thread. Decoding joins tokens' bytes, so streamed text is the same."""
 
     def __init__(self, definition: str, names: Mapping[str, str] | None = None, origin: str = "tokenizer.json") -> None:
         self.definition = definition  # the tokenizer.json text: what tokenizers 1.x writes back, nothing else reads
@@ -40,37 +39,37 @@ class Tokenizer:
         except BaseException as error:  # 0.2x raises a bare Exception, and a Rust panic is not even that
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
-            raise NpgptError(f"{origin} is not a usable tokenizer ({error!s:.200}); download it again") from error
+            raise BadCheckpoint(f"{origin} is not a usable tokenizer ({error!s:.200}); download it again") from error
         if "BPEDecoder" in decoder or "CTC" in decoder:
-            raise NpgptError(f"{origin}: a decoder that rewrites earlier text is not supported ({decoder:.80})")
+            raise BadCheckpoint(f"{origin}: a decoder that rewrites earlier text is not supported ({decoder:.80})")
         self.vocab_size: int = self._inner.get_vocab_size()
         self._byte_level = "ByteLevel" in decoder
         self._byte_fallback = "ByteFallback" in decoder
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids of `text`, after the start token if this tokenizer adds one."""
+        """Return the ids of `text`, after the start token if this tokenizer adds one."""
         check_text(text)
         try:
             if hasattr(self._inner, "encode_batch_fast"):  # in 0.2x, `encode` holds the GIL
                 return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
             return list(self._inner.encode(text, add_special_tokens=add_special_tokens).ids)
         except Exception as error:
-            raise NpgptError(f"the model's tokenizer can't encode this text ({error!s:.200})") from error
+            raise InvalidRequest(f"the model's tokenizer can't encode this text ({error!s:.200})") from error
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, special tokens included. An id that only the model's head has gives no text."""
+        """Return the text of `ids`, special tokens included. An id that only the model's head has gives no text."""
         if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-            raise NpgptError(f"decode takes a list of token ids, not {type(ids).__name__}")
+            raise InvalidRequest(f"decode takes a list of token ids, not {type(ids).__name__}")
         stream = self.stream()
         return "".join([stream.push(_checked_id(token)) for token in ids]) + stream.flush()
 
     def stream(self, *, continues: bool = False) -> "StreamDecoder":
-        """With `continues`, the ids follow other text, so a SentencePiece word keeps its leading space."""
+        """Start decoding a stream. With `continues`, it follows other text, so its first word keeps its space."""
         return StreamDecoder(self, continues)
 
     def token_bytes(self, token: int, *, first: bool = False) -> bytes:
-        """What a token adds to a text, or begins it with if it comes `first`."""
+        """Return the bytes that a token adds to a text, or begins it with if it comes `first`."""
         if first and not self._byte_level:
             return self._spell(token, first=True)
         if (spelling := self._bytes.get(token)) is None:
@@ -80,12 +79,12 @@ class Tokenizer:
         return spelling
 
     def token_id(self, token: str) -> int | None:
-        """The id of a vocabulary entry, such as "<|endoftext|>"."""
+        """Return the id of a vocabulary entry, such as "<|endoftext|>"."""
         return self._inner.token_to_id(token)
 
     @functools.cached_property
     def longest_token(self) -> int:
-        """At least the characters that one entry stands for, so a prompt that can't fit needn't be encoded."""
+        """An upper bound on the characters of one token, so a prompt that can't fit needn't be encoded."""
         return max(map(len, self._inner.get_vocab()), default=1)
 
     def _spell(self, token: int, first: bool) -> bytes:
@@ -119,28 +118,28 @@ class StreamDecoder:
         return self._utf8.decode(spelling)
 
     def flush(self) -> str:
-        """U+FFFD if the ids ended inside a character."""
+        """End the text. Returns U+FFFD if the ids ended inside a character."""
         return self._utf8.decode(b"", final=True)
 
 
 def load_tokenizer(files: Mapping[str, bytes]) -> Tokenizer | None:
-    """From a model's small files, by name. None if they hold no tokenizer."""
+    """Build the tokenizer from a model's small files, or return None if they hold none."""
     if "tokenizer.json" in files:
         return Tokenizer(decode_model_file(files["tokenizer.json"], "tokenizer.json"), named_tokens(files))
     if "vocab.json" in files and "merges.txt" in files:
-        return Tokenizer(legacy.tokenizer_json(files), named_tokens(files), origin="vocab.json with merges.txt")
+        return Tokenizer(legacy_tokenizer_json(files), named_tokens(files), origin="vocab.json with merges.txt")
     return None
 
 
 def check_text(text: object, what: str = "the text") -> None:
     if not isinstance(text, str):
-        raise NpgptError(f"{what} must be a string, not {type(text).__name__}")
+        raise InvalidRequest(f"{what} must be a string, not {type(text).__name__}")
     if len(text) > MAX_TEXT_CHARACTERS:
-        raise NpgptError(f"{what} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}; split it")
+        raise InvalidRequest(f"{what} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}; split it")
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise NpgptError(
+        raise InvalidRequest(
             f"{what} is not valid Unicode: a lone surrogate, U+{ord(text[error.start]):04X}, "
             f"is at character {error.start}; check how it was decoded"
         ) from None
@@ -150,14 +149,14 @@ def _checked_id(token: Any) -> int:
     try:
         index = operator.index(token)
     except TypeError:
-        raise NpgptError(f"a token id must be an integer, not {token!r:.40}") from None
+        raise InvalidRequest(f"a token id must be an integer, not {token!r:.40}") from None
     if not 0 <= index < 2**31:
-        raise NpgptError(f"a token id must be from 0 to {2**31 - 1}")
+        raise InvalidRequest(f"a token id must be from 0 to {2**31 - 1}")
     return index
 
 
 def _build(definition: str) -> tuple[Any, str]:
-    """The library's tokenizer, with a file's padding and truncation off, and a description of its decoder."""
+    """Build the library's tokenizer, with padding and truncation off, and describe its decoder."""
     inner: Any = tokenizers.Tokenizer.from_str(definition)
     decoder = repr(inner.decoder)
     if hasattr(inner, "compile"):

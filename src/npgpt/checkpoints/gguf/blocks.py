@@ -5,21 +5,21 @@ from pathlib import Path
 
 import numpy as np
 
-from npgpt.checkpoints.gguf.header import Entry
+from npgpt.checkpoints.gguf.header import TensorInfo
 from npgpt.checkpoints.tensor import FileTensor, LazyTensor
-from npgpt.errors import NpgptError, import_extra
+from npgpt.errors import BadCheckpoint, import_extra
 from npgpt.weights.matrix import Codes
 
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
 
 
 def _nibbles(packed: np.ndarray) -> np.ndarray:
-    """Byte j of 16 holds codes j and j + 16."""
+    """Unpack 4-bit codes: byte j of 16 holds codes j and j + 16."""
     return np.concatenate([packed & 15, packed >> 4], axis=-1).view(np.int8)
 
 
 def _five_bits(packed: np.ndarray) -> np.ndarray:
-    """The 32 top bits come first."""
+    """Unpack 5-bit codes: the 32 top bits come first, then the nibbles."""
     top = np.unpackbits(packed[..., :4], axis=-1, bitorder="little").view(np.int8)
     return (_nibbles(packed[..., 4:]) | top << 4) - 16
 
@@ -36,23 +36,23 @@ _EXACT: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {  # our for
 }
 
 
-def is_widened(entry: Entry) -> bool:
+def is_widened(entry: TensorInfo) -> bool:
     return entry.kind not in _FLOATS and entry.kind not in _EXACT and len(entry.shape) == 2
 
 
-def open_tensor(path: Path, name: str, entry: Entry) -> LazyTensor:
+def open_tensor(path: Path, name: str, entry: TensorInfo) -> LazyTensor:
     if entry.kind in _FLOATS:
         return FileTensor(path, _FLOATS[entry.kind], entry.shape, entry.offset)
     tensor = _Blocks(path, entry)
     try:
         tensor.dequantise(np.zeros((1, import_extra("gguf", "gguf").GGML_QUANT_SIZES[tensor.kind][1]), np.uint8))
     except NotImplementedError:
-        raise NpgptError(f"{path}: tensor {name} is {entry.kind}, which the gguf package can't dequantise") from None
+        raise BadCheckpoint(f"{path}: tensor {name} is {entry.kind}, which the gguf package can't dequantise") from None
     return tensor
 
 
 class _Blocks(LazyTensor):
-    def __init__(self, path: Path, entry: Entry) -> None:
+    def __init__(self, path: Path, entry: TensorInfo) -> None:
         self.file, self.shape = path, entry.shape
         self.kind = import_extra("gguf", "gguf").GGMLQuantizationType[entry.kind]
         rows = entry.shape[0] if len(entry.shape) > 1 else 1
@@ -85,7 +85,7 @@ class Reordered(LazyTensor):
         self._original, self._order = original, order
 
     def _plan(self, start: int, stop: int) -> tuple[list[tuple[int, int]], np.ndarray]:
-        """The runs of rows to read, and where each wanted row is among them."""
+        """Return the ranges of rows to read, and where each wanted row is among them."""
         rows, places = np.unique(self._order[start:stop], return_inverse=True)
         runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
         return [(int(run[0]), int(run[-1]) + 1) for run in runs], places

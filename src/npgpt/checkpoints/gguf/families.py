@@ -9,7 +9,7 @@ import numpy as np
 from npgpt.checkpoints.gguf.blocks import Reordered
 from npgpt.checkpoints.gguf.header import Header
 from npgpt.checkpoints.tensor import LazyTensor
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint
 
 _TRANSFORMER = {"token_embd": "transformer.wte", "output_norm": "transformer.ln_f", "output": "lm_head"}
 _GPT2 = (
@@ -57,9 +57,11 @@ class Family:
         self._path, self._settings, self._entries = path, header.settings, header.entries
         self._name = self._settings.get("general.architecture")
         if not isinstance(self._name, str) or self._name not in _NAMES:
-            raise NpgptError(f"{path} has the architecture {self._name!r:.80}; in GGUF, npgpt runs {', '.join(_NAMES)}")
+            raise BadCheckpoint(
+                f"{path} has the architecture {self._name!r:.80}; in GGUF, npgpt runs {', '.join(_NAMES)}"
+            )
         if self._settings.get("split.count", 0) not in (0, 1):
-            raise NpgptError(f"{path} is one part of a split GGUF file: join them with `llama-gguf-split --merge`")
+            raise BadCheckpoint(f"{path} is one part of a split GGUF file: join them with `llama-gguf-split --merge`")
         self._width = self._size("embedding_length")
         self._heads = self._size("attention.head_count")
         self._kv_heads = self._size("attention.head_count_kv", self._heads)
@@ -72,20 +74,22 @@ class Family:
     def _size(self, key: str, default: int | None = None) -> int:
         value = self._setting(key, default)
         if type(value) is not int or not 1 <= value <= _MOST:
-            raise NpgptError(f"{self._path}: {self._name}.{key} is {value!r:.80}; it must be from 1 to {_MOST}")
+            raise BadCheckpoint(f"{self._path}: {self._name}.{key} is {value!r:.80}; it must be from 1 to {_MOST}")
         return value
 
     def _rows(self, tensor: str) -> int:
         if f"{tensor}.weight" not in self._entries:
-            raise NpgptError(f"{self._path} lacks the tensor {tensor}.weight")
+            raise BadCheckpoint(f"{self._path} lacks the tensor {tensor}.weight")
         return self._entries[f"{tensor}.weight"].shape[0]
 
     def _refuse(self, key: str, *supported: Any) -> None:
         if (value := self._setting(key)) is not None and value not in supported:
-            raise NpgptError(f"{self._path} sets {self._name}.{key} to {value!r:.80}, which npgpt does not implement")
+            raise BadCheckpoint(
+                f"{self._path} sets {self._name}.{key} to {value!r:.80}, which npgpt does not implement"
+            )
 
     def config(self) -> dict[str, Any]:
-        """GGUF records no activation, so each family has its usual one."""
+        """Build transformers' config. GGUF records no activation, so each family has its usual one."""
         for key in ("attention.max_alibi_bias", "attention.clamp_kqv", "attention.sliding_window", "expert_count"):
             self._refuse(key, 0)
         if self._setting("rope.scaling.type") != "none":
@@ -154,7 +158,7 @@ class Family:
         outside, prefix, inside = _NAMES[str(self._name)]
         match = re.fullmatch(r"(?:blk\.([0-9]{1,9})\.)?(\w+)\.(weight|bias)", name)
         if not match or match[2] not in (inside if match[1] else outside):
-            raise NpgptError(f"{self._path} has the tensor {name!r:.200}, which npgpt's {self._name} does not use")
+            raise BadCheckpoint(f"{self._path} has the tensor {name!r:.200}, which npgpt's {self._name} does not use")
         layer, role, kind = match.groups()
         if layer is None:
             return f"{outside[role]}.{kind}", tensor
@@ -168,20 +172,20 @@ class Family:
         return f"{prefix}.{layer}.{module}.{kind}", tensor
 
     def _regrouped(self, name: str, tensor: LazyTensor) -> LazyTensor:
-        """From all q, all k, all v to [KV head][its queries, k, v]."""
+        """Reorder rows from all q, all k, all v to [KV head][its queries, k, v]."""
         heads, kv_heads, size = self._heads, self._kv_heads, self._head_size
         rows = self._numbered(name, tensor, (heads + 2 * kv_heads) * size, heads % kv_heads == 0)
         parts = np.split(rows, [heads * size, (heads + kv_heads) * size])
         return Reordered(tensor, np.concatenate([part.reshape(kv_heads, -1) for part in parts], axis=1).ravel())
 
     def _by_halves(self, name: str, tensor: LazyTensor, heads: int) -> LazyTensor:
-        """From rotary pairs that are neighbours to pairs that are half a head apart."""
+        """Reorder rows from rotary pairs that are neighbours to pairs that are half a head apart."""
         rows = self._numbered(name, tensor, heads * self._head_size, self._head_size % 2 == 0)
         return Reordered(tensor, rows.reshape(heads, -1, 2).swapaxes(1, 2).ravel())
 
     def _numbered(self, name: str, tensor: LazyTensor, rows: int, divides: bool) -> np.ndarray:
         if tensor.shape[0] != rows or rows > _MOST or not divides:
-            raise NpgptError(
+            raise BadCheckpoint(
                 f"{self._path}: tensor {name} has the shape {list(tensor.shape)}, which does not suit "
                 f"{self._heads} heads and {self._kv_heads} KV heads of size {self._head_size}"
             )

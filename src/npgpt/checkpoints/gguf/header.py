@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from npgpt.checkpoints.tensor import MAX_TENSORS, is_shape, truncated
-from npgpt.errors import NpgptError, import_extra
+from npgpt.errors import BadCheckpoint, import_extra
 from npgpt.system.files import refuse_lfs_pointer
 
 MAX_HEADER_BYTES = 64 << 20
@@ -21,7 +21,7 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     kind: str  # "F16", "Q4_0", ...
     shape: tuple[int, ...]  # [out, in]: the file lists sizes the other way round
     offset: int
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
 class Header(NamedTuple):
     settings: dict[str, Any]
-    entries: dict[str, Entry]
+    entries: dict[str, TensorInfo]
 
 
 class _Cursor:
@@ -44,7 +44,7 @@ class _Cursor:
             if end > self._size:
                 raise truncated(self.path, end, self._size)
             if end > MAX_HEADER_BYTES:
-                raise NpgptError(f"{self.path} has a header over the limit of {MAX_HEADER_BYTES:,} bytes")
+                raise BadCheckpoint(f"{self.path} has a header over the limit of {MAX_HEADER_BYTES:,} bytes")
             self._data += self._read(len(self._data), min(2 * end + (1 << 20), self._size) - len(self._data))
             if end > len(self._data):
                 raise truncated(self.path, end, len(self._data))
@@ -64,47 +64,47 @@ class _Cursor:
     def _list(self, kind: int, count: int) -> list[Any]:
         self._values += count + 1
         if self._values > MAX_VALUES:
-            raise NpgptError(f"{self.path} is damaged, or has more than {MAX_VALUES:,} values in its header")
+            raise BadCheckpoint(f"{self.path} is damaged, or has more than {MAX_VALUES:,} values in its header")
         if kind == _STRING:
             return [self.string() for _ in range(count)]
         if kind not in _NUMBERS:
-            raise NpgptError(f"{self.path} has a setting of type {kind}, which npgpt does not read")
+            raise BadCheckpoint(f"{self.path} has a setting of type {kind}, which npgpt does not read")
         layout = f"<{count}{_NUMBERS[kind]}"
         return list(struct.unpack(layout, self.take(struct.calcsize(layout))))
 
 
 def read_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> Header:
-    """`read` takes an offset and a count. Whether the tensors end within the file is for the caller to check."""
+    """Parse a header through `read(offset, count)`. The caller checks that the tensors end within the file."""
     refuse_lfs_pointer(read(0, 64), path)
     cursor = _Cursor(path, size, read)
     if cursor.take(4) != b"GGUF":
-        raise NpgptError(f"{path} is not a GGUF file")
+        raise BadCheckpoint(f"{path} is not a GGUF file")
     if (version := cursor.integer(4)) not in (2, 3):
-        raise NpgptError(f"{path} is GGUF version {version}; npgpt reads little-endian versions 2 and 3")
+        raise BadCheckpoint(f"{path} is GGUF version {version}; npgpt reads little-endian versions 2 and 3")
     tensors, count = cursor.integer(8), cursor.integer(8)
     if max(tensors, count) > MAX_TENSORS:
-        raise NpgptError(f"{path} is damaged, or has more than {MAX_TENSORS:,} tensors or settings")
+        raise BadCheckpoint(f"{path} is damaged, or has more than {MAX_TENSORS:,} tensors or settings")
     settings = {cursor.string(): cursor.value() for _ in range(count)}
     entries = dict(_entry(cursor) for _ in range(tensors))
     alignment = settings.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or len(entries) < tensors:
-        raise NpgptError(f"{path} is damaged: its alignment is not valid, or two tensors have one name")
+        raise BadCheckpoint(f"{path} is damaged: its alignment is not valid, or two tensors have one name")
     start = cursor.position + -cursor.position % alignment
     return Header(settings, {name: each._replace(offset=start + each.offset) for name, each in entries.items()})
 
 
-def _entry(cursor: _Cursor) -> tuple[str, Entry]:
+def _entry(cursor: _Cursor) -> tuple[str, TensorInfo]:
     gguf = import_extra("gguf", "gguf")
     name, rank = cursor.string(), cursor.integer(4)
     where = f"{cursor.path}: tensor {name!r:.200}"
     if not 1 <= rank <= 4:
-        raise NpgptError(f"{where} has {rank} axes")
+        raise BadCheckpoint(f"{where} has {rank} axes")
     shape = tuple(cursor.integer(8) for _ in range(rank))[::-1]
     number, offset = cursor.integer(4), cursor.integer(8)
     if number not in gguf.GGML_QUANT_SIZES:
-        raise NpgptError(f"{where} has the type {number}, which this version of the gguf package does not know")
+        raise BadCheckpoint(f"{where} has the type {number}, which this version of the gguf package does not know")
     block, block_bytes = gguf.GGML_QUANT_SIZES[number]
     kind = gguf.GGMLQuantizationType(number).name
     if not is_shape(shape) or 0 in shape or shape[-1] % block:
-        raise NpgptError(f"{where} has the shape {list(shape)}, which {kind} can't hold")
-    return name, Entry(kind, shape, offset, math.prod(shape) // block * block_bytes)
+        raise BadCheckpoint(f"{where} has the shape {list(shape)}, which {kind} can't hold")
+    return name, TensorInfo(kind, shape, offset, math.prod(shape) // block * block_bytes)

@@ -4,15 +4,14 @@ import json
 import logging
 from functools import partial
 
-from npgpt.checkpoints import layout
 from npgpt.checkpoints.gguf.blocks import is_widened, open_tensor
 from npgpt.checkpoints.gguf.families import Family
 from npgpt.checkpoints.gguf.header import read_header
 from npgpt.checkpoints.gguf.vocabulary import has_vocabulary, tokenizer_files
 from npgpt.checkpoints.source import Listed, Listing, Source
-from npgpt.checkpoints.store import Store
+from npgpt.checkpoints.store import CONFIG, TOKENIZER_FILES, Store
 from npgpt.checkpoints.tensor import LazyTensor, truncated
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint, NpgptError
 
 log = logging.getLogger(__name__)
 
@@ -27,15 +26,15 @@ class GGUFSource(Source):
         self._warned = False
 
     def _read_small_files(self) -> dict[str, bytes]:
-        """A tokenizer beside the file is used only if the file has none that we can build."""
+        """Build the config and tokenizer from the header. A tokenizer beside the file is used if that fails."""
         settings, files = self._header.settings, None
         try:
             files = tokenizer_files(settings, self._path) if has_vocabulary(settings) else None
         except NpgptError:
             if "tokenizer.json" not in self._store.sizes:
                 raise
-        files = files or self._store.contents(layout.TOKENIZER_FILES)
-        return files | {layout.CONFIG: json.dumps(self.config, indent=2).encode()}
+        files = files or self._store.contents(TOKENIZER_FILES)
+        return files | {CONFIG: json.dumps(self.config, indent=2).encode()}
 
     def fingerprint(self) -> str:
         return self._store.fingerprint([self._file])
@@ -70,7 +69,7 @@ class GGUFSource(Source):
         end = 0
         for name, entry in sorted(entries.items(), key=lambda item: item[1].offset):
             if entry.offset < end:
-                raise NpgptError(f"{self._path} is damaged: tensor {name!r:.200} overlaps another")
+                raise BadCheckpoint(f"{self._path} is damaged: tensor {name!r:.200} overlaps another")
             end = entry.offset + entry.nbytes
         if end > size:
             raise truncated(self._path, end, size)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # types of token
 _LONGEST_PIECE = 256
@@ -68,11 +68,11 @@ class _Vocabulary:
     def _list(self, key: str, kind: type, least: int = 0) -> list[Any]:
         values = self._get(key, [])
         if not isinstance(values, list) or (values and (type(values[0]) is not kind or len(values) < least)):
-            raise NpgptError(f"{self._path}: tokenizer.ggml.{key} is not a full list of {kind.__name__} values")
+            raise BadCheckpoint(f"{self._path}: tokenizer.ggml.{key} is not a full list of {kind.__name__} values")
         return list(values)
 
-    def _unsupported(self, key: str) -> NpgptError:
-        return NpgptError(
+    def _unsupported(self, key: str) -> BadCheckpoint:
+        return BadCheckpoint(
             f"{self._path} sets tokenizer.ggml.{key} to {self._get(key)!r:.80}, which npgpt does not implement: "
             "put the model's tokenizer.json beside the file"
         )
@@ -125,7 +125,7 @@ class _Vocabulary:
         return steps, {"merges": self._list("merges", str), "ignore_merges": name in _LLAMA3}
 
     def _sentence_piece(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """SentencePiece joins the two neighbours that make the piece with the best score."""
+        """Derive BPE merges: SentencePiece joins the two neighbours that make the piece with the best score."""
         scores = self._list("scores", float, len(self._tokens)) or [0.0] * len(self._tokens)
         merges = [
             [token[:cut], token[cut:]]
