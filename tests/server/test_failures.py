@@ -3,17 +3,24 @@
 import asyncio
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from starlette.requests import Request as HttpRequest
 
-from npgpt.errors import NpgptError
+import npgpt
+from npgpt.cluster import StageLost
+from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest, NpgptError, Unavailable
 from npgpt.server import Settings, text
 from npgpt.server.admission import read_body
 from npgpt.server.app import Served, create_app
 from npgpt.server.errors import ApiError
 from npgpt.server.replies import EVENTS, CancellableResponse
+from tests.support.tiny import TINY
 
 CHAT = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+JSON = {"type": "json_object"}
 
 
 async def silence():
@@ -54,15 +61,76 @@ def post(model, path, body):
     return messages[0]["status"], json.loads(messages[-1]["body"])
 
 
-def test_our_own_fault_is_logged_and_not_shown(caplog):
-    status, body = sent_by(KeyError("a secret"))
+@pytest.mark.parametrize(
+    ("error", "status", "kind", "code"),
+    [
+        (ContextTooLong("in any words"), 400, "invalid_request_error", "context_length_exceeded"),
+        (InvalidRequest("the prompt has nothing to do with the context"), 400, "invalid_request_error", None),
+        (Unavailable("no memory"), 503, "server_error", None),
+        (StageLost("send the request again"), 503, "server_error", None),
+    ],
+    ids=repr,
+)
+def test_an_errors_class_decides_its_status(error, status, kind, code):
+    sent, body = sent_by(error)
+    assert sent == status
+    assert json.loads(body)["error"] == {"message": str(error), "type": kind, "param": None, "code": code}
+
+
+@pytest.mark.parametrize("kind", [BadCheckpoint, NpgptError, KeyError])
+def test_our_own_fault_is_logged_and_not_shown(caplog, kind):
+    status, body = sent_by(kind("a secret"))
     assert (status, json.loads(body)["error"]["type"]) == (500, "server_error")
     assert b"secret" not in body
     assert "a secret" in caplog.text
 
 
+def test_a_closed_model_is_unavailable():
+    model = npgpt.load(TINY / "llama", backend="numpy")
+    model.close()
+    status, reply = post(model, "/v1/completions", {"prompt": "a"})
+    assert status == 503
+    assert "closed" in reply["error"]["message"]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_nan_logits_are_the_servers_fault(tiny_copy, caplog):
+    folder = tiny_copy("gpt2")
+    tensors = {name: values.astype(np.float32) for name, values in load_file(folder / "model.safetensors").items()}
+    tensors["transformer.h.0.ln_1.weight"][:] = 3e38  # finite, so it loads, and then overflows
+    save_file(tensors, folder / "model.safetensors")
+    with npgpt.load(folder, backend="numpy") as model:
+        assert post(model, "/v1/completions", {"prompt": "a"})[0] == 500
+    assert "NaN" in caplog.text
+
+
+def test_what_a_model_lacks_is_the_clients_fault():
+    with npgpt.load(TINY / "gptj", backend="numpy") as no_tokenizer:
+        for body in {"prompt": "a"}, {"prompt": [1], "stop": "a"}, {"prompt": [1], "response_format": JSON}:
+            assert post(no_tokenizer, "/v1/completions", body)[0] == 400
+        assert post(no_tokenizer, CHAT, {"messages": HELLO})[0] == 400
+    with npgpt.load(TINY / "gpt2", backend="numpy") as no_template:
+        assert post(no_template, CHAT, {"messages": HELLO})[0] == 400
+
+
+def test_messages_that_the_template_refuses_are_the_clients_fault(tiny_copy):
+    folder = tiny_copy("llama")
+    template = "{{ raise_exception('roles must alternate') }}"
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    with npgpt.load(folder, backend="numpy") as model:
+        status, reply = post(model, CHAT, {"messages": HELLO})
+    assert status == 400
+    assert "roles must alternate" in reply["error"]["message"]
+
+
+def test_a_prompt_beyond_the_kv_cache_is_too_long():
+    with npgpt.load(TINY / "llama", backend="numpy", kv_memory="100kB") as model:
+        status, reply = post(model, "/v1/completions", {"prompt": [1] * 190})
+    assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+
+
 def test_an_error_in_a_stream_is_its_last_event():
-    status, body = sent_by(NpgptError("the model is closed"), after=b"data: {}\n\n")
+    status, body = sent_by(Unavailable("the model is closed"), after=b"data: {}\n\n")
     assert (status, json.loads(body.removeprefix(b"data: "))["error"]["message"]) == (200, "the model is closed")
 
 
@@ -84,7 +152,7 @@ def test_too_many_logprobs(model, monkeypatch):
 
 def test_a_chat_with_no_max_tokens_ends_at_the_logprob_limit(model, monkeypatch):
     monkeypatch.setattr(text, "MAX_LOGPROBS", 2 * 21 * 5)  # far less than the context would take
-    body = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20}
+    body = {"messages": HELLO, "logprobs": True, "top_logprobs": 20}
     body |= {"n": 2, "ignore_eos": True}
     status, reply = post(model, CHAT, body)
     assert status == 200

@@ -2,18 +2,23 @@
 
 import json
 import logging
-import re
 from collections.abc import Mapping
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from npgpt.errors import NpgptError
+from npgpt.errors import ContextTooLong, InvalidRequest, NpgptError, Unavailable
 
 CLIENT_LEFT = 499  # nginx's status for a client that closed its connection
 
 _log = logging.getLogger(__name__)
-_TOO_LONG = re.compile(r"the prompt has .* context")  # apps look for its code, and shorten their history
+
+# An error's class -> its status and OpenAI's code. The first match counts, and any other error is a 500.
+_STATUSES: dict[type[NpgptError], tuple[int, str | None]] = {
+    ContextTooLong: (400, "context_length_exceeded"),  # apps look for this code, and shorten their history
+    InvalidRequest: (400, None),
+    Unavailable: (503, None),
+}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -45,13 +50,14 @@ class ApiError(NpgptError):
 
 
 def as_api_error(error: BaseException) -> ApiError:
-    """The caller's faults keep their message. Ours go to the log."""
+    """Give an error its HTTP status. The cause of a 500 may name the server's files, so it goes only to the log."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, NpgptError):
-        return ApiError(str(error), code="context_length_exceeded" if _TOO_LONG.match(str(error)) else None)
+    for kind, (status, code) in _STATUSES.items():
+        if isinstance(error, kind):
+            return ApiError(str(error), status, code=code)
     if isinstance(error, HTTPException):
         return ApiError(error.detail, error.status_code, headers=error.headers)
     _log.error("a request failed", exc_info=error)
