@@ -62,7 +62,7 @@ def test_asyncio(model, lone):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_fork_while_another_thread_holds_the_step_lock(model, lone, monkeypatch):
-    stepping, go_on, step = threading.Event(), threading.Event(), model._backend.step
+    stepping, go_on, step = threading.Event(), threading.Event(), model.runtime.engine.backend.step
 
     def held(*arguments, **keywords):
         monkeypatch.undo()
@@ -75,10 +75,10 @@ def test_fork_while_another_thread_holds_the_step_lock(model, lone, monkeypatch)
             next(inherited)
         assert model.generate_batch(PROMPTS, **OPTIONS) == lone
         assert asyncio.run(model.agenerate(PROMPTS[9], **OPTIONS)) == lone[9]
-        assert model._engine.stats().pages_used == 0
+        assert model.runtime.engine.stats().pages_used == 0
         model.close()
 
-    monkeypatch.setattr(model._backend, "step", held)
+    monkeypatch.setattr(model.runtime.engine.backend, "step", held)
     with ThreadPoolExecutor(1) as pool:
         parent = pool.submit(asyncio.run, model.agenerate(PROMPTS[15], **OPTIONS))
         stepping.wait()
@@ -111,14 +111,14 @@ def test_spawn(lone, tmp_path):
 def test_ctrl_c_in_a_prefill(model, lone, monkeypatch):
     bystander = model.stream(PROMPTS[4], **OPTIONS)
     next(bystander)
-    run = model._backend.team.run
+    run = model.runtime.engine.backend.team.run
 
     def interrupted(table, first, last):
         monkeypatch.undo()
         run(table, first, last // 2)
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(model._backend.team, "run", interrupted)
+    monkeypatch.setattr(model.runtime.engine.backend.team, "run", interrupted)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -127,7 +127,7 @@ def test_ctrl_c_in_a_prefill(model, lone, monkeypatch):
         signal.signal(signal.SIGINT, handler)
     list(bystander)
     assert bystander.result() == lone[4]
-    assert model.generate_batch(PROMPTS, **OPTIONS) == lone and model._engine.stats().pages_used == 0
+    assert model.generate_batch(PROMPTS, **OPTIONS) == lone and model.runtime.engine.stats().pages_used == 0
 
 
 def test_an_idle_model_uses_no_cpu(model):
@@ -158,7 +158,10 @@ def test_memory_goes_on_close_or_with_the_last_reference(backend, close):
     try:
         model = npgpt.load(TINY / "gpt2", backend=backend)
         model.generate("a", max_tokens=2)
-        parts = weakref.ref(model._backend), weakref.ref(next(iter(model._weights.projections.values())).parts[0].data)
+        parts = (
+            weakref.ref(model.runtime.engine.backend),
+            weakref.ref(next(iter(model.runtime.engine.backend.weights.projections.values())).parts[0].data),
+        )
         model.close() if close else (model := None)
         assert [part() is None for part in parts] == [True, True]
     finally:

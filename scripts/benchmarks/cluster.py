@@ -20,13 +20,15 @@ from unittest import mock
 import npgpt
 from npgpt import cluster
 from npgpt.architectures import build_architecture
-from npgpt.backends.step import PAGE, page_bytes
+from npgpt.backends.cache_layout import PAGE, CacheLayout
+from npgpt.backends.ops import Stage
 from npgpt.binding.memory import packed_bytes
 from npgpt.bulk.job import run_job
-from npgpt.bulk.recipe import Recipe
 from npgpt.cluster import workers
 from npgpt.cluster.connection import connect
-from npgpt.cluster.splits import split_layers
+from npgpt.cluster.pipeline import split_layers
+from npgpt.loading.options import LoadOptions
+from npgpt.weights.format import FLOAT16
 from tests.support import loopback
 from tests.support.random_checkpoint import GEOMETRIES
 
@@ -42,13 +44,13 @@ def random_prompts(count, vocab):
 
 
 def rows_for(model, seconds):
-    """As many as one thread answers in that time, in whole parcels for each of two workers."""
+    """As many as one thread answers in that time, in whole blocks for each of two workers."""
     began = time.monotonic()
     model.generate_batch(random_prompts(32, model.info.vocab), max_tokens=NEW_TOKENS, **OPTIONS)
     return 128 * max(1, round(32 * seconds / (time.monotonic() - began) / 128))
 
 
-def timed_job(input, output, recipe, count):
+def timed_job(input, output, options, count):
     """When a worker first got rows, and when the last result was written. The nodes share this machine's clock."""
     log, written = output.with_suffix(".log"), []
 
@@ -64,21 +66,21 @@ def timed_job(input, output, recipe, count):
             written.append(time.monotonic())
 
     with mock.patch.object(workers, "Worker", Timed):
-        run_job(input, output, recipe, {"max_tokens": NEW_TOKENS, **OPTIONS}, answer)
+        run_job(input, output, options, {"max_tokens": NEW_TOKENS, **OPTIONS}, answer)
     return min(map(float, log.read_text().split())), written[-1]
 
 
-def measure_bulk(recipe, prompts, folder):
+def measure_bulk(options, prompts, folder):
     # A process's first job is slower by a second or so, which would count against one worker and flatter two.
     (first := folder / "first.jsonl").write_text(json.dumps({"prompt": prompts[0]}))
-    timed_job(first, folder / "warm.jsonl", recipe, 1)
+    timed_job(first, folder / "warm.jsonl", options, 1)
     (input := folder / "in.jsonl").write_text("".join(json.dumps({"prompt": ids}) + "\n" for ids in prompts))
     print(f"\n{len(prompts)} rows of {PROMPT_TOKENS} prompt tokens and {NEW_TOKENS} new ones\n")
     print("| one-thread workers | start-up, s | job, s | new tokens/s | speed-up |\n|---|---|---|---|---|")
     seconds, outputs = [], []
     for count in (1, 2):
         began, output = time.monotonic(), folder / f"{count}.jsonl"
-        working, ended = timed_job(input, output, recipe, count)
+        working, ended = timed_job(input, output, options, count)
         seconds.append(ended - working)
         outputs.append(sorted(output.read_text().splitlines()))
         rate, gain = len(prompts) * NEW_TOKENS / seconds[-1], seconds[0] / seconds[-1]
@@ -94,12 +96,12 @@ def token_seconds(model):
     return statistics.median(later - earlier for earlier, later in pairwise(times[10:]))
 
 
-def measure_hops(recipe, alone):
+def measure_hops(options, alone):
     """Returns what a stage adds to a token: the most that it did at any number of stages."""
     print(f"\n| stages | ms a token | ms a hop |\n|---|---|---|\n| one process | {alone * 1e3:.1f} | |")
     hops = []
     for stages in (2, 3):
-        with cluster.load(recipe.model, stages=stages, quant=recipe.quant, threads=1) as model:
+        with cluster.load(options.model, stages=stages, quant=options.quant, threads=1) as model:
             seconds = token_seconds(model)
         hops.append((seconds - alone) / stages)
         print(f"| {stages} | {seconds * 1e3:.1f} | {hops[-1] * 1e3:.1f} |", flush=True)
@@ -114,12 +116,14 @@ def print_estimates(hop, bandwidth, network):
     for name, key in BIG_MODELS.items():
         architecture = build_architecture(GEOMETRIES[key][1] | {"max_position_embeddings": CONTEXT})
         dims = architecture.dims
-        looked_up = 0 if architecture.output is architecture.tokens else packed_bytes(architecture, "int4", range(0))
+        looked_up = (
+            0 if architecture.output is architecture.tokens else packed_bytes(architecture, "int4", Stage(embed=True))
+        )
         reading = (packed_bytes(architecture, "int4") - looked_up) / (bandwidth * 1e9)
         for machines in (2, 4, 8):
-            stages = split_layers(architecture, machines)
-            weights = max(packed_bytes(architecture, "int4", layers) for layers in stages)
-            cache = page_bytes(dims, max(map(len, stages)), True) * CONTEXT / PAGE
+            stages = [Stage.of_blocks(blocks, dims) for blocks in split_layers(architecture, machines)]
+            weights = max(packed_bytes(architecture, "int4", stage) for stage in stages)
+            cache = max(CacheLayout.of(architecture, FLOAT16, stage).page_bytes for stage in stages) * CONTEXT / PAGE
             floats = 2 * (machines - 1) * dims.width + dims.vocab  # a row goes by way of the driver
             hops = machines * hop + floats * 32 / (network * 1e9)
             figures = f"{weights / 1e9:.1f} | {cache / 1e9:.2f} | {hops * 1e3:.0f} | {1 / (reading + hops):.2f}"
@@ -141,14 +145,14 @@ def main():
         command = loopback.isolated(sys.executable, *sys.argv)
         os.execvp(command[0], command)
 
-    recipe = Recipe(arguments.model, quant=arguments.quant, threads=1)
-    with npgpt.load(recipe.model, quant=recipe.quant, threads=1) as model:  # which fills the caches for the actors
+    options = LoadOptions(arguments.model, quant=arguments.quant, threads=1)
+    with npgpt.load(options.model, quant=options.quant, threads=1) as model:  # which fills the caches for the actors
         alone, prompts = token_seconds(model), random_prompts(rows_for(model, arguments.seconds), model.info.vocab)
     began = time.monotonic()
     with loopback.two_nodes() as nodes, connect(nodes.address), tempfile.TemporaryDirectory() as folder:
-        print(f"{recipe.model}, {recipe.quant}; two nodes started in {time.monotonic() - began:.1f} s")
-        measure_bulk(recipe, prompts, Path(folder))
-        hop = measure_hops(recipe, alone)
+        print(f"{options.model}, {options.quant}; two nodes started in {time.monotonic() - began:.1f} s")
+        measure_bulk(options, prompts, Path(folder))
+        hop = measure_hops(options, alone)
     print_estimates(hop, arguments.bandwidth, arguments.network)
 
 

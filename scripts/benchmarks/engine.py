@@ -9,9 +9,10 @@ import time
 import numpy as np
 
 from npgpt.backends.ops import ModelDims
-from npgpt.backends.step import MAX_OUTPUTS, Output
+from npgpt.backends.step import Output
 from npgpt.engine.engine import Engine
 from npgpt.engine.request import Request, Sampling
+from npgpt.engine.scheduler import MAX_OUTPUTS
 
 GPT2 = ModelDims(layers=12, width=768, heads=12, kv_heads=12, head_size=64, vocab=50257, context=1024)
 CASES = {
@@ -25,11 +26,13 @@ CASES = {
 class IdleBackend:
     """Its logits follow Zipf's law, as a language model's roughly do."""
 
+    pages, page_bytes = 1024, 1 << 20
+
     def __init__(self):
         row = -1.1 * np.log(np.random.default_rng(0).permutation(GPT2.vocab) + 1, dtype=np.float32)
         self.output = Output(np.zeros((MAX_OUTPUTS, GPT2.width), np.float32), np.tile(row, (MAX_OUTPUTS, 1)))
 
-    def step(self, spans, *, trace=False, pause=None):
+    def step(self, spans, pause=None):
         return self.output
 
     def release(self, pages):
@@ -40,7 +43,7 @@ class IdleBackend:
 
 
 def microseconds_a_token(sampling, sequences, tokens):
-    engine = Engine(IdleBackend(), GPT2, 1024, page_size=1 << 20)
+    engine = Engine(IdleBackend(), GPT2)
     start = time.perf_counter()
     outs = engine.run([Request([1], tokens, sampling)] * sequences)
     return (time.perf_counter() - start) * 1e6 / sum(len(out.tokens) for out in outs)

@@ -19,7 +19,7 @@ import numpy as np
 import npgpt
 from npgpt.binding.spec import open_spec
 from npgpt.quantisation.folder import quantise_to
-from npgpt.quantisation.layerwise import Recipe
+from npgpt.quantisation.recipe import Recipe
 from npgpt.system.files import read_text
 from npgpt.system.host import default_threads
 from scripts.benchmarks.environments import DOCS, command, write_between_marks

@@ -16,7 +16,7 @@ TEXT = "The swift brown hare jumps over the lazy dog, and then it rests."
 
 
 def measure(args):
-    from npgpt.speech import load_speech
+    from npgpt import load_speech
 
     start = time.perf_counter()
     quant = None if args.measure == "float32" else args.measure

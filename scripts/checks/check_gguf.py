@@ -16,9 +16,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import npgpt
-from npgpt.checkpoints import locate
+from npgpt.checkpoints.locating import locate
 from npgpt.text.tokenizer import load_tokenizer
-from npgpt.weights.floats import to_float32
+from npgpt.weights.format import to_float32
 from tests.support.gguf_writer import dequantised, vocabulary_settings, write_gguf
 
 LLAMA = """
@@ -73,7 +73,7 @@ def check(options, folder):
         folder / "F32.gguf", config, tensors, settings=options.pre and vocabulary_settings(source.folder, options.pre)
     )
     del tensors
-    tokenizer = load_tokenizer(source.small_files())
+    tokenizer = load_tokenizer(source.small_files)
     ids = (
         tokenizer.encode(TEXT) if tokenizer else np.random.default_rng(0).integers(0, config["vocab_size"], 48).tolist()
     )

@@ -16,6 +16,7 @@ from pathlib import Path
 from llvmlite import binding
 
 from npgpt.kernels import compiler, library, sets
+from npgpt.kernels.registry import VARIANTS
 
 DOT = re.compile(r"declare <(\d+) x i32> @llvm\.x86\.avx512\.vpdpbusd\.(\d+)\(<\d+ x i32>, (<\d+ x i\d+>).*")
 
@@ -41,12 +42,12 @@ def build(name):
     compiler.configure(kernel_set)
     binding.initialize_native_target()
     real, host = compiler.target_machine(kernel_set), compiler.target_machine(next(iter(sets.runnable_sets().values())))
-    for kernel in library.KERNELS:
+    for kernel in VARIANTS:
         ir = compiler.lower(kernel)
         if kernel in ("matmul_int4", "matmul_int8", "matmul_float16"):
             describe_loops(kernel, real.emit_assembly(compiler.optimise(ir, real)))
         ir = DOT.sub(written_out, ir).replace("@llvm.x86.avx512.vpdpbusd.", "@dot.")
-        library._write_cached(kernel_set, kernel, host.emit_object(compiler.optimise(ir, host)))
+        library.write_cached(kernel_set, kernel, host.emit_object(compiler.optimise(ir, host)))
 
 
 def describe_loops(kernel, assembly):

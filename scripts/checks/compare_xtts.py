@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from npgpt.speech import load_speech
+from npgpt import load_speech
 from tests.speech import recipe, stages
 
 ORACLE = "scripts.goldens.xtts_oracle"

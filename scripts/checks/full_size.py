@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 import npgpt
-from npgpt.checkpoints import locate
+from npgpt.checkpoints.locating import locate
 from npgpt.system.host import peak_memory
 from tests.support.random_checkpoint import GEOMETRIES, RandomCheckpoint
 
@@ -56,7 +56,7 @@ def measure(folder, backend):
         times += [time.perf_counter() for _ in model.stream(prompt, max_tokens=NEW_TOKENS, ignore_eos=True, seed=0)]
         figures = {
             "load_s": loaded - started,
-            "quantised_gb": model._weights.nbytes / GB,
+            "quantised_gb": model.runtime.engine.backend.weights.nbytes / GB,
             "peak_gb": peak_memory() / GB,
             "prefill_tokens_per_s": PROMPT_TOKENS / (times[1] - times[0]),
             "decode_tokens_per_s": (len(times) - 2) / (times[-1] - times[1]),

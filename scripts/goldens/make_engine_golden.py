@@ -27,7 +27,7 @@ CONTEXT = 150
 def probabilities(logits, seen, case):
     """Through the processors that `generate` itself builds, so that their order is transformers' too."""
     config = generation.GenerationConfig(do_sample=True, **{"top_k": 0, **case})
-    processors = load("gpt2")._get_logits_processor(config, input_ids_seq_length=len(seen), device="cpu")
+    processors = load("gpt2")._get_logits_processor(config, input_ids_seq_length=len(seen), device="cpu")  # noqa: SLF001
     return processors(torch.tensor([seen]), logits[None].clone()).softmax(-1)[0].tolist()
 
 

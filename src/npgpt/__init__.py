@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest, NpgptError, Unavailable
 
 if TYPE_CHECKING:
-    from npgpt.engine.results import Chunk, Generation, TokenLogprob
+    from npgpt.engine.request import Chunk, Generation, TokenLogprob
     from npgpt.model import Model, ModelInfo, load
     from npgpt.speech import Audio, SpeechModel, Voice, load_speech
 
@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 _HOMES = {  # imported on first use
-    "npgpt.engine.results": ("Chunk", "Generation", "TokenLogprob"),
+    "npgpt.engine.request": ("Chunk", "Generation", "TokenLogprob"),
     "npgpt.model": ("Model", "ModelInfo", "load"),
     "npgpt.speech": ("Audio", "SpeechModel", "Voice", "load_speech"),
 }

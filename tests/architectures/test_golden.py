@@ -4,10 +4,11 @@ import pytest
 
 import npgpt
 from npgpt.architectures import FAMILIES
-from npgpt.backends import create_backend
-from npgpt.backends.step import PAGE, Span
-from npgpt.binding.published import Published
+from npgpt.backends.cache_layout import PAGE
+from npgpt.backends.step import Need, Span
 from npgpt.binding.spec import open_spec
+from npgpt.loading.load import build_backend
+from npgpt.loading.options import LoadOptions
 from tests.support.tiny import TEXT_MODELS, TINY, assert_close, golden
 
 
@@ -29,11 +30,21 @@ def test_prefill_and_greedy_decode(name, backend):
 def test_logits_of_cached_decode(name, backend):
     expected, spec = golden(name), open_spec(TINY / name)
     pages = list(range(len(expected.ids) // PAGE + 1))[::-1]
-    runner = create_backend(backend, spec.architecture, Published(spec).load(), pages=len(pages), threads=1)
+    runner = build_backend(spec, LoadOptions(TINY / name, backend=backend, threads=1), pages=len(pages))
     done = 0
     for row, logits in zip(expected.rows, expected.logits, strict=True):
         if row > done:
             runner.step([Span(expected.ids[done:row], done, done, pages, wanted=0)])
         assert_close(runner.step([Span([expected.ids[row]], row, row, pages, wanted=1)]).logits[0], logits)
         done = row + 1
+    runner.close()
+
+
+def test_a_span_gets_only_what_it_needs(backend):
+    expected, spec = golden("llama"), open_spec(TINY / "llama")
+    runner = build_backend(spec, LoadOptions(TINY / "llama", backend=backend), pages=8)
+    span = Span(expected.ids[: expected.rows[0] + 1], 0, 0, range(8), wanted=1, need=Need.HIDDEN)
+    output = runner.step([span])
+    assert output.logits is output.layers is output.matrix_inputs is None
+    assert_close(output.hidden[0], expected.hidden_states[-1, 0])
     runner.close()

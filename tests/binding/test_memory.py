@@ -1,22 +1,28 @@
 import shutil
+import tracemalloc
 from types import SimpleNamespace
 
 import pytest
 
 import npgpt
-from npgpt.binding import memory as memory_module
-from npgpt.binding.memory import published_bytes
-from npgpt.binding.published import Published
+from npgpt.backends.ops import Stage
+from npgpt.binding import memory
+from npgpt.binding.memory import packed_bytes, published_bytes
 from npgpt.binding.spec import open_spec
 from npgpt.errors import NpgptError
-from tests.support.tiny import TINY, edit_config
+from npgpt.quantisation.folder import quantise_to
+from npgpt.quantisation.recipe import Recipe
+from npgpt.system import host
+from tests.engine.toy import DIMS
+from tests.support.random_checkpoint import RandomCheckpoint
+from tests.support.tiny import TINY, edit_config, published_weights
 
 GB = 10**9
 
 
 @pytest.fixture
-def memory(monkeypatch):
-    return lambda size: monkeypatch.setattr(memory_module, "available_memory", lambda: size)
+def set_memory(monkeypatch):
+    return lambda size: monkeypatch.setattr(memory, "available_memory", lambda **_: size)
 
 
 @pytest.mark.parametrize(
@@ -29,24 +35,24 @@ def memory(monkeypatch):
         (4 * GB, "int4", r"smaller model"),
     ],
 )
-def test_load_says_what_would_fit(large, memory, available, quant, message):
-    memory(available)
+def test_load_says_what_would_fit(large, set_memory, available, quant, message):
+    set_memory(available)
     with pytest.raises(NpgptError, match=message):
         npgpt.load(large, quant=quant, backend="numpy")
 
 
-def test_a_share_of_the_layers_needs_a_share_of_the_memory(large, memory):
-    memory(12 * GB)
-    memory.check_fits(open_spec(large), None, range(10))
+def test_a_share_of_the_layers_needs_a_share_of_the_memory(large, set_memory):
+    set_memory(12 * GB)
+    memory.check_weights_fit(open_spec(large), None, Stage(range(10), embed=True))
     with pytest.raises(NpgptError, match="memory"):
-        memory.check_fits(open_spec(large), None, range(14))
+        memory.check_weights_fit(open_spec(large), None, Stage(range(14), embed=True))
 
 
-def test_falcon_40b_fits_in_24_gib(tiny_copy, memory):
+def test_falcon_40b_fits_in_24_gib(tiny_copy, set_memory):
     sizes = {"num_hidden_layers": 60, "hidden_size": 8192, "ffn_hidden_size": 32768, "vocab_size": 65024}
     folder = edit_config(tiny_copy("falcon_40b"), num_attention_heads=128, num_kv_heads=8, **sizes)
-    memory(24_500_000_000)  # what an idle system leaves
-    memory.check_fits(open_spec(folder), "int4")
+    set_memory(24_500_000_000)  # what an idle system leaves
+    memory.check_weights_fit(open_spec(folder), "int4")
 
 
 def test_a_full_disk(large, monkeypatch):
@@ -58,5 +64,64 @@ def test_a_full_disk(large, monkeypatch):
 @pytest.mark.parametrize("name", ["gpt2", "gpt2_scaled_by_depth", "llama"])
 def test_the_estimate_is_what_loading_takes(name):
     spec = open_spec(TINY / name)
-    loaded = sum(each.parts[0].data.nbytes for each in Published(spec).load().projections.values())
+    loaded = sum(each.parts[0].data.nbytes for each in published_weights(spec).projections.values())
     assert published_bytes(spec, spec.source.listing()) == loaded
+
+
+def test_weights_that_would_fit_are_refused_if_one_layer_cant_be_quantised(large, set_memory, tmp_path):
+    folder = edit_config(large, n_layer=1)
+    set_memory(GB)
+    assert packed_bytes(open_spec(folder).architecture, "int4") < 0.7 * GB
+    with pytest.raises(NpgptError, match=r"quantising .* GB of memory, but only 1\.0 GB"):
+        npgpt.load(folder, quant="int4")
+    with pytest.raises(NpgptError, match=r"quantising .* GB of memory, but only 1\.0 GB"):
+        quantise_to(open_spec(folder), Recipe("int4"), tmp_path / "out", 1)
+
+
+def test_without_a_cache_the_weights_and_the_quantiser_need_room_together(large, set_memory, monkeypatch):
+    monkeypatch.setenv("NPGPT_CACHE", str(large / "config.json" / "cache"))
+    set_memory(10 * GB)
+    with pytest.raises(NpgptError, match=r"quantising .* 11\.\d GB of memory"):
+        npgpt.load(large, quant="int4")
+
+
+def test_the_estimates_are_what_quantising_takes(tmp_path, monkeypatch):
+    RandomCheckpoint("neox-80", layers=2, narrow=4).write(tmp_path / "model")
+    spec = open_spec(tmp_path / "model")
+    tracemalloc.start()
+    try:
+        quantise_to(spec, Recipe("int4"), tmp_path / "out", 2)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert 1 < peak / memory.quantiser_bytes(spec.architecture, {"float16": 1}, "int4", 1024) < 1.3
+    written = sum(file.stat().st_size for file in (tmp_path / "out").iterdir())
+    assert 0.9 < written / packed_bytes(spec.architecture, "int4") < 1.01
+    shutil.rmtree(tmp_path / "model")
+
+
+def test_the_thorough_method_needs_more_and_points_to_the_quick_one(large, set_memory):
+    set_memory(4 * GB)
+    memory.check_quantiser_fits(open_spec(large), "int4", 1024)
+    with pytest.raises(NpgptError, match="--fast"):
+        memory.check_quantiser_fits(open_spec(large), "int4", 8192, gptq_span=4096)
+
+
+@pytest.mark.parametrize(("quant", "mapped"), [(None, False), ("int4", True)])
+def test_the_default_kv_budget_leaves_room_for_mapped_weights(monkeypatch, quant, mapped):
+    """The system counts mapped files as free, and it has already counted weights that were read."""
+    with npgpt.load(TINY / "gpt2", quant=quant) as model:
+        weights = model.runtime.engine.backend.weights
+    monkeypatch.setattr(host, "_free_memory", lambda _: 10 * weights.nbytes)
+    assert memory.default_kv_memory(weights) == (9 if mapped else 10) * weights.nbytes // 2
+
+
+@pytest.mark.parametrize(("size", "pages"), [(2500, 2), (3e3, 3), ("4kB", 4), ("0.1 MiB", 104), ("9T", 2048)])
+def test_sizes(size, pages):
+    assert memory.count_pages(DIMS, 1000, size) == pages
+
+
+@pytest.mark.parametrize("size", [0, -1, 999, "lots", "", "1e9", float("nan"), True])
+def test_bad_sizes(size):
+    with pytest.raises(NpgptError, match="kv_memory"):
+        memory.count_pages(DIMS, 1000, size)

@@ -1,7 +1,7 @@
 import json
 
 from npgpt.bulk.job import run_job
-from npgpt.bulk.recipe import Recipe
+from npgpt.loading.options import LoadOptions
 from tests.support.tiny import TINY
 
 GPT2 = TINY / "gpt2"
@@ -23,7 +23,7 @@ def read_results(path):
 
 
 def run(input, output, defaults=SEEDED, model=GPT2, **keywords):
-    return run_job(input, output, Recipe(model, **{"threads": 1, **keywords}), defaults)
+    return run_job(input, output, LoadOptions(model, **{"threads": 1, **keywords}), defaults)
 
 
 def results_of(input, defaults=SEEDED, model=GPT2, **keywords):

@@ -81,14 +81,14 @@ class Passing(npgpt.NpgptError):
 
 @pytest.mark.parametrize("failures", [2, 1000])
 def test_a_transient_error_is_never_a_result(model, monkeypatch, failures):
-    expected, step, left = answer(model, prompts(5)), model._backend.step, iter(range(failures))
+    expected, step, left = answer(model, prompts(5)), model.runtime.engine.backend.step, iter(range(failures))
 
     def failing(*spans, **keywords):
         if next(left, None) is not None:
             raise Passing("lost")
         return step(*spans, **keywords)
 
-    monkeypatch.setattr(model._backend, "step", failing)
+    monkeypatch.setattr(model.runtime.engine.backend, "step", failing)
     if failures == 2:
         assert answer(model, prompts(5), transient=(Passing,)) == expected
     else:

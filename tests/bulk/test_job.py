@@ -11,10 +11,10 @@ from click.testing import CliRunner
 from npgpt import NpgptError
 from npgpt.bulk.job import answer_here, run_job
 from npgpt.bulk.journal import open_journal
-from npgpt.bulk.recipe import Recipe
 from npgpt.bulk.rows import Input
 from npgpt.bulk.state import describe_job, state_path
 from npgpt.cli import main
+from npgpt.loading.options import LoadOptions
 from tests.bulk.jobs import GPT2, SEEDED, prompts, read_results, results_of, run, write_rows
 from tests.support.tiny import TINY, edit_config
 
@@ -50,12 +50,12 @@ def test_resuming_from_any_length_of_output(input, output):
     run(input, output)
     whole, expected = output.read_bytes(), read_results(output)
 
-    def recorded(recipe, rows, defaults):
+    def recorded(options, rows, defaults):
         yield from (result for row in rows for result in expected if result["line"] == row.line)
 
     for length in (n for n in range(len(whole) + 1) if n % 29 == 0 or b"\n" in whole[max(0, n - 2) : n + 2]):
         output.write_bytes(whole[:length])
-        assert run_job(input, output, Recipe(GPT2), SEEDED, recorded).resumed == whole[:length].count(b"\n")
+        assert run_job(input, output, LoadOptions(GPT2), SEEDED, recorded).resumed == whole[:length].count(b"\n")
         assert read_results(output) == expected
 
 
@@ -123,7 +123,7 @@ def test_two_runs_at_once(input, output):
             run(input, output)
         yield from answer_here(*job)
 
-    assert run_job(input, output, Recipe(GPT2), SEEDED, meeting_another).rows == 6
+    assert run_job(input, output, LoadOptions(GPT2), SEEDED, meeting_another).rows == 6
     assert not list(output.parent.glob("*lock"))
 
 
@@ -132,7 +132,7 @@ def test_repeats_are_dropped_and_losses_noticed(input, output):
         yield from [result for result in answer_here(*job) if result["line"] != 2] * 2
 
     with pytest.raises(NpgptError, match="1 rows got no result"):
-        run_job(input, output, Recipe(GPT2), SEEDED, careless)
+        run_job(input, output, LoadOptions(GPT2), SEEDED, careless)
     assert [result["line"] for result in read_results(output)] == [1, 3, 5, 6, 7]
 
 
@@ -142,6 +142,7 @@ class SampleSource:
     def fingerprint(self):
         return "0123"
 
+    @property
     def small_files(self):
         return {"config.json": b"{}"}
 

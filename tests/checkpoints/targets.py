@@ -16,14 +16,14 @@ from typing import NamedTuple
 import numpy as np
 
 import npgpt
-from npgpt.binding.packed_folder import stage_file
+from npgpt.binding.quantised_folder import stage_file
 from npgpt.binding.spec import open_spec
 from npgpt.bulk.answers import answer_rows
 from npgpt.bulk.rows import Input
-from npgpt.checkpoints import locate
 from npgpt.checkpoints.gguf.header import read_header
+from npgpt.checkpoints.locating import locate
 from npgpt.quantisation.folder import quantise_to
-from npgpt.quantisation.layerwise import Recipe
+from npgpt.quantisation.recipe import Recipe
 from tests.checkpoints.writers import save, save_gguf, save_int4, save_mixlab, save_sharded, tiny
 from tests.support.gguf_writer import vocabulary_settings
 from tests.support.tiny import TINY

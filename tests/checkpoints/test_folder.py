@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from safetensors.numpy import save_file
 
 from npgpt import NpgptError
-from npgpt.checkpoints import locate
+from npgpt.checkpoints.locating import locate
 from npgpt.checkpoints.maps import list_map
 from npgpt.checkpoints.safetensors import read_table
 from tests.checkpoints.writers import save, save_sharded, tiny, write_safetensors

@@ -4,7 +4,7 @@ import pytest
 
 import npgpt
 from npgpt import NpgptError
-from npgpt.checkpoints import locate
+from npgpt.checkpoints.locating import locate
 from npgpt.text.tokenizer import load_tokenizer
 from tests.checkpoints.writers import save, save_gguf, tiny
 from tests.support.gguf_writer import dequantised, vocabulary_settings
@@ -22,7 +22,7 @@ def test_each_family_gives_transformers_logits(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "llama"])
-@pytest.mark.parametrize(("kind", "dtype"), [("Q4_0", "exact4"), ("Q5_0", "exact8"), ("Q8_0", "exact8")])
+@pytest.mark.parametrize(("kind", "dtype"), [("Q4_0", "q4"), ("Q5_0", "q8"), ("Q8_0", "q8")])
 def test_quantised_values_are_kept(tmp_path, name, kind, dtype, backend, caplog):
     config, tensors = tiny(name)
     path = save_gguf(tmp_path, name, kind)
@@ -62,7 +62,7 @@ def test_sentence_piece_joins_the_best_piece_first(tmp_path):
         "scores": [0.0] * 259 + [float(score) for score in pieces.values()],
     }
     path = save_gguf(tmp_path, "llama", settings={f"tokenizer.ggml.{key}": each for key, each in settings.items()})
-    tokenizer = load_tokenizer(locate(path).small_files())
+    tokenizer = load_tokenizer(locate(path).small_files)
     ids = tokenizer.encode("abc abé")
     assert [tokens[each] for each in ids] == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
     assert tokenizer.decode(ids[1:]) == "abc abé"
@@ -71,7 +71,7 @@ def test_sentence_piece_joins_the_best_piece_first(tmp_path):
 @pytest.mark.parametrize("pre", ["default", "olmo", "smollm", "falcon", "llama-bpe"])
 def test_each_way_of_splitting_gives_the_text_back(tmp_path, pre):
     settings = vocabulary_settings(TINY / "gpt2", pre) | {"tokenizer.ggml.add_bos_token": False}
-    tokenizer = load_tokenizer(locate(save_gguf(tmp_path, "gpt2", settings=settings)).small_files())
+    tokenizer = load_tokenizer(locate(save_gguf(tmp_path, "gpt2", settings=settings)).small_files)
     text = "It's 12345 o'clock!?\n\n  日本"
     assert tokenizer.decode(tokenizer.encode(text)) == text
 

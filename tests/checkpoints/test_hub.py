@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from npgpt.checkpoints import locate
+from npgpt.checkpoints.locating import locate
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError, Unavailable
 from tests.checkpoints.writers import save, save_gguf, save_sharded, tiny
 from tests.support.tiny import TINY, assert_golden
@@ -184,5 +184,5 @@ def test_our_own_quantised_folder(hub):
     (hub.files / "npgpt.json").write_text("{}")
     save(hub.files, *tiny("gpt2"), "npgpt-00001-of-00001.safetensors")
     source = locate(MODEL)
-    assert source.packed and source.small_files()["npgpt.json"] == b"{}"
+    assert source.quantised and source.small_files["npgpt.json"] == b"{}"
     assert {each.file.name for each in source.tensors().values()} == {"npgpt-00001-of-00001.safetensors"}

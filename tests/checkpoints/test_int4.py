@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import npgpt
 from npgpt import NpgptError
-from npgpt.checkpoints import locate
+from npgpt.checkpoints.locating import locate
 from tests.checkpoints.writers import save, save_int4, tiny
 from tests.support.tiny import MODELS, assert_close, golden
 
@@ -37,7 +37,7 @@ def test_every_way_of_storing_reads_exactly(tmp_path_factory, shape, offset, ord
     assert_read(source, values)
     turned = source.tensors()["a"].transposed()
     codes, scales = turned.codes(2, 7)
-    assert turned.dtype == "exact4"
+    assert turned.dtype == "q4"
     np.testing.assert_array_equal(codes * np.float32(scales) * np.float32(turned.gain), values["a"].T[2:7])
 
 
@@ -69,6 +69,8 @@ def test_any_family_gives_the_logits_of_its_values(tmp_path, name, backend):
         npgpt.load(floats, backend="numpy") as theirs,
     ):
         assert_close(ours.logits(golden(name).ids), theirs.logits(golden(name).ids))
+        projections = ours.runtime.engine.backend.weights.projections
+        assert {part.format.name for projection in projections.values() for part in projection.parts} == {"q4"}
 
 
 def test_floats_are_codes_only_if_they_are_whole(tmp_path):

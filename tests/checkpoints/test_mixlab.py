@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from npgpt import NpgptError
-from npgpt.checkpoints import locate
+from npgpt.checkpoints.locating import locate
 from tests.checkpoints.writers import mixlab_config, save, save_mixlab, tiny
 from tests.support.tiny import assert_golden, read_tensors
 

@@ -8,7 +8,7 @@ import pytest
 
 from npgpt import NpgptError
 from npgpt.checkpoints import torch
-from npgpt.weights.floats import to_float32
+from npgpt.weights.format import to_float32
 from tests.checkpoints.writers import save, save_sharded, tiny
 from tests.support.tiny import assert_golden
 from tests.support.torch_writer import Streamed, write_torch

@@ -46,10 +46,10 @@ def test_a_full_context_forgets_the_oldest_turns():
 
 
 def test_a_later_turn_finds_the_earlier_ones_in_the_cache(model):
-    conversation, before = chat._Conversation(model, "x" * 70, OPTIONS), model._engine.stats().cached_tokens
+    conversation, before = chat._Conversation(model, "x" * 70, OPTIONS), model.runtime.engine.stats().cached_tokens
     for message in ("Hello", "Again"):
         conversation.answer(message)
-    assert model._engine.stats().cached_tokens - before >= 64
+    assert model.runtime.engine.stats().cached_tokens - before >= 64
 
 
 def test_ctrl_c_stops_the_answer_and_keeps_what_was_said(model, monkeypatch, capsys):
@@ -66,7 +66,7 @@ def test_ctrl_c_stops_the_answer_and_keeps_what_was_said(model, monkeypatch, cap
     conversation.answer("Hello")
     assert conversation._turns[-1] == {"role": "assistant", "content": shown[0]}
     assert "[stopped]" in capsys.readouterr().err
-    assert model._engine.stats().pages_used == 0
+    assert model.runtime.engine.stats().pages_used == 0
 
 
 def test_a_model_without_a_template_says_so():

@@ -3,6 +3,7 @@ from click.testing import CliRunner
 
 from npgpt.cli import main
 from npgpt.kernels import library
+from npgpt.kernels.registry import VARIANTS
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def compile_sets(*names):
 def test_a_set_is_compiled_once(compiled):
     result = compile_sets("portable")
     assert result.exit_code == 0 and str(library.cache_folder()) in result.stdout
-    assert set(compiled) == {"portable"} and len(list(library.cache_folder().iterdir())) == len(library.KERNELS)
+    assert set(compiled) == {"portable"} and len(list(library.cache_folder().iterdir())) == len(VARIANTS)
     compiled.clear()
     assert compile_sets("portable").exit_code == 0 and not compiled
 

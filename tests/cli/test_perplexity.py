@@ -44,8 +44,8 @@ def test_the_reference_is_not_quantised(run):
 
 def test_no_token_is_computed_twice():
     model, reference = (npgpt.load(TINY / "gpt2", backend="numpy") for _ in range(2))
-    compare(model._engine, reference._engine, list(range(300)), 192, lambda _: None)
-    stats = reference._engine.stats()
+    compare(model.runtime.engine, reference.runtime.engine, list(range(300)), 192, lambda _: None)
+    stats = reference.runtime.engine.stats()
     assert stats.prompt_tokens - stats.cached_tokens == 300
 
 

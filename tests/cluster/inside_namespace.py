@@ -19,12 +19,12 @@ import pytest
 import npgpt
 from npgpt import NpgptError, cluster
 from npgpt.bulk.job import run_job
-from npgpt.bulk.recipe import Recipe
 from npgpt.cluster import pipeline, workers
 from npgpt.cluster.connection import connect
 from npgpt.cluster.loader import answer_on_stages
 from npgpt.cluster.nodes import Share
 from npgpt.kernels.sets import chosen_set
+from npgpt.loading.options import LoadOptions
 from tests.bulk.jobs import GPT2, SEEDED, prompts, read_results, results_of, write_rows
 from tests.support import loopback
 from tests.support.server_process import serve, wait_until
@@ -49,7 +49,7 @@ def alone():
 
 
 def processes(model):
-    return [report.where.process for report in model._backend.reports]
+    return [report.where.process for report in model.runtime.engine.backend.infos]
 
 
 def test_ray_local_speaks_to_loopback_alone(tmp_path):
@@ -89,8 +89,8 @@ def test_a_killed_worker_loses_no_row_and_repeats_none(nodes, tmp_path, monkeypa
     input, output, killed = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out", tmp_path / "killed"
 
     class Doomed(workers.Worker):
-        def _answer(self, parcel):
-            reply = super()._answer(parcel)
+        def _answer(self, block):
+            reply = super()._answer(block)
             if any(result["line"] == 150 for result in reply.results) and not killed.exists():
                 wait_until(lambda: output.stat().st_size, "the first results to be written")
                 killed.touch()
@@ -98,7 +98,7 @@ def test_a_killed_worker_loses_no_row_and_repeats_none(nodes, tmp_path, monkeypa
             return reply
 
     monkeypatch.setattr(workers, "Worker", Doomed)
-    run_job(input, output, Recipe(GPT2), LONG, pool := workers.Workers(None))
+    run_job(input, output, LoadOptions(GPT2), LONG, pool := workers.Workers(None))
     assert killed.exists() and len(pool.seen) >= 2
     assert read_results(output) == results_of(input, LONG)
 
@@ -114,7 +114,7 @@ def test_workers_map_a_quantised_folder_round_after_round(nodes, tmp_path, monke
 
     monkeypatch.setattr(workers, "Worker", Watched)
     monkeypatch.setattr(workers, "_ROUND_ROWS", 20)
-    run_job(input, tmp_path / "out", Recipe(folder), SEEDED, workers.Workers(None))
+    run_job(input, tmp_path / "out", LoadOptions(folder), SEEDED, workers.Workers(None))
     assert read_results(tmp_path / "out") == results_of(input, model=folder)
     assert [str(folder) in maps.read_text() for maps in tmp_path.glob("*.maps")] == [True] * 3  # two, and then one
     with cluster.load(folder, stages=2) as staged, npgpt.load(folder) as whole:
@@ -127,12 +127,12 @@ def test_what_a_node_cannot_load_is_one_clear_error(nodes, tmp_path, tiny_copy):
     with pytest.raises(NpgptError, match=r"^on the node .*don't match its config"):
         cluster.load(broken, stages=1)
     with pytest.raises(NpgptError, match=r"^on the node .*don't match its config"):
-        run_job(input, tmp_path / "out", Recipe(broken), SEEDED, workers.Workers(None))
+        run_job(input, tmp_path / "out", LoadOptions(broken), SEEDED, workers.Workers(None))
     with pytest.raises(NpgptError, match="room for 2 workers of 1 threads, not 3"):
-        run_job(input, tmp_path / "out", Recipe(GPT2), SEEDED, workers.Workers(None, 3))
+        run_job(input, tmp_path / "out", LoadOptions(GPT2), SEEDED, workers.Workers(None, 3))
     with pytest.raises(NpgptError, match="is connected to the Ray cluster"):
         cluster.load(GPT2, stages=2, address="local")
-    failure = workers.Worker(Recipe(GPT2, digest="of other files"), Share(1, 1), {})._failure
+    failure = workers.Worker(LoadOptions(GPT2, digest="of other files"), Share(1, 1), {})._failure
     assert "not the one that the job began with" in str(failure)
 
 
@@ -179,7 +179,10 @@ def test_each_of_four_stages_holds_a_quarter(nodes, tmp_path, monkeypatch, dims,
 
     RandomCheckpoint(dims, narrow={"falcon-40b": 16, "neox-80": 32}[dims]).write(tmp_path / "model")
     with cluster.load(tmp_path / "model", stages=4) as staged, npgpt.load(tmp_path / "model", threads=1) as whole:
-        shares = [report.weight_bytes / whole._weights.nbytes for report in staged._backend.reports]
+        shares = [
+            report.weight_bytes / whole.runtime.engine.backend.weight_bytes
+            for report in staged.runtime.engine.backend.infos
+        ]
         print(dims, shares)
         assert staged.info.layers == layers
         assert shares == pytest.approx([0.25] * 4, abs=0.02)
@@ -192,12 +195,12 @@ def test_a_bulk_job_on_stages_outlives_one(nodes, tmp_path, monkeypatch):
 
     def killing_once(self, *spans, **keywords):
         if next(steps) == 8:
-            os.kill(self.reports[0].where.process, signal.SIGKILL)
+            os.kill(self.infos[0].where.process, signal.SIGKILL)
         return step(self, *spans, **keywords)
 
     monkeypatch.setattr(pipeline.Pipeline, "step", killing_once)
-    recipe = Recipe(TINY / "llama", quant="int8")
-    run_job(input, tmp_path / "out", recipe, SEEDED, lambda *job: answer_on_stages(nodes.address, 2, *job))
+    options = LoadOptions(TINY / "llama", quant="int8")
+    run_job(input, tmp_path / "out", options, SEEDED, lambda *job: answer_on_stages(nodes.address, 2, *job))
     assert next(steps) > 9
     assert read_results(tmp_path / "out") == results_of(input, model=TINY / "llama", quant="int8")
 

@@ -7,7 +7,7 @@ import pytest
 from npgpt import NpgptError, cluster
 from npgpt.backends.step import Span
 from npgpt.binding.spec import open_spec
-from npgpt.cluster.splits import count_micro_batches, split_layers, split_spans
+from npgpt.cluster.pipeline import count_micro_batches, split_layers, split_spans
 from tests.support.tiny import TINY
 
 

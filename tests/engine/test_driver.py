@@ -8,7 +8,7 @@ import pytest
 
 from npgpt import NpgptError
 from npgpt.engine import driver
-from tests.engine.toy import alone, toy_engine, toy_request
+from tests.engine.toy import alone, is_idle, toy_engine, toy_request
 
 BATCH = [toy_request(1 + 9 * n, 40 - n, seed=n % 5) for n in range(16)]
 
@@ -16,12 +16,16 @@ BATCH = [toy_request(1 + 9 * n, 40 - n, seed=n % 5) for n in range(16)]
 @pytest.fixture(autouse=True)
 def _no_second_chance(monkeypatch):
     """Switch threads as often as can be, and let a lost wake-up show."""
-    monkeypatch.setattr(driver, "_NAP", 60)
+    monkeypatch.setattr(driver, "_POLL_SECONDS", 60)
     interval, start = sys.getswitchinterval(), time.monotonic()
     sys.setswitchinterval(1e-5)
     yield
     sys.setswitchinterval(interval)
     assert time.monotonic() - start < 60
+
+
+async def arun(engine, request):
+    return await engine.astream(request).finish()
 
 
 def endless_steps(backend):
@@ -46,7 +50,7 @@ def test_threads_and_event_loops_share_steps():
         if n % 3 == 0:
             return engine.run([BATCH[n]])[0]
         if n % 3 == 1:
-            return asyncio.run(engine.arun(BATCH[n]))
+            return asyncio.run(arun(engine, BATCH[n]))
         next(engine.stream(BATCH[0]))
         with engine.stream(BATCH[n]) as stream:
             assert [chunk.tokens[0] for chunk in stream] == stream.result().tokens
@@ -55,7 +59,7 @@ def test_threads_and_event_loops_share_steps():
     with ThreadPoolExecutor(16) as pool:
         assert list(pool.map(caller, range(16))) == [alone(request) for request in BATCH]
     assert max(map(len, backend.steps)) > 3
-    assert engine.stats()[:4] == (0, 0, 24, 0)
+    assert is_idle(engine)
 
 
 def test_async_streams_step_off_the_loop_and_leave_no_thread():
@@ -81,28 +85,34 @@ def test_cancelling_a_task_cuts_its_step_short():
     begun = endless_steps(backend)
 
     async def main():
-        task = asyncio.create_task(engine.arun(BATCH[5]))
+        task = asyncio.create_task(arun(engine, BATCH[5]))
         await asyncio.to_thread(begun.wait)
         backend.before_step = lambda _: None
         task.cancel()
-        return await engine.arun(BATCH[1])
+        return await arun(engine, BATCH[1])
 
     assert asyncio.run(main()) == alone(BATCH[1])
     assert engine.run([BATCH[2]]) and engine.stats().pages_used == 0
 
 
-def test_a_fault_in_a_step_reaches_the_task():
+@pytest.mark.parametrize("error", [ZeroDivisionError, type("Panic", (BaseException,), {})])
+def test_a_fault_in_a_step_reaches_the_task_and_later_tasks_run(error):
+    def fail(_):
+        backend.before_step = lambda _: None
+        raise error
+
     engine, backend = toy_engine()
-    backend.before_step = lambda _: 1 / 0
-    with pytest.raises(ZeroDivisionError):
-        asyncio.run(engine.arun(BATCH[0]))
+    backend.before_step = fail
+    with pytest.raises(error):
+        asyncio.run(arun(engine, BATCH[0]))
+    assert asyncio.run(asyncio.wait_for(arun(engine, BATCH[1]), 30)) == alone(BATCH[1])
 
 
 def test_closing_ends_the_requests_of_other_threads():
     engine, backend = toy_engine()
     begun = endless_steps(backend)
     with ThreadPoolExecutor(2) as pool:
-        calls = [pool.submit(engine.run, BATCH), pool.submit(asyncio.run, engine.arun(BATCH[0]))]
+        calls = [pool.submit(engine.run, BATCH), pool.submit(asyncio.run, arun(engine, BATCH[0]))]
         begun.wait()
         engine.close()
         assert backend.closed

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import npgpt
-from npgpt.backends.step import page_bytes
 from npgpt.engine import scheduler, scoring
-from npgpt.engine.request import Reader, Request
+from npgpt.engine.request import PromptReader, Request
 from tests.support.tiny import TINY
 
 PRECISIONS = [
@@ -58,16 +57,16 @@ def test_beside_other_sequences_on_used_pages(load, expected):
     model.generate_batch([[9] * 150, IDS[::-1]], max_tokens=3)
     others = [model.stream(IDS[n : 2 * n], max_tokens=30, ignore_eos=True) for n in (1, 7, 20, 33, 70)]
     next(others[0])
-    request = Request(IDS, 0, reader=Reader(lambda _, output: rows.append(output.logits.copy())))
-    model._engine.run([replace(request, prompt=IDS[:5], reader=None, max_tokens=9), request])
+    request = Request(IDS, 0, reader=PromptReader(lambda _, output: rows.append(output.logits.copy())))
+    model.runtime.engine.run([replace(request, prompt=IDS[:5], reader=None, max_tokens=9), request])
     assert np.concatenate(rows).tobytes() == expected
 
 
 def test_after_a_cached_prefix(load, expected):
     model = load()
     model.generate(IDS[:140], max_tokens=1)  # in one step of 140 rows
-    tail = scoring.logits(model._engine, IDS, 130, reuse=True)
-    assert model._engine.stats().cached_tokens == 128
+    tail = scoring.logits(model.runtime.engine, IDS, 130, reuse=True)
+    assert model.runtime.engine.stats().cached_tokens == 128
     assert expected.endswith(tail.tobytes())
 
 
@@ -77,8 +76,7 @@ def test_samples_and_logprobs_alone_in_a_batch_and_under_pressure(load):
     model = load(threads=3)
     together = model.generate_batch(prompts, **SAMPLED)
     assert together[:6] == lone
-    dims = model._spec.architecture.dims
-    cramped = load(kv_memory=6 * page_bytes(dims, dims.layers, model._weights.quantised))
+    cramped = load(kv_memory=6 * model.runtime.engine.backend.page_bytes)
     assert cramped.generate_batch(prompts, **SAMPLED) == together
     scores = model.score(lone[4].tokens, context=prompts[4])
     assert scores.tolist() == np.float32([entry.logprob for entry in lone[4].logprobs]).tolist()

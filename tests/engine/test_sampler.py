@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from npgpt import NpgptError
-from npgpt.engine.logprobs import describe, largest
 from npgpt.engine.request import Sampling
-from npgpt.engine.sampling import Sampler, Scratch
+from npgpt.engine.sampling import Sampler, Scratch, token_logprob, top_k_ids
 from tests.engine.toy import GOLDEN
 
 DRAWS = 3000
@@ -101,10 +100,10 @@ def test_non_finite_logits_are_an_error(bad, settings):
 @pytest.mark.parametrize("count", [1, 5, 256, 257, 3000, 9999])
 def test_largest_keeps_ties(count):
     logits = np.random.default_rng(count).normal(size=3001).round(2).astype(np.float32)
-    assert largest(logits, count).tolist() == np.flatnonzero(logits >= np.sort(logits)[::-1][:count][-1]).tolist()
+    assert top_k_ids(logits, count).tolist() == np.flatnonzero(logits >= np.sort(logits)[::-1][:count][-1]).tolist()
 
 
 def test_logprobs():
-    entry = describe(np.log(np.array([1, 4, 2, 1], np.float32)) + 90, 3, 2, np.empty(4, np.float32))
+    entry = token_logprob(np.log(np.array([1, 4, 2, 1], np.float32)) + 90, 3, 2, np.empty(4, np.float32))
     assert (entry.token, entry.logprob) == (3, pytest.approx(np.log(1 / 8), abs=1e-5))
     assert entry.top == [(1, pytest.approx(np.log(1 / 2), abs=1e-5)), (2, pytest.approx(np.log(1 / 4), abs=1e-5))]

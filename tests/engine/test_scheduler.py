@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import sys
 from dataclasses import replace
@@ -9,10 +10,12 @@ from hypothesis import strategies as st
 
 from npgpt import NpgptError
 from npgpt.backends.step import MAX_ROWS
-from npgpt.engine.pages import count_pages
-from npgpt.engine.request import Request, Sampling
+from npgpt.engine.pages import PagePool
+from npgpt.engine.request import PromptReader, Request, Sampling
+from npgpt.engine.sampling import Scratch
 from npgpt.engine.scheduler import PREFILL_BESIDE_DECODING
-from tests.engine.toy import GEOMETRY, alone, toy_engine, toy_request
+from npgpt.engine.sequence import RequestState, RunningSequence
+from tests.engine.toy import DIMS, ToyBackend, alone, is_idle, toy_engine, toy_request
 
 requests = st.builds(
     toy_request,
@@ -26,7 +29,7 @@ requests = st.builds(
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(requests, st.integers(0, 9), st.booleans()), min_size=2, max_size=7), st.integers(6, 12))
 def test_any_schedule_under_a_tight_budget_gives_each_its_lone_answer(plan, pages):
-    engine, _ = toy_engine(pages, page_size=16 << 20)
+    engine, _ = toy_engine(pages, page_bytes=16 << 20)
     kept = []
     for request, head_start, cancel in plan:
         stream = engine.stream(request)
@@ -35,7 +38,7 @@ def test_any_schedule_under_a_tight_budget_gives_each_its_lone_answer(plan, page
     for stream, request in reversed(kept):
         list(stream)
         assert stream.result() == alone(request)
-    assert engine.stats()[:4] == (0, 0, pages, 0)
+    assert is_idle(engine)
 
 
 def test_the_youngest_gives_way_when_pages_run_out():
@@ -82,7 +85,7 @@ def test_equal_pages_after_different_ones_are_not_shared():
 
 
 def test_idle_memory_is_bounded_and_the_longest_prompt_stays():
-    engine, backend = toy_engine(page_size=16 << 20)  # four pages may idle
+    engine, backend = toy_engine(page_bytes=16 << 20)  # four pages may idle
     for seed in range(40):
         engine.run([toy_request(70, 1, seed)])
         assert len(backend.committed) <= 4
@@ -95,8 +98,8 @@ def test_idle_memory_is_bounded_and_the_longest_prompt_stays():
 
 
 def test_rows_before_the_prompt():
-    engine, backend = toy_engine(positions=10)
-    prefix = np.ones((300, GEOMETRY.width), np.float32)
+    engine, backend = toy_engine(max_ids=10)
+    prefix = np.ones((300, DIMS.width), np.float32)
     request = Request([5], 99, Sampling(temperature=0), prefix=prefix, keep_hidden=True, logprobs=50)
     chunks = list(engine.stream(request))
     assert backend.steps[:4] == [[(0, 0, 256)], [(256, 0, 44)], [(300, 0, 1)], [(301, 1, 1)]]
@@ -147,7 +150,7 @@ def test_a_dropped_stream_frees_its_pages():
     next(stream)
     assert engine.stats().pages_used == 4
     del stream
-    assert engine.stats()[:4] == (0, 0, 256, 0)
+    assert is_idle(engine)
 
 
 def test_a_failed_step_fails_its_requests_and_no_later_one():
@@ -188,16 +191,49 @@ def test_ctrl_c_in_any_call_leaves_other_requests_right():
             break
         list(stream)
         assert [stream.result(), *engine.run([interrupted])] == expected, place
-        assert engine.stats()[:4] == (0, 0, 4, 0), place
+        assert is_idle(engine), place
     assert place > 200
 
 
-@pytest.mark.parametrize(("size", "pages"), [(2500, 2), (3e3, 3), ("4kB", 4), ("0.1 MiB", 104), ("9T", 2048)])
-def test_sizes(size, pages):
-    assert count_pages(GEOMETRY, 1000, size) == pages
+class Panic(BaseException):
+    """What a Rust library raises."""
 
 
-@pytest.mark.parametrize("size", [0, -1, 999, "lots", "", "1e9", float("nan"), True])
-def test_bad_sizes(size):
-    with pytest.raises(NpgptError, match="kv_memory"):
-        count_pages(GEOMETRY, 1000, size)
+@pytest.mark.parametrize("error", [KeyError, Panic])
+@pytest.mark.parametrize("where", ["reader", "constraint"])
+def test_a_fault_in_one_request_fails_no_other(error, where):
+    def fail(*_):
+        raise error
+
+    engine, _ = toy_engine()
+    fields = {"reader": PromptReader(fail)} if where == "reader" else {"constraint": fail}
+    faulty, sound = toy_request(5, **fields), toy_request(9, 20, seed=1)
+
+    async def both():
+        streams = engine.astream(sound), engine.astream(faulty)
+        with pytest.raises(error):
+            await streams[1].finish()
+        return await streams[0].finish()
+
+    assert asyncio.run(asyncio.wait_for(both(), 30)) == alone(sound)
+    stream = engine.stream(faulty)
+    assert engine.run([sound]) == [alone(sound)]
+    with pytest.raises(error):
+        next(stream)
+    assert is_idle(engine)
+
+
+@pytest.mark.parametrize("right", range(5))
+def test_a_sequence_keeps_a_draft_as_far_as_it_is_right(right):
+    request = toy_request(30, 8)
+    expected = alone(request).tokens
+    backend, pool = ToyBackend(2, 1), PagePool(2, 1, lambda _: None)
+    state = RequestState(request)
+    sequence = RunningSequence(state, pool, [pool.take(), pool.take()], 0, Scratch(DIMS.vocab))
+    span = sequence.span(MAX_ROWS, 1)
+    sequence.commit(span, backend.step([span]), 0)
+    draft = [token if n < right else (token + 1) % DIMS.vocab for n, token in enumerate(expected[1:5])]
+    span = sequence.span_with_draft(draft)
+    sequence.commit(span, backend.step([span]), 0)
+    assert state.result().tokens == expected[: 2 + right]
+    assert (pool.find(state.page_key(0)) is not None) == (right >= 1)  # only accepted tokens fill the page

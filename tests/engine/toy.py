@@ -2,29 +2,33 @@
 
 import json
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.ops import ModelDims
-from npgpt.backends.step import MAX_OUTPUTS, MAX_ROWS, PAGE, Output
+from npgpt.backends.step import MAX_ROWS, Output
 from npgpt.engine.engine import Engine
 from npgpt.engine.request import Request, Sampling
+from npgpt.engine.scheduler import MAX_OUTPUTS
 
 GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())  # from scripts/goldens/make_engine_golden.py
-GEOMETRY = ModelDims(layers=1, width=4, heads=1, kv_heads=1, head_size=4, vocab=50, context=1024)
-_LOGITS = np.random.default_rng(0).normal(size=(997, GEOMETRY.vocab)).astype(np.float32)
+DIMS = ModelDims(layers=1, width=4, heads=1, kv_heads=1, head_size=4, vocab=50, context=1024)
+_LOGITS = np.random.default_rng(0).normal(size=(997, DIMS.vocab)).astype(np.float32)
 
 
 class ToyBackend:
-    def __init__(self, pages):
+    def __init__(self, pages, page_bytes):
+        self.pages, self.page_bytes = pages, page_bytes
         self.cache = np.zeros((pages, PAGE), np.int64)
         self.committed = set()
         self.steps = []  # of each span: slot, position, tokens
         self.before_step = lambda pause: None
         self.closed = False
 
-    def step(self, spans, *, trace=False, pause=None):
+    def step(self, spans, pause=None):
         assert not self.closed
         assert sum(len(span.inputs) for span in spans) <= MAX_ROWS
         assert sum(span.wanted for span in spans) <= MAX_OUTPUTS
@@ -33,14 +37,14 @@ class ToyBackend:
         hashes = []
         for span in spans:
             end, pages = span.slot + len(span.inputs), np.array(span.pages)
-            assert 0 <= span.wanted <= len(span.inputs) > 0 and end <= GEOMETRY.context and pages.min() >= 0
+            assert 0 <= span.wanted <= len(span.inputs) > 0 and end <= DIMS.context and pages.min() >= 0
             slots = np.arange(span.slot, end)
             entries = np.sum(span.inputs, axis=1) if isinstance(span.inputs, np.ndarray) else span.inputs
             self.cache[pages[slots // PAGE], slots % PAGE] = entries
             self.committed.update(pages[slots // PAGE].tolist())
             history = self.cache[pages].reshape(-1)
             hashes += [zlib.crc32(history[: slot + 1]) % len(_LOGITS) for slot in range(end - span.wanted, end)]
-        return Output(_LOGITS[hashes, : GEOMETRY.width], _LOGITS[hashes])
+        return Output(_LOGITS[hashes, : DIMS.width], _LOGITS[hashes])
 
     def release(self, pages):
         self.cache[list(pages)] = -1
@@ -50,14 +54,19 @@ class ToyBackend:
         self.closed = True
 
 
-def toy_engine(pages=256, page_size=1 << 20, **keywords):
-    backend = ToyBackend(pages)
-    return Engine(backend, GEOMETRY, pages, page_size=page_size, **keywords), backend
+def toy_engine(pages=256, page_bytes=1 << 20, **dims):
+    backend = ToyBackend(pages, page_bytes)
+    return Engine(backend, replace(DIMS, **dims)), backend
+
+
+def is_idle(engine):
+    stats = engine.stats()
+    return not (stats.running or stats.waiting or stats.pages_used)
 
 
 def toy_request(length, max_tokens=8, seed=0, **fields):
     """Prompts with the same seed start the same way."""
-    prompt = np.random.default_rng(seed).integers(GEOMETRY.vocab, size=GEOMETRY.context)[:length].tolist()
+    prompt = np.random.default_rng(seed).integers(DIMS.vocab, size=DIMS.context)[:length].tolist()
     return Request(prompt, max_tokens, Sampling(seed=seed, repetition_penalty=1.2), logprobs=1, **fields)
 
 

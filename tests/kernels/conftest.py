@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from npgpt.backends.native import recorder, team
+from npgpt.backends.native import plan, recorder, team
 from npgpt.kernels.sets import runnable_sets
 
 GUARD = 256
@@ -27,7 +27,7 @@ def guards(monkeypatch):
         made.append(memory)
         return memory[GUARD:-GUARD].view(dtype).reshape(shape)
 
-    monkeypatch.setattr(recorder, "aligned_zeros", guarded)
-    monkeypatch.setattr(team, "aligned_zeros", guarded)
+    for module in plan, recorder, team:
+        monkeypatch.setattr(module, "aligned_zeros", guarded)
     yield
     assert all((memory[:GUARD] == 255).all() and (memory[-GUARD:] == 255).all() for memory in made)

@@ -5,11 +5,13 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from npgpt.backends import create_backend
-from npgpt.backends.ops import ModelDims
-from npgpt.backends.step import PAGE, Span
-from npgpt.weights.floats import to_bfloat16
-from npgpt.weights.matrix import FORMATS, Codes, Matrix
+from npgpt.backends.cache_layout import PAGE, CacheLayout
+from npgpt.backends.native.backend import NativeBackend
+from npgpt.backends.numpy.backend import NumpyBackend
+from npgpt.backends.ops import ModelDims, Stage
+from npgpt.backends.step import Span
+from npgpt.weights.format import FORMATS, to_bfloat16
+from npgpt.weights.matrix import Codes, Matrix
 
 PAGES = [7, 2, 9, 0, 4, 11, 1, 5]  # out of order, as in a cache that has been in use
 
@@ -20,7 +22,7 @@ def normal(rng, *shape):
 
 def random_matrix(rng, name, rows, columns):
     format = FORMATS[name]
-    matrix = Matrix.empty(format, rows, columns, gain=0.5 if name == "exact4" else 1.0)
+    matrix = Matrix.empty(format, rows, columns, gain=0.5 if name == "q4" else 1.0)
     if format.coded:
         half, groups = 1 << format.bits - 1, matrix.data.shape[1]
         codes = rng.integers(-half, half, (rows, groups * format.group if format.integer else columns), np.int8)
@@ -31,13 +33,17 @@ def random_matrix(rng, name, rows, columns):
     return matrix
 
 
-def run(kind, block, weights, inputs, *, chunks=None, threads=3, heads=None, embed=None):
-    """The output of `block(ops, x)` for rows, or for ids if `embed(ops)` is given, fed in chunks of these sizes."""
-    shape = (heads.count, heads.kv_count, heads.size) if heads else (1, 1, 2)
-    dims = ModelDims(3, 0 if embed else inputs.shape[1], *shape, vocab=1, context=PAGE * len(PAGES))
-    network = SimpleNamespace(dims=dims, embed=embed, block=lambda ops, x, _: block(ops, x))
-    layers, outputs, start = range(0, 1) if embed else range(1, 2), [], 0
-    with closing(create_backend(kind, network, weights, pages=12, threads=threads, layers=layers)) as backend:
+def run(kind, block, weights, inputs, *, chunks=None, threads=3, embed=None, blocks=1, cache="float32"):
+    """The output of `block(ops, x)` for rows, or for ids if `embed(ops)` is given, fed in chunks of these sizes.
+
+    With several `blocks`, the function also gets each one's number.
+    """
+    dims = ModelDims(blocks, 0 if embed else inputs.shape[1], 1, 1, 2, vocab=1, context=PAGE * len(PAGES))
+    numbered = block if blocks > 1 else lambda ops, x, _: block(ops, x)
+    network, stage = SimpleNamespace(dims=dims, embed=embed, block=numbered), Stage(range(blocks), embed=bool(embed))
+    arguments = network, weights, stage, CacheLayout.of(network, FORMATS[cache], stage), max(PAGES) + 1
+    outputs, start = [], 0
+    with closing(NativeBackend(*arguments, threads) if kind == "native" else NumpyBackend(*arguments)) as backend:
         for size in chunks or [len(inputs)]:
             outputs.append(backend.step([Span(inputs[start : start + size], start, start, PAGES, size)]).hidden.copy())
             start += size

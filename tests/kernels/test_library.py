@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +18,7 @@ from npgpt.kernels import library, sets
 logging.basicConfig()
 compile = library._compile
 library._compile = lambda *arguments: print("compiled") or compile(*arguments)
-assert all(library.addresses(sets.chosen_set(), ["sweep", "normalise"]).values())
+assert all(library.addresses(sets.chosen_set(), ["read_memory", "normalise"]).values())
 assert "numba" not in sys.modules
 """
 
@@ -65,19 +67,43 @@ def test_no_writable_cache_gives_one_warning(tmp_path):
     assert finish(start(tmp_path / "file" / "cache")).count("NUMBA_CACHE_DIR") == 1
 
 
-def test_an_edit_to_any_kernel_source_changes_the_folder(tmp_path, monkeypatch):
-    copy = shutil.copytree(os.path.dirname(library.__file__), tmp_path / "kernels")
-    monkeypatch.setattr(library, "__file__", str(copy / "library.py"))
+@pytest.fixture
+def package_copy(tmp_path, monkeypatch):
+    ignore = shutil.ignore_patterns("__pycache__")
+    copy = shutil.copytree(Path(library.__file__).parents[1], tmp_path / "npgpt", ignore=ignore)
+    monkeypatch.setattr(library, "__file__", str(copy / "kernels" / "library.py"))
+    return copy
+
+
+@pytest.mark.parametrize("source", ["kernels/simd/avx2.py", "weights/format.py"])
+def test_an_edit_to_any_kernel_source_changes_the_folder(package_copy, source):
     before = library._source_key.__wrapped__()
-    with open(copy / "simd" / "avx2.py", "a") as file:
+    with open(package_copy / source, "a") as file:
         file.write("\n")
     assert library._source_key.__wrapped__() != before
+
+
+def test_an_install_without_sources_is_keyed_by_its_byte_code_or_refused(package_copy):
+    for source in list(package_copy.rglob("*.py")):
+        source.rename(source.with_suffix(".pyc"))
+    before = library._source_key.__wrapped__()
+    (package_copy / "kernels" / "matmul.pyc").write_bytes(b"changed")
+    assert library._source_key.__wrapped__() != before
+    shutil.rmtree(package_copy / "kernels")
+    with pytest.raises(NpgptError, match="frozen app"):
+        library._source_key.__wrapped__()
+
+
+def test_loaded_kernels_do_not_wait_for_another_threads_compilation():
+    expected = library.addresses(sets.chosen_set(), ["normalise"])
+    with ThreadPoolExecutor(1) as pool, library._lock:
+        assert pool.submit(library.addresses, sets.chosen_set(), ["normalise"]).result(30) == expected
 
 
 def test_a_host_without_a_python_to_start_is_told_the_way_out(monkeypatch):
     monkeypatch.setattr("multiprocessing.spawn.get_executable", lambda: "no-such-python")
     with pytest.raises(NpgptError, match="npgpt compile"):
-        list(library._compile(sets.chosen_set(), ["sweep"], []))
+        list(library._compile(sets.chosen_set(), ["read_memory"], []))
 
 
 def test_a_set_that_the_cpu_lacks_is_refused(monkeypatch):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from npgpt.architectures.base import linear
-from npgpt.weights.matrix import FORMATS, Codes, Matrix, hadamard
+from npgpt.weights.format import FORMATS
+from npgpt.weights.matrix import Codes, Matrix, hadamard
 from npgpt.weights.projection import Projection, Weights
 from tests.kernels.probe import assert_backends_agree, normal, random_matrix, run
 

@@ -3,7 +3,7 @@ import pytest
 
 from npgpt.architectures.base import linear
 from npgpt.backends.ops import Norm
-from npgpt.weights.matrix import FORMATS
+from npgpt.weights.format import FORMATS
 from npgpt.weights.projection import Affine, Projection, Weights
 from tests.kernels.probe import assert_backends_agree, normal, random_matrix
 

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 import npgpt
-from npgpt.checkpoints import locate
+from npgpt.checkpoints.locating import locate
 from npgpt.cli import main
 from npgpt.quantisation import cache, layerwise
 from tests.support.tiny import TINY
@@ -38,6 +38,21 @@ def test_a_hit_reads_no_source_weights_and_a_changed_file_misses(tiny_copy):
     os.utime(file, ns=(0, before.st_mtime_ns + 1000))
     with pytest.raises(npgpt.NpgptError, match=r"model\.safetensors"):
         logits(folder)
+
+
+def test_a_new_save_of_a_checkpoint_replaces_its_entry_and_no_other(tiny_copy):
+    folder = tiny_copy("gpt2")
+    logits(TINY / "gpt2"), logits(folder, "int8")
+    for save in range(3):
+        os.utime(folder / "model.safetensors", (save, save))
+        logits(folder)
+    assert sorted(entry.precision for entry in cache.entries()) == ["int4", "int4", "int8"]
+
+
+def test_a_plain_load_does_not_pass_through_quantisation():
+    program = f"import npgpt, sys; npgpt.load({str(TINY / 'llama')!r}); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "npgpt.binding" in modules and "npgpt.quantisation" not in modules
 
 
 def test_a_damaged_entry_is_made_again():
@@ -77,7 +92,7 @@ def test_processes_that_miss_at_once_share_one_entry(monkeypatch):
     program = f"import npgpt; print(npgpt.load({str(TINY / 'llama')!r}, quant='int4').logits({IDS}).tolist())"
     processes = [subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) for _ in range(4)]
     outputs = [json.loads(process.communicate()[0]) for process in processes]
-    monkeypatch.delattr(layerwise.LayerwiseQuantiser, "block")
+    monkeypatch.delattr(layerwise.LayerwiseQuantiser, "quantise")
     assert outputs == [logits(TINY / "llama").tolist()] * 4
     assert len(cache.entries()) == 1
 

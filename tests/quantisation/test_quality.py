@@ -1,10 +1,18 @@
 """Quantised models against their own float32, on text that they were not calibrated on."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 import npgpt
+from npgpt.architectures import FAMILIES
+from npgpt.architectures.llama import Llama
+from npgpt.backends.ops import Norm
+from npgpt.binding.spec import open_spec
+from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.gptq import GPTQ
+from npgpt.quantisation.recipe import Recipe
 from tests.support.hub import on_the_hub
 from tests.support.tiny import TEXT_MODELS, TINY, edit_tensors, golden, read_tensors
 
@@ -30,11 +38,59 @@ def test_distilgpt2_keeps_its_distribution():
     with npgpt.load(on_the_hub("distilbert/distilgpt2")) as model:
         ids = model.tokenizer.encode(TEXT)
         exact = model.logits(ids)
-    for quant, most in ("int4", 0.1), ("int8", 0.005):
+    for quant, most in ("int4", 0.06), ("int8", 0.0006):
         with npgpt.load("distilbert/distilgpt2", quant=quant) as model:
             rounded = model.logits(ids)
+            assert formats(model, "wte") == (["int8", "int4"] if quant == "int4" else ["int8"])  # the commonest first
         assert divergence(exact, rounded) < most
         assert np.abs((rounded - exact).mean(1)).mean() < 0.05 * np.abs(exact).mean()  # the shared row is added back
+
+
+def formats(model, key):
+    return [part.format.name for part in model.runtime.engine.backend.weights.projections[key].parts]
+
+
+def test_the_thorough_method_beats_the_quick_one(tmp_path):
+    """Calibrated and measured on the same few words, where GPTQ has most to gain."""
+    (tmp_path / "text.txt").write_text(TEXT * 40)
+    divergences = []
+    with npgpt.load(TINY / "gpt2") as model:
+        ids = model.tokenizer.encode(TEXT)[:190]
+        exact = model.logits(ids)
+    for thorough in False, True:
+        quantise_to(open_spec(TINY / "gpt2"), Recipe("int4", thorough, tmp_path / "text.txt"), tmp_path / "out", 2)
+        with npgpt.load(tmp_path / "out") as model:
+            divergences.append(divergence(exact, model.logits(ids)))
+        shutil.rmtree(tmp_path / "out")
+    assert divergences[1] < 0.9 * divergences[0]
+
+
+def test_a_sensitive_matrix_stays_int8(tiny_copy):
+    """One block's attention is made so sharp, and so loud, that rounding its queries or keys changes its output."""
+    folder = tiny_copy("gpt2")
+    loud = {name: 30 * each for name, each in read_tensors(folder).items() if "h.2.attn.c_" in name}
+    with npgpt.load(edit_tensors(folder, loud), quant="int4") as model:
+        assert formats(model, "h.2.attn.c_attn") == ["int8", "int4"]
+        assert formats(model, "h.1.attn.c_attn") == formats(model, "h.2.mlp.c_fc") == ["int4"]
+
+
+class NormedLlama(Llama):
+    """A family with an embedding and a head of its own, as BLOOM has."""
+
+    def embed(self, ops):
+        return ops.norm(super().embed(ops), Norm("embed_norm", self.dims.width, 1e-6, rms=True))
+
+    def head(self, ops, x):
+        return super().head(ops, ops.norm(x, Norm("head_norm", self.dims.width, 1e-6, rms=True)))
+
+
+def test_calibration_runs_the_familys_own_embedding_and_head(tiny_copy, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "llama", NormedLlama)
+    gains = np.random.default_rng(0).uniform(0.5, 2, (2, 64)).astype(np.float32)
+    folder = edit_tensors(tiny_copy("llama"), {"embed_norm.weight": gains[0], "head_norm.weight": gains[1]})
+    ids = golden("llama").ids
+    with npgpt.load(folder) as exact, npgpt.load(folder, quant="int8") as rounded:
+        assert divergence(exact.logits(ids), rounded.logits(ids)) < 0.01
 
 
 def test_a_matrix_of_zeros_quantises(tiny_copy):
@@ -46,7 +102,7 @@ def test_a_matrix_of_zeros_quantises(tiny_copy):
         assert divergence(exact.logits(ids), rounded.logits(ids)) < 0.01
 
 
-def test_feedback_beats_nearest_rounding_on_correlated_inputs():
+def test_gptq_beats_nearest_rounding_on_correlated_inputs():
     rng = np.random.default_rng(0)
     mixing = rng.standard_normal((128, 128)) * np.geomspace(1, 0.05, 128)[:, None]
     seen, unseen = (rng.standard_normal((2, 4096, 128)) @ mixing).astype(np.float32)

@@ -7,7 +7,7 @@ import openai
 import pytest
 import soundfile
 
-from npgpt.speech import load_speech
+from npgpt import load_speech
 from tests.server.raw import begin, call
 from tests.speech.checkpoint import write_coqui
 from tests.support.server_process import wait_until

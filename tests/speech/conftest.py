@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from npgpt.speech import Voice, load_speech
+from npgpt import Voice, load_speech
 from tests.speech import checkpoint, recipe
 from tests.speech.stages import GOLDEN
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npgpt.engine.request import Reader, Request
+from npgpt.engine.request import PromptReader, Request
 from npgpt.speech.languages import LANGUAGES
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -16,7 +16,7 @@ def record(model, voice, text, count):
     prefix = model._components.prefix(voice, model._components.add_special_tokens(ids))
     codes, latents = model.codes(prefix, temperature=0, max_tokens=count)
     logits = []
-    reader = Reader(lambda _, output: logits.extend(output.logits.copy()))
+    reader = PromptReader(lambda _, output: logits.extend(output.logits.copy()))
     model._engine.run([Request([model._architecture.start, *codes[:-1]], 0, prefix=prefix, reader=reader)])
     return {
         "token ids": np.array(ids),

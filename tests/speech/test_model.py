@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import npgpt
-from npgpt import NpgptError
-from npgpt.speech import Voice, load_speech
+from npgpt import NpgptError, Voice, load_speech
 from tests.speech import checkpoint, recipe
 from tests.support.tiny import TINY
 

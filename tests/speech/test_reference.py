@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from npgpt import NpgptError
-from npgpt.speech import load_speech
+from npgpt import NpgptError, load_speech
 from npgpt.speech.dsp import resample
 from tests.speech import checkpoint, recipe
 from tests.speech.stages import TOLERANCE, error, record

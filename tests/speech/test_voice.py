@@ -7,9 +7,8 @@ import pytest
 import soundfile
 from safetensors.numpy import save_file
 
-from npgpt import NpgptError
+from npgpt import Audio, NpgptError, Voice
 from npgpt.errors import BadCheckpoint
-from npgpt.speech import Audio, Voice
 from npgpt.speech.audio import encode
 from npgpt.speech.voice import Presets
 from tests.speech import recipe

@@ -37,9 +37,9 @@ GEOMETRIES = {
 
 
 class RandomCheckpoint:
-    def __init__(self, dims, layers=None, narrow=1):
+    def __init__(self, geometry, layers=None, narrow=1):
         """`narrow` divides the width, the heads and the vocabulary."""
-        map_name, config = GEOMETRIES[dims]
+        map_name, config = GEOMETRIES[geometry]
         self.config = config | {"torch_dtype": "float16", "max_position_embeddings": 2048}
         self.config["num_hidden_layers"] = layers = min(layers or 1024, config["num_hidden_layers"])
         for key in ("hidden_size", "num_attention_heads", "vocab_size"):

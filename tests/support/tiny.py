@@ -8,8 +8,10 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import npgpt
-from npgpt.checkpoints import locate
-from npgpt.weights.floats import to_float32
+from npgpt.backends.ops import weights_used
+from npgpt.binding.published import PublishedWeights
+from npgpt.checkpoints.locating import locate
+from npgpt.weights.format import to_float32
 
 MODELS = Path(__file__).parents[2] / "models"
 TINY = MODELS / "tiny"
@@ -37,6 +39,10 @@ def read_tensors(folder):
     """A checkpoint's tensors; bfloat16 ones as float32."""
     stored = locate(folder).tensors()
     return {name: to_float32(each.read()) if each.dtype == "bfloat16" else each.read() for name, each in stored.items()}
+
+
+def published_weights(spec, stage=None, threads=1):
+    return PublishedWeights(spec, threads).read(weights_used(spec.architecture, stage))
 
 
 def edit_tensors(folder, changes):

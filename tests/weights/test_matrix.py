@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from npgpt.weights.matrix import FORMATS, Codes, Matrix
+from npgpt.weights.format import FORMATS
+from npgpt.weights.matrix import Codes, Matrix
 
 
 @pytest.mark.parametrize(("name", "group_bytes"), [("int4", 544), ("int8", 1056)])

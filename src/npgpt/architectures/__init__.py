@@ -32,6 +32,7 @@ FAMILIES: dict[str, type[Architecture]] = {  # by model_type
 
 
 def build_architecture(values: Mapping[str, Any]) -> Architecture:
+    """Build the family that a config.json names."""
     family = values.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise BadCheckpoint(f"unknown architecture {family!r:.80} (model_type); npgpt runs {', '.join(FAMILIES)}")

@@ -1,12 +1,15 @@
-"""The base class of the families."""
+"""The base class of the families, and ways to describe their published matrices.
+
+The files' quirks end here: a Linear is always [outputs, inputs], with all of q, then k, then v.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from npgpt.architectures.config import Config
-from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, Rows, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, RowRange, Tensor
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Layer:
 class Architecture(ABC):
     """Built from a config alone. It names tensors without `prefix`, which published files may or may not have."""
 
+    modality: ClassVar[Literal["text", "speech"]] = "text"
     prefix: ClassVar[str] = "transformer."
     aliases: ClassVar[Mapping[str, str]] = {}  # other published names of modules -> ours
 
@@ -62,24 +66,24 @@ class Architecture(ABC):
 
 
 def linear(name: str, outputs: int, inputs: int, *, bias: bool = False, transposed: bool = False) -> Linear:
-    return Linear((Rows(name, 0, outputs, outputs),), inputs, bias, transposed)
+    return Linear((RowRange(name, 0, outputs, outputs),), inputs, bias, transposed)
 
 
 def fused_qkv(stored: Linear, sizes: tuple[int, int, int], order: str = "qkv") -> Linear:
     """Regroup outputs that repeat (`sizes` rows of each of `order`) into all queries, all keys, all values."""
     name, total, period = stored.key, stored.outputs, sum(sizes)
-    runs, sections = list[Rows](), []
+    ranges, sections = list[RowRange](), []
     for index in map(order.index, "qkv"):
         starts = range(sum(sizes[:index]), total, period)
         for start in starts:
-            first = runs.pop().start if runs and runs[-1].stop == start else start  # neighbours make one run
-            runs.append(Rows(name, first, start + sizes[index], total))
+            first = ranges.pop().start if ranges and ranges[-1].stop == start else start  # neighbours make one range
+            ranges.append(RowRange(name, first, start + sizes[index], total))
         sections.append(len(starts) * sizes[index])
-    return replace(stored, runs=tuple(runs), sections=tuple(sections))
+    return replace(stored, ranges=tuple(ranges), sections=tuple(sections))
 
 
 def separate_qkv(module: str, queries: int, keys: int, inputs: int, *, bias: bool = False) -> Linear:
     """The `q_proj`, `k_proj` and `v_proj` of a module as one matrix."""
     sizes = queries, keys, keys
-    runs = tuple(Rows(f"{module}.{part}_proj", 0, size, size) for part, size in zip("qkv", sizes, strict=True))
-    return Linear(runs, inputs, bias, sections=sizes)
+    ranges = tuple(RowRange(f"{module}.{part}_proj", 0, size, size) for part, size in zip("qkv", sizes, strict=True))
+    return Linear(ranges, inputs, bias, sections=sizes)

@@ -18,10 +18,10 @@ class GPTNeoX(Architecture):
         inner = config.size("intermediate_size", default=4 * width)
         epsilon = config.number("layer_norm_eps", default=1e-5)
         bias = config.flag("attention_bias", default=True)
-        turned = config.number(
+        rotary_share = config.number(
             "rope_parameters.partial_rotary_factor", "rotary_pct", "partial_rotary_factor", default=0.25
         )
-        attention = AttentionSpec(heads, heads, size, size**-0.5, config.rotary(int(size * turned), size))
+        attention = AttentionSpec(heads, heads, size, size**-0.5, config.rotary(int(size * rotary_share), size))
 
         self.activation = config.activation("hidden_act", default="gelu")
         self.parallel = config.flag("use_parallel_residual", default=True)

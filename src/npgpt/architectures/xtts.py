@@ -36,6 +36,7 @@ def _spellings(coqui: str, auralis: str) -> tuple[str, ...]:
 
 
 class XTTS(GPT2):
+    modality = "speech"
     prefix = ""
 
     def __init__(self, config: Config) -> None:
@@ -61,7 +62,7 @@ class XTTS(GPT2):
             )
         self.max_text = config.size(*_spellings("max_text_tokens", "max_text_tokens"), default=402)
         self.max_prefix = VOICE_LATENTS + self.max_text + 2
-        self.dims = replace(self.dims, context=self.max_prefix + longest + 3)
+        self.dims = replace(self.dims, context=self.max_prefix + longest + 3, max_ids=self.max_codes + 1)
         self.latent_norm = Norm("final_norm", width, 1e-5)
         self.output = linear("mel_head", codes, width, bias=True)
 

@@ -4,7 +4,11 @@ A description holds names and shapes, never values: a backend looks the values u
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from npgpt.weights.format import to_bfloat16, to_float32
 
 Activation = Literal["gelu_tanh", "gelu_erf", "relu", "silu"]
 
@@ -13,7 +17,7 @@ class Tensor(Protocol):
     """Float32 rows, one a token. Only the backend that made it can look inside."""
 
 
-class Rows(NamedTuple):
+class RowRange(NamedTuple):
     """Outputs `start` to `stop` of the published module `name`, which has `total` outputs."""
 
     name: str
@@ -24,9 +28,9 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Linear:
-    """A matrix [outputs, inputs], made of runs of rows from published `<name>.weight` and `<name>.bias` tensors."""
+    """A matrix [outputs, inputs], made of ranges of rows from published `<name>.weight` and `<name>.bias` tensors."""
 
-    runs: tuple[Rows, ...]
+    ranges: tuple[RowRange, ...]
     inputs: int
     bias: bool = False
     transposed: bool = False  # published as [inputs, outputs]
@@ -34,11 +38,11 @@ class Linear:
 
     @property
     def key(self) -> str:
-        return self.runs[0].name
+        return self.ranges[0].name
 
     @property
     def outputs(self) -> int:
-        return sum(run.stop - run.start for run in self.runs)
+        return sum(rows.stop - rows.start for rows in self.ranges)
 
 
 @dataclass(frozen=True)
@@ -53,11 +57,18 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rotary:
-    """Turns pair i of a head's first `dims` dimensions by position x base^(-2i/dims)."""
+    """RoPE: rotates pair i of a head's first `dims` dimensions by position x base^(-2i/dims)."""
 
     dims: int
     base: float = 10000.0
     adjacent: bool = False  # the pair is (2i, 2i + 1), not (i, i + dims/2)
+
+    def table(self, slots: np.ndarray) -> np.ndarray:
+        """[slots, 2, pairs]: cosines and sines of angles that are rounded to float32, as they were in training."""
+        exponents = np.arange(0, self.dims, 2, dtype=np.float32) / np.float32(self.dims)
+        frequencies = 1 / (self.base ** exponents.astype(np.float64)).astype(np.float32)
+        angles = np.outer(slots.astype(np.float32), frequencies).astype(np.float64)
+        return np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -72,9 +83,22 @@ class AttentionSpec:
     window: int | None = None  # how many tokens a query sees, its own included
     alibi: bool = False  # Falcon's form: rounded to bfloat16, then scaled with the scores
 
+    def alibi_bias(self, slots: np.ndarray) -> np.ndarray:
+        """[heads, slots]: what is added to the scaled score of the key in each slot."""
+
+        def rounded(values: np.ndarray) -> np.ndarray:
+            return to_float32(to_bfloat16(values))
+
+        power = 2 ** (self.count.bit_length() - 1)
+        exponents = np.concatenate([8 * np.arange(1, power + 1), 4 * np.arange(1, 2 * (self.count - power), 2)])
+        slopes = rounded(2.0 ** (-exponents / power))
+        return rounded(np.outer(slopes, rounded(slots))) * np.float32(self.scale)
+
 
 @dataclass(frozen=True)
 class ModelDims:
+    """The sizes that a model reports. A layer's own AttentionSpec may differ from them."""
+
     layers: int
     width: int
     heads: int
@@ -82,9 +106,12 @@ class ModelDims:
     head_size: int
     vocab: int
     context: int  # cache slots that one sequence may fill
+    max_ids: int | None = None  # of those, how many may be ids and not given rows, if not all
 
 
 class Ops(Protocol):
+    """What an architecture computes with. Each backend has its own."""
+
     def embed(self, tokens: Linear, positions: Linear | None = None) -> Tensor:
         """Each token's row of `tokens`, plus its position's row of `positions`. Rows given as input pass through."""
 
@@ -102,13 +129,14 @@ class Ops(Protocol):
         """activation(x @ weight.T + bias) * times + add"""
 
     def attention(self, qkv: Tensor, heads: AttentionSpec) -> Tensor:
-        """Store this block's keys and values in the cache, and attend. A block calls it once."""
+        """Store this block's keys and values in the cache, and attend."""
 
 
 class Network(Protocol):
     """A forward pass, in stages."""
 
     dims: ModelDims
+    output: Linear  # the matrix that makes the logits
 
     def embed(self, ops: Ops) -> Tensor: ...
 
@@ -118,36 +146,64 @@ class Network(Protocol):
         """The final hidden state, and the logits."""
 
 
+class Stage(NamedTuple):
+    """A consecutive part of the forward pass: all of it, a pipeline's share, or what is quantised in one go."""
+
+    blocks: range = range(0)
+    embed: bool = False
+    head: bool = False
+
+    @classmethod
+    def of_blocks(cls, blocks: range, dims: ModelDims) -> "Stage":
+        """These blocks, with the embedding if they start the model, and the head if they end it."""
+        return cls(blocks, embed=blocks.start == 0, head=blocks.stop == dims.layers)
+
+    @classmethod
+    def whole(cls, dims: ModelDims) -> "Stage":
+        return cls.of_blocks(range(dims.layers), dims)
+
+
+def smallest_stages(dims: ModelDims) -> list[Stage]:
+    """The embedding, each block by itself, then the head."""
+    return [Stage(embed=True), *(Stage(range(n, n + 1)) for n in range(dims.layers)), Stage(head=True)]
+
+
 class WeightLister:
+    """Operations that compute nothing, and only list the weights and the attention layers that they meet."""
+
     def __init__(self) -> None:
-        self.used: dict[str, Linear | Norm] = {}
+        self.weights: dict[str, Linear | Norm] = {}
+        self.attentions: list[AttentionSpec] = []
 
-    def embed(self, tokens: Linear, positions: Linear | None = None) -> Tensor:
-        return self._note(tokens, positions)
+    def embed(self, tokens: Linear, positions: Linear | None = None) -> Any:
+        self.weights.update({table.key: table for table in (tokens, positions) if table})
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._note(norm)
+    def norm(self, x: Tensor, norm: Norm) -> Any:
+        self.weights[norm.key] = norm
 
-    def linear(self, x: Tensor, weight: Linear, **fused: object) -> Tensor:
-        return self._note(weight)
+    def linear(self, x: Tensor, weight: Linear, **fused: object) -> Any:
+        self.weights[weight.key] = weight
 
-    def attention(self, qkv: Tensor, heads: AttentionSpec) -> Tensor:
-        return qkv
-
-    def _note(self, *weights: Linear | Norm | None) -> Tensor:
-        self.used.update({weight.key: weight for weight in weights if weight})
-        return None
+    def attention(self, qkv: Tensor, heads: AttentionSpec) -> Any:
+        self.attentions.append(heads)
 
 
-def weights_used(network: Network, layers: range | None = None) -> list[Linear | Norm]:
-    """The weights of these blocks, with the embedding's and the head's at the model's ends, in order of first use."""
-    lister, count = WeightLister(), network.dims.layers
-    if layers is None:
-        layers = range(count)
-    if layers.start == 0:
+def list_stage(network: Network, stage: Stage | None = None) -> WeightLister:
+    """List what a stage uses; by default, the whole network."""
+    lister, stage = WeightLister(), stage or Stage.whole(network.dims)
+    if stage.embed:
         network.embed(lister)
-    for index in layers:
+    for index in stage.blocks:
         network.block(lister, None, index)
-    if layers.stop == count:
+    if stage.head:
         network.head(lister, None)
-    return list(lister.used.values())
+    return lister
+
+
+def weights_used(network: Network, stage: Stage | None = None) -> list[Linear | Norm]:
+    """A stage's weights, in order of first use."""
+    return list(list_stage(network, stage).weights.values())
+
+
+def matrices_used(network: Network, stage: Stage | None = None) -> list[Linear]:
+    return [weight for weight in weights_used(network, stage) if isinstance(weight, Linear)]

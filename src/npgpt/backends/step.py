@@ -1,44 +1,59 @@
 """The step contract: what the engine asks of any backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from enum import Flag, auto
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from npgpt.backends.ops import ModelDims
-from npgpt.kernels.calls import PAGE as PAGE  # cache slots in a page
-from npgpt.kernels.calls import head_entries
-
 MAX_ROWS = 256  # tokens in a step
-MAX_OUTPUTS = 64  # tokens whose logits a step returns
+
+
+class Need(Flag):
+    """What a span wants back for its wanted tokens, besides their hidden states."""
+
+    HIDDEN = 0  # nothing else, so the head's matmul may be skipped
+    LOGITS = auto()
+    LAYERS = auto()  # what goes into each block
+    MATRIX_INPUTS = auto()  # what goes into each matrix, for calibration
 
 
 class Span(NamedTuple):
     """Consecutive tokens of one sequence. Backends trust every number here: the engine checks them."""
 
     inputs: Sequence[int] | np.ndarray  # a list of ids, or float32 [tokens, width] to use in place of embeddings
-    slot: int  # the first token's place in its sequence, for the cache, the causal mask and rotary
+    slot: int  # the first token's place in its sequence, for the cache, the causal mask and RoPE
     position: int  # the first token's row in a learned position table; for text it equals `slot`
     pages: Sequence[int]  # the sequence's cache pages, covering at least slots 0 to slot + tokens - 1
     wanted: int  # how many of the last tokens get an output row
+    need: Need = Need.LOGITS
 
 
 class Output(NamedTuple):
-    """The wanted rows, span after span. The arrays may be views that the next step overwrites."""
+    """The wanted rows, span after span. What no span needs is None. The next step may overwrite the arrays."""
 
-    hidden: np.ndarray  # [rows, width]: after the final norm, or after the last block of a backend with no head
-    logits: np.ndarray | None  # [rows, vocab], if the backend has the head
-    layers: np.ndarray | None = None  # [blocks, rows, width] if traced: what went into each block
+    hidden: np.ndarray  # [rows, width]: after the final norm, or after the last block of a stage with no head
+    logits: np.ndarray | None = None  # [rows, vocab]
+    layers: np.ndarray | None = None  # [blocks, rows, width]
+    matrix_inputs: Mapping[str, np.ndarray] | None = None  # [rows, inputs], by the Linear's key
+
+
+Pause = Callable[[], None] | None
 
 
 class Backend(Protocol):
-    """Runs consecutive blocks; the embedding too if they start the model, and the head if they end it.
+    """Runs a stage of a network, and holds its KV cache.
 
     One thread at a time may use it. In a forked child it works with a new thread team.
     """
 
-    def step(self, spans: Sequence[Span], *, trace: bool = False, pause: Callable[[], None] | None = None) -> Output:
-        """Run at most MAX_ROWS tokens, of which a backend with the head may be asked for MAX_WANTED.
+    pages: int  # spans may name cache pages 0 to pages - 1, whose memory is committed on use
+    page_bytes: int
+    precision: str
+    weight_bytes: int
+
+    def step(self, spans: Sequence[Span], pause: Pause = None) -> Output:
+        """Run at most MAX_ROWS tokens.
 
         Spans of one sequence come in order. A long step calls `pause` a few times a second; if that raises, or
         Ctrl-C arrives, the step is abandoned and may be run again.
@@ -50,6 +65,10 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def page_bytes(dims: ModelDims, layers: int, quantised: bool) -> int:
-    """The memory that one page of cache takes: float16 in a quantised model, else float32."""
-    return layers * dims.kv_heads * head_entries(dims.head_size) * (2 if quantised else 4)
+def joint_need(spans: Sequence[Span]) -> Need:
+    """All that a step must give for these spans."""
+    need = spans[0].need
+    for span in spans:
+        if span.need is not need:
+            need |= span.need
+    return need

@@ -1,42 +1,69 @@
-"""The memory that a model's weights take, worked out without reading them."""
+"""Will it fit? What weights, the quantiser and the KV cache take, worked out before any weight is read."""
 
 import math
+import re
 import shutil
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 from npgpt.architectures.base import Architecture
-from npgpt.backends.ops import Linear, weights_used
+from npgpt.backends.cache_layout import PAGE, pages_for
+from npgpt.backends.ops import ModelDims, Stage, matrices_used, smallest_stages
 from npgpt.binding.names import count_parameters, our_name
-from npgpt.binding.packed_folder import QUANTS, is_stored
+from npgpt.binding.quantised_folder import QUANTS
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.source import Listing
-from npgpt.errors import NpgptError, WriteError
+from npgpt.engine.scheduler import MAX_SEQUENCES
+from npgpt.errors import InvalidRequest, Unavailable, WriteError
+from npgpt.system.checks import check_int, short_repr
 from npgpt.system.host import available_memory
-from npgpt.weights.floats import FLOAT_TYPES
-from npgpt.weights.matrix import FORMATS
+from npgpt.weights.format import FLOAT_TYPES, FORMATS, INT4, INT8
+from npgpt.weights.projection import Weights
 
 MOST_WIDENED = 0.1  # the share of an int4 model's weights that may be int8
 
+_WORKING_BYTES = 200_000_000  # kernels, buffers and the first cache pages
+_LEAST_PAGE_COST = 4096 * PAGE  # backends reserve tables and scratch for each slot too, which can outweigh a tiny page
+_SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
-def packed_bytes(architecture: Architecture, format: str, layers: range | None = None) -> int:
-    matrices = (weight for weight in weights_used(architecture, layers) if isinstance(weight, Linear))
-    return int(sum(_matrix_bytes(format, each.outputs, each.inputs) for each in matrices))
+
+def in_units(size: float) -> str:
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+    return f"{size / scale:,.1f} {unit}"
+
+
+def parse_size(size: int | float | str) -> int:
+    """Bytes, from a number of them or from text such as "512MB" or "1.5GiB"."""
+    if not isinstance(size, str):
+        return check_int("kv_memory", int(size) if isinstance(size, float) and size.is_integer() else size, 1)
+    if not (match := _SIZE.fullmatch(size)):
+        raise InvalidRequest(
+            f'kv_memory must be a number of bytes or a size such as "512MB" or "2GiB", not {short_repr(size)}'
+        )
+    number, unit, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index((unit or " ").lower()))
+
+
+def packed_bytes(architecture: Architecture, format: str, stage: Stage | None = None) -> int:
+    """The size of a stage's matrices in a format."""
+    return int(sum(_matrix_bytes(format, each.outputs, each.inputs) for each in matrices_used(architecture, stage)))
 
 
 def bytes_per_weight(format: str) -> float:
     return _matrix_bytes(format, 256, 256) / 256**2
 
 
-def _matrix_bytes(format: str, rows: int, columns: int) -> float:
-    widened = MOST_WIDENED if format == "int4" else 0
-    return (1 - widened) * FORMATS[format].nbytes(rows, columns) + widened * FORMATS["int8"].nbytes(rows, columns)
+def _matrix_bytes(name: str, rows: int, columns: int) -> float:
+    format = FORMATS[name]
+    widened = MOST_WIDENED if format == INT4 else 0
+    return (1 - widened) * format.nbytes(rows, columns) + widened * INT8.nbytes(rows, columns)
 
 
-def published_bytes(spec: ModelSpec, listing: Listing, layers: range | None = None) -> int:
-    """At the checkpoint's own precision."""
+def published_bytes(spec: ModelSpec, listing: Listing, stage: Stage | None = None) -> int:
+    """The size of a stage's matrices at the checkpoint's own precision."""
     shares = published_formats(spec, listing)
-    return int(sum(share * packed_bytes(spec.architecture, format, layers) for format, share in shares.items()))
+    return int(sum(share * packed_bytes(spec.architecture, format, stage) for format, share in shares.items()))
 
 
 def published_formats(spec: ModelSpec, listing: Listing) -> dict[str, float]:
@@ -55,35 +82,27 @@ def published_formats(spec: ModelSpec, listing: Listing) -> dict[str, float]:
     return {claimed if claimed in FLOAT_TYPES else "float16": 1}
 
 
-def in_units(size: float) -> str:
-    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
-    return f"{size / scale:,.1f} {unit}"
-
-
-_WORKING_BYTES = 200_000_000  # kernels, buffers and the first cache pages
-
-
 def memory_needed(weight_bytes: int) -> int:
+    """What a process needs to run weights of this size."""
     return weight_bytes + min(weight_bytes, _WORKING_BYTES)
 
 
-def check_fits(spec: ModelSpec, quant: str | None, layers: range | None = None) -> None:
-    if quant not in (None, *QUANTS):
-        raise NpgptError(f"unknown quant {quant!r:.80}: choose {' or '.join(QUANTS)}")
+def check_weights_fit(spec: ModelSpec, quant: str | None, stage: Stage | None = None) -> None:
+    """Refuse a model whose weights can't fit in memory, and say what would."""
     source, architecture = spec
     available = available_memory()
 
     def needs(format: str) -> int:
-        return memory_needed(packed_bytes(architecture, format, layers))
+        return memory_needed(packed_bytes(architecture, format, stage))
 
     if needs("float32") <= available:  # the usual case, and it reads no tables
         return
-    if is_stored(source):
-        share = packed_bytes(architecture, "int8", layers) / packed_bytes(architecture, "int8")
-        needed, precision = memory_needed(int(share * source.listing().weight_bytes)), "as it is quantised"
-        choices = []
+    if source.quantised:
+        share = packed_bytes(architecture, "int8", stage) / packed_bytes(architecture, "int8")
+        needed = memory_needed(int(share * source.listing().weight_bytes))
+        precision, choices = "as it is quantised", []
     else:
-        needed = needs(quant) if quant else memory_needed(published_bytes(spec, source.listing(), layers))
+        needed = needs(quant) if quant else memory_needed(published_bytes(spec, source.listing(), stage))
         precision, choices = f"with --quant {quant}" if quant else "at its own precision", list(QUANTS)
     if needed <= available:
         return
@@ -93,14 +112,48 @@ def check_fits(spec: ModelSpec, quant: str | None, layers: range | None = None) 
         way_out = f"It would fit with {' or '.join(fitting)}."
     elif choices and quant != "int4":
         way_out = f"Even --quant int4 would need {in_units(needs('int4'))}. {way_out}"
-    raise NpgptError(
+    raise Unavailable(
         f"{source.name} needs about {in_units(needed)} of memory {precision}, "
         f"but only {in_units(available)} is available. {way_out}"
     )
 
 
+def quantiser_bytes(
+    architecture: Architecture, formats: Mapping[str, float], quant: str, tokens: int, gptq_span: int = 0
+) -> int:
+    """What quantising the largest stage takes. `formats` gives the share of the published weights in each."""
+    copies = [*formats.items(), *((tried, 1) for tried in {quant, "int8"})]
+
+    def held(stage: Stage) -> float:
+        matrices = matrices_used(architecture, stage)
+        weights = sum(share * FORMATS[name].nbytes(m.outputs, m.inputs) for m in matrices for name, share in copies)
+        inputs = 4 * tokens * sum(matrix.inputs for matrix in matrices)
+        widest = max(matrix.inputs for matrix in matrices)
+        return weights + inputs + 16 * widest * min(widest, gptq_span)  # GPTQ holds four such float32 arrays
+
+    return int(max(map(held, smallest_stages(architecture.dims))))
+
+
+def check_quantiser_fits(spec: ModelSpec, quant: str, tokens: int, gptq_span: int = 0, kept: int = 0) -> None:
+    """Refuse to quantise if a stage can't fit in memory, beside `kept` bytes of finished ones."""
+    source, architecture = spec
+    available = available_memory()
+
+    def needs(formats: Mapping[str, float]) -> int:
+        return memory_needed(kept + quantiser_bytes(architecture, formats, quant, tokens, gptq_span))
+
+    if needs({"float32": 1}) <= available:  # the usual case, and it reads no tables
+        return
+    if (needed := needs(published_formats(spec, source.listing()))) > available:
+        raise Unavailable(
+            f"quantising {source.name} needs about {in_units(needed)} of memory, but only {in_units(available)} is "
+            f"available. Free some memory, {'try --fast, ' if gptq_span else ''}"
+            "or run `npgpt quantize` on a larger machine and load the folder that it makes."
+        )
+
+
 def check_disk(spec: ModelSpec, needed: int, folder: Path) -> None:
-    """That `needed` bytes of quantised weights fit in `folder`. A download alone checks its own room."""
+    """Refuse to quantise if `needed` bytes, and a download to the same disk, can't fit in `folder`."""
     source, existing = spec.source, _nearest_existing(folder)
     if existing.stat().st_dev == _nearest_existing(source.folder).stat().st_dev:
         needed += source.download_bytes()
@@ -113,3 +166,17 @@ def check_disk(spec: ModelSpec, needed: int, folder: Path) -> None:
 
 def _nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
+def default_kv_memory(weights: Weights, engines: int = 1) -> int:
+    """Half of the memory that the loaded weights leave, shared among the engines on this machine."""
+    return available_memory(mapped=weights.nbytes if weights.mapped else 0) // (2 * engines)
+
+
+def count_pages(dims: ModelDims, page_bytes: int, kv_memory: int | str | None, default: int = 0) -> int:
+    """The cache pages that `kv_memory` buys, or else those that the default budget does."""
+    if kv_memory is None:
+        pages = max(1, default // max(page_bytes, _LEAST_PAGE_COST))
+    elif not (pages := parse_size(kv_memory) // page_bytes):
+        raise InvalidRequest(f"kv_memory must be at least {page_bytes} bytes, which hold {PAGE} tokens of this model")
+    return min(pages, MAX_SEQUENCES * pages_for(dims.context))

@@ -8,7 +8,7 @@ from npgpt.architectures.base import Architecture
 from npgpt.backends.ops import Linear, Norm, weights_used
 from npgpt.checkpoints.source import Listed
 from npgpt.checkpoints.tensor import LazyTensor
-from npgpt.weights.floats import FLOAT_TYPES
+from npgpt.weights.format import FORMATS
 
 Shape = tuple[int, ...]
 
@@ -21,7 +21,7 @@ _BUFFERS = (  # whole name parts: c_attn.bias is a weight
     ".attention.masked_bias",
     ".rotary_emb.inv_freq",
 )
-_READABLE = (*FLOAT_TYPES, "float64", "exact8", "exact4")
+_READABLE = ("float64", *(name for name, format in FORMATS.items() if not format.rotated))
 _NAMES_SHOWN = 20
 
 
@@ -37,7 +37,7 @@ def shapes_of(weight: Linear | Norm) -> dict[str, Shape]:
     if isinstance(weight, Norm):
         return {f"{weight.key}.{part}": (weight.width,) for part in ("weight", "bias")[: 1 if weight.rms else 2]}
     shapes: dict[str, Shape] = {}
-    for name, total in {run.name: run.total for run in weight.runs}.items():
+    for name, total in {rows.name: rows.total for rows in weight.ranges}.items():
         shapes[f"{name}.weight"] = (weight.inputs, total) if weight.transposed else (total, weight.inputs)
         if weight.bias:
             shapes[f"{name}.bias"] = (total,)
@@ -53,13 +53,13 @@ def count_parameters(architecture: Architecture) -> int:
 
 
 def our_name(architecture: Architecture, published: str) -> str | None:
-    """None for a tensor that the network has no use for."""
+    """The architecture's name for a published tensor, or None for one that the network has no use for."""
     name = architecture.rename(published)
     return None if name is None or f".{name}".endswith(_BUFFERS) else name
 
 
 def bind(architecture: Architecture, published: Mapping[str, Shape | None]) -> Binding:
-    """A shape is None where it isn't known."""
+    """Match published names with the architecture's, and list what is wrong. A shape is None where it isn't known."""
     expected, binding = expected_shapes(architecture), Binding()
     names, unexpected = binding.names, []
     for theirs in published:
@@ -90,13 +90,10 @@ def bind(architecture: Architecture, published: Mapping[str, Shape | None]) -> B
 
 def bind_tensors(architecture: Architecture, tensors: Mapping[str, LazyTensor | Listed]) -> Binding:
     binding = bind(architecture, {name: tensor.shape for name, tensor in tensors.items()})
-    binding.problems += _unusable_types({name: tensors[name].dtype for name in binding.names.values()})
-    return binding
-
-
-def _unusable_types(types: Mapping[str, str | None]) -> Iterable[str]:
+    types = {name: tensors[name].dtype for name in binding.names.values()}
     odd = [f"{name} is {dtype}" for name, dtype in types.items() if dtype and dtype not in _READABLE]
-    return listed("unusable type", odd)
+    binding.problems += listed("unusable type", odd)
+    return binding
 
 
 def listed(kind: str, items: Sequence[str]) -> Iterable[str]:

@@ -5,66 +5,63 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 
-from npgpt.backends.ops import Linear, Norm, weights_used
+from npgpt.backends.ops import Linear, Norm, RowRange, matrices_used
 from npgpt.binding.names import bind_tensors
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint
 from npgpt.system.arrays import round_up
-from npgpt.system.host import default_threads
 from npgpt.system.progress import progress_bar
-from npgpt.weights.floats import FLOAT_TYPES, all_finite, to_float32
-from npgpt.weights.matrix import FORMATS, TILE, Codes, Format, Matrix
+from npgpt.weights.format import FLOAT32, FLOAT_TYPES, FORMATS, TILE, Format, all_finite, to_float32
+from npgpt.weights.matrix import Codes, Matrix
 from npgpt.weights.projection import Affine, Projection, Weights
 
 _SLAB_BYTES = 1 << 20  # read, checked and packed while it is in the processor's cache
+_COMPARED_SLABS = 64  # of a head that should be a copy
 _MOST_THREADS = 4  # more only wait for memory
 
 Map = Callable[[Callable[[int], None], range], Iterable[None]]
 
 
-class Published:
-    """Making one downloads the weights if need be, and checks every tensor's name, shape and type."""
+class PublishedWeights:
+    """Reads a checkpoint's weights. Making one downloads them, and checks every tensor's name, shape and type."""
 
-    def __init__(self, spec: ModelSpec, progress: bool = False) -> None:
-        self._architecture, self._progress = spec.architecture, progress
+    def __init__(self, spec: ModelSpec, threads: int = 1, progress: bool = False) -> None:
+        self._architecture, self._threads = spec.architecture, threads
         tensors = spec.source.tensors(progress)
         binding = bind_tensors(self._architecture, tensors)
         if binding.problems:
             problems = "\n  ".join(binding.problems[:10])
-            raise NpgptError(f"the weights of {spec.source.name} don't match its config.json:\n  {problems}")
+            raise BadCheckpoint(f"the weights of {spec.source.name} don't match its config.json:\n  {problems}")
         self._names = binding.names
         self._tensors = {ours: tensors[theirs] for ours, theirs in binding.names.items()}
         if binding.head_copy:
             self._check_copy(binding.head_copy, tensors[binding.head_copy])
 
     @cached_property
-    def precision(self) -> str:
+    def format(self) -> Format:
         """The format that most of the weights are in."""
         counts = Counter[str]()
-        for weight in weights_used(self._architecture):
-            if isinstance(weight, Linear):
-                counts[self._tensors[f"{weight.key}.weight"].dtype] += weight.outputs * weight.inputs
-        dtype = counts.most_common(1)[0][0]
-        return dtype.replace("exact", "int") if dtype in FORMATS else "float32"
+        for matrix in matrices_used(self._architecture):
+            counts[self._tensors[f"{matrix.key}.weight"].dtype] += matrix.outputs * matrix.inputs
+        return FORMATS.get(counts.most_common(1)[0][0], FLOAT32)
 
-    def load(self, layers: range | None = None) -> Weights:
-        return self.read(weights_used(self._architecture, layers), self._progress)
-
-    def read(self, used: Sequence[Linear | Norm], progress: bool = False) -> Weights:
-        weights = Weights(self.precision)
+    def read(self, used: Sequence[Linear | Norm], *, joined: bool = False, progress: bool = False) -> Weights:
+        """Read and pack these weights. With `joined` each matrix has one part, in float32 if its tensors differ."""
+        weights = Weights(self.format.precision)
         with (
-            ThreadPoolExecutor(min(default_threads(), _MOST_THREADS), "npgpt-load") as pool,
+            ThreadPoolExecutor(min(self._threads, _MOST_THREADS), "npgpt-load") as pool,
             progress_bar(progress, "loading", len(used), "tensor") as advance,
         ):
             for weight in used:
                 if isinstance(weight, Norm):
                     weights.norms[weight.key] = self.affine(weight)
                 else:
-                    weights.projections[weight.key] = self.projection(weight, pool.map)
+                    weights.projections[weight.key] = self.projection(weight, joined, pool.map)
                 advance(1)
         return weights
 
@@ -74,16 +71,25 @@ class Published:
     def bias(self, linear: Linear) -> np.ndarray | None:
         if not linear.bias:
             return None
-        vectors = {name: self._vector(f"{name}.bias") for name in {run.name for run in linear.runs}}
-        return np.concatenate([vectors[run.name][run.start : run.stop] for run in linear.runs])
+        vectors = {name: self._vector(f"{name}.bias") for name in {rows.name for rows in linear.ranges}}
+        return np.concatenate([vectors[rows.name][rows.start : rows.stop] for rows in linear.ranges])
 
-    def projection(self, linear: Linear, each: Map = map) -> Projection:
-        """The Linear in the format that it is stored in. `each` may pack slabs in parallel."""
-        matrices = self._matrices(linear)
+    def projection(self, linear: Linear, joined: bool = False, each: Map = map) -> Projection:
+        """Pack a Linear, with a part for each stretch of its rows that is published in one format."""
+
+        def storage(rows: RowRange) -> tuple[Format, float] | None:
+            return None if joined else _common_format([self._tensor(linear, f"{rows.name}.weight")])
+
+        stretches = [replace(linear, ranges=tuple(ranges)) for _, ranges in groupby(linear.ranges, storage)]
+        return Projection(tuple(self._pack(stretch, each) for stretch in stretches), self.bias(linear))
+
+    def _pack(self, linear: Linear, each: Map) -> Matrix:
+        """Read a matrix slab by slab. `each` may pack slabs in parallel."""
+        matrices = {name: self._tensor(linear, name) for name in {f"{rows.name}.weight" for rows in linear.ranges}}
         format, gain = _common_format(matrices.values())
         packed = Matrix.empty(format, linear.outputs, linear.inputs, gain)
         name = f"{linear.key}.weight"
-        by_inputs = len(linear.runs) == 1 and isinstance(matrices[name], Transposed)
+        by_inputs = len(linear.ranges) == 1 and isinstance(matrices[name], Transposed)
         length, breadth = (linear.inputs, linear.outputs) if by_inputs else (linear.outputs, linear.inputs)
         step = round_up(max(1, _SLAB_BYTES * 8 // (breadth * max(8, format.bits))), TILE)
         if not by_inputs:
@@ -102,17 +108,13 @@ class Published:
                 packed.write(start, self._floats(linear, matrices, start, stop, format.name))
 
         list((each if length > step else map)(pack, range(0, length, step)))
-        return Projection((packed,), self.bias(linear))
+        return packed
 
-    def _matrices(self, linear: Linear) -> dict[str, LazyTensor]:
-        """A Linear's tensors as [outputs, inputs]."""
-        matrices = {}
-        for name in {f"{run.name}.weight" for run in linear.runs}:
-            tensor = self._tensors[name].transposed() if linear.transposed else self._tensors[name]
-            if isinstance(tensor, Transposed):
-                tensor = Transposed(tensor.transposed())  # our own, so that its values go when it does
-            matrices[name] = tensor
-        return matrices
+    def _tensor(self, linear: Linear, name: str) -> LazyTensor:
+        """One of a Linear's tensors, as [outputs, inputs]."""
+        tensor = self._tensors[name].transposed() if linear.transposed else self._tensors[name]
+        # Wrap it afresh, so that its cached values are freed once this matrix is packed.
+        return Transposed(tensor.transposed()) if isinstance(tensor, Transposed) else tensor
 
     def _floats(
         self, linear: Linear, matrices: Mapping[str, LazyTensor], start: int, stop: int, dtype: str
@@ -142,21 +144,25 @@ class Published:
 
     def _finite(self, name: str, values: np.ndarray) -> np.ndarray:
         if not all_finite(values):
-            raise NpgptError(
+            raise BadCheckpoint(
                 f"tensor {self._names[name]} in {self._tensors[name].file.name} holds NaN or infinite values: "
                 "the file is damaged, or its training diverged"
             )
         return values
 
     def _check_copy(self, name: str, head: LazyTensor) -> None:
-        """A head that was trained apart differs in every row, so a few rows tell."""
+        """Refuse a stored head that is not the tied embedding, going by rows spread over the whole matrix."""
         tokens = self._tensors[f"{self._architecture.tokens.key}.weight"]
-        rows = min(TILE, tokens.shape[0])
         if head.shape == tokens.shape:
-            ours, theirs = (to_float32(tensor.rows(0, rows)) for tensor in (tokens, head))
-            if head.dtype != tokens.dtype or np.array_equal(ours, theirs, equal_nan=True):
+            starts = np.unique(np.linspace(0, max(0, head.shape[0] - TILE), _COMPARED_SLABS).astype(int)).tolist()
+            ours, theirs = (
+                np.concatenate([to_float32(tensor.rows(start, min(start + TILE, head.shape[0]))) for start in starts])
+                for tensor in (tokens, head)
+            )
+            tolerance = _rounding_error(tokens, head) * np.abs(ours).max(1, keepdims=True)
+            if not (np.abs(ours - theirs) > tolerance).any():
                 return
-        raise NpgptError(
+        raise BadCheckpoint(
             f"config.json ties the head to the embedding, but tensor {name} is not a copy of it; "
             'to use that tensor, set "tie_word_embeddings": false'
         )
@@ -164,18 +170,26 @@ class Published:
 
 def _common_format(tensors: Iterable[LazyTensor]) -> tuple[Format, float]:
     """The format and gain that hold all of these exactly."""
-    (dtype, gain), *others = {(each.dtype, each.gain if each.dtype.startswith("exact") else 1.0) for each in tensors}
-    return (FORMATS["float32"], 1.0) if others or dtype not in FORMATS else (FORMATS[dtype], gain)
+    kinds = {(FORMATS.get(each.dtype, FLOAT32), each.gain) for each in tensors}
+    format, gain = kinds.pop() if len(kinds) == 1 else (FLOAT32, 1.0)
+    return format, gain if format.coded else 1.0
+
+
+def _rounding_error(first: LazyTensor, second: LazyTensor) -> float:
+    """How far two copies of a matrix may differ for their types' sake, as a share of a row's largest weight."""
+    if first.dtype == second.dtype:
+        return 0
+    return 0.25 if any(FORMATS.get(each.dtype, FLOAT32).coded for each in (first, second)) else 0.01
 
 
 def _pieces(linear: Linear, start: int, stop: int) -> Iterator[tuple[str, tuple[int, int]]]:
     """The published tensors, and rows of them, that hold outputs `start` to `stop`."""
     offset = 0
-    for run in linear.runs:
-        first, last = max(start - offset, 0), min(stop - offset, run.stop - run.start)
+    for rows in linear.ranges:
+        first, last = max(start - offset, 0), min(stop - offset, rows.stop - rows.start)
         if first < last:
-            yield f"{run.name}.weight", (run.start + first, run.start + last)
-        offset += run.stop - run.start
+            yield f"{rows.name}.weight", (rows.start + first, rows.start + last)
+        offset += rows.stop - rows.start
 
 
 def _joined(pieces: list[np.ndarray]) -> np.ndarray:

@@ -3,9 +3,9 @@
 import os
 from typing import NamedTuple
 
-from npgpt import checkpoints
 from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
+from npgpt.checkpoints.locating import locate
 from npgpt.checkpoints.source import Source
 
 
@@ -15,5 +15,6 @@ class ModelSpec(NamedTuple):
 
 
 def open_spec(model: str | os.PathLike[str], revision: str | None = None, nibble_order: str | None = None) -> ModelSpec:
-    source = checkpoints.locate(model, revision=revision, nibble_order=nibble_order)
+    """Find a model, read its config and build its architecture."""
+    source = locate(model, revision=revision, nibble_order=nibble_order)
     return ModelSpec(source, build_architecture(source.config))

@@ -5,12 +5,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from npgpt.backends.step import MAX_OUTPUTS
 from npgpt.bulk.rows import Row
 from npgpt.engine import scoring
-from npgpt.engine.request import Request
-from npgpt.engine.results import Generation, as_plain_data
-from npgpt.errors import NpgptError
+from npgpt.engine.request import Generation, Request, as_plain_data
+from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.model import Model
 from npgpt.system.checks import short_repr
 
@@ -30,7 +28,7 @@ class _Ticket(NamedTuple):
 def answer_rows(
     model: Model, rows: Iterable[Row], defaults: Mapping[str, Any], transient: tuple[type[NpgptError], ...] = ()
 ) -> Generator[Result, None, None]:
-    """A result for each row, as it ends. `defaults` are fields that a row may override.
+    """Yield a result for each row, as it ends. `defaults` are fields that a row may override.
 
     A `transient` error is no fault of a row's, so it never becomes a result: the row is run again, or it is raised.
     """
@@ -42,7 +40,7 @@ def answer_rows(
             yield _Ticket(*entry, describe), request
 
     while True:
-        with closing(model._engine.as_completed(requests(), MAX_OUTPUTS)) as outcomes:
+        with closing(model.runtime.engine.as_completed(requests())) as outcomes:
             for (row, attempt, describe), outcome in outcomes:
                 if not isinstance(outcome, transient):
                     fields = {"error": str(outcome)} if isinstance(outcome, NpgptError) else describe(outcome)
@@ -58,12 +56,12 @@ def answer_rows(
 def _prepare(model: Model, row: Row, defaults: Mapping[str, Any]) -> tuple[Request, Describe]:
     try:
         if row.error:
-            raise NpgptError(row.error)
+            raise InvalidRequest(row.error)
         fields = {**defaults, **row.fields}
         if not isinstance(score := fields.pop("score", False), bool):
-            raise NpgptError(f"score must be true or false, not {short_repr(score)}")
+            raise InvalidRequest(f"score must be true or false, not {short_repr(score)}")
         if ("prompt" in fields) == ("messages" in fields):
-            raise NpgptError('a row needs either "prompt" or "messages"')
+            raise InvalidRequest('a row needs either "prompt" or "messages"')
         return _scoring(model, fields) if score else (_generation(model, fields), as_plain_data)
     except NpgptError as error:
         message = str(error)
@@ -72,18 +70,19 @@ def _prepare(model: Model, row: Row, defaults: Mapping[str, Any]) -> tuple[Reque
 
 def _generation(model: Model, fields: dict[str, Any]) -> Request:
     if "context" in fields:
-        raise NpgptError('"context" is for scoring: add "score": true or --score, or make it part of the prompt')
+        raise InvalidRequest('"context" is for scoring: add "score": true or --score, or make it part of the prompt')
     if isinstance(bias := fields.get("logit_bias"), dict):  # JSON's keys are strings
         fields["logit_bias"] = {int(key) if key.isdecimal() and len(key) < 19 else key: bias[key] for key in bias}
+    prompter = model.runtime.prompter
     if "messages" in fields:
-        return model._chat_request(fields.pop("messages"), **fields)
-    return model._request(fields.pop("prompt"), **fields)
+        return prompter.chat_request(fields.pop("messages"), fields)
+    return prompter.request(fields.pop("prompt"), fields)
 
 
 def _scoring(model: Model, fields: dict[str, Any]) -> tuple[Request, Describe]:
     if "messages" in fields:
-        raise NpgptError('scoring takes a "prompt", not "messages"')
-    ids, given = model._scored_ids(fields["prompt"], fields.get("context"))
-    request, scores = scoring.score_request(model._engine, ids, given)
+        raise InvalidRequest('scoring takes a "prompt", not "messages"')
+    ids, given = model.runtime.prompter.scored_ids(fields["prompt"], fields.get("context"))
+    request, scores = scoring.score_request(model.runtime.engine, ids, given)
     tokens = list(ids[given:])
     return request, lambda _: {"tokens": tokens, "scores": scores.tolist(), "score": sum(scores.tolist(), 0.0)}

@@ -1,13 +1,13 @@
 """The state file, which says what job an output belongs to. How far the job has come is in the output itself."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from npgpt.checkpoints.source import Source
-from npgpt.errors import NpgptError
+from npgpt.errors import InvalidRequest
+from npgpt.loading.options import small_files_digest
 from npgpt.system.files import atomic_write, read_json
 
 FORMAT, VERSION = "npgpt-batch", 1
@@ -19,18 +19,10 @@ def state_path(output: Path) -> Path:
     return output.with_name(output.name + ".state.json")
 
 
-def small_files_digest(source: Source) -> str:
-    """Stands for the config, the tokenizer and the chat template, wherever the model is kept."""
-    digest = hashlib.sha256()
-    for name, data in sorted(source.small_files().items()):
-        digest.update(f"{name} {len(data)}\n".encode() + data)
-    return digest.hexdigest()
-
-
 def describe_job(
     input_digest: str, source: Source, quant: str | None, backend: str, defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """All that decides the results. Threads, workers and stages don't, so a job may resume with others."""
+    """List all that decides the results. Threads, workers and stages don't, so a job may resume with others."""
     state = {
         "format": FORMAT,
         "version": VERSION,
@@ -50,16 +42,18 @@ def check_state(output: Path, state: Mapping[str, Any]) -> None:
     """Refuse to add to an output that another job began."""
     path = state_path(output)
     if not path.exists():
-        raise NpgptError(f"{output} is not empty, and there is no {path.name} to say what job wrote it; {_WAY_OUT}")
-    old = read_json(path)
+        raise InvalidRequest(f"{output} is not empty, and there is no {path.name} to say what job wrote it; {_WAY_OUT}")
+    old = read_json(path, InvalidRequest)
     if not isinstance(old, dict) or old.get("format") != FORMAT:
-        raise NpgptError(f"{path} is not the state of a batch job; {_WAY_OUT}")
+        raise InvalidRequest(f"{path} is not the state of a batch job; {_WAY_OUT}")
     if old.get("version") != VERSION:
-        raise NpgptError(f"{path} has version {old.get('version')!s:.20}, and this npgpt reads {VERSION}; upgrade it")
+        raise InvalidRequest(
+            f"{path} has version {old.get('version')!s:.20}, and this npgpt reads {VERSION}; upgrade it"
+        )
     if not all(isinstance(old.get(part), dict) for part in ("model", "options")):
-        raise NpgptError(f"{path} is damaged; {_WAY_OUT}")
+        raise InvalidRequest(f"{path} is damaged; {_WAY_OUT}")
     if changes := _changes(old, state):
-        raise NpgptError(f"{output} was begun with {', '.join(changes)}; to keep results from mixing, {_WAY_OUT}")
+        raise InvalidRequest(f"{output} was begun with {', '.join(changes)}; to keep results from mixing, {_WAY_OUT}")
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

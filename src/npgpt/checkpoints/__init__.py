@@ -1,5 +1,1 @@
 """Containers, as lazy named tensors: safetensors, torch, GGUF, mixlab and INT4 maps, in a folder or on the Hub."""
-
-from npgpt.checkpoints.locating import locate
-
-__all__ = ["locate"]

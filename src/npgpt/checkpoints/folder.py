@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ class FolderSource(Source):
     def __init__(self, name: str, store: Store, weights: list[str]) -> None:
         """`weights` is one index, or containers, or empty."""
         self.name, self.folder, self.commit = name, store.folder, store.commit
-        self.packed = QUANTISED in store.sizes
+        self.quantised = QUANTISED in store.sizes
         self._store, self._weights = store, weights
         self._index: dict[str, str] = {}
         self._files = weights
@@ -52,7 +53,8 @@ class FolderSource(Source):
             if name in self._store.sizes:
                 raise BadCheckpoint(f"{self.name} has a {name}: it is quantised with {method}, {way_out}")
 
-    def _read_small_files(self) -> dict[str, bytes]:
+    @cached_property
+    def small_files(self) -> dict[str, bytes]:
         files = self._store.contents(SMALL_FILES)
         if CONFIG not in files or self._translates_config:
             files[CONFIG] = json.dumps(self.config, indent=2).encode()
@@ -77,7 +79,7 @@ class FolderSource(Source):
         return self._present(self._merge(tables))
 
     def _present(self, tensors: Tensors) -> Tensors:
-        """Give the stored tensors the names and shapes that they have in transformers."""
+        """A hook that gives the stored tensors transformers' names and shapes. Here they have them already."""
         if MIXLAB_MAP in self._store.sizes and self.config.get("model_type") == "gpt2":
             path = self.folder / MIXLAB_MAP
             for name, shape in parse_mixlab_map(read_json(path), path).items():
@@ -86,7 +88,7 @@ class FolderSource(Source):
                     raise BadCheckpoint(f"{path} gives tensor {name!r:.200} as {list(shape)}, but it is {found}")
         return tensors
 
-    def _check(self, tensors: Tensors) -> Tensors:
+    def _present_unread(self, tensors: Tensors) -> Tensors:
         """Do as much of `_present` as reads no weights."""
         return self._present(tensors)
 
@@ -109,7 +111,7 @@ class FolderSource(Source):
         tensors = self._merge(tables)
         if not problems and len(tables) == len(self._files):
             try:
-                tensors = self._check(tensors)
+                tensors = self._present_unread(tensors)
             except NpgptError as error:
                 problems.append(str(error))
         listed = {name: Listed(shard) for name, shard in self._index.items() if shard not in tables}

@@ -11,6 +11,7 @@ from npgpt.checkpoints.safetensors import read_table
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import CONFIG, INT4_MAP, QUANTISED, Store, find_int4_map
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
+from npgpt.system.checks import check_choice
 from npgpt.system.files import read_json
 
 
@@ -20,8 +21,7 @@ def locate(model: str | os.PathLike[str], revision: str | None = None, nibble_or
         raise InvalidRequest(f"the model must be a Hub id or a path, not {model!r:.80}")
     if revision is not None and (not isinstance(revision, str) or not revision):
         raise InvalidRequest(f"revision must be a branch, tag or commit, not {revision!r:.80}")
-    if nibble_order not in (None, "low", "high"):
-        raise InvalidRequest(f'nibble_order must be "low" or "high", not {nibble_order!r:.80}')
+    check_choice("nibble_order", nibble_order, (None, "low", "high"))
     store, file = _find(name, revision, may_be_id=isinstance(model, str))
     if file is not None and file not in store.sizes:
         raise BadCheckpoint(f"{name} is not a regular file" if store.commit is None else f"{name} is not on the Hub")

@@ -11,7 +11,7 @@ from npgpt.checkpoints.store import CONFIG, Store
 from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import BadCheckpoint, NpgptError
 from npgpt.system.files import decode_json, read_bytes
-from npgpt.weights.floats import FLOAT_TYPES, to_float32
+from npgpt.weights.format import FLOAT_TYPES, to_float32
 
 _MAX_CONFIG_BYTES = 1 << 20
 _FIRST = {

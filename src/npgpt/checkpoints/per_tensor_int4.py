@@ -21,8 +21,8 @@ from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import BadCheckpoint
 from npgpt.system.arrays import ceil_div
 from npgpt.system.files import read_json
-from npgpt.weights.floats import to_float32
-from npgpt.weights.matrix import FORMATS, Codes
+from npgpt.weights.format import FORMATS, to_float32
+from npgpt.weights.matrix import Codes
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def _are_codes(values: np.ndarray) -> bool:
 
 @dataclass(frozen=True)
 class _Scheme:
-    codes: np.ndarray  # one of ENCODINGS
+    codes: np.ndarray  # one of _ENCODINGS
     high_first: bool
 
 
@@ -187,7 +187,7 @@ class Int4Source(FolderSource):
             listing.tensors[name] = Listed(listing.tensors.get(name, Listed("")).file, entry.shape, entry.dtype)
         return listing
 
-    def _check(self, tensors: Tensors) -> Tensors:
+    def _present_unread(self, tensors: Tensors) -> Tensors:
         self._coded(tensors)
         return tensors
 
@@ -226,7 +226,7 @@ class _Int4Tensor(LazyTensor):
 
     def codes(self, start: int, stop: int) -> Codes:
         codes = self.integers(start, stop)
-        return Codes(codes, np.ones((len(codes), ceil_div(self.shape[1], FORMATS["exact4"].group)), np.float16))
+        return Codes(codes, np.ones((len(codes), ceil_div(self.shape[1], FORMATS["q4"].group)), np.float16))
 
     def transposed(self) -> LazyTensor:
         return _TransposedInt4(self)
@@ -236,7 +236,7 @@ class _TransposedInt4(_Int4Tensor):
     """A transposed matrix that keeps its codes, since one scale serves both axes."""
 
     def __init__(self, original: _Int4Tensor) -> None:
-        self.file, self.shape, self.dtype, self.gain = original.file, original.shape[::-1], "exact4", original.gain
+        self.file, self.shape, self.dtype, self.gain = original.file, original.shape[::-1], "q4", original.gain
         self._original = original
 
     @cached_property

@@ -38,19 +38,12 @@ class Source(ABC):
     folder: Path  # holds the small files
     config: Mapping[str, Any]  # in transformers' terms, whatever the container
     commit: str | None  # on the Hub
-    packed: bool = False  # whether it is a folder that npgpt has quantised
-
-    def small_files(self) -> dict[str, bytes]:
-        """Return the config, generation config, tokenizer and chat template files by name. They are read once."""
-        return dict(self._small_files)
+    quantised: bool = False  # whether it is a folder that npgpt has quantised
 
     @cached_property
-    def _small_files(self) -> dict[str, bytes]:
-        return self._read_small_files()
-
     @abstractmethod
-    def _read_small_files(self) -> dict[str, bytes]:
-        """Read them from the folder, or build them from what the container holds."""
+    def small_files(self) -> Mapping[str, bytes]:
+        """The config, generation config, tokenizer and chat template files by name: read, or built from a header."""
 
     @abstractmethod
     def fingerprint(self) -> str:

@@ -40,11 +40,11 @@ def command(input: Path, output: Path, score: bool, as_json: bool, **flags: Any)
     If the job is stopped, the same command resumes it.
     """
     from npgpt.bulk.job import run_job
-    from npgpt.bulk.recipe import Recipe
+    from npgpt.loading.options import LoadOptions
 
     defaults = {**sampling_from(flags), **({"score": True} if score else {})}
-    began, recipe = time.monotonic(), Recipe(flags["model"], **load_keywords(flags))
-    summary = run_job(input, output, recipe, defaults, _answerer(flags))
+    began, options = time.monotonic(), LoadOptions(flags["model"], **load_keywords(flags))
+    summary = run_job(input, output, options, defaults, _answerer(flags))
     if as_json:
         print_json(summary._asdict())
     rows, resumed, errors = summary

@@ -9,7 +9,7 @@ import click
 
 from npgpt.cli.options import json_option, model_options, open_model
 from npgpt.cli.terminal import print_json, show_progress, write
-from npgpt.errors import NpgptError
+from npgpt.errors import InvalidRequest
 from npgpt.system.host import peak_memory
 from npgpt.system.progress import progress_bar
 
@@ -39,12 +39,14 @@ def command(
     start = time.perf_counter()
     with open_model(flags) as model:
         info = model.info
-        report: dict[str, Any] = {"model": info.name, "precision": info.precision, **_team(model)}
+        report: dict[str, Any] = {"model": info.name, "precision": info.precision}
+        if team := getattr(model.runtime.engine.backend, "team", None):
+            report |= {"kernels": team.kernel_set.name, "threads": team.threads}
         report["load_s"] = time.perf_counter() - start
         short = min(_SHORT_PROMPT, info.context_length // 2)
         prompt, tokens = min(prompt_tokens, info.context_length - 1), min(max_tokens, info.context_length - short - 1)
         if not tokens:
-            raise NpgptError(f"a context of {info.context_length} tokens is too short to time")
+            raise InvalidRequest(f"a context of {info.context_length} tokens is too short to time")
         benchmark.check_room(model, sequences, short + 1 + tokens)
         workloads: dict[str, Callable[[], float]] = {
             "prefill": lambda: benchmark.prefill_rate(model, prompt),
@@ -61,8 +63,8 @@ def command(
                 advance(1)
         report |= {"prompt_tokens": prompt, "decoded_tokens": tokens, "sequences": sequences}
         report |= {f"{name}_tokens_per_s": median(each) for name, each in rates.items()}
-        report["weights_mb"] = model._weights and model._weights.nbytes / 1e6
-        report["peak_memory_mb"] = (peak := peak_memory()) and peak / 1e6
+        report["weights_mb"] = model.runtime.engine.backend.weight_bytes / 1e6
+        report["peak_memory_mb"] = peak_memory() / 1e6
         if profile:
             report |= _profile(model, prompt, short + tokens // 2, sequences, report["decode_tokens_per_s"] / sequences)
     if as_json:
@@ -71,29 +73,20 @@ def command(
         write(_as_text(report))
 
 
-def _team(model: "Model") -> dict[str, Any]:
-    from npgpt.backends.native.backend import NativeBackend
-
-    backend = model._backend
-    return (
-        {"kernels": backend.kernel_set.name, "threads": backend.team.threads}
-        if isinstance(backend, NativeBackend)
-        else {}
-    )
-
-
 def _profile(model: "Model", prompt: int, slot: int, sequences: int, steps_per_s: float) -> dict[str, Any]:
-    """It spoils the KV cache, so it comes last."""
+    """Time each operation, and the memory. This spoils the KV cache, so it comes last."""
+    from npgpt.backends.cache_layout import PAGE
     from npgpt.backends.native import profile
     from npgpt.backends.native.backend import NativeBackend
-    from npgpt.backends.step import MAX_ROWS, PAGE, Span
+    from npgpt.backends.step import MAX_ROWS, Span
 
-    backend, rows, pages = model._backend, min(prompt, MAX_ROWS), model._engine.stats().pages
+    backend, rows, pages = model.runtime.engine.backend, min(prompt, MAX_ROWS), model.runtime.engine.stats().pages
     assert isinstance(backend, NativeBackend)
     each = slot // PAGE + 1
     decode = [Span([1], slot, slot, [(n * each + k) % pages for k in range(each)], 1) for n in range(sequences)]
     prefill = [Span([1] * rows, prompt - rows, prompt - rows, [k % pages for k in range(prompt // PAGE + 1)], 1)]
-    bandwidth, read = profile.memory_bandwidth(backend), profile.bytes_a_token(backend) * steps_per_s
+    bandwidth = profile.memory_bandwidth(backend)
+    read = sum(call.weight_bytes for call in backend.plan.calls) * steps_per_s
     steps = {"decode": (decode, 15), "prefill": (prefill, 3)}
     return {
         "memory_bandwidth_gb_per_s": bandwidth / 1e9,

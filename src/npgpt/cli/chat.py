@@ -9,7 +9,7 @@ import click
 
 from npgpt.cli.options import model_options_for, open_model, sampling_from, sampling_options
 from npgpt.cli.terminal import note, write
-from npgpt.errors import NpgptError
+from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.system.files import decode_lines
 
 if TYPE_CHECKING:
@@ -55,10 +55,11 @@ class _Conversation:
 
     def __init__(self, model: "Model", system: str | None, options: "Options") -> None:
         self._model, self._options = model, options
+        self._request = model.runtime.prompter.chat_request
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
         # A missing template or a bad flag shows now, not after the user has typed.
-        model._chat_request([*self._system, {"role": "user", "content": ""}], **options)
+        self._request([*self._system, {"role": "user", "content": ""}], options)
 
     def reset(self) -> None:
         self._turns = []
@@ -87,10 +88,10 @@ class _Conversation:
         kept = turns
         while len(kept) > 1:
             with suppress(NpgptError):
-                if self._model._chat_request(self._system + kept, max_tokens=wanted).max_tokens == wanted:
+                if self._request(self._system + kept, {"max_tokens": wanted}).max_tokens == wanted:
                     break
             kept = kept[2 * max(1, len(kept) // 4) :]
-        self._model._chat_request(self._system + kept)  # a message that is too long by itself forgets nothing
+        self._request(self._system + kept, {})  # a message that is too long by itself forgets nothing
         if len(kept) < len(turns):
             note(f"[the context is full: the oldest {len(turns) - len(kept)} messages are forgotten]")
         return kept
@@ -124,4 +125,4 @@ def _typed_line(prompt: str) -> str | None:
         write("\n")
         return None
     except UnicodeDecodeError as error:
-        raise NpgptError(f"the terminal sent bytes that are not {error.encoding}; check its settings") from error
+        raise InvalidRequest(f"the terminal sent bytes that are not {error.encoding}; check its settings") from error

@@ -3,7 +3,7 @@
 import click
 
 from npgpt.cli.terminal import show_progress, write
-from npgpt.errors import NpgptError
+from npgpt.errors import InvalidRequest, NpgptError
 
 
 @click.command("compile")
@@ -14,11 +14,12 @@ def command(names: tuple[str, ...]) -> None:
     The code goes under NUMBA_CACHE_DIR if that is set. A copy of it serves any CPU of this architecture.
     """
     from npgpt.kernels import library
+    from npgpt.kernels.registry import VARIANTS
     from npgpt.kernels.sets import machine_sets
 
     sets = machine_sets()
     if unknown := set(names) - set(sets):
-        raise NpgptError(f"no kernel set {min(unknown)!r} for this architecture; there are: {', '.join(sets)}")
+        raise InvalidRequest(f"no kernel set {min(unknown)!r} for this architecture; there are: {', '.join(sets)}")
     chosen, folder = [sets[name] for name in dict.fromkeys(names or sets)], library.cache_folder()
     unwritable = NpgptError(f"can't write to {folder}; set NUMBA_CACHE_DIR to a writable folder")
     try:
@@ -26,7 +27,7 @@ def command(names: tuple[str, ...]) -> None:
     except OSError as error:
         raise unwritable from error
     for each in chosen:
-        library.machine_code(each, library.KERNELS, show_progress())
-    if not all(library.read_cached(each, name) for each in chosen for name in library.KERNELS):
+        library.machine_code(each, list(VARIANTS), show_progress())
+    if not all(library.read_cached(each, name) for each in chosen for name in VARIANTS):
         raise unwritable
-    write(f"{', '.join(each.name for each in chosen)}: {len(library.KERNELS)} kernels each, in {folder}\n")
+    write(f"{', '.join(each.name for each in chosen)}: {len(VARIANTS)} kernels each, in {folder}\n")

@@ -5,13 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.inputs import read_input
-from npgpt.cli.options import cluster_options, json_option, model_options, open_model, sampling_from, sampling_options
+from npgpt.cli.options import (
+    cluster_options,
+    json_option,
+    model_options,
+    open_model,
+    read_input,
+    sampling_from,
+    sampling_options,
+)
 from npgpt.cli.terminal import note, print_json, write
-from npgpt.errors import NpgptError
+from npgpt.errors import InvalidRequest
 
 if TYPE_CHECKING:
-    from npgpt.engine.results import Generation
+    from npgpt.engine.request import Generation
     from npgpt.model import Model
 
 MAX_PROMPT_BYTES = 16_000_000
@@ -30,7 +37,7 @@ def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: 
 
     The text is PROMPT; without one, or if it is "-", it comes from --prompt-file or stdin.
     """
-    from npgpt.engine.results import as_plain_data
+    from npgpt.engine.request import as_plain_data
 
     options = sampling_from(flags)
     text = read_input(prompt, prompt_file, "prompt", MAX_PROMPT_BYTES, 'npgpt generate "Once upon a time"')
@@ -53,7 +60,7 @@ def _parse_ids(text: str) -> list[int]:
     try:
         return [int(word) for word in text.strip().strip("[]").replace(",", " ").split()]
     except ValueError:
-        raise NpgptError("with --ids, the prompt must be whole numbers between commas or spaces") from None
+        raise InvalidRequest("with --ids, the prompt must be whole numbers between commas or spaces") from None
 
 
 def _figures(out: "Generation", times: list[float]) -> str:

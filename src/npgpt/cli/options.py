@@ -1,12 +1,14 @@
-"""The flags that commands share. A flag that isn't given is left to the library's default."""
+"""The flags and arguments that commands share. A flag that isn't given is left to the library's default."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
 from npgpt.cli.terminal import show_progress
-from npgpt.system.files import read_text
+from npgpt.errors import InvalidRequest
+from npgpt.system.files import decode_text, read_text
 
 if TYPE_CHECKING:
     from npgpt.engine.request import Options
@@ -51,23 +53,27 @@ _CLUSTER: dict[str, dict[str, Any]] = {
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
+def _flags(flags: Mapping[str, dict[str, Any]]) -> Callable[[Function], Function]:
+    """A decorator that adds these flags to a command."""
+
+    def add(function: Function) -> Function:
+        for name, settings in reversed(list(flags.items())):
+            function = click.option("--" + name.replace("_", "-"), **settings)(function)
+        return function
+
+    return add
+
+
 def model_options_for(default: str | None) -> Callable[[Function], Function]:
     """`-m` and the keywords of `load`. With no default, `-m` is required."""
     need: dict[str, Any] = {"required": True} if default is None else {"default": default, "show_default": True}
     model = click.option("-m", "--model", help="A Hub id, a folder or a checkpoint file.", **need)
-    return lambda function: model(_add_flags(function, _LOADING))
+    return lambda function: model(_flags(_LOADING)(function))
 
 
-def model_options(function: Function) -> Function:
-    return model_options_for(DEFAULT_MODEL)(function)
-
-
-def sampling_options(function: Function) -> Function:
-    return _add_flags(function, _SAMPLING)
-
-
-def cluster_options(function: Function) -> Function:
-    return _add_flags(function, _CLUSTER)
+model_options = model_options_for(DEFAULT_MODEL)
+sampling_options = _flags(_SAMPLING)
+cluster_options = _flags(_CLUSTER)
 
 
 def wants_pipeline(flags: Mapping[str, Any]) -> bool:
@@ -101,7 +107,16 @@ def sampling_from(flags: Mapping[str, Any]) -> "Options":
     return cast("Options", given)
 
 
-def _add_flags(function: Function, flags: Mapping[str, dict[str, Any]]) -> Function:
-    for name, settings in reversed(list(flags.items())):
-        function = click.option("--" + name.replace("_", "-"), **settings)(function)
-    return function
+def read_input(text: str | None, path: str | None, noun: str, limit: int, example: str) -> str:
+    """Return the text of a command's NOUN argument or of its --noun-file. Either may be "-", for stdin."""
+    if text is not None and path is not None:
+        raise click.UsageError(f"give {noun.upper()} or --{noun}-file, not both")
+    if text is not None and text != "-":
+        return text
+    if path is not None and path != "-":
+        return read_text(path, limit)
+    if not sys.stdin or (sys.stdin.isatty() and "-" not in (text, path)):
+        raise click.UsageError(f"give a {noun}: {example}")
+    if len(data := sys.stdin.buffer.read(limit + 1)) > limit:
+        raise InvalidRequest(f"the {noun} on stdin is larger than the limit of {limit:,} bytes")
+    return decode_text(data, f"the {noun} on stdin")

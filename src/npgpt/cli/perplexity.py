@@ -8,7 +8,7 @@ import click
 
 from npgpt.cli.options import json_option, model_options, open_model
 from npgpt.cli.terminal import print_json, show_progress, write
-from npgpt.errors import NpgptError
+from npgpt.errors import InvalidRequest
 from npgpt.system.files import read_text
 from npgpt.system.progress import progress_bar
 
@@ -49,12 +49,14 @@ def command(
             if reference.info.vocab != model.info.vocab or (
                 reference.tokenizer and _encode(reference, text, max_tokens) != ids
             ):
-                raise NpgptError(f"{against} has another vocabulary than {model.info.name}, so they can't be compared")
+                raise InvalidRequest(
+                    f"{against} has another vocabulary than {model.info.name}, so they can't be compared"
+                )
         with progress_bar(show_progress(), "perplexity", len(ids), "token") as advance:
             if reference:
-                figures = compare(model._engine, reference._engine, ids, window, advance)
+                figures = compare(model.runtime.engine, reference.runtime.engine, ids, window, advance)
             else:
-                figures = measure(model._engine, ids, window, advance)
+                figures = measure(model.runtime.engine, ids, window, advance)
     figures["context"] = window
     if as_json:
         print_json(figures)
@@ -70,7 +72,7 @@ def _open_reference(name: str, flags: Mapping[str, Any]) -> "Model":
 
 def _encode(model: "Model", text: str, max_tokens: int | None) -> list[int]:
     if model.tokenizer is None:
-        raise NpgptError(f"{model.info.name} has no tokenizer files, so it can't read a text")
+        raise InvalidRequest(f"{model.info.name} has no tokenizer files, so it can't read a text")
     if max_tokens is not None:  # enough characters for that many tokens, and for the cut not to change them
         text = text[: (max_tokens + 100) * model.tokenizer.longest_token]
     return model.tokenizer.encode(text)[:max_tokens]
@@ -79,5 +81,5 @@ def _encode(model: "Model", text: str, max_tokens: int | None) -> list[int]:
 def _window(model: "Model", context: int | None) -> int:
     limit = model.info.context_length
     if context is not None and context > limit:
-        raise NpgptError(f"--context is {context}, and the context of {model.info.name} is {limit}")
+        raise InvalidRequest(f"--context is {context}, and the context of {model.info.name} is {limit}")
     return context or limit

@@ -41,7 +41,7 @@ def command(
     from npgpt.binding.memory import in_units
     from npgpt.binding.spec import open_spec
     from npgpt.quantisation.folder import quantise_to
-    from npgpt.quantisation.layerwise import Recipe
+    from npgpt.quantisation.recipe import Recipe
     from npgpt.system.host import default_threads
 
     start, spec = time.perf_counter(), open_spec(model, revision, nibble_order)

@@ -9,13 +9,13 @@ import click
 
 from npgpt.cli.options import Function, cluster_options, load_keywords, model_options, open_model
 from npgpt.cli.terminal import note
-from npgpt.errors import NpgptError, import_extra
+from npgpt.errors import InvalidRequest, import_extra
 from npgpt.server import Settings
 
 if TYPE_CHECKING:
     from npgpt.model import Model
     from npgpt.server.app import Served
-    from npgpt.speech import SpeechModel
+    from npgpt.speech.model import SpeechModel
 
 
 def _limit(flag: str, default: int, meaning: str) -> Callable[[Function], Function]:
@@ -43,7 +43,7 @@ def command(host: str, port: int, api_key: str | None, **flags: Any) -> None:
     from npgpt.server.app import create_app
 
     if api_key is not None and (not api_key or api_key != api_key.strip()):
-        raise NpgptError("the API key is empty, or has white space around it, so no client could send it")
+        raise InvalidRequest("the API key is empty, or has white space around it, so no client could send it")
     limits = {name: flags.pop(name) for name in ("max_body", "max_choices", "max_queue", "shutdown_seconds")}
     settings = Settings(api_key, **limits)
     with ExitStack() as stack:
@@ -60,16 +60,15 @@ def command(host: str, port: int, api_key: str | None, **flags: Any) -> None:
 def _load(
     stack: ExitStack, names: tuple[str, ...], speech_model: str | None, base: str | None, **flags: Any
 ) -> "tuple[Served[Model] | None, Served[SpeechModel] | None]":
-    from npgpt.checkpoints import locate
+    from npgpt.binding.spec import open_spec
     from npgpt.server.app import Served
 
     names = (*names, flags["model"])
-    source = locate(flags["model"], flags["revision"], flags["nibble_order"])
-    if source.config.get("model_type") == "xtts":
+    if open_spec(flags["model"], flags["revision"], flags["nibble_order"]).architecture.modality == "speech":
         if speech_model is not None:
-            raise NpgptError(f"{flags['model']} is a speech model already; leave out --speech-model")
+            raise InvalidRequest(f"{flags['model']} is a speech model already; leave out --speech-model")
         if flags["ray"] or flags["stages"]:
-            raise NpgptError(
+            raise InvalidRequest(
                 f"{flags['model']} is a speech model, which runs in one process; leave out --ray and --stages"
             )
         return None, Served(_open_speech(stack, flags, base), names)
@@ -83,7 +82,7 @@ def _load(
 
 
 def _open_speech(stack: ExitStack, flags: dict[str, Any], base: str | None) -> "SpeechModel":
-    from npgpt.speech import load_speech
+    from npgpt.speech.loading import load_speech
 
     model = stack.enter_context(load_speech(flags["model"], base=base, **load_keywords(flags)))
     model.speak("Hi.", max_tokens=2)  # compiles its kernels, and shows now if it has no vocoder or no voices

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.inputs import read_input
-from npgpt.cli.options import json_option, load_keywords, model_options_for
+from npgpt.cli.options import json_option, load_keywords, model_options_for, read_input
 from npgpt.cli.terminal import note, print_json, printable, show_progress, write
 from npgpt.system.files import atomic_write
 from npgpt.system.progress import progress_bar

@@ -4,7 +4,7 @@ import json
 import sys
 from contextlib import suppress
 
-from npgpt.errors import NpgptError
+from npgpt.errors import WriteError
 
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)]  # the last reorder text
 _ESCAPES = {code: ascii(chr(code))[1:-1] for code in _CONTROLS if chr(code) not in "\n\t"}
@@ -18,7 +18,7 @@ def printable(text: str) -> str:
 def write(text: str) -> None:
     """To stdout, at once. A file or a pipe gets the text as it is."""
     if not (out := sys.stdout):
-        raise NpgptError("can't write the output: stdout is closed")
+        raise WriteError("can't write the output: stdout is closed")
     text, encoding = printable(text) if out.isatty() else text, out.encoding or "utf-8"
     try:
         out.write(text.encode(encoding, "backslashreplace").decode(encoding))
@@ -26,7 +26,7 @@ def write(text: str) -> None:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise NpgptError(f"can't write the output: {error.strerror or error}") from error
+        raise WriteError(f"can't write the output: {error.strerror or error}") from error
 
 
 def print_json(value: object) -> None:

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from npgpt.errors import NpgptError, import_extra
+from npgpt.errors import InvalidRequest, Unavailable, import_extra
 from npgpt.system.checks import short_repr
 from npgpt.system.files import cache_home
 
@@ -32,7 +32,7 @@ class _Shared:
 def connect(address: str | None) -> Iterator[Any]:
     """Yield the `ray` module, connected. None takes the connection that the process has, or else "auto"."""
     if address is not None and (not isinstance(address, str) or not address):
-        raise NpgptError(f'the Ray address must be HOST:PORT, "auto" or "local", not {short_repr(address)}')
+        raise InvalidRequest(f'the Ray address must be HOST:PORT, "auto" or "local", not {short_repr(address)}')
     with _Shared.lock:
         with _environment(_NO_SURPRISES | ({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if address == "local" else {})):
             ray = import_extra("ray", "cluster")
@@ -40,7 +40,9 @@ def connect(address: str | None) -> Iterator[Any]:
             _Shared.ending.enter_context(_start(ray) if address == "local" else _join(ray, address or "auto"))
             _Shared.address = address
         elif address not in (None, "auto", _Shared.address, current := ray.get_runtime_context().gcs_address):
-            raise NpgptError(f"this process is connected to the Ray cluster at {current}, so it can't use {address}")
+            raise InvalidRequest(
+                f"this process is connected to the Ray cluster at {current}, so it can't use {address}"
+            )
         _Shared.users += 1
     try:
         yield ray
@@ -80,8 +82,8 @@ def loopback_only() -> Iterator[dict[str, str]]:
 
 @contextmanager
 def _start(ray: Any) -> Iterator[None]:
-    if ray._private.ray_constants.ENABLE_RAY_CLUSTER:
-        raise NpgptError(
+    if ray._private.ray_constants.ENABLE_RAY_CLUSTER:  # noqa: SLF001 (Ray has no public way to ask)
+        raise Unavailable(
             "Ray was imported before npgpt could confine it to loopback: set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 "
             "before importing it, or start it yourself and give no address"
         )
@@ -111,18 +113,20 @@ def _init(ray: Any, address: str, **settings: object) -> None:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         action = "start Ray" if address == "local" else f"join the Ray cluster at {address}"
-        raise NpgptError(f"can't {action}: {error}") from error
+        raise Unavailable(f"can't {action}: {error}") from error
 
 
 def _check_listening(address: str) -> None:
     """Ray itself would keep trying for minutes."""
     host, _, port = address.rpartition(":")
     if "/" in host or not host or not (port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
-        raise NpgptError(f'the Ray address must be its head\'s HOST:PORT, "auto" or "local", not {short_repr(address)}')
+        raise InvalidRequest(
+            f'the Ray address must be its head\'s HOST:PORT, "auto" or "local", not {short_repr(address)}'
+        )
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
     except (OSError, UnicodeError) as error:
-        raise NpgptError(
+        raise Unavailable(
             f"no Ray cluster answers at {address} ({error}); start one, or use the address local"
         ) from None
 

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from npgpt.backends.native.backend import NativeBackend
 from npgpt.backends.step import Backend
-from npgpt.bulk.recipe import Recipe
-from npgpt.errors import NpgptError
-from npgpt.system.host import available_memory, default_threads
+from npgpt.errors import NpgptError, Unavailable
+from npgpt.loading.options import LoadOptions
+from npgpt.system.host import default_threads
 
 logger = logging.getLogger("npgpt")
 
@@ -19,11 +20,10 @@ class Share(NamedTuple):
     cpus: float  # that Ray sets aside for the actor
     actors: int  # on its node, at most
 
-    def fit(self, recipe: Recipe) -> Recipe:
-        """On the actor's node: the recipe with its defaults cut down to this share."""
-        threads = recipe.threads or max(1, min(int(self.cpus), default_threads() // self.actors))
-        kv_memory = recipe.kv_memory or available_memory() // (2 * self.actors)
-        return replace(recipe, threads=threads, kv_memory=kv_memory, progress=False)
+    def fit(self, options: LoadOptions) -> LoadOptions:
+        """Cut the options' defaults down to this share. Call it on the actor's node."""
+        threads = options.threads or max(1, min(int(self.cpus), default_threads() // self.actors))
+        return replace(options, threads=threads, engines=self.actors, progress=False)
 
 
 class WorkerInfo(NamedTuple):
@@ -33,24 +33,24 @@ class WorkerInfo(NamedTuple):
 
     @classmethod
     def of(cls, backend: Backend) -> "WorkerInfo":
-        kernel_set = getattr(backend, "kernel_set", None)
-        return cls(socket.gethostname(), os.getpid(), kernel_set.name if kernel_set else "numpy")
+        kernels = backend.team.kernel_set.name if isinstance(backend, NativeBackend) else "numpy"
+        return cls(socket.gethostname(), os.getpid(), kernels)
 
 
 def node_cpus(ray: Any) -> list[int]:
-    """Of each living node that offers any."""
+    """Count the CPUs of each living node that offers any."""
     counts = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     if not any(counts):
-        raise NpgptError("no node of the Ray cluster has a CPU to offer")
+        raise Unavailable("no node of the Ray cluster has a CPU to offer")
     return [count for count in counts if count]
 
 
 def on_this_node(error: NpgptError) -> NpgptError:
-    return NpgptError(f"on the node {socket.gethostname()}: {error}")
+    return type(error)(f"on the node {socket.gethostname()}: {error}")
 
 
-def report_kernel_sets(actors: Iterable[WorkerInfo]) -> None:
-    """Warn if they differ."""
+def warn_of_mixed_kernels(actors: Iterable[WorkerInfo]) -> None:
+    """Warn if the actors run different kernel sets."""
     hosts: dict[str, set[str]] = {}
     for actor in actors:
         hosts.setdefault(actor.kernels, set()).add(actor.host)

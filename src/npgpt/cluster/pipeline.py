@@ -2,78 +2,90 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
-from npgpt.backends.step import Output, Span
-from npgpt.bulk.recipe import Recipe
+from npgpt.architectures.base import Architecture
+from npgpt.backends.ops import smallest_stages
+from npgpt.backends.step import Output, Pause, Span, joint_need
+from npgpt.binding.memory import packed_bytes
 from npgpt.cluster.connection import connect
-from npgpt.cluster.nodes import Share, node_cpus, report_kernel_sets
-from npgpt.cluster.splits import count_micro_batches, split_spans
-from npgpt.cluster.stage import Packet, Report, Stage
-from npgpt.errors import NpgptError
+from npgpt.cluster.nodes import Share, node_cpus, warn_of_mixed_kernels
+from npgpt.cluster.stage import Packet, StageActor, StageInfo
+from npgpt.errors import NpgptError, Unavailable
+from npgpt.loading.options import LoadOptions
 from npgpt.system.arrays import ceil_div
 
 _PLACING_SECONDS = 30
-_NAP = 0.2
-
-Pause = Callable[[], None] | None
+_POLL_SECONDS = 0.2
 
 
-class StageLost(NpgptError):
+class StageLost(Unavailable):
     """A stage of a pipeline ended or stopped answering. The request was sound, and may be made again."""
 
 
 class Pipeline:
-    """Ray never restarts a stage by itself: that would empty its cache unseen. A loss fails the step, upon which the
+    """Sends each step through the stages, in micro-batches.
+
+    Ray never restarts a stage by itself: that would empty its cache unseen. A loss fails the step, upon which the
     engine forgets every page, the prefix cache's too; the next step first puts a new actor in the lost one's place.
     """
 
-    def __init__(self, address: str | None, recipe: Recipe, layers: list[range], step_timeout: float) -> None:
-        self.layers, self._recipe, self._step_timeout = layers, recipe, step_timeout
-        self.pages: int | None = None
-        self.reports: list[Report] = []
+    def __init__(self, address: str | None, options: LoadOptions, layers: list[range], step_timeout: float) -> None:
+        self.layers, self._options, self._step_timeout = layers, options, step_timeout
+        self.pages = 0  # until the first load has ended
+        self.infos: list[StageInfo] = []
         self._process, self._ending = os.getpid(), ExitStack()
         self._actors: list[Any] = [None] * len(layers)
-        self._whole = False
+        self._complete = False
         try:
             self._ray = self._ending.enter_context(connect(address))
             self._reserve()
-            self._mend(None)
+            self._start_missing(None)
         except BaseException:
             self.close()
             raise
-        self.pages = min(report.pages for report in self.reports)
+        self.pages = min(info.pages for info in self.infos)
+        self.page_bytes = max(info.page_bytes for info in self.infos)
+        self.precision = self.infos[0].precision
+        self.weight_bytes = sum(info.weight_bytes for info in self.infos)
 
-    def step(self, spans: Sequence[Span], *, trace: bool = False, pause: Pause = None) -> Output:
+    def step(self, spans: Sequence[Span], pause: Pause = None) -> Output:
         if not self._connected:
-            raise NpgptError("a pipeline works only in the process that loaded it, and while Ray is connected")
-        if not self._whole:
-            self._mend(pause)
+            raise Unavailable("a pipeline works only in the process that loaded it, and while Ray is connected")
+        if not self._complete:
+            self._start_missing(pause)
         # Every call is queued now. An actor runs its calls in order, each once the stage before it has the input ready.
         results = []
         count = count_micro_batches(sum(len(span.inputs) for span in spans), len(self._actors))
         for batch in split_spans(spans, count):
-            flowing = Packet(batch, [] if trace else None)
+            flowing = Packet(batch, [])
             for actor in self._actors:
                 flowing = actor.step.remote(flowing)
             results.append(flowing)
         try:
             outputs = self._get(results, pause, self._step_timeout)
         except self._ray.exceptions.RayError as error:
-            self._whole = False
+            self._complete = False
             lost = self._lost(error)
             for result in results:  # Ray prints each error that nobody asked for
                 with suppress(self._ray.exceptions.RayError):
-                    self._ray.get(result, timeout=_NAP)
+                    self._ray.get(result, timeout=_POLL_SECONDS)
             raise lost from error
         if len(outputs) == 1:
             return outputs[0]
-        hidden, logits, layers = zip(*outputs, strict=True)
-        return Output(np.concatenate(hidden), np.concatenate(logits), np.concatenate(layers, 1) if trace else None)
+        hidden, logits, layers, _ = (
+            [each for each in field if each is not None] for field in zip(*outputs, strict=True)
+        )
+        return Output(
+            hidden=np.concatenate(hidden),
+            logits=np.concatenate(logits) if logits else None,
+            layers=np.concatenate(layers, axis=1) if layers else None,
+        )
 
     def release(self, pages: Sequence[int]) -> None:
         if self._connected:
@@ -93,42 +105,45 @@ class Pipeline:
         ray, stages, cpus = self._ray, len(self.layers), node_cpus(self._ray)
         crowd = ceil_div(stages, len(cpus))
         each = min(cpus) // crowd or min(cpus) * 100 // crowd / 100
-        self._share = Share(min(each, self._recipe.threads or each), crowd)
+        self._share = Share(min(each, self._options.threads or each), crowd)
         self._group = ray.util.placement_group([{"CPU": self._share.cpus}] * stages, strategy="SPREAD")
         self._ending.callback(lambda: self._connected and ray.util.remove_placement_group(self._group))
         if not self._group.wait(_PLACING_SECONDS):
-            raise NpgptError(self._no_room())
+            raise Unavailable(self._no_room())
         nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         here = ray.get_runtime_context().get_node_id()
         # Neighbours share a node where some must, and the head is on ours if it can be: logits are the largest message.
         self._bundles = sorted(range(stages), key=lambda bundle: (nodes[bundle] == here, nodes[bundle]))
 
-    def _mend(self, pause: Pause) -> None:
+    def _start_missing(self, pause: Pause) -> None:
         """Start each stage that isn't running, and wait for them all. If cut short, it may be called again."""
         answers = [self._answer(stage, pause) for stage in range(len(self.layers))]
         try:
-            self.reports = self._get(answers, pause, None)
+            self.infos = self._get(answers, pause, None)
         except self._ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
-            if self.pages is None:  # the first load
-                raise NpgptError(
-                    str(cause) if isinstance(cause, NpgptError) else f"a stage failed to load: {_gist(error)}"
-                ) from error
-            raise StageLost(f"a lost stage of the pipeline can't be started again: {_gist(error)}") from error
-        self._whole = True
-        report_kernel_sets(report.where for report in self.reports)
+            if not self.pages:  # the first load
+                failure = Unavailable(f"a stage failed to load: {_summary(error)}")
+                raise (cause if isinstance(cause, NpgptError) else failure) from error
+            raise StageLost(f"a lost stage of the pipeline can't be started again: {_summary(error)}") from error
+        self._complete = True
+        warn_of_mixed_kernels(info.worker for info in self.infos)
 
     def _answer(self, stage: int, pause: Pause) -> Any:
-        """The reference to a stage's report: from the actor that it has, or else from a new one."""
+        """Ask for a stage's StageInfo: from the actor that it has, or else from a new one."""
         ray = self._ray
         if actor := self._actors[stage]:
             with suppress(ray.exceptions.RayError):
-                self._get([answer := actor.report.remote()], pause, self._step_timeout)
+                self._get([answer := actor.info.remote()], pause, self._step_timeout)
                 return answer
             ray.kill(actor)
         place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, self._bundles[stage])
-        actor = ray.remote(Stage).options(num_cpus=self._share.cpus, max_restarts=0, scheduling_strategy=place).remote()
-        answer = actor.load.remote(self._recipe, self.layers[stage], self._share, self.pages)
+        actor = (
+            ray.remote(StageActor)
+            .options(num_cpus=self._share.cpus, max_restarts=0, scheduling_strategy=place)
+            .remote()
+        )
+        answer = actor.load.remote(self._options, self.layers[stage], self._share, self.pages)
         self._actors[stage] = actor
         return answer
 
@@ -137,19 +152,19 @@ class Pipeline:
         placed = began
         while True:
             try:
-                return ray.get(references, timeout=_NAP)
+                return ray.get(references, timeout=_POLL_SECONDS)
             except ray.exceptions.GetTimeoutError:
                 if seconds is not None and time.monotonic() > began + seconds:
                     raise
             if pause:
                 pause()
-            if self._whole or ray.util.placement_group_table(self._group)["state"] == "CREATED":
+            if self._complete or ray.util.placement_group_table(self._group)["state"] == "CREATED":
                 placed = time.monotonic()
             elif time.monotonic() > placed + _PLACING_SECONDS:  # a node has gone, and no other can take its stages
                 raise StageLost(self._no_room())
 
     def _lost(self, error: Exception) -> StageLost:
-        what = f"a stage of the pipeline was lost ({_gist(error)})"
+        what = f"a stage of the pipeline was lost ({_summary(error)})"
         if isinstance(error, self._ray.exceptions.GetTimeoutError):
             what = f"the pipeline gave no answer in {self._step_timeout:g} seconds"
             for actor in self._actors:
@@ -164,8 +179,49 @@ class Pipeline:
         )
 
 
-def _gist(error: BaseException) -> str:
-    """Ray's messages run to many lines, with tracebacks."""
+def _summary(error: BaseException) -> str:
+    """The first line of an error's root cause: Ray's messages run to many lines, with tracebacks."""
     while isinstance(cause := getattr(error, "cause", None), BaseException):
         error = cause
     return str(error).strip().partition("\n")[0].rstrip(".")[:500] or type(error).__name__
+
+
+_ROWS_WORTH_A_PASS = 4  # a stage reads its weights once a micro-batch, which costs about as much as this many rows
+
+
+def split_layers(architecture: Architecture, stages: int) -> list[range]:
+    """Deal the blocks to stages: at least one each, and weights as even as can be with the embedding and the head."""
+    embedding, *blocks, head = (
+        packed_bytes(architecture, "float16", each) for each in smallest_stages(architecture.dims)
+    )
+    block = sum(blocks) / len(blocks)
+    extras, lengths = [0] * stages, [1] * stages
+    extras[0] += embedding
+    extras[-1] += head
+    for _ in range(len(blocks) - stages):
+        lengths[min(range(stages), key=lambda stage: lengths[stage] * block + extras[stage])] += 1
+    return [range(start, stop) for start, stop in pairwise([0, *accumulate(lengths)])]
+
+
+def count_micro_batches(rows: int, stages: int) -> int:
+    """Choose how many micro-batches: m of them take (m + stages - 1) * (a pass + rows / m), which this m minimises."""
+    return max(1, min(rows, round(((stages - 1) * rows / _ROWS_WORTH_A_PASS) ** 0.5)))
+
+
+def split_spans(spans: Sequence[Span], count: int) -> list[list[Span]]:
+    """`count` micro-batches with the same tokens in the same order. A long span is cut where need be."""
+    rows = sum(len(span.inputs) for span in spans)
+    batches: list[list[Span]] = [[] for _ in range(count)]
+    need = joint_need(spans)  # of every micro-batch, so that their outputs can be joined
+    row = 0
+    for span in spans:
+        length, start = len(span.inputs), 0
+        while start < length:
+            index = row * count // rows
+            batch_end = ceil_div((index + 1) * rows, count)
+            stop = min(length, start + batch_end - row)
+            wanted = max(0, stop - max(start, length - span.wanted))
+            piece = Span(span.inputs[start:stop], span.slot + start, span.position + start, span.pages, wanted, need)
+            batches[index].append(piece)
+            row, start = row + stop - start, stop
+    return batches

@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npgpt.backends.step import MAX_OUTPUTS
 from npgpt.bulk.answers import Result, answer_rows
-from npgpt.bulk.recipe import Recipe
 from npgpt.bulk.rows import Row
 from npgpt.cluster.connection import connect
-from npgpt.cluster.nodes import Share, WorkerInfo, node_cpus, on_this_node, report_kernel_sets
-from npgpt.errors import NpgptError, import_extra
+from npgpt.cluster.nodes import Share, WorkerInfo, node_cpus, on_this_node, warn_of_mixed_kernels
+from npgpt.engine.scheduler import MAX_SEQUENCES
+from npgpt.errors import NpgptError, Unavailable, import_extra
+from npgpt.loading.load import load_text_model
+from npgpt.loading.options import LoadOptions
+from npgpt.model import Model
 from npgpt.system.arrays import ceil_div
 
-_PARCELS_AT_ONCE = 2  # in an actor: one fills the engine's batch while the other's last rows end
-_PARCEL_ROWS = MAX_OUTPUTS // _PARCELS_AT_ONCE
+_BLOCKS_AT_ONCE = 2  # in an actor: one fills the engine's batch while the other's last rows end
+_BLOCK_ROWS = MAX_SEQUENCES // _BLOCKS_AT_ONCE
 _ROUND_ROWS, _ROUND_BYTES = 200_000, 64 << 20  # Ray Data can't stream from the driver, so it gets this much at a time
 _START_SECONDS = 1800  # for every worker to download and load the model
 
@@ -31,50 +33,50 @@ class _Reply(NamedTuple):
 
 
 class Worker:
-    """Ray Data's callable. A parcel is a list of pickled rows, since Arrow has no type for free-form JSON."""
+    """Ray Data's callable. A block is a list of pickled rows, since Arrow has no type for free-form JSON."""
 
-    def __init__(self, recipe: Recipe, share: Share, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, options: LoadOptions, share: Share, defaults: Mapping[str, Any]) -> None:
         self._defaults, self._failure = defaults, None
         try:
-            self._model = share.fit(recipe).load()
+            self._model = Model(load_text_model(share.fit(options)))
         except NpgptError as error:  # raised here, it would reach the user as a dead actor and a traceback
             self._failure = on_this_node(error)
 
     def __call__(self, batch: Mapping[str, np.ndarray]) -> dict[str, list[bytes]]:
-        return {"reply": [pickle.dumps(self._failure or self._answer(parcel)) for parcel in batch["parcel"]]}
+        return {"reply": [pickle.dumps(self._failure or self._answer(block)) for block in batch["block"]]}
 
-    def _answer(self, parcel: bytes) -> _Reply:
-        rows = map(pickle.loads, pickle.loads(parcel))
+    def _answer(self, block: bytes) -> _Reply:
+        rows = map(pickle.loads, pickle.loads(block))
         results = list(answer_rows(self._model, rows, self._defaults))
-        return _Reply(results, WorkerInfo.of(self._model._backend))
+        return _Reply(results, WorkerInfo.of(self._model.runtime.engine.backend))
 
 
 class Workers:
-    """An answerer for `bulk.job.run_job`. Ray restarts a worker that dies, and runs its parcels again."""
+    """An answerer for `bulk.job.run_job`. Ray restarts a worker that dies, and runs its blocks again."""
 
     def __init__(self, address: str | None, count: int | None = None) -> None:
         self._address, self._count = address, count
         self.seen: set[WorkerInfo] = set()
 
     def __call__(
-        self, recipe: Recipe, rows: Iterable[Row], defaults: Mapping[str, Any]
+        self, options: LoadOptions, rows: Iterable[Row], defaults: Mapping[str, Any]
     ) -> Generator[Result, None, None]:
         with connect(self._address) as ray, _quiet_data() as data:
-            count, share = self._plan(node_cpus(ray), recipe.threads)
+            count, share = self._plan(node_cpus(ray), options.threads)
             if (free := ray.available_resources().get("CPU", 0)) < count * share.cpus:
                 logger.warning("waiting for %g CPUs; the Ray cluster has %g free", count * share.cpus, free)
             for pickled in _rounds(rows):
-                size = min(_PARCEL_ROWS, ceil_div(len(pickled), count * _PARCELS_AT_ONCE))
-                parcels = [{"parcel": pickle.dumps(pickled[at : at + size])} for at in range(0, len(pickled), size)]
+                size = min(_BLOCK_ROWS, ceil_div(len(pickled), count * _BLOCKS_AT_ONCE))
+                blocks = [{"block": pickle.dumps(pickled[at : at + size])} for at in range(0, len(pickled), size)]
                 pool = data.ActorPoolStrategy(
-                    size=min(count, len(parcels)),
-                    max_tasks_in_flight_per_actor=_PARCELS_AT_ONCE,
-                    max_concurrent_calls_per_actor=_PARCELS_AT_ONCE,
+                    size=min(count, len(blocks)),
+                    max_tasks_in_flight_per_actor=_BLOCKS_AT_ONCE,
+                    max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE,
                     enable_true_multi_threading=True,
                 )
-                replies = data.from_items(parcels, override_num_blocks=len(parcels)).map_batches(
+                replies = data.from_items(blocks, override_num_blocks=len(blocks)).map_batches(
                     Worker,
-                    fn_constructor_args=(recipe, share, dict(defaults)),
+                    fn_constructor_args=(options, share, dict(defaults)),
                     compute=pool,
                     num_cpus=share.cpus,
                 )
@@ -87,21 +89,21 @@ class Workers:
                     data.exceptions.SystemException,
                     data.exceptions.ExecutionTimeoutError,
                 ) as error:
-                    raise NpgptError(f"the job failed on Ray; run it again to resume. {error}") from error
+                    raise Unavailable(f"the job failed on Ray; run it again to resume. {error}") from error
 
     def _plan(self, cpus: list[int], threads: int | None) -> tuple[int, Share]:
         """By default a worker is as wide as the smallest node, and there are as many as fit."""
         each = threads or (max(1, min(cpus) // ceil_div(self._count, len(cpus))) if self._count else min(cpus))
         room = sum(count // each for count in cpus)
         if (count := self._count or room or 1) > room:
-            raise NpgptError(f"the Ray cluster has room for {room} workers of {each} threads, not {count}")
+            raise Unavailable(f"the Ray cluster has room for {room} workers of {each} threads, not {count}")
         return count, Share(each, min(count, max(cpus) // each))
 
     def _open(self, reply: _Reply | NpgptError) -> list[Result]:
         if isinstance(reply, NpgptError):
             raise reply
         if all(known.kernels != reply.where.kernels for known in self.seen):
-            report_kernel_sets([*self.seen, reply.where])
+            warn_of_mixed_kernels([*self.seen, reply.where])
         self.seen.add(reply.where)
         return reply.results
 

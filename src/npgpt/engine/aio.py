@@ -3,32 +3,29 @@
 import asyncio
 import threading
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from npgpt.engine.driver import Driver
-from npgpt.engine.job import Job
-from npgpt.engine.results import Chunk, Generation
-from npgpt.engine.stream import BaseStream
-
-if TYPE_CHECKING:
-    from npgpt.engine.engine import Engine
+from npgpt.engine.request import Chunk, Generation
+from npgpt.engine.sequence import RequestState
+from npgpt.engine.streams import BaseStream
 
 
 class _Listener:
-    """What the pump knows of a stream. It doesn't hold the stream, so that dropping one cancels it."""
+    """What the bridge knows of a stream. It doesn't hold the stream, so that dropping one cancels it."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.known = 0  # wake the reader when the job has more chunks than this, or is done
+    def __init__(self, state: RequestState) -> None:
+        self.state = state
+        self.known = 0  # wake the reader when the request has more chunks than this, or is done
         self.waiter: asyncio.Future[None] | None = None  # only the reader sets this
-        self.woken: asyncio.Future[None] | None = None  # and only the pump this
+        self.woken: asyncio.Future[None] | None = None  # and only the bridge this
 
     def due(self) -> bool:
-        return self.job.done or (self.waiter is not self.woken and len(self.job.chunks) > self.known)
+        return self.state.done or (self.waiter is not self.woken and len(self.state.chunks) > self.known)
 
 
-class Pump:
-    """A caller like any other, on a thread that lives only while asynchronous requests do."""
+class AsyncBridge:
+    """Waits on the driver for event loops, on a thread that lives only while asynchronous requests do."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
@@ -36,24 +33,24 @@ class Pump:
         self._mutex = threading.Lock()
         self._running = False
 
-    def listen(self, job: Job) -> _Listener:
-        listener = _Listener(job)
+    def listen(self, state: RequestState) -> _Listener:
+        listener = _Listener(state)
         with self._mutex:
             self._listeners[listener] = None
             if not self._running:
-                threading.Thread(target=self._pump, name="npgpt-async", daemon=True).start()
+                threading.Thread(target=self._run, name="npgpt-async", daemon=True).start()
                 self._running = True
         return listener
 
     async def wait(self, listener: _Listener, known: int) -> None:
-        """Until the job has more than `known` chunks, or is done."""
-        while not listener.job.has_news(known):
+        """Wait until the request has more than `known` chunks, or is done."""
+        while not listener.state.ready(known):
             waiter = asyncio.get_running_loop().create_future()
             listener.known, listener.waiter = known, waiter
-            if not listener.job.has_news(known):  # news from before the line above would wake nobody
+            if not listener.state.ready(known):  # a chunk from before the line above would wake nobody
                 await waiter
 
-    def _pump(self) -> None:
+    def _run(self) -> None:
         listeners = self._listeners
         while True:
             with self._mutex:
@@ -62,20 +59,20 @@ class Pump:
                     return
             try:
                 self._driver.wait(lambda: any(listener.due() for listener in list(listeners)))
-            except Exception as error:  # a fault in a step: the readers must hear of it
+            except BaseException as error:  # a fault in a whole step: the readers must hear of it, and later ones go on
                 for listener in list(listeners):
-                    listener.job.fail(error)
+                    listener.state.fail(error)
             self._wake([listener for listener in list(listeners) if listener.due()])
 
     def _wake(self, due: list[_Listener]) -> None:
-        """One call to each event loop for a whole step."""
-        by_loop: dict[asyncio.AbstractEventLoop, dict[asyncio.Future[None], Job]] = {}
+        """Wake these readers, with one call to each event loop."""
+        by_loop: dict[asyncio.AbstractEventLoop, dict[asyncio.Future[None], RequestState]] = {}
         for listener in due:
-            if listener.job.done:
+            if listener.state.done:
                 del self._listeners[listener]
             waiter = listener.woken = listener.waiter
             if waiter is not None and not waiter.done():
-                by_loop.setdefault(waiter.get_loop(), {})[waiter] = listener.job
+                by_loop.setdefault(waiter.get_loop(), {})[waiter] = listener.state
         for loop, waiters in by_loop.items():
             try:
                 loop.call_soon_threadsafe(_resolve, waiters)
@@ -92,15 +89,15 @@ def _resolve(waiters: Iterable[asyncio.Future[None]]) -> None:
 class AsyncStream(BaseStream):
     """An asynchronous iterator of chunks, for one task at a time. Cancelling that task cancels the request."""
 
-    def __init__(self, engine: "Engine", job: Job, pump: Pump) -> None:
-        super().__init__(engine, job)
-        self._pump, self._listener = pump, pump.listen(job)
+    def __init__(self, driver: Driver, state: RequestState, owner: object, bridge: AsyncBridge) -> None:
+        super().__init__(driver, state, owner)
+        self._bridge, self._listener = bridge, bridge.listen(state)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
-        await self._wait(self._given)
+        await self.wait_for(1)
         if chunk := self._next():
             return chunk
         raise StopAsyncIteration
@@ -114,13 +111,15 @@ class AsyncStream(BaseStream):
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
-    async def _finish(self) -> Generation:
-        await self._wait(self._job.request.max_tokens + 1)
+    async def finish(self) -> Generation:
+        """Wait for the end, with no wake-up for each token."""
+        await self.wait_for(self._state.request.max_tokens + 2)
         return self.result()
 
-    async def _wait(self, known: int) -> None:
+    async def wait_for(self, chunks: int) -> None:
+        """Wait until this many unread chunks are there, or the request has ended."""
         try:
-            await self._pump.wait(self._listener, known)
+            await self._bridge.wait(self._listener, self._delivered + chunks - 1)
         except BaseException:
             self.close()
             raise

@@ -1,4 +1,4 @@
-"""The step lock. There is no scheduler thread: a caller that waits takes the lock, and advances every job."""
+"""The step lock. There is no scheduler thread: a caller that waits takes the lock, and advances every request."""
 
 import os
 import threading
@@ -7,20 +7,18 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from npgpt.backends.step import Backend
-from npgpt.engine.job import Job
-from npgpt.engine.results import Stats
 from npgpt.engine.scheduler import Scheduler
-from npgpt.errors import NpgptError
+from npgpt.engine.sequence import RequestState
+from npgpt.errors import NpgptError, Unavailable
 
 CLOSED = "the model is closed; load it again"
 
-_NAP = 0.2  # seconds: a sleeper looks again, in case Ctrl-C ended the thread that should have woken it
+_POLL_SECONDS = 0.2  # a sleeper looks again, in case Ctrl-C ended the thread that should have woken it
 
 
 class Driver:
-    def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
-        self._parts: tuple[Backend, Scheduler] | None = backend, scheduler
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler: Scheduler | None = scheduler  # None once closed, which frees the weights
         self._closing = False
         self._make_locks()
         _drivers.add(self)
@@ -30,54 +28,52 @@ class Driver:
         self._lock = threading.RLock()
         self._stepper: int | None = None  # the thread that is inside the scheduler
         self._sleepers: dict[SimpleQueue[None], Callable[[], bool]] = {}
-        self._stale = False  # a job was ended from outside, and may still hold pages
+        self._stale = False  # a request was ended from outside, and may still hold pages
 
-    def stats(self) -> Stats:
-        return self._scheduler().stats()
+    @property
+    def scheduler(self) -> Scheduler:
+        if self._closing or not (scheduler := self._scheduler):
+            raise Unavailable(CLOSED)
+        return scheduler
 
-    def submit(self, job: Job) -> None:
-        scheduler = self._scheduler()
-        if not job.done:
-            scheduler.add(job)
+    def submit(self, state: RequestState) -> None:
+        scheduler = self.scheduler
+        if not state.done:
+            scheduler.add(state)
         if self._closing:
-            job.fail(NpgptError(CLOSED))
+            state.fail(Unavailable(CLOSED))
 
     def wait(self, ready: Callable[[], bool]) -> None:
         """Step, or sleep while another thread does, until `ready`. Any thread may call `ready`."""
         while not ready():
             if self._stepper == threading.get_ident():
                 raise NpgptError("a model can't be used from a signal handler that interrupted it")
-            bell: SimpleQueue[None] = SimpleQueue()
+            wake_up: SimpleQueue[None] = SimpleQueue()
             try:
-                self._sleepers[bell] = ready
+                self._sleepers[wake_up] = ready
                 if not self._take_turn(ready) and not ready():
                     with suppress(Empty):
-                        bell.get(timeout=_NAP)
+                        wake_up.get(timeout=_POLL_SECONDS)
             finally:
-                self._sleepers.pop(bell, None)
+                self._sleepers.pop(wake_up, None)
         self._sweep()
 
-    def cancel(self, jobs: Iterable[Job]) -> None:
-        """Never blocks, and is safe in a finaliser."""
-        for job in jobs:
-            if not job.done:
-                job.cancelled = self._stale = True
+    def cancel(self, states: Iterable[RequestState]) -> None:
+        """End requests. This never blocks, and is safe in a finaliser."""
+        for state in states:
+            if not state.done:
+                state.cancelled = self._stale = True
         self._sweep()
 
     def close(self) -> None:
         self._closing = self._stale = True
-        if parts := self._parts:
-            parts[1].fail_all(CLOSED)  # which also cuts short a step that is under way
+        if scheduler := self._scheduler:
+            scheduler.fail_all(CLOSED)  # which also cuts short a step that is under way
             with self._lock:
                 self._sweep()
 
-    def _scheduler(self) -> Scheduler:
-        if self._closing or not (parts := self._parts):
-            raise NpgptError(CLOSED)
-        return parts[1]
-
     def _sweep(self) -> None:
-        """If another thread has the lock, it does this when it lets go."""
+        """Free what ended requests hold. If another thread has the lock, it does this when it lets go."""
         while self._stale and self._take_turn(lambda: True):
             pass
 
@@ -98,17 +94,16 @@ class Driver:
             except RuntimeError:
                 pass
             if acquired:
-                for bell in list(self._sleepers):
-                    bell.put(None)
+                for wake_up in list(self._sleepers):
+                    wake_up.put(None)
         return acquired
 
     def _step_until(self, ready: Callable[[], bool]) -> None:
-        while parts := self._parts:
-            backend, scheduler = parts
+        while scheduler := self._scheduler:
             if self._closing:
-                self._parts = None
+                self._scheduler = None
                 scheduler.fail_all(CLOSED)
-                backend.close()
+                scheduler.backend.close()
                 break
             if self._stale:
                 self._stale = False
@@ -116,16 +111,17 @@ class Driver:
             if ready():
                 return
             scheduler.step()
-            for bell, served in self._sleepers.copy().items():
+            for wake_up, served in self._sleepers.copy().items():
                 if served is not ready and served():
-                    bell.put(None)
+                    wake_up.put(None)
         self._stale = False
 
-    def _after_fork(self) -> None:
+    def restart_in_child(self) -> None:
+        """Drop the parent's locks, requests and cache pages after a fork."""
         self._make_locks()
-        if self._parts:
-            self._parts[1].fail_all("this request belongs to the process that forked this one; make it again")
-            self._parts[1].forget_pages()
+        if self._scheduler:
+            self._scheduler.fail_all("this request belongs to the process that forked this one; make it again")
+            self._scheduler.forget_pages()
             self._stale = True
 
 
@@ -134,7 +130,7 @@ _drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
 
 def _after_fork() -> None:
     for driver in _drivers:
-        driver._after_fork()
+        driver.restart_in_child()
 
 
 if hasattr(os, "register_at_fork"):

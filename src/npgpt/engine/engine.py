@@ -4,59 +4,55 @@ import os
 import weakref
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.ops import ModelDims
-from npgpt.backends.step import MAX_OUTPUTS, PAGE, Backend
+from npgpt.backends.step import Backend
 from npgpt.engine.driver import Driver
-from npgpt.engine.job import Job
-from npgpt.engine.request import Limits, Request
-from npgpt.engine.results import Generation, Stats
-from npgpt.engine.scheduler import Scheduler
-from npgpt.engine.stream import Stream
+from npgpt.engine.request import Generation, Limits, Request
+from npgpt.engine.scheduler import MAX_SEQUENCES, Scheduler, Stats
+from npgpt.engine.sequence import RequestState
+from npgpt.engine.streams import Stream
 from npgpt.errors import NpgptError
 
 if TYPE_CHECKING:
-    from npgpt.engine.aio import AsyncStream, Pump
+    from npgpt.engine.aio import AsyncBridge, AsyncStream
 
 Key = TypeVar("Key")
 
 
 class Engine:
-    """Safe from any thread. It owns the backend, and closes it: on `close`, when dropped, or at exit."""
+    """Runs requests from any thread. It owns the backend, and closes it: on `close`, when dropped, or at exit."""
 
-    def __init__(
-        self, backend: Backend, dims: ModelDims, pages: int, *, page_size: int, positions: int | None = None
-    ) -> None:
-        self.limits = Limits(dims, positions or dims.context, pages * PAGE)
-        self.driver = Driver(backend, Scheduler(backend, dims.vocab, pages, page_size))
-        self._pumps: dict[int, Pump] = {}  # by process: a forked child has none of its parent's threads
-        self._finalizer = weakref.finalize(self, self.driver.close)
+    def __init__(self, backend: Backend, dims: ModelDims) -> None:
+        self.limits = Limits(dims, cache_slots=backend.pages * PAGE)
+        self._driver = Driver(Scheduler(backend, dims.vocab))
+        self._bridges: dict[int, AsyncBridge] = {}  # by process: a forked child has none of its parent's threads
+        self._finalizer = weakref.finalize(self, self._driver.close)
 
-    def check(self, request: Request) -> Request:
-        """Raise what submitting it would. The result has `max_tokens` cut to what fits."""
-        return self.limits.fit(request)
+    @property
+    def backend(self) -> Backend:
+        return self._driver.scheduler.backend
 
     def stream(self, request: Request) -> Stream:
-        stream = Stream(self, job := Job(self.check(request)))
-        self.driver.submit(job)
+        state = RequestState(self.limits.check(request))
+        stream = Stream(self._driver, state, self)
+        self._driver.submit(state)
         return stream
 
     def astream(self, request: Request) -> "AsyncStream":
-        from npgpt.engine.aio import AsyncStream, Pump
+        from npgpt.engine.aio import AsyncBridge, AsyncStream
 
-        pump = self._pumps.get(os.getpid()) or self._pumps.setdefault(os.getpid(), Pump(self.driver))
-        self.driver.submit(job := Job(self.check(request)))
-        return AsyncStream(self, job, pump)
-
-    async def arun(self, request: Request) -> Generation:
-        return await self.astream(request)._finish()
+        bridge = self._bridges.get(os.getpid()) or self._bridges.setdefault(os.getpid(), AsyncBridge(self._driver))
+        state = RequestState(self.limits.check(request))
+        self._driver.submit(state)
+        return AsyncStream(self._driver, state, self, bridge)
 
     def run(self, requests: Iterable[Request]) -> list[Generation]:
-        """The results, in order. The first error cancels the rest."""
+        """Run requests together, and return their results in order. The first error cancels the rest."""
         results: dict[int, Generation] = {}
-        with closing(self.as_completed(enumerate(requests), MAX_OUTPUTS)) as outcomes:
+        with closing(self.as_completed(enumerate(requests))) as outcomes:
             for index, outcome in outcomes:
                 if isinstance(outcome, NpgptError):
                     raise outcome
@@ -64,37 +60,33 @@ class Engine:
         return [results[index] for index in range(len(results))]
 
     def as_completed(
-        self, requests: Iterable[tuple[Key, Request]], window: int = 32
+        self, requests: Iterable[tuple[Key, Request]], window: int = MAX_SEQUENCES
     ) -> Generator[tuple[Key, Generation | NpgptError], None, None]:
-        """Each result, or error, as it comes. Reads only as far ahead as keeps `window` requests queued."""
-        queue, live = iter(requests), dict[Job, Key]()
+        """Yield each result, or error, as it comes. Reads only as far ahead as keeps `window` requests queued."""
+        queue, live = iter(requests), dict[RequestState, Key]()
         try:
             while True:
                 while len(live) < window and (entry := next(queue, None)):
                     key, request = entry
                     try:
-                        job = Job(self.check(request))
+                        state = RequestState(self.limits.check(request))
                     except NpgptError as error:
                         yield key, error
                         continue
-                    live[job] = key
-                    self.driver.submit(job)
+                    live[state] = key
+                    self._driver.submit(state)
                 if not live:
                     return
-                self.driver.wait(partial(_any_done, tuple(live)))
-                for job in [job for job in live if job.done]:
-                    yield live.pop(job), job.error if isinstance(job.error, NpgptError) else job.result()
+                self._driver.wait(lambda: any(state.done for state in tuple(live)))
+                for state in [state for state in live if state.done]:
+                    yield live.pop(state), state.error if isinstance(state.error, NpgptError) else state.result()
         finally:
-            self.driver.cancel(live)
+            self._driver.cancel(live)
 
     def stats(self) -> Stats:
-        return self.driver.stats()
+        return self._driver.scheduler.stats()
 
     def close(self) -> None:
-        """Requests that are under way end with an error."""
-        self.driver.close()
+        """Free the backend. Requests that are under way end with an error."""
+        self._driver.close()
         self._finalizer.detach()
-
-
-def _any_done(jobs: tuple[Job, ...]) -> bool:
-    return any(job.done for job in jobs)

@@ -1,51 +1,15 @@
 """Who holds which page of the KV cache, and which pages are kept for prompts that start the same way."""
 
-import re
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
 
-from npgpt.backends.ops import ModelDims
-from npgpt.backends.step import MAX_OUTPUTS, PAGE
-from npgpt.errors import NpgptError
-from npgpt.system.arrays import ceil_div
-from npgpt.system.checks import check_int, short_repr
-from npgpt.system.host import available_memory
-
 IDLE_BYTES = 64 << 20  # of pages that no request holds
-
-_LEAST_PAGE_COST = 4096 * PAGE  # backends reserve tables and scratch for each slot too, which can outweigh a tiny page
-_SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-
-
-def pages_for(slots: int) -> int:
-    return ceil_div(slots, PAGE)
-
-
-def parse_size(size: int | float | str) -> int:
-    """Bytes, from a number of them or from text such as "512MB" or "1.5GiB"."""
-    if not isinstance(size, str):
-        return check_int("kv_memory", int(size) if isinstance(size, float) and size.is_integer() else size, 1)
-    if not (match := _SIZE.fullmatch(size)):
-        raise NpgptError(
-            f'kv_memory must be a number of bytes or a size such as "512MB" or "2GiB", not {short_repr(size)}'
-        )
-    number, unit, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index((unit or " ").lower()))
-
-
-def count_pages(dims: ModelDims, page_size: int, kv_memory: int | str | None) -> int:
-    """The pages that a budget buys. The default is half of the free memory."""
-    if kv_memory is None:
-        pages = max(1, available_memory() // 2 // max(page_size, _LEAST_PAGE_COST))
-    elif not (pages := parse_size(kv_memory) // page_size):
-        raise NpgptError(f"kv_memory must be at least {page_size} bytes, which hold {PAGE} tokens of this model")
-    return min(pages, MAX_OUTPUTS * pages_for(dims.context))  # no more sequences than that run at once
 
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Stands for a page's tokens and all before them."""
+    """Hash a page's tokens, chained to the key of the page before it."""
     return blake2b(previous + array("q", tokens).tobytes(), digest_size=20).digest()
 
 
@@ -56,10 +20,10 @@ class PagePool:
     Above IDLE_BYTES they are reused before a blank page is touched, so they never add more than that to the peak.
     """
 
-    def __init__(self, pages: int, page_size: int, release: Callable[[Sequence[int]], None]) -> None:
+    def __init__(self, pages: int, page_bytes: int, release: Callable[[Sequence[int]], None]) -> None:
         self.size = pages
         self._release = release
-        self._allowance = self._idle_limit = IDLE_BYTES // page_size
+        self._allowance = self._idle_limit = IDLE_BYTES // page_bytes
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # the next to go comes first
         self._blank: list[int] = []

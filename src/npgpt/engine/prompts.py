@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.backends.ops import ModelDims
-from npgpt.engine.request import Options, Request, sampling_of
-from npgpt.errors import NpgptError
+from npgpt.engine.request import CheckedRequest, Limits, Options, Request, sampling_of
+from npgpt.errors import ContextTooLong, InvalidRequest
 from npgpt.system.checks import id_sequence, short_repr
 from npgpt.text.chat import load_chat_template
 from npgpt.text.constraints import Constraints
@@ -23,10 +22,11 @@ _ALWAYS_COUNTED = 200_000  # characters: the tokens of a longer text are counted
 
 
 class Prompter:
-    """One model's tokenizer, special tokens and chat template."""
+    """Makes checked requests, with one model's tokenizer, special tokens and chat template."""
 
-    def __init__(self, files: Mapping[str, bytes], tokenizer: Tokenizer | None, dims: ModelDims) -> None:
-        self._tokenizer, self._context = tokenizer, dims.context
+    def __init__(self, files: Mapping[str, bytes], tokenizer: Tokenizer | None, limits: Limits) -> None:
+        dims = limits.dims
+        self.tokenizer, self._limits, self._context = tokenizer, limits, dims.context
         self.chat_template = load_chat_template(files)
         special = special_ids(files)
         named = tokenizer.token_id(tokenizer.named_tokens.get("eos_token", "")) if tokenizer else None
@@ -40,54 +40,65 @@ class Prompter:
     def encode(self, text: Prompt, *, add_special_tokens: bool = True) -> Sequence[int]:
         if not isinstance(text, str):
             return id_sequence("the prompt", text)
-        if self._tokenizer is None:
-            raise NpgptError("this model has no tokenizer files, so it takes token ids and not text")
-        if len(text) > _ALWAYS_COUNTED and (least := len(text) // self._tokenizer.longest_token) > self._context:
-            raise NpgptError(
+        if self.tokenizer is None:
+            raise InvalidRequest("this model has no tokenizer files, so it takes token ids and not text")
+        if len(text) > _ALWAYS_COUNTED and (least := len(text) // self.tokenizer.longest_token) > self._context:
+            raise ContextTooLong(
                 f"the prompt has {len(text)} characters, which make {least} tokens or more, "
                 f"and the model's context is {self._context}; shorten it"
             )
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def ids(self, prompt: Prompt) -> Sequence[int]:
         """The ids that a sequence starts with: never none."""
-        ids = self.encode(prompt) if not isinstance(prompt, str) or prompt or self._tokenizer else []
+        ids = self.encode(prompt) if not isinstance(prompt, str) or prompt or self.tokenizer else []
         if len(ids):
             return ids
         if self._start is None:
-            raise NpgptError("the prompt is empty, and this model has no start token to stand in for it")
+            raise InvalidRequest("the prompt is empty, and this model has no start token to stand in for it")
         return [self._start]
 
-    def request(self, prompt: Prompt, options: Options) -> Request:
+    def scored_ids(self, text: Prompt, context: Prompt | None) -> tuple[Sequence[int], int]:
+        """The whole sequence to score, and how many of its first tokens are given and not scored."""
+        if context is None:
+            return self.ids(text), 1
+        given, scored = self.ids(context), self.encode(text, add_special_tokens=False)
+        self._limits.room(len(given) + len(scored))  # before they are copied
+        return [*given, *scored], len(given)
+
+    def request(self, prompt: Prompt, options: Mapping[str, Any]) -> CheckedRequest:
         ids = self.ids(prompt)
         return self._request(ids, {"max_tokens": DEFAULT_MAX_TOKENS, **options}, self._end, len(prompt) > 0)
 
-    def chat_request(self, messages: Messages, options: Options) -> Request:
+    def chat_request(self, messages: Messages, options: Mapping[str, Any]) -> CheckedRequest:
         ids = self.encode(self.chat_template.render(messages), add_special_tokens=False)
         return self._request(ids, options, self._chat_end, continues=False)
 
-    def _request(self, ids: Sequence[int], options: Mapping[str, Any], end: Sequence[int], continues: bool) -> Request:
+    def _request(
+        self, ids: Sequence[int], options: Mapping[str, Any], end: Sequence[int], continues: bool
+    ) -> CheckedRequest:
         if unknown := options.keys() - Options.__optional_keys__:
-            raise NpgptError(
+            raise InvalidRequest(
                 f"unknown keyword {short_repr(min(unknown))}; there are {', '.join(Options.__annotations__)}"
             )
         given = {name: value for name, value in options.items() if value is not None}
         ignore_eos = given.get("ignore_eos", False)
         if not isinstance(ignore_eos, bool | np.bool_):
-            raise NpgptError(f"ignore_eos must be True or False, not {short_repr(ignore_eos)}")
+            raise InvalidRequest(f"ignore_eos must be True or False, not {short_repr(ignore_eos)}")
         constraint = None
         if "json_schema" in given or "regex" in given:
             constraint = self._constraints.start(given.get("json_schema"), given.get("regex")).copy
             end, ignore_eos = self._chat_end, False  # the end token is the only way out of a pattern that could go on
-        return Request(
+        request = Request(
             prompt=ids,
             max_tokens=given.get("max_tokens", self._context),
             sampling=sampling_of(given),
             stop_ids=frozenset(() if ignore_eos else end),
             stop=given.get("stop", ()),
-            tokenizer=self._tokenizer,
+            tokenizer=self.tokenizer,
             continues=continues,
             constraint=constraint,
             logprobs=given.get("logprobs"),
             prompt_logprobs=given.get("prompt_logprobs"),
         )
+        return self._limits.check(request)

@@ -1,14 +1,14 @@
-"""What the engine is asked to do, and the checks that let kernels trust it."""
+"""What the engine is asked to do, the checks that let kernels trust it, and what it gives back."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol, TypedDict
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 import numpy as np
 
 from npgpt.backends.ops import ModelDims
-from npgpt.backends.step import Output
-from npgpt.errors import NpgptError
+from npgpt.backends.step import Need, Output
+from npgpt.errors import ContextTooLong, InvalidRequest
 from npgpt.system.checks import check_float, check_int, id_sequence, short_repr, token_ids
 from npgpt.text.tokenizer import Tokenizer, check_text
 
@@ -76,7 +76,7 @@ def sampling_of(options: Mapping[str, Any]) -> Sampling:
 
 def _checked_bias(bias: object) -> dict[int, float]:
     if not isinstance(bias, Mapping):
-        raise NpgptError(f"logit_bias must map token ids to numbers, not {short_repr(bias)}")
+        raise InvalidRequest(f"logit_bias must map token ids to numbers, not {short_repr(bias)}")
     return {
         check_int("a token id in logit_bias", token, 0): check_float(
             "a value in logit_bias", value, -_LARGEST, _LARGEST
@@ -101,17 +101,17 @@ class Constraint(Protocol):
     def accept(self, token: int, /) -> None: ...
 
 
-class Reader(NamedTuple):
+class PromptReader(NamedTuple):
     """Sees the model's output for each prompt token from `first` on, a few rows at a time."""
 
     take: Callable[[int, Output], None]  # gets the index of the first row; after Ctrl-C, may get some rows again
     first: int = 0
-    trace: bool = False
+    need: Need = Need.LOGITS
 
 
 @dataclass(frozen=True)
 class Request:
-    """A description only: it may be submitted many times."""
+    """What to generate or to read. It holds no state, so it may be submitted many times."""
 
     prompt: Sequence[int]
     max_tokens: int
@@ -123,11 +123,15 @@ class Request:
     constraint: Callable[[], Constraint] | None = None  # makes one in its first state
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    reader: Reader | None = None  # in place of `prompt_logprobs`
+    reader: PromptReader | None = None  # in place of `prompt_logprobs`
     prefix: np.ndarray | None = None  # float32 [rows, width] before the prompt, whose learned positions start at 0
     seen: Sequence[int] = ()  # the repetition penalty counts these as it counts the prompt
     keep_hidden: bool = False
     reuse: bool = True  # take pages from the prefix cache, and leave them there
+
+
+class CheckedRequest(Request):
+    """A request that has passed its engine's limits."""
 
 
 @dataclass(frozen=True)
@@ -135,17 +139,18 @@ class Limits:
     """What one sequence may hold."""
 
     dims: ModelDims
-    positions: int  # rows of the learned position table
     cache_slots: int  # in the whole KV budget
 
-    def fit(self, request: Request) -> Request:
-        """A checked copy, with no more `max_tokens` than there is room for."""
+    def check(self, request: Request) -> CheckedRequest:
+        """Return a checked copy, with no more `max_tokens` than there is room for."""
+        if isinstance(request, CheckedRequest):
+            return request
         vocab, prefix = self.dims.vocab, self._checked_prefix(request.prefix)
         prompt = id_sequence("the prompt", request.prompt)
         room = self.room(len(prompt), 0 if prefix is None else len(prefix))
         token_ids("logit_bias", list(request.sampling.logit_bias or ()), vocab)
         return replace(
-            request,
+            CheckedRequest(**vars(request)),
             prompt=token_ids("the prompt", prompt, vocab),
             max_tokens=min(check_int("max_tokens", request.max_tokens, 0), room),
             stop=_checked_stops(request.stop, request.tokenizer),
@@ -156,15 +161,21 @@ class Limits:
             reuse=request.reuse and prefix is None,
         )
 
+    def check_ids(self, ids: Sequence[int]) -> Sequence[int]:
+        """Check a sequence of ids by itself, before an array is allocated by their number."""
+        return self.check(Request(ids, 0)).prompt
+
     def room(self, ids: int, rows: int = 0) -> int:
         """How many tokens may follow a prompt of this many ids and prefix rows."""
         if not ids:
-            raise NpgptError("the prompt has no tokens")
-        context = min(self.dims.context, rows + self.positions)
+            raise InvalidRequest("the prompt has no tokens")
+        context = min(self.dims.context, rows + (self.dims.max_ids or self.dims.context))
         if rows + ids > context:
-            raise NpgptError(f"the prompt has {rows + ids} tokens, and the model's context is {context}; shorten it")
+            raise ContextTooLong(
+                f"the prompt has {rows + ids} tokens, and the model's context is {context}; shorten it"
+            )
         if rows + ids > self.cache_slots:
-            raise NpgptError(
+            raise ContextTooLong(
                 f"the prompt has {rows + ids} tokens, and the KV cache holds {self.cache_slots}; raise kv_memory"
             )
         return min(context, self.cache_slots) - rows - ids
@@ -174,9 +185,9 @@ class Limits:
             return None
         width = self.dims.width
         if not isinstance(prefix, np.ndarray) or prefix.dtype != np.float32 or prefix.shape[1:] != (width,):
-            raise NpgptError(f"a prefix must be a float32 array of shape [rows, {width}]")
+            raise InvalidRequest(f"a prefix must be a float32 array of shape [rows, {width}]")
         if not np.isfinite(prefix).all():
-            raise NpgptError("the prefix holds NaN or infinity")
+            raise InvalidRequest("the prefix holds NaN or infinity")
         return prefix.copy()
 
 
@@ -187,11 +198,55 @@ def _checked_top(name: str, count: int | None) -> int | None:
 def _checked_stops(stop: object, tokenizer: Tokenizer | None) -> tuple[str, ...]:
     stops = [stop] if isinstance(stop, str) else stop
     if not isinstance(stops, Sequence) or len(stops) > MAX_STOPS:
-        raise NpgptError(f"stop must be a string or a list of at most {MAX_STOPS} strings, not {short_repr(stop)}")
+        raise InvalidRequest(f"stop must be a string or a list of at most {MAX_STOPS} strings, not {short_repr(stop)}")
     for text in stops:
         check_text(text, "a stop string")
         if not 1 <= len(text) <= MAX_STOP_LENGTH:
-            raise NpgptError(f"a stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(text)}")
+            raise InvalidRequest(f"a stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(text)}")
     if stops and tokenizer is None:
-        raise NpgptError("stop strings need a tokenizer, and this model has none")
+        raise InvalidRequest("stop strings need a tokenizer, and this model has none")
     return tuple(stops)
+
+
+FinishReason = Literal["length", "stop"]
+
+
+class TokenLogprob(NamedTuple):
+    """Natural logarithms of the model's own probabilities: before any penalty, temperature or constraint."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest (id, logprob) at this place, best first
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One new token. Its text is empty while a character is incomplete, or may be the start of a stop string."""
+
+    text: str
+    tokens: list[int]  # one id; none if the request leaves no room for any
+    finish_reason: FinishReason | None = None  # set in the last chunk
+    logprobs: list[TokenLogprob] | None = None
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # in the first chunk
+    hidden: np.ndarray | None = field(default=None, repr=False, compare=False)  # what the token was sampled from
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    text: str
+    tokens: list[int]  # with the end token, or the token that completed a stop string
+    finish_reason: FinishReason | None  # None only for a stream that hasn't ended
+    prompt_tokens: int
+    cached_tokens: int = field(compare=False)  # of the prompt's, those that the cache already held
+    logprobs: list[TokenLogprob] | None = None
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # nothing predicts the first token, so it has None
+
+
+def as_plain_data(out: Generation) -> dict[str, Any]:
+    """What the commands write as JSON."""
+    result = {name: getattr(out, name) for name in ("text", "tokens", "finish_reason", "prompt_tokens")}
+    for name in ("logprobs", "prompt_logprobs"):
+        entries: list[TokenLogprob | None] | None = getattr(out, name)
+        if entries is not None:
+            result[name] = [entry and entry._asdict() for entry in entries]
+    return result

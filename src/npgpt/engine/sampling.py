@@ -1,6 +1,7 @@
-"""Chooses the next token, in a few passes over the vocabulary and with no sort.
+"""Chooses the next token, in a few passes over the vocabulary and with no sort, and gives log probabilities.
 
-The order is that of transformers: bias, penalties, temperature, top-k, top-p, min-p.
+Working row by row keeps the bits the same in any batch. The order is that of transformers: bias, penalties,
+temperature, top-k, top-p, min-p.
 """
 
 import math
@@ -8,13 +9,53 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from npgpt.engine.logprobs import best, largest
-from npgpt.engine.request import Constraint, Sampling
-from npgpt.errors import NpgptError
+from npgpt.engine.request import Constraint, Sampling, TokenLogprob
+from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.system.arrays import ceil_div
 
+_LANES = 512
 _BLOCK = 256
 _64_BITS = 2**64 - 1
+
+
+def argmax(logits: np.ndarray) -> int:
+    """The id of the largest logit, which must be finite. NumPy takes a NaN for the largest."""
+    token = int(logits.argmax())
+    if not math.isfinite(logits[token]):
+        raise BadCheckpoint("the model's logits hold NaN or infinity: its weights are damaged; download them again")
+    return token
+
+
+def log_sum_exp(logits: np.ndarray, scratch: np.ndarray) -> float:
+    """log(sum(exp(logits))): a logit minus this is a log probability."""
+    peak = logits[argmax(logits)]
+    with np.errstate(all="ignore"):
+        np.exp(np.subtract(logits, peak, out=scratch), out=scratch)
+    return float(peak) + math.log(scratch.sum())
+
+
+def top_k_ids(logits: np.ndarray, count: int) -> np.ndarray:
+    """The ids, in rising order, of the `count` largest logits and of any that tie with the last of them."""
+    if count >= len(logits):
+        return np.arange(len(logits))
+    peaks = logits
+    if 2 * count <= _LANES <= len(logits):
+        # Fold the row into columns, and take each one's maximum. At least `count` logits reach the count-th largest
+        # of those, so only the few that do need a closer look.
+        peaks = logits[: len(logits) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
+    ids = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
+    values = logits[ids]
+    return ids[values >= np.partition(values, -count)[-count]]
+
+
+def token_logprob(logits: np.ndarray, token: int, top: int, scratch: np.ndarray) -> TokenLogprob:
+    """The log probability of `token`, and of the `top` likeliest."""
+    total, likeliest = log_sum_exp(logits, scratch), []
+    if top:
+        ids = top_k_ids(logits, top)
+        ids = ids[np.argsort(-logits[ids], kind="stable")[:top]]
+        likeliest = [(each, logit - total) for each, logit in zip(ids.tolist(), logits[ids].tolist(), strict=True)]
+    return TokenLogprob(token, float(logits[token]) - total, likeliest)
 
 
 class Scratch:
@@ -35,11 +76,11 @@ class Sampler:
         seed: int,
         seen: Iterable[int],
         scratch: Scratch,
-        choices: int | None = None,
+        vocab_size: int | None = None,
         constraint: Constraint | None = None,
     ) -> None:
         self._sampling, self._scratch, self._constraint = sampling, scratch, constraint
-        self._choices = choices  # a head may have more rows than the tokenizer has tokens
+        self._vocab_size = vocab_size  # a head may have more rows than the tokenizer has tokens
         self._key, self._accepted = _mix(seed), 0
         penalises = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
         self._penalties = _Penalties(sampling, seen, len(scratch.row)) if penalises else None
@@ -49,13 +90,13 @@ class Sampler:
     def choose(self, logits: np.ndarray) -> int:
         if self._bias or self._penalties or self._constraint:
             logits = self._adjust(logits)
-        logits, sampling = logits[: self._choices], self._sampling
-        token = best(logits)
+        logits, sampling = logits[: self._vocab_size], self._sampling
+        token = argmax(logits)
         if sampling.temperature == 0:
             return token
         if not sampling.top_k:
             return self._draw(logits, logits[token])
-        ids = largest(logits, sampling.top_k)
+        ids = top_k_ids(logits, sampling.top_k)
         return int(ids[self._draw(logits[ids], logits[token])])
 
     def accept(self, token: int) -> None:
@@ -66,7 +107,7 @@ class Sampler:
             self._constraint.accept(token)
 
     def _adjust(self, logits: np.ndarray) -> np.ndarray:
-        best(logits)  # a mask must not hide NaN
+        argmax(logits)  # a mask must not hide NaN
         row = self._scratch.row
         row[:] = logits
         if self._bias:
@@ -75,8 +116,8 @@ class Sampler:
             self._penalties.apply(row)
         if self._constraint:
             self._constraint.mask(row)
-            if row[: self._choices].max() == -math.inf:
-                raise NpgptError("no token of this model can go on with the text under the schema or regex")
+            if row[: self._vocab_size].max() == -math.inf:
+                raise InvalidRequest("no token of this model can go on with the text under the schema or regex")
         return row
 
     def _draw(self, logits: np.ndarray, peak: np.float32) -> int:

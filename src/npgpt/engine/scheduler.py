@@ -1,14 +1,31 @@
-"""Continuous batching: each step gives every decoding request a token, and prompts share the rows that are left."""
+"""Continuous batching: each step advances every decoding request, and prompts share the rows that are left."""
 
-from npgpt.backends.step import MAX_OUTPUTS, MAX_ROWS, PAGE, Backend, Span
-from npgpt.engine.job import Job
-from npgpt.engine.pages import PagePool, pages_for
-from npgpt.engine.results import Stats
-from npgpt.engine.run import Run
+from typing import NamedTuple
+
+from npgpt.backends.cache_layout import PAGE, pages_for
+from npgpt.backends.step import MAX_ROWS, Backend, Span
+from npgpt.engine.pages import PagePool
 from npgpt.engine.sampling import Scratch
-from npgpt.errors import NpgptError
+from npgpt.engine.sequence import RequestState, RunningSequence
+from npgpt.errors import NpgptError, Unavailable
 
+MAX_SEQUENCES = 64  # that run at once
+MAX_OUTPUTS = 64  # rows of logits in a step: the memory that they take stays small
 PREFILL_BESIDE_DECODING = 64  # rows a step, so that a long prompt slows other streams and doesn't stall them
+
+_INTERRUPTS = KeyboardInterrupt, SystemExit  # no fault of the request that they land in
+
+
+class Stats(NamedTuple):
+    running: int
+    waiting: int
+    pages: int
+    pages_used: int
+    pages_cached: int  # held for reuse by no request
+    prompt_tokens: int  # this and the rest are totals since loading
+    cached_tokens: int
+    generated_tokens: int
+    steps: int
 
 
 class _Unwanted(Exception):
@@ -16,146 +33,163 @@ class _Unwanted(Exception):
 
 
 class Scheduler:
-    """Any thread may `add` and call `stats`. The rest is for the one that holds the step lock.
+    """Decides what each step runs, and runs it.
 
-    Jobs start in order of arrival. When pages run out, the youngest gives its own up and waits to be computed again,
-    which gives the same bits. The oldest always fits, so it always ends.
+    Requests start in order of arrival. When pages run out, the youngest is preempted: it gives its own up and waits to
+    be computed again, which gives the same bits. The oldest always fits, so it always ends.
+
+    Any thread may `add` and call `stats`. The rest is for the one that holds the step lock.
     """
 
-    def __init__(self, backend: Backend, vocab: int, pages: int, page_size: int) -> None:
-        self._backend, self._page_size = backend, page_size
-        self._pool = PagePool(pages, page_size, backend.release)
+    def __init__(self, backend: Backend, vocab: int) -> None:
+        self.backend = backend
+        self._pool = PagePool(backend.pages, backend.page_bytes, backend.release)
         self._scratch = Scratch(vocab)
-        self._jobs: dict[Job, None] = {}  # oldest first
-        self._runs: dict[Job, Run] = {}
-        self._torn = False  # an exception, such as Ctrl-C, may have left the runs or the pool half changed
+        self._requests: dict[RequestState, None] = {}  # oldest first
+        self._running: dict[RequestState, RunningSequence] = {}
+        self._dirty = False  # an exception, such as Ctrl-C, may have left the sequences or the pool half changed
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._steps = 0
 
-    def add(self, job: Job) -> None:
-        self._jobs[job] = None
+    def add(self, state: RequestState) -> None:
+        self._requests[state] = None
 
     def stats(self) -> Stats:
-        pool, running = self._pool, len(self._runs)
-        totals = self._prompt_tokens, self._cached_tokens, self._generated_tokens, self._steps
-        return Stats(running, max(0, len(self._jobs) - running), pool.size, pool.used, pool.cached, *totals)
+        pool, running = self._pool, len(self._running)
+        return Stats(
+            running=running,
+            waiting=max(0, len(self._requests) - running),
+            pages=pool.size,
+            pages_used=pool.used,
+            pages_cached=pool.cached,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            generated_tokens=self._generated_tokens,
+            steps=self._steps,
+        )
 
     def step(self) -> None:
+        """Run the model once on a batch, and let each of its sequences sample."""
         self._begin_changes()
         batch = self._schedule()
-        self._torn = False
+        self._dirty = False
         if not batch:
             return
 
         def pause() -> None:
-            if all(run.job.done for run in batch):
+            if all(sequence.state.done for sequence in batch):
                 raise _Unwanted
 
-        trace = any(run.job.request.reader and run.job.request.reader.trace for run in batch)
         try:
-            output = self._backend.step(list(batch.values()), trace=trace, pause=pause)
+            output = self.backend.step(list(batch.values()), pause)
         except _Unwanted:
             return
         except NpgptError as error:
-            self._torn = True  # a backend that failed may have lost its cache
-            for run in batch:
-                run.job.fail(error)
+            self._dirty = True  # a backend that failed may have lost its cache
+            for sequence in batch:
+                sequence.state.fail(error)
             return
 
         self._begin_changes()
         row = 0
-        for run, span in batch.items():
-            job, known = run.job, len(run.tokens)
+        for sequence, span in batch.items():
+            state, known = sequence.state, len(sequence.tokens)
             try:
-                run.absorb(span, output, row)
-            except NpgptError as error:
-                job.fail(error)
+                sequence.commit(span, output, row)
+            except _INTERRUPTS:
+                raise
+            except BaseException as error:  # a Rust library's panic is no Exception
+                state.fail(error)
             row += span.wanted
-            self._generated_tokens += len(run.tokens) - known
-            if job.done:
-                self._remove(job)
+            self._generated_tokens += len(sequence.tokens) - known
+            if state.done:
+                self._remove(state)
         self._steps += 1
-        self._torn = False
+        self._dirty = False
 
     def sweep(self) -> None:
-        """Remove the jobs that were ended from outside."""
+        """Remove the requests that were ended from outside."""
         self._begin_changes()
-        for job in list(self._jobs):
-            if job.done:
-                self._remove(job)
-        self._torn = False
+        for state in list(self._requests):
+            if state.done:
+                self._remove(state)
+        self._dirty = False
 
     def fail_all(self, message: str) -> None:
-        for job in list(self._jobs):
-            job.fail(NpgptError(message))
+        for state in list(self._requests):
+            state.fail(Unavailable(message))
 
     def forget_pages(self) -> None:
-        """Start again with an empty cache. Each job's run is made anew from its chunks."""
-        self._runs = {}
-        self._pool = PagePool(self._pool.size, self._page_size, self._backend.release)
+        """Start again with an empty cache. Each running sequence is made anew from its request's chunks."""
+        self._running = {}
+        self._pool = PagePool(self._pool.size, self.backend.page_bytes, self.backend.release)
 
     def _begin_changes(self) -> None:
-        if self._torn:
+        if self._dirty:
             self._pool.discard()
             self.forget_pages()
-        self._torn = True
+        self._dirty = True
 
-    def _schedule(self) -> dict[Run, Span]:
-        for run in list(self._runs.values()):
-            if run.job.done:
-                self._remove(run.job)
-            elif run.needs_page:
-                self._grow(run)
-        batch = {run: run.span(1, 1) for run in self._runs.values() if run.pending == 1}
-        rows, wanted = PREFILL_BESIDE_DECODING if batch else MAX_ROWS, MAX_OUTPUTS - len(batch)
-        prompts = (run for run in list(self._runs.values()) if run not in batch)
-        while rows and wanted and (prompt := next(prompts, None) or self._admit()):
+    def _schedule(self) -> dict[RunningSequence, Span]:
+        for sequence in list(self._running.values()):
+            if sequence.state.done:
+                self._remove(sequence.state)
+            elif sequence.length > len(sequence.pages) * PAGE:
+                self._grow(sequence)
+        batch = {sequence: sequence.span(1, 1) for sequence in self._running.values() if sequence.decoding}
+        rows = PREFILL_BESIDE_DECODING if batch else MAX_ROWS
+        wanted = MAX_OUTPUTS - len(batch)
+        prefilling = (sequence for sequence in list(self._running.values()) if sequence not in batch)
+        while rows and wanted and (prompt := next(prefilling, None) or self._admit()):
             span = batch[prompt] = prompt.span(rows, wanted)
             rows -= len(span.inputs)
             wanted -= span.wanted
         return batch
 
-    def _grow(self, run: Run) -> None:
-        while run.job in self._runs:
+    def _grow(self, sequence: RunningSequence) -> None:
+        """Give a sequence one more page, preempting the youngest until there is one. That may be this sequence."""
+        while sequence.state in self._running:
             if self._pool.can_give(1):
-                run.pages.append(self._pool.take())
+                sequence.pages.append(self._pool.take())
                 return
-            self._pool.give_back(self._runs.popitem()[1].pages)
+            self._pool.give_back(self._running.popitem()[1].pages)
 
-    def _admit(self) -> Run | None:
-        """Start the oldest job that waits, if it fits."""
-        if len(self._runs) in (len(self._jobs), MAX_OUTPUTS):
+    def _admit(self) -> RunningSequence | None:
+        """Start the oldest request that waits, if it fits."""
+        if len(self._running) in (len(self._requests), MAX_SEQUENCES):
             return None
-        for job in list(self._jobs):
-            job.end_if_only_read()
-            if job.done and job not in self._runs:
-                self._remove(job)
-            elif job not in self._runs:
-                return self._start(job)
+        for state in list(self._requests):
+            state.end_if_only_read()
+            if state.done and state not in self._running:
+                self._remove(state)
+            elif state not in self._running:
+                return self._start(state)
         return None
 
-    def _start(self, job: Job) -> Run | None:
-        """Give it pages for all its tokens, cached ones first, if that leaves a page for each running job to grow."""
+    def _start(self, state: RequestState) -> RunningSequence | None:
+        """Give a request pages for all its tokens, cached ones first, if each running one can still grow a page."""
         pool, shared = self._pool, list[int]()
-        reusable = job.first_wanted // PAGE if job.request.reuse else 0
-        while len(shared) < reusable and (page := pool.find(job.page_key(len(shared)))) is not None:
+        reusable = state.first_wanted // PAGE if state.request.reuse else 0
+        while len(shared) < reusable and (page := pool.find(state.page_key(len(shared)))) is not None:
             shared.append(page)
-        missing = pages_for(job.prefix_rows + job.length) - len(shared)
-        if not pool.can_give(missing + len(self._runs), shared):
+        missing = pages_for(state.prefix_rows + state.length) - len(shared)
+        if not pool.can_give(missing + len(self._running), shared):
             return None
         pages = [pool.hold(page) for page in shared] + [pool.take() for _ in range(missing)]
         try:
-            run = self._runs[job] = Run(job, pool, pages, len(shared) * PAGE, self._scratch)
-        except NpgptError as error:
+            sequence = self._running[state] = RunningSequence(state, pool, pages, len(shared) * PAGE, self._scratch)
+        except _INTERRUPTS:
+            raise
+        except BaseException as error:
             pool.give_back(pages)
-            job.fail(error)
+            state.fail(error)
             return None
-        if job.cached_tokens is None:
-            job.cached_tokens = run.filled
-            self._cached_tokens += run.filled
-            self._prompt_tokens += len(job.request.prompt)
-        return run
+        if state.cached_tokens is None:
+            state.cached_tokens = sequence.filled
+            self._cached_tokens += sequence.filled
+            self._prompt_tokens += len(state.request.prompt)
+        return sequence
 
-    def _remove(self, job: Job) -> None:
-        del self._jobs[job]
-        if run := self._runs.pop(job, None):
-            self._pool.give_back(run.pages)
+    def _remove(self, state: RequestState) -> None:
+        del self._requests[state]
+        if sequence := self._running.pop(state, None):
+            self._pool.give_back(sequence.pages)

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npgpt.backends.step import Output
+from npgpt.backends.step import Need, Output
 from npgpt.engine.engine import Engine
-from npgpt.engine.logprobs import log_total
-from npgpt.engine.request import Reader, Request
+from npgpt.engine.request import PromptReader, Request
+from npgpt.engine.sampling import log_sum_exp
 
 
 def logits(engine: Engine, ids: Sequence[int], first: int = 0, *, reuse: bool = False) -> np.ndarray:
     """float32 [tokens - first, vocab]"""
-    ids = _checked(engine, ids)
+    ids = engine.limits.check_ids(ids)
     result = np.empty((len(ids) - first, engine.limits.dims.vocab), np.float32)
 
     def take(index: int, output: Output) -> None:
         result[index - first :][: len(output.hidden)] = output.logits
 
-    engine.run([Request(ids, 0, reader=Reader(take, first), reuse=reuse)])
+    engine.run([Request(ids, 0, reader=PromptReader(take, first), reuse=reuse)])
     return result
 
 
@@ -31,34 +31,29 @@ def score(engine: Engine, ids: Sequence[int], given: int = 1) -> np.ndarray:
 
 def score_request(engine: Engine, ids: Sequence[int], given: int) -> tuple[Request, np.ndarray]:
     """A request, and the scores that running it fills in."""
-    ids = _checked(engine, ids)
+    ids = engine.limits.check_ids(ids)
     result = np.empty(len(ids) - given, np.float32)
     scratch = np.empty(engine.limits.dims.vocab, np.float32)
 
     def take(index: int, output: Output) -> None:
         assert output.logits is not None
         for target, row in enumerate(output.logits, index + 1):
-            result[target - given] = float(row[ids[target]]) - log_total(row, scratch)
+            result[target - given] = float(row[ids[target]]) - log_sum_exp(row, scratch)
 
     if not len(result):
         return Request(ids, 0), result
     # A context is worth caching: the next call often has the same one.
-    return Request(ids[:-1], 0, reader=Reader(take, given - 1), reuse=given > 1), result
+    return Request(ids[:-1], 0, reader=PromptReader(take, given - 1), reuse=given > 1), result
 
 
 def hidden_states(engine: Engine, ids: Sequence[int]) -> np.ndarray:
     """float32 [layers + 1, tokens, width]: what goes into each block, then what comes out of the final norm."""
-    ids, dims = _checked(engine, ids), engine.limits.dims
+    ids, dims = engine.limits.check_ids(ids), engine.limits.dims
     result = np.empty((dims.layers + 1, len(ids), dims.width), np.float32)
 
     def take(index: int, output: Output) -> None:
         rows = slice(index, index + len(output.hidden))
         result[:-1, rows], result[-1, rows] = output.layers, output.hidden
 
-    engine.run([Request(ids, 0, reader=Reader(take, trace=True), reuse=False)])
+    engine.run([Request(ids, 0, reader=PromptReader(take, need=Need.LAYERS), reuse=False)])
     return result
-
-
-def _checked(engine: Engine, ids: Sequence[int]) -> Sequence[int]:
-    """Before anything is allocated by their number."""
-    return engine.check(Request(ids, 0)).prompt

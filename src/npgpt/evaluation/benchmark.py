@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.backends.step import PAGE
-from npgpt.engine.pages import pages_for
-from npgpt.engine.stream import Stream
-from npgpt.errors import NpgptError
+from npgpt.backends.cache_layout import PAGE, pages_for
+from npgpt.engine.streams import Stream
+from npgpt.errors import InvalidRequest
 from npgpt.model import Model
 
 
@@ -19,8 +18,8 @@ def _prompt(model: Model, tokens: int) -> list[int]:
 
 def check_room(model: Model, sequences: int, tokens: int) -> None:
     """Sequences that waited for the cache, or were cut short by it, would give another workload's figure."""
-    if (pages := model._engine.stats().pages) < sequences * pages_for(tokens):
-        raise NpgptError(
+    if (pages := model.runtime.engine.stats().pages) < sequences * pages_for(tokens):
+        raise InvalidRequest(
             f"timing needs room for {sequences} x {tokens} tokens, and the KV cache holds {pages * PAGE}: "
             "raise --kv-memory, or lower --sequences or --max-tokens"
         )

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from npgpt.backends.step import MAX_OUTPUTS
 from npgpt.engine import scoring
 from npgpt.engine.engine import Engine
-from npgpt.engine.logprobs import best
-from npgpt.errors import NpgptError
+from npgpt.engine.sampling import argmax
+from npgpt.engine.scheduler import MAX_OUTPUTS
+from npgpt.errors import InvalidRequest
 
 Advance = Callable[[int], object]  # told of each number of tokens done
 
@@ -31,7 +31,7 @@ def compare(engine: Engine, reference: Engine, ids: Sequence[int], context: int,
     for window in _windows(ids, context):
         rows = zip(_rows(engine, window), _rows(reference, window), strict=True)
         for target, (ours, theirs) in enumerate(rows, 1):
-            agreed += best(ours) == best(theirs)
+            agreed += argmax(ours) == argmax(theirs)
             (log_q, _), (log_p, p) = _softmax(ours), _softmax(theirs)
             divergence += float((p * (log_p - log_q)).sum())
             if target < len(window):
@@ -51,7 +51,7 @@ def compare(engine: Engine, reference: Engine, ids: Sequence[int], context: int,
 
 def _windows(ids: Sequence[int], context: int) -> Iterator[Sequence[int]]:
     if len(ids) < 2:
-        raise NpgptError(f"perplexity needs a text of at least 2 tokens, and this one has {len(ids)}")
+        raise InvalidRequest(f"perplexity needs a text of at least 2 tokens, and this one has {len(ids)}")
     return (ids[start : start + context] for start in range(0, len(ids), context))
 
 

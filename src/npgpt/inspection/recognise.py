@@ -10,7 +10,7 @@ from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
 from npgpt.architectures.config import MAX_LAYERS
 from npgpt.binding.names import Shape, bind, expected_shapes, our_name
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint
 
 Shapes = Mapping[str, Shape | None]
 
@@ -43,7 +43,7 @@ def recognise(tensors: Shapes) -> Recognised:
     family, form = max(_FORMS, key=lambda each: _agreement(_build(each[0], each[1], min(layers, 2), {}), shallow))
     architecture = _build(family, form, layers, {})
     if _agreement(_build(family, form, min(layers, 2), {}), shallow) <= 0:
-        raise NpgptError("its tensors have the names of no family that npgpt runs")
+        raise BadCheckpoint("its tensors have the names of no family that npgpt runs")
     sizes = _sizes(architecture, tensors)
     if sizes and family in ("gpt2", "xtts"):  # the others' shapes depend on their heads
         architecture = _build(family, form, layers, sizes)
@@ -61,7 +61,7 @@ def _count_layers(tensors: Shapes) -> int:
     counts = Counter(map(_layer, tensors))
     layers = 1 + max((index for index, count in counts.items() if index is not None and count > 1), default=0)
     if layers > MAX_LAYERS:
-        raise NpgptError(f"it has {layers} layers; npgpt runs at most {MAX_LAYERS}")
+        raise BadCheckpoint(f"it has {layers} layers; npgpt runs at most {MAX_LAYERS}")
     return layers
 
 

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from npgpt import checkpoints
 from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
-from npgpt.backends.step import PAGE, page_bytes
+from npgpt.backends.cache_layout import PAGE, CacheLayout, default_cache_format
 from npgpt.binding.memory import bytes_per_weight, memory_needed, packed_bytes, published_bytes, published_formats
 from npgpt.binding.names import bind_tensors, count_parameters
-from npgpt.binding.packed_folder import is_stored, map_weights, read_manifest
+from npgpt.binding.quantised_folder import map_weights, read_manifest
 from npgpt.binding.spec import ModelSpec
+from npgpt.checkpoints.locating import locate
 from npgpt.checkpoints.maps import list_map
 from npgpt.checkpoints.source import Listing, Source
 from npgpt.checkpoints.store import CONFIG, WEIGHT_SUFFIXES, list_files
@@ -22,6 +22,7 @@ from npgpt.inspection.recognise import recognise
 from npgpt.system.host import available_memory
 from npgpt.text.chat import load_chat_template
 from npgpt.text.tokenizer import load_tokenizer
+from npgpt.weights.format import FORMATS
 
 _PRECISIONS = ("float32", "float16", "int8", "int4")
 
@@ -59,7 +60,7 @@ def inspect_model(model: str, revision: str | None = None, nibble_order: str | N
     report, lone_map = Report(model), _map_without_config(Path(model))
     with _noting_problems(report):
         if lone_map is None or any(name.endswith(WEIGHT_SUFFIXES) for name in list_files(lone_map.parent)):
-            _inspect_source(report, checkpoints.locate(model, revision=revision, nibble_order=nibble_order))
+            _inspect_source(report, locate(model, revision=revision, nibble_order=nibble_order))
     if lone_map and report.architecture is None:
         with _noting_problems(report):
             _inspect_map(report, list_map(lone_map))
@@ -86,19 +87,19 @@ def _inspect_source(report: Report, source: Source) -> None:
     spec, dims = ModelSpec(source, architecture), architecture.dims
     _note_sizes(report, architecture)
     report.heads, report.kv_heads, report.head_size = dims.heads, dims.kv_heads, dims.head_size
-    listing, quantised = source.listing(), is_stored(source)
+    listing, quantised = source.listing(), source.quantised
     _note_files(report, listing)
     report.download_bytes = source.download_bytes()
-    report.kv_bytes_per_token = page_bytes(dims, dims.layers, quantised) // PAGE
-    if family != "xtts":
+    report.kv_bytes_per_token = CacheLayout.of(architecture, default_cache_format(quantised)).page_bytes // PAGE
+    if architecture.modality == "text":
         with _noting_problems(report):
-            files = source.small_files()
+            files = source.small_files
             report.tokenizer = load_tokenizer(files) is not None
             report.chat_template = load_chat_template(files).available
     if quantised:
         _inspect_quantised(report, spec, listing)
         return
-    report.precision = next(iter(published_formats(spec, listing))).replace("exact", "int")
+    report.precision = FORMATS[next(iter(published_formats(spec, listing)))].precision
     report.memory = {"stored": memory_needed(published_bytes(spec, listing)), **report.memory}
     if listing.tensors:
         report.problems += bind_tensors(architecture, listing.tensors).problems
@@ -136,7 +137,7 @@ def _note_sizes(report: Report, architecture: Architecture) -> None:
     report.context_length = architecture.positions.outputs if architecture.positions else dims.context
     report.parameters = count_parameters(architecture)
     report.memory = {each: memory_needed(packed_bytes(architecture, each)) for each in _PRECISIONS}
-    if report.architecture == "xtts":
+    if architecture.modality == "speech":
         report.notes.append("A speech model, for `npgpt speak`. These figures are of its GPT alone.")
 
 

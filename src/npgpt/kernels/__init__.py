@@ -1,5 +1,5 @@
 """Numba kernels, and the cache of their machine code.
 
-`calls`, `sets` and `library` are all that a running model imports. The other modules import Numba, and run only in
-the process that `library` starts to compile what its cache lacks.
+`registry`, `calls`, `sets` and `library` are all that a running model imports. The other modules import Numba, and run
+only in the process that `library` starts to compile what its cache lacks.
 """

@@ -10,15 +10,16 @@ dimensions. Both products are then the float matmul, and every sum runs in the o
 from typing import Any
 
 from npgpt.kernels import calls
-from npgpt.kernels.calls import PAGE, PANEL, PIECE, PIECE_COUNT, PIECE_FIELDS, PIECE_PAGES, PIECE_ROW, PIECE_SLOT, TILE
-from npgpt.kernels.float_matmul import float_accumulator
-from npgpt.kernels.functions import exp
-from npgpt.kernels.jit import Pointer, inline, kernel
-from npgpt.kernels.memory import clear, copy_element, like, load, present, store
-from npgpt.kernels.vector import floats, lane_numbers, maximum, minimum, peak, total, where_less
+from npgpt.kernels.calls import PAGE, PIECE, PIECE_COUNT, PIECE_FIELDS, PIECE_PAGES, PIECE_ROW, PIECE_SLOT
+from npgpt.kernels.dsl.functions import exp
+from npgpt.kernels.dsl.jit import Pointer, inline, kernel
+from npgpt.kernels.dsl.memory import clear, copy_element, like, load, present, store
+from npgpt.kernels.dsl.vector import floats, lane_numbers, maximum, minimum, reduce_max, reduce_sum, where_less
+from npgpt.kernels.tiles import float_accumulator
+from npgpt.weights.format import FLOAT16, PANEL, TILE, Format
 
 _head_entries = inline(calls.head_entries)
-_HIDDEN = -3e38  # the score of a slot that a query may not see
+_MASKED = -3e38  # the score of a slot that a query may not see
 
 
 @inline
@@ -27,24 +28,24 @@ def _page_offset(a: Any, piece: Pointer, page: int, kv_head: int) -> int:
 
 
 @inline
-def _turn(a: Any, head: Pointer, slot: int) -> None:
-    turns = a.turns + 2 * a.pairs * slot
+def _apply_rope(a: Any, head: Pointer, slot: int) -> None:
+    rope = a.rope + 2 * a.pairs * slot
     for pair in range(a.pairs):
-        at, cos, sin = pair * a.pair_stride, turns[pair], turns[a.pairs + pair]
+        at, cos, sin = pair * a.pair_stride, rope[pair], rope[a.pairs + pair]
         x, y = head[at], head[at + a.partner]
         head[at], head[at + a.partner] = x * cos - y * sin, y * cos + x * sin
 
 
-def remember_kernel(element: str) -> Any:
-    limit = 65504.0 if element == "float16" else float("inf")
+def store_kv_kernel(cache: Format) -> Any:
+    limit = 65504.0 if cache == FLOAT16 else float("inf")
 
     @inline
     def narrow(target: Pointer, source: Pointer, count: int) -> None:
         value = where_less(lane_numbers(), count, load(source), 0.0)
         store(target, minimum(limit, maximum(-limit, value)))
 
-    @kernel(calls.Attend, element)
-    def remember(a: Any, first: int, last: int, kv_head: int, scratch: Pointer) -> None:
+    @kernel(calls.Attend, cache.element)
+    def store_kv(a: Any, first: int, last: int, kv_head: int, scratch: Pointer) -> None:
         narrowed = like(a.cache, scratch)
         for index in range(first, last):
             piece = a.pieces + index * PIECE_FIELDS
@@ -52,7 +53,7 @@ def remember_kernel(element: str) -> Any:
                 slot = piece[PIECE_SLOT] + n
                 key = a.qkv + ((piece[PIECE_ROW] + n) * a.qkv_stride + (a.heads + kv_head) * a.size)
                 page, place = a.cache + _page_offset(a, piece, slot // PAGE, kv_head), slot % PAGE
-                _turn(a, key, slot)
+                _apply_rope(a, key, slot)
                 for d in range(0, a.size, PANEL):
                     narrow(narrowed + d, key + d, a.size - d)
                     narrow(page + ((a.size + d) * PAGE + place * PANEL), key + (a.kv_heads * a.size + d), a.size - d)
@@ -60,32 +61,32 @@ def remember_kernel(element: str) -> Any:
                 for d in range(a.size):
                     copy_element(keys + d * PANEL, narrowed + d)
 
-    return remember
+    return store_kv
 
 
 @inline
-def _soften(a: Any, scores: Pointer, head: int, slot: int, start: int, stop: int) -> float:
-    """Turn one query's scores for slots `start` to `stop` into shares, and return their sum."""
+def _softmax(a: Any, scores: Pointer, head: int, slot: int, start: int, stop: int) -> float:
+    """Turn one query's scores for slots `start` to `stop` into unnormalised probabilities, and return their sum."""
     if present(a.alibi):
         for at in range(start, stop, PANEL):
             store(scores + at, load(scores + at) + load(a.alibi + (head * a.alibi_stride + at)))
     for at in range(start, slot + 1 - a.window):
-        scores[at] = _HIDDEN
+        scores[at] = _MASKED
     for at in range(slot + 1, stop):
-        scores[at] = _HIDDEN
-    largest, sums = floats(_HIDDEN), floats(0)
+        scores[at] = _MASKED
+    largest, sums = floats(_MASKED), floats(0)
     for at in range(start, stop, TILE):
         largest = maximum(largest, maximum(load(scores + at), load(scores + (at + PANEL))))
-    top = peak(largest)
+    top = reduce_max(largest)
     for at in range(start, stop, PANEL):
-        shares = exp(load(scores + at) - top)
-        store(scores + at, shares)
-        sums = sums + shares
-    return total(sums)
+        probs = exp(load(scores + at) - top)
+        store(scores + at, probs)
+        sums = sums + probs
+    return reduce_sum(sums)
 
 
-def attend_kernel(element: str) -> Any:
-    accumulate = float_accumulator(element)
+def attend_kernel(cache: Format) -> Any:
+    accumulate = float_accumulator(cache)
 
     @inline
     def attend_together(
@@ -106,7 +107,7 @@ def attend_kernel(element: str) -> Any:
             query = a.qkv + ((piece[PIECE_ROW] + n) * a.qkv_stride + head * a.size)
             for d in range(0, a.size, PANEL):
                 store(queries + (q * width + d), load(query + d) * a.scale)
-            _turn(a, queries + q * width, piece[PIECE_SLOT] + n)
+            _apply_rope(a, queries + q * width, piece[PIECE_SLOT] + n)
             clear(scores + (q * stride + first_page * PAGE), (pages - first_page) * PAGE)
         clear(mixed, count * width)
 
@@ -119,7 +120,7 @@ def attend_kernel(element: str) -> Any:
 
         for q in range(count):
             n, head = (first + q) // head_count, first_head + (first + q) % head_count
-            sums[q] = _soften(a, scores + q * stride, head, piece[PIECE_SLOT] + n, first_page * PAGE, pages * PAGE)
+            sums[q] = _softmax(a, scores + q * stride, head, piece[PIECE_SLOT] + n, first_page * PAGE, pages * PAGE)
 
         for page in range(first_page, pages):
             here, slots = _page_offset(a, piece, page, kv_head), min(PAGE, end - page * PAGE)
@@ -136,7 +137,7 @@ def attend_kernel(element: str) -> Any:
             for d in range(whole, a.size):
                 out[d] = mixed[q * width + d] / sums[q]
 
-    @kernel(calls.Attend, element)
+    @kernel(calls.Attend, cache.element)
     def attend(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
         kv_head, split, sharing = part // a.splits, part % a.splits, a.heads // a.kv_heads
         start, stop = sharing * split // a.splits, sharing * (split + 1) // a.splits

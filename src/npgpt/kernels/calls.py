@@ -5,12 +5,10 @@ Every kernel is `kernel(arguments, first, last, part, scratch)`: it does one par
 activations are padded with zeros to a multiple of GROUP.
 """
 
-from typing import NamedTuple, NewType
+from typing import Annotated, Any, NamedTuple
 
-PANEL = 16  # lanes in a vector, and so rows in a panel of a matrix
-TILE = 2 * PANEL  # rows that a kernel multiplies together
-GROUP = 64  # inputs that share a scale in the integer formats
-EXACT_GROUP = 32  # and in the exact ones
+from npgpt.weights.format import GROUP, TILE, Format
+
 PAGE = TILE  # cache slots in a page
 PIECE = 24  # the most tokens in a piece, and queries that attend together
 MOST_TILES = 2  # in one call of a matmul
@@ -18,11 +16,14 @@ BLOCK = 128  # the most tokens in one call of a matmul
 
 NO_ACTIVATION, GELU_TANH, GELU_ERF, RELU, SILU = range(5)
 
-# Addresses, by what is there. Zero means absent.
-Floats = NewType("Floats", int)
-Words = NewType("Words", int)  # int32
-Longs = NewType("Longs", int)  # int64
-Stored = NewType("Stored", int)  # whatever the kernel's variant says
+# Pointers, by the type of their elements. A caller gives an array, a plan's buffer, or None for a null pointer.
+Floats = Annotated[Any, "float32"]
+Words = Annotated[Any, "int32"]
+Longs = Annotated[Any, "int64"]
+Stored = Annotated[Any, "stored"]  # the element of the kernel's format
+
+# A group of quantised activations, in 32-bit words: a float32 scale, the sums' starting word, then the codes.
+X_SCALE, X_START, X_CODES = range(3)
 
 # A piece is a run of one sequence's tokens in a step: this many int64 fields.
 PIECE_ROW, PIECE_COUNT, PIECE_SLOT, PIECE_POSITION, PIECE_PAGES, PIECE_FIELDS = range(6)
@@ -43,10 +44,12 @@ class Embed(NamedTuple):
     columns: int
     gain: float
     scale: Floats
-    common: Floats
+    mean_row: Floats
 
 
 class Normalise(NamedTuple):
+    """Items are tokens. LayerNorm, or RMSNorm."""
+
     out: Floats
     x: Floats
     stride: int
@@ -56,7 +59,7 @@ class Normalise(NamedTuple):
     epsilon: float
 
 
-class Round(NamedTuple):
+class QuantiseActivations(NamedTuple):
     """Rotates (x - shift) * scale and rounds it to int8, for the integer matmul."""
 
     out: Words
@@ -66,8 +69,8 @@ class Round(NamedTuple):
     groups: int
     shift: Floats
     scale: Floats
-    common: Floats
-    offsets: Floats  # receives common . x
+    mean_row: Floats
+    offsets: Floats  # receives mean_row . x
 
 
 class Matmul(NamedTuple):
@@ -94,7 +97,7 @@ class Matmul(NamedTuple):
 
 
 class Attend(NamedTuple):
-    """Items are pieces. `remember` has a part for each KV head; `attend` has `splits` of them."""
+    """Items are pieces. `store_kv` has a part for each KV head; `attend` has `splits` of them."""
 
     out: Floats
     out_stride: int
@@ -109,7 +112,7 @@ class Attend(NamedTuple):
     splits: int
     scale: float
     window: int
-    turns: Floats  # [slot][cosines, sines]
+    rope: Floats  # [slot][cosines, sines]
     pairs: int
     pair_stride: int  # from one pair to the next
     partner: int  # from a pair's first dimension to its second
@@ -117,8 +120,8 @@ class Attend(NamedTuple):
     alibi_stride: int
 
 
-class Quantise(NamedTuple):
-    """A part is a panel. Rounds (weights - common) / scale to codes, with the best of several scales for each group."""
+class QuantiseWeights(NamedTuple):
+    """A part is a panel. Rounds (weights - mean_row) / scale to codes, with each group's best of several scales."""
 
     out: Words
     bits: int
@@ -126,13 +129,13 @@ class Quantise(NamedTuple):
     panel_stride: int
     columns: int
     gain: float
-    common: Floats
-    per_scale: Floats  # 1 / scale
+    mean_row: Floats
+    inverse_scale: Floats  # 1 / scale
     shift: Floats
-    moved: Floats  # receives (weights - common) @ shift
+    bias_correction: Floats  # receives (weights - mean_row) @ shift
 
 
-class Sweep(NamedTuple):
+class ReadMemory(NamedTuple):
     """Reads memory as fast as it can, a part being `size` words from each of several streams."""
 
     words: Words
@@ -141,28 +144,28 @@ class Sweep(NamedTuple):
     stream_stride: int
 
 
-class Lead(NamedTuple):
+class TeamState(NamedTuple):
     """`lead` runs rows `first` to `last` of a plan; `follow` helps it as thread number `first`."""
 
-    board: Longs
+    state: Longs
     threads: int
-    give_way: int  # the address of the system's function that yields the CPU
+    yield_cpu: int  # the address of the system's function that yields the CPU
 
 
 # A plan's row: a kernel, its arguments, where the step's count of items is, and how to cut the work into chunks.
 ROW_KERNEL, ROW_ARGUMENTS, ROW_COUNT, ROW_BLOCK, ROW_PARTS, ROW_FIELDS = range(6)
 
-# The team's board, in int64s. What different threads write lies a LINE apart.
+# The team's shared state, in int64s. What different threads write lies a LINE apart.
 LINE = 16
-TASK, TASK_ROW, LEADING, DISMISSED = range(4)
+TASK, TASK_ROW, LEADING, STOPPED = range(4)
 DONE, CURSORS = LINE, 2 * LINE
 
 
 def head_entries(size: int) -> int:
     """Elements that a KV head takes in a page: keys as panels of slots, then values as tiles of dimensions."""
-    return PAGE * (size + -(-size // TILE) * TILE)
+    return PAGE * (size + (size + TILE - 1) // TILE * TILE)
 
 
-def group_words(format: str) -> int:
-    """Room for a group of rounded activations: a scale, a starting sum, and codes that a set may widen for int8."""
-    return 2 + GROUP // (2 if format == "int8" else 4)
+def group_words(format: Format) -> int:
+    """Room for a group of quantised activations: a scale, a starting sum, and codes that a set may widen for int8."""
+    return 2 + GROUP // (2 if format.bits == 8 else 4)

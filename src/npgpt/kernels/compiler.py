@@ -11,20 +11,9 @@ import sys
 
 from llvmlite import binding
 
+from npgpt.kernels.registry import VARIANTS
 from npgpt.kernels.sets import KernelSet, machine_sets
 
-_MODULES = {
-    "lead": "team",
-    "follow": "team",
-    "sweep": "team",
-    "normalise": "rows",
-    "embed": "rows",
-    "round": "integer_matmul",
-    "matmul": "matmul",
-    "quantise": "quantise",
-    "remember": "attention",
-    "attend": "attention",
-}
 _LLVM_OPTIONS = ("-unroll-threshold=100000", "-unroll-runtime=false", "-unroll-allow-partial=false")
 
 
@@ -47,9 +36,9 @@ def configure(kernel_set: KernelSet) -> None:
 
 def lower(name: str) -> str:
     """A kernel's LLVM IR, in which its entry is `npgpt_<name>`."""
-    kernel, _, variant = name.partition("_")
-    build = getattr(importlib.import_module(f"npgpt.kernels.{_MODULES[kernel]}"), f"{kernel}_kernel")
-    entry = build(variant) if variant else build()
+    kernel, format = VARIANTS[name]
+    build = getattr(importlib.import_module(f"npgpt.kernels.{kernel.module}"), f"{kernel.name}_kernel")
+    entry = build(format) if format else build()
     return entry.inspect_llvm().replace(entry.native_name, f"npgpt_{name}")
 
 

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from npgpt.errors import NpgptError, WriteError
+from npgpt.errors import Unavailable, WriteError
+from npgpt.kernels.registry import VARIANTS
 from npgpt.kernels.sets import KernelSet
 from npgpt.system.arrays import ceil_div
 from npgpt.system.files import atomic_write, cache_home
@@ -22,43 +23,31 @@ from npgpt.system.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
-_FLOATS, _INTEGERS, _EXACT = ("float32", "float16", "bfloat16"), ("int8", "int4"), ("exact8", "exact4")
-VARIANTS = {
-    "lead": [""],
-    "follow": [""],
-    "sweep": [""],
-    "normalise": [""],
-    "round": _INTEGERS,
-    "embed": _FLOATS + _INTEGERS + _EXACT,
-    "matmul": _FLOATS + _INTEGERS + _EXACT,
-    "quantise": _FLOATS + _EXACT,
-    "remember": _FLOATS[:2],
-    "attend": _FLOATS[:2],
-}
-KERNELS = tuple(f"{kernel}_{variant}".rstrip("_") for kernel, variants in VARIANTS.items() for variant in variants)
-
 _MOST_JOBS = 4
 _DIGEST = hashlib.sha256().digest_size
 _loaded: dict[tuple[str, str], int] = {}  # code is never unloaded: a thread may still be in it at exit
-_lock, _warning_lock = threading.Lock(), threading.Lock()
+_unwritable: dict[Path, str] = {}  # the first kernel that each folder refused, which alone is warned of
+_lock = threading.Lock()
 
 
-def _forget_locks() -> None:
-    global _lock, _warning_lock
-    _lock, _warning_lock = threading.Lock(), threading.Lock()
+def _forget_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_locks)
+    os.register_at_fork(after_in_child=_forget_lock)
 
 
 def addresses(kernel_set: KernelSet, names: Iterable[str], progress: bool = False) -> dict[str, int]:
+    """Where each kernel's code is. Kernels that are already loaded never wait for another thread's compilation."""
     names = sorted(set(names))
-    with _lock:
-        missing = [name for name in names if (kernel_set.name, name) not in _loaded]
-        for name, code in machine_code(kernel_set, missing, progress).items():
-            _loaded[kernel_set.name, name] = load_code(name, code)
-        return {name: _loaded[kernel_set.name, name] for name in names}
+    if any((kernel_set.name, name) not in _loaded for name in names):
+        with _lock:
+            missing = [name for name in names if (kernel_set.name, name) not in _loaded]
+            for name, code in machine_code(kernel_set, missing, progress).items():
+                _loaded[kernel_set.name, name] = load_code(name, code)
+    return {name: _loaded[kernel_set.name, name] for name in names}
 
 
 def cache_folder() -> Path:
@@ -68,13 +57,24 @@ def cache_folder() -> Path:
 
 @cache
 def _source_key() -> str:
+    """A hash of all that kernels are compiled from. An install without sources has byte code in their place."""
+    kernels = Path(__file__).parent
+    for suffix in ".py", ".pyc":
+        if sources := sorted(kernels.rglob(f"*{suffix}")):
+            break
+    else:
+        raise Unavailable(
+            f"{kernels} holds no source files, by which compiled kernels are found: a frozen app must ship npgpt's "
+            "as data (with PyInstaller, --collect-all npgpt), or use the numpy backend"
+        )
     digest = hashlib.sha256(f"{sys.platform} {platform.machine()}".encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    for source in (*sources, kernels.parent / "weights" / f"format{suffix}"):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
 def machine_code(kernel_set: KernelSet, names: Sequence[str], progress: bool = False) -> dict[str, bytes]:
+    """Each kernel's object file: from the cache, or compiled now and put there."""
     found = {name: code for name in names if (code := read_cached(kernel_set, name))}
     missing = [name for name in names if name not in found]
     if not missing:
@@ -86,11 +86,11 @@ def machine_code(kernel_set: KernelSet, names: Sequence[str], progress: bool = F
     def compile_share(share: Sequence[str]) -> None:
         for name, code in _compile(kernel_set, share, kills):
             found[name] = code
-            _write_cached(kernel_set, name, code)
+            write_cached(kernel_set, name, code)
             advance(1)
 
     jobs = min(default_threads(), _MOST_JOBS, ceil_div(len(missing), _MOST_JOBS))
-    missing.sort(key=lambda name: not name.startswith(("attend", "matmul")))  # deal the slow ones out evenly
+    missing.sort(key=list(VARIANTS).index)  # deal the slow ones out evenly
     with (
         progress_bar(progress, f"Compiling {kernel_set.name} kernels", len(missing), "kernel") as advance,
         ThreadPoolExecutor(jobs) as pool,
@@ -107,7 +107,7 @@ def _cache_file(kernel_set: KernelSet, name: str) -> Path:
     return cache_folder() / f"{kernel_set.name}-{name}.bin"
 
 
-def _seal(path: Path, code: bytes) -> bytes:
+def _checksum(path: Path, code: bytes) -> bytes:
     return hashlib.sha256(f"{path.parent.name}/{path.name}".encode() + code).digest()
 
 
@@ -117,24 +117,19 @@ def read_cached(kernel_set: KernelSet, name: str) -> bytes | None:
         content = path.read_bytes()
     except OSError:
         return None
-    seal, code = content[:_DIGEST], content[_DIGEST:]
-    return code if seal == _seal(path, code) else None
+    checksum, code = content[:_DIGEST], content[_DIGEST:]
+    return code if checksum == _checksum(path, code) else None
 
 
-def _write_cached(kernel_set: KernelSet, name: str, code: bytes) -> None:
+def write_cached(kernel_set: KernelSet, name: str, code: bytes) -> None:
     path = _cache_file(kernel_set, name)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
-            file.write(_seal(path, code) + code)
+            file.write(_checksum(path, code) + code)
     except (OSError, WriteError):
-        with _warning_lock:
-            _warn_unwritable(path.parent)
-
-
-@cache
-def _warn_unwritable(folder: Path) -> None:
-    logger.warning("can't write to %s, so each start compiles; set NUMBA_CACHE_DIR to a writable folder", folder)
+        if _unwritable.setdefault(folder := path.parent, name) == name:
+            logger.warning("can't write to %s, so each start compiles; point NUMBA_CACHE_DIR elsewhere", folder)
 
 
 def _compile(
@@ -169,7 +164,7 @@ def _compile(
     except OSError as error:
         complaint = str(error)
     if waiting:
-        raise NpgptError(
+        raise Unavailable(
             f"{command[0]} could not compile the {kernel_set.name} kernels; run `npgpt compile` first, or use the "
             f"numpy backend. It said:\n{complaint[-2000:]}"
         )

@@ -6,14 +6,14 @@ part's tiles lie as far apart as they can, and they take turns along the inputs.
 
 from typing import Any
 
-from npgpt.kernels.calls import GROUP, PANEL, TILE, Matmul
-from npgpt.kernels.float_matmul import float_accumulator
-from npgpt.kernels.functions import activate
-from npgpt.kernels.integer_matmul import integer_accumulator
-from npgpt.kernels.jit import Pointer, inline, kernel
-from npgpt.kernels.memory import clear, load, opaque, present, store
-from npgpt.kernels.vector import fma
-from npgpt.kernels.weights import RUN, reader
+from npgpt.kernels.calls import Matmul
+from npgpt.kernels.dsl.functions import activate
+from npgpt.kernels.dsl.jit import Pointer, inline, kernel
+from npgpt.kernels.dsl.memory import clear, load, opaque, present, store
+from npgpt.kernels.dsl.vector import fma
+from npgpt.kernels.tiles import float_accumulator, integer_accumulator
+from npgpt.kernels.weights import UNROLL, weight_reader
+from npgpt.weights.format import GROUP, PANEL, TILE, Format
 
 _FEW_TOKENS = 4  # up to here memory is the limit, and turns are short
 _SHORT_TURN, _LONG_TURN = 512, 12288  # bytes of each panel; a long turn still stays in the first-level cache
@@ -35,16 +35,14 @@ def _finish(a: Any, first: int, last: int, panel: int, sums: Pointer) -> None:
         store(a.out + (token * a.out_stride + row), y)
 
 
-def matmul_kernel(format: str) -> Any:
-    element, line, run_size, locate, _ = reader(format)
-    accumulate, x_group = (
-        integer_accumulator(format) if format.startswith("int") else (float_accumulator(format), GROUP)
-    )
-    group_bytes = run_size * 64 // line * GROUP // RUN
+def matmul_kernel(format: Format) -> Any:
+    run_size, locate, _ = weight_reader(format)
+    accumulate, x_group = integer_accumulator(format) if format.integer else (float_accumulator(format), GROUP)
+    group_bytes = run_size * format.element_bytes * GROUP // UNROLL
     short, long = (GROUP * max(1, turn // group_bytes) for turn in (_SHORT_TURN, _LONG_TURN))
-    near, far = _AHEAD * line // 64, _LONG_TURN * line // 64
+    near, far = _AHEAD // format.element_bytes, _LONG_TURN // format.element_bytes
 
-    @kernel(Matmul, element)
+    @kernel(Matmul, format.element)
     def matmul(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
         count, half = last - first, a.tiles * a.panel_stride
         turn, ahead = (short, near) if count <= _FEW_TOKENS else (long, far)
@@ -56,7 +54,7 @@ def matmul_kernel(format: str) -> Any:
                 x = a.x + (first * a.x_stride + tap * a.tap_stride + start // GROUP * x_group), a.x_stride
                 for n in range(tiles):
                     panel = a.weights + ((part + n * a.parts) * a.panel_stride + tap * a.inputs * PANEL)
-                    sums, weights = (scratch + n * count * TILE, TILE), (locate(panel, start // RUN), half)
+                    sums, weights = (scratch + n * count * TILE, TILE), (locate(panel, start // UNROLL), half)
                     accumulate(sums, weights, x, count, min(turn, a.inputs - start), ahead)
                 start += turn
         for n in range(tiles):

@@ -1,21 +1,68 @@
-"""Rounds packed weights to an integer format. A vector's lanes are 16 rows, each looking for its own best scale."""
+"""Rounds to the integer formats: activations before each matmul, and weights once."""
 
 from typing import Any
 
-from npgpt.kernels.calls import GROUP, PANEL, Quantise
-from npgpt.kernels.functions import SPREAD, nearest
-from npgpt.kernels.jit import Pointer, Vector, inline, kernel
-from npgpt.kernels.memory import load, opaque, store, to_halves
-from npgpt.kernels.vector import absolute, floats, fma, ints, maximum, minimum, to_floats, where_less
-from npgpt.kernels.weights import RUN, reader
+from npgpt.kernels.calls import X_CODES, X_SCALE, X_START, QuantiseActivations, QuantiseWeights
+from npgpt.kernels.dsl.functions import HADAMARD_GAIN, hadamard, round_to_int
+from npgpt.kernels.dsl.jit import Pointer, Vector, inline, kernel
+from npgpt.kernels.dsl.memory import float_registers, load, opaque, store, to_bytes, to_halves, to_singles
+from npgpt.kernels.dsl.vector import (
+    absolute,
+    floats,
+    fma,
+    ints,
+    lane,
+    maximum,
+    minimum,
+    reduce_max,
+    reduce_sum,
+    to_floats,
+    where_less,
+)
+from npgpt.kernels.simd import isa
+from npgpt.kernels.weights import UNROLL, weight_reader
+from npgpt.weights.format import GROUP, PANEL, Format
 
+_VECTORS = GROUP // PANEL
 # A group's largest weight is tried at these multiples of the most negative code: first, step, count.
 _STRETCHES_4 = 0.86, 0.045, 10
 _STRETCHES_8 = 127 / 128, 0.0, 1
 
 
+def quantise_activations_kernel(format: Format) -> Any:
+    product = isa().PRODUCTS[format.bits]
+    prepare, words = product.prepare, X_CODES + 2 * product.steps
+
+    @kernel(QuantiseActivations)
+    def quantise_activations(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
+        values = float_registers()
+        for token in range(first, last):
+            x, offset = a.x + token * a.x_stride, floats(0)
+            for g in range(a.groups):
+                out = a.out + (token * a.out_stride + g * words)
+                for v in range(_VECTORS):
+                    at = g * GROUP + v * PANEL
+                    value = load(x + at)
+                    offset = fma(value, load(a.mean_row + at), offset)
+                    values[v] = (value - load(a.shift + at)) * load(a.scale + at)
+                values[0], values[1], values[2], values[3] = hadamard(values[0], values[1], values[2], values[3])
+                largest = floats(1e-30)
+                for v in range(_VECTORS):
+                    largest = maximum(largest, absolute(values[v]))
+                top = floats(reduce_max(largest))
+                for v in range(_VECTORS):
+                    store(to_bytes(out + X_CODES) + v * PANEL, round_to_int(values[v] * (127.0 / top)))
+                to_singles(out)[X_SCALE] = lane(top * (1 / (127 * HADAMARD_GAIN)), 0)
+            for g in range(a.groups):  # a pass of its own: loading codes just after storing them would stall
+                out = a.out + (token * a.out_stride + g * words)
+                out[X_START] = prepare(out + X_CODES)
+            a.offsets[token] = reduce_sum(offset)  # NaN if any input is not finite, which the codes would hide
+
+    return quantise_activations
+
+
 @inline
-def _rotate(column: Pointer) -> None:
+def _hadamard_columns(column: Pointer) -> None:
     """The Walsh-Hadamard transform of each lane of GROUP vectors."""
     for level in range(opaque(6)):
         distance = 1 << level
@@ -28,7 +75,7 @@ def _rotate(column: Pointer) -> None:
 
 @inline
 def _code(weight: Vector, per_step: Vector, half: int) -> Vector:
-    return nearest(minimum(maximum(weight * per_step, -half), half - 1))
+    return round_to_int(minimum(maximum(weight * per_step, -half), half - 1))
 
 
 @inline
@@ -56,23 +103,24 @@ def _best_scale(column: Pointer, half: int) -> Vector:
     return minimum(maximum(best, -65504.0), 65504.0)
 
 
-def quantise_kernel(format: str) -> Any:
-    element, *_, read = reader(format)
+def quantise_weights_kernel(source: Format) -> Any:
+    """A vector's lanes are 16 rows, each looking for its own best scale."""
+    read = weight_reader(source).read
 
-    @kernel(Quantise, element)
-    def quantise(a: Any, first: int, last: int, panel: int, column: Pointer) -> None:
-        half, in_word, groups = 1 << a.bits - 1, 32 // a.bits, (a.columns + GROUP - 1) // GROUP
+    @kernel(QuantiseWeights, source.element)
+    def quantise_weights(a: Any, first: int, last: int, panel: int, column: Pointer) -> None:
+        half, in_word, groups = 1 << (a.bits - 1), 32 // a.bits, (a.columns + GROUP - 1) // GROUP
         words = GROUP // in_word
-        weights, moved = a.weights + panel * a.panel_stride, floats(0)
+        weights, bias_correction = a.weights + panel * a.panel_stride, floats(0)
         for g in range(groups):
             for k in range(g * GROUP, g * GROUP + opaque(GROUP)):
                 weight = floats(0)
                 if k < a.columns:
-                    weight = read(weights, k // RUN, k % RUN) * a.gain - a.common[k]
-                    moved = fma(weight, a.shift[k], moved)
-                    weight = weight * a.per_scale[k] / SPREAD
+                    weight = read(weights, k // UNROLL, k % UNROLL) * a.gain - a.mean_row[k]
+                    bias_correction = fma(weight, a.shift[k], bias_correction)
+                    weight = weight * a.inverse_scale[k] / HADAMARD_GAIN
                 store(column + k % GROUP * PANEL, weight)
-            _rotate(column)
+            _hadamard_columns(column)
             out = a.out + (panel * groups + g) * (words * PANEL + PANEL // 2)
             store(to_halves(out + words * PANEL), _best_scale(column, half))
             per_step = _reciprocal(load(to_halves(out + words * PANEL)))
@@ -82,6 +130,6 @@ def quantise_kernel(format: str) -> Any:
                     code = _code(load(column + (word * in_word + place) * PANEL), per_step, half)
                     packed = packed + ((code + half) << (place % 4 * 8 + place // 4 * 4))
                 store(out + word * PANEL, packed)
-        store(a.moved + panel * PANEL, moved)
+        store(a.bias_correction + panel * PANEL, bias_correction)
 
-    return quantise
+    return quantise_weights

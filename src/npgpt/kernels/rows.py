@@ -2,36 +2,36 @@
 
 from typing import Any
 
-from npgpt.kernels.calls import GROUP, PANEL, PIECE_COUNT, PIECE_FIELDS, PIECE_POSITION, PIECE_ROW, Embed, Normalise
-from npgpt.kernels.functions import SPREAD, hadamard
-from npgpt.kernels.jit import Pointer, inline, kernel
-from npgpt.kernels.memory import load, opaque, present, store
-from npgpt.kernels.vector import floats, fma, lane, lane_numbers, root, total, where_less
-from npgpt.kernels.weights import RUN, reader
+from npgpt.kernels.calls import PIECE_COUNT, PIECE_FIELDS, PIECE_POSITION, PIECE_ROW, Embed, Normalise
+from npgpt.kernels.dsl.functions import HADAMARD_GAIN, hadamard
+from npgpt.kernels.dsl.jit import Pointer, inline, kernel
+from npgpt.kernels.dsl.memory import load, opaque, present, store
+from npgpt.kernels.dsl.vector import floats, fma, lane, lane_numbers, reduce_sum, sqrt, where_less
+from npgpt.kernels.weights import UNROLL, weight_reader
+from npgpt.weights.format import GROUP, PANEL, Format
 
 
-def embed_kernel(format: str) -> Any:
-    element, *_, read = reader(format)
-    rotated = format.startswith("int")
-    spread = SPREAD if rotated else 1
+def embed_kernel(format: Format) -> Any:
+    read, rotated = weight_reader(format).read, format.rotated
+    growth = HADAMARD_GAIN if rotated else 1
 
     @inline
     def look_up(a: Any, row: int, out: Pointer, scratch: Pointer) -> None:
         panel = a.weights + row // PANEL * a.panel_stride
         for start in range(0, a.columns, GROUP):
             for k in range(start, start + (opaque(GROUP) if rotated else min(GROUP, a.columns - start))):
-                store(scratch + GROUP, read(panel, k // RUN, k % RUN))
+                store(scratch + GROUP, read(panel, k // UNROLL, k % UNROLL))
                 scratch[k - start] = scratch[GROUP + row % PANEL]
             values = load(scratch), load(scratch + PANEL), load(scratch + 2 * PANEL), load(scratch + 3 * PANEL)
             if rotated:
                 values = hadamard(*values)
             for v, value in enumerate(values):
                 at = start + v * PANEL
-                value = where_less(lane_numbers(), a.columns - at, value * a.gain / spread, 0.0)
-                value = fma(value, load(a.scale + at), load(a.common + at))
+                value = where_less(lane_numbers(), a.columns - at, value * a.gain / growth, 0.0)
+                value = fma(value, load(a.scale + at), load(a.mean_row + at))
                 store(out + at, load(out + at) + value if a.by_position else value)
 
-    @kernel(Embed, element)
+    @kernel(Embed, format.element)
     def embed(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
         for index in range(first, last):
             piece = a.pieces + index * PIECE_FIELDS
@@ -52,11 +52,11 @@ def normalise_kernel() -> Any:
             if present(a.bias):
                 for at in range(0, a.width, PANEL):
                     sums = sums + load(x + at)
-            mean = floats(total(sums)) / a.width
+            mean = floats(reduce_sum(sums)) / a.width
             for at in range(0, a.width, PANEL):
                 centred = where_less(lane_numbers(), a.width - at, load(x + at) - mean, 0.0)
                 squares = fma(centred, centred, squares)
-            gain = 1.0 / floats(root(lane(floats(total(squares)) / a.width + a.epsilon, 0)))
+            gain = 1.0 / floats(sqrt(lane(floats(reduce_sum(squares)) / a.width + a.epsilon, 0)))
             for at in range(0, a.width, PANEL):
                 y = (load(x + at) - mean) * gain * load(a.weight + at)
                 store(a.out + (token * a.stride + at), y + load(a.bias + at) if present(a.bias) else y)

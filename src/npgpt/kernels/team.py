@@ -1,8 +1,8 @@
 """Runs a plan's rows on a team of threads.
 
-The leader posts each row as a task: a serial number and a count of chunks, in one word. Each thread has its own run
-of the chunks, so that it streams through memory, and then takes what is left of the others'. A chunk is claimed by
-moving its run's cursor, which carries the serial number too: a thread that wakes late can claim nothing stale, and
+The leader posts each row as a task: a serial number and a count of chunks, in one word. Each thread has its own queue
+of the chunks, so that it streams through memory, and then steals what is left in the others'. A chunk is claimed by
+moving its queue's cursor, which carries the serial number too: a thread that wakes late can claim nothing stale, and
 the leader alone can finish any task.
 """
 
@@ -13,20 +13,21 @@ from llvmlite import ir
 from numba import types
 
 from npgpt.kernels import calls
-from npgpt.kernels.calls import CURSORS, DISMISSED, DONE, LEADING, LINE, PANEL, TASK, TASK_ROW
-from npgpt.kernels.jit import INT, Pointer, call, i32, inline, kernel, primitive
-from npgpt.kernels.memory import address_of, load, prefetch, store, to_longs, to_words
-from npgpt.kernels.vector import Builder, Value, ints
+from npgpt.kernels.calls import CURSORS, DONE, LEADING, LINE, STOPPED, TASK, TASK_ROW
+from npgpt.kernels.dsl.jit import INT, Pointer, call, i32, inline, kernel, primitive
+from npgpt.kernels.dsl.memory import address_of, load, prefetch, store, to_longs, to_words
+from npgpt.kernels.dsl.vector import Builder, Value, ints
+from npgpt.weights.format import PANEL
 
 _SERIAL = 1 << 22  # chunks count below it, serial numbers above
-_NEIGHBOURS = 4  # runs that a follower looks at; the leader looks at all
+_NEIGHBOURS = 4  # queues that a follower looks at; the leader looks at all
 _SPINS = 1000  # about 20 microseconds of waiting, after which a thread lets others have its CPU
-_PATIENCE = 4000  # times that an idle follower does so before it goes to sleep
+_YIELDS = 4000  # times that an idle follower does so before it goes to sleep
 
 _acquire = primitive(INT)(lambda b, at: b.load_atomic(at, "acquire", 8))
 _release = primitive(types.void)(lambda b, at, value: b.store_atomic(value, at, "release", 8))
-_add_to = primitive(INT)(lambda b, at, value: b.atomic_rmw("add", at, value, "acq_rel"))
-_swap = primitive(types.boolean)(
+_fetch_add = primitive(INT)(lambda b, at, value: b.atomic_rmw("add", at, value, "acq_rel"))
+_compare_and_swap = primitive(types.boolean)(
     lambda b, at, old, new: b.extract_value(b.cmpxchg(at, old, new, "acq_rel", "acquire"), 1)
 )
 
@@ -50,7 +51,7 @@ def _wait(a: Any, waited: int) -> int:
     if waited < _SPINS:
         _pause()
     else:
-        _call(a.give_way)
+        _call(a.yield_cpu)
     return waited + 1
 
 
@@ -62,27 +63,27 @@ def _run_chunk(row: Pointer, chunk: int, scratch: Pointer) -> None:
 
 
 @inline
-def _drain(a: Any, task: int, run: int, scratch: Pointer) -> None:
-    """Claim and do the chunks that are left in one thread's run."""
-    serial, chunks, cursor = task // _SERIAL * _SERIAL, task % _SERIAL, a.board + (CURSORS + run * LINE)
-    start, stop = (chunks * run + a.threads - 1) // a.threads, (chunks * (run + 1) + a.threads - 1) // a.threads
+def _drain(a: Any, task: int, queue: int, scratch: Pointer) -> None:
+    """Claim and do the chunks that are left in one thread's queue."""
+    serial, chunks, cursor = task // _SERIAL * _SERIAL, task % _SERIAL, a.state + (CURSORS + queue * LINE)
+    start, stop = (chunks * queue + a.threads - 1) // a.threads, (chunks * (queue + 1) + a.threads - 1) // a.threads
     done = 0
     while True:
         seen = _acquire(cursor)
         chunk = max(seen - serial, start)
         if chunk >= stop:
             break
-        if _swap(cursor, seen, serial + chunk + 1):
-            _run_chunk(to_longs(a.board[TASK_ROW]), chunk, scratch)
+        if _compare_and_swap(cursor, seen, serial + chunk + 1):
+            _run_chunk(to_longs(a.state[TASK_ROW]), chunk, scratch)
             done += 1
     if done:
-        _add_to(a.board + DONE, done)
+        _fetch_add(a.state + DONE, done)
 
 
 def lead_kernel() -> Any:
-    @kernel(calls.Lead)
+    @kernel(calls.TeamState)
     def lead(a: Any, first: int, last: int, plan: int, scratch: Pointer) -> None:
-        _release(a.board + LEADING, 1)
+        _release(a.state + LEADING, 1)
         for index in range(first, last):
             row = to_longs(plan) + index * calls.ROW_FIELDS
             items, block = to_longs(row[calls.ROW_COUNT])[0], row[calls.ROW_BLOCK]
@@ -91,39 +92,39 @@ def lead_kernel() -> Any:
                 for chunk in range(chunks):
                     _run_chunk(row, chunk, scratch)
                 continue
-            task, goal = (a.board[TASK] // _SERIAL + 1) * _SERIAL + chunks, a.board[DONE] + chunks
-            a.board[TASK_ROW] = address_of(row)
-            _release(a.board + TASK, task)
-            for run in range(a.threads):
-                if _acquire(a.board + DONE) < goal:
-                    _drain(a, task, run, scratch)
+            task, goal = (a.state[TASK] // _SERIAL + 1) * _SERIAL + chunks, a.state[DONE] + chunks
+            a.state[TASK_ROW] = address_of(row)
+            _release(a.state + TASK, task)
+            for queue in range(a.threads):
+                if _acquire(a.state + DONE) < goal:
+                    _drain(a, task, queue, scratch)
             waited = 0
-            while _acquire(a.board + DONE) < goal:
+            while _acquire(a.state + DONE) < goal:
                 waited = _wait(a, waited)
-        _release(a.board + LEADING, 0)
+        _release(a.state + LEADING, 0)
 
     return lead
 
 
 def follow_kernel() -> Any:
-    @kernel(calls.Lead)
+    @kernel(calls.TeamState)
     def follow(a: Any, thread: int, last: int, part: int, scratch: Pointer) -> None:
         finished, waited = 0, 0
-        while not _acquire(a.board + DISMISSED) and (waited < _SPINS + _PATIENCE or _acquire(a.board + LEADING)):
-            task = _acquire(a.board + TASK)
+        while not _acquire(a.state + STOPPED) and (waited < _SPINS + _YIELDS or _acquire(a.state + LEADING)):
+            task = _acquire(a.state + TASK)
             if task == finished:
                 waited = _wait(a, waited)
                 continue
-            for run in range(thread, thread + min(a.threads, _NEIGHBOURS)):
-                _drain(a, task, run % a.threads, scratch)
+            for queue in range(thread, thread + min(a.threads, _NEIGHBOURS)):
+                _drain(a, task, queue % a.threads, scratch)
             finished, waited = task, 0
 
     return follow
 
 
-def sweep_kernel() -> Any:
-    @kernel(calls.Sweep)
-    def sweep(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
+def read_memory_kernel() -> Any:
+    @kernel(calls.ReadMemory)
+    def read_memory(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
         words, seen = a.words + part * a.size, ints(0)
         for at in range(0, a.size, PANEL):
             for stream in range(a.streams):
@@ -131,4 +132,4 @@ def sweep_kernel() -> Any:
                 seen = seen ^ load(words + (stream * a.stream_stride + at))
         store(to_words(scratch), seen)
 
-    return sweep
+    return read_memory

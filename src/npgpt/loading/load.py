@@ -1,31 +1,98 @@
-"""Runs a model layer by layer to quantise it well."""
+"""The steps of loading: open the model's files, read its weights, size its KV cache, and build a backend."""
 
-from npgpt.binding import packed_folder
-from npgpt.binding.memory import check_fits
-from npgpt.binding.published import Published
-from npgpt.binding.spec import ModelSpec
-from npgpt.errors import NpgptError
-from npgpt.system.host import default_threads
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import NamedTuple
+
+from npgpt.backends.cache_layout import CacheLayout, default_cache_format
+from npgpt.backends.ops import Stage, weights_used
+from npgpt.backends.step import Backend
+from npgpt.binding import quantised_folder
+from npgpt.binding.memory import check_weights_fit, count_pages, default_kv_memory
+from npgpt.binding.published import PublishedWeights
+from npgpt.binding.spec import ModelSpec, open_spec
+from npgpt.engine.engine import Engine
+from npgpt.engine.prompts import Prompter
+from npgpt.errors import BadCheckpoint, InvalidRequest
+from npgpt.loading.options import LoadOptions, small_files_digest
+from npgpt.text.tokenizer import load_tokenizer
 from npgpt.weights.projection import Weights
 
 
-def load_weights(
-    spec: ModelSpec,
-    quant: str | None,
-    *,
-    layers: range | None = None,
-    threads: int | None = None,
-    progress: bool = False,
-) -> Weights:
-    """As published, from a quantised folder, or quantised now by the quick method and kept for the next time."""
-    check_fits(spec, quant, layers)
-    if packed_folder.is_stored(spec.source):
-        precision = packed_folder.read_manifest(spec.source.folder)["precision"]
-        if quant not in (None, precision):
-            raise NpgptError(f"{spec.source.name} is already {precision}; for {quant}, start from the original model")
-        return packed_folder.map_weights(spec, layers, progress)
-    if quant is None:
-        return Published(spec, progress).load(layers)
-    from npgpt.quantisation.cache import quantised
+class Runtime(NamedTuple):
+    """A loaded text model, as npgpt's own packages use it: `prompter` makes requests, and `engine` runs them."""
 
-    return quantised(spec, quant, layers, threads or default_threads(), progress)
+    spec: ModelSpec
+    engine: Engine
+    prompter: Prompter
+
+
+def open_text_model(options: LoadOptions) -> ModelSpec:
+    """Find a text model and read its small files."""
+    source, architecture = spec = open_spec(options.model, options.revision, options.nibble_order)
+    if architecture.modality != "text":
+        raise InvalidRequest(f"{source.name} is a speech model: use `npgpt speak`, or npgpt.load_speech()")
+    if options.digest is not None and options.digest != small_files_digest(source):
+        raise BadCheckpoint(f"the config or the tokenizer of {options.model} is not the one that the job began with")
+    return spec
+
+
+def load_weights(spec: ModelSpec, options: LoadOptions, stage: Stage) -> Weights:
+    """Map a quantised folder, read weights as they were published, or quantise them and keep that for next time."""
+    source, quant = spec.source, options.quant
+    check_weights_fit(spec, quant, stage)
+    if source.quantised:
+        precision = quantised_folder.read_manifest(source.folder)["precision"]
+        if quant not in (None, precision):
+            raise InvalidRequest(f"{source.name} is already {precision}; for {quant}, start from the original model")
+        return quantised_folder.map_weights(spec, stage, options.progress)
+    if quant is None:
+        published = PublishedWeights(spec, options.thread_count, options.progress)
+        return published.read(weights_used(spec.architecture, stage), progress=options.progress)
+    from npgpt.quantisation.cache import quantised_weights
+
+    return quantised_weights(spec, quant, stage, options.thread_count, options.progress)
+
+
+def build_backend(spec: ModelSpec, options: LoadOptions, stage: Stage | None = None, pages: int = 0) -> Backend:
+    """Load a stage (by default, the whole model), with `pages` of KV cache or as many as the budget buys."""
+    network = spec.architecture
+    stage = stage or Stage.whole(network.dims)
+    weights = load_weights(spec, options, stage)
+    layout = CacheLayout.of(network, default_cache_format(weights.quantised), stage)
+    if not pages:
+        default = default_kv_memory(weights, options.engines)
+        pages = count_pages(network.dims, layout.page_bytes, options.kv_memory, default)
+    if options.backend == "numpy":
+        from npgpt.backends.numpy.backend import NumpyBackend
+
+        return NumpyBackend(network, weights, stage, layout, pages)
+    from npgpt.backends.native.backend import NativeBackend
+
+    return NativeBackend(network, weights, stage, layout, pages, options.thread_count, options.progress)
+
+
+def build_engine(
+    spec: ModelSpec, options: LoadOptions, backend: Callable[[ModelSpec, LoadOptions], Backend] = build_backend
+) -> Engine:
+    """Build the engine of any model. A pipeline brings a `backend` of its own."""
+    return Engine(backend(spec, options), spec.architecture.dims)
+
+
+def load_text_model(
+    options: LoadOptions, backend: Callable[[ModelSpec, LoadOptions], Backend] = build_backend
+) -> Runtime:
+    """Load the weights, and meanwhile the tokenizer, on another thread."""
+    spec = open_text_model(options)
+    files = spec.source.small_files
+    with ThreadPoolExecutor(1, "npgpt-tokenizer") as pool, ExitStack() as on_error:
+        try:
+            tokenizer = pool.submit(load_tokenizer, files).result
+        except RuntimeError:  # the system allows no more threads
+            tokenizer = partial(load_tokenizer, files)
+        engine = on_error.enter_context(closing(build_engine(spec, options, backend)))
+        prompter = Prompter(files, tokenizer(), engine.limits)
+        on_error.pop_all()
+    return Runtime(spec, engine, prompter)

@@ -1,27 +1,27 @@
-"""The models that `load(quant=...)` has quantised: one folder each, in our stored format."""
+"""The models that `load(quant=...)` has quantised, one folder each. A hit does not import the quantiser."""
 
+import hashlib
 import logging
+import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from npgpt.backends.ops import weights_used
-from npgpt.binding import packed_folder
-from npgpt.binding.memory import packed_bytes
+from npgpt.backends.ops import Stage, weights_used
+from npgpt.binding.memory import check_quantiser_fits, packed_bytes
+from npgpt.binding.quantised_folder import draft_folder, lock_file, map_folder, read_manifest
 from npgpt.binding.spec import ModelSpec
+from npgpt.checkpoints.source import Source
 from npgpt.errors import NpgptError, WriteError
-from npgpt.quantisation.calibration import sample_ids
-from npgpt.quantisation.folder import draft_folder, job_key, lock_file, make_folder, run_stages
-from npgpt.quantisation.layerwise import Progress, Recipe
-from npgpt.quantisation.room import check_room
+from npgpt.quantisation.recipe import Recipe
 from npgpt.system.files import cache_home, exclusive
 from npgpt.weights.projection import Weights
 
 logger = logging.getLogger(__name__)
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     folder: Path
     source: str
     precision: str
@@ -32,53 +32,76 @@ def cache_folder() -> Path:
     return cache_home() / "quantised"
 
 
-def quantised(spec: ModelSpec, quant: str, layers: range | None, threads: int, progress: bool) -> Weights:
+def quantised_weights(spec: ModelSpec, quant: str, stage: Stage, threads: int, progress: bool) -> Weights:
+    """Map a model's cached weights, quantising it first if they are not there."""
     recipe = Recipe(quant)
-    folder = cache_folder() / job_key(spec, recipe)
+    folder = cache_folder() / recipe.key(spec.source)
     with suppress(NpgptError, OSError):  # absent or damaged
-        return packed_folder.map_folder(folder, spec.architecture, layers)
+        return map_folder(folder, spec.architecture, stage)
+    from npgpt.quantisation.folder import make_folder
+
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with exclusive(lock_file(folder)):
             with suppress(NpgptError):  # another process may have made it meanwhile
-                return packed_folder.map_folder(folder, spec.architecture, layers)
-            make_folder(spec, recipe, folder, threads, progress)
-            return packed_folder.map_folder(folder, spec.architecture, layers)
+                return map_folder(folder, spec.architecture, stage)
+            origin = _origin(spec.source)
+            make_folder(spec, recipe, folder, threads, progress, origin=origin)
+            _remove_outdated(folder, origin, quant)
+            return map_folder(folder, spec.architecture, stage)
     except (OSError, WriteError) as error:
         shutil.rmtree(draft_folder(folder), ignore_errors=True)
         logger.warning("can't keep the quantised model in %s (%s); set NPGPT_CACHE", folder.parent, error)
-    return _in_memory(spec, recipe, layers, threads, progress)
+    return _quantise_in_memory(spec, recipe, stage, threads, progress)
 
 
-def _in_memory(spec: ModelSpec, recipe: Recipe, layers: range | None, threads: int, progress: bool) -> Weights:
-    ids, size = sample_ids(spec, recipe.tokens), packed_bytes(spec.architecture, recipe.quant, layers)
-    check_room(spec, recipe, ids.size, size)
+def _origin(source: Source) -> str:
+    """Identify a checkpoint's place: a local path whatever is saved there, or one commit on the Hub."""
+    place = f"{source.name}@{source.commit}" if source.commit else os.path.realpath(os.path.expanduser(source.name))
+    return hashlib.sha256(os.fsencode(place)).hexdigest()[:20]
+
+
+def _remove_outdated(current: Path, origin: str, quant: str) -> None:
+    """Delete the entries for earlier contents of the same checkpoint, or a training loop would fill the disk."""
+    for entry in entries():
+        with suppress(NpgptError, OSError):
+            same_origin = read_manifest(entry.folder).get("origin") == origin
+            if same_origin and entry.precision == quant and entry.folder != current:
+                remove(entry)
+
+
+def _quantise_in_memory(spec: ModelSpec, recipe: Recipe, stage: Stage, threads: int, progress: bool) -> Weights:
+    from npgpt.quantisation.calibration import sample_ids
+    from npgpt.quantisation.layerwise import Progress, quantise_stages
+
+    ids = sample_ids(spec, recipe.tokens)
+    check_quantiser_fits(spec, recipe.quant, ids.size, kept=packed_bytes(spec.architecture, recipe.quant, stage))
     kept = Weights(recipe.quant, quantised=True)
-    wanted = {each.key for each in weights_used(spec.architecture, layers)}
+    wanted = {each.key for each in weights_used(spec.architecture, stage)}
 
-    def keep(stage: int, weights: Weights, reached: Progress) -> None:
+    def keep(weights: Weights, _: Progress) -> None:
         kept.projections |= {key: each.compacted() for key, each in weights.projections.items() if key in wanted}
         kept.norms |= weights.norms
 
-    run_stages(spec, recipe, ids, None, threads, progress, keep)
+    quantise_stages(spec, recipe, Progress(0, ids), threads, progress, keep)
     return kept
 
 
-def entries() -> list[Entry]:
-    """Unfinished and damaged ones too."""
+def entries() -> list[CacheEntry]:
+    """List the cache, with its unfinished and damaged entries."""
     found = []
     for folder in sorted(path for path in cache_folder().glob("*") if path.is_dir()):
         manifest = {"source": "(unfinished)", "precision": "-"}
         with suppress(NpgptError):
-            manifest |= packed_folder.read_manifest(folder)
+            manifest |= read_manifest(folder)
         with suppress(FileNotFoundError):  # being replaced
             size = sum(file.stat().st_size for file in folder.iterdir())
-            found.append(Entry(folder, str(manifest["source"]), manifest["precision"], size))
+            found.append(CacheEntry(folder, str(manifest["source"]), manifest["precision"], size))
     return found
 
 
-def remove(entry: Entry) -> bool:
-    """Unless a process is making it. Models that have it mapped go on working."""
+def remove(entry: CacheEntry) -> bool:
+    """Delete an entry, unless another process is writing it. Models that have it mapped go on working."""
     folder = entry.folder.with_name(entry.folder.name.lstrip(".").partition(".")[0])
     try:
         with exclusive(lock_file(folder), wait=False):

@@ -1,161 +1,171 @@
 """Quantises a model stage by stage, holding one stage's weights at a time."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from npgpt.backends.native.rounder import Rounder
-from npgpt.backends.ops import Linear, WeightLister, weights_used
+from npgpt.backends.native.team import Team
+from npgpt.backends.ops import Linear, Stage, matrices_used, smallest_stages, weights_used
 from npgpt.binding.memory import MOST_WIDENED
-from npgpt.binding.published import Published
+from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec
-from npgpt.errors import NpgptError
-from npgpt.kernels import library
-from npgpt.kernels.sets import chosen_set
-from npgpt.quantisation.calibration import embedded, head_inputs, run_block
-from npgpt.quantisation.matrix import MatrixQuantiser, Run
-from npgpt.weights.matrix import FORMATS, TILE, Matrix
+from npgpt.errors import BadCheckpoint
+from npgpt.kernels import library, registry
+from npgpt.quantisation.calibration import run_stage
+from npgpt.quantisation.matrix import MatrixQuantiser, Part
+from npgpt.quantisation.recipe import Recipe
+from npgpt.system.progress import progress_bar
+from npgpt.weights.format import FLOAT16, FLOAT32, FORMATS, GROUP, INT4, INT8, PANEL, TILE
+from npgpt.weights.matrix import Matrix
 from npgpt.weights.projection import Projection, Weights
 
 _PROBE_TOKENS = 128
-_SENSITIVE = 0.2  # the summed relative error that a model would have, were all its weights as sensitive
+_SENSITIVE = 0.2  # a section's relative error in its block's output, divided by its share of all blocks' weights
 _COMMON_TOKENS = 1 / 12  # vocabularies list the commonest tokens first
 
 
-@dataclass(frozen=True)
-class Recipe:
-    quant: str
-    thorough: bool = False
-    text_file: Path | None = None
-
-    @property
-    def tokens(self) -> int:
-        return 8192 if self.thorough else 1024
-
-    @property
-    def refines(self) -> bool:
-        """Whether codes are chosen with error feedback."""
-        return self.thorough and self.quant == "int4"
-
-
 class Progress(NamedTuple):
-    """All that is needed to go on after a block."""
+    """All that is needed to go on after a stage."""
 
-    blocks: int  # done
-    x: np.ndarray  # the calibration rows that enter the next one
-    widened: int  # weights kept in int8 so far
+    stages: int  # done
+    x: np.ndarray  # the calibration ids, or the rows that enter the next stage
+    widened: int = 0  # weights kept in int8 so far
+
+
+def quantise_stages(
+    spec: ModelSpec,
+    recipe: Recipe,
+    start: Progress,
+    threads: int,
+    show_progress: bool,
+    keep: Callable[[Weights, Progress], None],
+) -> None:
+    """Quantise each stage that is left, and hand it to `keep`. What that doesn't hold on to is freed at once."""
+    stages, progress = smallest_stages(spec.architecture.dims), start
+    with (
+        closing(LayerwiseQuantiser(spec, recipe, threads, show_progress)) as quantiser,
+        progress_bar(show_progress, f"Quantising to {recipe.quant}", len(stages), "layer") as advance,
+    ):
+        advance(start.stages)
+        for stage in stages[start.stages :]:
+            weights, progress = quantiser.quantise(stage, progress)
+            keep(weights, progress)
+            del weights
+            advance(1)
 
 
 class LayerwiseQuantiser:
-    def __init__(self, spec: ModelSpec, recipe: Recipe, threads: int, progress: bool = False) -> None:
-        self._architecture, self._recipe, self._threads = spec.architecture, recipe, threads
-        self._name, self._published = spec.source.name, Published(spec, progress)
-        self._compile_ahead(progress)
-        self._rounder = Rounder(threads)
-        ends = self._architecture.tokens, self._architecture.positions, self._architecture.output
-        matrices = [w for w in weights_used(self._architecture) if isinstance(w, Linear) and w not in ends]
-        self._block_weights = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+    def __init__(self, spec: ModelSpec, recipe: Recipe, threads: int, show_progress: bool = False) -> None:
+        self._name, self._architecture = spec.source.name, spec.architecture
+        self._recipe, self._format = recipe, FORMATS[recipe.quant]
+        self._published = PublishedWeights(spec, threads, show_progress)
+        self._team = Team(threads, GROUP * PANEL)
+        self._compile_ahead(show_progress)
+        blocks = Stage(range(self._architecture.dims.layers))
+        self._block_weights = sum(each.outputs * each.inputs for each in matrices_used(self._architecture, blocks))
 
-    def _compile_ahead(self, progress: bool) -> None:
-        """One batch is quicker than each kernel when it is first needed, and has one progress bar."""
-        source = self._published.precision.replace("int", "exact")
-        names = ["lead", "follow", "normalise", f"matmul_{source}", f"quantise_{source}", "embed_float16"]
-        names += [f"{kernel}_{cache}" for kernel in ("remember", "attend") for cache in ("float32", "float16")]
-        names += [
-            f"{kernel}_{each}" for kernel in ("round", "matmul", "embed") for each in {self._recipe.quant, "int8"}
-        ]
-        library.addresses(chosen_set(), names, progress)
+    def _compile_ahead(self, show_progress: bool) -> None:
+        """Compile what quantising and then running will need, which is quicker in one batch than one by one."""
+        source, targets = self._published.format, {self._format, INT8}
+        wanted = {
+            registry.MATMUL: {source, *targets},
+            registry.EMBED: {FLOAT16, *targets},
+            registry.QUANTISE_WEIGHTS: {source},
+            registry.QUANTISE_ACTIVATIONS: targets,
+            registry.STORE_KV: {FLOAT32, FLOAT16},
+            registry.ATTEND: {FLOAT32, FLOAT16},
+        }
+        names = [name for name, (kernel, format) in registry.VARIANTS.items() if format in wanted.get(kernel, [None])]
+        library.addresses(self._team.kernel_set, names, show_progress)
 
     def close(self) -> None:
-        self._rounder.close()
+        self._team.close()
 
-    def embedding(self, ids: np.ndarray) -> tuple[Weights, Progress]:
-        """A tied embedding waits for the head, whose inputs decide how it is rounded."""
-        architecture, weights = self._architecture, self._quantised()
-        exact = self._published.read([table for table in (architecture.tokens, architecture.positions) if table])
-        if positions := architecture.positions:
-            table = Matrix.empty(FORMATS["float16"], positions.outputs, positions.inputs)
-            rows = exact.projections[positions.key].parts[0].read(0, positions.outputs)
-            table.write(0, rows.clip(-65504, 65504).astype(np.float16))
-            weights.projections[positions.key] = Projection((table,))
-        if (tokens := architecture.tokens) is not architecture.output:
-            fit = MatrixQuantiser(exact.projections[tokens.key], None, self._rounder, centre=True)
-            weights.projections[tokens.key] = fit.projection(self._table_runs(tokens))
-        return weights, Progress(0, embedded(architecture, exact, ids), 0)
-
-    def block(self, place: Progress) -> tuple[Weights, Progress]:
-        lister = WeightLister()
-        self._architecture.block(lister, None, place.blocks)
-        exact = self._published.read(list(lister.used.values()))
-        x, inputs = run_block(self._architecture, place.blocks, exact, place.x, self._threads, observe=True)
+    def quantise(self, stage: Stage, progress: Progress) -> tuple[Weights, Progress]:
+        """Run a stage on the calibration rows as published, and round each matrix for the inputs that it met."""
+        architecture = self._architecture
+        exact = self._published.read(weights_used(architecture, stage), joined=True)
+        x, inputs = run_stage(architecture, stage, exact, progress.x, self._team.threads, observe=True)
         if not np.isfinite(x).all():
-            raise NpgptError(f"can't quantise {self._name}: the activations of block {place.blocks} overflow")
-        linears = [weight for weight in lister.used.values() if isinstance(weight, Linear)]
-        fits = {each: MatrixQuantiser(exact.projections[each.key], inputs[each.key], self._rounder) for each in linears}
-        weights, widened = self._quantised(exact), place.widened
-        wide = set[tuple[Linear, int]]()
-        for linear, fit in fits.items():
-            weights.projections[linear.key] = fit.projection([(0, linear.outputs, self._recipe.quant)])
-        if self._recipe.quant == "int4":
-            allowed = MOST_WIDENED * self._block_weights * (place.blocks + 1) / self._architecture.dims.layers
-            for _, linear, section, count in sorted(self._sensitive(place, weights, fits), key=lambda each: -each[0]):
-                if widened + count <= allowed:
-                    wide.add((linear, section))
-                    widened += count
-            for linear, fit in fits.items():
-                weights.projections[linear.key] = fit.projection(
-                    _runs(linear, {n for each, n in wide if each is linear})
-                )
-                if self._recipe.refines:
-                    fit.refine(weights.projections[linear.key])
-        return weights, Progress(place.blocks + 1, x, widened)
+            where = f"block {stage.blocks.start}" if stage.blocks else "the embedding" if stage.embed else "the head"
+            raise BadCheckpoint(f"can't quantise {self._name}: the activations of {where} overflow")
+
+        weights = Weights(self._recipe.quant, quantised=True, norms=exact.norms)
+        quantisers: dict[Linear, MatrixQuantiser] = {}
+        for linear in matrices_used(architecture, stage):
+            source = exact.projections[linear.key]
+            if linear is architecture.positions:
+                weights.projections[linear.key] = _to_float16(source)
+            elif linear is not architecture.output or stage.head:  # a tied embedding waits for the head's inputs
+                is_table = linear in (architecture.tokens, architecture.output)
+                quantisers[linear] = MatrixQuantiser(source, inputs.get(linear.key), self._team, centre=is_table)
+                layout = self._table_layout(linear) if is_table else [(0, linear.outputs, self._format)]
+                weights.projections[linear.key] = quantisers[linear].projection(layout)
+
+        widened = progress.widened
+        if stage.blocks and self._format == INT4:
+            widened = self._widen_sensitive(stage, progress, weights, quantisers)
+        for linear, quantiser in quantisers.items():
+            if self._recipe.gptq_span and linear is not architecture.tokens:  # GPTQ would spoil the lookups
+                quantiser.refine(weights.projections[linear.key], self._recipe.gptq_span)
+        return weights, Progress(progress.stages + 1, x, widened)
+
+    def _table_layout(self, table: Linear) -> list[Part]:
+        """The few commonest tokens are most of any text, so their rows keep 8 bits."""
+        common = int(table.outputs * _COMMON_TOKENS) // TILE * TILE
+        if self._format == INT8 or not common:
+            return [(0, table.outputs, self._format)]
+        return [(0, common, INT8), (common, table.outputs, INT4)]
+
+    def _widen_sensitive(
+        self, stage: Stage, progress: Progress, weights: Weights, quantisers: dict[Linear, MatrixQuantiser]
+    ) -> int:
+        """Keep a block's most sensitive sections in int8, within a budget. Returns the weights widened so far."""
+        allowed = MOST_WIDENED * self._block_weights * stage.blocks.stop / self._architecture.dims.layers
+        widened = progress.widened
+        wide: dict[Linear, set[int]] = {linear: set() for linear in quantisers}
+        sensitive = self._sensitive(stage, progress.x[:1, :_PROBE_TOKENS], weights, quantisers)
+        for _, linear, section, count in sorted(sensitive, key=lambda each: -each[0]):
+            if widened + count <= allowed:
+                wide[linear].add(section)
+                widened += count
+        for linear, quantiser in quantisers.items():
+            weights.projections[linear.key] = quantiser.projection(_layout(linear, wide[linear]))
+        return widened
 
     def _sensitive(
-        self, place: Progress, weights: Weights, fits: dict[Linear, MatrixQuantiser]
+        self, stage: Stage, x: np.ndarray, weights: Weights, quantisers: dict[Linear, MatrixQuantiser]
     ) -> Iterator[tuple[float, Linear, int, int]]:
-        """Sections whose rounding moves the block's output much for each weight: how much, which, and their size."""
+        """Find the sections whose rounding moves the block's output most for each weight.
+
+        Yields each one's sensitivity, matrix, number and size.
+        """
 
         def output(changed: dict[str, Projection]) -> np.ndarray:
             trial = replace(weights, projections=weights.projections | changed)
-            rows = run_block(self._architecture, place.blocks, trial, place.x[:1, :_PROBE_TOKENS], self._threads)[0][0]
+            (rows,), _ = run_stage(self._architecture, stage, trial, x, self._team.threads)
             return rows - rows.mean(1, keepdims=True)
 
         narrow = output({})
-        for linear, fit in fits.items():
+        for linear, quantiser in quantisers.items():
             for section, (start, stop) in enumerate(_sections(linear)):
-                moved = output({linear.key: fit.projection(_runs(linear, {section}))}) - narrow
+                moved = output({linear.key: quantiser.projection(_layout(linear, {section}))}) - narrow
                 error = (np.square(moved).sum(1) / (np.square(narrow).sum(1) + 1e-20)).mean()
                 count = (stop - start) * linear.inputs
                 sensitivity = float(error * self._block_weights / count)
                 if sensitivity > _SENSITIVE:
                     yield sensitivity, linear, section, count
 
-    def head(self, place: Progress) -> Weights:
-        lister, output = WeightLister(), self._architecture.output
-        self._architecture.head(lister, None)
-        exact, tied = self._published.read(list(lister.used.values())), output is self._architecture.tokens
-        fit = MatrixQuantiser(
-            exact.projections[output.key], head_inputs(self._architecture, exact, place.x), self._rounder, centre=True
-        )
-        weights = self._quantised(exact)
-        weights.projections[output.key] = fit.projection(self._table_runs(output))
-        if self._recipe.refines and not tied:  # feedback would spoil the lookups
-            fit.refine(weights.projections[output.key])
-        return weights
 
-    def _table_runs(self, table: Linear) -> list[Run]:
-        """The few commonest tokens are most of any text, so their rows keep 8 bits."""
-        common = int(table.outputs * _COMMON_TOKENS) // TILE * TILE
-        if self._recipe.quant == "int8" or not common:
-            return [(0, table.outputs, self._recipe.quant)]
-        return [(0, common, "int8"), (common, table.outputs, "int4")]
-
-    def _quantised(self, exact: Weights | None = None) -> Weights:
-        return Weights(self._recipe.quant, quantised=True, norms=exact.norms if exact else {})
+def _to_float16(table: Projection) -> Projection:
+    (source,) = table.parts
+    matrix = Matrix.empty(FLOAT16, source.rows, source.columns)
+    matrix.write(0, source.read(0, source.rows).clip(-65504, 65504).astype(np.float16))
+    return Projection((matrix,))
 
 
 def _sections(linear: Linear) -> list[tuple[int, int]]:
@@ -164,9 +174,10 @@ def _sections(linear: Linear) -> list[tuple[int, int]]:
     return list(pairwise(sorted({0, *ends, linear.outputs})))
 
 
-def _runs(linear: Linear, wide: set[int]) -> list[Run]:
-    runs = []
+def _layout(linear: Linear, wide: set[int]) -> list[Part]:
+    """A matrix's parts, if the `wide` sections are int8 and the others int4."""
+    parts = []
     for is_wide, numbered in groupby(enumerate(_sections(linear)), lambda each: each[0] in wide):
         sections = [section for _, section in numbered]
-        runs.append((sections[0][0], sections[-1][1], "int8" if is_wide else "int4"))
-    return runs
+        parts.append((sections[0][0], sections[-1][1], INT8 if is_wide else INT4))
+    return parts

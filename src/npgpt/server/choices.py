@@ -5,8 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from npgpt.engine.request import Request
-from npgpt.engine.results import Chunk, Generation, TokenLogprob
+from npgpt.engine.request import Chunk, Generation, Request, TokenLogprob
 from npgpt.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]

@@ -44,6 +44,6 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("npgpt_queue_places", "Choices that count against --max-queue", self._admission.taken)
         if self._model is not None:
-            stats = self._model._engine.stats()
+            stats = self._model.runtime.engine.stats()
             for field, (family, name, meaning) in _ENGINE.items():
                 yield family(name, meaning, getattr(stats, field))

@@ -9,8 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from npgpt.engine.aio import AsyncStream
-from npgpt.engine.request import Request
-from npgpt.engine.results import Generation
+from npgpt.engine.request import Generation, Request
 from npgpt.model import Model
 from npgpt.server.admission import Admission
 from npgpt.server.bodies import ChatBody, CompletionBody, TextBody
@@ -34,7 +33,7 @@ class TextService:
             tokenizer, options = self._model.tokenizer, body.options()
             choices: list[Choice] = []
             for prompt in body.prompts:
-                request = self._model._request(prompt, **options)
+                request = self._model.runtime.prompter.request(prompt, options)
                 text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt) if tokenizer else ""
                 for variant in _variants(request, body):
                     choices.append(CompletionChoice(len(choices), variant, tokenizer, text, body.echo))
@@ -44,7 +43,8 @@ class TextService:
 
     async def chat(self, body: ChatBody, wire: Wire) -> None:
         def prepare() -> list[Choice]:
-            request = self._model._chat_request([message.for_template() for message in body.messages], **body.options())
+            messages = [message.for_template() for message in body.messages]
+            request = self._model.runtime.prompter.chat_request(messages, body.options())
             variants = enumerate(_variants(request, body))
             return [ChatChoice(index, variant, self._model.tokenizer) for index, variant in variants]
 
@@ -57,7 +57,7 @@ class TextService:
             _limit_logprobs(choices, open_ended=body.options()["max_tokens"] is None)
             streams = []
             for choice in choices:
-                streams.append(self._model._engine.astream(choice.request))
+                streams.append(self._model.runtime.engine.astream(choice.request))
                 running.callback(streams[-1].close)
             head = {
                 "id": f"{choices[0].id_prefix}-{uuid.uuid4().hex}",
@@ -83,13 +83,13 @@ class TextService:
         chunk = await anext(stream, None)
         self._metrics.first_token.observe(time.perf_counter() - arrived)
         if events is None:
-            await stream._finish()  # with no wake-up for each token
+            await stream.finish()
             return
         unsent, tokens, since = "", 0, arrived
         while chunk is not None:
             unsent += events.encode(choice.pieces(chunk))
             tokens += 1
-            if chunk.finish_reason or not stream._has_news():
+            if chunk.finish_reason or not stream.ready():
                 if unsent:
                     await events.wire.write(unsent.encode())
                 now = time.perf_counter()
@@ -97,7 +97,7 @@ class TextService:
                 group = min(int(_WRITE_SECONDS * tokens / (now - since + 1e-9)), _MAX_GROUP) if since > arrived else 1
                 unsent, tokens, since = "", 0, now
                 if group > 1:
-                    await stream._wait(stream._given + group - 1)  # or until the end
+                    await stream.wait_for(group)
             chunk = await anext(stream, None)
 
 

@@ -4,19 +4,16 @@ import os
 
 from npgpt.architectures.config import Config
 from npgpt.architectures.xtts import XTTS
-from npgpt.backends import create_backend
-from npgpt.backends.step import page_bytes
+from npgpt.backends.native.convolver import NativeConvolver
 from npgpt.binding.spec import ModelSpec, open_spec
-from npgpt.checkpoints import locate
+from npgpt.checkpoints.locating import locate
 from npgpt.checkpoints.source import Source
-from npgpt.engine.engine import Engine
-from npgpt.engine.pages import count_pages
 from npgpt.errors import BadCheckpoint, InvalidRequest
-from npgpt.loading.load import load_weights
-from npgpt.model import check_load_keywords
+from npgpt.loading.load import build_engine
+from npgpt.loading.options import LoadOptions
 from npgpt.speech.config import read_config
 from npgpt.speech.model import Components, SpeechModel
-from npgpt.speech.vocoder import Convolver, NumpyConvolver
+from npgpt.speech.vocoder import NumpyConvolver
 from npgpt.speech.voice import Presets, Voice
 from npgpt.speech.weights import find_weights
 
@@ -34,7 +31,7 @@ def load_speech(
     progress: bool = False,
 ) -> SpeechModel:
     """Load XTTS-v2 from a folder or a Hub id. If `model` holds only the GPT, `base` supplies the rest."""
-    threads = check_load_keywords(quant, threads, backend, kv_memory)
+    options = LoadOptions(model, quant, revision, threads, backend, kv_memory, nibble_order, progress)
     source, architecture = _open(model, revision, nibble_order)
     sources = [source]
     if base is not None:
@@ -49,14 +46,9 @@ def load_speech(
             f"the base {sources[-1].name} has no text embeddings or vocoder: name a whole XTTS-v2 folder"
         )
     components = Components(other_weights, sources, architecture) if other_weights else None
-    weights = load_weights(ModelSpec(source, architecture), quant, threads=threads, progress=progress)
-
-    dims = architecture.dims
-    page_size = page_bytes(dims, dims.layers, weights.quantised)
-    pages = count_pages(dims, page_size, kv_memory)
-    stepper = create_backend(backend, architecture, weights, pages=pages, threads=threads, progress=progress)
-    engine = Engine(stepper, dims, pages, page_size=page_size, positions=architecture.max_codes + 1)
-    return SpeechModel(source.name, architecture, config, engine, _convolver(backend, threads), components)
+    engine = build_engine(ModelSpec(source, architecture), options)
+    convolver = NumpyConvolver() if backend == "numpy" else NativeConvolver(options.thread_count)
+    return SpeechModel(source.name, architecture, config, engine, convolver, components)
 
 
 def load_preset(
@@ -76,11 +68,3 @@ def _open(
     if not isinstance(architecture, XTTS):
         raise InvalidRequest(f"{source.name} is a text model ({source.config['model_type']}); speech needs XTTS-v2")
     return source, architecture
-
-
-def _convolver(backend: str, threads: int) -> Convolver:
-    if backend == "numpy":
-        return NumpyConvolver()
-    from npgpt.backends.native import convolver
-
-    return convolver.Convolver(threads)

@@ -136,7 +136,7 @@ class SpeechModel:
         ]
         voice = self._resolve_voice(voice)
         longest = replace(template, prefix=components.prefix(voice, max(pieces, key=len)))
-        if self._engine.check(longest).max_tokens < template.max_tokens:
+        if self._engine.limits.check(longest).max_tokens < template.max_tokens:
             raise InvalidRequest(
                 "the KV cache can't hold a whole piece of speech; raise kv_memory, or lower max_tokens"
             )

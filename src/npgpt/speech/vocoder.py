@@ -7,39 +7,23 @@ result is that of the whole signal at once. `last` ends the signal.
 
 import math
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
+from npgpt.backends.native.convolver import NativeConvolver
 from npgpt.backends.numpy import ops
 from npgpt.speech.config import INTERPOLATION_FACTORS
 from npgpt.speech.voice import SPEAKER_SIZE
 from npgpt.speech.weights import ModuleWeights
 from npgpt.system.arrays import round_up
-from npgpt.weights.matrix import FORMATS, TILE, Matrix
+from npgpt.weights.format import FORMATS, TILE
+from npgpt.weights.matrix import Matrix
 from npgpt.weights.projection import Projection
 
 _STRIDES = 8, 8, 2, 2  # 256 samples a frame
 _KERNELS = 3, 7, 11
 _DILATIONS = 1, 3, 5
 _OUTER_KERNEL = 7
-
-
-class Convolver(Protocol):
-    """Runs the vocoder's convolutions, on one of the backends."""
-
-    def convolve(
-        self,
-        x: np.ndarray,
-        projection: Projection,
-        taps: int,
-        dilation: int,
-        out: np.ndarray,
-        add: np.ndarray | None = None,
-    ) -> None:
-        """Set out[t] to the projection of (x[t], x[t + dilation], ...) side by side, plus add[t]."""
-
-    def close(self) -> None: ...
 
 
 class NumpyConvolver:
@@ -52,11 +36,15 @@ class NumpyConvolver:
         out: np.ndarray,
         add: np.ndarray | None = None,
     ) -> None:
+        """Set out[t] to the projection of (x[t], x[t + dilation], ...) side by side, plus add[t]."""
         y = ops.project(np.hstack([x[tap * dilation :][: len(out)] for tap in range(taps)]), projection)
         out[:, : y.shape[1]] = y if add is None else y + add[:, : y.shape[1]]
 
     def close(self) -> None:
         pass
+
+
+Convolver = NumpyConvolver | NativeConvolver
 
 
 class _Delay:

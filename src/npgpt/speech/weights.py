@@ -8,7 +8,7 @@ from npgpt.architectures.xtts import short_name
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import BadCheckpoint
-from npgpt.weights.floats import all_finite, to_float32
+from npgpt.weights.format import all_finite, to_float32
 
 
 def read_floats(tensor: LazyTensor, name: str, shape: tuple[int | None, ...]) -> np.ndarray:

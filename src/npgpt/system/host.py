@@ -14,9 +14,13 @@ def default_threads(root: Path = _ROOT) -> int:
     return max(1, min([_physical_cores(root), *_cpu_quotas(root)]))
 
 
-def available_memory(root: Path = _ROOT) -> int:
-    """Return the bytes that this process can still take without swapping or being killed."""
-    return max(0, min([_free_memory(root), *_memory_allowances(root), *_address_space_left(root)]))
+def available_memory(root: Path = _ROOT, mapped: int = 0) -> int:
+    """Return the bytes that this process can still take without swapping or being killed.
+
+    The system counts mapped files as free memory, so name the bytes of those that must stay resident.
+    """
+    resident = min([_free_memory(root), *_memory_allowances(root)]) - mapped
+    return max(0, min([resident, *_address_space_left(root)]))
 
 
 def peak_memory() -> int:

@@ -15,50 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npgpt.kernels.calls import EXACT_GROUP, GROUP
-from npgpt.kernels.calls import PANEL as PANEL
-from npgpt.kernels.calls import TILE as TILE
 from npgpt.system.arrays import aligned_zeros, ceil_div, round_up
-from npgpt.weights.floats import FLOAT_TYPES, to_float32
-
-
-@dataclass(frozen=True)
-class Format:
-    name: str
-    bits: int
-    group: int = 1  # inputs that share a scale
-    integer: bool = False  # whether its groups are rotated, and meet activations that are rotated and rounded to int8
-
-    @property
-    def coded(self) -> bool:
-        return self.group > 1
-
-    @property
-    def group_bytes(self) -> int:
-        return PANEL * self.group * self.bits // 8 + (2 * PANEL if self.coded else 0)
-
-    def shape(self, rows: int, columns: int) -> tuple[int, int, int]:
-        """Panels, groups and bytes of a packed matrix."""
-        return round_up(rows, TILE) // PANEL, ceil_div(columns, self.group), self.group_bytes
-
-    def nbytes(self, rows: int, columns: int) -> int:
-        panels, groups, size = self.shape(rows, columns)
-        return panels * groups * size
-
-
-FORMATS = {
-    each.name: each
-    for each in (
-        Format("float32", 32),
-        Format("float16", 16),
-        Format("bfloat16", 16),
-        Format("int8", 8, GROUP, integer=True),
-        Format("int4", 4, GROUP, integer=True),
-        # Codes that another program chose. Activations stay floats, so that the result is that of their values.
-        Format("exact8", 8, EXACT_GROUP),
-        Format("exact4", 4, EXACT_GROUP),
-    )
-}
+from npgpt.weights.format import FLOAT_TYPES, GROUP, PANEL, TILE, Format, to_float32
 
 
 class Codes(NamedTuple):
@@ -91,7 +49,7 @@ class Matrix:
 
     def _write_codes(self, first: int, values: Codes) -> None:
         format, groups = self.format, self.data.shape[1]
-        codes = np.add(_panels(values.codes, groups * format.group).view(np.uint8), 1 << format.bits - 1, order="C")
+        codes = np.add(_panels(values.codes, groups * format.group).view(np.uint8), format.zero_point, order="C")
         words: np.ndarray = codes.view(np.uint32)
         if format.bits == 4:
             words = words[..., 0::2] | words[..., 1::2] << 4
@@ -106,24 +64,29 @@ class Matrix:
         scales = self.data[..., -2 * PANEL :].view(np.float16).transpose(0, 2, 1)
         return scales.reshape(-1, self.data.shape[1])[: self.rows]
 
+    @property
+    def panel_stride(self) -> int:
+        """From one panel to the next, in the format's elements."""
+        return self.data.strides[0] // self.format.element_bytes
+
     def tiles(self, start: int, stop: int) -> "Matrix":
         """Rows from the start of a tile on, sharing this matrix's memory."""
         return replace(self, rows=stop - start, data=self.data[start // PANEL : round_up(stop, TILE) // PANEL])
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Rows as float32."""
-        rows = self.read_stored(start, stop)
-        return hadamard(rows)[:, : self.columns] if self.format.integer else rows
+        rows = self.read_rotated(start, stop)
+        return hadamard(rows)[:, : self.columns] if self.format.rotated else rows
 
-    def read_stored(self, start: int, stop: int) -> np.ndarray:
-        """The same, but those of an integer format stay rotated, in whole groups."""
+    def read_rotated(self, start: int, stop: int) -> np.ndarray:
+        """Rows as float32; those of a rotated format stay rotated, in whole groups."""
         blocks = self.data[start // PANEL : ceil_div(stop, PANEL)]
         if self.format.coded:
-            rows = _decode(blocks, self.format.bits)
+            rows = _decode(blocks, self.format)
         else:
             rows = to_float32(blocks.view(FLOAT_TYPES[self.format.name])).transpose(0, 2, 1)
         rows = rows.reshape(len(blocks) * PANEL, -1)[start % PANEL :][: stop - start]
-        rows = rows if self.format.integer else rows[:, : self.columns]
+        rows = rows if self.format.rotated else rows[:, : self.columns]
         return rows if self.gain == 1 else rows * np.float32(self.gain)
 
 
@@ -135,11 +98,11 @@ def _panels(values: np.ndarray, columns: int) -> np.ndarray:
     return values.reshape(-1, PANEL, columns)
 
 
-def _decode(blocks: np.ndarray, bits: int) -> np.ndarray:
+def _decode(blocks: np.ndarray, format: Format) -> np.ndarray:
     words = blocks[..., : -2 * PANEL].view(np.uint32).reshape(*blocks.shape[:2], -1, PANEL).transpose(0, 3, 1, 2)
-    if bits == 4:
+    if format.bits == 4:
         words = np.stack([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], axis=-1).reshape(*words.shape[:3], -1)
-    codes = np.ascontiguousarray(words).view(np.uint8) - np.float32(1 << bits - 1)
+    codes = np.ascontiguousarray(words).view(np.uint8) - np.float32(format.zero_point)
     return codes * blocks[..., -2 * PANEL :].view(np.float16).astype(np.float32).transpose(0, 2, 1)[..., None]
 
 
@@ -148,7 +111,10 @@ _HADAMARD = ((-1.0) ** np.bitwise_count(_INDEX[:, None] & _INDEX) / GROUP**0.5).
 
 
 def hadamard(rows: np.ndarray) -> np.ndarray:
-    """Pad rows to whole groups, and transform each group. Doing it again undoes it."""
+    """Pad rows to whole groups, and give each group the Hadamard transform, which is its own inverse.
+
+    It spreads an outlier over its group, so that one scale suits the group.
+    """
     if missing := -rows.shape[1] % GROUP:
         rows = np.pad(rows, ((0, 0), (0, missing)))
     return (rows.reshape(-1, GROUP) @ _HADAMARD).reshape(rows.shape)

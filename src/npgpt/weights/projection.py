@@ -10,17 +10,17 @@ from npgpt.weights.matrix import Matrix
 
 @dataclass(frozen=True)
 class Projection:
-    """y = parts @ ((x - shift) * scale) + bias + common . x
+    """y = parts @ ((x - shift) * scale) + bias + mean_row . x
 
-    The parts are consecutive outputs, each in a format of its own; all but the last are whole tiles. Only integer
-    formats have `shift`, `scale` and `common`, which is a row that was taken out of every row.
+    The parts are consecutive outputs, each in a format of its own. Only npgpt's quantised formats have `shift`,
+    `scale` and `mean_row`, which was taken out of every row before rounding.
     """
 
     parts: tuple[Matrix, ...]
     bias: np.ndarray | None = None
     shift: np.ndarray | None = None
     scale: np.ndarray | None = None
-    common: np.ndarray | None = None
+    mean_row: np.ndarray | None = None
 
     def compacted(self) -> "Projection":
         """A copy whose parts own their memory, so that they keep no larger matrix alive."""
@@ -31,7 +31,7 @@ class Projection:
 
     @property
     def nbytes(self) -> int:
-        vectors = self.bias, self.shift, self.scale, self.common
+        vectors = self.bias, self.shift, self.scale, self.mean_row
         return sum(part.data.nbytes for part in self.parts) + sum(v.nbytes for v in vectors if v is not None)
 
 
@@ -45,7 +45,8 @@ class Affine(NamedTuple):
 @dataclass
 class Weights:
     precision: str  # "float32", "float16", "bfloat16", "int8" or "int4"
-    quantised: bool = False  # by us: the KV cache is then float16
+    quantised: bool = False  # by npgpt, and not by the checkpoint's publisher
+    mapped: bool = False  # from files: the system then counts their memory as free
     projections: dict[str, Projection] = field(default_factory=dict)
     norms: dict[str, Affine] = field(default_factory=dict)
 

@@ -1,87 +1,130 @@
 """Runs steps on a recorded plan."""
 
-from collections.abc import Callable, Sequence
+import mmap
+import sys
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from npgpt.backends.cache_layout import PAGE, CacheLayout
 from npgpt.backends.native.batch import Batch
-from npgpt.backends.native.cache import Cache
-from npgpt.backends.native.plan import Plan
-from npgpt.backends.native.recorder import Recorder, scratch_floats
+from npgpt.backends.native.plan import Buffer, Plan, allocate
+from npgpt.backends.native.recorder import Recorder, activations
 from npgpt.backends.native.team import Team
-from npgpt.backends.ops import Network
-from npgpt.backends.positions import alibi_bias, rope_table
-from npgpt.backends.step import PAGE, Output, Span, page_bytes
-from npgpt.kernels.sets import chosen_set
+from npgpt.backends.ops import Network, Stage
+from npgpt.backends.step import Need, Output, Pause, Span, joint_need
+from npgpt.errors import Unavailable
+from npgpt.system.arrays import round_up
 from npgpt.weights.projection import Weights
 
-_WORK_IN_CALL = 4 * 10**9  # multiplications, after which Python gets a turn: some hundredths of a second
+_WORK_IN_SLICE = 4 * 10**9  # multiplications, after which Python gets a turn: some hundredths of a second
 _SLOTS_AT_ONCE = 256  # by which the position tables grow
+
+Tap = tuple[int, Buffer]  # a buffer, and the call before which it holds the values of interest
 
 
 class NativeBackend:
     def __init__(
-        self, network: Network, weights: Weights, layers: range, pages: int, threads: int, progress: bool = False
+        self,
+        network: Network,
+        weights: Weights,
+        stage: Stage,
+        layout: CacheLayout,
+        pages: int,
+        threads: int,
+        progress: bool = False,
     ) -> None:
-        dims = network.dims
-        self._slots, self._slots_ready = min(dims.context, pages * PAGE), 0
-        self._batch, self.plan = Batch(self._slots), Plan()
-        self._cache = Cache(pages, page_bytes(dims, len(layers), weights.quantised))
-        ops = Recorder(self.plan, weights, self._batch, self._cache.memory, len(layers), self._slots, threads)
+        self.weights, self.precision, self.weight_bytes = weights, weights.precision, weights.nbytes
+        self.pages, self.page_bytes = pages, layout.page_bytes
+        self._cache = _reserve(pages * layout.page_bytes)
+        self._batch = Batch(min(network.dims.context, pages * PAGE))
+        self._slots_ready = 0  # of the position tables
 
-        x: Any = network.embed(ops) if layers.start == 0 else ops.buffer(dims.width, "input")
-        self._inputs, self._logits = x.values, None
-        self._blocks = []  # where each starts in the plan, and its input
-        for index in layers:
-            self._blocks.append((len(self.plan.calls), x.values))
-            ops.start_stage()
+        self._ops = ops = Recorder(weights, self._batch, layout, np.frombuffer(self._cache, np.uint8), threads)
+        x: Any = network.embed(ops) if stage.embed else activations(network.dims.width)
+        inputs = ops.embedded[0] if stage.embed else x
+        self._block_inputs: list[Tap] = []
+        for index in stage.blocks:
+            self._block_inputs.append((len(ops.calls), x))
             x = network.block(ops, x, index)
-        if layers.stop == dims.layers:
-            x, logits = network.head(ops, x)
-            self._logits = logits.values  # type: ignore[attr-defined]
-        self._hidden, self._turns, self._alibi = x.values, ops.turns, ops.alibi
+        outputs: tuple[Any, Any] = network.head(ops, x) if stage.head else (x, None)
+        hidden, logits = outputs
+        allocate(ops.calls, kept={each for each in (inputs, hidden, logits) if isinstance(each, Buffer)})
+        self._inputs, self._hidden = inputs.values, hidden.values
+        self._logits = logits.values if isinstance(logits, Buffer) else None
+        self._logits_start = ops.matrix_inputs[network.output.key][0] if stage.head else len(ops.calls)
 
-        self.kernel_set = chosen_set()
-        self.plan.link(self.kernel_set, progress)
-        self.team = Team(self.kernel_set, threads, scratch_floats(dims.head_size, self._slots))
-        self._table = self.plan.table.ctypes.data
-        self._work = np.cumsum([(call.work, call.work_by_slot) for call in self.plan.calls], axis=0)
-        self._all_work, self._all_work_by_slot = self._work[-1].tolist()
+        self.team = Team(threads, ops.scratch_floats)
+        self.plan = Plan(ops.calls, self.team.kernel_set, progress)
+        self._work = np.cumsum([(0, 0), *((call.work, call.work_by_slot) for call in ops.calls)], axis=0)[1:]
+        self._all_work, self._all_work_by_slot = self._work.max(0, initial=0).tolist()
 
-    def step(self, spans: Sequence[Span], *, trace: bool = False, pause: Callable[[], None] | None = None) -> Output:
+    def step(self, spans: Sequence[Span], pause: Pause = None) -> Output:
+        need = joint_need(spans)
         rows, wanted, reach = self.prepare(spans)
-        end, traced = len(self.plan.calls), []
-        if not trace and rows * (self._all_work + reach * self._all_work_by_slot) < _WORK_IN_CALL:
-            self.team.run(self._table, 0, end)
-        else:
-            inputs = dict(self._blocks if trace else ())
-            spells = self._work @ (rows, rows * reach) // _WORK_IN_CALL
-            for first, last in pairwise(sorted({0, end, *inputs, *(np.flatnonzero(np.diff(spells)) + 1).tolist()})):
-                if first in inputs:
-                    traced.append(inputs[first][:wanted].copy())
+        logits = None if self._logits is None else self._logits[:wanted]
+        if need is Need.LOGITS and rows * (self._all_work + reach * self._all_work_by_slot) < _WORK_IN_SLICE:
+            self.team.run(self.plan, 0, len(self.plan.calls))
+            return Output(self._hidden[:wanted], logits)
+
+        blocks = self._block_inputs if Need.LAYERS in need else []
+        matrices = self._ops.matrix_inputs if Need.MATRIX_INPUTS in need else {}
+        end = len(self.plan.calls) if Need.LOGITS in need else self._logits_start
+        slices = self._work[:end] @ (rows, rows * reach) // _WORK_IN_SLICE
+        breaks = (np.flatnonzero(np.diff(slices)) + 1).tolist()
+        copies = self._run_in_slices([0, *breaks, end], [*blocks, *matrices.values()], wanted, pause)
+        return Output(
+            hidden=self._hidden[:wanted],
+            logits=logits if Need.LOGITS in need else None,
+            layers=np.stack([copies[tap] for tap in blocks]) if blocks else None,
+            matrix_inputs={key: copies[tap] for key, tap in matrices.items()} if Need.MATRIX_INPUTS in need else None,
+        )
+
+    def _run_in_slices(self, breaks: list[int], taps: list[Tap], rows: int, pause: Pause) -> dict[Tap, np.ndarray]:
+        """Run the plan, coming back to Python at each break. Returns a copy of each tap's first rows."""
+        copies: dict[Tap, np.ndarray] = {}
+        stops = sorted({*breaks, *(call for call, _ in taps)})
+        for first, last in pairwise([*stops, stops[-1]]):
+            copies |= {tap: tap[1].values[:rows].copy() for tap in taps if tap[0] == first}
+            if first < last:
                 if pause and first:
                     pause()
-                self.team.run(self._table, first, last)
-        logits = None if self._logits is None else self._logits[:wanted]
-        return Output(self._hidden[:wanted], logits, np.stack(traced) if trace else None)
+                self.team.run(self.plan, first, last)
+        return copies
 
     def prepare(self, spans: Sequence[Span]) -> tuple[int, int, int]:
-        """Make the plan ready to run these spans."""
+        """Make the plan ready to run these spans. Returns what `Batch.fill` does."""
         rows, wanted, reach = self._batch.fill(spans, self._inputs)
         while self._slots_ready < reach:
-            slots = np.arange(self._slots_ready, min(self._slots_ready + _SLOTS_AT_ONCE, self._slots))
-            for rotary, table in self._turns.items():
-                table[slots] = rope_table(rotary, slots)
-            for heads, table in self._alibi.items():
-                table[:, slots] = alibi_bias(heads, slots)
+            slots = np.arange(self._slots_ready, min(self._slots_ready + _SLOTS_AT_ONCE, self._batch.slots))
+            for rotary, table in self._ops.rope.items():
+                table[slots] = rotary.table(slots)
+            for heads, table in self._ops.alibi.items():
+                table[:, slots] = heads.alibi_bias(slots)
             self._slots_ready += _SLOTS_AT_ONCE
         return rows, wanted, reach
 
     def release(self, pages: Sequence[int]) -> None:
-        self._cache.release(pages)
+        if not hasattr(mmap, "MADV_DONTNEED"):
+            return
+        for page in pages:
+            start = round_up(page * self.page_bytes, mmap.PAGESIZE)
+            stop = (page + 1) * self.page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+            if start < stop:
+                self._cache.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
     def close(self) -> None:
         """End the threads. The memory goes with the last reference to this backend."""
         self.team.close()
+
+
+def _reserve(size: int) -> mmap.mmap:
+    """Reserve the KV cache's memory, which the system commits on use."""
+    try:
+        if sys.platform == "win32":
+            return mmap.mmap(-1, max(size, 1))
+        return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)  # a forked child gets a cache of its own
+    except (OSError, OverflowError) as error:
+        raise Unavailable(f"can't reserve {size / 1e9:.1f} GB for the KV cache ({error}); lower kv_memory") from None

@@ -5,26 +5,39 @@ goes on with those rows alone, and nothing needs gathering.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from npgpt.backends.cache_layout import pages_for
 from npgpt.backends.step import MAX_ROWS, Span
-from npgpt.kernels.calls import PAGE, PIECE, PIECE_FIELDS
-from npgpt.system.arrays import ceil_div
+from npgpt.kernels.calls import PIECE, PIECE_FIELDS
 
-ROWS, PIECES, WANTED_ROWS, WANTED_PIECES = range(4)
 _PAGE_TABLES = MAX_ROWS * PIECE_FIELDS  # they follow the pieces
+
+
+class Counts(NamedTuple):
+    """Where calls find how many items they have in this step."""
+
+    rows: np.ndarray
+    pieces: np.ndarray
 
 
 class Batch:
     def __init__(self, slots: int) -> None:
-        self.counts = np.zeros(4, np.int64)
+        self.slots = slots  # the most that one sequence may fill
         self.ids = np.zeros(MAX_ROWS, np.int64)
-        self.pieces = np.zeros(_PAGE_TABLES + MAX_ROWS * ceil_div(slots, PAGE), np.int64)
+        self.pieces = np.zeros(_PAGE_TABLES + MAX_ROWS * pages_for(slots), np.int64)
+        self._counts = np.zeros(4, np.int64)
+        self.all = Counts(self._counts[0:], self._counts[1:])
+        self.wanted = Counts(self._counts[2:], self._counts[3:])
 
     def fill(self, spans: Sequence[Span], inputs: np.ndarray) -> tuple[int, int, int]:
-        """Rows that spans bring go to `inputs`. Returns the tokens, those wanted, and the longest sequence's slots."""
-        ids, pieces, pages, tables, reach = list[int](), list[int](), list[int](), [], 0
+        """Describe these spans, and copy the rows that they bring to `inputs`.
+
+        Returns the number of tokens, of wanted ones, and of slots in the longest sequence.
+        """
+        ids, pieces, pages, tables = list[int](), list[int](), list[int](), list[int]()
 
         def add(span: Span, table: int, start: int, stop: int) -> None:
             for at in range(start, stop, PIECE):
@@ -35,10 +48,11 @@ class Batch:
             else:
                 ids.extend(span.inputs[start:stop])
 
+        reach = 0
         for span in spans:
             count = len(span.inputs)
             tables.append(_PAGE_TABLES + len(pages))
-            pages.extend(span.pages[: ceil_div(span.slot + count, PAGE)])
+            pages.extend(span.pages[: pages_for(span.slot + count)])
             reach = max(reach, span.slot + count)
             add(span, tables[-1], count - span.wanted, count)
         wanted, wanted_pieces = len(ids), len(pieces) // PIECE_FIELDS
@@ -49,5 +63,5 @@ class Batch:
         self.ids[: len(ids)] = ids
         self.pieces[: len(pieces)] = pieces
         self.pieces[_PAGE_TABLES : _PAGE_TABLES + len(pages)] = pages
-        self.counts[:] = len(ids), len(pieces) // PIECE_FIELDS, wanted, wanted_pieces
+        self._counts[:] = len(ids), len(pieces) // PIECE_FIELDS, wanted, wanted_pieces
         return len(ids), wanted, reach

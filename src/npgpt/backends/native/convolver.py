@@ -5,23 +5,23 @@ import threading
 
 import numpy as np
 
-from npgpt.backends.native.plan import Call, Plan
-from npgpt.backends.native.recorder import panel_stride
+from npgpt.backends.native.plan import Call, fixed_count
 from npgpt.backends.native.team import Team
 from npgpt.kernels import calls, library
-from npgpt.kernels.calls import BLOCK, TILE
-from npgpt.kernels.sets import chosen_set
+from npgpt.kernels.calls import BLOCK
+from npgpt.kernels.registry import MATMUL
 from npgpt.system.arrays import round_up
+from npgpt.weights.format import FLOAT32, TILE
 from npgpt.weights.projection import Projection
 
+_KERNEL = MATMUL.variant(FLOAT32)
 _FRAMES = 120  # in a chunk: a multiple of every kernel set's tile
 
 
-class Convolver:
+class NativeConvolver:
     def __init__(self, threads: int) -> None:
-        self._kernel_set = chosen_set()
-        library.addresses(self._kernel_set, ["lead", "follow", "matmul_float32"])
-        self._team = Team(self._kernel_set, threads, BLOCK * TILE)
+        self._team = Team(threads, BLOCK * TILE)
+        library.addresses(self._team.kernel_set, [_KERNEL])  # compile now, and not in the middle of a sentence
         self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not wait for its parent's
 
     def convolve(
@@ -40,41 +40,37 @@ class Convolver:
         (matrix,), (frames, width) = projection.parts, out.shape
         added = out if add is None else add
         if (
-            matrix.format.name != "float32"
+            matrix.format != FLOAT32
             or (width, added.shape) != (round_up(matrix.rows, TILE), out.shape)
             or (len(x), taps * x.shape[1]) != (frames + (taps - 1) * dilation, matrix.columns)
             or any(each.dtype != np.float32 or not each[:1].flags.c_contiguous for each in (x, out, added))
         ):
             raise ValueError(f"can't convolve {x.shape} into {out.shape} with {matrix.rows} x {matrix.columns} weights")
-        plan, bias = Plan(), np.zeros(width, np.float32)
+        bias = np.zeros(width, np.float32)
         if projection.bias is not None:
             bias[: matrix.rows] = projection.bias
         arguments = calls.Matmul(
-            out=plan.hold(out),
+            out=out,
             out_stride=out.strides[0] // 4,
-            x=plan.hold(x),
+            x=x,
             x_stride=x.strides[0] // 4,
-            weights=plan.hold(matrix.data),
-            panel_stride=panel_stride(matrix),
+            weights=matrix.data,
+            panel_stride=matrix.panel_stride,
             inputs=x.shape[1],
             tiles=width // TILE,
             parts=width // TILE,
             gain=matrix.gain,
-            bias=plan.hold(bias),
-            offsets=plan.hold(None),
+            bias=bias,
+            offsets=None,
             activation=calls.NO_ACTIVATION,
-            times=plan.hold(None),
-            add=plan.hold(add),
+            times=None,
+            add=add,
             add_stride=added.strides[0] // 4,
             taps=taps,
             tap_stride=dilation * x.strides[0] // 4,
         )
-        plan.calls.append(
-            Call("matmul_float32", arguments, plan.hold(np.array([frames], np.int64)), _FRAMES, width // TILE)
-        )
-        plan.link(self._kernel_set)
         with self._locks.setdefault(os.getpid(), threading.Lock()):
-            self._team.run(plan.table.ctypes.data, 0, 1)
+            self._team.call(Call(_KERNEL, arguments, fixed_count(frames), block=_FRAMES, parts=width // TILE))
 
     def close(self) -> None:
         self._team.close()

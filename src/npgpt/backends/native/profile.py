@@ -8,9 +8,10 @@ from statistics import median
 import numpy as np
 
 from npgpt.backends.native.backend import NativeBackend
-from npgpt.backends.native.plan import Call, Plan
+from npgpt.backends.native.plan import Call, fixed_count
 from npgpt.backends.step import Span
 from npgpt.kernels import calls
+from npgpt.kernels.registry import READ_MEMORY
 from npgpt.system.arrays import aligned_zeros
 
 _PART_WORDS = 16 * 12 * 101  # no power of two: streams that far apart would crowd the same banks and cache sets
@@ -20,11 +21,11 @@ _STREAMS = 1, 2, 3, 4, 6
 
 def seconds_by_operation(backend: NativeBackend, spans: Sequence[Span], repeats: int) -> dict[str, float]:
     """Runs the plan a call at a time, less what Python adds to each. It overwrites the spans' cache pages."""
-    table, seconds = backend.plan.table.ctypes.data, defaultdict[str, float](float)
+    seconds = defaultdict[str, float](float)
 
     def timed(first: int, last: int) -> float:
         start = time.perf_counter()
-        backend.team.run(table, first, last)
+        backend.team.run(backend.plan, first, last)
         return time.perf_counter() - start
 
     backend.prepare(spans)
@@ -35,22 +36,14 @@ def seconds_by_operation(backend: NativeBackend, spans: Sequence[Span], repeats:
     return dict(seconds)
 
 
-def bytes_a_token(backend: NativeBackend) -> int:
-    """The weights that one decoding step reads."""
-    return sum(call.weight_bytes for call in backend.plan.calls)
-
-
 def memory_bandwidth(backend: NativeBackend) -> float:
     """Bytes a second that the backend's threads can read: the best of several sweeps, in one to six streams each."""
-    plan, memory = Plan(), aligned_zeros((_PARTS * _PART_WORDS,), np.int32)
+    memory = aligned_zeros((_PARTS * _PART_WORDS,), np.int32)
     memory.fill(1)
-    one, best = plan.hold(np.ones(1, np.int64)), 0.0
-    for streams in _STREAMS:
-        arguments = calls.Sweep(plan.hold(memory), _PART_WORDS // streams, streams, len(memory) // streams)
-        plan.calls.append(Call("sweep", arguments, one, 1, _PARTS))
-    plan.link(backend.kernel_set)
-    for row in list(range(len(_STREAMS))) * 8:
+    best = 0.0
+    for streams in _STREAMS * 8:
+        arguments = calls.ReadMemory(memory, _PART_WORDS // streams, streams, len(memory) // streams)
         start = time.perf_counter()
-        backend.team.run(plan.table.ctypes.data, row, row + 1)
+        backend.team.call(Call(READ_MEMORY.variant(), arguments, fixed_count(1), parts=_PARTS))
         best = max(best, memory.nbytes / (time.perf_counter() - start))
     return best

@@ -1,18 +1,17 @@
-"""The operations of the native backend. They compute nothing: each adds kernel calls to a plan."""
+"""The operations of the native backend. They compute nothing: each adds kernel calls to a list."""
 
-from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from npgpt.backends.native.batch import PIECES, ROWS, WANTED_PIECES, WANTED_ROWS, Batch
-from npgpt.backends.native.plan import Call, Plan
+from npgpt.backends.cache_layout import PAGE, CacheLayout
+from npgpt.backends.native.batch import Batch
+from npgpt.backends.native.plan import Buffer, Call, Columns
 from npgpt.backends.ops import Activation, AttentionSpec, Linear, Norm, Rotary
 from npgpt.backends.step import MAX_ROWS
-from npgpt.kernels import calls
-from npgpt.kernels.calls import BLOCK, GROUP, PAGE, PANEL, TILE
+from npgpt.kernels import calls, registry
 from npgpt.system.arrays import aligned_zeros, ceil_div, round_up
-from npgpt.weights.matrix import Matrix
+from npgpt.weights.format import GROUP, PANEL, TILE, Format
 from npgpt.weights.projection import Projection, Weights
 
 _ACTIVATIONS = {
@@ -27,192 +26,192 @@ _ROWS_IN_CHUNK = 4  # for the kernels that work token by token
 _HEADS_IN_CHUNK = 6  # that share a KV head
 
 
-class Buffer(NamedTuple):
-    """Rows of activations, padded with zeros. The stride is never a power of two, which would crowd the CPU's cache."""
+def activations(width: int) -> Buffer:
+    """A new buffer of float32 rows.
 
-    memory: np.ndarray
-    width: int
-
-    @property
-    def stride(self) -> int:
-        return self.memory.shape[1]
-
-    @property
-    def values(self) -> np.ndarray:
-        return self.memory[:, : self.width]
-
-
-def panel_stride(matrix: Matrix) -> int:
-    """In the elements that a kernel steps by."""
-    return matrix.data.strides[0] // (1 if matrix.format.coded else matrix.format.bits // 8)
+    A row has room for a whole tile after any column. Its stride is never a power of two, which would crowd the CPU's
+    cache.
+    """
+    return Buffer(width, stride=round_up(width, GROUP) + TILE + PANEL)
 
 
 class Recorder:
-    def __init__(
-        self, plan: Plan, weights: Weights, batch: Batch, cache: np.ndarray, layers: int, slots: int, threads: int
-    ) -> None:
-        self._threads = threads
-        self._plan, self._weights, self._batch, self._cache = plan, weights, batch, cache
-        self._layers, self._layer, self._slots = layers, 0, round_up(slots, PAGE)
-        self._rows, self._pieces = (plan.hold(batch.counts[n:]) for n in (ROWS, PIECES))
-        self._arrays: dict[object, np.ndarray] = {}
-        self._taken = Counter[int]()
-        self.turns: dict[Rotary, np.ndarray] = {}  # position tables, for the backend to fill as far as steps reach
+    def __init__(self, weights: Weights, batch: Batch, layout: CacheLayout, cache: np.ndarray, threads: int) -> None:
+        self._weights, self._batch, self._threads = weights, batch, threads
+        self._layout, self._cache = layout, cache
+        self._layer = 0  # the next to attend
+        self._slots = round_up(batch.slots, PAGE)
+        self._tokens = batch.all if layout.layers else batch.wanted
+        self._offsets = aligned_zeros((MAX_ROWS,))
+        self._constants: dict[tuple[float, int], np.ndarray] = {}
+
+        self.calls: list[Call] = []
+        self.embedded: list[Buffer] = []  # where rows that are given in place of ids must be put
+        self.matrix_inputs: dict[str, tuple[int, Buffer]] = {}  # each matrix's first call, and its input
+        self.rope: dict[Rotary, np.ndarray] = {}  # position tables, for the backend to fill as far as steps reach
         self.alibi: dict[AttentionSpec, np.ndarray] = {}
-
-    def start_stage(self) -> None:
-        """Blocks share their buffers. Only a block's last call may overwrite its input, and does so in place."""
-        self._taken.clear()
-
-    def buffer(self, width: int, name: object = None) -> Buffer:
-        if name is None:
-            self._taken[width] += 1
-            name = self._taken[width]
-        return Buffer(self._array((name, width), (MAX_ROWS, round_up(width, GROUP) + PANEL)), width)
+        self.scratch_floats = calls.MOST_TILES * calls.BLOCK * TILE  # what a thread needs
 
     def embed(self, tokens: Linear, positions: Linear | None = None) -> Buffer:
-        hold, out = self._plan.hold, self.buffer(tokens.inputs, "input")
+        out = activations(tokens.inputs)
         for table in filter(None, (tokens, positions)):
             projection, first = self._weights.projections[table.key], 0
-            _, scale, common = self._input_vectors(projection)
             for part in projection.parts:
                 arguments = calls.Embed(
-                    out=hold(out.memory),
+                    out=out,
                     out_stride=out.stride,
-                    pieces=hold(self._batch.pieces),
-                    ids=hold(self._batch.ids),
+                    pieces=self._batch.pieces,
+                    ids=self._batch.ids,
                     by_position=table is positions,
-                    weights=hold(part.data),
-                    panel_stride=panel_stride(part),
+                    weights=part.data,
+                    panel_stride=part.panel_stride,
                     first_row=first,
                     rows=part.rows,
                     columns=part.columns,
                     gain=part.gain,
-                    scale=scale,
-                    common=common,
+                    scale=self._vector(projection.scale, part.columns, default=1),
+                    mean_row=self._vector(projection.mean_row, part.columns),
                 )
-                self._plan.calls.append(Call(f"embed_{part.format.name}", arguments, self._pieces, 1, 1, "embedding"))
+                kernel = registry.EMBED.variant(part.format)
+                self.calls.append(Call(kernel, arguments, self._tokens.pieces, label="embedding"))
                 first += part.rows
+        self.embedded.append(out)
         return out
 
     def norm(self, x: Any, norm: Norm) -> Buffer:
-        hold, out, (weight, bias) = self._plan.hold, self.buffer(x.width), self._weights.norms[norm.key]
-        vectors = self._vector(weight, x.width), hold(None) if norm.rms else self._vector(bias, x.width)
-        arguments = calls.Normalise(hold(out.memory), hold(x.memory), x.stride, x.width, *vectors, norm.epsilon)
-        self._plan.calls.append(Call("normalise", arguments, self._rows, _ROWS_IN_CHUNK, 1, "norm"))
+        out, affine = activations(x.width), self._weights.norms[norm.key]
+        arguments = calls.Normalise(
+            out=out,
+            x=x,
+            stride=x.stride,
+            width=x.width,
+            weight=self._vector(affine.weight, x.width),
+            bias=None if norm.rms else self._vector(affine.bias, x.width),
+            epsilon=norm.epsilon,
+        )
+        self.calls.append(
+            Call(registry.NORMALISE.variant(), arguments, self._tokens.rows, _ROWS_IN_CHUNK, label="norm")
+        )
         return out
 
     def linear(
         self, x: Any, weight: Linear, *, activation: Activation | None = None, times: Any = None, add: Any = None
     ) -> Buffer:
-        hold, out, projection = self._plan.hold, self.buffer(weight.outputs), self._weights.projections[weight.key]
-        bias, first = self._vector(projection.bias, out.width), 0
-        offsets = hold(self._array("offsets", (MAX_ROWS,)))
+        self.matrix_inputs[weight.key] = len(self.calls), x
+        out, projection = activations(weight.outputs), self._weights.projections[weight.key]
         formats = dict.fromkeys(part.format for part in projection.parts)
-        inputs = {f: self._round(x, projection, f.name, offsets) if f.integer else x.memory for f in formats}
-        label = "matmul " + ".".join(name for name in weight.key.split(".")[-2:] if not name.isdigit())
+        inputs = {each: self._quantise(x, projection, each) if each.integer else x for each in formats}
+        # A part writes whole tiles. Where it ends within one, the next part overwrites the excess.
+        bias = self._vector(projection.bias, out.width, spare=TILE if len(projection.parts) > 1 else 0)
+        first = 0
         for part in projection.parts:
-            tiles = len(part.data) // 2
+            tiles = ceil_div(part.rows, TILE)
             parts = max(ceil_div(tiles, calls.MOST_TILES), min(tiles, _CHUNKS_FOR_THREAD * self._threads))
             arguments = calls.Matmul(
-                out=hold(out.memory[:, first:]),
+                out=Columns(out, first),
                 out_stride=out.stride,
-                x=hold(inputs[part.format]),
-                x_stride=inputs[part.format].shape[1],
-                weights=hold(part.data),
-                panel_stride=panel_stride(part),
+                x=inputs[part.format],
+                x_stride=inputs[part.format].stride,
+                weights=part.data,
+                panel_stride=part.panel_stride,
                 inputs=part.columns,
                 tiles=tiles,
                 parts=parts,
                 gain=part.gain,
-                bias=bias + 4 * first,
-                offsets=offsets if part.format.integer else hold(None),
+                bias=bias[first:],
+                offsets=self._offsets if part.format.integer else None,
                 activation=_ACTIVATIONS[activation],
-                times=hold(times and times.memory[:, first:]),
-                add=hold(add and add.memory[:, first:]),
+                times=times and Columns(times, first),
+                add=add and Columns(add, first),
                 add_stride=out.stride,
             )
-            work = part.rows * part.columns
-            self._plan.calls.append(
-                Call(
-                    f"matmul_{part.format.name}", arguments, self._rows, BLOCK, parts, label, work, 0, part.data.nbytes
-                )
+            call = Call(
+                registry.MATMUL.variant(part.format),
+                arguments,
+                self._tokens.rows,
+                block=calls.BLOCK,
+                parts=parts,
+                label="matmul " + ".".join(name for name in weight.key.split(".")[-2:] if not name.isdigit()),
+                work=part.rows * part.columns,
+                weight_bytes=part.data.nbytes,
             )
+            self.calls.append(call)
             first += part.rows
         return out
 
-    def _round(self, x: Buffer, projection: Projection, format: str, offsets: Any) -> np.ndarray:
-        hold, groups = self._plan.hold, ceil_div(x.width, GROUP)
-        out = self._array((format, groups), (MAX_ROWS, groups * calls.group_words(format) | PANEL))
-        vectors = self._input_vectors(projection)
-        arguments = calls.Round(hold(out), out.shape[1], hold(x.memory), x.stride, groups, *vectors, offsets)
-        self._plan.calls.append(Call(f"round_{format}", arguments, self._rows, _ROWS_IN_CHUNK, 1, "round to int8"))
+    def _quantise(self, x: Buffer, projection: Projection, format: Format) -> Buffer:
+        """Quantise activations to int8, as a matrix in an integer format needs them."""
+        groups = ceil_div(x.width, GROUP)
+        words = groups * calls.group_words(format)
+        out = Buffer(words, stride=words | PANEL)
+        arguments = calls.QuantiseActivations(
+            out=out,
+            out_stride=out.stride,
+            x=x,
+            x_stride=x.stride,
+            groups=groups,
+            shift=self._vector(projection.shift, x.width),
+            scale=self._vector(projection.scale, x.width, default=1),
+            mean_row=self._vector(projection.mean_row, x.width),
+            offsets=self._offsets,
+        )
+        kernel = registry.QUANTISE_ACTIVATIONS.variant(format)
+        self.calls.append(Call(kernel, arguments, self._tokens.rows, _ROWS_IN_CHUNK, label="quantise activations"))
         return out
 
     def attention(self, qkv: Any, heads: AttentionSpec) -> Buffer:
-        hold, out, rotary = self._plan.hold, self.buffer(heads.count * heads.size), heads.rotary
-        element = np.dtype(np.float16 if self._weights.quantised else np.float32)
-        layer_entries, pairs = heads.kv_count * calls.head_entries(heads.size), rotary.dims // 2 if rotary else 0
+        out, layout, rotary = activations(heads.count * heads.size), self._layout, heads.rotary
+        pairs = rotary.dims // 2 if rotary else 0
         splits = ceil_div(heads.count // heads.kv_count, _HEADS_IN_CHUNK)
-        if rotary:
-            self.turns[rotary] = self._array(rotary, (self._slots, 2, pairs))
-        if heads.alibi:
-            self.alibi[heads] = self._array(heads, (heads.count, self._slots))
+        if rotary and rotary not in self.rope:
+            self.rope[rotary] = aligned_zeros((self._slots, 2, pairs))
+        if heads.alibi and heads not in self.alibi:
+            self.alibi[heads] = aligned_zeros((heads.count, self._slots))
         arguments = calls.Attend(
-            out=hold(out.memory),
+            out=out,
             out_stride=out.stride,
-            qkv=hold(qkv.memory),
+            qkv=qkv,
             qkv_stride=qkv.stride,
-            pieces=hold(self._batch.pieces),
-            cache=hold(self._cache.view(element)[self._layer * layer_entries :]),
-            page_stride=self._layers * layer_entries,
+            pieces=self._batch.pieces,
+            cache=self._cache[layout.offsets[self._layer] :],
+            page_stride=layout.page_bytes // layout.format.element_bytes,
             heads=heads.count,
             kv_heads=heads.kv_count,
             size=heads.size,
             splits=splits,
             scale=heads.scale,
             window=heads.window or self._slots,
-            turns=hold(self.turns[rotary] if rotary else None),
+            rope=self.rope[rotary] if rotary else None,
             pairs=pairs,
             pair_stride=2 if rotary and rotary.adjacent else 1,
             partner=1 if rotary and rotary.adjacent else pairs,
-            alibi=hold(self.alibi.get(heads)),
+            alibi=self.alibi.get(heads),
             alibi_stride=self._slots,
         )
-        self._plan.calls.append(Call(f"remember_{element}", arguments, self._pieces, 1, heads.kv_count, "KV store"))
+        kernel = registry.STORE_KV.variant(layout.format)
+        self.calls.append(Call(kernel, arguments, self._tokens.pieces, parts=heads.kv_count, label="KV store"))
         self._layer += 1
-        if self._layer == self._layers:
-            self._rows, self._pieces = (hold(self._batch.counts[n:]) for n in (WANTED_ROWS, WANTED_PIECES))
-        parts = heads.kv_count * splits
-        self._plan.calls.append(
-            Call(f"attend_{element}", arguments, self._pieces, 1, parts, "attention", 0, 2 * out.width)
+        if self._layer == len(layout.layers):  # no later layer needs the other tokens' keys
+            self._tokens = self._batch.wanted
+        call = Call(
+            registry.ATTEND.variant(layout.format),
+            arguments,
+            self._tokens.pieces,
+            parts=heads.kv_count * splits,
+            label="attention",
+            work_by_slot=2 * out.width,
         )
+        self.calls.append(call)
+        scratch = TILE + calls.PIECE * (2 * round_up(heads.size, TILE) + self._slots + PANEL)
+        self.scratch_floats = max(self.scratch_floats, scratch)
         return out
 
-    def _array(self, name: object, shape: tuple[int, ...]) -> np.ndarray:
-        if name not in self._arrays:
-            self._arrays[name] = aligned_zeros(shape)
-        return self._arrays[name]
-
-    def _vector(self, values: np.ndarray | None, size: int, default: float = 0) -> Any:
-        """The address of `size` float32 values, padded with zeros."""
-        padded = round_up(size, GROUP)
-        if values is None:
-            values = self._array(("constant", default, size), (padded,))
-            values[:size] = default
-        elif padded > size:
-            values = np.pad(values, (0, padded - size))
-        return self._plan.hold(np.ascontiguousarray(values, np.float32))
-
-    def _input_vectors(self, projection: Projection) -> tuple[Any, Any, Any]:
-        size = projection.parts[0].columns
-        shift, scale, common = projection.shift, projection.scale, projection.common
-        return self._vector(shift, size), self._vector(scale, size, default=1), self._vector(common, size)
-
-
-def scratch_floats(head_size: int, slots: int) -> int:
-    """What a thread needs for a matmul's tile, or for attention's sums, queries, results and scores."""
-    return max(
-        calls.MOST_TILES * BLOCK * TILE,
-        TILE + calls.PIECE * (2 * round_up(head_size, TILE) + round_up(slots, PAGE) + PANEL),
-    )
+    def _vector(self, values: np.ndarray | None, size: int, default: float = 0, spare: int = 0) -> np.ndarray:
+        """`size` float32 values, padded with zeros to whole groups and by at least `spare`."""
+        padded = round_up(size + spare, GROUP)
+        if values is not None:
+            return np.ascontiguousarray(np.pad(values, (0, padded - size)) if padded > size else values, np.float32)
+        if (default, size) not in self._constants:
+            self._constants[default, size] = aligned_zeros((round_up(size + TILE, GROUP),))
+            self._constants[default, size][:size] = default
+        return self._constants[default, size]

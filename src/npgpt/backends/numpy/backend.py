@@ -1,54 +1,71 @@
-"""The NumPy backend: eager, short and slow."""
+"""Runs steps eagerly in NumPy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from npgpt.backends.cache_layout import PAGE, CacheLayout, pages_for
 from npgpt.backends.numpy import ops
-from npgpt.backends.ops import Activation, AttentionSpec, Linear, Network, Norm
-from npgpt.backends.step import PAGE, Output, Span
-from npgpt.system.arrays import ceil_div
+from npgpt.backends.ops import Activation, AttentionSpec, Linear, Network, Norm, Stage
+from npgpt.backends.step import Need, Output, Pause, Span, joint_need
+from npgpt.weights.format import Format
 from npgpt.weights.projection import Weights
 
-_LARGEST_FLOAT16 = 65504
+Pages = dict[int, dict[int, np.ndarray]]  # page -> layer -> [slot, key or value, head, size]
 
 
 class NumpyBackend:
-    def __init__(self, network: Network, weights: Weights, layers: range) -> None:
-        self._network, self._weights, self._layers = network, weights, layers
-        self._pages: dict[int, dict[int, np.ndarray]] = {}  # page -> layer -> [slot, key or value, head, size]
+    def __init__(self, network: Network, weights: Weights, stage: Stage, layout: CacheLayout, pages: int) -> None:
+        self.weights, self.precision, self.weight_bytes = weights, weights.precision, weights.nbytes
+        self.pages, self.page_bytes = pages, layout.page_bytes
+        self._network, self._stage, self._layout = network, stage, layout
+        self._cache: Pages = {}
 
-    def step(self, spans: Sequence[Span], *, trace: bool = False, pause: Callable[[], None] | None = None) -> Output:
-        network, ops = self._network, _StepOps(self._weights, self._pages, spans)
+    def step(self, spans: Sequence[Span], pause: Pause = None) -> Output:
+        network, need = self._network, joint_need(spans)
+        step = _StepOps(self.weights, self._layout.format, self._cache, spans)
         wanted = np.concatenate([np.arange(len(span.inputs))[::-1] < span.wanted for span in spans])
-        x: Any = network.embed(ops) if self._layers.start == 0 else np.concatenate([span.inputs for span in spans])
-        traced = []
-        for ops.layer in self._layers:
+        x: Any = network.embed(step) if self._stage.embed else np.concatenate([span.inputs for span in spans])
+        block_inputs = []
+        for index in self._stage.blocks:
             if pause:
                 pause()
-            traced.append(x[wanted])
-            x = network.block(ops, x, ops.layer)
-        layers = np.stack(traced) if trace else None
-        if self._layers.stop < network.dims.layers:
-            return Output(x[wanted], None, layers)
-        if not wanted.any():
-            return Output(x[wanted], np.empty((0, network.dims.vocab), np.float32), layers)
-        hidden, logits = network.head(ops, x[wanted])
-        return Output(np.asarray(hidden), np.asarray(logits), layers)
+            block_inputs.append(x[wanted])
+            x = network.block(step, x, index)
+        matrix_inputs = {key: rows[wanted] for key, rows in step.take_matrix_inputs().items()}
+        hidden, logits = x[wanted], None
+        if self._stage.head and wanted.any():
+            step.skipped = None if Need.LOGITS in need else network.output
+            hidden, logits = network.head(step, hidden)
+        return Output(
+            hidden=hidden,
+            logits=np.asarray(logits) if logits is not None and Need.LOGITS in need else None,
+            layers=np.stack(block_inputs) if Need.LAYERS in need else None,
+            matrix_inputs=matrix_inputs | step.take_matrix_inputs() if Need.MATRIX_INPUTS in need else None,
+        )
 
     def release(self, pages: Sequence[int]) -> None:
         for page in pages:
-            self._pages.pop(page, None)
+            self._cache.pop(page, None)
 
     def close(self) -> None:
-        self._pages.clear()
+        self._cache.clear()
 
 
 class _StepOps:
-    def __init__(self, weights: Weights, pages: dict[int, dict[int, np.ndarray]], spans: Sequence[Span]) -> None:
-        self._weights, self._pages, self._spans = weights, pages, spans
-        self.layer = 0
+    """The operations of one step, over all its spans' rows."""
+
+    def __init__(self, weights: Weights, cache_format: Format, cache: Pages, spans: Sequence[Span]) -> None:
+        self._weights, self._cache_format, self._cache, self._spans = weights, cache_format, cache, spans
+        self._layer = 0
+        self._observing = Need.MATRIX_INPUTS in joint_need(spans)
+        self._matrix_inputs: dict[str, np.ndarray] = {}
+        self.skipped: Linear | None = None  # a matrix whose output nobody needs
+
+    def take_matrix_inputs(self) -> dict[str, np.ndarray]:
+        taken, self._matrix_inputs = self._matrix_inputs, {}
+        return taken
 
     def embed(self, tokens: Linear, positions: Linear | None = None) -> np.ndarray:
         tables, rows = self._weights.projections, list[np.ndarray]()
@@ -67,27 +84,35 @@ class _StepOps:
     def linear(
         self, x: Any, weight: Linear, *, activation: Activation | None = None, times: Any = None, add: Any = None
     ) -> np.ndarray:
-        return ops.finish(ops.project(x, self._weights.projections[weight.key]), activation, times, add)
+        if self._observing:
+            self._matrix_inputs[weight.key] = x
+        if weight is self.skipped:
+            return np.empty((0, weight.outputs), np.float32)
+        y = ops.project(x, self._weights.projections[weight.key])
+        if activation:
+            y = ops.ACTIVATIONS[activation](y)
+        if times is not None:
+            y = y * times
+        return y if add is None else y + add
 
     def attention(self, qkv: Any, heads: AttentionSpec) -> np.ndarray:
         attended = []
         ends = np.cumsum([len(span.inputs) for span in self._spans])
         for span, rows in zip(self._spans, np.split(qkv, ends[:-1]), strict=True):
             q, k, v = ops.split_heads(rows, heads, span.slot + np.arange(len(rows)))
-            cached = self._extend_cache(span, np.stack([k, v], axis=1))
+            cached = self._store_kv(span, ops.round_to_cache(np.stack([k, v], axis=1), self._cache_format))
             attended.append(ops.attend(q, cached[:, 0], cached[:, 1], heads))
+        self._layer += 1
         return np.concatenate(attended)
 
-    def _extend_cache(self, span: Span, entries: np.ndarray) -> np.ndarray:
+    def _store_kv(self, span: Span, entries: np.ndarray) -> np.ndarray:
         """Store the span's keys and values, and return all that its sequence has."""
-        if self._weights.quantised:
-            entries = entries.clip(-_LARGEST_FLOAT16, _LARGEST_FLOAT16).astype(np.float16)
         end, pages = span.slot + len(entries), []
-        for number in span.pages[: ceil_div(end, PAGE)]:
-            layers = self._pages.setdefault(number, {})
-            if self.layer not in layers:
-                layers[self.layer] = np.zeros((PAGE, *entries.shape[1:]), entries.dtype)
-            pages.append(layers[self.layer])
+        for number in span.pages[: pages_for(end)]:
+            layers = self._cache.setdefault(number, {})
+            if self._layer not in layers:
+                layers[self._layer] = np.zeros((PAGE, *entries.shape[1:]), entries.dtype)
+            pages.append(layers[self._layer])
         for slot, entry in enumerate(entries, span.slot):
             pages[slot // PAGE][slot % PAGE] = entry
         return np.concatenate(pages, dtype=np.float32)[:end]

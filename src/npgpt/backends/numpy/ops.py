@@ -5,12 +5,13 @@ from collections.abc import Callable
 import numpy as np
 
 from npgpt.backends.ops import Activation, AttentionSpec, Norm, Rotary
-from npgpt.backends.positions import alibi_bias, rope_table
 from npgpt.system.arrays import round_up
+from npgpt.weights.format import FLOAT16, Format
 from npgpt.weights.matrix import hadamard
 from npgpt.weights.projection import Affine, Projection
 
 _WEIGHTS_AT_ONCE = 1 << 20  # unpacked to float32
+_LARGEST_FLOAT16 = 65504
 _ERFC = (0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807, -0.18628806, 0.09678418, 0.37409196, 1.00002368)
 
 
@@ -40,7 +41,7 @@ def normalise(x: np.ndarray, norm: Norm, affine: Affine) -> np.ndarray:
     return x if affine.bias is None else x + affine.bias
 
 
-def round_activations(x: np.ndarray, group: int) -> np.ndarray:
+def quantise_activations(x: np.ndarray, group: int) -> np.ndarray:
     """x rotated, as int8 codes and a scale for each group can hold it."""
     groups = hadamard(x).reshape(len(x), -1, group)
     peak = np.maximum(np.abs(groups).max(-1, keepdims=True), np.float32(1e-30))
@@ -48,24 +49,25 @@ def round_activations(x: np.ndarray, group: int) -> np.ndarray:
 
 
 def project(x: np.ndarray, projection: Projection) -> np.ndarray:
+    """Multiply rows by a projection, as its docstring says."""
     inputs, format = x, projection.parts[0].format
     if projection.shift is not None:
         inputs = inputs - projection.shift
     if projection.scale is not None:
         inputs = inputs * projection.scale
     if format.integer:
-        inputs = round_activations(inputs, format.group)
+        inputs = quantise_activations(inputs, format.group)
     rows = round_up(max(1, _WEIGHTS_AT_ONCE // x.shape[1]), 16)
     slabs = (
-        part.read_stored(row, min(row + rows, part.rows))
+        part.read_rotated(row, min(row + rows, part.rows))
         for part in projection.parts
         for row in range(0, part.rows, rows)
     )
     y = np.concatenate([inputs @ slab.T for slab in slabs], axis=1)
     if projection.bias is not None:
         y += projection.bias
-    if projection.common is not None:
-        y += (x @ projection.common)[:, None]
+    if projection.mean_row is not None:
+        y += (x @ projection.mean_row)[:, None]
     return y
 
 
@@ -78,23 +80,23 @@ def look_up(projection: Projection, row: int) -> np.ndarray:
     values = part.read(row, row + 1)[0]
     if projection.scale is not None:
         values = values * projection.scale
-    return values if projection.common is None else values + projection.common
+    return values if projection.mean_row is None else values + projection.mean_row
 
 
 def split_heads(qkv: np.ndarray, heads: AttentionSpec, slots: np.ndarray) -> list[np.ndarray]:
-    """Queries, keys and values as [tokens, heads, size], turned by their slots."""
+    """Queries, keys and values as [tokens, heads, size], with RoPE applied."""
     q, k, v = np.split(qkv.reshape(len(qkv), -1, heads.size), [heads.count, heads.count + heads.kv_count], axis=1)
-    return [_turn(q, heads.rotary, slots), _turn(k, heads.rotary, slots), v] if heads.rotary else [q, k, v]
+    return [_apply_rope(q, heads.rotary, slots), _apply_rope(k, heads.rotary, slots), v] if heads.rotary else [q, k, v]
 
 
-def _turn(x: np.ndarray, rotary: Rotary, slots: np.ndarray) -> np.ndarray:
-    cos, sin = rope_table(rotary, slots).transpose(1, 0, 2)[:, :, None]
+def _apply_rope(x: np.ndarray, rotary: Rotary, slots: np.ndarray) -> np.ndarray:
+    cos, sin = rotary.table(slots).transpose(1, 0, 2)[:, :, None]
     dims, half = rotary.dims, rotary.dims // 2
     first, second = (slice(0, dims, 2), slice(1, dims, 2)) if rotary.adjacent else (slice(half), slice(half, dims))
-    turned = x.copy()
-    turned[..., first] = x[..., first] * cos - x[..., second] * sin
-    turned[..., second] = x[..., second] * cos + x[..., first] * sin
-    return turned
+    rotated = x.copy()
+    rotated[..., first] = x[..., first] * cos - x[..., second] * sin
+    rotated[..., second] = x[..., second] * cos + x[..., first] * sin
+    return rotated
 
 
 def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, heads: AttentionSpec) -> np.ndarray:
@@ -104,20 +106,14 @@ def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, heads: AttentionSpec) ->
     grouped = q.transpose(1, 0, 2).reshape(heads.kv_count, -1, heads.size)
     scores = (grouped @ k.transpose(1, 2, 0)).reshape(heads.count, len(q), -1) * np.float32(heads.scale)
     if heads.alibi:
-        scores += alibi_bias(heads, slots)[:, None]
+        scores += heads.alibi_bias(slots)[:, None]
     scores += np.where((distance >= 0) & (distance < (heads.window or len(k))), 0, -np.inf).astype(np.float32)
-    shares = np.exp(scores - scores.max(-1, keepdims=True))
-    shares /= shares.sum(-1, keepdims=True)
-    mixed = shares.reshape(heads.kv_count, -1, len(k)) @ v.transpose(1, 0, 2)
+    probs = np.exp(scores - scores.max(-1, keepdims=True))
+    probs /= probs.sum(-1, keepdims=True)
+    mixed = probs.reshape(heads.kv_count, -1, len(k)) @ v.transpose(1, 0, 2)
     return mixed.reshape(heads.count, len(q), -1).transpose(1, 0, 2).reshape(len(q), -1)
 
 
-def finish(
-    y: np.ndarray, activation: Activation | None, times: np.ndarray | None, add: np.ndarray | None
-) -> np.ndarray:
-    """What `linear` does after its matmul."""
-    if activation:
-        y = ACTIVATIONS[activation](y)
-    if times is not None:
-        y = y * times
-    return y if add is None else y + add
+def round_to_cache(entries: np.ndarray, format: Format) -> np.ndarray:
+    """Keys or values as a cache in this format holds them. float16 saturates."""
+    return entries.clip(-_LARGEST_FLOAT16, _LARGEST_FLOAT16).astype(np.float16) if format == FLOAT16 else entries

@@ -29,10 +29,10 @@ def _from_table(packed: np.ndarray) -> np.ndarray:
 
 
 _EXACT: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {  # our format, and a block's codes from its bytes
-    "Q4_0": ("exact4", lambda packed: _nibbles(packed) - 8),
-    "Q5_0": ("exact8", _five_bits),
-    "Q8_0": ("exact8", lambda packed: packed.view(np.int8)),
-    "IQ4_NL": ("exact8", _from_table),
+    "Q4_0": ("q4", lambda packed: _nibbles(packed) - 8),
+    "Q5_0": ("q8", _five_bits),
+    "Q8_0": ("q8", lambda packed: packed.view(np.int8)),
+    "IQ4_NL": ("q8", _from_table),
 }
 
 

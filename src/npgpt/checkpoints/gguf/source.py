@@ -2,7 +2,7 @@
 
 import json
 import logging
-from functools import partial
+from functools import cached_property, partial
 
 from npgpt.checkpoints.gguf.blocks import is_widened, open_tensor
 from npgpt.checkpoints.gguf.families import Family
@@ -25,7 +25,8 @@ class GGUFSource(Source):
         self.config = self._family.config()
         self._warned = False
 
-    def _read_small_files(self) -> dict[str, bytes]:
+    @cached_property
+    def small_files(self) -> dict[str, bytes]:
         """Build the config and tokenizer from the header. A tokenizer beside the file is used if that fails."""
         settings, files = self._header.settings, None
         try:

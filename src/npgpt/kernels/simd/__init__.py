@@ -3,7 +3,7 @@
 FLOAT_HARDWARE    whether it has fused multiply-add and float16 conversion
 FLOAT_TILES       three (tokens, panels) shapes for float matmuls, from the one that fills its registers to one token
 INTEGER_TILES     the same for integer matmuls
-PRODUCTS          how it multiplies int8 activations with the codes of each integer format
+PRODUCTS          how it multiplies int8 activations with codes, by their bits
 """
 
 import importlib

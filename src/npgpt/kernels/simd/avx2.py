@@ -1,10 +1,10 @@
 """AVX2: 16 registers, two a vector, and no dot product of four bytes."""
 
-from npgpt.kernels.calls import GROUP, PANEL
-from npgpt.kernels.jit import INTS, Pointer, Vector, i8, i16, i32, inline, lanes_of, primitive
-from npgpt.kernels.memory import load, store
+from npgpt.kernels.dsl.jit import INTS, Pointer, Vector, i8, i16, i32, inline, lanes_of, primitive
+from npgpt.kernels.dsl.memory import load, store
+from npgpt.kernels.dsl.vector import Builder, Value, broadcast, ints, reduce_sum_ints
 from npgpt.kernels.simd.products import Product, fetch_nibbles, instruction, unchanged
-from npgpt.kernels.vector import Builder, Value, ints, spread, total_of_ints
+from npgpt.weights.format import GROUP, PANEL
 
 _SHORTS = lanes_of(i16, 32)
 _pairs_of_bytes = instruction("llvm.x86.avx2.pmadd.ub.sw", 256, i16, i8, i8)
@@ -14,7 +14,7 @@ _pairs_of_shorts = instruction("llvm.x86.avx2.pmadd.wd", 256, i32, i16, i16)
 def _on_shorts(name: str) -> Vector:
     @primitive(INTS)
     def operation(b: Builder, *values: Value) -> Value:
-        return b.bitcast(getattr(b, name)(*(b.bitcast(spread(b, v, _SHORTS), _SHORTS) for v in values)), INTS.llvm)
+        return b.bitcast(getattr(b, name)(*(b.bitcast(broadcast(b, v, _SHORTS), _SHORTS) for v in values)), INTS.llvm)
 
     return operation
 
@@ -36,7 +36,7 @@ def _join_sums(sums: Vector) -> Vector:
 @inline
 def _prepare_nibbles(x: Pointer) -> int:
     offsets = _pairs_of_bytes(ints(0x08080808), load(x))
-    return -total_of_ints(offsets) & 0xFFFF | -total_of_ints(offsets >> 16) << 16
+    return -reduce_sum_ints(offsets) & 0xFFFF | -reduce_sum_ints(offsets >> 16) << 16
 
 
 # 8 bits: products need 16-bit operands, and the multiplier is the scarce unit. Winograd's identity halves its work:
@@ -59,15 +59,15 @@ def _prepare_shorts(x: Pointer) -> int:
     even, odd = _down_signed(_up(codes, 8), 8), _down_signed(codes, 8)
     store(x, even)
     store(x + PANEL, odd)
-    return -total_of_ints(_pairs_of_shorts(even, odd) + (_join_sums(_add(even, odd)) << 7))
+    return -reduce_sum_ints(_pairs_of_shorts(even, odd) + (_join_sums(_add(even, odd)) << 7))
 
 
 FLOAT_HARDWARE = True
 FLOAT_TILES = (6, 1), (2, 2), (1, 2)
 INTEGER_TILES = (4, 1), (2, 1), (1, 1)
 PRODUCTS = {
-    "int4": Product(GROUP // 8, fetch_nibbles, _multiply_nibbles, _join_sums, _prepare_nibbles),
-    "int8": Product(
+    4: Product(GROUP // 8, fetch_nibbles, _multiply_nibbles, _join_sums, _prepare_nibbles),
+    8: Product(
         GROUP // 4,
         _fetch_shorts,
         _multiply_shorts,

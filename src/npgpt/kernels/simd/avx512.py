@@ -2,7 +2,7 @@
 
 from llvmlite import binding
 
-from npgpt.kernels.jit import i8, i32
+from npgpt.kernels.dsl.jit import i8, i32
 from npgpt.kernels.simd.products import dot_products, instruction
 
 BYTES = i8 if binding.llvm_version_info[0] >= 22 else i32  # how LLVM types the operands of vpdpbusd

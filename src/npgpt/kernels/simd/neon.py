@@ -1,6 +1,6 @@
 """NEON with the dot product extension: 32 registers, four a vector."""
 
-from npgpt.kernels.jit import i8, i32
+from npgpt.kernels.dsl.jit import i8, i32
 from npgpt.kernels.simd.products import dot_products, instruction
 
 FLOAT_HARDWARE = True

@@ -1,8 +1,8 @@
 """Any CPU: only what LLVM can lower by itself."""
 
-from npgpt.kernels.jit import INTS, i16, lanes_of, primitive
+from npgpt.kernels.dsl.jit import INTS, i16, lanes_of, primitive
+from npgpt.kernels.dsl.vector import Builder, Value
 from npgpt.kernels.simd.products import dot_products
-from npgpt.kernels.vector import Builder, Value
 
 _SHORTS = lanes_of(i16, 32)
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from npgpt.kernels.calls import GROUP, PANEL
-from npgpt.kernels.jit import INTS, Pointer, Vector, call, i32, inline, lanes_of, primitive
-from npgpt.kernels.memory import load
-from npgpt.kernels.vector import Builder, Value, ints, pick, total_of_ints
+from npgpt.kernels.dsl.jit import INTS, Pointer, Vector, call, i32, inline, lanes_of, primitive
+from npgpt.kernels.dsl.memory import load
+from npgpt.kernels.dsl.vector import Builder, Value, ints, reduce_sum_ints, shuffle
+from npgpt.weights.format import GROUP, PANEL
 
 _LOW_NIBBLES = 0x0F0F0F0F
 
@@ -36,11 +36,11 @@ def instruction(name: str, width: int, result: ir.Type, *operands: ir.Type) -> C
     def operation(b: Builder, *vectors: Value) -> Value:
         words, parts = width // 32, []
         for start in range(0, PANEL, words):
-            values = [pick(b, vector, range(start, start + words)) for vector in vectors]
+            values = [shuffle(b, vector, range(start, start + words)) for vector in vectors]
             values = [b.bitcast(value, register(lane)) for value, lane in zip(values, operands, strict=True)]
             parts.append(b.bitcast(call(b, name, register(result), *values), register(i32)))
         while len(parts) > 1:
-            parts = [pick(b, x, range(2 * x.type.count), y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
+            parts = [shuffle(b, x, range(2 * x.type.count), y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
         return parts[0]
 
     return operation
@@ -57,7 +57,7 @@ def unchanged(sums: Vector) -> Vector:
     return sums
 
 
-def dot_products(dot: Callable[..., Any], signed: bool = False) -> dict[str, Product]:
+def dot_products(dot: Callable[..., Any], signed: bool = False) -> dict[int, Product]:
     """For a `dot(sums, codes, x)` that adds four products of bytes to each lane. Codes are unsigned unless `signed`."""
     flip = -0x7F7F7F80 if signed else 0  # 0x80 in each byte
 
@@ -72,8 +72,8 @@ def dot_products(dot: Callable[..., Any], signed: bool = False) -> dict[str, Pro
     def product(fetch: Callable[..., Any], offset: int) -> Product:
         @inline
         def prepare(x: Pointer) -> int:
-            return -offset * total_of_ints(dot(ints(0), ints(0x01010101), load(x)))
+            return -offset * reduce_sum_ints(dot(ints(0), ints(0x01010101), load(x)))
 
         return Product(GROUP // 8, fetch, multiply, unchanged, prepare)
 
-    return {"int4": product(fetch_nibbles, 8), "int8": product(fetch_bytes, 0 if signed else 128)}
+    return {4: product(fetch_nibbles, 8), 8: product(fetch_bytes, 0 if signed else 128)}

@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
 
-from npgpt.kernels import calls
+from npgpt.weights.format import PANEL
 
 # In kernels, these name values whose types only Numba knows.
 Vector: TypeAlias = Any
@@ -22,7 +22,7 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _PART_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
-def lanes_of(lane: ir.Type, count: int = calls.PANEL) -> ir.VectorType:
+def lanes_of(lane: ir.Type, count: int = PANEL) -> ir.VectorType:
     return ir.VectorType(lane, count)
 
 
@@ -62,7 +62,7 @@ class _Model(models.PrimitiveModel):
         super().__init__(manager, kind, kind.llvm)
 
 
-def teach(function: Any, result: Callable[..., Any], emit: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
+def overload(function: Any, result: Callable[..., Any], emit: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
     """Let kernels call `function`: `result(*types)` types it, or gives None, and `emit(builder, types, *values)`."""
 
     class Typing(AbstractTemplate):
@@ -90,7 +90,7 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
         def operation(*values: Any) -> Any:
             raise TypeError("only a kernel can call this")
 
-        teach(operation, lambda *_: result, lambda builder, _, *values: emit(builder, *values))
+        overload(operation, lambda *_: result, lambda builder, _, *values: emit(builder, *values))
         return operation
 
     return declare
@@ -108,11 +108,14 @@ def inline(function: Function) -> Function:
 
 def kernel(arguments: Any, stored: str = "int8") -> Callable[[Callable[..., None]], Any]:
     """Compile `body(arguments, first, last, part, scratch)` with the C signature that all kernels share."""
-    elements = {calls.Floats: "float32", calls.Words: "int32", calls.Longs: "int64", calls.Stored: stored}
-    kinds = [
-        PointerType(elements[annotation]) if annotation in elements else {int: INT, float: FLOAT}[annotation]
-        for annotation in arguments.__annotations__.values()
-    ]
+
+    def kind_of(annotation: Any) -> Any:
+        if annotation in (int, float):
+            return INT if annotation is int else FLOAT
+        (element,) = annotation.__metadata__
+        return PointerType(stored if element == "stored" else element)
+
+    kinds = [kind_of(annotation) for annotation in arguments.__annotations__.values()]
     slots = [getattr(kind, "llvm", f32 if kind == FLOAT else i64) for kind in kinds]
 
     @primitive(types.NamedTuple(kinds, arguments))

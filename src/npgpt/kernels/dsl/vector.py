@@ -7,30 +7,43 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba import types
 
-from npgpt.kernels.calls import PANEL
-from npgpt.kernels.jit import FLOAT, FLOATS, INT, INTS, VectorType, call, f32, i32, i64, lanes_of, primitive, teach
+from npgpt.kernels.dsl.jit import (
+    FLOAT,
+    FLOATS,
+    INT,
+    INTS,
+    VectorType,
+    call,
+    f32,
+    i32,
+    i64,
+    lanes_of,
+    overload,
+    primitive,
+)
 from npgpt.kernels.simd import isa
+from npgpt.weights.format import PANEL
 
 Builder: TypeAlias = ir.IRBuilder
 Value: TypeAlias = ir.Value
 
 
-def pick(b: Builder, vector: Value, indices: Iterable[int], second: Value | None = None) -> Value:
+def shuffle(b: Builder, vector: Value, indices: Iterable[int], second: Value | None = None) -> Value:
     indices = list(indices)
     return b.shuffle_vector(vector, second or vector, lanes_of(i32, len(indices))(indices))
 
 
-def spread(b: Builder, value: Value, kind: ir.VectorType) -> Value:
+def broadcast(b: Builder, value: Value, kind: ir.VectorType) -> Value:
     """A vector as it is, or a scalar in every lane."""
     if isinstance(value.type, ir.VectorType):
         return value
     if value.type == i64:
         value = b.sitofp(value, f32) if kind.element == f32 else b.trunc(value, kind.element)
-    return pick(b, b.insert_element(kind(ir.Undefined), value, i32(0)), [0] * kind.count)
+    return shuffle(b, b.insert_element(kind(ir.Undefined), value, i32(0)), [0] * kind.count)
 
 
 def as_floats(b: Builder, *values: Value) -> list[Value]:
-    return [spread(b, value, FLOATS.llvm) for value in values]
+    return [broadcast(b, value, FLOATS.llvm) for value in values]
 
 
 def _operator(function: Any, on_floats: str | None, on_ints: str | None) -> None:
@@ -39,9 +52,9 @@ def _operator(function: Any, on_floats: str | None, on_ints: str | None) -> None
 
     def emit(b: Builder, kinds: Any, *values: Value) -> Value:
         kind = result(*kinds)
-        return getattr(b, str(on_floats if kind == FLOATS else on_ints))(*(spread(b, v, kind.llvm) for v in values))
+        return getattr(b, str(on_floats if kind == FLOATS else on_ints))(*(broadcast(b, v, kind.llvm) for v in values))
 
-    teach(function, result, emit, (VectorType, types.Any), (types.Number, VectorType))
+    overload(function, result, emit, (VectorType, types.Any), (types.Number, VectorType))
 
 
 _operator(operator.add, "fadd", "add")
@@ -61,21 +74,21 @@ def _larger(b: Builder, x: Value, y: Value) -> Value:
 def _fold(b: Builder, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Combine the lanes by halves: always in the same order."""
     while (count := vector.type.count) > 1:
-        vector = combine(pick(b, vector, range(count // 2)), pick(b, vector, range(count // 2, count)))
+        vector = combine(shuffle(b, vector, range(count // 2)), shuffle(b, vector, range(count // 2, count)))
     return b.extract_element(vector, i32(0))
 
 
-floats = primitive(FLOATS)(lambda b, value: spread(b, value, FLOATS.llvm))
-ints = primitive(INTS)(lambda b, value: spread(b, value, INTS.llvm))
+floats = primitive(FLOATS)(lambda b, value: broadcast(b, value, FLOATS.llvm))
+ints = primitive(INTS)(lambda b, value: broadcast(b, value, INTS.llvm))
 to_floats = primitive(FLOATS)(lambda b, v: b.sitofp(v, FLOATS.llvm))
 bits_of = primitive(INTS)(lambda b, v: b.bitcast(v, INTS.llvm))
 from_bits = primitive(FLOATS)(lambda b, v: b.bitcast(v, FLOATS.llvm))
 absolute = primitive(FLOATS)(lambda b, v: call(b, "llvm.fabs.v16f32", v.type, v))
-root = primitive(FLOAT)(lambda b, value: call(b, "llvm.sqrt.f32", f32, value))
+sqrt = primitive(FLOAT)(lambda b, value: call(b, "llvm.sqrt.f32", f32, value))
 lane = primitive(FLOAT)(lambda b, v, index: b.extract_element(v, index))
-total = primitive(FLOAT)(lambda b, v: _fold(b, v, b.fadd))
-total_of_ints = primitive(INT)(lambda b, v: b.sext(_fold(b, v, b.add), i64))
-peak = primitive(FLOAT)(lambda b, v: _fold(b, v, lambda x, y: _larger(b, x, y)))
+reduce_sum = primitive(FLOAT)(lambda b, v: _fold(b, v, b.fadd))
+reduce_sum_ints = primitive(INT)(lambda b, v: b.sext(_fold(b, v, b.add), i64))
+reduce_max = primitive(FLOAT)(lambda b, v: _fold(b, v, lambda x, y: _larger(b, x, y)))
 
 # Where either value is NaN, these two give the second.
 maximum = primitive(FLOATS)(lambda b, x, y: _larger(b, *as_floats(b, x, y)))
@@ -107,9 +120,9 @@ fma = primitive(FLOATS)(_fma)
 
 
 @primitive(FLOATS)
-def mix_lanes(b: Builder, v: Value) -> Value:
+def hadamard_lanes(b: Builder, v: Value) -> Value:
     """The Walsh-Hadamard transform of the 16 lanes, unscaled."""
     for distance in (1, 2, 4, 8):
         signs = FLOATS.llvm([-1.0 if number & distance else 1.0 for number in range(PANEL)])
-        v = _fma(b, v, signs, pick(b, v, (number ^ distance for number in range(PANEL))))
+        v = _fma(b, v, signs, shuffle(b, v, (number ^ distance for number in range(PANEL))))
     return v

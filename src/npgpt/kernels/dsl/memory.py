@@ -8,8 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from npgpt.kernels.calls import PANEL
-from npgpt.kernels.jit import (
+from npgpt.kernels.dsl.jit import (
     FLOATS,
     INTS,
     Pointer,
@@ -22,11 +21,12 @@ from npgpt.kernels.jit import (
     i64,
     inline,
     lanes_of,
+    overload,
     primitive,
-    teach,
 )
+from npgpt.kernels.dsl.vector import Builder, Value, broadcast, floats
 from npgpt.kernels.simd import isa
-from npgpt.kernels.vector import Builder, Value, floats, spread
+from npgpt.weights.format import PANEL
 
 _HALVES = lanes_of(ir.HalfType())
 _MOST_REGISTERS = 32
@@ -47,9 +47,9 @@ def _set(b: Builder, kinds: Any, pointer: Value, index: Value, value: Value) -> 
 
 
 _INDEXED = (PointerType, types.Integer)
-teach(operator.add, _for_pointers(lambda kind: kind), lambda b, _, pointer, n: b.gep(pointer, [n]), _INDEXED)
-teach(operator.getitem, _for_pointers(lambda kind: kind.value), _get, _INDEXED)
-teach(operator.setitem, _for_pointers(lambda _: types.void), _set, (*_INDEXED, types.Any))
+overload(operator.add, _for_pointers(lambda kind: kind), lambda b, _, pointer, n: b.gep(pointer, [n]), _INDEXED)
+overload(operator.getitem, _for_pointers(lambda kind: kind.value), _get, _INDEXED)
+overload(operator.setitem, _for_pointers(lambda _: types.void), _set, (*_INDEXED, types.Any))
 
 
 def _ints(value: int) -> Value:
@@ -60,14 +60,14 @@ def _widen_float16(b: Builder, halves: Value) -> Value:
     if isa().FLOAT_HARDWARE:
         return b.fpext(b.bitcast(halves, _HALVES), FLOATS.llvm)
     signed = b.shl(b.sext(halves, INTS.llvm), _ints(13))  # the exponent is then too small by 112
-    return b.fmul(b.bitcast(b.and_(signed, _ints(-0x70002000)), FLOATS.llvm), spread(b, f32(2.0**112), FLOATS.llvm))
+    return b.fmul(b.bitcast(b.and_(signed, _ints(-0x70002000)), FLOATS.llvm), broadcast(b, f32(2.0**112), FLOATS.llvm))
 
 
 def _narrow_to_float16(b: Builder, vector: Value) -> Value:
     """The values must be in float16's range."""
     if isa().FLOAT_HARDWARE:
         return b.bitcast(b.fptrunc(vector, _HALVES), lanes_of(i16))
-    bits = b.bitcast(b.fmul(vector, spread(b, f32(2.0**-112), FLOATS.llvm)), INTS.llvm)
+    bits = b.bitcast(b.fmul(vector, broadcast(b, f32(2.0**-112), FLOATS.llvm)), INTS.llvm)
     to_even = b.add(_ints(0xFFF), b.and_(b.lshr(bits, _ints(13)), _ints(1)))
     size = b.and_(b.lshr(b.add(bits, to_even), _ints(13)), _ints(0x7FFF))
     return b.trunc(b.or_(size, b.and_(b.lshr(bits, _ints(16)), _ints(0x8000))), lanes_of(i16))
@@ -104,10 +104,10 @@ def _store(b: Builder, kinds: Any, pointer: Value, vector: Value) -> None:
     b.store(vector, b.bitcast(pointer, vector.type.as_pointer()), align=1)
 
 
-teach(load, lambda kind: INTS if kind.element == "int32" else FLOATS, _load)
-teach(store, lambda *_: types.void, _store)
-teach(copy_element, lambda *_: types.void, lambda b, _, target, source: b.store(b.load(source), target))
-teach(like, lambda model, _: model, lambda b, kinds, _, pointer: b.bitcast(pointer, kinds[0].llvm))
+overload(load, lambda kind: INTS if kind.element == "int32" else FLOATS, _load)
+overload(store, lambda *_: types.void, _store)
+overload(copy_element, lambda *_: types.void, lambda b, _, target, source: b.store(b.load(source), target))
+overload(like, lambda model, _: model, lambda b, kinds, _, pointer: b.bitcast(pointer, kinds[0].llvm))
 
 
 def _view(element: str) -> Callable[..., Any]:

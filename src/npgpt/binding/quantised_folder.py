@@ -1,4 +1,4 @@
-"""Our own quantised folder, which is mapped as it is. docs/quantisation.md specifies it."""
+"""Reads and writes npgpt's own quantised folder, which is mapped as it is. docs/quantisation.md specifies it."""
 
 import json
 import mmap
@@ -9,43 +9,49 @@ from typing import Any
 import numpy as np
 
 from npgpt.architectures.base import Architecture
-from npgpt.backends.ops import Linear, Norm, weights_used
+from npgpt.backends.ops import Linear, Norm, Stage, weights_used
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.safetensors import read_table
-from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import QUANTISED
 from npgpt.checkpoints.tensor import FileTensor
-from npgpt.errors import NpgptError
+from npgpt.errors import BadCheckpoint
 from npgpt.system.files import atomic_write, read_json, reading
-from npgpt.weights.floats import all_finite
-from npgpt.weights.matrix import FORMATS, PANEL, Matrix
+from npgpt.weights.format import FORMATS, PANEL, all_finite
+from npgpt.weights.matrix import Matrix
 from npgpt.weights.projection import Affine, Projection, Weights
 
 VERSION = 1
 QUANTS = ("int8", "int4")
-_VECTORS = "bias", "shift", "scale", "common"
+_VECTORS = {"bias": "bias", "shift": "shift", "scale": "scale", "common": "mean_row"}  # in the file -> in a Projection
 _PART_FORMATS = *QUANTS, "float16"
 _ALIGNMENT = 64
 
 
-def is_stored(source: Source) -> bool:
-    return (source.folder / QUANTISED).is_file()
-
-
 def stage_file(stage: int) -> str:
-    """Stage 0 is the embedding, the blocks follow, and the last is the head."""
+    """The file of one of `smallest_stages`: 0 is the embedding, the blocks follow, and the last is the head."""
     return f"npgpt-{stage:05}.safetensors"
 
 
+def draft_folder(folder: Path) -> Path:
+    """Where a folder is written until it is whole."""
+    return folder.with_name(f".{folder.name}.npgpt-draft")
+
+
+def lock_file(folder: Path) -> Path:
+    """What a process holds while it writes or removes a folder."""
+    return folder.with_name(f".{folder.name}.npgpt-lock")
+
+
 def write_stage(path: Path, weights: Weights) -> None:
-    """The safetensors library can't align its data to cache lines, and would copy it."""
+    """Write a stage's weights as safetensors. The library can't align its data to cache lines, and would copy it."""
     tensors = {
         f"{key}.part{number}.{part.format.name}": part.data
         for key, projection in weights.projections.items()
         for number, part in enumerate(projection.parts)
     }
     for key, projection in weights.projections.items():
-        tensors |= {f"{key}.{name}": vector for name in _VECTORS if (vector := getattr(projection, name)) is not None}
+        vectors = {name: getattr(projection, field) for name, field in _VECTORS.items()}
+        tensors |= {f"{key}.{name}": vector for name, vector in vectors.items() if vector is not None}
     for key, affine in weights.norms.items():
         tensors |= {f"{key}.{name}": vector for name, vector in affine._asdict().items() if vector is not None}
     table, end = {}, 0
@@ -61,7 +67,7 @@ def write_stage(path: Path, weights: Weights) -> None:
 
 
 def write_manifest(folder: Path, **fields: Any) -> None:
-    """This makes a folder load, so it comes last."""
+    """Write the file that makes a folder load. It must come last."""
     files = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
     with atomic_write(folder / QUANTISED) as file:
         file.write(json.dumps({"version": VERSION, **fields, "files": files}, indent=1).encode() + b"\n")
@@ -72,25 +78,26 @@ def read_manifest(folder: Path) -> Mapping[str, Any]:
     manifest = read_json(path)
     version = manifest.get("version") if isinstance(manifest, dict) else None
     if type(version) is int and version > VERSION:
-        raise NpgptError(f"{path} has format version {version}, and this npgpt reads up to {VERSION}: upgrade npgpt")
+        raise BadCheckpoint(f"{path} has format version {version}, and this npgpt reads up to {VERSION}: upgrade npgpt")
     if version != VERSION or manifest.get("precision") not in QUANTS:
-        raise NpgptError(f"{path} is damaged: it needs a version, and a precision of {' or '.join(QUANTS)}")
+        raise BadCheckpoint(f"{path} is damaged: it needs a version, and a precision of {' or '.join(QUANTS)}")
     return manifest
 
 
-def map_weights(spec: ModelSpec, layers: range | None = None, progress: bool = False) -> Weights:
+def map_weights(spec: ModelSpec, stage: Stage | None = None, progress: bool = False) -> Weights:
+    """Map a quantised folder, downloading it first if it is on the Hub."""
     read_manifest(spec.source.folder)
     if spec.source.download_bytes():
         spec.source.tensors(progress)
-    return map_folder(spec.source.folder, spec.architecture, layers)
+    return map_folder(spec.source.folder, spec.architecture, stage)
 
 
-def map_folder(folder: Path, architecture: Architecture, layers: range | None = None) -> Weights:
-    """Check every tensor's name and shape, and map those of `layers`. No matrix is read."""
-    weights = Weights(read_manifest(folder)["precision"], quantised=True)
+def map_folder(folder: Path, architecture: Architecture, stage: Stage | None = None) -> Weights:
+    """Check every tensor's name and shape, and map those of `stage`. No matrix is read."""
+    weights = Weights(read_manifest(folder)["precision"], quantised=True, mapped=True)
     tensors = _Tensors(folder, architecture.dims.layers + 2)
     tables = architecture.tokens, architecture.positions
-    wanted = weights_used(architecture, layers)
+    wanted = weights_used(architecture, stage)
     tensors.skip({each.key for each in weights_used(architecture)} - {each.key for each in wanted})
     for weight in wanted:
         if isinstance(weight, Norm):
@@ -101,7 +108,9 @@ def map_folder(folder: Path, architecture: Architecture, layers: range | None = 
                 weight, weight is architecture.output or weight not in tables
             )
     if tensors.left:
-        raise NpgptError(f"{folder} holds tensor {min(tensors.left)!r:.200}, which its config.json doesn't account for")
+        raise BadCheckpoint(
+            f"{folder} holds tensor {min(tensors.left)!r:.200}, which its config.json doesn't account for"
+        )
     return weights
 
 
@@ -121,7 +130,7 @@ class _Tensors:
     def vector(self, name: str, size: int) -> np.ndarray:
         values = self._take(name, "float32", (size,)).read()
         if not all_finite(values):
-            raise NpgptError(f"{self._folder}: tensor {name} holds NaN or infinite values")
+            raise BadCheckpoint(f"{self._folder}: tensor {name} holds NaN or infinite values")
         return values
 
     def projection(self, linear: Linear, multiplied: bool) -> Projection:
@@ -130,30 +139,33 @@ class _Tensors:
             names = {f"{key}.part{len(parts)}.{format}": FORMATS[format] for format in _PART_FORMATS}
             name = next((name for name in names if name in self.left), None)
             if name is None:
-                raise NpgptError(f"{self._folder} lacks {missing} of the {linear.outputs} rows of {key}")
+                raise BadCheckpoint(f"{self._folder} lacks {missing} of the {linear.outputs} rows of {key}")
             rows = min(missing, PANEL * max((1, *self.left[name].shape[:1])))
             data = self._mapped(self._take(name, "uint8", names[name].shape(rows, linear.inputs)))
             parts.append(Matrix(names[name], rows, linear.inputs, data))
             missing -= rows
         integer = all(part.format.integer for part in parts)
         if not integer and len(parts) > 1:
-            raise NpgptError(f"{self._folder}: {key} has several parts, so they must be int4 or int8")
+            raise BadCheckpoint(f"{self._folder}: {key} has several parts, so they must be int4 or int8")
         needed = {"bias": linear.bias or (integer and multiplied), "shift": integer and multiplied, "scale": integer}
         needed["common"] = integer and f"{key}.common" in self.left
         sizes = dict.fromkeys(_VECTORS, linear.inputs) | {"bias": linear.outputs}
         return Projection(
-            tuple(parts), **{name: self.vector(f"{key}.{name}", sizes[name]) for name in needed if needed[name]}
+            tuple(parts),
+            **{_VECTORS[name]: self.vector(f"{key}.{name}", sizes[name]) for name in needed if needed[name]},
         )
 
     def _take(self, name: str, dtype: str, shape: tuple[int, ...]) -> FileTensor:
         tensor = self.left.pop(name, None)
         if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
             found = "missing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
-            raise NpgptError(f"{self._folder}: tensor {name} is {found}; its config.json needs {dtype} {list(shape)}")
+            raise BadCheckpoint(
+                f"{self._folder}: tensor {name} is {found}; its config.json needs {dtype} {list(shape)}"
+            )
         return tensor
 
     def _mapped(self, tensor: FileTensor) -> np.ndarray:
         if tensor.file not in self._maps:
-            with reading(tensor.file) as file:
+            with reading(tensor.file, BadCheckpoint) as file:
                 self._maps[tensor.file] = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
         return self._maps[tensor.file][tensor.offset :][: tensor.nbytes].reshape(tensor.shape)

@@ -1,24 +1,24 @@
 """Rounding, rotation, the exponential and the activations, on vectors."""
 
 from npgpt.kernels.calls import GELU_ERF, GELU_TANH, RELU, SILU
-from npgpt.kernels.jit import Vector, inline
-from npgpt.kernels.vector import absolute, bits_of, fma, from_bits, maximum, minimum, mix_lanes, where_less
+from npgpt.kernels.dsl.jit import Vector, inline
+from npgpt.kernels.dsl.vector import absolute, bits_of, fma, from_bits, hadamard_lanes, maximum, minimum, where_less
 
-SPREAD = 8
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
-_ROUNDER_BITS = 0x4B400000
+HADAMARD_GAIN = 8
+_MAGIC = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
+_MAGIC_BITS = 0x4B400000
 _SMALLEST_EXPONENT = -60.0  # below it exp gives 0, so that no later product is a slow subnormal
 
 
 @inline
-def nearest(x: Vector) -> Vector:
-    return bits_of(x + _ROUNDER) - _ROUNDER_BITS
+def round_to_int(x: Vector) -> Vector:
+    return bits_of(x + _MAGIC) - _MAGIC_BITS
 
 
 @inline
 def hadamard(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Vector, Vector, Vector, Vector]:
-    """The Walsh-Hadamard transform of a group of 64, which makes it SPREAD times as long."""
-    a, b, c, d = mix_lanes(a), mix_lanes(b), mix_lanes(c), mix_lanes(d)
+    """The Walsh-Hadamard transform of a group of 64, which makes it HADAMARD_GAIN times as long."""
+    a, b, c, d = hadamard_lanes(a), hadamard_lanes(b), hadamard_lanes(c), hadamard_lanes(d)
     return (a + b) + (c + d), (a - b) + (c - d), (a + b) - (c + d), (a - b) - (c - d)
 
 
@@ -26,8 +26,8 @@ def hadamard(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Vector, Vector
 def exp(x: Vector) -> Vector:
     """For x up to 88, with a relative error under 2e-7."""
     bounded = maximum(_SMALLEST_EXPONENT, x)
-    shifted = fma(bounded, 1.4426950408889634, _ROUNDER)
-    twos = shifted - _ROUNDER
+    shifted = fma(bounded, 1.4426950408889634, _MAGIC)
+    twos = shifted - _MAGIC
     r = fma(twos, -1.428606765330187e-06, fma(twos, -0.693145751953125, bounded))
     series = fma(fma(fma(fma(r, 0.008290314, 0.04189793), r, 0.16667636), r, 0.4999915), r, 0.9999997)
     return where_less(x, _SMALLEST_EXPONENT, 0.0, fma(series, r, 1.0) * from_bits((bits_of(shifted) + 127) << 23))

@@ -56,7 +56,11 @@ def test_version_1_means_what_the_manual_says(tiny_copy, backend):
 
 def test_matrices_are_mapped_on_cache_lines():
     with npgpt.load(SAMPLE) as model:
-        parts = [part for projection in model._weights.projections.values() for part in projection.parts]
+        parts = [
+            part
+            for projection in model.runtime.engine.backend.weights.projections.values()
+            for part in projection.parts
+        ]
         assert all(not part.data.flags.writeable and part.data.ctypes.data % 64 == 0 for part in parts)
 
 

@@ -1,0 +1,213 @@
+"""A request's state in the engine: the part that lasts, and the part that exists only while it holds cache pages."""
+
+import os
+from collections.abc import Sequence
+
+from npgpt.backends.cache_layout import PAGE
+from npgpt.backends.step import Need, Output, Span
+from npgpt.engine.pages import PagePool, page_key
+from npgpt.engine.request import Chunk, FinishReason, Generation, Request, TokenLogprob
+from npgpt.engine.sampling import Sampler, Scratch, token_logprob
+from npgpt.text.stops import StopMatcher
+
+
+class RequestState:
+    """A submitted request, and what it has given so far.
+
+    It changes by single assignments, so Ctrl-C can't leave it half done. All else (pages, penalties, held-back text)
+    is in a `RunningSequence`, which can be thrown away and made again from this.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        seed = request.sampling.seed
+        self.seed = int.from_bytes(os.urandom(8)) if seed is None else seed
+        self.chunks: list[Chunk] = []
+        self.error: BaseException | None = None
+        self.cancelled = False
+        self.cached_tokens: int | None = None  # set when it first runs
+        self.prompt_logprobs: list[TokenLogprob | None] | None = None
+        self.unread = request.reader.first if request.reader else len(request.prompt)  # the next prompt row to read
+        if request.prompt_logprobs is not None:
+            self.prompt_logprobs, self.unread = [None] * len(request.prompt), 0
+        self.prefix_rows = 0 if request.prefix is None else len(request.prefix)
+        self._keys: list[bytes] = []
+        self.end_if_only_read()
+
+    @property
+    def length(self) -> int:
+        """The prompt's tokens and the new ones."""
+        return len(self.request.prompt) + len(self.chunks)
+
+    @property
+    def first_wanted(self) -> int:
+        """The first token whose output is still needed."""
+        return self.unread if self.unread < len(self.request.prompt) else self.length - 1
+
+    @property
+    def done(self) -> bool:
+        chunks = self.chunks
+        return self.cancelled or self.error is not None or bool(chunks and chunks[-1].finish_reason)
+
+    def ready(self, known: int) -> bool:
+        """Whether a reader that has seen `known` chunks has something to wake up for."""
+        return len(self.chunks) > known or self.done
+
+    def page_key(self, index: int) -> bytes:
+        """The prefix cache's name for a full page of this sequence."""
+        keys, prompt = self._keys, self.request.prompt
+        for start in range(len(keys) * PAGE, (index + 1) * PAGE, PAGE):
+            chunks = self.chunks[max(0, start - len(prompt)) : max(0, start + PAGE - len(prompt))]
+            tokens = [*prompt[start : start + PAGE], *(chunk.tokens[0] for chunk in chunks)]
+            keys.append(page_key(keys[-1] if keys else b"", tokens))
+        return keys[index]
+
+    def add(self, chunk: Chunk) -> None:
+        if not self.chunks:
+            chunk.prompt_logprobs = self.prompt_logprobs
+        self.chunks.append(chunk)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.done:
+            self.error = error
+
+    def end_if_only_read(self) -> None:
+        """A request for no tokens ends once its prompt has been read."""
+        if not self.request.max_tokens and self.unread == len(self.request.prompt) and not self.chunks:
+            self.add(Chunk("", [], "length", None if self.request.logprobs is None else []))
+
+    def result(self) -> Generation:
+        if self.error is not None:
+            raise self.error
+        chunks = self.chunks.copy()
+        logprobs = [entry for chunk in chunks for entry in chunk.logprobs or ()]
+        return Generation(
+            text="".join([chunk.text for chunk in chunks]),
+            tokens=[token for chunk in chunks for token in chunk.tokens],
+            finish_reason=chunks[-1].finish_reason if chunks else None,
+            prompt_tokens=len(self.request.prompt),
+            cached_tokens=self.cached_tokens or 0,
+            logprobs=None if self.request.logprobs is None else logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+        )
+
+
+class RunningSequence:
+    """A request while it holds pages: what it feeds a step, and what it makes of the output.
+
+    The sequence is the request's prefix rows, then `tokens`. The cache holds its first `filled` slots.
+    """
+
+    def __init__(self, state: RequestState, pool: PagePool, pages: list[int], filled: int, scratch: Scratch) -> None:
+        self.state, self._pool, self._scratch = state, pool, scratch
+        self._request = request = state.request
+        self.tokens = list(request.prompt)
+        self.pages, self.filled = pages, filled
+
+        tokenizer = request.tokenizer
+        self._constraint = request.constraint() if request.constraint else None
+        self._sampler = Sampler(
+            request.sampling,
+            state.seed,
+            seen=(*request.prompt, *request.seen),
+            scratch=scratch,
+            vocab_size=tokenizer.vocab_size if tokenizer else None,
+            constraint=self._constraint,
+        )
+        self._decoder = tokenizer.stream(continues=request.continues) if tokenizer else None
+        self._stops = StopMatcher(request.stop)
+        for chunk in state.chunks:  # it has run before
+            self._append(chunk.tokens[0])
+
+    @property
+    def length(self) -> int:
+        """The slots that its prefix rows and its tokens take."""
+        return self.state.prefix_rows + len(self.tokens)
+
+    @property
+    def decoding(self) -> bool:
+        """Whether only its last token is still to be run."""
+        return self.length - self.filled == 1
+
+    def span(self, rows: int, wanted: int) -> Span:
+        """The next tokens to run: at most `rows`, with at most `wanted` outputs. Both are at least 1."""
+        slot, request = self.filled, self._request
+        if request.prefix is not None and slot < len(request.prefix):
+            return Span(request.prefix[slot : slot + rows], slot, 0, self.pages, 0)
+        start = slot - self.state.prefix_rows
+        first = max(start, self.state.first_wanted)
+        stop = min(len(self.tokens), start + rows, first + wanted)
+        need = request.reader.need if request.reader else Need.LOGITS
+        return Span(self.tokens[start:stop], slot, start, self.pages, max(0, stop - first), need)
+
+    def span_with_draft(self, draft: Sequence[int]) -> Span:
+        """The last token of a decoding sequence, then guesses at the next ones. Its pages must cover them."""
+        inputs = [self.tokens[-1], *draft]
+        return Span(inputs, self.filled, len(self.tokens) - 1, self.pages, len(inputs))
+
+    def commit(self, span: Span, output: Output, row: int) -> None:
+        """Go on from a step that ran `span`, whose outputs start at `row`."""
+        state, request = self.state, self._request
+        known = min(len(span.inputs), self.length - self.filled)  # the inputs after these are a draft
+        draft = span.inputs[known:]
+        wanted = span.wanted - len(draft)
+        self.filled += known
+        if wanted and state.unread < len(request.prompt):
+            self._read_prompt(output, slice(row, row + wanted))
+        if not request.max_tokens:
+            state.end_if_only_read()
+        elif self.filled == self.length:
+            token = self._sample(output, row + wanted - 1)
+            for next_row, guess in enumerate(draft, row + wanted):
+                if token != guess or state.done:
+                    break
+                self.filled += 1  # the guess was right, so its cache entry and its output are too
+                token = self._sample(output, next_row)
+        if request.reuse:
+            for index in range(span.slot // PAGE, self.filled // PAGE):
+                self._pool.publish(self.pages[index], state.page_key(index))
+
+    def _read_prompt(self, output: Output, rows: slice) -> None:
+        state, request = self.state, self._request
+        logits = None if output.logits is None else output.logits[rows]
+        if request.reader:
+            layers = None if output.layers is None else output.layers[:, rows]
+            request.reader.take(state.unread, Output(output.hidden[rows], logits, layers))
+        if state.prompt_logprobs is not None and logits is not None:
+            for index, row in zip(range(state.unread + 1, len(request.prompt)), logits, strict=False):
+                entry = token_logprob(row, request.prompt[index], request.prompt_logprobs or 0, self._scratch.row)
+                state.prompt_logprobs[index] = entry
+        state.unread = self.filled - state.prefix_rows
+
+    def _sample(self, output: Output, row: int) -> int:
+        """Choose the next token from a row of logits, and give it to the request as a chunk."""
+        assert output.logits is not None
+        request, logits = self._request, output.logits[row]
+        token = self._sampler.choose(logits)
+        text, reason = self._append(token)
+        chunk = Chunk(text, [token], reason)
+        if request.logprobs is not None:
+            chunk.logprobs = [token_logprob(logits, token, request.logprobs, self._scratch.row)]
+        if request.keep_hidden:
+            chunk.hidden = output.hidden[row].copy()
+        self.state.add(chunk)
+        return token
+
+    def _append(self, token: int) -> tuple[str, FinishReason | None]:
+        """Add a token and apply the stop rules. Returns the text that it releases, and why it is the last, if it is."""
+        request, decoder, stops = self._request, self._decoder, self._stops
+        self.tokens.append(token)
+        reason: FinishReason | None = None
+        if token in request.stop_ids:
+            piece, reason = "", "stop"
+        else:
+            self._sampler.accept(token)
+            piece = decoder.push(token) if decoder else ""
+            if self._constraint and self._constraint.done:
+                reason = "stop"
+            elif len(self.tokens) - len(request.prompt) == request.max_tokens:
+                reason = "length"
+        text = stops.push(piece + decoder.flush() if reason and decoder else piece)
+        if stops.stopped:
+            return text, "stop"
+        return (text + stops.flush() if reason else text), reason

@@ -1,0 +1,56 @@
+"""The arguments of `load`, checked once. They can be sent to another process."""
+
+import hashlib
+import os
+from dataclasses import dataclass, replace
+from typing import Self
+
+from npgpt.binding.memory import parse_size
+from npgpt.binding.quantised_folder import QUANTS
+from npgpt.checkpoints.source import Source
+from npgpt.system.checks import check_choice, check_int
+from npgpt.system.host import default_threads
+
+BACKENDS = ("native", "numpy")
+MAX_THREADS = 256
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    model: str | os.PathLike[str]
+    quant: str | None = None
+    revision: str | None = None
+    threads: int | None = None
+    backend: str = "native"
+    kv_memory: int | str | None = None
+    nibble_order: str | None = None
+    progress: bool = False
+
+    # Set by bulk jobs and clusters, and not by users.
+    digest: str | None = None  # that the small files must have
+    engines: int = 1  # that share this machine's memory
+
+    def __post_init__(self) -> None:
+        check_choice("quant", self.quant, (None, *QUANTS))
+        check_choice("backend", self.backend, BACKENDS)
+        if self.kv_memory is not None:
+            parse_size(self.kv_memory)
+        if self.threads is not None:
+            check_int("threads", self.threads, 1, MAX_THREADS)
+
+    @property
+    def thread_count(self) -> int:
+        return int(self.threads or default_threads())
+
+    def pinned(self, source: Source) -> Self:
+        """Options that give the same model from any working directory, and whatever is pushed to the Hub meanwhile."""
+        pinned = replace(self, revision=source.commit, digest=small_files_digest(source))
+        return pinned if source.commit else replace(pinned, model=os.path.abspath(os.path.expanduser(self.model)))
+
+
+def small_files_digest(source: Source) -> str:
+    """Hash the config, the tokenizer and the chat template, wherever the model is kept."""
+    digest = hashlib.sha256()
+    for name, data in sorted(source.small_files.items()):
+        digest.update(f"{name} {len(data)}\n".encode() + data)
+    return digest.hexdigest()
