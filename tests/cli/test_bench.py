@@ -25,7 +25,7 @@ def test_profile_names_each_operation():
         "one decode step",
         "one prefill step",
         "matmul mlp.c_fc",
-        "round to int8",
+        "quantise activations",
         "attention",
     ):
         assert line in text

@@ -40,30 +40,33 @@ def test_a_fast_folder_is_what_load_makes_and_stands_alone(tmp_path):
         assert stored.chat(chat, seed=1, max_tokens=9) == loaded.chat(chat, seed=1, max_tokens=9)
 
 
+def stop_once(monkeypatch, when):
+    """Press Ctrl-C as the first such stage begins. Returns the numbers of the stages that begin."""
+    quantise, begun, stops = LayerwiseQuantiser.quantise, [], [KeyboardInterrupt]
+
+    def stopping(quantiser, stage, progress):
+        begun.append(progress.stages)
+        if stops and when(stage):
+            raise stops.pop()
+        return quantise(quantiser, stage, progress)
+
+    monkeypatch.setattr(LayerwiseQuantiser, "quantise", stopping)
+    return begun
+
+
 def test_a_stopped_job_leaves_nothing_that_loads_and_resumes_to_the_same_bytes(tmp_path, monkeypatch):
     assert quantize(LLAMA, "-o", tmp_path / "whole", "--threads", 1).exit_code == 0
-    block, done = LayerwiseQuantiser.block, []
-
-    def stop_once(walk, place):
-        done.append(place.blocks)
-        if done == [0, 1]:
-            raise KeyboardInterrupt
-        return block(walk, place)
-
-    monkeypatch.setattr(LayerwiseQuantiser, "block", stop_once)
+    done = stop_once(monkeypatch, lambda stage: 1 in stage.blocks)
     assert quantize(LLAMA, "-o", tmp_path / "out").exit_code == 130
     for leftover in tmp_path / "out", *tmp_path.glob(".out*"):
         with pytest.raises(npgpt.NpgptError):
             npgpt.load(leftover)
     assert quantize(LLAMA, "-o", tmp_path / "out").exit_code == 0
-    assert done[:3] == [0, 1, 1]
+    assert done[:4] == [0, 1, 2, 2]
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
 def test_a_stopped_job_needs_disk_only_for_what_is_left(tmp_path, monkeypatch):
-    def stop(walk, place):
-        raise KeyboardInterrupt
-
     def disk_usage(_):
         return SimpleNamespace(free=disk - sum(file.stat().st_size for file in draft_folder(out).glob("npgpt-*")))
 
@@ -71,9 +74,8 @@ def test_a_stopped_job_needs_disk_only_for_what_is_left(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", disk_usage)
     assert "of disk" in quantize(LLAMA, "-o", out, "--fast").stderr
     disk += 1
-    with monkeypatch.context() as patch:
-        patch.setattr(LayerwiseQuantiser, "head", stop)
-        assert quantize(LLAMA, "-o", out, "--fast").exit_code == 130
+    stop_once(monkeypatch, lambda stage: stage.head)
+    assert quantize(LLAMA, "-o", out, "--fast").exit_code == 130
     assert quantize(LLAMA, "-o", out, "--fast").exit_code == 0
 
 

@@ -49,7 +49,7 @@ def alone():
 
 
 def processes(model):
-    return [report.where.process for report in model.runtime.engine.backend.infos]
+    return [report.worker.process for report in model.runtime.engine.backend.infos]
 
 
 def test_ray_local_speaks_to_loopback_alone(tmp_path):
@@ -195,7 +195,7 @@ def test_a_bulk_job_on_stages_outlives_one(nodes, tmp_path, monkeypatch):
 
     def killing_once(self, *spans, **keywords):
         if next(steps) == 8:
-            os.kill(self.infos[0].where.process, signal.SIGKILL)
+            os.kill(self.infos[0].worker.process, signal.SIGKILL)
         return step(self, *spans, **keywords)
 
     monkeypatch.setattr(pipeline.Pipeline, "step", killing_once)
