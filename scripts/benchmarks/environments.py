@@ -1,8 +1,10 @@
 """The peers' own environments, made on first use."""
 
+import io
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 HOME = Path.home() / ".cache" / "npgpt-peers"
@@ -16,7 +18,7 @@ _PEERS = {  # an environment, its packages, and a script in peers/
 def command(engine):
     """What runs an engine's script. pip builds llama.cpp from source, for this CPU."""
     scripts = Path(__file__).with_name("peers")
-    if engine == "npgpt":
+    if engine not in _PEERS:
         return [sys.executable, scripts / "npgpt_peer.py"]
     name, packages, script = _PEERS[engine]
     python, ready = HOME / name / "bin" / "python", HOME / name / "ready"
@@ -31,6 +33,15 @@ def command(engine):
         )
         ready.touch()
     return [python, scripts / script]
+
+
+def older_source(commit):
+    """The folder that holds the npgpt package of an earlier commit."""
+    folder = HOME / f"npgpt-{commit}"
+    if not folder.exists():
+        archive = subprocess.check_output(["git", "archive", "--format=zip", commit, "src"], cwd=DOCS.parent)
+        zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
+    return folder / "src"
 
 
 def write_between_marks(page, name, text):

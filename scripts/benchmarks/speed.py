@@ -1,13 +1,15 @@
-"""npgpt beside llama.cpp and OpenVINO, in interleaved runs on the same cores.
+"""npgpt beside llama.cpp, OpenVINO and an older commit of itself, in interleaved runs on the same cores.
 
-    python -m scripts.benchmarks.speed            prints the table
-    python -m scripts.benchmarks.speed --write    also puts it and its plot in the docs (needs matplotlib)
+    python -m scripts.benchmarks.speed                            prints the table
+    python -m scripts.benchmarks.speed --against COMMIT --peers   compares with that commit alone
+    python -m scripts.benchmarks.speed --write                    writes it and its plot to the docs (needs matplotlib)
 
 Each peer first tries all its settings on a workload, and keeps its fastest. Then the engines take turns.
 """
 
 import argparse
 import json
+import os
 import platform
 import re
 import subprocess
@@ -19,19 +21,39 @@ from statistics import median
 
 from npgpt.kernels.sets import chosen_set
 from npgpt.system.host import default_threads
-from scripts.benchmarks.environments import DOCS, command, write_between_marks
+from scripts.benchmarks.environments import DOCS, command, older_source, write_between_marks
 
-MODELS = {"gpt2": "openai-community/gpt2", "pythia-410m": "EleutherAI/pythia-410m"}
-ENGINES = "npgpt", "llama.cpp", "OpenVINO"
-FORMATS = {"int4": ("int4", "Q4_0", "int4"), "int8": ("int8", "Q8_0", "int8"), "16-bit": ("exact", "F16", "fp16")}
-CASES = [f"{model}:{width}" for model in MODELS for width in FORMATS if (model, width) != ("gpt2", "16-bit")]
-WORKLOADS = {"decode": "decode", "prefill": "prefill of 512", "batch": "decode of 16", "long": "decode at full context"}
+MODELS = {
+    "gpt2": "openai-community/gpt2",
+    "pythia-410m": "EleutherAI/pythia-410m",
+    "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+}
+PEERS = {  # what each calls a weight format
+    "llama.cpp": {"int4": "Q4_0", "int8": "Q8_0", "16-bit": "F16"},
+    "OpenVINO": {"int4": "int4", "int8": "int8", "16-bit": "fp16"},
+}
+CASES = [*(f"{model}:int4" for model in MODELS), "gpt2:int8", "pythia-410m:int8", "pythia-410m:16-bit"]
+WORKLOADS = {
+    "decode": "decode",
+    "prefill": "prefill of 512",
+    "long-prefill": "prefill of 2,048",
+    "batch": "16 sequences at once",
+    "long": "long decode",
+    "long-int8": "long decode, int8 cache",
+}
+LONG_CONTEXT_ONLY = "long-prefill", "long-int8"
+MOST_LONG_ROUNDS = 8  # the end of a short context has room for no more
 
 
 class Worker:
-    def __init__(self, stack, engine, *arguments):
+    def __init__(self, stack, engine, model, width, threads):
+        """An `engine` that is neither a peer nor "npgpt" is a commit."""
+        kind = PEERS[engine][width] if engine in PEERS else width.replace("16-bit", "exact")
+        source = {} if engine in (*PEERS, "npgpt") else {"PYTHONPATH": str(older_source(engine))}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-        self._process = stack.enter_context(subprocess.Popen([*command(engine), "speed", *arguments], **pipes))
+        arguments = [*command(engine), "speed", MODELS[model], kind, str(threads)]
+        self._process = stack.enter_context(subprocess.Popen(arguments, env=os.environ | source, **pipes))
         hello = json.loads(self._process.stdout.readline())
         self._settings, self.version = hello["settings"], hello["version"]
 
@@ -41,38 +63,37 @@ class Worker:
         return json.loads(self._process.stdout.readline())
 
     def best_setting(self, workload):
-        return max(self._settings, key=lambda setting: max(self.rate(workload, setting) for _ in range(2)))
+        tries = 1 if workload == "long-prefill" else 2  # that one is long enough to warm itself up
+        return max(self._settings, key=lambda setting: max(self.rate(workload, setting) for _ in range(tries)))
 
 
-def measure(case, workloads, threads, rounds):
+def measure(case, engines, options):
     model, width = case.split(":")
     with ExitStack() as stack:
-        workers = {
-            engine: Worker(stack, engine, MODELS[model], kind, str(threads))
-            for engine, kind in zip(ENGINES, FORMATS[width], strict=True)
-        }
-        for workload in workloads:
+        workers = {engine: Worker(stack, engine, model, width, options.threads) for engine in engines}
+        for workload in WORKLOADS:
+            if workload not in options.workloads or (workload in LONG_CONTEXT_ONLY and "SmolLM2" not in model):
+                continue
             settings = {engine: worker.best_setting(workload) for engine, worker in workers.items()}
-            rates = {engine: [] for engine in ENGINES}
-            for _ in range(rounds):
+            rates = {engine: [] for engine in engines}
+            for _ in range(min(options.rounds, MOST_LONG_ROUNDS) if "long" in workload else options.rounds):
                 for engine, worker in workers.items():
                     rates[engine].append(worker.rate(workload, settings[engine]))
-            versions = [worker.version for worker in workers.values()]
+            versions = [worker.version for engine, worker in workers.items() if engine in PEERS]
             yield {"case": case, "workload": workload, "rates": rates, "settings": settings, "versions": versions}
 
 
-def ratio(result):
-    ours, *peers = (median(result["rates"][engine]) for engine in ENGINES)
-    return ours / max(peers)
+def ratio(result, others):
+    """npgpt's speed over the fastest of these engines': the median over the rounds, each against its own."""
+    rates = result["rates"]
+    fastest = max((rates[engine] for engine in rates if engine in others), key=median)
+    return median(ours / theirs for ours, theirs in zip(rates["npgpt"], fastest, strict=True))
 
 
-def table_row(result):
+def table_row(result, comparisons):
     cells = [f"{median(rates):.1f} ({min(rates):.0f}–{max(rates):.0f})" for rates in result["rates"].values()]
-    return (
-        "| "
-        + " | ".join([*result["case"].split(":"), WORKLOADS[result["workload"]], *cells])
-        + f" | **{ratio(result):.2f}** |"
-    )
+    ratios = [f"**{ratio(result, others):.2f}**" for others in comparisons.values()]
+    return "| " + " | ".join([*result["case"].split(":"), WORKLOADS[result["workload"]], *cells, *ratios]) + " |"
 
 
 def processor():
@@ -86,19 +107,21 @@ def processor():
 def plot(results, path):
     import matplotlib.pyplot as plt
 
-    figure, panels = plt.subplots(1, len(WORKLOADS), figsize=(11, 3.4), sharey=True, layout="constrained")
-    for panel, (workload, title) in zip(panels, WORKLOADS.items(), strict=True):
+    titles = {workload: title for workload, title in WORKLOADS.items() if workload not in LONG_CONTEXT_ONLY}
+    colours = {"npgpt": "#1f6fb2", "llama.cpp": "#8a8a8a", "OpenVINO": "#c9c9c9"}
+    figure, panels = plt.subplots(1, len(titles), figsize=(11, 4.2), sharey=True, layout="constrained")
+    widest = max(ratio(result, PEERS) for result in results if result["workload"] in titles)
+    for panel, (workload, title) in zip(panels, titles.items(), strict=True):
         shown = [result for result in results if result["workload"] == workload]
-        for offset, (engine, colour) in enumerate(zip(ENGINES, ("#1f6fb2", "#8a8a8a", "#c9c9c9"), strict=True)):
-            best_peers = [median(result["rates"]["npgpt"]) / ratio(result) for result in shown]
+        best_peers = [median(result["rates"]["npgpt"]) / ratio(result, PEERS) for result in shown]
+        for offset, (engine, colour) in enumerate(colours.items()):
             lengths = [median(result["rates"][engine]) / best for result, best in zip(shown, best_peers, strict=True)]
-            bars = panel.barh(
-                [n + 0.27 * (offset - 1) for n in range(len(shown))], lengths, 0.25, color=colour, label=engine
-            )
+            places = [n + 0.27 * (offset - 1) for n in range(len(shown))]
+            bars = panel.barh(places, lengths, 0.25, color=colour, label=engine)
             if engine == "npgpt":
                 panel.bar_label(bars, fmt="%.2f×", padding=2, fontsize=9)
         panel.set_yticks(range(len(shown)), [result["case"].replace(":", " ") for result in shown])
-        panel.set(title=title, xlim=(0, 1.25 * max(map(ratio, results))), ylim=(len(shown) - 0.5, -0.5))
+        panel.set(title=title, xlim=(0, 1.25 * widest), ylim=(len(shown) - 0.5, -0.5))
         panel.axvline(1, color="black", linewidth=0.6)
         panel.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("speed, as a multiple of the faster peer's", fontsize=10)
@@ -110,25 +133,29 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
+    parser.add_argument("--against", metavar="COMMIT", help="add a column for this commit of npgpt")
     parser.add_argument("--threads", type=int, default=default_threads())
-    parser.add_argument("--rounds", type=int, choices=range(1, 9), default=5)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
-    lines = ["| model | weights | workload | " + " | ".join(ENGINES) + " | ratio |", "|---|---|---|--:|--:|--:|--:|"]
+    older = [options.against] if options.against else []
+    engines = ["npgpt", *older, *options.peers]
+    comparisons = {f"over {commit}": older for commit in older} | ({"over peers": PEERS} if options.peers else {})
+    columns = [*engines, *comparisons]
+    lines = [f"| model | weights | workload | {' | '.join(columns)} |", "|---|---|---|" + "--:|" * len(columns)]
     print(*lines, sep="\n")
     results = []
     for case in options.cases:
-        for result in measure(
-            case, [each for each in WORKLOADS if each in options.workloads], options.threads, options.rounds
-        ):
+        for result in measure(case, engines, options):
             results.append(result)
-            lines.append(table_row(result))
+            lines.append(table_row(result, comparisons))
             print(lines[-1], flush=True)
             print("settings:", result["settings"], file=sys.stderr)
     lines += [
         "",
         f"Tokens a second: the median of {options.rounds} rounds, and their range. {options.threads} threads on",
-        f"{processor()}; {', '.join(results[0]['versions'])}.",
+        f"{'; '.join([processor(), *results[0]['versions']])}.",
     ]
     print(*lines[-3:], sep="\n")
     if options.write:

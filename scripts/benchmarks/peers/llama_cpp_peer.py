@@ -1,9 +1,9 @@
-"""llama.cpp on a GPT-2 or GPT-NeoX checkpoint.
+"""llama.cpp on a GPT-2, GPT-NeoX or Llama checkpoint.
 
 Usage: llama_cpp_peer.py speed MODEL TYPE THREADS      a worker for the benchmark
        llama_cpp_peer.py quality MODEL IDS.npy TYPE... KL from its own F32 on windows of ids, and file sizes
 
-The GGUF file is written here because llama.cpp's converter refuses these checkpoints as published.
+The GGUF file is written here because llama.cpp's converter refuses the first two as published, and needs torch.
 """
 
 import ctypes
@@ -16,37 +16,63 @@ import gguf
 import llama_cpp as llama
 import numpy as np
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
+from safetensors import deserialize
 from worker import BATCH, Steps, answer
 
 CACHE = Path.home() / ".cache" / "npgpt-peers"
 QUIET = llama.llama_log_callback(lambda *_: None)
 
 
+ARCHITECTURES = {"gpt2": gguf.MODEL_ARCH.GPT2, "gpt_neox": gguf.MODEL_ARCH.GPTNEOX, "llama": gguf.MODEL_ARCH.LLAMA}
+
+
+def float_tensors(model):
+    for name, stored in deserialize(Path(hf_hub_download(model, "model.safetensors")).read_bytes()):
+        if stored["dtype"] == "BF16":
+            values = (np.frombuffer(stored["data"], np.uint16).astype(np.uint32) << 16).view(np.float32)
+        elif stored["dtype"] in ("F16", "F32"):
+            values = np.frombuffer(stored["data"], {"F16": np.float16, "F32": np.float32}[stored["dtype"]])
+        else:
+            continue  # a causal mask
+        yield name, values.reshape(stored["shape"])
+
+
 def write_f32(model, path):
     config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
-    neox = config["model_type"] == "gpt_neox"
-    keys = ("num_hidden_layers", "hidden_size", "num_attention_heads") if neox else ("n_layer", "n_embd", "n_head")
+    family = config["model_type"]
+    keys = (
+        ("n_layer", "n_embd", "n_head")
+        if family == "gpt2"
+        else ("num_hidden_layers", "hidden_size", "num_attention_heads")
+    )
     layers, width, heads = (config[key] for key in keys)
-    architecture = gguf.MODEL_ARCH.GPTNEOX if neox else gguf.MODEL_ARCH.GPT2
-    out = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    size = width // heads
+    out = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[family]])
     out.add_block_count(layers)
     out.add_embedding_length(width)
-    out.add_feed_forward_length(4 * width)
+    out.add_feed_forward_length(config.get("intermediate_size", 4 * width))
     out.add_head_count(heads)
-    out.add_context_length(2048 if neox else 1024)
-    out.add_layer_norm_eps(1e-5)
+    out.add_context_length(config.get("max_position_embeddings", 1024))
     out.add_tokenizer_model("no_vocab")
     out.add_vocab_size(config["vocab_size"])
-    if neox:
-        out.add_rope_dimension_count(int(config["rotary_pct"] * width / heads))
+    if family == "llama":
+        out.add_head_count_kv(config["num_key_value_heads"])
+        out.add_layer_norm_rms_eps(config["rms_norm_eps"])
+        out.add_rope_dimension_count(size)
+        out.add_rope_freq_base(config["rope_theta"])
+    else:
+        out.add_layer_norm_eps(1e-5)
+    if family == "gpt_neox":
+        out.add_rope_dimension_count(int(config["rotary_pct"] * size))
         out.add_parallel_residual(config["use_parallel_residual"])
-    names = gguf.get_tensor_name_map(architecture, layers)
-    for name, tensor in load_file(hf_hub_download(model, "model.safetensors")).items():
+    names = gguf.get_tensor_name_map(ARCHITECTURES[family], layers)
+    for name, tensor in float_tensors(model):
         if re.search(r"\.(attn|attention)\.(masked_)?bias$|inv_freq$", name):
             continue
         if "query_key_value" in name:
-            tensor = tensor.reshape(heads, 3, width // heads, -1).swapaxes(0, 1).reshape(tensor.shape)
+            tensor = tensor.reshape(heads, 3, size, -1).swapaxes(0, 1).reshape(tensor.shape)
+        elif re.search(r"[qk]_proj", name):  # llama.cpp's RoPE pairs neighbours
+            tensor = tensor.reshape(-1, 2, size // 2, width).swapaxes(1, 2).reshape(tensor.shape)
         elif re.search(r"\.c_\w+\.weight$", name):
             tensor = tensor.T
         out.add_tensor(names.get_name(name, (".weight", ".bias")), np.ascontiguousarray(tensor, np.float32))
@@ -77,13 +103,15 @@ def load(model, kind):
 
 
 class Engine:
-    def __init__(self, model, threads, context, sequences=1, flash_attention=True, unified=True):
+    def __init__(self, model, threads, context, sequences=1, flash_attention=True, unified=True, int8_cache=False):
         options = llama.llama_context_default_params()
         options.n_ctx, options.n_seq_max, options.kv_unified = context, sequences, unified
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = int(flash_attention)
+        if int8_cache:
+            options.type_k = options.type_v = llama.GGML_TYPE_Q8_0
         self.context = llama.llama_init_from_model(model, options)
-        self.batch = llama.llama_batch_init(512, 0, 1)
+        self.batch = llama.llama_batch_init(2048, 0, 1)
         self.vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
 
     def step(self, ids, position, all_logits=False):
@@ -106,20 +134,23 @@ class Engine:
 
 
 def speed(model, kind, threads):
-    """Settings: either attention path, and for a batch, one cache for all sequences or one each."""
+    """Settings: either attention path; for a batch, one cache for all sequences or one each; and a Q8_0 cache."""
     loaded, engines = load(model, kind), {}
-    context = llama.llama_model_n_ctx_train(loaded)
+    context = min(llama.llama_model_n_ctx_train(loaded), 4608)
 
     def rate(workload, setting):
-        flash, unified = "flash" in setting, "split" not in setting
-        if workload != "batch" and not unified:
-            return 0  # with one sequence it is the same
+        flash, unified, int8_cache = "flash" in setting, "split" not in setting, "q8" in setting
+        if (workload != "batch" and not unified) or (workload != "long-int8" and int8_cache):
+            return 0  # not a setting of this workload
+        workload = workload.removesuffix("-int8")
         if (workload, setting) not in engines:
             size = (1024 if unified else 256 * BATCH, BATCH) if workload == "batch" else (context, 1)
-            engines[workload, setting] = Steps(Engine(loaded, int(threads), *size, flash, unified).step, context)
+            engines[workload, setting] = Steps(
+                Engine(loaded, int(threads), *size, flash, unified, int8_cache).step, context
+            )
         return engines[workload, setting].rate(workload)
 
-    answer(["flash", "plain", "flash,split", "plain,split"], f"llama-cpp-python {llama.__version__}", rate)
+    answer(["flash", "plain", "flash,split", "plain,split", "flash,q8"], f"llama-cpp-python {llama.__version__}", rate)
 
 
 def quality(model, ids_file, *kinds):

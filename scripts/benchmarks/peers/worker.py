@@ -10,8 +10,14 @@ import time
 
 import numpy as np
 
-PROMPT, PREFILL, DECODE, BATCH, BATCH_DECODE = 16, 512, 64, 16, 16
+PROMPT, DECODE, BATCH, BATCH_DECODE = 16, 64, 16, 16
+PREFILLS = {"prefill": 512, "long-prefill": 2048}
 LONG_DECODE, LONG_ROUNDS = 12, 10  # a round's tokens, and the rounds that the end of the context has room for
+
+
+def long_start(context):
+    """Where the long workloads start to decode: after 4,096 tokens, or as late as the context allows."""
+    return min(4096, context - LONG_ROUNDS * LONG_DECODE - 1)
 
 
 def answer(settings, version, rate):
@@ -28,11 +34,11 @@ class Steps:
         self._ids = np.random.default_rng(0).integers(100, 20_000, (BATCH, context), dtype=np.int32)
 
     def rate(self, workload):
-        if workload == "prefill":
+        if workload in PREFILLS:
             start = time.perf_counter()
-            self._step(self._ids[:1, :PREFILL], 0)
-            return PREFILL / (time.perf_counter() - start)
-        if workload == "long":
+            self._step(self._ids[:1, : PREFILLS[workload]], 0)
+            return PREFILLS[workload] / (time.perf_counter() - start)
+        if workload.startswith("long"):
             return self._long()
         sequences, tokens = (1, DECODE) if workload == "decode" else (BATCH, BATCH_DECODE)
         self._step(self._ids[:sequences, :PROMPT], 0)
@@ -40,9 +46,9 @@ class Steps:
 
     def _long(self):
         if self._reached is None:
-            self._reached = self._context - LONG_ROUNDS * LONG_DECODE - 1
-            for start in range(0, self._reached, PREFILL):
-                self._step(self._ids[:1, start : min(start + PREFILL, self._reached)], start)
+            self._reached = long_start(self._context)
+            for start in range(0, self._reached, 512):
+                self._step(self._ids[:1, start : min(start + 512, self._reached)], start)
         self._reached += LONG_DECODE
         return self._decode(1, self._reached - LONG_DECODE, LONG_DECODE)
 
