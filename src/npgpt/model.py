@@ -43,6 +43,7 @@ def load(
     threads: int | None = None,
     backend: Literal["native", "numpy"] = "native",
     kv_memory: int | str | None = None,
+    kv_cache: Literal["float32", "float16", "int8"] | None = None,
     nibble_order: str | None = None,
     progress: bool = False,
 ) -> "Model":

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 import npgpt
-from npgpt.backends.ops import Stage
+from npgpt.backends.cache_layout import CacheLayout
+from npgpt.backends.ops import AttentionSpec, Stage
 from npgpt.binding import memory
 from npgpt.binding.memory import packed_bytes, published_bytes
 from npgpt.binding.spec import open_spec
@@ -13,6 +14,7 @@ from npgpt.errors import NpgptError
 from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
 from npgpt.system import host
+from npgpt.weights.format import FLOAT16, INT8
 from tests.engine.toy import DIMS
 from tests.support.random_checkpoint import RandomCheckpoint
 from tests.support.tiny import TINY, edit_config, published_weights
@@ -114,6 +116,12 @@ def test_the_default_kv_budget_leaves_room_for_mapped_weights(monkeypatch, quant
         weights = model.runtime.engine.backend.weights
     monkeypatch.setattr(host, "_free_memory", lambda _: 10 * weights.nbytes)
     assert memory.default_kv_memory(weights) == (9 if mapped else 10) * weights.nbytes // 2
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_an_int8_cache_takes_little_more_than_half_of_float16s_memory(size):
+    int8, float16 = (CacheLayout(each, (AttentionSpec(8, 2, size, 1),)).page_bytes for each in (INT8, FLOAT16))
+    assert 0.5 < int8 / float16 <= 0.55
 
 
 @pytest.mark.parametrize(("size", "pages"), [(2500, 2), (3e3, 3), ("4kB", 4), ("0.1 MiB", 104), ("9T", 2048)])

@@ -150,7 +150,7 @@ class SampleSource:
 def test_a_job_begun_in_version_1_resumes(tmp_path):
     folder = shutil.copytree(SAMPLE, tmp_path / "job")
     lines, output = Input(folder / "in.jsonl"), folder / "out.jsonl"
-    state = describe_job(lines.digest, SampleSource(), "int4", "native", {"seed": 7, "stop": ("\n",)})
+    state = describe_job(lines.digest, SampleSource(), LoadOptions("sample", "int4"), {"seed": 7, "stop": ("\n",)})
     with open_journal(output, state, lines.last_line) as journal:
         assert [row.id for row in lines.rows(journal)] == ["a"]
     for text, message in [(json.dumps(state | {"version": 2}), "has version 2"), ("[]", "not the state")]:

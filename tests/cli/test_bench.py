@@ -22,6 +22,7 @@ def test_profile_names_each_operation():
     text = bench("--profile", "--quant", "int4")
     for line in (
         "share of bandwidth",
+        "prefill share of peak",
         "one decode step",
         "one prefill step",
         "matmul mlp.c_fc",

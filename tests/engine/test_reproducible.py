@@ -19,17 +19,19 @@ PRECISIONS = [
     ("llama", "int4", "int4"),
     ("gpt_neo", None, "float16"),  # a sliding window
     ("falcon_rw", "int8", "int8"),  # ALiBi
+    ("gpt_neox", "int4", "int4", "int8"),  # the KV cache's format comes last
+    ("llama", None, "bfloat16", "int8"),
 ]
 IDS = np.random.default_rng(0).integers(300, size=170).tolist()
 SAMPLED = {"max_tokens": 20, "seed": 5, "logprobs": 3, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module", params=PRECISIONS, ids=lambda case: f"{case[0]}-{case[2]}")
+@pytest.fixture(scope="module", params=PRECISIONS, ids=lambda case: "-".join([case[0], *case[2:]]))
 def load(request):
-    name, quant, precision = request.param
+    name, quant, precision, kv_cache, *_ = *request.param, None
 
     def load(**keywords):
-        model = npgpt.load(TINY / name, quant=quant, **{"threads": 1} | keywords)
+        model = npgpt.load(TINY / name, quant=quant, kv_cache=kv_cache, **{"threads": 1} | keywords)
         assert model.info.precision == precision
         return model
 

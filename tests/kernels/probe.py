@@ -7,13 +7,14 @@ import numpy as np
 
 from npgpt.backends.cache_layout import PAGE, CacheLayout
 from npgpt.backends.native.backend import NativeBackend
+from npgpt.backends.native.team import Team
 from npgpt.backends.numpy.backend import NumpyBackend
 from npgpt.backends.ops import ModelDims, Stage
-from npgpt.backends.step import Span
+from npgpt.backends.step import MAX_ROWS, Span
 from npgpt.weights.format import FORMATS, to_bfloat16
 from npgpt.weights.matrix import Codes, Matrix
 
-PAGES = [7, 2, 9, 0, 4, 11, 1, 5]  # out of order, as in a cache that has been in use
+PAGES = [7 * n % 25 for n in range(1, 25)]  # out of order, as in a cache that has been in use
 
 
 def normal(rng, *shape):
@@ -33,7 +34,7 @@ def random_matrix(rng, name, rows, columns):
     return matrix
 
 
-def run(kind, block, weights, inputs, *, chunks=None, threads=3, embed=None, blocks=1, cache="float32"):
+def run(kind, block, weights, inputs, *, chunks=None, threads=3, embed=None, blocks=1, cache="float32", tuning=None):
     """The output of `block(ops, x)` for rows, or for ids if `embed(ops)` is given, fed in chunks of these sizes.
 
     With several `blocks`, the function also gets each one's number.
@@ -43,8 +44,10 @@ def run(kind, block, weights, inputs, *, chunks=None, threads=3, embed=None, blo
     network, stage = SimpleNamespace(dims=dims, embed=embed, block=numbered), Stage(range(blocks), embed=bool(embed))
     arguments = network, weights, stage, CacheLayout.of(network, FORMATS[cache], stage), max(PAGES) + 1
     outputs, start = [], 0
-    with closing(NativeBackend(*arguments, threads) if kind == "native" else NumpyBackend(*arguments)) as backend:
-        for size in chunks or [len(inputs)]:
+    with closing(
+        NativeBackend(*arguments, Team(threads), tuning) if kind == "native" else NumpyBackend(*arguments)
+    ) as backend:
+        for size in chunks or [min(MAX_ROWS, len(inputs) - at) for at in range(0, len(inputs), MAX_ROWS)]:
             outputs.append(backend.step([Span(inputs[start : start + size], start, start, PAGES, size)]).hidden.copy())
             start += size
     return np.concatenate(outputs)
@@ -54,4 +57,6 @@ def assert_backends_agree(block, weights, inputs, *, chunks, tolerance=2e-5, **o
     """Native matches NumPy, and gives the same bits however the tokens are chunked and on any number of threads."""
     expected, native = (run(kind, block, weights, inputs, **options) for kind in ("numpy", "native"))
     np.testing.assert_allclose(native, expected, rtol=0, atol=tolerance * np.abs(expected).max(), equal_nan=False)
-    np.testing.assert_array_equal(run("native", block, weights, inputs, chunks=chunks, threads=1, **options), native)
+    np.testing.assert_array_equal(
+        run("native", block, weights, inputs, chunks=chunks, **options | {"threads": 1}), native
+    )

@@ -1,8 +1,12 @@
 import numpy as np
 import pytest
 
+from npgpt.architectures.base import linear
 from npgpt.backends.ops import AttentionSpec, Rotary
-from npgpt.weights.projection import Weights
+from npgpt.kernels.calls import KEY_BLOCK
+from npgpt.weights.format import FLOAT32
+from npgpt.weights.matrix import Matrix
+from npgpt.weights.projection import Projection, Weights
 from tests.kernels.probe import assert_backends_agree, normal, run
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
@@ -14,12 +18,13 @@ HEADS = {
     "256, adjacent pairs": AttentionSpec(2, 2, 256, 0.1, Rotary(64, adjacent=True)),
     "71 heads on one key": AttentionSpec(71, 1, 6, 1.0, Rotary(6)),
     "window": AttentionSpec(2, 2, 20, 0.5, window=37),
+    "one pair": AttentionSpec(2, 1, 10, 0.5, Rotary(2)),
     "alibi": AttentionSpec(6, 6, 16, 0.25, alibi=True),
 }
 
 
 @pytest.mark.parametrize("heads", HEADS.values(), ids=HEADS)
-@pytest.mark.parametrize("cache", ["float32", "float16"])
+@pytest.mark.parametrize("cache", ["float32", "float16", "int8"])
 def test_awkward_heads(heads, cache):
     qkv = normal(np.random.default_rng(0), 131, (heads.count + 2 * heads.kv_count) * heads.size)
     assert_backends_agree(
@@ -28,10 +33,51 @@ def test_awkward_heads(heads, cache):
         qkv,
         chunks=[1, 30, 1, 1, 2, 63, 32, 1],
         cache=cache,
-        tolerance=1e-3
-        if cache == "float16" and heads.rotary
-        else 2e-5,  # after RoPE, a key may round to either float16
+        tolerance={"int8": 1e-2, "float16": 1e-3 if heads.rotary else 2e-5}.get(cache, 2e-5),  # ties round either way
     )
+
+
+@pytest.mark.parametrize("cache", ["float32", "int8"])
+@pytest.mark.parametrize("window", [None, 300, 5])
+def test_several_blocks_of_keys_whose_peak_keeps_rising(cache, window):
+    heads, rng = AttentionSpec(3, 1, 32, 0.3, window=window), np.random.default_rng(1)
+    qkv = normal(rng, 3 * KEY_BLOCK - 7, 5 * 32)
+    qkv[:, 3 * 32 : 4 * 32] *= np.linspace(0.2, 2, len(qkv))[:, None]
+    chunks = [KEY_BLOCK - 3, 1, 1, 1, 1, 100, 200, len(qkv) - KEY_BLOCK - 301]
+    tolerance = 2e-2 if cache == "int8" else 2e-5
+    assert_backends_agree(attending(heads), Weights("float32"), qkv, chunks=chunks, cache=cache, tolerance=tolerance)
+
+
+def attending(heads):
+    return lambda ops, x: ops.attention(x, heads)
+
+
+def test_an_int8_cache_stays_close_where_queries_are_huge_along_their_bias(backend):
+    """As in Pythia's late layers: plain int8 keys would turn this attention into noise."""
+    rng, heads = np.random.default_rng(2), AttentionSpec(1, 1, 64, 0.125, Rotary(16))
+    axis = np.append(np.zeros(16), normal(rng, 48)).astype(np.float32)
+    axis /= np.linalg.norm(axis)
+    x = normal(rng, 100, 192)
+    x[:, 64:128] -= 0.995 * np.outer(x[:, 64:128] @ axis, axis)  # keys hardly vary along the axis
+    identity = Matrix.empty(FLOAT32, 192, 192)
+    identity.write(0, np.eye(192, dtype=np.float32))
+    bias = np.concatenate([600 * axis, np.zeros(16), 15 * normal(rng, 48), np.zeros(64)], dtype=np.float32)
+    weights = Weights("float32", projections={"qkv": Projection((identity,), bias)})
+
+    def block(ops, x):
+        return ops.attention(ops.linear(x, linear("qkv", 192, 192)), heads)
+
+    exact, rounded = (run(backend, block, weights, x, cache=cache) for cache in ("float32", "int8"))
+    assert np.abs(rounded - exact).max() < 0.03 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize("cache", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("column", [3, 16 + 3, 32 + 3], ids=["query", "key", "value"])
+def test_no_cache_hides_a_nan(cache, column):
+    qkv = normal(np.random.default_rng(3), 5, 48)
+    qkv[4, column] = np.nan
+    out = run("native", attending(AttentionSpec(1, 1, 16, 0.25)), Weights("float32"), qkv, chunks=[4, 1], cache=cache)
+    assert np.isfinite(out[:4]).all() and np.isnan(out[4]).any()
 
 
 def test_a_float16_cache_rounds_to_nearest_and_saturates():

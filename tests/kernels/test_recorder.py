@@ -1,12 +1,16 @@
-"""Buffers are shared by liveness, whatever a block does with them."""
+"""Buffers are shared by liveness, whatever a block does with them; fusing and tuning change no result."""
 
 import numpy as np
 import pytest
 
 from npgpt.architectures.base import linear
-from npgpt.backends.ops import AttentionSpec, Norm
+from npgpt.backends.native import backend, tuning
+from npgpt.backends.native.plan import Plan
+from npgpt.backends.ops import AttentionSpec, Norm, Rotary
+from npgpt.kernels.registry import CACHE_FORMATS
+from npgpt.kernels.sets import Tuning, runnable_sets
 from npgpt.weights.projection import Affine, Projection, Weights
-from tests.kernels.probe import assert_backends_agree, normal, random_matrix
+from tests.kernels.probe import assert_backends_agree, normal, random_matrix, run
 
 WIDTH = 48
 
@@ -50,3 +54,57 @@ def test_parts_in_different_formats_may_end_within_a_tile():
         return ops.linear(x, linear("w", WIDTH, WIDTH), add=x)
 
     assert_backends_agree(block, weights, normal(rng, 5, WIDTH), chunks=[1, 4])
+
+
+@pytest.fixture(scope="module")
+def gated_mlp():
+    """A block wide enough for every fusion: the norm's, the gate's, and that of its output's quantising."""
+    rng, width, inner = np.random.default_rng(3), 200, 2048
+    shapes = {"up": ("int4", inner, width), "gate": ("int8", inner, width), "down": ("int4", width, inner)}
+    projections = {
+        key: Projection((random_matrix(rng, name, rows, columns),), normal(rng, rows), *normal(rng, 2, columns))
+        for key, (name, rows, columns) in shapes.items()
+    }
+    up, gate, down = (linear(key, rows, columns) for key, (_, rows, columns) in shapes.items())
+
+    def block(ops, x):
+        h = ops.norm(x, Norm("n", width, 1e-5, rms=True))
+        return ops.linear(ops.linear(h, gate, activation="silu", times=ops.linear(h, up)), down, add=x)
+
+    return (
+        block,
+        Weights("int4", projections=projections, norms={"n": Affine(normal(rng, width), None)}),
+        normal(rng, 141, width),
+    )
+
+
+def test_fused_calls_agree_with_numpy(gated_mlp, kernel_set, monkeypatch):
+    plans = []
+    monkeypatch.setattr(backend, "Plan", lambda calls, *rest: plans.append(calls) or Plan(calls, *rest))
+    assert_backends_agree(*gated_mlp, chunks=[1, 3, 7, 130], tolerance=3e-3, tuning=Tuning(streams=1))
+    assert [len(call.fused) for call in plans[0]] == [2, 2, 0]
+
+
+def test_no_tuning_changes_a_bit(gated_mlp, kernel_set):
+    expected = run("native", *gated_mlp).tobytes()
+    for trial in tuning._TRIALS:
+        for values in trial.values:
+            chosen = Tuning(**dict(zip(trial.fields, values, strict=True)))
+            assert run("native", *gated_mlp, chunks=[1, 2, 138], tuning=chosen).tobytes() == expected, chosen
+
+
+def test_the_x86_sets_with_fma_agree(gated_mlp, monkeypatch):
+    mlp, weights, x = gated_mlp
+    sets = [name for name in runnable_sets() if name.startswith("avx")]
+    if len(sets) < 2:
+        pytest.skip("needs a CPU that runs two of them")
+
+    def block(ops, x):
+        return ops.attention(mlp(ops, x), AttentionSpec(3, 1, 40, 1e-6, Rotary(20)))
+
+    for cache in CACHE_FORMATS:
+        outputs = set()
+        for name in sets:
+            monkeypatch.setenv("NPGPT_ISA", name)
+            outputs.add(run("native", block, weights, x, cache=cache).tobytes())
+        assert len(outputs) == 1, cache

@@ -34,6 +34,13 @@ def test_every_layout_survives_int8_on_both_backends(name, backend):
         assert divergence(expected.logits, model.logits(expected.ids)[expected.rows]) < 0.01
 
 
+@pytest.mark.parametrize("name", TEXT_MODELS)
+def test_every_layout_survives_an_int8_cache(name, backend):
+    expected = golden(name)
+    with npgpt.load(TINY / name, kv_cache="int8", backend=backend) as model:
+        assert 0 < divergence(expected.logits, model.logits(expected.ids)[expected.rows]) < 0.003
+
+
 def test_distilgpt2_keeps_its_distribution():
     with npgpt.load(on_the_hub("distilbert/distilgpt2")) as model:
         ids = model.tokenizer.encode(TEXT)

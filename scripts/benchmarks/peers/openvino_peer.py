@@ -25,6 +25,8 @@ def exported(model, kind):
     if not (folder / "openvino_model.xml").exists():
         exporter = [Path(sys.executable).with_name("optimum-cli"), "export", "openvino"]
         options = ["-m", model, "--task", "text-generation-with-past", "--weight-format", kind, folder]
+        if kind == "int4":  # its default groups of 128 don't divide every width
+            options[:0] = "--group-size-fallback", "adjust"
         subprocess.run([*exporter, *options], check=True, stdout=sys.stderr)
     return folder / "openvino_model.xml"
 

@@ -42,7 +42,7 @@ def run_job(
     if output.exists() and output.samefile(input):
         raise InvalidRequest(f"{output} is the input; write to another file")
     source = open_text_model(options).source
-    state = describe_job(lines.digest, source, options.quant, options.backend, defaults)
+    state = describe_job(lines.digest, source, options, defaults)
     with open_journal(output, state, lines.last_line) as journal:
         resumed = journal.rows
         if resumed < lines.count:

@@ -7,7 +7,7 @@ from typing import Any
 
 from npgpt.checkpoints.source import Source
 from npgpt.errors import InvalidRequest
-from npgpt.loading.options import small_files_digest
+from npgpt.loading.options import LoadOptions, small_files_digest
 from npgpt.system.files import atomic_write, read_json
 
 FORMAT, VERSION = "npgpt-batch", 1
@@ -20,7 +20,7 @@ def state_path(output: Path) -> Path:
 
 
 def describe_job(
-    input_digest: str, source: Source, quant: str | None, backend: str, defaults: Mapping[str, Any]
+    input_digest: str, source: Source, options: LoadOptions, defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
     """List all that decides the results. Threads, workers and stages don't, so a job may resume with others."""
     state = {
@@ -28,7 +28,7 @@ def describe_job(
         "version": VERSION,
         "input": input_digest,
         "model": {"name": source.name, "weights": source.fingerprint(), "files": small_files_digest(source)},
-        "options": {"quant": quant, "backend": backend, **defaults},
+        "options": {"quant": options.quant, "backend": options.backend, "kv_cache": options.kv_cache, **defaults},
     }
     return json.loads(json.dumps(state))  # as it will be read back
 

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
@@ -14,6 +15,7 @@ from npgpt.system.host import peak_memory
 from npgpt.system.progress import progress_bar
 
 if TYPE_CHECKING:
+    from npgpt.backends.native.backend import NativeBackend
     from npgpt.model import Model
 
 _COUNT = click.IntRange(1)
@@ -25,7 +27,7 @@ _SHORT_PROMPT = 16
 @click.option("--max-tokens", type=_COUNT, default=64, show_default=True, help="For decode.")
 @click.option("--sequences", type=click.IntRange(1, 64), default=1, show_default=True, help="That decode together.")
 @click.option("--repeats", type=_COUNT, default=3, show_default=True)
-@click.option("--profile", is_flag=True, help="Add time by operation, and decode's share of the memory bandwidth.")
+@click.option("--profile", is_flag=True, help="Add time by operation, and the shares of this machine's limits.")
 @model_options
 @json_option
 def command(
@@ -66,36 +68,51 @@ def command(
         report["weights_mb"] = model.runtime.engine.backend.weight_bytes / 1e6
         report["peak_memory_mb"] = peak_memory() / 1e6
         if profile:
-            report |= _profile(model, prompt, short + tokens // 2, sequences, report["decode_tokens_per_s"] / sequences)
+            report |= _shares(model, workloads, sequences, repeats)
+            report["ms_by_operation"] = _time_operations(model, prompt, short + tokens // 2, sequences)
     if as_json:
         print_json(report)
     else:
         write(_as_text(report))
 
 
-def _profile(model: "Model", prompt: int, slot: int, sequences: int, steps_per_s: float) -> dict[str, Any]:
-    """Time each operation, and the memory. This spoils the KV cache, so it comes last."""
+def _shares(
+    model: "Model", workloads: dict[str, Callable[[], float]], sequences: int, repeats: int
+) -> dict[str, float]:
+    """Compare decode with the memory's bandwidth, and prefill with the CPU's peak, measured just before and after."""
+    from npgpt.backends.native.profile import MachineLimits
+
+    backend = cast("NativeBackend", model.runtime.engine.backend)
+    limits, calls = MachineLimits(backend), backend.plan.calls
+
+    def compare(limit: Callable[[], float], workload: str, each_token: float) -> tuple[float, float, float]:
+        bounds, rates = [limit()], []
+        for _ in range(max(repeats, 5)):
+            rates.append(workloads[workload]() * each_token)
+            bounds.append(limit())
+        shares = [2 * rate / (before + after) for rate, (before, after) in zip(rates, pairwise(bounds), strict=True)]
+        return median(bounds) / 1e9, median(rates) / 1e9, median(shares)
+
+    decode = compare(limits.bandwidth, "decode", sum(call.weight_bytes for call in calls) / sequences)
+    prefill = compare(limits.peak, "prefill", backend.prefill_work)
+    names = "memory_bandwidth_gb_per_s", "decode_gb_per_s", "decode_share_of_bandwidth"
+    prefill_names = "peak_gmacs_per_s", "prefill_gmacs_per_s", "prefill_share_of_peak"
+    return dict(zip((*names, *prefill_names), (*decode, *prefill), strict=True))
+
+
+def _time_operations(model: "Model", prompt: int, slot: int, sequences: int) -> dict[str, dict[str, float]]:
+    """Time each operation of a step, in milliseconds. This spoils the KV cache, so it comes last."""
     from npgpt.backends.cache_layout import PAGE
-    from npgpt.backends.native import profile
-    from npgpt.backends.native.backend import NativeBackend
+    from npgpt.backends.native.profile import seconds_by_operation
     from npgpt.backends.step import MAX_ROWS, Span
 
-    backend, rows, pages = model.runtime.engine.backend, min(prompt, MAX_ROWS), model.runtime.engine.stats().pages
-    assert isinstance(backend, NativeBackend)
-    each = slot // PAGE + 1
+    backend = cast("NativeBackend", model.runtime.engine.backend)
+    rows, pages, each = min(prompt, MAX_ROWS), backend.pages, slot // PAGE + 1
     decode = [Span([1], slot, slot, [(n * each + k) % pages for k in range(each)], 1) for n in range(sequences)]
     prefill = [Span([1] * rows, prompt - rows, prompt - rows, [k % pages for k in range(prompt // PAGE + 1)], 1)]
-    bandwidth = profile.memory_bandwidth(backend)
-    read = sum(call.weight_bytes for call in backend.plan.calls) * steps_per_s
-    steps = {"decode": (decode, 15), "prefill": (prefill, 3)}
     return {
-        "memory_bandwidth_gb_per_s": bandwidth / 1e9,
-        "decode_gb_per_s": read / 1e9,
-        "decode_share_of_bandwidth": read / bandwidth,
-        "ms_by_operation": {
-            name: {label: 1e3 * seconds for label, seconds in profile.seconds_by_operation(backend, *step).items()}
-            for name, step in steps.items()
-        },
+        name: {label: 1e3 * seconds for label, seconds in seconds_by_operation(backend, *step).items()}
+        for name, step in {"decode": (decode, 15), "prefill": (prefill, 3)}.items()
     }
 
 
@@ -106,9 +123,9 @@ def _as_text(report: dict[str, Any]) -> str:
         for name, value in report.items()
     ]
     for name, times in steps.items():
-        lines += ["", f"{f'one {name} step':<36}{sum(times.values()):9.3f} ms"]
+        lines += ["", f"{f'one {name} step':<66}{sum(times.values()):9.3f} ms"]
         lines += [
-            f"  {label:<34}{ms:9.3f} ms {ms / sum(times.values()):6.1%}"
+            f"  {label:<64}{ms:9.3f} ms {ms / sum(times.values()):6.1%}"
             for label, ms in sorted(times.items(), key=lambda each: -each[1])
         ]
     return "\n".join(lines) + "\n"

@@ -27,6 +27,10 @@ _LOADING: dict[str, dict[str, Any]] = {
     "threads": {"type": int, "help": "[default: one for each physical core]"},
     "backend": {"type": click.Choice(["native", "numpy"]), "default": "native", "show_default": True},
     "kv_memory": {"metavar": "SIZE", "help": "The KV cache's budget, such as 2GB.  [default: half the free memory]"},
+    "kv_cache": {
+        "type": click.Choice(["float32", "float16", "int8"]),
+        "help": "How keys and values are kept.  [default: float16 if quantised, else float32]",
+    },
     "nibble_order": {"metavar": "low|high", "help": "Which half of a byte comes first in a per-tensor INT4 file."},
 }
 _SAMPLING: dict[str, dict[str, Any]] = {

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import Backend
+from npgpt.engine import sampling
 from npgpt.engine.driver import Driver
 from npgpt.engine.request import Generation, Limits, Request
 from npgpt.engine.scheduler import MAX_SEQUENCES, Scheduler, Stats
@@ -25,9 +26,9 @@ Key = TypeVar("Key")
 class Engine:
     """Runs requests from any thread. It owns the backend, and closes it: on `close`, when dropped, or at exit."""
 
-    def __init__(self, backend: Backend, dims: ModelDims) -> None:
+    def __init__(self, backend: Backend, dims: ModelDims, draw: sampling.Draw = sampling.draw) -> None:
         self.limits = Limits(dims, cache_slots=backend.pages * PAGE)
-        self._driver = Driver(Scheduler(backend, dims.vocab))
+        self._driver = Driver(Scheduler(backend, sampling.Scratch(dims.vocab, draw)))
         self._bridges: dict[int, AsyncBridge] = {}  # by process: a forked child has none of its parent's threads
         self._finalizer = weakref.finalize(self, self._driver.close)
 

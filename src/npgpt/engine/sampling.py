@@ -5,17 +5,20 @@ temperature, top-k, top-p, min-p.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from npgpt.engine.request import Constraint, Sampling, TokenLogprob
 from npgpt.errors import BadCheckpoint, InvalidRequest
+from npgpt.kernels.calls import DRAW_BLOCK
 from npgpt.system.arrays import ceil_div
 
 _LANES = 512
-_BLOCK = 256
 _64_BITS = 2**64 - 1
+_STEP = 0x9E3779B97F4A7C15  # SplitMix64's
+
+Draw = Callable[[np.ndarray, float, float, float, float, int], int]
 
 
 def argmax(logits: np.ndarray) -> int:
@@ -58,13 +61,38 @@ def token_logprob(logits: np.ndarray, token: int, top: int, scratch: np.ndarray)
     return TokenLogprob(token, float(logits[token]) - total, likeliest)
 
 
-class Scratch:
-    """Buffers that all samplers of an engine share, since one runs at a time."""
+def draw(logits: np.ndarray, peak: float, scale: float, top_p: float, min_p: float, key: int) -> int:
+    """Draw from all tokens. If top-p or min-p excludes the one drawn, drop it and all no likelier, and go again.
 
-    def __init__(self, vocab: int) -> None:
-        self.row = np.empty(vocab, np.float32)
-        self.weights = np.empty((2, ceil_div(vocab, _BLOCK), _BLOCK), np.float32)
-        self.mask = np.empty(self.weights.shape[1:], bool)
+    Only excluded tokens are ever dropped, so the token returned has the filtered distribution exactly. A rejection
+    drops half of the excluded mass on average, so there are few. `scale` is 1 / temperature, and `peak` the largest
+    logit. The native backend does the same in kernels/sampling.py.
+    """
+    weights = np.zeros((ceil_div(len(logits), DRAW_BLOCK), DRAW_BLOCK), np.float32)
+    with np.errstate(all="ignore"):
+        np.exp((logits - np.float32(peak)) * np.float32(scale), out=weights.reshape(-1)[: len(logits)])
+    masses = _running_masses(weights)
+    total, attempt = masses[-1], 0
+    while True:
+        attempt += 1
+        bits = _mix(key + attempt * _STEP)
+        block = _pick(masses, bits >> 32)
+        place = _pick(weights[block].cumsum(dtype=np.float64), bits & 0xFFFFFFFF)
+        weight = weights[block, place]
+        passes_min_p = weight >= min_p  # the likeliest token weighs 1
+        if weight == 1 or (passes_min_p and weight > (1 - top_p) * total):
+            return block * DRAW_BLOCK + place  # all the others together weigh less than top-p
+        weights *= weights > weight
+        masses = _running_masses(weights)
+        if not masses[-1] or (passes_min_p and masses[-1] < top_p * total):
+            return block * DRAW_BLOCK + place
+
+
+class Scratch:
+    """What all samplers of an engine share, since one runs at a time: a row of memory, and a way to `draw`."""
+
+    def __init__(self, vocab: int, draw: Draw = draw) -> None:
+        self.row, self.draw = np.empty(vocab, np.float32), draw
 
 
 class Sampler:
@@ -90,14 +118,7 @@ class Sampler:
     def choose(self, logits: np.ndarray) -> int:
         if self._bias or self._penalties or self._constraint:
             logits = self._adjust(logits)
-        logits, sampling = logits[: self._vocab_size], self._sampling
-        token = argmax(logits)
-        if sampling.temperature == 0:
-            return token
-        if not sampling.top_k:
-            return self._draw(logits, logits[token])
-        ids = top_k_ids(logits, sampling.top_k)
-        return int(ids[self._draw(logits[ids], logits[token])])
+        return self._pick_token(logits[: self._vocab_size], self._accepted)
 
     def accept(self, token: int) -> None:
         self._accepted += 1
@@ -120,31 +141,17 @@ class Sampler:
                 raise InvalidRequest("no token of this model can go on with the text under the schema or regex")
         return row
 
-    def _draw(self, logits: np.ndarray, peak: np.float32) -> int:
-        """Draw from all tokens. If top-p or min-p excludes the one drawn, drop it and all no likelier, and go again.
-
-        Only excluded tokens are ever dropped, so the token returned has the filtered distribution exactly. A
-        rejection drops half of the excluded mass on average, so there are few.
-        """
-        sampling, blocks = self._sampling, ceil_div(len(logits), _BLOCK)
-        weights, likelier = self._scratch.weights[0, :blocks], self._scratch.weights[1, :blocks]
-        _exponentiate(logits, peak, sampling.temperature, weights.reshape(-1))
-        masses = _running_masses(weights)
-        total, attempt = masses[-1], 0
-        while True:
-            attempt += 1
-            bits = _mix(self._key + (self._accepted << 32 | attempt) * 0x9E3779B97F4A7C15)
-            block = _pick(masses, bits >> 32)
-            place = _pick(weights[block].cumsum(dtype=np.float64), bits & 0xFFFFFFFF)
-            weight = weights[block, place]
-            passes_min_p = weight >= sampling.min_p  # the likeliest token weighs 1
-            if weight == 1 or (passes_min_p and weight > (1 - sampling.top_p) * total):
-                return block * _BLOCK + place  # all the others together weigh less than top-p
-            np.multiply(weights, np.greater(weights, weight, out=self._scratch.mask[:blocks]), out=likelier)
-            masses = _running_masses(likelier)
-            if not masses[-1] or (passes_min_p and masses[-1] < sampling.top_p * total):
-                return block * _BLOCK + place
-            weights, likelier = likelier, weights
+    def _pick_token(self, logits: np.ndarray, index: int) -> int:
+        """Choose the request's token number `index`, from logits that need no more adjusting."""
+        sampling, token = self._sampling, argmax(logits)
+        if sampling.temperature == 0:
+            return token
+        key = (self._key + (index << 32) * _STEP) & _64_BITS
+        settings = float(logits[token]), min(1 / sampling.temperature, 1e30), sampling.top_p, sampling.min_p, key
+        if not sampling.top_k:
+            return self._scratch.draw(logits, *settings)
+        ids = top_k_ids(logits, sampling.top_k)
+        return int(ids[self._scratch.draw(logits[ids], *settings)])
 
 
 class _Penalties:
@@ -169,17 +176,6 @@ class _Penalties:
         if sampling.frequency_penalty or sampling.presence_penalty:
             values -= sampling.frequency_penalty * counts + sampling.presence_penalty * np.sign(counts)
         logits[ids] = values
-
-
-def _exponentiate(logits: np.ndarray, peak: np.float32, temperature: float, out: np.ndarray) -> None:
-    """exp((logits - peak) / temperature), then zeros to the end of `out`."""
-    weights = out[: len(logits)]
-    with np.errstate(all="ignore"):
-        np.subtract(logits, peak, out=weights)
-        if temperature != 1:
-            weights *= min(1 / temperature, 1e30)
-        np.exp(weights, out=weights)
-    out[len(logits) :] = 0
 
 
 def _running_masses(blocks: np.ndarray) -> np.ndarray:

@@ -41,10 +41,10 @@ class Scheduler:
     Any thread may `add` and call `stats`. The rest is for the one that holds the step lock.
     """
 
-    def __init__(self, backend: Backend, vocab: int) -> None:
+    def __init__(self, backend: Backend, scratch: Scratch) -> None:
         self.backend = backend
         self._pool = PagePool(backend.pages, backend.page_bytes, backend.release)
-        self._scratch = Scratch(vocab)
+        self._scratch = scratch
         self._requests: dict[RequestState, None] = {}  # oldest first
         self._running: dict[RequestState, RunningSequence] = {}
         self._dirty = False  # an exception, such as Ctrl-C, may have left the sequences or the pool half changed

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
-from npgpt.backends.cache_layout import PAGE, CacheLayout, default_cache_format
+from npgpt.backends.cache_layout import PAGE, CacheLayout, cache_format
 from npgpt.binding.memory import bytes_per_weight, memory_needed, packed_bytes, published_bytes, published_formats
 from npgpt.binding.names import bind_tensors, count_parameters
 from npgpt.binding.quantised_folder import map_weights, read_manifest
@@ -90,7 +90,7 @@ def _inspect_source(report: Report, source: Source) -> None:
     listing, quantised = source.listing(), source.quantised
     _note_files(report, listing)
     report.download_bytes = source.download_bytes()
-    report.kv_bytes_per_token = CacheLayout.of(architecture, default_cache_format(quantised)).page_bytes // PAGE
+    report.kv_bytes_per_token = CacheLayout.of(architecture, cache_format(None, quantised)).page_bytes // PAGE
     if architecture.modality == "text":
         with _noting_problems(report):
             files = source.small_files

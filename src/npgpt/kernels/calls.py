@@ -7,12 +7,13 @@ activations are padded with zeros to a multiple of GROUP.
 
 from typing import Annotated, Any, NamedTuple
 
-from npgpt.weights.format import GROUP, TILE, Format
+from npgpt.system.arrays import round_up
+from npgpt.weights.format import GROUP, PANEL, TILE, Format
 
 PAGE = TILE  # cache slots in a page
 PIECE = 24  # the most tokens in a piece, and queries that attend together
-MOST_TILES = 2  # in one call of a matmul
-BLOCK = 128  # the most tokens in one call of a matmul
+KEY_BLOCK = 8 * PAGE  # slots that attention takes at a time. Unlike the tuning, it decides the order of sums
+DRAW_BLOCK = 256  # tokens whose weights are summed together, for sampling
 
 NO_ACTIVATION, GELU_TANH, GELU_ERF, RELU, SILU = range(5)
 
@@ -22,7 +23,8 @@ Words = Annotated[Any, "int32"]
 Longs = Annotated[Any, "int64"]
 Stored = Annotated[Any, "stored"]  # the element of the kernel's format
 
-# A group of quantised activations, in 32-bit words: a float32 scale, the sums' starting word, then the codes.
+# Quantised activations lie as [group][token]. A group, in 32-bit words, is a float32 scale, the sums' starting word,
+# then the codes. One more group follows the last, whose scale is the token's `mean_row . x`.
 X_SCALE, X_START, X_CODES = range(3)
 
 # A piece is a run of one sequence's tokens in a step: this many int64 fields.
@@ -63,23 +65,24 @@ class QuantiseActivations(NamedTuple):
     """Rotates (x - shift) * scale and rounds it to int8, for the integer matmul."""
 
     out: Words
-    out_stride: int
+    tokens: Longs  # the step's count of them
     x: Floats
     x_stride: int
     groups: int
     shift: Floats
     scale: Floats
-    mean_row: Floats
-    offsets: Floats  # receives mean_row . x
+    mean_row: Floats  # may be absent
+    parts: int = 1  # that take the groups in turn; with a mean row, one
 
 
 class Matmul(NamedTuple):
-    """A part has at most MOST_TILES of the `tiles`. out = activation(gain * w @ x + bias + offset) * times + add."""
+    """Items are tokens, and the parts share the tiles. out = activation(gain * w @ x + bias) * times + add."""
 
     out: Floats
     out_stride: int
-    x: Floats
+    x: Floats  # for an integer format, quantised
     x_stride: int
+    tokens: Longs
     weights: Stored
     panel_stride: int
     inputs: int
@@ -87,11 +90,15 @@ class Matmul(NamedTuple):
     parts: int
     gain: float
     bias: Floats
-    offsets: Floats
     activation: int
     times: Floats
     add: Floats
     add_stride: int
+    prefetch: int  # this and the next two are a Tuning's
+    pass_bytes: int
+    tile_tokens: int
+    has_offsets: int = False  # whether to add each token's `mean_row . x`
+    parts_in_chunk: int = 1
     taps: int = 1  # a convolution joins this many runs of `inputs`, `tap_stride` apart
     tap_stride: int = 0
 
@@ -112,10 +119,10 @@ class Attend(NamedTuple):
     splits: int
     scale: float
     window: int
-    rope: Floats  # [slot][cosines, sines]
-    pairs: int
-    pair_stride: int  # from one pair to the next
+    rope: Floats  # [slot][cosines, sines][rope_width], from `rope_lanes`
+    rope_width: int
     partner: int  # from a pair's first dimension to its second
+    key_frames: Floats  # for an int8 cache: [KV head][offset, axis][size, in whole groups]
     alibi: Floats  # [head][slot]
     alibi_stride: int
 
@@ -135,6 +142,26 @@ class QuantiseWeights(NamedTuple):
     bias_correction: Floats  # receives (weights - mean_row) @ shift
 
 
+class Draw(NamedTuple):
+    """Draws one token from logits, as `engine/sampling.py` does in NumPy, and leaves it in `token`."""
+
+    token: Longs
+    logits: Floats
+    size: int
+    peak: float  # the largest logit
+    scale: float  # 1 / temperature
+    top_p: float
+    min_p: float
+    key: int  # of the random numbers
+
+
+class MultiplyRegisters(NamedTuple):
+    """Multiplies as the format's matmul does, but reads no memory. Leaves its count of multiply-adds in `done`."""
+
+    done: Longs
+    rounds: int
+
+
 class ReadMemory(NamedTuple):
     """Reads memory as fast as it can, a part being `size` words from each of several streams."""
 
@@ -142,6 +169,7 @@ class ReadMemory(NamedTuple):
     size: int
     streams: int
     stream_stride: int
+    ahead: int  # the prefetch distance
 
 
 class TeamState(NamedTuple):
@@ -152,8 +180,9 @@ class TeamState(NamedTuple):
     yield_cpu: int  # the address of the system's function that yields the CPU
 
 
-# A plan's row: a kernel, its arguments, where the step's count of items is, and how to cut the work into chunks.
-ROW_KERNEL, ROW_ARGUMENTS, ROW_COUNT, ROW_BLOCK, ROW_PARTS, ROW_FIELDS = range(6)
+# A plan's row: a kernel, its arguments, where the step's count of items is, how to cut the work into chunks, and
+# the address of a row that is fused with this one, or 0.
+ROW_KERNEL, ROW_ARGUMENTS, ROW_COUNT, ROW_BLOCK, ROW_PARTS, ROW_BY_PART, ROW_FUSED, ROW_FIELDS = range(8)
 
 # The team's shared state, in int64s. What different threads write lies a LINE apart.
 LINE = 16
@@ -161,9 +190,15 @@ TASK, TASK_ROW, LEADING, STOPPED = range(4)
 DONE, CURSORS = LINE, 2 * LINE
 
 
-def head_entries(size: int) -> int:
-    """Elements that a KV head takes in a page: keys as panels of slots, then values as tiles of dimensions."""
-    return PAGE * (size + (size + TILE - 1) // TILE * TILE)
+def head_entries(format: Format, size: int) -> int:
+    """Elements that a KV head takes in a page. attention.py has the layout."""
+    values = PAGE * round_up(size, TILE)
+    return values + (format.nbytes(PAGE, size) + 2 * 4 * PAGE if format.coded else PAGE * size)
+
+
+def attention_scratch(size: int) -> int:
+    """Floats of scratch memory that attention needs, whatever the length of the context."""
+    return (2 * PIECE + 2) * round_up(size, GROUP) + PIECE * (KEY_BLOCK + 4 * PANEL)
 
 
 def group_words(format: Format) -> int:

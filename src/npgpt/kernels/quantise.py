@@ -5,7 +5,7 @@ from typing import Any
 from npgpt.kernels.calls import X_CODES, X_SCALE, X_START, QuantiseActivations, QuantiseWeights
 from npgpt.kernels.dsl.functions import HADAMARD_GAIN, hadamard, round_to_int
 from npgpt.kernels.dsl.jit import Pointer, Vector, inline, kernel
-from npgpt.kernels.dsl.memory import float_registers, load, opaque, store, to_bytes, to_halves, to_singles
+from npgpt.kernels.dsl.memory import float_registers, load, opaque, present, store, to_bytes, to_halves, to_singles
 from npgpt.kernels.dsl.vector import (
     absolute,
     floats,
@@ -20,6 +20,7 @@ from npgpt.kernels.dsl.vector import (
     where_less,
 )
 from npgpt.kernels.simd import isa
+from npgpt.kernels.tiles import group_stride
 from npgpt.kernels.weights import UNROLL, weight_reader
 from npgpt.weights.format import GROUP, PANEL, Format
 
@@ -29,34 +30,43 @@ _STRETCHES_4 = 0.86, 0.045, 10
 _STRETCHES_8 = 127 / 128, 0.0, 1
 
 
+@inline
+def quantise_group(out: Pointer, values: tuple[Vector, Vector, Vector, Vector]) -> None:
+    """Rotate a group of values, and write its scale and its int8 codes. Its starting word is left to `prepare`."""
+    a, b, c, d = hadamard(*values)
+    largest = maximum(maximum(absolute(a), absolute(b)), maximum(absolute(c), absolute(d)))
+    top = floats(reduce_max(maximum(1e-30, largest)))  # not finite if any value is not, which the codes would hide
+    for v, value in enumerate((a, b, c, d)):
+        store(to_bytes(out + X_CODES) + v * PANEL, round_to_int(value * (127.0 / top)))
+    to_singles(out)[X_SCALE] = lane(top * (1 / (127 * HADAMARD_GAIN)), 0)
+
+
 def quantise_activations_kernel(format: Format) -> Any:
-    product = isa().PRODUCTS[format.bits]
-    prepare, words = product.prepare, X_CODES + 2 * product.steps
+    prepare, words = isa().PRODUCTS[format.bits].prepare, group_stride(format)
 
     @kernel(QuantiseActivations)
     def quantise_activations(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
-        values = float_registers()
+        values, stride = float_registers(), a.tokens[0] * words
         for token in range(first, last):
-            x, offset = a.x + token * a.x_stride, floats(0)
-            for g in range(a.groups):
-                out = a.out + (token * a.out_stride + g * words)
+            x, out = a.x + token * a.x_stride, a.out + token * words
+            g = part
+            while g < a.groups:
                 for v in range(_VECTORS):
                     at = g * GROUP + v * PANEL
-                    value = load(x + at)
-                    offset = fma(value, load(a.mean_row + at), offset)
-                    values[v] = (value - load(a.shift + at)) * load(a.scale + at)
-                values[0], values[1], values[2], values[3] = hadamard(values[0], values[1], values[2], values[3])
-                largest = floats(1e-30)
-                for v in range(_VECTORS):
-                    largest = maximum(largest, absolute(values[v]))
-                top = floats(reduce_max(largest))
-                for v in range(_VECTORS):
-                    store(to_bytes(out + X_CODES) + v * PANEL, round_to_int(values[v] * (127.0 / top)))
-                to_singles(out)[X_SCALE] = lane(top * (1 / (127 * HADAMARD_GAIN)), 0)
-            for g in range(a.groups):  # a pass of its own: loading codes just after storing them would stall
-                out = a.out + (token * a.out_stride + g * words)
-                out[X_START] = prepare(out + X_CODES)
-            a.offsets[token] = reduce_sum(offset)  # NaN if any input is not finite, which the codes would hide
+                    values[v] = (load(x + at) - load(a.shift + at)) * load(a.scale + at)
+                quantise_group(out + g * stride, (values[0], values[1], values[2], values[3]))
+                g += a.parts
+            if present(a.mean_row):
+                offset = floats(0)
+                for at in range(0, a.groups * GROUP, PANEL):
+                    offset = fma(load(x + at), load(a.mean_row + at), offset)
+                to_singles(out)[a.groups * stride + X_SCALE] = reduce_sum(offset)
+        g = part
+        while g < a.groups:  # a pass of its own: loading codes just after storing them would stall
+            for token in range(first, last):
+                group = a.out + (g * stride + token * words)
+                group[X_START] = prepare(group + X_CODES)
+            g += a.parts
 
     return quantise_activations
 

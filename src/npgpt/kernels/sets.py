@@ -9,16 +9,29 @@ from typing import NamedTuple
 from npgpt.errors import NpgptError
 
 
+class Tuning(NamedTuple):
+    """How matmuls use the CPU. No choice changes the order of any sum."""
+
+    prefetch: int = 768  # bytes ahead, while a few tokens wait for memory
+    streams: int = 2  # tiles in a chunk: each is two streams through memory
+    pass_bytes: int = 12288  # of a panel, that all of a chunk's tokens meet before the next: it should stay in L1
+    block: int = 128  # tokens in a chunk
+    tile_tokens: int = 8  # the most in an integer tile of registers
+    chunks: int = 4  # for each thread at least, where a matrix has the tiles, so that threads end together
+
+
 class KernelSet(NamedTuple):
     name: str  # also that of its file in simd/
     machine: str | None
     cpu: str  # a baseline, never this CPU: compiled code serves every CPU that has the features
     features: tuple[str, ...]
+    tuning: Tuning = Tuning()  # until this CPU's is measured
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 _BEST_FIRST = (
-    KernelSet("avx512", "x86", "x86-64-v4", (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")),
+    KernelSet("avx512", "x86", "x86-64-v4", _AVX512, Tuning(prefetch=4096, streams=1)),
     KernelSet("avxvnni", "x86", "x86-64-v3", (*_AVX2, "avxvnni")),
     KernelSet("avx2", "x86", "x86-64-v3", _AVX2),
     KernelSet("neon", "arm", "generic", ("neon", "dotprod")),
@@ -44,6 +57,13 @@ def chosen_set() -> KernelSet:
     if name not in runnable:
         raise NpgptError(f"NPGPT_ISA is {name!r}, but this CPU runs only: {', '.join(runnable)}")
     return runnable[name]
+
+
+def cpu_name() -> str:
+    """LLVM's name for this CPU's design, such as "znver2"."""
+    from llvmlite import binding
+
+    return binding.get_host_cpu_name()
 
 
 def _host_features() -> set[str]:

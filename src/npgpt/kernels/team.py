@@ -15,9 +15,8 @@ from numba import types
 from npgpt.kernels import calls
 from npgpt.kernels.calls import CURSORS, DONE, LEADING, LINE, STOPPED, TASK, TASK_ROW
 from npgpt.kernels.dsl.jit import INT, Pointer, call, i32, inline, kernel, primitive
-from npgpt.kernels.dsl.memory import address_of, load, prefetch, store, to_longs, to_words
-from npgpt.kernels.dsl.vector import Builder, Value, ints
-from npgpt.weights.format import PANEL
+from npgpt.kernels.dsl.memory import address_of, present, to_longs
+from npgpt.kernels.dsl.vector import Builder, Value
 
 _SERIAL = 1 << 22  # chunks count below it, serial numbers above
 _NEIGHBOURS = 4  # queues that a follower looks at; the leader looks at all
@@ -57,9 +56,15 @@ def _wait(a: Any, waited: int) -> int:
 
 @inline
 def _run_chunk(row: Pointer, chunk: int, scratch: Pointer) -> None:
-    first = chunk // row[calls.ROW_PARTS] * row[calls.ROW_BLOCK]
-    last = min(first + row[calls.ROW_BLOCK], to_longs(row[calls.ROW_COUNT])[0])
-    _call(row[calls.ROW_KERNEL], row[calls.ROW_ARGUMENTS], first, last, chunk % row[calls.ROW_PARTS], scratch)
+    items, size = to_longs(row[calls.ROW_COUNT])[0], row[calls.ROW_BLOCK]
+    if row[calls.ROW_BY_PART]:
+        part, block = divmod(chunk, (items + size - 1) // size)
+    else:
+        block, part = divmod(chunk, row[calls.ROW_PARTS])
+    first, last = block * size, min((block + 1) * size, items)
+    while present(row):
+        _call(row[calls.ROW_KERNEL], row[calls.ROW_ARGUMENTS], first, last, part, scratch)
+        row = to_longs(row[calls.ROW_FUSED])
 
 
 @inline
@@ -120,16 +125,3 @@ def follow_kernel() -> Any:
             finished, waited = task, 0
 
     return follow
-
-
-def read_memory_kernel() -> Any:
-    @kernel(calls.ReadMemory)
-    def read_memory(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
-        words, seen = a.words + part * a.size, ints(0)
-        for at in range(0, a.size, PANEL):
-            for stream in range(a.streams):
-                prefetch(words + (stream * a.stream_stride + at + 512))
-                seen = seen ^ load(words + (stream * a.stream_stride + at))
-        store(to_words(scratch), seen)
-
-    return read_memory

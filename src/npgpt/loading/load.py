@@ -6,13 +6,18 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple
 
-from npgpt.backends.cache_layout import CacheLayout, default_cache_format
+from npgpt.backends.cache_layout import CacheLayout, cache_format
+from npgpt.backends.native.backend import NativeBackend
+from npgpt.backends.native.draw import NativeDraw
+from npgpt.backends.native.team import Team
+from npgpt.backends.native.tuning import tuning_for
 from npgpt.backends.ops import Stage, weights_used
 from npgpt.backends.step import Backend
 from npgpt.binding import quantised_folder
 from npgpt.binding.memory import check_weights_fit, count_pages, default_kv_memory
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec, open_spec
+from npgpt.engine import sampling
 from npgpt.engine.engine import Engine
 from npgpt.engine.prompts import Prompter
 from npgpt.errors import BadCheckpoint, InvalidRequest
@@ -61,7 +66,7 @@ def build_backend(spec: ModelSpec, options: LoadOptions, stage: Stage | None = N
     network = spec.architecture
     stage = stage or Stage.whole(network.dims)
     weights = load_weights(spec, options, stage)
-    layout = CacheLayout.of(network, default_cache_format(weights.quantised), stage)
+    layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised), stage)
     if not pages:
         default = default_kv_memory(weights, options.engines)
         pages = count_pages(network.dims, layout.page_bytes, options.kv_memory, default)
@@ -69,16 +74,21 @@ def build_backend(spec: ModelSpec, options: LoadOptions, stage: Stage | None = N
         from npgpt.backends.numpy.backend import NumpyBackend
 
         return NumpyBackend(network, weights, stage, layout, pages)
-    from npgpt.backends.native.backend import NativeBackend
-
-    return NativeBackend(network, weights, stage, layout, pages, options.thread_count, options.progress)
+    team = Team(options.thread_count)
+    tuning = tuning_for(team, weights.nbytes, options.progress)
+    return NativeBackend(network, weights, stage, layout, pages, team, tuning, options.progress)
 
 
 def build_engine(
     spec: ModelSpec, options: LoadOptions, backend: Callable[[ModelSpec, LoadOptions], Backend] = build_backend
 ) -> Engine:
     """Build the engine of any model. A pipeline brings a `backend` of its own."""
-    return Engine(backend(spec, options), spec.architecture.dims)
+    dims = spec.architecture.dims
+    with ExitStack() as on_error:
+        runner = on_error.enter_context(closing(backend(spec, options)))
+        engine = Engine(runner, dims, NativeDraw(dims.vocab) if options.backend == "native" else sampling.draw)
+        on_error.pop_all()
+    return engine
 
 
 def load_text_model(

@@ -8,6 +8,7 @@ from typing import Self
 from npgpt.binding.memory import parse_size
 from npgpt.binding.quantised_folder import QUANTS
 from npgpt.checkpoints.source import Source
+from npgpt.kernels.registry import CACHE_FORMATS
 from npgpt.system.checks import check_choice, check_int
 from npgpt.system.host import default_threads
 
@@ -25,6 +26,7 @@ class LoadOptions:
     kv_memory: int | str | None = None
     nibble_order: str | None = None
     progress: bool = False
+    kv_cache: str | None = None
 
     # Set by bulk jobs and clusters, and not by users.
     digest: str | None = None  # that the small files must have
@@ -33,6 +35,7 @@ class LoadOptions:
     def __post_init__(self) -> None:
         check_choice("quant", self.quant, (None, *QUANTS))
         check_choice("backend", self.backend, BACKENDS)
+        check_choice("kv_cache", self.kv_cache, (None, *CACHE_FORMATS))
         if self.kv_memory is not None:
             parse_size(self.kv_memory)
         if self.threads is not None:

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from npgpt.architectures.base import Architecture
-from npgpt.backends.cache_layout import CacheLayout, default_cache_format, pages_for
+from npgpt.backends.cache_layout import CacheLayout, cache_format, pages_for
 from npgpt.backends.native.backend import NativeBackend
+from npgpt.backends.native.team import Team
 from npgpt.backends.numpy.backend import NumpyBackend
 from npgpt.backends.ops import Stage
 from npgpt.backends.step import MAX_ROWS, Backend, Need, Span
@@ -58,12 +59,12 @@ def run_stage(
     Returns its hidden states and, with `observe`, what went into each matrix, as [all tokens, inputs].
     """
     sequences, tokens = inputs.shape[:2]
-    layout = CacheLayout.of(architecture, default_cache_format(weights.quantised), stage)
+    layout = CacheLayout.of(architecture, cache_format(None, weights.quantised), stage)
     pages = range(pages_for(tokens))
     need = Need.MATRIX_INPUTS if observe else Need.HIDDEN
     backend: Backend
     if stage.blocks:
-        backend = NativeBackend(architecture, weights, stage, layout, len(pages), threads)
+        backend = NativeBackend(architecture, weights, stage, layout, len(pages), Team(threads))
     else:  # too little work to be worth compiling kernels for
         backend = NumpyBackend(architecture, weights, stage, layout, len(pages))
     hidden, seen = [], dict[str, np.ndarray]()

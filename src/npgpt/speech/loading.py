@@ -28,10 +28,11 @@ def load_speech(
     threads: int | None = None,
     backend: str = "native",
     kv_memory: int | str | None = None,
+    kv_cache: str | None = None,
     progress: bool = False,
 ) -> SpeechModel:
     """Load XTTS-v2 from a folder or a Hub id. If `model` holds only the GPT, `base` supplies the rest."""
-    options = LoadOptions(model, quant, revision, threads, backend, kv_memory, nibble_order, progress)
+    options = LoadOptions(model, quant, revision, threads, backend, kv_memory, nibble_order, progress, kv_cache)
     source, architecture = _open(model, revision, nibble_order)
     sources = [source]
     if base is not None:

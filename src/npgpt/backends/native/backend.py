@@ -3,6 +3,7 @@
 import mmap
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -11,11 +12,12 @@ import numpy as np
 from npgpt.backends.cache_layout import PAGE, CacheLayout
 from npgpt.backends.native.batch import Batch
 from npgpt.backends.native.plan import Buffer, Plan, allocate
-from npgpt.backends.native.recorder import Recorder, activations
+from npgpt.backends.native.recorder import Recorder, activations, rope_lanes
 from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Network, Stage
 from npgpt.backends.step import Need, Output, Pause, Span, joint_need
 from npgpt.errors import Unavailable
+from npgpt.kernels.sets import Tuning
 from npgpt.system.arrays import round_up
 from npgpt.weights.projection import Weights
 
@@ -33,7 +35,8 @@ class NativeBackend:
         stage: Stage,
         layout: CacheLayout,
         pages: int,
-        threads: int,
+        team: Team,
+        tuning: Tuning | None = None,
         progress: bool = False,
     ) -> None:
         self.weights, self.precision, self.weight_bytes = weights, weights.precision, weights.nbytes
@@ -42,7 +45,8 @@ class NativeBackend:
         self._batch = Batch(min(network.dims.context, pages * PAGE))
         self._slots_ready = 0  # of the position tables
 
-        self._ops = ops = Recorder(weights, self._batch, layout, np.frombuffer(self._cache, np.uint8), threads)
+        cache = np.frombuffer(self._cache, np.uint8)
+        self._ops = ops = Recorder(weights, self._batch, layout, cache, team.threads, tuning or team.kernel_set.tuning)
         x: Any = network.embed(ops) if stage.embed else activations(network.dims.width)
         inputs = ops.embedded[0] if stage.embed else x
         self._block_inputs: list[Tap] = []
@@ -56,10 +60,16 @@ class NativeBackend:
         self._logits = logits.values if isinstance(logits, Buffer) else None
         self._logits_start = ops.matrix_inputs[network.output.key][0] if stage.head else len(ops.calls)
 
-        self.team = Team(threads, ops.scratch_floats)
+        self.team = team
+        team.reserve_scratch(ops.scratch_floats)
         self.plan = Plan(ops.calls, self.team.kernel_set, progress)
         self._work = np.cumsum([(0, 0), *((call.work, call.work_by_slot) for call in ops.calls)], axis=0)[1:]
         self._all_work, self._all_work_by_slot = self._work.max(0, initial=0).tolist()
+
+    @property
+    def prefill_work(self) -> int:
+        """The matmuls' multiply-adds for a token whose output is not wanted."""
+        return sum(call.work for call in self.plan.calls if call.items is self._batch.all.rows)
 
     def step(self, spans: Sequence[Span], pause: Pause = None) -> Output:
         need = joint_need(spans)
@@ -100,7 +110,7 @@ class NativeBackend:
         while self._slots_ready < reach:
             slots = np.arange(self._slots_ready, min(self._slots_ready + _SLOTS_AT_ONCE, self._batch.slots))
             for rotary, table in self._ops.rope.items():
-                table[slots] = rotary.table(slots)
+                table[slots] = rope_lanes(rotary, slots)
             for heads, table in self._ops.alibi.items():
                 table[:, slots] = heads.alibi_bias(slots)
             self._slots_ready += _SLOTS_AT_ONCE
@@ -125,6 +135,9 @@ def _reserve(size: int) -> mmap.mmap:
     try:
         if sys.platform == "win32":
             return mmap.mmap(-1, max(size, 1))
-        return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)  # a forked child gets a cache of its own
+        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)  # a forked child gets a cache of its own
     except (OSError, OverflowError) as error:
         raise Unavailable(f"can't reserve {size / 1e9:.1f} GB for the KV cache ({error}); lower kv_memory") from None
+    with suppress(AttributeError, OSError):  # huge pages, where there are any, are committed many times faster
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

@@ -8,7 +8,6 @@ import numpy as np
 from npgpt.backends.native.plan import Call, fixed_count
 from npgpt.backends.native.team import Team
 from npgpt.kernels import calls, library
-from npgpt.kernels.calls import BLOCK
 from npgpt.kernels.registry import MATMUL
 from npgpt.system.arrays import round_up
 from npgpt.weights.format import FLOAT32, TILE
@@ -20,7 +19,7 @@ _FRAMES = 120  # in a chunk: a multiple of every kernel set's tile
 
 class NativeConvolver:
     def __init__(self, threads: int) -> None:
-        self._team = Team(threads, BLOCK * TILE)
+        self._team = Team(threads, _FRAMES * TILE)
         library.addresses(self._team.kernel_set, [_KERNEL])  # compile now, and not in the middle of a sentence
         self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not wait for its parent's
 
@@ -49,11 +48,13 @@ class NativeConvolver:
         bias = np.zeros(width, np.float32)
         if projection.bias is not None:
             bias[: matrix.rows] = projection.bias
+        count, tuning = fixed_count(frames), self._team.kernel_set.tuning
         arguments = calls.Matmul(
             out=out,
             out_stride=out.strides[0] // 4,
             x=x,
             x_stride=x.strides[0] // 4,
+            tokens=count,
             weights=matrix.data,
             panel_stride=matrix.panel_stride,
             inputs=x.shape[1],
@@ -61,16 +62,18 @@ class NativeConvolver:
             parts=width // TILE,
             gain=matrix.gain,
             bias=bias,
-            offsets=None,
             activation=calls.NO_ACTIVATION,
             times=None,
             add=add,
             add_stride=added.strides[0] // 4,
+            prefetch=tuning.prefetch,
+            pass_bytes=tuning.pass_bytes,
+            tile_tokens=_FRAMES,
             taps=taps,
             tap_stride=dilation * x.strides[0] // 4,
         )
         with self._locks.setdefault(os.getpid(), threading.Lock()):
-            self._team.call(Call(_KERNEL, arguments, fixed_count(frames), block=_FRAMES, parts=width // TILE))
+            self._team.call(Call(_KERNEL, arguments, count, block=_FRAMES, parts=width // TILE))
 
     def close(self) -> None:
         self._team.close()

@@ -9,6 +9,7 @@ import numpy as np
 
 from npgpt.backends.step import MAX_ROWS
 from npgpt.kernels import library
+from npgpt.kernels.calls import ROW_FUSED
 from npgpt.kernels.registry import FOLLOW, LEAD
 from npgpt.kernels.sets import KernelSet
 from npgpt.system.arrays import aligned_zeros
@@ -40,10 +41,21 @@ class Call(NamedTuple):
     items: np.ndarray  # its first int64 is the number of items, read each time that the call runs
     block: int = 1  # items in a chunk
     parts: int = 1  # chunks for each block of items
+    by_part: bool = False  # whether a thread goes through one part's items, and not through one block's parts
     label: str = ""  # what a profile calls it
     work: int = 0  # multiplications for each token
     work_by_slot: int = 0  # and for each slot that it attends to
     weight_bytes: int = 0
+    fused: tuple["Call", ...] = ()  # run on each chunk right after this one, while its data is in the CPU's cache
+
+    def fuse(self, other: "Call") -> "Call":
+        """Add a call whose every chunk needs only the same chunk of this one."""
+        return self._replace(
+            fused=(*self.fused, other),
+            label=self.label if other.label in self.label else f"{self.label} + {other.label}",
+            work=self.work + other.work,
+            weight_bytes=self.weight_bytes + other.weight_bytes,
+        )
 
 
 def fixed_count(items: int) -> np.ndarray:
@@ -72,7 +84,8 @@ def allocate(calls: Sequence[Call], kept: Collection[Buffer]) -> None:
 
 
 def _buffers(call: Call) -> list[Buffer]:
-    values = (value.buffer if type(value) is Columns else value for value in call.arguments)
+    arguments = (value for each in (call, *call.fused) for value in each.arguments)
+    values = (value.buffer if type(value) is Columns else value for value in arguments)
     return list(dict.fromkeys(value for value in values if type(value) is Buffer))
 
 
@@ -80,16 +93,23 @@ class Plan:
     """Calls, linked into the table that the team's leader walks. It keeps alive all that they point to."""
 
     def __init__(self, calls: Sequence[Call], kernel_set: KernelSet, progress: bool = False) -> None:
-        names = [LEAD.variant(), FOLLOW.variant(), *(call.kernel for call in calls)]
-        kernels = library.addresses(kernel_set, names, progress)
         self.calls = calls
-        self._arguments = np.frombuffer(b"".join([pack(call.arguments) for call in calls]), np.int64)
-        rows, arguments = [], self._arguments.ctypes.data
-        for call in calls:
-            rows.append((kernels[call.kernel], arguments, _address(call.items), call.block, call.parts))
-            arguments += 8 * len(call.arguments)
-        self._table = np.array(rows, np.int64)
+        rows = [*calls, *(fused for call in calls for fused in call.fused)]
+        kernels = library.addresses(
+            kernel_set, [LEAD.variant(), FOLLOW.variant(), *(row.kernel for row in rows)], progress
+        )
+        self._arguments = np.frombuffer(b"".join([pack(row.arguments) for row in rows]), np.int64)
+        fields, arguments = [], self._arguments.ctypes.data
+        for row in rows:
+            fields.append((kernels[row.kernel], arguments, _address(row.items), row.block, row.parts, row.by_part, 0))
+            arguments += 8 * len(row.arguments)
+        self._table = np.array(fields, np.int64)
         self.address = self._table.ctypes.data
+        spare = len(calls)
+        for index, call in enumerate(calls):
+            for _ in call.fused:
+                self._table[index, ROW_FUSED] = self.address + spare * self._table.strides[0]
+                index, spare = spare, spare + 1
 
 
 def pack(arguments: Any) -> bytes:

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.backends.cache_layout import PAGE, CacheLayout
+from npgpt.backends.cache_layout import PAGE, CacheLayout, key_frames
 from npgpt.backends.native.batch import Batch
 from npgpt.backends.native.plan import Buffer, Call, Columns
 from npgpt.backends.ops import Activation, AttentionSpec, Linear, Norm, Rotary
 from npgpt.backends.step import MAX_ROWS
 from npgpt.kernels import calls, registry
+from npgpt.kernels.sets import Tuning
 from npgpt.system.arrays import aligned_zeros, ceil_div, round_up
 from npgpt.weights.format import GROUP, PANEL, TILE, Format
 from npgpt.weights.projection import Projection, Weights
@@ -21,7 +22,6 @@ _ACTIVATIONS = {
     "relu": calls.RELU,
     "silu": calls.SILU,
 }
-_CHUNKS_FOR_THREAD = 4  # at least, where a matrix has the tiles, so that threads end together
 _ROWS_IN_CHUNK = 4  # for the kernels that work token by token
 _HEADS_IN_CHUNK = 6  # that share a KV head
 
@@ -35,22 +35,38 @@ def activations(width: int) -> Buffer:
     return Buffer(width, stride=round_up(width, GROUP) + TILE + PANEL)
 
 
+def rope_lanes(rotary: Rotary, slots: np.ndarray) -> np.ndarray:
+    """RoPE's table as the kernels read it: in whole vectors, and with adjacent pairs' entries doubled."""
+    table = rotary.table(slots)
+    if rotary.adjacent or rotary.dims == 2:
+        table = table.repeat(2, axis=2)
+        table[:, 1, ::2] *= -1
+    lanes = np.zeros((len(slots), 2, round_up(table.shape[2], PANEL)), np.float32)
+    lanes[:, 0] = 1
+    lanes[..., : table.shape[2]] = table
+    return lanes
+
+
 class Recorder:
-    def __init__(self, weights: Weights, batch: Batch, layout: CacheLayout, cache: np.ndarray, threads: int) -> None:
-        self._weights, self._batch, self._threads = weights, batch, threads
+    def __init__(
+        self, weights: Weights, batch: Batch, layout: CacheLayout, cache: np.ndarray, threads: int, tuning: Tuning
+    ) -> None:
+        self._weights, self._batch = weights, batch
+        self._threads, self._tuning = threads, tuning
         self._layout, self._cache = layout, cache
         self._layer = 0  # the next to attend
         self._slots = round_up(batch.slots, PAGE)
         self._tokens = batch.all if layout.layers else batch.wanted
-        self._offsets = aligned_zeros((MAX_ROWS,))
+        self._makers: dict[Buffer, int] = {}  # the last call that writes each buffer
+        self._biases: dict[Buffer, np.ndarray | None] = {}  # of the matmuls that made them
         self._constants: dict[tuple[float, int], np.ndarray] = {}
 
         self.calls: list[Call] = []
         self.embedded: list[Buffer] = []  # where rows that are given in place of ids must be put
-        self.matrix_inputs: dict[str, tuple[int, Buffer]] = {}  # each matrix's first call, and its input
+        self.matrix_inputs: dict[str, tuple[int, Buffer]] = {}  # each matrix's input, and the call after its maker
         self.rope: dict[Rotary, np.ndarray] = {}  # position tables, for the backend to fill as far as steps reach
         self.alibi: dict[AttentionSpec, np.ndarray] = {}
-        self.scratch_floats = calls.MOST_TILES * calls.BLOCK * TILE  # what a thread needs
+        self.scratch_floats = tuning.streams * tuning.block * TILE  # what a thread needs
 
     def embed(self, tokens: Linear, positions: Linear | None = None) -> Buffer:
         out = activations(tokens.inputs)
@@ -75,6 +91,7 @@ class Recorder:
                 kernel = registry.EMBED.variant(part.format)
                 self.calls.append(Call(kernel, arguments, self._tokens.pieces, label="embedding"))
                 first += part.rows
+        self._makers[out] = len(self.calls) - 1
         self.embedded.append(out)
         return out
 
@@ -89,16 +106,15 @@ class Recorder:
             bias=None if norm.rms else self._vector(affine.bias, x.width),
             epsilon=norm.epsilon,
         )
-        self.calls.append(
-            Call(registry.NORMALISE.variant(), arguments, self._tokens.rows, _ROWS_IN_CHUNK, label="norm")
-        )
+        self._add(Call(registry.NORMALISE.variant(), arguments, self._tokens.rows, _ROWS_IN_CHUNK, label="norm"), out)
         return out
 
     def linear(
         self, x: Any, weight: Linear, *, activation: Activation | None = None, times: Any = None, add: Any = None
     ) -> Buffer:
-        self.matrix_inputs[weight.key] = len(self.calls), x
-        out, projection = activations(weight.outputs), self._weights.projections[weight.key]
+        self.matrix_inputs[weight.key] = self._makers.get(x, -1) + 1, x
+        out, projection, tuning = activations(weight.outputs), self._weights.projections[weight.key], self._tuning
+        self._biases[out] = projection.bias
         formats = dict.fromkeys(part.format for part in projection.parts)
         inputs = {each: self._quantise(x, projection, each) if each.integer else x for each in formats}
         # A part writes whole tiles. Where it ends within one, the next part overwrites the excess.
@@ -106,12 +122,13 @@ class Recorder:
         first = 0
         for part in projection.parts:
             tiles = ceil_div(part.rows, TILE)
-            parts = max(ceil_div(tiles, calls.MOST_TILES), min(tiles, _CHUNKS_FOR_THREAD * self._threads))
+            parts = max(ceil_div(tiles, tuning.streams), min(tiles, tuning.chunks * self._threads))
             arguments = calls.Matmul(
                 out=Columns(out, first),
                 out_stride=out.stride,
                 x=inputs[part.format],
                 x_stride=inputs[part.format].stride,
+                tokens=self._tokens.rows,
                 weights=part.data,
                 panel_stride=part.panel_stride,
                 inputs=part.columns,
@@ -119,52 +136,86 @@ class Recorder:
                 parts=parts,
                 gain=part.gain,
                 bias=bias[first:],
-                offsets=self._offsets if part.format.integer else None,
                 activation=_ACTIVATIONS[activation],
                 times=times and Columns(times, first),
                 add=add and Columns(add, first),
                 add_stride=out.stride,
+                prefetch=tuning.prefetch,
+                pass_bytes=tuning.pass_bytes,
+                tile_tokens=tuning.tile_tokens if part.format.integer else MAX_ROWS,
+                has_offsets=projection.mean_row is not None,
             )
             call = Call(
                 registry.MATMUL.variant(part.format),
                 arguments,
                 self._tokens.rows,
-                block=calls.BLOCK,
+                block=tuning.block,
                 parts=parts,
                 label="matmul " + ".".join(name for name in weight.key.split(".")[-2:] if not name.isdigit()),
                 work=part.rows * part.columns,
                 weight_bytes=part.data.nbytes,
             )
-            self.calls.append(call)
+            self._add(call, out, fuse=len(projection.parts) == 1 and self._is_gate(call, times, x))
             first += part.rows
         return out
+
+    def _is_gate(self, call: Call, times: Buffer | None, x: Buffer) -> bool:
+        """Whether a matmul is multiplied by the output of the last call, and is cut into the same chunks."""
+        if times is None or times is x or self._makers.get(times) != len(self.calls) - 1:
+            return False
+        last = self.calls[-1]
+        alike = isinstance(last.arguments, calls.Matmul) and last.arguments.tiles == call.arguments.tiles
+        return alike and last.arguments.out.first == 0 and self._makers.get(x) != len(self.calls) - 1
+
+    def _by_groups(self, call: Call, x: Buffer) -> Call | None:
+        """The matmul that makes x, cut so that each chunk makes whole groups of it, if that leaves enough chunks."""
+        matmuls = [call, *call.fused]
+        if not all(isinstance(each.arguments, calls.Matmul) for each in matmuls):
+            return None
+        tiles, (chunks, spare) = call.arguments.tiles, divmod(call.parts, GROUP // PANEL)
+        if spare or tiles % call.parts or tiles * TILE != x.width or chunks < self._tuning.chunks * self._threads:
+            return None
+        first, *fused = (
+            each._replace(arguments=each.arguments._replace(parts_in_chunk=GROUP // PANEL)) for each in matmuls
+        )
+        return first._replace(parts=chunks, fused=tuple(fused))
+
+    def _add(self, call: Call, out: Buffer, fuse: bool = False) -> None:
+        self.calls.append(self.calls.pop().fuse(call) if fuse else call)
+        self._makers[out] = len(self.calls) - 1
 
     def _quantise(self, x: Buffer, projection: Projection, format: Format) -> Buffer:
         """Quantise activations to int8, as a matrix in an integer format needs them."""
         groups = ceil_div(x.width, GROUP)
-        words = groups * calls.group_words(format)
-        out = Buffer(words, stride=words | PANEL)
+        words = (groups + 1) * calls.group_words(format)
+        out = Buffer(words, stride=words)
         arguments = calls.QuantiseActivations(
             out=out,
-            out_stride=out.stride,
+            tokens=self._tokens.rows,
             x=x,
             x_stride=x.stride,
             groups=groups,
             shift=self._vector(projection.shift, x.width),
             scale=self._vector(projection.scale, x.width, default=1),
-            mean_row=self._vector(projection.mean_row, x.width),
-            offsets=self._offsets,
+            mean_row=None if projection.mean_row is None else self._vector(projection.mean_row, x.width),
         )
         kernel = registry.QUANTISE_ACTIVATIONS.variant(format)
-        self.calls.append(Call(kernel, arguments, self._tokens.rows, _ROWS_IN_CHUNK, label="quantise activations"))
+        call = Call(kernel, arguments, self._tokens.rows, _ROWS_IN_CHUNK, label="quantise activations")
+        maker = self.calls[self._makers[x]] if x in self._makers else None
+        if maker and isinstance(maker.arguments, calls.Normalise) and maker.items is call.items:
+            self.calls[self._makers[x]] = maker.fuse(call)
+        elif maker and projection.mean_row is None and (regrouped := self._by_groups(maker, x)):
+            parts = regrouped.parts
+            self.calls[self._makers[x]] = regrouped.fuse(call._replace(arguments=arguments._replace(parts=parts)))
+        else:
+            self._add(call, out)
         return out
 
     def attention(self, qkv: Any, heads: AttentionSpec) -> Buffer:
         out, layout, rotary = activations(heads.count * heads.size), self._layout, heads.rotary
-        pairs = rotary.dims // 2 if rotary else 0
         splits = ceil_div(heads.count // heads.kv_count, _HEADS_IN_CHUNK)
         if rotary and rotary not in self.rope:
-            self.rope[rotary] = aligned_zeros((self._slots, 2, pairs))
+            self.rope[rotary] = aligned_zeros((self._slots, *rope_lanes(rotary, np.arange(1)).shape[1:]))
         if heads.alibi and heads not in self.alibi:
             self.alibi[heads] = aligned_zeros((heads.count, self._slots))
         arguments = calls.Attend(
@@ -182,14 +233,16 @@ class Recorder:
             scale=heads.scale,
             window=heads.window or self._slots,
             rope=self.rope[rotary] if rotary else None,
-            pairs=pairs,
-            pair_stride=2 if rotary and rotary.adjacent else 1,
-            partner=1 if rotary and rotary.adjacent else pairs,
+            rope_width=self.rope[rotary].shape[2] if rotary else 0,
+            partner=rotary.dims // 2 if rotary and not rotary.adjacent else 1,
+            key_frames=key_frames(heads, self._biases.get(qkv)) if layout.format.coded else None,
             alibi=self.alibi.get(heads),
             alibi_stride=self._slots,
         )
         kernel = registry.STORE_KV.variant(layout.format)
-        self.calls.append(Call(kernel, arguments, self._tokens.pieces, parts=heads.kv_count, label="KV store"))
+        self.calls.append(
+            Call(kernel, arguments, self._tokens.pieces, parts=heads.kv_count, by_part=True, label="KV store")
+        )
         self._layer += 1
         if self._layer == len(layout.layers):  # no later layer needs the other tokens' keys
             self._tokens = self._batch.wanted
@@ -198,12 +251,12 @@ class Recorder:
             arguments,
             self._tokens.pieces,
             parts=heads.kv_count * splits,
+            by_part=True,
             label="attention",
             work_by_slot=2 * out.width,
         )
-        self.calls.append(call)
-        scratch = TILE + calls.PIECE * (2 * round_up(heads.size, TILE) + self._slots + PANEL)
-        self.scratch_floats = max(self.scratch_floats, scratch)
+        self._add(call, out)
+        self.scratch_floats = max(self.scratch_floats, calls.attention_scratch(heads.size))
         return out
 
     def _vector(self, values: np.ndarray | None, size: int, default: float = 0, spare: int = 0) -> np.ndarray:

@@ -14,7 +14,7 @@ from npgpt.kernels.registry import FOLLOW, LEAD
 from npgpt.kernels.sets import KernelSet, chosen_set
 from npgpt.system.arrays import aligned_zeros
 
-_KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # ctypes lets go of the GIL for the call
+KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # ctypes lets go of the GIL for the call
 
 
 def _yield_function() -> int:
@@ -28,7 +28,7 @@ class _Workers:
 
     def __init__(self, kernel_set: KernelSet, threads: int, scratch_floats: int) -> None:
         kernels = library.addresses(kernel_set, [LEAD.variant(), FOLLOW.variant()])
-        self._lead, self._follow = _KERNEL(kernels[LEAD.variant()]), _KERNEL(kernels[FOLLOW.variant()])
+        self._lead, self._follow = KERNEL(kernels[LEAD.variant()]), KERNEL(kernels[FOLLOW.variant()])
         self.process = os.getpid()
         self._state = aligned_zeros((calls.CURSORS + threads * calls.LINE,), np.int64)
         self._scratch = [aligned_zeros((scratch_floats,)) for _ in range(threads)]
@@ -71,11 +71,17 @@ class _Workers:
 class Team:
     """Runs kernels for one caller at a time. Its threads start on first use in each process, and end with it."""
 
-    def __init__(self, threads: int, scratch_floats: int) -> None:
+    def __init__(self, threads: int, scratch_floats: int = 0) -> None:
         self.kernel_set = chosen_set()
         self.threads = threads
         self._scratch_floats = scratch_floats
         self._workers: _Workers | None = None
+
+    def reserve_scratch(self, floats: int) -> None:
+        """Give each thread at least this much scratch memory."""
+        if floats > self._scratch_floats:
+            self._scratch_floats = floats
+            self.close()
 
     def run(self, plan: Plan, first: int, last: int) -> None:
         """Run calls `first` to `last` of a plan."""

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.backends.cache_layout import PAGE, CacheLayout, pages_for
+from npgpt.backends.cache_layout import PAGE, CacheLayout, key_frames, pages_for
 from npgpt.backends.numpy import ops
 from npgpt.backends.ops import Activation, AttentionSpec, Linear, Network, Norm, Stage
 from npgpt.backends.step import Need, Output, Pause, Span, joint_need
 from npgpt.weights.format import Format
 from npgpt.weights.projection import Weights
 
-Pages = dict[int, dict[int, np.ndarray]]  # page -> layer -> [slot, key or value, head, size]
+Pages = dict[int, dict[int, np.ndarray]]  # page -> layer -> [slot, head, its key then its value]
 
 
 class NumpyBackend:
@@ -61,6 +61,8 @@ class _StepOps:
         self._layer = 0
         self._observing = Need.MATRIX_INPUTS in joint_need(spans)
         self._matrix_inputs: dict[str, np.ndarray] = {}
+        self._last_output: np.ndarray | None = None  # of a matmul
+        self._last_bias: np.ndarray | None = None
         self.skipped: Linear | None = None  # a matrix whose output nobody needs
 
     def take_matrix_inputs(self) -> dict[str, np.ndarray]:
@@ -93,15 +95,19 @@ class _StepOps:
             y = ops.ACTIVATIONS[activation](y)
         if times is not None:
             y = y * times
-        return y if add is None else y + add
+        y = y if add is None else y + add
+        self._last_output, self._last_bias = y, self._weights.projections[weight.key].bias
+        return y
 
     def attention(self, qkv: Any, heads: AttentionSpec) -> np.ndarray:
         attended = []
+        frames = key_frames(heads, self._last_bias if qkv is self._last_output else None)
         ends = np.cumsum([len(span.inputs) for span in self._spans])
         for span, rows in zip(self._spans, np.split(qkv, ends[:-1]), strict=True):
-            q, k, v = ops.split_heads(rows, heads, span.slot + np.arange(len(rows)))
-            cached = self._store_kv(span, ops.round_to_cache(np.stack([k, v], axis=1), self._cache_format))
-            attended.append(ops.attend(q, cached[:, 0], cached[:, 1], heads))
+            split = ops.split_heads(rows, heads, span.slot + np.arange(len(rows)))
+            q, k, v = ops.round_for_cache(split, self._cache_format, frames)
+            cached = self._store_kv(span, np.concatenate([k, v], axis=2))
+            attended.append(ops.attend(q, cached[..., : k.shape[2]], cached[..., k.shape[2] :], heads))
         self._layer += 1
         return np.concatenate(attended)
 

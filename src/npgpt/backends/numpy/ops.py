@@ -6,7 +6,7 @@ import numpy as np
 
 from npgpt.backends.ops import Activation, AttentionSpec, Norm, Rotary
 from npgpt.system.arrays import round_up
-from npgpt.weights.format import FLOAT16, Format
+from npgpt.weights.format import FLOAT16, GROUP, Format
 from npgpt.weights.matrix import hadamard
 from npgpt.weights.projection import Affine, Projection
 
@@ -41,11 +41,11 @@ def normalise(x: np.ndarray, norm: Norm, affine: Affine) -> np.ndarray:
     return x if affine.bias is None else x + affine.bias
 
 
-def quantise_activations(x: np.ndarray, group: int) -> np.ndarray:
+def quantise_activations(x: np.ndarray, group: int, scale_type: type = np.float32) -> np.ndarray:
     """x rotated, as int8 codes and a scale for each group can hold it."""
     groups = hadamard(x).reshape(len(x), -1, group)
     peak = np.maximum(np.abs(groups).max(-1, keepdims=True), np.float32(1e-30))
-    return (np.rint(groups * (127 / peak)) * (peak / 127)).reshape(len(x), -1)
+    return (np.rint(groups * (127 / peak)) * (peak / 127).astype(scale_type)).reshape(len(x), -1)
 
 
 def project(x: np.ndarray, projection: Projection) -> np.ndarray:
@@ -103,7 +103,7 @@ def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, heads: AttentionSpec) ->
     """The last len(q) tokens of a sequence attend to its keys and values."""
     slots = np.arange(len(k))
     distance = slots[-len(q) :, None] - slots
-    grouped = q.transpose(1, 0, 2).reshape(heads.kv_count, -1, heads.size)
+    grouped = q.transpose(1, 0, 2).reshape(heads.kv_count, -1, q.shape[2])
     scores = (grouped @ k.transpose(1, 2, 0)).reshape(heads.count, len(q), -1) * np.float32(heads.scale)
     if heads.alibi:
         scores += heads.alibi_bias(slots)[:, None]
@@ -114,6 +114,22 @@ def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, heads: AttentionSpec) ->
     return mixed.reshape(heads.count, len(q), -1).transpose(1, 0, 2).reshape(len(q), -1)
 
 
-def round_to_cache(entries: np.ndarray, format: Format) -> np.ndarray:
-    """Keys or values as a cache in this format holds them. float16 saturates."""
-    return entries.clip(-_LARGEST_FLOAT16, _LARGEST_FLOAT16).astype(np.float16) if format == FLOAT16 else entries
+def round_for_cache(qkv: list[np.ndarray], format: Format, frames: np.ndarray) -> list[np.ndarray]:
+    """Queries, keys and values as attention meets them with a cache in this format. `frames` are `key_frames`."""
+    q, k, v = qkv
+    if format == FLOAT16:
+        k, v = (x.clip(-_LARGEST_FLOAT16, _LARGEST_FLOAT16).astype(np.float16) for x in (k, v))
+    elif format.coded:
+        offsets, axes = frames[..., : k.shape[2]].transpose(1, 0, 2)
+        q = _round_off_axis(q, axes.repeat(q.shape[1] // len(axes), axis=0), np.float32)
+        k = _round_off_axis(k - offsets, axes, np.float16)
+        peak = np.maximum(np.abs(v).max(-1, keepdims=True), np.float32(1e-30))
+        v = np.rint(v * (127 / peak)) * (peak / 127)
+    return [q, k, v]
+
+
+def _round_off_axis(x: np.ndarray, axes: np.ndarray, scale_type: type) -> np.ndarray:
+    """Round heads to int8, but for their component along each one's axis, which gets a dimension of its own."""
+    along = (x * axes).sum(-1, keepdims=True)
+    rounded = quantise_activations((x - along * axes).reshape(-1, x.shape[2]), GROUP, scale_type)
+    return np.concatenate([rounded.reshape(*x.shape[:2], -1), along], axis=-1)

@@ -5,9 +5,10 @@ from npgpt.kernels.dsl.jit import Vector, inline
 from npgpt.kernels.dsl.vector import absolute, bits_of, fma, from_bits, hadamard_lanes, maximum, minimum, where_less
 
 HADAMARD_GAIN = 8
+LOG2_E = 1.4426950408889634
 _MAGIC = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
 _MAGIC_BITS = 0x4B400000
-_SMALLEST_EXPONENT = -60.0  # below it exp gives 0, so that no later product is a slow subnormal
+_SMALLEST_EXPONENT = -86.0  # below it exp2 gives 0, so that no later product is a slow subnormal
 
 
 @inline
@@ -23,20 +24,19 @@ def hadamard(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Vector, Vector
 
 
 @inline
-def exp(x: Vector) -> Vector:
-    """For x up to 88, with a relative error under 2e-7."""
+def exp2(x: Vector) -> Vector:
+    """2 to the power of x, for x up to 127, with a relative error under 2e-7. It is exactly 1 at 0."""
     bounded = maximum(_SMALLEST_EXPONENT, x)
-    shifted = fma(bounded, 1.4426950408889634, _MAGIC)
-    twos = shifted - _MAGIC
-    r = fma(twos, -1.428606765330187e-06, fma(twos, -0.693145751953125, bounded))
-    series = fma(fma(fma(fma(r, 0.008290314, 0.04189793), r, 0.16667636), r, 0.4999915), r, 0.9999997)
-    return where_less(x, _SMALLEST_EXPONENT, 0.0, fma(series, r, 1.0) * from_bits((bits_of(shifted) + 127) << 23))
+    shifted = bounded + (_MAGIC + 127)
+    r = bounded - (shifted - (_MAGIC + 127))
+    series = fma(fma(fma(fma(r, 0.00132647261, 0.0096715128), r, 0.0555073368), r, 0.240222423), r, 0.693146973)
+    return where_less(x, _SMALLEST_EXPONENT, 0.0, fma(series, r, 1.0)) * from_bits(bits_of(shifted) << 23)
 
 
 @inline
-def _gated(x: Vector, negated_gate: Vector) -> Vector:
-    """x * sigmoid(gate)"""
-    return x / (exp(minimum(50.0, negated_gate)) + 1.0)
+def _gated(x: Vector, exponent: Vector) -> Vector:
+    """x * sigmoid(gate), given the gate times -LOG2_E."""
+    return x / (exp2(minimum(72.0, exponent)) + 1.0)
 
 
 @inline
@@ -45,15 +45,15 @@ def _gelu_erf(x: Vector) -> Vector:
     size = absolute(x)
     t = 1.0 / fma(size, 0.3275911 * 0.5**0.5, 1.0)
     series = fma(fma(fma(fma(t, 0.5307027145, -0.7265760135), t, 0.7107068705), t, -0.142248368), t, 0.127414796)
-    return maximum(0.0, x) - size * t * series * exp(x * x * -0.5)
+    return maximum(0.0, x) - size * t * series * exp2(x * x * (-0.5 * LOG2_E))
 
 
 @inline
 def activate(x: Vector, activation: int) -> Vector:
     if activation == GELU_TANH:
-        return _gated(x, x * fma(x * x, -0.07135481627260025, -1.5957691216057308))
+        return _gated(x, x * fma(x * x, -0.07135481627260025 * LOG2_E, -1.5957691216057308 * LOG2_E))
     if activation == GELU_ERF:
         return _gelu_erf(x)
     if activation == SILU:
-        return _gated(x, 0.0 - x)
+        return _gated(x, x * -LOG2_E)
     return maximum(0.0, x) if activation == RELU else x

@@ -30,6 +30,7 @@ from npgpt.weights.format import PANEL
 
 _HALVES = lanes_of(ir.HalfType())
 _MOST_REGISTERS = 32
+CACHE_LINE = 64  # bytes
 
 
 def _for_pointers(result: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -91,6 +92,8 @@ def like(model: Any, pointer: Any) -> Any:
 
 def _load(b: Builder, kinds: Any, pointer: Value) -> Value:
     vector = b.load(b.bitcast(pointer, lanes_of(kinds[0].stored).as_pointer()), align=1)
+    if kinds[0].element == "int8":
+        return b.sitofp(b.sext(vector, INTS.llvm), FLOATS.llvm)
     if kinds[0].element == "bfloat16":
         return b.bitcast(b.shl(b.zext(vector, INTS.llvm), _ints(16)), FLOATS.llvm)
     return _widen_float16(b, vector) if kinds[0].element == "float16" else vector
@@ -140,6 +143,12 @@ def prefetch(b: Builder, pointer: Value) -> None:
 def opaque(b: Builder, count: Value) -> Value:
     """The same number, hidden from the optimiser: a loop that runs this often is not unrolled."""
     return b.asm(ir.FunctionType(i64, [i64]), "", "=r,0", [count], False)
+
+
+@inline
+def prefetch_bytes(memory: Pointer, count: int) -> None:
+    for at in range(0, count, CACHE_LINE):
+        prefetch(to_bytes(memory) + at)
 
 
 @inline

@@ -107,6 +107,7 @@ def where_less(b: Builder, *values: Value) -> Value:
     return b.select(b.fcmp_ordered("<", x, y), then, otherwise)
 
 
+swap_neighbours = primitive(FLOATS)(lambda b, v: shuffle(b, v, (number ^ 1 for number in range(PANEL))))
 lane_numbers = primitive(FLOATS)(lambda b: FLOATS.llvm([float(number) for number in range(PANEL)]))
 
 

@@ -1,7 +1,7 @@
 """One file an instruction set. Each gives:
 
 FLOAT_HARDWARE    whether it has fused multiply-add and float16 conversion
-FLOAT_TILES       three (tokens, panels) shapes for float matmuls, from the one that fills its registers to one token
+FLOAT_TILES       the (tokens, panels) shapes of float matmuls, from one that fills its registers down to one token
 INTEGER_TILES     the same for integer matmuls
 PRODUCTS          how it multiplies int8 activations with codes, by their bits
 """

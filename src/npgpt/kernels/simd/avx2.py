@@ -63,8 +63,8 @@ def _prepare_shorts(x: Pointer) -> int:
 
 
 FLOAT_HARDWARE = True
-FLOAT_TILES = (6, 1), (2, 2), (1, 2)
-INTEGER_TILES = (4, 1), (2, 1), (1, 1)
+FLOAT_TILES = (6, 1), (3, 1), (2, 2), (1, 2)
+INTEGER_TILES = (4, 1), (3, 1), (2, 1), (1, 1)
 PRODUCTS = {
     4: Product(GROUP // 8, fetch_nibbles, _multiply_nibbles, _join_sums, _prepare_nibbles),
     8: Product(

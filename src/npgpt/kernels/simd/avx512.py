@@ -8,6 +8,6 @@ from npgpt.kernels.simd.products import dot_products, instruction
 BYTES = i8 if binding.llvm_version_info[0] >= 22 else i32  # how LLVM types the operands of vpdpbusd
 
 FLOAT_HARDWARE = True
-FLOAT_TILES = (8, 2), (4, 2), (1, 2)
-INTEGER_TILES = (6, 2), (2, 2), (1, 2)
+FLOAT_TILES = (12, 2), (8, 2), (4, 2), (3, 2), (2, 2), (1, 2)
+INTEGER_TILES = (8, 2), (6, 2), (4, 2), (3, 2), (2, 2), (1, 2)
 PRODUCTS = dot_products(instruction("llvm.x86.avx512.vpdpbusd.512", 512, i32, i32, BYTES, BYTES))

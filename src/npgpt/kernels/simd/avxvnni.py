@@ -5,6 +5,6 @@ from npgpt.kernels.simd.avx512 import BYTES
 from npgpt.kernels.simd.products import dot_products, instruction
 
 FLOAT_HARDWARE = True
-FLOAT_TILES = (6, 1), (2, 2), (1, 2)
-INTEGER_TILES = (4, 1), (2, 1), (1, 1)
+FLOAT_TILES = (6, 1), (3, 1), (2, 2), (1, 2)
+INTEGER_TILES = (4, 1), (3, 1), (2, 1), (1, 1)
 PRODUCTS = dot_products(instruction("llvm.x86.avx512.vpdpbusd.256", 256, i32, i32, BYTES, BYTES))
