@@ -44,6 +44,8 @@ def load(
     backend: Literal["native", "numpy"] = "native",
     kv_memory: int | str | None = None,
     kv_cache: Literal["float32", "float16", "int8"] | None = None,
+    speculate: bool = True,
+    draft: str | os.PathLike[str] | None = None,
     nibble_order: str | None = None,
     progress: bool = False,
 ) -> "Model":

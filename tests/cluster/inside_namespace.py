@@ -23,6 +23,7 @@ from npgpt.cluster import pipeline, workers
 from npgpt.cluster.connection import connect
 from npgpt.cluster.loader import answer_on_stages
 from npgpt.cluster.nodes import Share
+from npgpt.engine import speculation
 from npgpt.kernels.sets import chosen_set
 from npgpt.loading.options import LoadOptions
 from tests.bulk.jobs import GPT2, SEEDED, prompts, read_results, results_of, write_rows
@@ -160,6 +161,13 @@ def test_a_pipeline_gives_the_same_bits_and_outlives_its_stages(nodes, alone):
             ]
         last = processes(model)
     wait_until(lambda: not any(os.path.exists(f"/proc/{each}") for each in last), "the stages to end")
+
+
+def test_a_pipeline_checks_drafts_from_a_model_in_this_process(nodes, alone, monkeypatch):
+    monkeypatch.setattr(speculation.Costs, "row_cost", 0)
+    with cluster.load(GPT2, stages=2, draft=GPT2) as model:
+        out = model.generate([1, 2, 3], logprobs=1, **LONG)
+    assert out == alone.generate([1, 2, 3], logprobs=1, **LONG) and out.accepted_tokens > 0
 
 
 def test_a_frozen_stage_is_no_hang(nodes, alone):

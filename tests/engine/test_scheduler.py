@@ -10,12 +10,9 @@ from hypothesis import strategies as st
 
 from npgpt import NpgptError
 from npgpt.backends.step import MAX_ROWS
-from npgpt.engine.pages import PagePool
 from npgpt.engine.request import PromptReader, Request, Sampling
-from npgpt.engine.sampling import Scratch
 from npgpt.engine.scheduler import PREFILL_BESIDE_DECODING
-from npgpt.engine.sequence import RequestState, RunningSequence
-from tests.engine.toy import DIMS, ToyBackend, alone, is_idle, toy_engine, toy_request
+from tests.engine.toy import DIMS, alone, is_idle, toy_engine, toy_request
 
 requests = st.builds(
     toy_request,
@@ -221,19 +218,3 @@ def test_a_fault_in_one_request_fails_no_other(error, where):
     with pytest.raises(error):
         next(stream)
     assert is_idle(engine)
-
-
-@pytest.mark.parametrize("right", range(5))
-def test_a_sequence_keeps_a_draft_as_far_as_it_is_right(right):
-    request = toy_request(30, 8)
-    expected = alone(request).tokens
-    backend, pool = ToyBackend(2, 1), PagePool(2, 1, lambda _: None)
-    state = RequestState(request)
-    sequence = RunningSequence(state, pool, [pool.take(), pool.take()], 0, Scratch(DIMS.vocab))
-    span = sequence.span(MAX_ROWS, 1)
-    sequence.commit(span, backend.step([span]), 0)
-    draft = [token if n < right else (token + 1) % DIMS.vocab for n, token in enumerate(expected[1:5])]
-    span = sequence.span_with_draft(draft)
-    sequence.commit(span, backend.step([span]), 0)
-    assert state.result().tokens == expected[: 2 + right]
-    assert (pool.find(state.page_key(0)) is not None) == (right >= 1)  # only accepted tokens fill the page

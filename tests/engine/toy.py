@@ -16,11 +16,12 @@ from npgpt.engine.scheduler import MAX_OUTPUTS
 
 GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())  # from scripts/goldens/make_engine_golden.py
 DIMS = ModelDims(layers=1, width=4, heads=1, kv_heads=1, head_size=4, vocab=50, context=1024)
-_LOGITS = np.random.default_rng(0).normal(size=(997, DIMS.vocab)).astype(np.float32)
+LOGITS = np.random.default_rng(0).normal(size=(997, DIMS.vocab)).astype(np.float32)
 
 
 class ToyBackend:
-    def __init__(self, pages, page_bytes):
+    def __init__(self, pages, page_bytes, logits=LOGITS):
+        self._logits = logits
         self.pages, self.page_bytes = pages, page_bytes
         self.cache = np.zeros((pages, PAGE), np.int64)
         self.committed = set()
@@ -43,8 +44,8 @@ class ToyBackend:
             self.cache[pages[slots // PAGE], slots % PAGE] = entries
             self.committed.update(pages[slots // PAGE].tolist())
             history = self.cache[pages].reshape(-1)
-            hashes += [zlib.crc32(history[: slot + 1]) % len(_LOGITS) for slot in range(end - span.wanted, end)]
-        return Output(_LOGITS[hashes, : DIMS.width], _LOGITS[hashes])
+            hashes += [zlib.crc32(history[: slot + 1]) % len(LOGITS) for slot in range(end - span.wanted, end)]
+        return Output(self._logits[hashes, : DIMS.width], self._logits[hashes])
 
     def release(self, pages):
         self.cache[list(pages)] = -1
@@ -54,9 +55,9 @@ class ToyBackend:
         self.closed = True
 
 
-def toy_engine(pages=256, page_bytes=1 << 20, **dims):
+def toy_engine(pages=256, page_bytes=1 << 20, speculator=None, **dims):
     backend = ToyBackend(pages, page_bytes)
-    return Engine(backend, replace(DIMS, **dims)), backend
+    return Engine(backend, replace(DIMS, **dims), speculator=speculator), backend
 
 
 def is_idle(engine):

@@ -42,6 +42,7 @@ def test_32_clients_with_disconnects_get_what_they_get_alone(start_server):
         server.wait_until_idle()
         metrics = server.metrics()
         assert metrics["npgpt_steps_total"] < metrics["npgpt_generated_tokens_total"]
+        assert metrics["npgpt_drafted_tokens_total"] >= metrics["npgpt_accepted_tokens_total"]
         assert together == [ask(server, number, leave=number % 8 == 0) for number in range(64)]
 
 

@@ -2,6 +2,7 @@
 
 Usage: llama_cpp_peer.py speed MODEL TYPE THREADS      a worker for the benchmark
        llama_cpp_peer.py quality MODEL IDS.npy TYPE... KL from its own F32 on windows of ids, and file sizes
+       llama_cpp_peer.py file MODEL TYPE               makes the GGUF file, and prints its path
 
 The GGUF file is written here because llama.cpp's converter refuses the first two as published, and needs torch.
 """
@@ -37,6 +38,22 @@ def float_tensors(model):
         yield name, values.reshape(stored["shape"])
 
 
+def add_tokenizer(out, model, config):
+    """SmolLM2's byte-level BPE."""
+    definition = json.loads(Path(hf_hub_download(model, "tokenizer.json")).read_text(encoding="utf-8"))
+    vocab, special = definition["model"]["vocab"], {token["id"] for token in definition["added_tokens"]}
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("smollm")
+    out.add_token_list(sorted(vocab, key=vocab.get))
+    out.add_token_types([gguf.TokenType.CONTROL if n in special else gguf.TokenType.NORMAL for n in range(len(vocab))])
+    out.add_token_merges(
+        [merge if isinstance(merge, str) else " ".join(merge) for merge in definition["model"]["merges"]]
+    )
+    out.add_bos_token_id(config["bos_token_id"])
+    out.add_eos_token_id(config["eos_token_id"])
+    out.add_add_bos_token(False)
+
+
 def write_f32(model, path):
     config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
     family = config["model_type"]
@@ -53,14 +70,15 @@ def write_f32(model, path):
     out.add_feed_forward_length(config.get("intermediate_size", 4 * width))
     out.add_head_count(heads)
     out.add_context_length(config.get("max_position_embeddings", 1024))
-    out.add_tokenizer_model("no_vocab")
     out.add_vocab_size(config["vocab_size"])
     if family == "llama":
+        add_tokenizer(out, model, config)
         out.add_head_count_kv(config["num_key_value_heads"])
         out.add_layer_norm_rms_eps(config["rms_norm_eps"])
         out.add_rope_dimension_count(size)
         out.add_rope_freq_base(config["rope_theta"])
     else:
+        out.add_tokenizer_model("no_vocab")
         out.add_layer_norm_eps(1e-5)
     if family == "gpt_neox":
         out.add_rope_dimension_count(int(config["rotary_pct"] * size))
@@ -167,4 +185,4 @@ def quality(model, ids_file, *kinds):
 if __name__ == "__main__":
     llama.llama_log_set(QUIET, None)
     llama.llama_backend_init()
-    {"speed": speed, "quality": quality}[sys.argv[1]](*sys.argv[2:])
+    {"speed": speed, "quality": quality, "file": lambda *model: print(gguf_file(*model))}[sys.argv[1]](*sys.argv[2:])

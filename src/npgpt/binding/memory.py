@@ -87,25 +87,27 @@ def memory_needed(weight_bytes: int) -> int:
     return weight_bytes + min(weight_bytes, _WORKING_BYTES)
 
 
-def check_weights_fit(spec: ModelSpec, quant: str | None, stage: Stage | None = None) -> None:
-    """Refuse a model whose weights can't fit in memory, and say what would."""
+def check_weights_fit(spec: ModelSpec, quant: str | None, stage: Stage | None = None, draft_bytes: int = 0) -> None:
+    """Refuse a model whose weights can't fit in memory beside its draft model's, and say what would."""
     source, architecture = spec
     available = available_memory()
 
     def needs(format: str) -> int:
-        return memory_needed(packed_bytes(architecture, format, stage))
+        return memory_needed(packed_bytes(architecture, format, stage) + draft_bytes)
 
     if needs("float32") <= available:  # the usual case, and it reads no tables
         return
     if source.quantised:
         share = packed_bytes(architecture, "int8", stage) / packed_bytes(architecture, "int8")
-        needed = memory_needed(int(share * source.listing().weight_bytes))
+        needed = memory_needed(int(share * source.listing().weight_bytes) + draft_bytes)
         precision, choices = "as it is quantised", []
     else:
-        needed = needs(quant) if quant else memory_needed(published_bytes(spec, source.listing(), stage))
+        needed = needs(quant) if quant else memory_needed(published_bytes(spec, source.listing(), stage) + draft_bytes)
         precision, choices = f"with --quant {quant}" if quant else "at its own precision", list(QUANTS)
     if needed <= available:
         return
+    if draft_bytes:
+        precision += f", {in_units(draft_bytes)} of it for the draft model"
     fitting = [f"--quant {each} ({in_units(needs(each))})" for each in choices if needs(each) <= available]
     way_out = "Free some memory, or choose a smaller model."
     if fitting:
@@ -168,9 +170,9 @@ def _nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.absolute().parents) if each.exists())
 
 
-def default_kv_memory(weights: Weights, engines: int = 1) -> int:
+def default_kv_memory(weights: Weights, engines: int = 1, draft_bytes: int = 0) -> int:
     """Half of the memory that the loaded weights leave, shared among the engines on this machine."""
-    return available_memory(mapped=weights.nbytes if weights.mapped else 0) // (2 * engines)
+    return available_memory(mapped=draft_bytes + (weights.nbytes if weights.mapped else 0)) // (2 * engines)
 
 
 def count_pages(dims: ModelDims, page_bytes: int, kv_memory: int | str | None, default: int = 0) -> int:

@@ -14,6 +14,7 @@ from npgpt.cli.options import (
     model_options,
     sampling_from,
     sampling_options,
+    speculation_options,
     wants_pipeline,
 )
 from npgpt.cli.terminal import note, print_json
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 )
 @click.option("--score", is_flag=True, help="Score each prompt, and generate nothing.")
 @model_options
+@speculation_options
 @sampling_options
 @cluster_options
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Engines on Ray.  [default: as many as fit]")

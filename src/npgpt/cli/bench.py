@@ -33,13 +33,13 @@ _SHORT_PROMPT = 16
 def command(
     prompt_tokens: int, max_tokens: int, sequences: int, repeats: int, profile: bool, as_json: bool, **flags: Any
 ) -> None:
-    """Measure speed and memory on this machine."""
+    """Measure speed and memory on this machine, with speculation off."""
     from npgpt.evaluation import benchmark
 
     if profile and flags["backend"] != "native":
         raise click.UsageError("--profile needs the native backend")
     start = time.perf_counter()
-    with open_model(flags) as model:
+    with open_model(flags | {"speculate": False}) as model:
         info = model.info
         report: dict[str, Any] = {"model": info.name, "precision": info.precision}
         if team := getattr(model.runtime.engine.backend, "team", None):

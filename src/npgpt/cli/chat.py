@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.options import model_options_for, open_model, sampling_from, sampling_options
+from npgpt.cli.options import model_options_for, open_model, sampling_from, sampling_options, speculation_options
 from npgpt.cli.terminal import note, write
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.system.files import decode_lines
@@ -22,6 +22,7 @@ _HELP = "Ctrl-C stops an answer. /reset starts again; /exit or Ctrl-D leaves. En
 @click.command()
 @model_options_for(None)
 @click.option("--system", metavar="TEXT", help="The system message, in place of the template's own.")
+@speculation_options
 @sampling_options
 def command(system: str | None, **flags: Any) -> None:
     """Hold a conversation with a model that has a chat template."""

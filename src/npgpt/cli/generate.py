@@ -13,6 +13,7 @@ from npgpt.cli.options import (
     read_input,
     sampling_from,
     sampling_options,
+    speculation_options,
 )
 from npgpt.cli.terminal import note, print_json, write
 from npgpt.errors import InvalidRequest
@@ -29,6 +30,7 @@ MAX_PROMPT_BYTES = 16_000_000
 @click.option("--prompt-file", metavar="FILE", help="Read the prompt from a file.")
 @click.option("--ids", "as_ids", is_flag=True, help="The prompt is token ids, between commas or spaces.")
 @model_options
+@speculation_options
 @sampling_options
 @cluster_options
 @json_option
@@ -50,7 +52,7 @@ def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: 
                 write(chunk.text if model.tokenizer else "".join(f"{token} " for token in chunk.tokens))
         out = stream.result()
     if as_json:
-        print_json(as_plain_data(out))
+        print_json(as_plain_data(out) | {"drafted_tokens": out.drafted_tokens, "accepted_tokens": out.accepted_tokens})
     elif not out.text.endswith("\n"):
         write("\n")
     note(f"[{_figures(out, times)}; {_ending(out, model, flags['max_tokens'])}]")
@@ -68,6 +70,8 @@ def _figures(out: "Generation", times: list[float]) -> str:
     figures = f"{out.prompt_tokens} prompt tokens in {times[1] - times[0]:.2f} s; {len(out.tokens)} new"
     if times[-1] > times[1]:
         figures += f" at {(len(out.tokens) - 1) / (times[-1] - times[1]):.1f} tokens/s"
+    if out.drafted_tokens:
+        figures += f", {out.accepted_tokens} of them drafted"
     return figures
 
 

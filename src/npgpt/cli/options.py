@@ -33,6 +33,10 @@ _LOADING: dict[str, dict[str, Any]] = {
     },
     "nibble_order": {"metavar": "low|high", "help": "Which half of a byte comes first in a per-tensor INT4 file."},
 }
+_SPECULATION: dict[str, dict[str, Any]] = {
+    "speculate": {"default": True, "help": "Check guesses at several tokens in each step. The output is the same."},
+    "draft": {"metavar": "MODEL", "help": "A smaller model with the same vocabulary, to make the guesses."},
+}
 _SAMPLING: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "help": "[default: 256; in chat, the rest of the context]"},
     "temperature": {"type": float, "help": "0 is greedy.  [default: 0.8]"},
@@ -62,7 +66,9 @@ def _flags(flags: Mapping[str, dict[str, Any]]) -> Callable[[Function], Function
 
     def add(function: Function) -> Function:
         for name, settings in reversed(list(flags.items())):
-            function = click.option("--" + name.replace("_", "-"), **settings)(function)
+            flag = name.replace("_", "-")
+            spelling = f"--{flag}/--no-{flag}" if settings.get("default") is True else f"--{flag}"
+            function = click.option(spelling, **settings)(function)
         return function
 
     return add
@@ -76,6 +82,7 @@ def model_options_for(default: str | None) -> Callable[[Function], Function]:
 
 
 model_options = model_options_for(DEFAULT_MODEL)
+speculation_options = _flags(_SPECULATION)
 sampling_options = _flags(_SAMPLING)
 cluster_options = _flags(_CLUSTER)
 
@@ -87,7 +94,7 @@ def wants_pipeline(flags: Mapping[str, Any]) -> bool:
 
 
 def load_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: flags[name] for name in _LOADING if name in flags} | {"progress": show_progress()}
+    return {name: flags[name] for name in (*_LOADING, *_SPECULATION) if name in flags} | {"progress": show_progress()}
 
 
 def open_model(flags: Mapping[str, Any]) -> "Model":

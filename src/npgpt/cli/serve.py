@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.options import Function, cluster_options, load_keywords, model_options, open_model
+from npgpt.cli.options import Function, cluster_options, load_keywords, model_options, open_model, speculation_options
 from npgpt.cli.terminal import note
 from npgpt.errors import InvalidRequest, import_extra
 from npgpt.server import Settings
@@ -24,6 +24,7 @@ def _limit(flag: str, default: int, meaning: str) -> Callable[[Function], Functi
 
 @click.command()
 @model_options
+@speculation_options
 @cluster_options
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
@@ -67,9 +68,9 @@ def _load(
     if open_spec(flags["model"], flags["revision"], flags["nibble_order"]).architecture.modality == "speech":
         if speech_model is not None:
             raise InvalidRequest(f"{flags['model']} is a speech model already; leave out --speech-model")
-        if flags["ray"] or flags["stages"]:
+        if flags["ray"] or flags["stages"] or flags["draft"]:
             raise InvalidRequest(
-                f"{flags['model']} is a speech model, which runs in one process; leave out --ray and --stages"
+                f"{flags['model']} is a speech model, which runs by itself; leave out --draft, --ray and --stages"
             )
         return None, Served(_open_speech(stack, flags, base), names)
 
@@ -84,6 +85,7 @@ def _load(
 def _open_speech(stack: ExitStack, flags: dict[str, Any], base: str | None) -> "SpeechModel":
     from npgpt.speech.loading import load_speech
 
-    model = stack.enter_context(load_speech(flags["model"], base=base, **load_keywords(flags)))
+    keywords = {name: value for name, value in load_keywords(flags).items() if name not in ("speculate", "draft")}
+    model = stack.enter_context(load_speech(flags["model"], base=base, **keywords))
     model.speak("Hi.", max_tokens=2)  # compiles its kernels, and shows now if it has no vocoder or no voices
     return model

@@ -8,6 +8,7 @@ from npgpt.binding.spec import ModelSpec
 from npgpt.bulk.answers import Result, answer_rows
 from npgpt.bulk.rows import Row
 from npgpt.cluster.pipeline import Pipeline, StageLost, split_layers
+from npgpt.loading.draft import DraftSpec
 from npgpt.loading.load import load_text_model
 from npgpt.loading.options import LoadOptions
 from npgpt.model import Model
@@ -27,11 +28,15 @@ def load(
     backend: Literal["native", "numpy"] = "native",
     kv_memory: int | str | None = None,
     kv_cache: Literal["float32", "float16", "int8"] | None = None,
+    speculate: bool = True,
+    draft: str | os.PathLike[str] | None = None,
     nibble_order: str | None = None,
     progress: bool = False,
     step_timeout: float = STEP_TIMEOUT,
 ) -> Model:
     """`npgpt.load`, with the layers dealt to `stages` Ray actors. `threads` and `kv_memory` are each stage's.
+
+    A `draft` model runs in this process.
 
     `address` is a Ray head's HOST:PORT, "auto", or "local" to start a Ray that ends with the model. Without one, the
     process's own connection is used, or else "auto".
@@ -49,7 +54,7 @@ def answer_on_stages(
 
 
 def _load(options: LoadOptions, stages: int, address: str | None, step_timeout: float) -> Model:
-    def build_pipeline(spec: ModelSpec, options: LoadOptions) -> Pipeline:
+    def build_pipeline(spec: ModelSpec, options: LoadOptions, _: DraftSpec | None) -> Pipeline:
         count = check_int("stages", stages, 1, spec.architecture.dims.layers)
         return Pipeline(address, options.pinned(spec.source), split_layers(spec.architecture, count), step_timeout)
 

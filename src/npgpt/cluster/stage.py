@@ -34,7 +34,7 @@ class StageActor:
         try:
             spec = open_text_model(options)
             self._stage = Stage.of_blocks(blocks, spec.architecture.dims)
-            self._backend = backend = build_backend(spec, share.fit(options), self._stage, pages)
+            self._backend = backend = build_backend(spec, share.fit(options), stage=self._stage, pages=pages)
         except NpgptError as error:
             raise on_this_node(error) from None
         self._info = StageInfo(

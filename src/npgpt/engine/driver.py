@@ -103,7 +103,7 @@ class Driver:
             if self._closing:
                 self._scheduler = None
                 scheduler.fail_all(CLOSED)
-                scheduler.backend.close()
+                scheduler.close()
                 break
             if self._stale:
                 self._stale = False

@@ -14,6 +14,7 @@ from npgpt.engine.driver import Driver
 from npgpt.engine.request import Generation, Limits, Request
 from npgpt.engine.scheduler import MAX_SEQUENCES, Scheduler, Stats
 from npgpt.engine.sequence import RequestState
+from npgpt.engine.speculation import Speculator
 from npgpt.engine.streams import Stream
 from npgpt.errors import NpgptError
 
@@ -26,9 +27,15 @@ Key = TypeVar("Key")
 class Engine:
     """Runs requests from any thread. It owns the backend, and closes it: on `close`, when dropped, or at exit."""
 
-    def __init__(self, backend: Backend, dims: ModelDims, draw: sampling.Draw = sampling.draw) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        dims: ModelDims,
+        draw: sampling.Draw = sampling.draw,
+        speculator: Speculator | None = None,
+    ) -> None:
         self.limits = Limits(dims, cache_slots=backend.pages * PAGE)
-        self._driver = Driver(Scheduler(backend, sampling.Scratch(dims.vocab, draw)))
+        self._driver = Driver(Scheduler(backend, sampling.Scratch(dims.vocab, draw), speculator))
         self._bridges: dict[int, AsyncBridge] = {}  # by process: a forked child has none of its parent's threads
         self._finalizer = weakref.finalize(self, self._driver.close)
 

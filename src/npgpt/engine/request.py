@@ -100,6 +100,8 @@ class Constraint(Protocol):
 
     def accept(self, token: int, /) -> None: ...
 
+    def forced_tokens(self) -> Sequence[int]: ...
+
 
 class PromptReader(NamedTuple):
     """Sees the model's output for each prompt token from `first` on, a few rows at a time."""
@@ -240,6 +242,8 @@ class Generation:
     cached_tokens: int = field(compare=False)  # of the prompt's, those that the cache already held
     logprobs: list[TokenLogprob] | None = None
     prompt_logprobs: list[TokenLogprob | None] | None = None  # nothing predicts the first token, so it has None
+    drafted_tokens: int = field(default=0, compare=False)  # guesses that speculation checked
+    accepted_tokens: int = field(default=0, compare=False)  # of those, the ones that each saved a step
 
 
 def as_plain_data(out: Generation) -> dict[str, Any]:

@@ -120,6 +120,18 @@ class Sampler:
             logits = self._adjust(logits)
         return self._pick_token(logits[: self._vocab_size], self._accepted)
 
+    def guess(self, logits: np.ndarray, ahead: int) -> tuple[int, float]:
+        """The token that a draft model's logits would give `ahead` tokens from now, and its probability there.
+
+        It takes the random numbers that the real choice will, so two models that agree mostly draw the same token.
+        """
+        row = self._scratch.row
+        size = min(len(logits), len(row), self._vocab_size or len(row))
+        row[:size], row[size:] = logits[:size], -math.inf
+        self._apply_settings(row)
+        token = self._pick_token(row[:size], self._accepted + ahead)
+        return token, math.exp(float(row[token]) - log_sum_exp(row, row))
+
     def accept(self, token: int) -> None:
         self._accepted += 1
         if self._penalties:
@@ -131,15 +143,18 @@ class Sampler:
         argmax(logits)  # a mask must not hide NaN
         row = self._scratch.row
         row[:] = logits
-        if self._bias:
-            row[self._bias[0]] += self._bias[1]
-        if self._penalties:
-            self._penalties.apply(row)
+        self._apply_settings(row)
         if self._constraint:
             self._constraint.mask(row)
             if row[: self._vocab_size].max() == -math.inf:
                 raise InvalidRequest("no token of this model can go on with the text under the schema or regex")
         return row
+
+    def _apply_settings(self, row: np.ndarray) -> None:
+        if self._bias:
+            row[self._bias[0]] += self._bias[1]
+        if self._penalties:
+            self._penalties.apply(row)
 
     def _pick_token(self, logits: np.ndarray, index: int) -> int:
         """Choose the request's token number `index`, from logits that need no more adjusting."""

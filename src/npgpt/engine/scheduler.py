@@ -1,19 +1,19 @@
 """Continuous batching: each step advances every decoding request, and prompts share the rows that are left."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from npgpt.backends.cache_layout import PAGE, pages_for
-from npgpt.backends.step import MAX_ROWS, Backend, Span
+from npgpt.backends.step import MAX_ROWS, Backend, Output, Pause, Span
 from npgpt.engine.pages import PagePool
 from npgpt.engine.sampling import Scratch
 from npgpt.engine.sequence import RequestState, RunningSequence
+from npgpt.engine.speculation import Speculator
 from npgpt.errors import NpgptError, Unavailable
 
 MAX_SEQUENCES = 64  # that run at once
 MAX_OUTPUTS = 64  # rows of logits in a step: the memory that they take stays small
 PREFILL_BESIDE_DECODING = 64  # rows a step, so that a long prompt slows other streams and doesn't stall them
-
-_INTERRUPTS = KeyboardInterrupt, SystemExit  # no fault of the request that they land in
 
 
 class Stats(NamedTuple):
@@ -26,6 +26,8 @@ class Stats(NamedTuple):
     cached_tokens: int
     generated_tokens: int
     steps: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 class _Unwanted(Exception):
@@ -41,14 +43,16 @@ class Scheduler:
     Any thread may `add` and call `stats`. The rest is for the one that holds the step lock.
     """
 
-    def __init__(self, backend: Backend, scratch: Scratch) -> None:
-        self.backend = backend
-        self._pool = PagePool(backend.pages, backend.page_bytes, backend.release)
+    def __init__(self, backend: Backend, scratch: Scratch, speculator: Speculator | None = None) -> None:
+        self.backend, self._speculator = backend, speculator
+        self._draft_model = speculator.model if speculator else None
+        self._pool = self._new_pool()
         self._scratch = scratch
         self._requests: dict[RequestState, None] = {}  # oldest first
         self._running: dict[RequestState, RunningSequence] = {}
         self._dirty = False  # an exception, such as Ctrl-C, may have left the sequences or the pool half changed
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._steps = 0
+        self._drafted_tokens = self._accepted_tokens = 0
 
     def add(self, state: RequestState) -> None:
         self._requests[state] = None
@@ -65,6 +69,8 @@ class Scheduler:
             cached_tokens=self._cached_tokens,
             generated_tokens=self._generated_tokens,
             steps=self._steps,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
         )
 
     def step(self) -> None:
@@ -80,7 +86,7 @@ class Scheduler:
                 raise _Unwanted
 
         try:
-            output = self.backend.step(list(batch.values()), pause)
+            output = self._run(batch, pause)
         except _Unwanted:
             return
         except NpgptError as error:
@@ -93,14 +99,14 @@ class Scheduler:
         row = 0
         for sequence, span in batch.items():
             state, known = sequence.state, len(sequence.tokens)
+            self._drafted_tokens += max(0, len(span.inputs) - (sequence.length - sequence.filled))
             try:
                 sequence.commit(span, output, row)
-            except _INTERRUPTS:
-                raise
-            except BaseException as error:  # a Rust library's panic is no Exception
-                state.fail(error)
+            except BaseException as error:
+                state.fail_alone(error)
             row += span.wanted
             self._generated_tokens += len(sequence.tokens) - known
+            self._accepted_tokens += max(0, len(sequence.tokens) - known - 1)
             if state.done:
                 self._remove(state)
         self._steps += 1
@@ -121,7 +127,46 @@ class Scheduler:
     def forget_pages(self) -> None:
         """Start again with an empty cache. Each running sequence is made anew from its request's chunks."""
         self._running = {}
-        self._pool = PagePool(self._pool.size, self.backend.page_bytes, self.backend.release)
+        self._pool = self._new_pool()
+
+    def close(self) -> None:
+        self.backend.close()
+        if self._draft_model:
+            self._draft_model.backend.close()
+
+    def _new_pool(self) -> PagePool:
+        backend, draft = self.backend, self._draft_model
+
+        def release(pages: Sequence[int]) -> None:
+            backend.release(pages)
+            if draft:
+                draft.release(pages)
+
+        return PagePool(backend.pages, backend.page_bytes + (draft.backend.page_bytes if draft else 0), release)
+
+    def _run(self, batch: dict[RunningSequence, Span], pause: Pause) -> Output:
+        """Run a step. Drafts join it only if all its sequences are generating: beside a prompt, no row is cheap."""
+        speculator = self._speculator
+        if not (speculator and speculator.wants_turn() and all(each.decoding and each.state.chunks for each in batch)):
+            return self.backend.step(list(batch.values()), pause)
+        drafts = speculator.draft(list(batch), MAX_OUTPUTS - len(batch), self._reserve, pause)
+        batch |= {sequence: sequence.span_with_draft(draft) for sequence, draft in drafts.items()}
+        start = speculator.clock()
+        output = self.backend.step(list(batch.values()), pause)
+        speculator.record_step(len(batch), sum(map(len, drafts.values())), speculator.clock() - start)
+        return output
+
+    def _reserve(self, sequence: RunningSequence, drafted: int) -> bool:
+        """Make room for a draft of this length, if the request can use it and no other would have to give way."""
+        if len(sequence.state.chunks) + drafted >= sequence.state.request.max_tokens:
+            return False
+        if sequence.length + drafted > len(sequence.pages) * PAGE:
+            if not self._pool.can_give(len(self._running)):
+                return False
+            self._dirty = True
+            sequence.pages.append(self._pool.take())
+            self._dirty = False
+        return True
 
     def _begin_changes(self) -> None:
         if self._dirty:
@@ -177,12 +222,12 @@ class Scheduler:
         pages = [pool.hold(page) for page in shared] + [pool.take() for _ in range(missing)]
         try:
             sequence = self._running[state] = RunningSequence(state, pool, pages, len(shared) * PAGE, self._scratch)
-        except _INTERRUPTS:
-            raise
         except BaseException as error:
+            state.fail_alone(error)
             pool.give_back(pages)
-            state.fail(error)
             return None
+        if self._speculator:
+            self._speculator.wake()
         if state.cached_tokens is None:
             state.cached_tokens = sequence.filled
             self._cached_tokens += sequence.filled

@@ -26,6 +26,7 @@ class RequestState:
         self.error: BaseException | None = None
         self.cancelled = False
         self.cached_tokens: int | None = None  # set when it first runs
+        self.drafted_tokens = self.accepted_tokens = 0
         self.prompt_logprobs: list[TokenLogprob | None] | None = None
         self.unread = request.reader.first if request.reader else len(request.prompt)  # the next prompt row to read
         if request.prompt_logprobs is not None:
@@ -71,6 +72,12 @@ class RequestState:
         if not self.done:
             self.error = error
 
+    def fail_alone(self, error: BaseException) -> None:
+        """Take the blame for an error in this request's own code. That may be a Rust panic, which is no Exception."""
+        if isinstance(error, KeyboardInterrupt | SystemExit):  # no fault of the request that they land in
+            raise error
+        self.fail(error)
+
     def end_if_only_read(self) -> None:
         """A request for no tokens ends once its prompt has been read."""
         if not self.request.max_tokens and self.unread == len(self.request.prompt) and not self.chunks:
@@ -89,6 +96,8 @@ class RequestState:
             cached_tokens=self.cached_tokens or 0,
             logprobs=None if self.request.logprobs is None else logprobs,
             prompt_logprobs=self.prompt_logprobs,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
         )
 
 
@@ -106,7 +115,7 @@ class RunningSequence:
 
         tokenizer = request.tokenizer
         self._constraint = request.constraint() if request.constraint else None
-        self._sampler = Sampler(
+        self.sampler = Sampler(
             request.sampling,
             state.seed,
             seen=(*request.prompt, *request.seen),
@@ -140,6 +149,14 @@ class RunningSequence:
         need = request.reader.need if request.reader else Need.LOGITS
         return Span(self.tokens[start:stop], slot, start, self.pages, max(0, stop - first), need)
 
+    def forced_tokens(self) -> Sequence[int]:
+        """The tokens that should come next, if its constraint leaves no choice of text."""
+        try:
+            return self._constraint.forced_tokens() if self._constraint else ()
+        except BaseException as error:
+            self.state.fail_alone(error)
+            return ()
+
     def span_with_draft(self, draft: Sequence[int]) -> Span:
         """The last token of a decoding sequence, then guesses at the next ones. Its pages must cover them."""
         inputs = [self.tokens[-1], *draft]
@@ -152,6 +169,7 @@ class RunningSequence:
         draft = span.inputs[known:]
         wanted = span.wanted - len(draft)
         self.filled += known
+        state.drafted_tokens += len(draft)
         if wanted and state.unread < len(request.prompt):
             self._read_prompt(output, slice(row, row + wanted))
         if not request.max_tokens:
@@ -161,6 +179,7 @@ class RunningSequence:
             for next_row, guess in enumerate(draft, row + wanted):
                 if token != guess or state.done:
                     break
+                state.accepted_tokens += 1
                 self.filled += 1  # the guess was right, so its cache entry and its output are too
                 token = self._sample(output, next_row)
         if request.reuse:
@@ -183,7 +202,7 @@ class RunningSequence:
         """Choose the next token from a row of logits, and give it to the request as a chunk."""
         assert output.logits is not None
         request, logits = self._request, output.logits[row]
-        token = self._sampler.choose(logits)
+        token = self.sampler.choose(logits)
         text, reason = self._append(token)
         chunk = Chunk(text, [token], reason)
         if request.logprobs is not None:
@@ -201,7 +220,7 @@ class RunningSequence:
         if token in request.stop_ids:
             piece, reason = "", "stop"
         else:
-            self._sampler.accept(token)
+            self.sampler.accept(token)
             piece = decoder.push(token) if decoder else ""
             if self._constraint and self._constraint.done:
                 reason = "stop"

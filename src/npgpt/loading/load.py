@@ -17,13 +17,17 @@ from npgpt.binding import quantised_folder
 from npgpt.binding.memory import check_weights_fit, count_pages, default_kv_memory
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec, open_spec
-from npgpt.engine import sampling
+from npgpt.engine.draft_model import DraftModel
 from npgpt.engine.engine import Engine
 from npgpt.engine.prompts import Prompter
+from npgpt.engine.speculation import Speculator
 from npgpt.errors import BadCheckpoint, InvalidRequest
+from npgpt.loading.draft import DraftSpec, open_draft
 from npgpt.loading.options import LoadOptions, small_files_digest
 from npgpt.text.tokenizer import load_tokenizer
 from npgpt.weights.projection import Weights
+
+BuildBackend = Callable[[ModelSpec, LoadOptions, DraftSpec | None], Backend]
 
 
 class Runtime(NamedTuple):
@@ -44,10 +48,10 @@ def open_text_model(options: LoadOptions) -> ModelSpec:
     return spec
 
 
-def load_weights(spec: ModelSpec, options: LoadOptions, stage: Stage) -> Weights:
+def load_weights(spec: ModelSpec, options: LoadOptions, stage: Stage, draft_bytes: int = 0) -> Weights:
     """Map a quantised folder, read weights as they were published, or quantise them and keep that for next time."""
     source, quant = spec.source, options.quant
-    check_weights_fit(spec, quant, stage)
+    check_weights_fit(spec, quant, stage, draft_bytes)
     if source.quantised:
         precision = quantised_folder.read_manifest(source.folder)["precision"]
         if quant not in (None, precision):
@@ -61,39 +65,58 @@ def load_weights(spec: ModelSpec, options: LoadOptions, stage: Stage) -> Weights
     return quantised_weights(spec, quant, stage, options.thread_count, options.progress)
 
 
-def build_backend(spec: ModelSpec, options: LoadOptions, stage: Stage | None = None, pages: int = 0) -> Backend:
-    """Load a stage (by default, the whole model), with `pages` of KV cache or as many as the budget buys."""
+def build_backend(
+    spec: ModelSpec,
+    options: LoadOptions,
+    draft: DraftSpec | None = None,
+    *,
+    stage: Stage | None = None,
+    pages: int = 0,
+    team: Team | None = None,
+) -> Backend:
+    """Load a stage (by default, the whole model), with `pages` of KV cache or as many as the budget buys.
+
+    It leaves room for a `draft` model's weights and pages.
+    """
     network = spec.architecture
     stage = stage or Stage.whole(network.dims)
-    weights = load_weights(spec, options, stage)
+    draft_bytes, draft_page_bytes = (draft.weight_bytes, draft.page_bytes) if draft else (0, 0)
+    weights = load_weights(spec, options, stage, draft_bytes)
     layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised), stage)
     if not pages:
-        default = default_kv_memory(weights, options.engines)
-        pages = count_pages(network.dims, layout.page_bytes, options.kv_memory, default)
+        default = default_kv_memory(weights, options.engines, draft_bytes)
+        pages = count_pages(network.dims, layout.page_bytes + draft_page_bytes, options.kv_memory, default)
     if options.backend == "numpy":
         from npgpt.backends.numpy.backend import NumpyBackend
 
         return NumpyBackend(network, weights, stage, layout, pages)
-    team = Team(options.thread_count)
+    team = team or Team(options.thread_count)
     tuning = tuning_for(team, weights.nbytes, options.progress)
     return NativeBackend(network, weights, stage, layout, pages, team, tuning, options.progress)
 
 
-def build_engine(
-    spec: ModelSpec, options: LoadOptions, backend: Callable[[ModelSpec, LoadOptions], Backend] = build_backend
-) -> Engine:
+def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend = build_backend) -> Engine:
     """Build the engine of any model. A pipeline brings a `backend` of its own."""
-    dims = spec.architecture.dims
+    dims, draft = spec.architecture.dims, open_draft(spec, options)
     with ExitStack() as on_error:
-        runner = on_error.enter_context(closing(backend(spec, options)))
-        engine = Engine(runner, dims, NativeDraw(dims.vocab) if options.backend == "native" else sampling.draw)
+        runner = on_error.enter_context(closing(backend(spec, options, draft)))
+        if options.backend == "numpy":  # its bits depend on the rows in a step, so a draft could change an output
+            engine = Engine(runner, dims)
+        else:
+            speculator = Speculator(_build_draft_model(draft, runner) if draft else None) if options.speculate else None
+            engine = Engine(runner, dims, NativeDraw(dims.vocab), speculator)
         on_error.pop_all()
     return engine
 
 
-def load_text_model(
-    options: LoadOptions, backend: Callable[[ModelSpec, LoadOptions], Backend] = build_backend
-) -> Runtime:
+def _build_draft_model(draft: DraftSpec, main: Backend) -> DraftModel:
+    """Load it in this process, on the main model's threads if those are here too."""
+    team = main.team if isinstance(main, NativeBackend) else None
+    backend = build_backend(draft.spec, draft.options, pages=main.pages, team=team)
+    return DraftModel(backend, draft.spec.architecture.dims, share=backend.weight_bytes / main.weight_bytes)
+
+
+def load_text_model(options: LoadOptions, backend: BuildBackend = build_backend) -> Runtime:
     """Load the weights, and meanwhile the tokenizer, on another thread."""
     spec = open_text_model(options)
     files = spec.source.small_files

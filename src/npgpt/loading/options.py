@@ -8,8 +8,9 @@ from typing import Self
 from npgpt.binding.memory import parse_size
 from npgpt.binding.quantised_folder import QUANTS
 from npgpt.checkpoints.source import Source
+from npgpt.errors import InvalidRequest
 from npgpt.kernels.registry import CACHE_FORMATS
-from npgpt.system.checks import check_choice, check_int
+from npgpt.system.checks import check_choice, check_int, short_repr
 from npgpt.system.host import default_threads
 
 BACKENDS = ("native", "numpy")
@@ -27,6 +28,8 @@ class LoadOptions:
     nibble_order: str | None = None
     progress: bool = False
     kv_cache: str | None = None
+    speculate: bool = True
+    draft: str | os.PathLike[str] | None = None
 
     # Set by bulk jobs and clusters, and not by users.
     digest: str | None = None  # that the small files must have
@@ -36,6 +39,8 @@ class LoadOptions:
         check_choice("quant", self.quant, (None, *QUANTS))
         check_choice("backend", self.backend, BACKENDS)
         check_choice("kv_cache", self.kv_cache, (None, *CACHE_FORMATS))
+        if not isinstance(self.speculate, bool):
+            raise InvalidRequest(f"speculate must be True or False, not {short_repr(self.speculate)}")
         if self.kv_memory is not None:
             parse_size(self.kv_memory)
         if self.threads is not None:
@@ -48,6 +53,8 @@ class LoadOptions:
     def pinned(self, source: Source) -> Self:
         """Options that give the same model from any working directory, and whatever is pushed to the Hub meanwhile."""
         pinned = replace(self, revision=source.commit, digest=small_files_digest(source))
+        if self.draft is not None and os.path.exists(self.draft):
+            pinned = replace(pinned, draft=os.path.abspath(self.draft))
         return pinned if source.commit else replace(pinned, model=os.path.abspath(os.path.expanduser(self.model)))
 
 

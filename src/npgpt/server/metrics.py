@@ -21,6 +21,8 @@ _ENGINE = {
     "prompt_tokens": (CounterMetricFamily, "npgpt_prompt_tokens", "Prompt tokens"),
     "cached_tokens": (CounterMetricFamily, "npgpt_cached_tokens", "Prompt tokens found in the cache"),
     "generated_tokens": (CounterMetricFamily, "npgpt_generated_tokens", "Generated tokens"),
+    "drafted_tokens": (CounterMetricFamily, "npgpt_drafted_tokens", "Guesses that speculation checked"),
+    "accepted_tokens": (CounterMetricFamily, "npgpt_accepted_tokens", "Guesses that were right"),
     "steps": (CounterMetricFamily, "npgpt_steps", "Passes through the model"),
 }
 

@@ -32,7 +32,9 @@ def load_speech(
     progress: bool = False,
 ) -> SpeechModel:
     """Load XTTS-v2 from a folder or a Hub id. If `model` holds only the GPT, `base` supplies the rest."""
-    options = LoadOptions(model, quant, revision, threads, backend, kv_memory, nibble_order, progress, kv_cache)
+    options = LoadOptions(
+        model, quant, revision, threads, backend, kv_memory, nibble_order, progress, kv_cache, speculate=False
+    )
     source, architecture = _open(model, revision, nibble_order)
     sources = [source]
     if base is not None:

@@ -38,6 +38,10 @@ class GrammarMatcher:
         self._matcher.consume_token(token)
         self._check()
 
+    def forced_tokens(self) -> list[int]:
+        """Return the usual tokens of the text that must come next, if any must."""
+        return [token for token in self._matcher.compute_ff_tokens() if token < self._size]
+
     @property
     def done(self) -> bool:
         """Whether the text is complete, and nothing could follow it."""

@@ -1,0 +1,160 @@
+"""Decode in INT4 with speculation and without, and optionally llama.cpp on the same prompts.
+
+    python -m scripts.benchmarks.speculation [--cases NAME...] [--llama PATH]
+
+PATH is llama.cpp's `llama-speculative-simple`, built for this CPU. It tries several kinds of speculation on a case's
+first prompt, and keeps the fastest. The two npgpt models take turns every few tokens, so that drift affects both alike.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import time
+import tomllib
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import npgpt
+from npgpt.system.host import default_threads
+from scripts.benchmarks.environments import command
+from scripts.benchmarks.speed import MODELS, processor
+
+PROMPTS = tomllib.loads(Path(__file__).with_name("prompts.toml").read_text(encoding="utf-8"))
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TURN = 16  # tokens
+
+
+class Case(NamedTuple):
+    model: str
+    work: str
+    temperature: float
+    draft: str | None = None
+    sequences: int = 1
+
+
+CASES = {
+    "edit": Case("SmolLM2-1.7B", "edit", 0),
+    "summarise": Case("SmolLM2-1.7B", "summarise", 0),
+    "chat": Case("SmolLM2-1.7B", "chat", 0, DRAFT),
+    "chat-sampled": Case("SmolLM2-1.7B", "chat", 0.8, DRAFT),
+}
+for name in "gpt2", "SmolLM2-360M":  # here drafts mostly miss, and should cost nothing
+    CASES |= {
+        f"{name}-prose": Case(name, "prose", 0.8),
+        f"{name}-random": Case(name, "random", 100),
+        f"{name}-16": Case(name, "prose", 0.8, sequences=16),
+    }
+
+
+@cache
+def load(model, draft, speculate):
+    return npgpt.load(MODELS[model], quant="int4", draft=draft, speculate=speculate, kv_memory="1GB")
+
+
+def prompts_of(case):
+    if case.work == "random":
+        return np.random.default_rng(0).integers(100, 20_000, (3, 64)).tolist()
+    if case.work == "prose":
+        return PROMPTS["prose"]
+    template = load(case.model, None, False).runtime.prompter.chat_template
+    return [template.render([{"role": "user", "content": text}]) for text in PROMPTS[case.work]]
+
+
+def race(case, prompt, tokens, seed):
+    """Seconds without and with speculation for the same tokens after the first, and the results with it."""
+    options = {"max_tokens": tokens, "temperature": case.temperature, "ignore_eos": case.work in ("prose", "random")}
+    sides = []
+    for model in load(case.model, None, False), load(case.model, case.draft, True):
+        sides.append([model.stream(prompt, seed=seed + n, **options) for n in range(case.sequences)])
+        for stream in sides[-1]:
+            next(stream)
+    seconds, order = [0.0, 0.0], [0, 1]
+    for _ in range(0, tokens, TURN):
+        order.reverse()
+        for side in order:
+            time.sleep(0.01)  # the other model's threads stop spinning
+            start = time.perf_counter()
+            for stream in sides[side]:
+                list(islice(stream, TURN))
+            seconds[side] += time.perf_counter() - start
+    plain, drafted = ([stream.result() for stream in streams] for streams in sides)
+    if plain != drafted:
+        sys.exit("speculation changed an output")
+    return seconds, drafted
+
+
+def repeated_share(tokens):
+    """The share of a text's runs of 12 tokens that it has had before: near 1 if it loops."""
+    runs = [tuple(tokens[at : at + 12]) for at in range(len(tokens) - 11)]
+    return 1 - len(set(runs)) / len(runs) if runs else 0
+
+
+@cache
+def gguf(model, kind):
+    return subprocess.check_output([*command("llama.cpp"), "file", model, kind], text=True).strip()
+
+
+def llama_settings(case):
+    if case.draft:
+        shared = "--spec-type draft-simple --spec-draft-n-max {} --spec-draft-p-min {} -md {}"
+        shared += " --spec-draft-sampling probabilistic" if case.temperature else ""
+        return [shared.format(*each, gguf(case.draft, "Q4_0")) for each in ((3, 0), (3, 0.5), (7, 0.5), (7, 0.75))]
+    simple = "--spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
+    hashed = "--spec-type ngram-mod --spec-ngram-mod-n-match 4 --spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 7"
+    return [*(simple.format(*each) for each in ((2, 3), (3, 7), (4, 15))), hashed]
+
+
+def run_llama(program, case, prompt, tokens, setting):
+    """The tokens that llama.cpp decodes, and the seconds that it takes."""
+    sampling = f"--temp {case.temperature} --top-p 0.95 --top-k 0 --min-p 0 --seed 0"
+    flags = f"-c 2048 -t {default_threads()} -n {tokens} {sampling} {setting} --no-escape".split()
+    arguments = [program, "-m", gguf(MODELS[case.model], "Q4_0"), "-p", prompt, *flags]
+    done = subprocess.run(arguments, capture_output=True, text=True, errors="replace", check=True)
+    return np.array(re.search(r"decoded +(\d+) tokens in +([\d.]+) seconds", done.stderr).groups(), float)
+
+
+def measure(case, options):
+    prompts, seconds, outputs = prompts_of(case), np.zeros(2), []
+    peer = {"--spec-type none": np.zeros(2)} if options.llama and case.model == "SmolLM2-1.7B" else {}
+    if peer:
+        trials = {each: run_llama(options.llama, case, prompts[0], 96, each) for each in llama_settings(case)}
+        peer[max(trials, key=lambda each: np.divide(*trials[each]))] = np.zeros(2)
+        print("llama.cpp's best:", list(peer)[-1], file=sys.stderr)
+    for number, prompt in enumerate(prompts * options.rounds):
+        spent, results = race(case, prompt, options.tokens // (4 if case.sequences > 1 else 1), 100 * number)
+        seconds += spent
+        outputs += results
+        for setting, total in peer.items():
+            total += run_llama(options.llama, case, prompt, options.tokens, setting)
+    tokens = sum(len(out.tokens) - 1 for out in outputs)
+    drafted, accepted = (sum(getattr(out, field) for out in outputs) for field in ("drafted_tokens", "accepted_tokens"))
+    return [
+        *(f"{rate:.1f}" for rate in tokens / seconds),
+        f"**{seconds[0] / seconds[1]:.2f}**",
+        f"{accepted} of {drafted}",
+        f"{max(repeated_share(out.tokens) for out in outputs):.0%}",
+        *(f"{np.divide(*total):.1f}" for total in peer.values()),
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--tokens", type=int, default=192)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--llama", metavar="PATH")
+    options = parser.parse_args()
+    print("| case | plain | speculating | ratio | guesses kept | most repetition | llama.cpp, plain | at its best |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    for name in options.cases:
+        print(f"| {name} | {' | '.join(measure(CASES[name], options))} |", flush=True)
+    print(f"\nTokens a second, on {processor()}.")
+
+
+if __name__ == "__main__":
+    main()

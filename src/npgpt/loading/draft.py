@@ -1,0 +1,63 @@
+"""Finds the model that `draft=` names, and checks that it can draft for the main one."""
+
+import logging
+from typing import NamedTuple
+
+from npgpt.backends.cache_layout import CacheLayout, cache_format
+from npgpt.binding.memory import packed_bytes
+from npgpt.binding.spec import ModelSpec, open_spec
+from npgpt.errors import InvalidRequest
+from npgpt.loading.options import LoadOptions
+from npgpt.text.tokenizer import load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class DraftSpec(NamedTuple):
+    """A draft model before its weights are read: how to load it, and what it adds to the main model's memory."""
+
+    spec: ModelSpec
+    options: LoadOptions
+    weight_bytes: int
+    page_bytes: int
+
+
+def open_draft(main: ModelSpec, options: LoadOptions) -> DraftSpec | None:
+    if options.draft is None or not options.speculate:
+        return None
+    if options.backend != "native":
+        logger.warning("the %s backend does not speculate, so the draft model is not loaded", options.backend)
+        return None
+    source, network = spec = open_spec(options.draft)
+    if network.modality != "text":
+        raise InvalidRequest(f"the draft model {source.name} is a speech model; give a text model")
+    if difference := _vocabulary_difference(main, spec):
+        raise InvalidRequest(
+            f"the draft model {source.name} needs the vocabulary of {main.source.name}, but {difference}"
+        )
+    own = LoadOptions(
+        options.draft,
+        quant=None if source.quantised else "int4",
+        threads=options.threads,
+        kv_cache=options.kv_cache,
+        progress=options.progress,
+    )
+    weight_bytes = source.listing().weight_bytes if source.quantised else packed_bytes(network, "int4")
+    return DraftSpec(spec, own, weight_bytes, CacheLayout.of(network, cache_format(options.kv_cache, True)).page_bytes)
+
+
+def _vocabulary_difference(main: ModelSpec, draft: ModelSpec) -> str | None:
+    """Say how the two models' tokens differ, if they do. Their heads may have different numbers of spare rows."""
+    files = main.source.small_files, draft.source.small_files
+    if "tokenizer.json" in files[0] and files[0]["tokenizer.json"] == files[1].get("tokenizer.json"):
+        return None
+    ours, theirs = map(load_tokenizer, files)
+    sizes = main.architecture.dims.vocab, draft.architecture.dims.vocab
+    padding = max(128, sizes[0] // 100)  # without both tokenizers, the heads' sizes are all that there is to go by
+    if ours and theirs:
+        padding = 0
+        sizes = ours.vocab_size, theirs.vocab_size
+        for token in range(min(sizes)):
+            if (expected := ours.token_bytes(token)) != (found := theirs.token_bytes(token)):
+                return f"its token {token} is {found[:40]!r}, and not {expected[:40]!r}"
+    return None if abs(sizes[0] - sizes[1]) <= padding else f"it has {sizes[1]:,} tokens, and not {sizes[0]:,}"
