@@ -94,6 +94,16 @@ def test_idle_memory_is_bounded_and_the_longest_prompt_stays():
     assert max(peaks) <= 29 + 4
 
 
+def test_a_steady_flow_of_prompts_commits_no_new_memory():
+    engine, backend = toy_engine(page_bytes=4 << 20)  # sixteen pages may idle
+    released = []
+    backend.release = released.extend
+    for seed in range(20):
+        engine.run([toy_request(160, 1, seed)])
+    assert len(backend.committed) == 16 and not released
+    assert engine.run([toy_request(161, 1, seed=18)])[0].cached_tokens == 160
+
+
 def test_rows_before_the_prompt():
     engine, backend = toy_engine(max_ids=10)
     prefix = np.ones((300, DIMS.width), np.float32)

@@ -17,7 +17,7 @@ class PagePool:
     """A page is held (by one sequence or more), idle (its memory still committed), or blank.
 
     Idle pages take at most IDLE_BYTES, or as much as the longest sequence has, so that a long chat keeps its history.
-    Above IDLE_BYTES they are reused before a blank page is touched, so they never add more than that to the peak.
+    Those that a sequence would push out when it ends, it reuses at once. So they add at most IDLE_BYTES to the peak.
     """
 
     def __init__(self, pages: int, page_bytes: int, release: Callable[[Sequence[int]], None]) -> None:
@@ -51,12 +51,11 @@ class PagePool:
         self._holders[page] = self._holders.get(page, 0) + 1
         return page
 
-    def take(self) -> int:
-        """A page to write to. `can_give` must allow it."""
+    def take(self, held: int = 0) -> int:
+        """A page to write to, for a sequence that has `held` others. `can_give` must allow it."""
         none_blank = not self._blank and self._touched == self.size
-        if self._idle and (
-            none_blank or len(self._idle) > self._allowance or next(iter(self._idle)) not in self._key_of
-        ):
+        doomed = len(self._idle) + held >= self._allowance  # committing memory is slow, and its end would free some
+        if self._idle and (none_blank or doomed or next(iter(self._idle)) not in self._key_of):
             return self.hold(self._evict())
         if self._blank:
             return self.hold(self._blank.pop())

@@ -164,7 +164,7 @@ class Scheduler:
             if not self._pool.can_give(len(self._running)):
                 return False
             self._dirty = True
-            sequence.pages.append(self._pool.take())
+            sequence.pages.append(self._pool.take(len(sequence.pages)))
             self._dirty = False
         return True
 
@@ -194,7 +194,7 @@ class Scheduler:
         """Give a sequence one more page, preempting the youngest until there is one. That may be this sequence."""
         while sequence.state in self._running:
             if self._pool.can_give(1):
-                sequence.pages.append(self._pool.take())
+                sequence.pages.append(self._pool.take(len(sequence.pages)))
                 return
             self._pool.give_back(self._running.popitem()[1].pages)
 
@@ -219,7 +219,7 @@ class Scheduler:
         missing = pages_for(state.prefix_rows + state.length) - len(shared)
         if not pool.can_give(missing + len(self._running), shared):
             return None
-        pages = [pool.hold(page) for page in shared] + [pool.take() for _ in range(missing)]
+        pages = [pool.hold(page) for page in shared] + [pool.take(len(shared) + n) for n in range(missing)]
         try:
             sequence = self._running[state] = RunningSequence(state, pool, pages, len(shared) * PAGE, self._scratch)
         except BaseException as error:

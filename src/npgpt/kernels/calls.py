@@ -180,13 +180,14 @@ class TeamState(NamedTuple):
     yield_cpu: int  # the address of the system's function that yields the CPU
 
 
-# A plan's row: a kernel, its arguments, where the step's count of items is, how to cut the work into chunks, and
-# the address of a row that is fused with this one, or 0.
-ROW_KERNEL, ROW_ARGUMENTS, ROW_COUNT, ROW_BLOCK, ROW_PARTS, ROW_BY_PART, ROW_FUSED, ROW_FIELDS = range(8)
+# A plan's row: a kernel, its arguments, where the step's count of items is, and how to cut the work into chunks.
+ROW_KERNEL, ROW_ARGUMENTS, ROW_COUNT, ROW_BLOCK, ROW_PARTS, ROW_BY_PART = range(6)
+# Then the three fields of the next matmul's `Streams`, and the address of a row that is fused with this one, or 0.
+ROW_UPCOMING, ROW_FUSED, ROW_FIELDS = 6, 9, 10
 
 # The team's shared state, in int64s. What different threads write lies a LINE apart.
 LINE = 16
-TASK, TASK_ROW, LEADING, STOPPED = range(4)
+TASK, TASK_ROW, LEADING, STOPPED, UPCOMING = range(5)  # the last has three, as in a row, but with a thread's share
 DONE, CURSORS = LINE, 2 * LINE
 
 

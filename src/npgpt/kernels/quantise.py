@@ -5,7 +5,17 @@ from typing import Any
 from npgpt.kernels.calls import X_CODES, X_SCALE, X_START, QuantiseActivations, QuantiseWeights
 from npgpt.kernels.dsl.functions import HADAMARD_GAIN, hadamard, round_to_int
 from npgpt.kernels.dsl.jit import Pointer, Vector, inline, kernel
-from npgpt.kernels.dsl.memory import float_registers, load, opaque, present, store, to_bytes, to_halves, to_singles
+from npgpt.kernels.dsl.memory import (
+    float_registers,
+    load,
+    opaque,
+    prefetch_bytes,
+    present,
+    store,
+    to_bytes,
+    to_halves,
+    to_singles,
+)
 from npgpt.kernels.dsl.vector import (
     absolute,
     floats,
@@ -47,6 +57,11 @@ def quantise_activations_kernel(format: Format) -> Any:
     @kernel(QuantiseActivations)
     def quantise_activations(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
         values, stride = float_registers(), a.tokens[0] * words
+        g = part
+        while first == 0 and g < a.groups:  # after a pass through all the weights, these are in no cache
+            prefetch_bytes(a.shift + g * GROUP, 4 * GROUP)
+            prefetch_bytes(a.scale + g * GROUP, 4 * GROUP)
+            g += a.parts
         for token in range(first, last):
             x, out = a.x + token * a.x_stride, a.out + token * words
             g = part

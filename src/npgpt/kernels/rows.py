@@ -5,7 +5,7 @@ from typing import Any
 from npgpt.kernels.calls import PIECE_COUNT, PIECE_FIELDS, PIECE_POSITION, PIECE_ROW, Embed, Normalise
 from npgpt.kernels.dsl.functions import HADAMARD_GAIN, hadamard
 from npgpt.kernels.dsl.jit import Pointer, inline, kernel
-from npgpt.kernels.dsl.memory import load, opaque, present, store
+from npgpt.kernels.dsl.memory import load, opaque, prefetch_bytes, present, store
 from npgpt.kernels.dsl.vector import floats, fma, lane, lane_numbers, reduce_sum, sqrt, where_less
 from npgpt.kernels.weights import UNROLL, weight_reader
 from npgpt.weights.format import GROUP, PANEL, Format
@@ -47,7 +47,11 @@ def embed_kernel(format: Format) -> Any:
 def normalise_kernel() -> Any:
     @kernel(Normalise)
     def normalise(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
+        if first == 0:  # after a pass through all the weights, these are in no cache
+            prefetch_bytes(a.weight, 4 * a.width)
+            prefetch_bytes(a.bias, 4 * a.width if present(a.bias) else 0)
         for token in range(first, last):
+            prefetch_bytes(a.x + (token + 1) * a.stride, 4 * a.width if last > 1 else 0)
             x, sums, squares = a.x + token * a.stride, floats(0), floats(0)
             if present(a.bias):
                 for at in range(0, a.width, PANEL):

@@ -4,6 +4,8 @@ The leader posts each row as a task: a serial number and a count of chunks, in o
 of the chunks, so that it streams through memory, and then steals what is left in the others'. A chunk is claimed by
 moving its queue's cursor, which carries the serial number too: a thread that wakes late can claim nothing stale, and
 the leader alone can finish any task.
+
+A thread that waits prefetches the next matmul's weights, so that the memory is not idle between matmuls.
 """
 
 import platform
@@ -13,14 +15,15 @@ from llvmlite import ir
 from numba import types
 
 from npgpt.kernels import calls
-from npgpt.kernels.calls import CURSORS, DONE, LEADING, LINE, STOPPED, TASK, TASK_ROW
+from npgpt.kernels.calls import CURSORS, DONE, LEADING, LINE, ROW_UPCOMING, STOPPED, TASK, TASK_ROW, UPCOMING
 from npgpt.kernels.dsl.jit import INT, Pointer, call, i32, inline, kernel, primitive
-from npgpt.kernels.dsl.memory import address_of, present, to_longs
+from npgpt.kernels.dsl.memory import address_of, prefetch_bytes, present, to_bytes, to_longs
 from npgpt.kernels.dsl.vector import Builder, Value
 
 _SERIAL = 1 << 22  # chunks count below it, serial numbers above
 _NEIGHBOURS = 4  # queues that a follower looks at; the leader looks at all
 _SPINS = 1000  # about 20 microseconds of waiting, after which a thread lets others have its CPU
+_PREFETCHED_AT_ONCE, _MOST_PREFETCHED = 256, 128 << 10  # bytes of each stream; they should stay in the L2 cache
 _YIELDS = 4000  # times that an idle follower does so before it goes to sleep
 
 _acquire = primitive(INT)(lambda b, at: b.load_atomic(at, "acquire", 8))
@@ -52,6 +55,19 @@ def _wait(a: Any, waited: int) -> int:
     else:
         _call(a.yield_cpu)
     return waited + 1
+
+
+@inline
+def _prefetch_next(a: Any, thread: int, progress: tuple[int, int]) -> tuple[int, int]:
+    """Prefetch more of this thread's share of the next matmul. `progress` is its weights, and the bytes so far."""
+    weights, share = a.state[UPCOMING], a.state[UPCOMING + 1]
+    done = progress[1] if weights == progress[0] else 0
+    if done >= min(share, _MOST_PREFETCHED):
+        return weights, done
+    start = to_bytes(weights) + (thread * share + done)
+    prefetch_bytes(start, _PREFETCHED_AT_ONCE)
+    prefetch_bytes(start + a.state[UPCOMING + 2], _PREFETCHED_AT_ONCE)
+    return weights, done + _PREFETCHED_AT_ONCE
 
 
 @inline
@@ -89,6 +105,7 @@ def lead_kernel() -> Any:
     @kernel(calls.TeamState)
     def lead(a: Any, first: int, last: int, plan: int, scratch: Pointer) -> None:
         _release(a.state + LEADING, 1)
+        prefetched = 0, 0
         for index in range(first, last):
             row = to_longs(plan) + index * calls.ROW_FIELDS
             items, block = to_longs(row[calls.ROW_COUNT])[0], row[calls.ROW_BLOCK]
@@ -99,12 +116,15 @@ def lead_kernel() -> Any:
                 continue
             task, goal = (a.state[TASK] // _SERIAL + 1) * _SERIAL + chunks, a.state[DONE] + chunks
             a.state[TASK_ROW] = address_of(row)
+            weights, span, half = row[ROW_UPCOMING], row[ROW_UPCOMING + 1], row[ROW_UPCOMING + 2]
+            a.state[UPCOMING], a.state[UPCOMING + 1], a.state[UPCOMING + 2] = weights, span // a.threads, half
             _release(a.state + TASK, task)
             for queue in range(a.threads):
                 if _acquire(a.state + DONE) < goal:
                     _drain(a, task, queue, scratch)
             waited = 0
             while _acquire(a.state + DONE) < goal:
+                prefetched = _prefetch_next(a, 0, prefetched)
                 waited = _wait(a, waited)
         _release(a.state + LEADING, 0)
 
@@ -114,10 +134,11 @@ def lead_kernel() -> Any:
 def follow_kernel() -> Any:
     @kernel(calls.TeamState)
     def follow(a: Any, thread: int, last: int, part: int, scratch: Pointer) -> None:
-        finished, waited = 0, 0
+        finished, waited, prefetched = 0, 0, (0, 0)
         while not _acquire(a.state + STOPPED) and (waited < _SPINS + _YIELDS or _acquire(a.state + LEADING)):
             task = _acquire(a.state + TASK)
             if task == finished:
+                prefetched = _prefetch_next(a, thread, prefetched)
                 waited = _wait(a, waited)
                 continue
             for queue in range(thread, thread + min(a.threads, _NEIGHBOURS)):

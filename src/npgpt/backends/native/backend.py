@@ -3,7 +3,6 @@
 import mmap
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -135,9 +134,6 @@ def _reserve(size: int) -> mmap.mmap:
     try:
         if sys.platform == "win32":
             return mmap.mmap(-1, max(size, 1))
-        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)  # a forked child gets a cache of its own
+        return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)  # a forked child gets a cache of its own
     except (OSError, OverflowError) as error:
         raise Unavailable(f"can't reserve {size / 1e9:.1f} GB for the KV cache ({error}); lower kv_memory") from None
-    with suppress(AttributeError, OSError):  # huge pages, where there are any, are committed many times faster
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory

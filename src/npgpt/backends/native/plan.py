@@ -3,6 +3,7 @@
 import struct
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,14 @@ class Columns(NamedTuple):
     first: int
 
 
+class Streams(NamedTuple):
+    """Where a matmul's threads begin to read: spread evenly over `span` bytes, and again `half` further on."""
+
+    address: int = 0
+    span: int = 0
+    half: int = 0
+
+
 class Call(NamedTuple):
     kernel: str  # a variant in kernels/registry.py
     arguments: Any  # one of the tuples in kernels/calls.py
@@ -46,6 +55,7 @@ class Call(NamedTuple):
     work: int = 0  # multiplications for each token
     work_by_slot: int = 0  # and for each slot that it attends to
     weight_bytes: int = 0
+    streams: Streams | None = None
     fused: tuple["Call", ...] = ()  # run on each chunk right after this one, while its data is in the CPU's cache
 
     def fuse(self, other: "Call") -> "Call":
@@ -100,8 +110,10 @@ class Plan:
         )
         self._arguments = np.frombuffer(b"".join([pack(row.arguments) for row in rows]), np.int64)
         fields, arguments = [], self._arguments.ctypes.data
-        for row in rows:
-            fields.append((kernels[row.kernel], arguments, _address(row.items), row.block, row.parts, row.by_part, 0))
+        for row, upcoming in zip(rows, chain(_upcoming_streams(calls), repeat(Streams())), strict=False):
+            fields.append(
+                (kernels[row.kernel], arguments, _address(row.items), row.block, row.parts, row.by_part, *upcoming, 0)
+            )
             arguments += 8 * len(row.arguments)
         self._table = np.array(fields, np.int64)
         self.address = self._table.ctypes.data
@@ -110,6 +122,14 @@ class Plan:
             for _ in call.fused:
                 self._table[index, ROW_FUSED] = self.address + spare * self._table.strides[0]
                 index, spare = spare, spare + 1
+
+
+def _upcoming_streams(calls: Sequence[Call]) -> list[Streams]:
+    """For each call, the weights that are read next: after the last, those of the next step."""
+    upcoming = [next((call.streams for call in calls if call.streams), Streams())]
+    for call in reversed(calls[1:]):
+        upcoming.append(call.streams or upcoming[-1])
+    return upcoming[::-1]
 
 
 def pack(arguments: Any) -> bytes:

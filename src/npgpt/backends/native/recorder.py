@@ -6,7 +6,7 @@ import numpy as np
 
 from npgpt.backends.cache_layout import PAGE, CacheLayout, key_frames
 from npgpt.backends.native.batch import Batch
-from npgpt.backends.native.plan import Buffer, Call, Columns
+from npgpt.backends.native.plan import Buffer, Call, Columns, Streams
 from npgpt.backends.ops import Activation, AttentionSpec, Linear, Norm, Rotary
 from npgpt.backends.step import MAX_ROWS
 from npgpt.kernels import calls, registry
@@ -154,6 +154,7 @@ class Recorder:
                 label="matmul " + ".".join(name for name in weight.key.split(".")[-2:] if not name.isdigit()),
                 work=part.rows * part.columns,
                 weight_bytes=part.data.nbytes,
+                streams=Streams(part.data.ctypes.data, parts * part.data.strides[0], part.data.nbytes // 2),
             )
             self._add(call, out, fuse=len(projection.parts) == 1 and self._is_gate(call, times, x))
             first += part.rows
