@@ -64,7 +64,7 @@ from npgpt.weights.format import FLOAT16, GROUP, INT8, PANEL, TILE, Format
 
 _MASKED, _LOWEST_PEAK = -3e38, -1e38  # the score of a slot that a query may not see, and a peak that is far above it
 _SCORES = KEY_BLOCK + PANEL  # from one query's scores to the next one's
-_ROWS_A_PAGE = 4
+_ROWS_A_PAGE, _ROWS_AHEAD = 4, 8  # of activations, to prefetch
 _PLAIN_BYTES = Format("int8", 8)  # the values of an int8 cache, whose scales go into the probabilities
 _KEY_GROUP = INT8.group_bytes
 _SIGN_BITS = -0x7F7F7F80  # of four bytes: flipping them adds 128 to each
@@ -135,11 +135,6 @@ def _split_off_axis(a: Any, row: Pointer, axis: Pointer) -> float:
     return length
 
 
-@inline
-def _group(row: Pointer) -> tuple[Vector, Vector, Vector, Vector]:
-    return load(row), load(row + PANEL), load(row + 2 * PANEL), load(row + 3 * PANEL)
-
-
 def _float_store(cache: Format) -> Any:
     limit = 65504.0 if cache == FLOAT16 else float("inf")
 
@@ -170,7 +165,7 @@ def _store_int8(a: Any, head: Pointer, layout: _Page, kv_head: int, place: int, 
         store(key + d, load(key + d) - load(frame + d))
     extras[place] = _split_off_axis(a, key, frame + width)
     for g in range(width // GROUP):
-        quantise_group(group, _group(key + g * GROUP))
+        quantise_group(group, key + g * GROUP)
         keys = head + (place // PANEL * layout.key_panel + g * _KEY_GROUP)
         for word in range(PANEL):
             to_words(keys)[word * PANEL + place % PANEL] = group[X_CODES + word] ^ _SIGN_BITS
@@ -198,13 +193,16 @@ def store_kv_kernel(cache: Format) -> Any:
             piece = a.pieces + index * PIECE_FIELDS
             keys = a.qkv + (piece[PIECE_ROW] * a.qkv_stride + (a.heads + kv_head) * a.size)
             for n in range(piece[PIECE_COUNT]):
-                prefetch_bytes(keys + n * a.qkv_stride, 4 * a.size)
-                prefetch_bytes(keys + (n * a.qkv_stride + a.kv_heads * a.size), 4 * a.size)
-            for n in range(piece[PIECE_COUNT]):
                 slot, key = piece[PIECE_SLOT] + n, keys + n * a.qkv_stride
                 head = a.cache + (_page_start(a, piece, slot // PAGE) + kv_head * layout.end)
-                if n == 0 or slot % PANEL == 0:
+                if piece[PIECE_COUNT] == 1:
                     prefetch_bytes(head + slot % PAGE // PANEL * layout.key_panel, layout.key_panel * element_bytes)
+                elif slot // PAGE < (piece[PIECE_SLOT] + piece[PIECE_COUNT] - 1) // PAGE:
+                    following = a.cache + (_page_start(a, piece, slot // PAGE + 1) + kv_head * layout.end)
+                    share = layout.end // PANEL  # of the next page, for each of a few tokens
+                    prefetch_bytes(following + min(n, PANEL - 1) * share, share * element_bytes)
+                for column in (0, a.kv_heads * a.size):
+                    prefetch_bytes(key + (_ROWS_AHEAD * a.qkv_stride + column), 4 * a.size)
                 _apply_rope(a, key, slot, scratch)
                 store_token(a, head, layout, kv_head, slot % PAGE, scratch, key + a.kv_heads * a.size)
 
@@ -301,13 +299,13 @@ def attend_kernel(cache: Format) -> Any:
         if coded:
             s.along_axis[q] = _split_off_axis(a, s.row, a.key_frames + (2 * kv_head + 1) * width)
         for g in range(width // GROUP):
-            query, values = s.queries + (g * PIECE + q) * query_stride, _group(s.row + g * GROUP)
+            query, group = s.queries + (g * PIECE + q) * query_stride, s.row + g * GROUP
             if coded:
-                quantise_group(to_words(query), values)
+                quantise_group(to_words(query), group)
                 to_words(query)[X_START] = prepare(to_words(query) + X_CODES)
             else:
-                for v, value in enumerate(values):
-                    store(query + v * PANEL, value)
+                for at in range(0, GROUP, PANEL):
+                    store(query + at, load(group + at))
         for d in range(0, a.size, TILE):
             clear(s.mixed + (d * PIECE + q * TILE), TILE)
         store(s.sums + q * PANEL, floats(0))

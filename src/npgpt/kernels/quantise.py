@@ -15,6 +15,7 @@ from npgpt.kernels.dsl.memory import (
     to_bytes,
     to_halves,
     to_singles,
+    to_words,
 )
 from npgpt.kernels.dsl.vector import (
     absolute,
@@ -41,14 +42,28 @@ _STRETCHES_8 = 127 / 128, 0.0, 1
 
 
 @inline
-def quantise_group(out: Pointer, values: tuple[Vector, Vector, Vector, Vector]) -> None:
-    """Rotate a group of values, and write its scale and its int8 codes. Its starting word is left to `prepare`."""
-    a, b, c, d = hadamard(*values)
+def rotate_group(group: Pointer, values: tuple[Vector, Vector, Vector, Vector]) -> float:
+    """Store the Hadamard transform of a group of values, and return its largest size."""
+    a, b, c, d = rotated = hadamard(*values)
+    for v, value in enumerate(rotated):
+        store(group + v * PANEL, value)
     largest = maximum(maximum(absolute(a), absolute(b)), maximum(absolute(c), absolute(d)))
-    top = floats(reduce_max(maximum(1e-30, largest)))  # not finite if any value is not, which the codes would hide
-    for v, value in enumerate((a, b, c, d)):
-        store(to_bytes(out + X_CODES) + v * PANEL, round_to_int(value * (127.0 / top)))
-    to_singles(out)[X_SCALE] = lane(top * (1 / (127 * HADAMARD_GAIN)), 0)
+    return reduce_max(maximum(1e-30, largest))  # not finite if any value is not, which the codes would hide
+
+
+@inline
+def round_group(out: Pointer, group: Pointer, top: float, gain: float) -> None:
+    """Write a rotated group's scale and int8 codes, given 127 / top. Its starting word is left to `prepare`."""
+    for v in range(_VECTORS):
+        store(to_bytes(out + X_CODES) + v * PANEL, round_to_int(load(group + v * PANEL) * gain))
+    to_singles(out)[X_SCALE] = lane(floats(top) * (1 / (127 * HADAMARD_GAIN)), 0)
+
+
+@inline
+def quantise_group(out: Pointer, group: Pointer) -> None:
+    """Both steps, on a group that may be overwritten."""
+    top = rotate_group(group, (load(group), load(group + PANEL), load(group + 2 * PANEL), load(group + 3 * PANEL)))
+    round_group(out, group, top, lane(127.0 / floats(top), 0))
 
 
 def quantise_activations_kernel(format: Format) -> Any:
@@ -56,32 +71,35 @@ def quantise_activations_kernel(format: Format) -> Any:
 
     @kernel(QuantiseActivations)
     def quantise_activations(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
+        """It takes each step for a vector's worth of groups before the next step, so that their latencies overlap."""
         values, stride = float_registers(), a.tokens[0] * words
+        tops, gains, places, rotated = scratch, scratch + PANEL, to_words(scratch + 2 * PANEL), scratch + GROUP
         g = part
         while first == 0 and g < a.groups:  # after a pass through all the weights, these are in no cache
             prefetch_bytes(a.shift + g * GROUP, 4 * GROUP)
             prefetch_bytes(a.scale + g * GROUP, 4 * GROUP)
             g += a.parts
-        for token in range(first, last):
-            x, out = a.x + token * a.x_stride, a.out + token * words
-            g = part
-            while g < a.groups:
+        token, g = first, part
+        while token < last:
+            count = 0
+            while count < PANEL and token < last:
                 for v in range(_VECTORS):
                     at = g * GROUP + v * PANEL
-                    values[v] = (load(x + at) - load(a.shift + at)) * load(a.scale + at)
-                quantise_group(out + g * stride, (values[0], values[1], values[2], values[3]))
-                g += a.parts
-            if present(a.mean_row):
-                offset = floats(0)
-                for at in range(0, a.groups * GROUP, PANEL):
-                    offset = fma(load(x + at), load(a.mean_row + at), offset)
-                to_singles(out)[a.groups * stride + X_SCALE] = reduce_sum(offset)
-        g = part
-        while g < a.groups:  # a pass of its own: loading codes just after storing them would stall
-            for token in range(first, last):
-                group = a.out + (g * stride + token * words)
-                group[X_START] = prepare(group + X_CODES)
-            g += a.parts
+                    values[v] = (load(a.x + (token * a.x_stride + at)) - load(a.shift + at)) * load(a.scale + at)
+                tops[count] = rotate_group(rotated + count * GROUP, (values[0], values[1], values[2], values[3]))
+                places[count] = g * stride + token * words
+                count += 1
+                token, g = (token, g + a.parts) if g + a.parts < a.groups else (token + 1, part)
+            store(gains, 127.0 / load(tops))
+            for n in range(count):
+                round_group(a.out + places[n], rotated + n * GROUP, tops[n], gains[n])
+            for n in range(count):
+                a.out[places[n] + X_START] = prepare(a.out + (places[n] + X_CODES))
+        for token in range(first, last if present(a.mean_row) else first):
+            offset = floats(0)
+            for at in range(0, a.groups * GROUP, PANEL):
+                offset = fma(load(a.x + (token * a.x_stride + at)), load(a.mean_row + at), offset)
+            to_singles(a.out)[a.groups * stride + token * words + X_SCALE] = reduce_sum(offset)
 
     return quantise_activations
 

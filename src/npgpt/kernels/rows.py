@@ -5,10 +5,10 @@ from typing import Any
 from npgpt.kernels.calls import PIECE_COUNT, PIECE_FIELDS, PIECE_POSITION, PIECE_ROW, Embed, Normalise
 from npgpt.kernels.dsl.functions import HADAMARD_GAIN, hadamard
 from npgpt.kernels.dsl.jit import Pointer, inline, kernel
-from npgpt.kernels.dsl.memory import load, opaque, prefetch_bytes, present, store
+from npgpt.kernels.dsl.memory import load, opaque, prefetch, prefetch_bytes, present, store
 from npgpt.kernels.dsl.vector import floats, fma, lane, lane_numbers, reduce_sum, sqrt, where_less
 from npgpt.kernels.weights import UNROLL, weight_reader
-from npgpt.weights.format import GROUP, PANEL, Format
+from npgpt.weights.format import GROUP, PANEL, TILE, Format
 
 
 def embed_kernel(format: Format) -> Any:
@@ -51,17 +51,18 @@ def normalise_kernel() -> Any:
             prefetch_bytes(a.weight, 4 * a.width)
             prefetch_bytes(a.bias, 4 * a.width if present(a.bias) else 0)
         for token in range(first, last):
-            prefetch_bytes(a.x + (token + 1) * a.stride, 4 * a.width if last > 1 else 0)
             x, sums, squares = a.x + token * a.stride, floats(0), floats(0)
             if present(a.bias):
-                for at in range(0, a.width, PANEL):
-                    sums = sums + load(x + at)
+                for at in range(0, a.width, TILE):
+                    sums = sums + (load(x + at) + load(x + (at + PANEL)))
             mean = floats(reduce_sum(sums)) / a.width
-            for at in range(0, a.width, PANEL):
-                centred = where_less(lane_numbers(), a.width - at, load(x + at) - mean, 0.0)
-                squares = fma(centred, centred, squares)
+            for at in range(0, a.width, TILE):
+                low = where_less(lane_numbers(), a.width - at, load(x + at) - mean, 0.0)
+                high = where_less(lane_numbers(), a.width - at - PANEL, load(x + (at + PANEL)) - mean, 0.0)
+                squares = squares + fma(low, low, high * high)
             gain = 1.0 / floats(sqrt(lane(floats(reduce_sum(squares)) / a.width + a.epsilon, 0)))
             for at in range(0, a.width, PANEL):
+                prefetch(x + (a.stride + at))
                 y = (load(x + at) - mean) * gain * load(a.weight + at)
                 store(a.out + (token * a.stride + at), y + load(a.bias + at) if present(a.bias) else y)
 

@@ -66,7 +66,7 @@ class Recorder:
         self.matrix_inputs: dict[str, tuple[int, Buffer]] = {}  # each matrix's input, and the call after its maker
         self.rope: dict[Rotary, np.ndarray] = {}  # position tables, for the backend to fill as far as steps reach
         self.alibi: dict[AttentionSpec, np.ndarray] = {}
-        self.scratch_floats = tuning.streams * tuning.block * TILE  # what a thread needs
+        self.scratch_floats = max(tuning.streams * tuning.block * TILE, (PANEL + 1) * GROUP)  # what a thread needs
 
     def embed(self, tokens: Linear, positions: Linear | None = None) -> Buffer:
         out = activations(tokens.inputs)
