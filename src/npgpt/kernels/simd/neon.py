@@ -4,6 +4,6 @@ from npgpt.kernels.dsl.jit import i8, i32
 from npgpt.kernels.simd.products import dot_products, instruction
 
 FLOAT_HARDWARE = True
-FLOAT_TILES = (6, 1), (3, 2), (2, 2), (1, 2)
+FLOAT_TILES = (4, 1), (3, 1), (2, 2), (1, 2)
 INTEGER_TILES = (4, 1), (3, 1), (2, 1), (1, 1)
 PRODUCTS = dot_products(instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", 128, i32, i32, i8, i8), signed=True)
