@@ -6,6 +6,7 @@ import threading
 import numpy as np
 
 from npgpt.backends.native.plan import Call, fixed_count
+from npgpt.backends.native.recorder import FLOAT_TILE_TOKENS
 from npgpt.backends.native.team import Team
 from npgpt.kernels import calls, library
 from npgpt.kernels.registry import MATMUL
@@ -68,7 +69,7 @@ class NativeConvolver:
             add_stride=added.strides[0] // 4,
             prefetch=tuning.prefetch,
             pass_bytes=tuning.pass_bytes,
-            tile_tokens=_FRAMES,
+            tile_tokens=FLOAT_TILE_TOKENS,
             taps=taps,
             tap_stride=dilation * x.strides[0] // 4,
         )

@@ -8,7 +8,6 @@ from npgpt.backends.cache_layout import PAGE, CacheLayout, key_frames
 from npgpt.backends.native.batch import Batch
 from npgpt.backends.native.plan import Buffer, Call, Columns, Streams
 from npgpt.backends.ops import Activation, AttentionSpec, Linear, Norm, Rotary
-from npgpt.backends.step import MAX_ROWS
 from npgpt.kernels import calls, registry
 from npgpt.kernels.sets import Tuning
 from npgpt.system.arrays import aligned_zeros, ceil_div, round_up
@@ -22,6 +21,7 @@ _ACTIVATIONS = {
     "relu": calls.RELU,
     "silu": calls.SILU,
 }
+FLOAT_TILE_TOKENS = 8  # each row of floats takes a register for its address, and x86 has too few for more
 _ROWS_IN_CHUNK = 4  # for the kernels that work token by token
 _HEADS_IN_CHUNK = 6  # that share a KV head
 
@@ -142,7 +142,7 @@ class Recorder:
                 add_stride=out.stride,
                 prefetch=tuning.prefetch,
                 pass_bytes=tuning.pass_bytes,
-                tile_tokens=tuning.tile_tokens if part.format.integer else MAX_ROWS,
+                tile_tokens=tuning.tile_tokens if part.format.integer else FLOAT_TILE_TOKENS,
                 has_offsets=projection.mean_row is not None,
             )
             call = Call(
