@@ -34,7 +34,20 @@ def random_matrix(rng, name, rows, columns):
     return matrix
 
 
-def run(kind, block, weights, inputs, *, chunks=None, threads=3, embed=None, blocks=1, cache="float32", tuning=None):
+def run(
+    kind,
+    block,
+    weights,
+    inputs,
+    *,
+    chunks=None,
+    threads=3,
+    embed=None,
+    blocks=1,
+    cache="float32",
+    tuning=None,
+    wanted=None,
+):
     """The output of `block(ops, x)` for rows, or for ids if `embed(ops)` is given, fed in chunks of these sizes.
 
     With several `blocks`, the function also gets each one's number.
@@ -48,7 +61,9 @@ def run(kind, block, weights, inputs, *, chunks=None, threads=3, embed=None, blo
         NativeBackend(*arguments, Team(threads), tuning) if kind == "native" else NumpyBackend(*arguments)
     ) as backend:
         for size in chunks or [min(MAX_ROWS, len(inputs) - at) for at in range(0, len(inputs), MAX_ROWS)]:
-            outputs.append(backend.step([Span(inputs[start : start + size], start, start, PAGES, size)]).hidden.copy())
+            outputs.append(
+                backend.step([Span(inputs[start : start + size], start, start, PAGES, wanted or size)]).hidden.copy()
+            )
             start += size
     return np.concatenate(outputs)
 

@@ -108,3 +108,18 @@ def test_the_x86_sets_with_fma_agree(gated_mlp, monkeypatch):
             monkeypatch.setenv("NPGPT_ISA", name)
             outputs.add(run("native", block, weights, x, cache=cache).tobytes())
         assert len(outputs) == 1, cache
+
+
+def test_a_matmul_before_the_last_attention_may_feed_one_after_it(gated_mlp):
+    """The first runs on all tokens, and the second only on those whose outputs are wanted."""
+    _, weights, x = gated_mlp
+
+    def block(ops, x):
+        hidden = ops.linear(x, linear("up", 2048, 200))
+        ops.attention(x, AttentionSpec(3, 1, 40, 0.1))
+        return ops.linear(hidden, linear("down", 200, 2048))
+
+    options = {"tuning": Tuning(streams=1)}
+    np.testing.assert_array_equal(
+        run("native", block, weights, x, wanted=5, **options), run("native", block, weights, x, **options)[-5:]
+    )

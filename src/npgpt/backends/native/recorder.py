@@ -203,7 +203,9 @@ class Recorder:
         kernel = registry.QUANTISE_ACTIVATIONS.variant(format)
         call = Call(kernel, arguments, self._tokens.rows, _ROWS_IN_CHUNK, label="quantise activations")
         maker = self.calls[self._makers[x]] if x in self._makers else None
-        if maker and isinstance(maker.arguments, calls.Normalise) and maker.items is call.items:
+        if maker and maker.items is not call.items:  # it ran on all tokens, and only the wanted ones go on
+            maker = None
+        if maker and isinstance(maker.arguments, calls.Normalise):
             self.calls[self._makers[x]] = maker.fuse(call)
         elif maker and projection.mean_row is None and (regrouped := self._by_groups(maker, x)):
             parts = regrouped.parts

@@ -1,6 +1,7 @@
 """Measures which `Tuning` suits this CPU, on a made-up network, and keeps the answer beside the compiled kernels."""
 
 import json
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -83,9 +84,11 @@ def tuning_for(team: Team, weight_bytes: int, progress: bool = False) -> Tuning:
     """This CPU's tuning. The first sizeable model measures it, unless the result could not be kept."""
     if stored := read_tuning(team.kernel_set):
         return stored
+    path = tuning_file(team.kernel_set)
     with suppress(NpgptError, OSError):
-        if weight_bytes >= _LEAST_WEIGHT_BYTES and available_memory() >= _LEAST_FREE_BYTES:
-            with exclusive(tuning_file(team.kernel_set).with_suffix(".lock"), wait=False, remove=True):
+        read_only = path.parent.exists() and not os.access(path.parent, os.W_OK)
+        if weight_bytes >= _LEAST_WEIGHT_BYTES and not read_only and available_memory() >= _LEAST_FREE_BYTES:
+            with exclusive(path.with_suffix(".lock"), wait=False, remove=True):  # two would disturb each other
                 write_tuning(team.kernel_set, measure_tuning(team, progress))
     return read_tuning(team.kernel_set) or team.kernel_set.tuning
 
