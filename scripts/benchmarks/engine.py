@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 
+from npgpt.backends.native.draw import NativeDraw
 from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import Output
 from npgpt.engine.engine import Engine
@@ -43,7 +44,7 @@ class IdleBackend:
 
 
 def microseconds_a_token(sampling, sequences, tokens):
-    engine = Engine(IdleBackend(), GPT2)
+    engine = Engine(IdleBackend(), GPT2, NativeDraw(GPT2.vocab))
     start = time.perf_counter()
     outs = engine.run([Request([1], tokens, sampling)] * sequences)
     return (time.perf_counter() - start) * 1e6 / sum(len(out.tokens) for out in outs)

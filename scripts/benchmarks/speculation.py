@@ -27,6 +27,7 @@ from scripts.benchmarks.speed import MODELS, processor
 PROMPTS = tomllib.loads(Path(__file__).with_name("prompts.toml").read_text(encoding="utf-8"))
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURN = 16  # tokens
+LLAMA_PLAIN = "--spec-type ngram-simple --spec-ngram-simple-size-n 1000"  # it needs some type, and this never drafts
 
 
 class Case(NamedTuple):
@@ -120,7 +121,7 @@ def run_llama(program, case, prompt, tokens, setting):
 
 def measure(case, options):
     prompts, seconds, outputs = prompts_of(case), np.zeros(2), []
-    peer = {"--spec-type none": np.zeros(2)} if options.llama and case.model == "SmolLM2-1.7B" else {}
+    peer = {LLAMA_PLAIN: np.zeros(2)} if options.llama and case.model == "SmolLM2-1.7B" else {}
     if peer:
         trials = {each: run_llama(options.llama, case, prompts[0], 96, each) for each in llama_settings(case)}
         peer[max(trials, key=lambda each: np.divide(*trials[each]))] = np.zeros(2)
@@ -145,7 +146,7 @@ def measure(case, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
-    parser.add_argument("--tokens", type=int, default=192)
+    parser.add_argument("--tokens", type=int, default=160)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--llama", metavar="PATH")
     options = parser.parse_args()

@@ -43,6 +43,7 @@ WORKLOADS = {
     "long-int8": "long decode, int8 cache",
 }
 LONG_CONTEXT_ONLY = "long-prefill", "long-int8"
+TOO_LARGE_FOR_LONG = {"SmolLM2-1.7B"}  # all the engines' long caches together outgrow 24 GiB
 MOST_LONG_ROUNDS = 8  # the end of a short context has room for no more
 
 
@@ -74,6 +75,8 @@ def measure(case, engines, options):
         for workload in WORKLOADS:
             if workload not in options.workloads or (workload in LONG_CONTEXT_ONLY and "SmolLM2" not in model):
                 continue
+            if workload in ("long", "long-int8") and model in TOO_LARGE_FOR_LONG:
+                continue
             settings = {engine: worker.best_setting(workload) for engine, worker in workers.items()}
             rates = {engine: [] for engine in engines}
             for _ in range(min(options.rounds, MOST_LONG_ROUNDS) if "long" in workload else options.rounds):
@@ -104,18 +107,23 @@ def processor():
     return f"{name[1] if name else platform.processor()} ({get_host_cpu_name()}, {chosen_set().name} kernels)"
 
 
+def bar_length(result, engine):
+    if engine == "npgpt":
+        return ratio(result, PEERS)
+    return median(result["rates"][engine]) / max(median(result["rates"][peer]) for peer in PEERS)
+
+
 def plot(results, path):
     import matplotlib.pyplot as plt
 
-    titles = {workload: title for workload, title in WORKLOADS.items() if workload not in LONG_CONTEXT_ONLY}
+    titles = {workload: WORKLOADS[workload] for workload in ("decode", "prefill", "batch")}
     colours = {"npgpt": "#1f6fb2", "llama.cpp": "#8a8a8a", "OpenVINO": "#c9c9c9"}
     figure, panels = plt.subplots(1, len(titles), figsize=(11, 4.2), sharey=True, layout="constrained")
     widest = max(ratio(result, PEERS) for result in results if result["workload"] in titles)
     for panel, (workload, title) in zip(panels, titles.items(), strict=True):
         shown = [result for result in results if result["workload"] == workload]
-        best_peers = [median(result["rates"]["npgpt"]) / ratio(result, PEERS) for result in shown]
         for offset, (engine, colour) in enumerate(colours.items()):
-            lengths = [median(result["rates"][engine]) / best for result, best in zip(shown, best_peers, strict=True)]
+            lengths = [bar_length(result, engine) for result in shown]
             places = [n + 0.27 * (offset - 1) for n in range(len(shown))]
             bars = panel.barh(places, lengths, 0.25, color=colour, label=engine)
             if engine == "npgpt":
