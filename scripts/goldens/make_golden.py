@@ -4,6 +4,7 @@ Run it in an environment with torch and transformers 5:  python -m scripts.golde
 """
 
 import argparse
+import copy
 import json
 import shutil
 import zlib
@@ -38,6 +39,21 @@ def legacy_falcon(model_type, **more):
     return {"model_type": model_type, "hidden_size": 32, "n_head": 4, "n_layer": 2, "parallel_attn": True, **more}
 
 
+def gated(**more):
+    return sizes(32, 4, intermediate_size=40, num_key_value_heads=2) | more
+
+
+def old_style(family, rope=None, **settings):
+    """A recipe whose config.json has only these settings, with RoPE's as transformers 4 spelt them."""
+    settings |= {"rope_scaling": rope} if rope else {}
+    return Recipe(family, settings, torch.bfloat16, {"model_type": family, **settings})
+
+
+ORIGINAL = "original_max_position_embeddings"
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 64}
+YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, ORIGINAL: 48}
+LONG_ROPE = {"short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 9.0]}
+GEMMA = gated(head_dim=24, query_pre_attn_scalar=40, sliding_window=37, num_hidden_layers=3)
 NEW_FALCON = {"new_decoder_architecture": True, "num_kv_heads": 2}
 RECIPES = {
     "gpt2": Recipe("gpt2", sizes(64, 4, 3, n_inner=128), tokenizer=True),
@@ -84,6 +100,44 @@ RECIPES = {
         | {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}},
         published={"model_type": "llama", "rope_theta": 300, "rope_scaling": None}
         | sizes(32, 2, intermediate_size=40, head_dim=20, attention_bias=True, mlp_bias=True, rms_norm_eps=1e-2),
+    ),
+    "llama3": old_style("llama", LLAMA3, **gated(head_dim=16, rope_theta=500.0)),
+    "llama_linear": old_style("llama", {"type": "linear", "factor": 3.0}, **gated()),
+    "mistral": Recipe("mistral", gated(sliding_window=45, head_dim=12)),
+    "qwen2": old_style("qwen2", **gated(sliding_window=9, max_window_layers=0, tie_word_embeddings=True)),
+    "qwen2_yarn": Recipe(
+        "qwen2", gated(use_sliding_window=True, sliding_window=40, max_window_layers=1, rope_parameters=YARN)
+    ),
+    "qwen3": Recipe("qwen3", gated(head_dim=24, tie_word_embeddings=True), torch.bfloat16),
+    "qwen3_yarn": old_style(
+        "qwen3",
+        YARN | {"truncate": False, "beta_fast": 4.0, "beta_slow": 0.5, "mscale": 2.0, "mscale_all_dim": 0.5},
+        **gated(head_dim=16, attention_bias=True, rope_theta=50.0),
+    ),
+    "smollm3": old_style(
+        "smollm3", **gated(no_rope_layer_interval=2, use_sliding_window=True, sliding_window=50, pad_token_id=None)
+    ),
+    "phi": Recipe("phi", sizes(32, 2, intermediate_size=40)),
+    "phi_normed": old_style("phi", **gated(qk_layernorm=True, partial_rotary_factor=0.75)),
+    "phi3": Recipe("phi3", gated(sliding_window=60, pad_token_id=None)),
+    "phi3_long": old_style(  # its new tokens cross the original context
+        "phi3",
+        {"type": "longrope", **LONG_ROPE},
+        **gated(partial_rotary_factor=0.75, pad_token_id=None),
+        **{ORIGINAL: 150},
+    ),
+    "gemma3_text": old_style(
+        "gemma3_text",
+        {"rope_type": "linear", "factor": 8.0},
+        **GEMMA | {"sliding_window_pattern": 2, "rope_local_base_freq": 100.0},
+    ),
+    "gemma3": Recipe("gemma3", GEMMA | {"layer_types": ["sliding_attention"] * 2 + ["full_attention"]}, torch.bfloat16),
+    "starcoder2": Recipe("starcoder2", gated(sliding_window=70)),
+    "opt": Recipe("opt", sizes(32, 4, ffn_dim=48)),
+    "opt_post_norm": Recipe("opt", sizes(32, 4, ffn_dim=48, do_layer_norm_before=False, enable_bias=False)),
+    "bloom": Recipe("bloom", sizes(36, 6, tie_word_embeddings=False)),
+    "bloom_normed_residual": Recipe(
+        "bloom", sizes(32, 4, apply_residual_connection_post_layernorm=True, tie_word_embeddings=False)
     ),
 }
 
@@ -153,7 +207,10 @@ def make(name, recipe):
     torch.manual_seed(zlib.crc32(name.encode()))
     common = {"vocab_size": VOCAB, "max_position_embeddings": CONTEXT, "bos_token_id": 0}
     common["eos_token_id"] = 2 if name == "llama" else 0
-    settings = recipe.settings | common
+    settings = copy.deepcopy(recipe.settings) | common  # transformers rewrites RoPE's
+    if recipe.family == "gemma3":
+        vision = sizes(8, 1, 1, intermediate_size=8, image_size=4, patch_size=2)
+        settings = {"text_config": settings, "vision_config": vision, "mm_tokens_per_image": 1, "eos_token_id": 0}
     spellings = transformers.CONFIG_MAPPING[recipe.family].attribute_map
     config = transformers.AutoConfig.for_model(recipe.family, **{spellings.get(k, k): v for k, v in settings.items()})
     attention = "sdpa" if recipe.settings.get("alibi") else "eager"  # Falcon's eager path has added ALiBi twice
@@ -170,6 +227,11 @@ def make(name, recipe):
     tensors = {key: values.to(recipe.dtype) for key, values in model.named_parameters()}
     if recipe.family == "gpt_neox" and "lm_head.weight" in tensors:
         tensors["embed_out.weight"] = tensors.pop("lm_head.weight")
+    if recipe.family == "gemma3":  # as Google published them
+        tensors = {
+            key.replace("model.language_model.", "language_model.model.").removeprefix("model."): values
+            for key, values in tensors.items()
+        }
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config.dtype = recipe.dtype
     written = recipe.published | common if recipe.published else json.loads(config.to_json_string())

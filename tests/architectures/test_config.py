@@ -15,7 +15,7 @@ CONFIGS = {name: json.loads((TINY / name / "config.json").read_text()) for name 
 @pytest.mark.parametrize(
     ("name", "setting", "value"),
     [
-        ("gpt2", "model_type", "bloom"),
+        ("gpt2", "model_type", "mamba"),
         ("gpt2", "model_type", None),
         ("gpt2", "add_cross_attention", True),
         ("gpt2", "pruned_heads", {"0": [1]}),
@@ -34,6 +34,16 @@ CONFIGS = {name: json.loads((TINY / name / "config.json").read_text()) for name 
         ("llama", "rope_parameters", {"rope_type": "llama3"}),
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "rope_interleaved", True),
+        ("llama", "rope_scaling", {"rope_type": "dynamic", "factor": 2}),
+        ("llama", "rope_scaling", "linear"),
+        ("llama", "rope_scaling", {"rope_type": "linear", "factor": 0}),
+        ("phi3", "rope_scaling", {"type": "longrope", "short_factor": [1], "long_factor": [1]}),
+        ("mistral", "layer_types", ["full_attention", "sliding_attention"]),
+        ("qwen3", "layer_types", ["full_attention", "linear_attention"]),
+        ("smollm3", "no_rope_layers", [1]),
+        ("gemma3_text", "final_logit_softcapping", 30.0),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("opt", "word_embed_proj_dim", 16),
         ("llama", "is_causal", False),
     ],
 )
@@ -66,12 +76,20 @@ def test_the_old_falcon_decoder_has_one_kv_head_whatever_num_kv_heads_says():
     [
         ("gpt2", {"n_embd": None, "hidden_size": 64, "n_layer": None, "num_hidden_layers": 3}),
         ("gpt_neo", {"attention_types": None, "attention_layers": ["global", "local"]}),
+        ("phi3_long", {"rope_scaling": {"type": "su", "short_factor": [1, 1.2, 1.5], "long_factor": [1.1, 3, 9]}}),
+        ("smollm3", {"no_rope_layer_interval": None, "no_rope_layers": [1, 0]}),
         ("llama", {"rope_theta": 7}),  # rope_parameters wins
         ("refinedweb", {"hidden_size": None, "n_embed": 32, "auto_map": {"AutoModel": "modelling_RW.RWModel"}}),
     ],
 )
 def test_other_spellings(tiny_copy, name, changes):
     assert_golden(edit_config(tiny_copy(name), **changes), name)
+
+
+def test_mistral_has_a_window_unless_its_config_says_null():
+    config = {key: value for key, value in CONFIGS["mistral"].items() if key != "sliding_window"}
+    assert build_architecture(config).layers[0].heads.window == 4096
+    assert build_architecture(config | {"sliding_window": None}).layers[0].heads.window is None
 
 
 def test_parameters_of_gpt2():

@@ -31,11 +31,11 @@ def test_logits_of_cached_decode(name, backend):
     expected, spec = golden(name), open_spec(TINY / name)
     pages = list(range(len(expected.ids) // PAGE + 1))[::-1]
     runner = build_backend(spec, LoadOptions(TINY / name, backend=backend, threads=1), pages=len(pages))
-    done = 0
+    done, long = 0, len(expected.ids) > (spec.architecture.dims.short_context or 10**9)
     for row, logits in zip(expected.rows, expected.logits, strict=True):
         if row > done:
-            runner.step([Span(expected.ids[done:row], done, done, pages, wanted=0)])
-        assert_close(runner.step([Span([expected.ids[row]], row, row, pages, wanted=1)]).logits[0], logits)
+            runner.step([Span(expected.ids[done:row], done, done, pages, wanted=0, long=long)])
+        assert_close(runner.step([Span([expected.ids[row]], row, row, pages, wanted=1, long=long)]).logits[0], logits)
         done = row + 1
     runner.close()
 

@@ -19,6 +19,7 @@ PRECISIONS = [
     ("llama", "int4", "int4"),
     ("gpt_neo", None, "float16"),  # a sliding window
     ("falcon_rw", "int8", "int8"),  # ALiBi
+    ("gemma3", "int4", "int4"),  # normed heads
     ("gpt_neox", "int4", "int4", "int8"),  # the KV cache's format comes last
     ("llama", None, "bfloat16", "int8"),
 ]

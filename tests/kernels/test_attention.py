@@ -19,7 +19,7 @@ HEADS = {
     "71 heads on one key": AttentionSpec(71, 1, 6, 1.0, Rotary(6)),
     "window": AttentionSpec(2, 2, 20, 0.5, window=37),
     "one pair": AttentionSpec(2, 1, 10, 0.5, Rotary(2)),
-    "alibi": AttentionSpec(6, 6, 16, 0.25, alibi=True),
+    "alibi": AttentionSpec(6, 6, 16, 0.25, alibi="falcon"),
 }
 
 

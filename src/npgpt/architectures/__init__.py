@@ -1,19 +1,30 @@
 """One file a family: its config, its tensor names and its forward pass."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from npgpt.architectures.base import Architecture
+from npgpt.architectures.bloom import Bloom
 from npgpt.architectures.codegen import CodeGen
 from npgpt.architectures.config import Config
 from npgpt.architectures.falcon import Falcon
+from npgpt.architectures.gemma3 import Gemma3
 from npgpt.architectures.gpt2 import GPT2
 from npgpt.architectures.gpt_bigcode import GPTBigCode
 from npgpt.architectures.gpt_neo import GPTNeo
 from npgpt.architectures.gpt_neox import GPTNeoX
 from npgpt.architectures.gptj import GPTJ
 from npgpt.architectures.llama import Llama
+from npgpt.architectures.mistral import Mistral
+from npgpt.architectures.opt import OPT
+from npgpt.architectures.phi import Phi
+from npgpt.architectures.phi3 import Phi3
+from npgpt.architectures.qwen import Qwen2, Qwen3
+from npgpt.architectures.smollm3 import SmolLM3
+from npgpt.architectures.starcoder2 import StarCoder2
 from npgpt.architectures.xtts import XTTS
+from npgpt.backends.ops import list_stage
 from npgpt.errors import BadCheckpoint
 
 FAMILIES: dict[str, type[Architecture]] = {  # by model_type
@@ -27,6 +38,17 @@ FAMILIES: dict[str, type[Architecture]] = {  # by model_type
     "RefinedWeb": Falcon,
     "RefinedWebModel": Falcon,
     "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "smollm3": SmolLM3,
+    "phi": Phi,
+    "phi3": Phi3,
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3,
+    "starcoder2": StarCoder2,
+    "opt": OPT,
+    "bloom": Bloom,
     "xtts": XTTS,
 }
 
@@ -40,4 +62,10 @@ def build_architecture(values: Mapping[str, Any]) -> Architecture:
     config.require("add_cross_attention", False)
     config.require("is_causal", True)
     config.require("pruned_heads", {})
-    return FAMILIES[family](config)
+    architecture = FAMILIES[family](config)
+    rotaries = [heads.rotary for heads in list_stage(architecture).attentions if heads.rotary]
+    if short_contexts := {rotary.short_context for rotary in rotaries if rotary.short_context}:
+        if len(short_contexts) > 1:
+            raise BadCheckpoint("config.json gives its layers different original_max_position_embeddings")
+        architecture.dims = replace(architecture.dims, short_context=short_contexts.pop())
+    return architecture

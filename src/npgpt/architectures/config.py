@@ -1,9 +1,9 @@
 """Checked access to a model's config.json."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from npgpt.backends.ops import Activation, ModelDims, Rotary
+from npgpt.backends.ops import Activation, ModelDims
 from npgpt.errors import BadCheckpoint
 
 MAX_LAYERS = 1024
@@ -87,22 +87,43 @@ class Config:
     def optional_size(self, *names: str) -> int | None:
         return None if self.find(*names)[1] is None else self.size(*names)
 
-    def rotary(self, dims: int, head_size: int, *, adjacent: bool = False) -> Rotary | None:
-        """Rotary over the first `dims` dimensions of each head."""
-        self.require("rope_scaling", {}, {"rope_type": "default"}, {"type": "default"})
-        self.require("rope_parameters.rope_type", "default")
-        self.require("rope_parameters.type", "default")
-        base = self.number("rope_parameters.rope_theta", "rope_theta", "rotary_emb_base", default=10000)
-        if dims % 2 or dims > head_size or base < 1:
-            raise BadCheckpoint(
-                f"config.json: rotary can't turn {dims} of a head's {head_size} dimensions by base {base}"
-            )
-        return Rotary(dims, base, adjacent) if dims else None
+    def numbers(self, name: str, count: int) -> tuple[float, ...]:
+        """A list of `count` positive numbers."""
+        values = self.find(name)[1]
+        if not isinstance(values, list) or len(values) != count or not all(map(_is_positive, values)):
+            raise _bad(name, values, f"a list of {count} positive numbers")
+        return tuple(map(float, values))
 
-    def whole_rotary(self, head_size: int) -> Rotary | None:
-        for name in ("partial_rotary_factor", "rope_parameters.partial_rotary_factor"):
-            self.require(name, 1)
-        return self.rotary(head_size, head_size)
+    def positive(self, *names: str, default: float | None = None) -> float:
+        name, value = self.find(*names, default=default)
+        if not _is_positive(value):
+            raise _bad(name, value, "a positive number")
+        return float(value)
+
+    def by_layer(self, name: str, layers: int, choices: tuple[Any, Any], default: Callable[[int], bool]) -> list[bool]:
+        """For each layer, whether a list has the second of two `choices` for it."""
+        values = self.find(name, default=[choices[default(n)] for n in range(layers)])[1]
+        if not isinstance(values, list) or len(values) < layers or any(value not in choices for value in values):
+            raise _bad(name, values, f"a list with {choices[0]!r} or {choices[1]!r} for each of {layers} layers")
+        return [value == choices[1] for value in values[:layers]]
+
+    def sliding_layers(self, layers: int, default: Callable[[int], bool]) -> list[bool]:
+        return self.by_layer("layer_types", layers, ("full_attention", "sliding_attention"), default)
+
+    def section(self, name: str) -> "Config":
+        """The settings of an object, over those around it."""
+        values = self.find(name, default={})[1]
+        if not isinstance(values, Mapping):
+            raise _bad(name, values, "an object")
+        return Config({**self._values, **values})
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """Fill in the settings that are left out. One that is null stays so."""
+        return Config({**defaults, **self._values})
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 1e-30 < value < 1e30
 
 
 def _bad(name: str, value: Any, expected: str) -> BadCheckpoint:

@@ -2,6 +2,7 @@
 
 from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
+from npgpt.architectures.rope import whole_rotary
 from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
 
 
@@ -19,7 +20,7 @@ class Falcon(Architecture):
         inner = config.size("ffn_hidden_size", default=4 * width)
         epsilon = config.number("layer_norm_epsilon", default=1e-5)
         bias, alibi = config.flag("bias", default=False), config.flag("alibi", default=False)
-        rotary = None if alibi else config.whole_rotary(size)
+        rotary = None if alibi else whole_rotary(config, size)
 
         self.parallel = config.flag("parallel_attn", default=True)
         if new and config.size("num_ln_in_parallel_attn", default=2, most=2) == 2:
@@ -37,7 +38,9 @@ class Falcon(Architecture):
                     linear(f"h.{n}.self_attention.query_key_value", width + 2 * kv_heads * size, width, bias=bias),
                     (width // kv_heads, size, size),
                 ),
-                heads=AttentionSpec(self.dims.heads, kv_heads, size, size**-0.5, rotary, alibi=alibi),
+                heads=AttentionSpec(
+                    self.dims.heads, kv_heads, size, size**-0.5, rotary, alibi="falcon" if alibi else None
+                ),
                 out=linear(f"h.{n}.self_attention.dense", width, width, bias=bias),
                 mlp_norm=Norm(f"h.{n}.{mlp_norm}", width, epsilon),
                 up=linear(f"h.{n}.mlp.dense_h_to_4h", inner, width, bias=bias),

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
+from npgpt.architectures.rope import read_rotary, rotary_share
 from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
 
 
@@ -18,10 +19,8 @@ class GPTNeoX(Architecture):
         inner = config.size("intermediate_size", default=4 * width)
         epsilon = config.number("layer_norm_eps", default=1e-5)
         bias = config.flag("attention_bias", default=True)
-        rotary_share = config.number(
-            "rope_parameters.partial_rotary_factor", "rotary_pct", "partial_rotary_factor", default=0.25
-        )
-        attention = AttentionSpec(heads, heads, size, size**-0.5, config.rotary(int(size * rotary_share), size))
+        rotary = read_rotary(config, int(size * rotary_share(config, 0.25, "rotary_pct")), size)
+        attention = AttentionSpec(heads, heads, size, size**-0.5, rotary)
 
         self.activation = config.activation("hidden_act", default="gelu")
         self.parallel = config.flag("use_parallel_residual", default=True)

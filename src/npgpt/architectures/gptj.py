@@ -2,11 +2,15 @@
 
 from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
+from npgpt.architectures.rope import read_rotary
 from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
 
 
 class GPTJ(Architecture):
     def __init__(self, config: Config) -> None:
+        config.require("rope_scaling", {}, {"rope_type": "default"}, {"type": "default"})
+        for name in ("rope_parameters.rope_type", "rope_parameters.type"):
+            config.require(name, "default")
         config.require("scale_attn_weights", True)
         config.require("rotary", True)
         for name in ("rope_parameters.rope_theta", "rope_theta", "rotary_emb_base"):
@@ -15,7 +19,7 @@ class GPTJ(Architecture):
         width, heads, size = self.dims.width, self.dims.heads, self.dims.head_size
         inner = config.size("n_inner", default=4 * width)
         epsilon = config.number("layer_norm_epsilon", default=1e-5)
-        rotary = config.rotary(config.size("rotary_dim", default=64), size, adjacent=True)
+        rotary = read_rotary(config, config.size("rotary_dim", default=64), size, adjacent=True)
         norms = [Norm(f"h.{n}.ln_1", width, epsilon) for n in range(self.dims.layers)]
 
         self.activation = config.activation("activation_function", default="gelu_new")

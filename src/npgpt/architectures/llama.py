@@ -1,10 +1,16 @@
-"""Llama and SmolLM: RMSNorm, rotary on whole heads, grouped key-value heads and a gated MLP."""
+"""Llama and SmolLM: RMSNorm, rotary on whole heads, grouped key-value heads and a gated MLP.
 
+Its many variants override the methods that describe a layer.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
+from npgpt.architectures.rope import whole_rotary
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Rotary, Tensor
 
 
 @dataclass(frozen=True)
@@ -12,37 +18,27 @@ class GatedLayer(Layer):
     gate: Linear
 
 
+class Biases(NamedTuple):
+    qkv: bool = False
+    out: bool = False
+    mlp: bool = False
+
+
 class Llama(Architecture):
     prefix = "model."
+    defaults: ClassVar[Mapping[str, Any]] = {}  # a variant's, for settings that its config leaves out
+    activation_setting: ClassVar[str] = "hidden_act"
 
     def __init__(self, config: Config) -> None:
+        config = config.with_defaults(self.defaults)
         config.require("rope_interleaved", False)
         self.dims = config.dims(
             kv_heads=config.optional_size("num_key_value_heads"), head_size=config.optional_size("head_dim")
         )
-        width, size = self.dims.width, self.dims.head_size
-        heads, kv_heads = self.dims.heads, self.dims.kv_heads
-        inner = config.size("intermediate_size")
-        epsilon = config.number("rms_norm_eps", default=1e-6)
-        bias, mlp_bias = config.flag("attention_bias", default=False), config.flag("mlp_bias", default=False)
-        attention = AttentionSpec(heads, kv_heads, size, size**-0.5, config.whole_rotary(size))
-
-        self.activation = config.activation("hidden_act", default="silu")
+        self.activation = config.activation(self.activation_setting, default="silu")
         self.tokens, self.output = self._vocabulary(config, "embed_tokens", tied=False)
-        self.layers = [
-            GatedLayer(
-                attention_norm=Norm(f"layers.{n}.input_layernorm", width, epsilon, rms=True),
-                qkv=separate_qkv(f"layers.{n}.self_attn", heads * size, kv_heads * size, width, bias=bias),
-                heads=attention,
-                out=linear(f"layers.{n}.self_attn.o_proj", width, heads * size, bias=bias),
-                mlp_norm=Norm(f"layers.{n}.post_attention_layernorm", width, epsilon, rms=True),
-                up=linear(f"layers.{n}.mlp.up_proj", inner, width, bias=mlp_bias),
-                gate=linear(f"layers.{n}.mlp.gate_proj", inner, width, bias=mlp_bias),
-                down=linear(f"layers.{n}.mlp.down_proj", width, inner, bias=mlp_bias),
-            )
-            for n in range(self.dims.layers)
-        ]
-        self.final_norm = Norm("norm", width, epsilon, rms=True)
+        self.layers = [self._layer(config, n, heads) for n, heads in enumerate(self._attentions(config))]
+        self.final_norm = self._norm(config, "norm")
 
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer = self.layers[index]
@@ -51,3 +47,36 @@ class Llama(Architecture):
         h = ops.norm(x, layer.mlp_norm)
         hidden = ops.linear(h, layer.gate, activation=self.activation, times=ops.linear(h, layer.up))
         return ops.linear(hidden, layer.down, add=x)
+
+    def _layer(self, config: Config, n: int, heads: AttentionSpec) -> GatedLayer:
+        width, inner, biases = self.dims.width, config.size("intermediate_size"), self._biases(config)
+        queries, keys = heads.count * heads.size, heads.kv_count * heads.size
+        return GatedLayer(
+            attention_norm=self._norm(config, f"layers.{n}.input_layernorm"),
+            qkv=separate_qkv(f"layers.{n}.self_attn", queries, keys, width, bias=biases.qkv),
+            heads=heads,
+            out=linear(f"layers.{n}.self_attn.o_proj", width, queries, bias=biases.out),
+            mlp_norm=self._norm(config, f"layers.{n}.post_attention_layernorm"),
+            up=linear(f"layers.{n}.mlp.up_proj", inner, width, bias=biases.mlp),
+            gate=linear(f"layers.{n}.mlp.gate_proj", inner, width, bias=biases.mlp),
+            down=linear(f"layers.{n}.mlp.down_proj", width, inner, bias=biases.mlp),
+        )
+
+    def _attentions(self, config: Config) -> list[AttentionSpec]:
+        dims = self.dims
+        heads = AttentionSpec(dims.heads, dims.kv_heads, dims.head_size, dims.head_size**-0.5, self._rotary(config))
+        return [heads] * dims.layers
+
+    def _rotary(self, config: Config) -> Rotary | None:
+        return whole_rotary(config, self.dims.head_size)
+
+    def _biases(self, config: Config) -> Biases:
+        attention = config.flag("attention_bias", default=False)
+        return Biases(qkv=attention, out=attention, mlp=config.flag("mlp_bias", default=False))
+
+    def _norm(self, config: Config, name: str, width: int | None = None) -> Norm:
+        return Norm(name, width or self.dims.width, config.number("rms_norm_eps", default=1e-6), rms=True)
+
+    def _qk_norms(self, config: Config, n: int) -> tuple[Norm, Norm]:
+        queries, keys = (self._norm(config, f"layers.{n}.self_attn.{part}_norm", self.dims.head_size) for part in "qk")
+        return queries, keys

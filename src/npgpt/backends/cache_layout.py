@@ -49,7 +49,7 @@ def key_frames(heads: AttentionSpec, qkv_bias: np.ndarray | None) -> np.ndarray:
     and its coordinate along the axis is kept as a float. This holds only where RoPE leaves the dimensions alone.
     """
     frames = np.zeros((heads.kv_count, 2, round_up(heads.size, GROUP)), np.float32)
-    if qkv_bias is not None:
+    if qkv_bias is not None and not heads.qk_norms:
         queries, keys, _ = np.split(qkv_bias.reshape(-1, heads.size), [heads.count, heads.count + heads.kv_count])
         still = slice(heads.rotary.dims if heads.rotary else 0, heads.size)
         axes = queries.reshape(heads.kv_count, -1, heads.size)[..., still].mean(1, dtype=np.float64)

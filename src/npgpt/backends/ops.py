@@ -35,10 +35,11 @@ class Linear:
     bias: bool = False
     transposed: bool = False  # published as [inputs, outputs]
     sections: tuple[int, ...] = ()  # the sizes of groups of outputs with different jobs, such as q, k and v
+    role: str = ""  # tells apart matrices that are cut from one published module
 
     @property
     def key(self) -> str:
-        return self.ranges[0].name
+        return f"{self.ranges[0].name}.{self.role}" if self.role else self.ranges[0].name
 
     @property
     def outputs(self) -> int:
@@ -53,22 +54,29 @@ class Norm:
     width: int
     epsilon: float
     rms: bool = False
+    offset: float = 0  # is added to the published weight
 
 
 @dataclass(frozen=True)
 class Rotary:
-    """RoPE: rotates pair i of a head's first `dims` dimensions by position x base^(-2i/dims)."""
+    """RoPE: rotates pair i of a head's first `dims` dimensions by position x base^(-2i/dims) / divisors[i]."""
 
     dims: int
     base: float = 10000.0
     adjacent: bool = False  # the pair is (2i, 2i + 1), not (i, i + dims/2)
+    divisors: tuple[float, ...] = ()
+    long_divisors: tuple[float, ...] = ()  # LongRoPE's, for all tokens of a sequence that is past its short context
+    short_context: int | None = None
+    gain: float = 1  # of the cosines and sines
 
-    def table(self, slots: np.ndarray) -> np.ndarray:
+    def table(self, slots: np.ndarray, long: bool = False) -> np.ndarray:
         """[slots, 2, pairs]: cosines and sines of angles that are rounded to float32, as they were in training."""
         exponents = np.arange(0, self.dims, 2, dtype=np.float32) / np.float32(self.dims)
         frequencies = 1 / (self.base ** exponents.astype(np.float64)).astype(np.float32)
+        if divisors := (long and self.long_divisors) or self.divisors:
+            frequencies /= np.array(divisors, np.float32)
         angles = np.outer(slots.astype(np.float32), frequencies).astype(np.float64)
-        return np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+        return np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32) * np.float32(self.gain)
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,8 @@ class AttentionSpec:
     scale: float
     rotary: Rotary | None = None
     window: int | None = None  # how many tokens a query sees, its own included
-    alibi: bool = False  # Falcon's form: rounded to bfloat16, then scaled with the scores
+    alibi: Literal["plain", "falcon"] | None = None  # Falcon's is rounded to bfloat16, then scaled with the scores
+    qk_norms: tuple[Norm, Norm] | None = None  # of each query head and each key head, before RoPE
 
     def alibi_bias(self, slots: np.ndarray) -> np.ndarray:
         """[heads, slots]: what is added to the scaled score of the key in each slot."""
@@ -91,8 +100,10 @@ class AttentionSpec:
 
         power = 2 ** (self.count.bit_length() - 1)
         exponents = np.concatenate([8 * np.arange(1, power + 1), 4 * np.arange(1, 2 * (self.count - power), 2)])
-        slopes = rounded(2.0 ** (-exponents / power))
-        return rounded(np.outer(slopes, rounded(slots))) * np.float32(self.scale)
+        slopes = (2.0 ** (-exponents / power)).astype(np.float32)
+        if self.alibi == "plain":
+            return np.outer(slopes, slots.astype(np.float32))
+        return rounded(np.outer(rounded(slopes), rounded(slots))) * np.float32(self.scale)
 
 
 @dataclass(frozen=True)
@@ -107,15 +118,17 @@ class ModelDims:
     vocab: int
     context: int  # cache slots that one sequence may fill
     max_ids: int | None = None  # of those, how many may be ids and not given rows, if not all
+    short_context: int | None = None  # a longer sequence is computed anew, with LongRoPE's long divisors
 
 
 class Ops(Protocol):
     """What an architecture computes with. Each backend has its own."""
 
-    def embed(self, tokens: Linear, positions: Linear | None = None) -> Tensor:
-        """Each token's row of `tokens`, plus its position's row of `positions`. Rows given as input pass through."""
+    def embed(self, tokens: Linear, positions: Linear | None = None, *, gain: float = 1) -> Tensor:
+        """Each token's row of `tokens` times `gain`, plus its position's row. Rows given as input pass through."""
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def norm(self, x: Tensor, norm: Norm, *, add: Tensor | None = None) -> Tensor:
+        """norm(x) + add"""
 
     def linear(
         self,
@@ -175,16 +188,17 @@ class WeightLister:
         self.weights: dict[str, Linear | Norm] = {}
         self.attentions: list[AttentionSpec] = []
 
-    def embed(self, tokens: Linear, positions: Linear | None = None) -> Any:
+    def embed(self, tokens: Linear, positions: Linear | None = None, *, gain: float = 1) -> Any:
         self.weights.update({table.key: table for table in (tokens, positions) if table})
 
-    def norm(self, x: Tensor, norm: Norm) -> Any:
+    def norm(self, x: Tensor, norm: Norm, **fused: object) -> Any:
         self.weights[norm.key] = norm
 
     def linear(self, x: Tensor, weight: Linear, **fused: object) -> Any:
         self.weights[weight.key] = weight
 
     def attention(self, qkv: Tensor, heads: AttentionSpec) -> Any:
+        self.weights.update({norm.key: norm for norm in heads.qk_norms or ()})
         self.attentions.append(heads)
 
 

@@ -22,11 +22,12 @@ class Span(NamedTuple):
     """Consecutive tokens of one sequence. Backends trust every number here: the engine checks them."""
 
     inputs: Sequence[int] | np.ndarray  # a list of ids, or float32 [tokens, width] to use in place of embeddings
-    slot: int  # the first token's place in its sequence, for the cache, the causal mask and RoPE
-    position: int  # the first token's row in a learned position table; for text it equals `slot`
+    slot: int  # the first token's place in its sequence, for the cache and the causal mask
+    position: int  # the first token's position, for RoPE or a learned table; for text it equals `slot`
     pages: Sequence[int]  # the sequence's cache pages, covering at least slots 0 to slot + tokens - 1
     wanted: int  # how many of the last tokens get an output row
     need: Need = Need.LOGITS
+    long: bool = False  # whether its sequence is past the model's short context
 
 
 class Output(NamedTuple):

@@ -47,7 +47,7 @@ class PublishedWeights:
         """The format that most of the weights are in."""
         counts = Counter[str]()
         for matrix in matrices_used(self._architecture):
-            counts[self._tensors[f"{matrix.key}.weight"].dtype] += matrix.outputs * matrix.inputs
+            counts[self._tensors[f"{matrix.ranges[0].name}.weight"].dtype] += matrix.outputs * matrix.inputs
         return FORMATS.get(counts.most_common(1)[0][0], FLOAT32)
 
     def read(self, used: Sequence[Linear | Norm], *, joined: bool = False, progress: bool = False) -> Weights:
@@ -88,8 +88,9 @@ class PublishedWeights:
         matrices = {name: self._tensor(linear, name) for name in {f"{rows.name}.weight" for rows in linear.ranges}}
         format, gain = _common_format(matrices.values())
         packed = Matrix.empty(format, linear.outputs, linear.inputs, gain)
-        name = f"{linear.key}.weight"
-        by_inputs = len(linear.ranges) == 1 and isinstance(matrices[name], Transposed)
+        name = f"{linear.ranges[0].name}.weight"
+        whole = len(linear.ranges) == 1 and linear.outputs == linear.ranges[0].total
+        by_inputs = whole and isinstance(matrices[name], Transposed)
         length, breadth = (linear.inputs, linear.outputs) if by_inputs else (linear.outputs, linear.inputs)
         step = round_up(max(1, _SLAB_BYTES * 8 // (breadth * max(8, format.bits))), TILE)
         if not by_inputs:

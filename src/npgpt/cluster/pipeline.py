@@ -221,7 +221,8 @@ def split_spans(spans: Sequence[Span], count: int) -> list[list[Span]]:
             batch_end = ceil_div((index + 1) * rows, count)
             stop = min(length, start + batch_end - row)
             wanted = max(0, stop - max(start, length - span.wanted))
-            piece = Span(span.inputs[start:stop], span.slot + start, span.position + start, span.pages, wanted, need)
+            inputs, slot, position = span.inputs[start:stop], span.slot + start, span.position + start
+            piece = span._replace(inputs=inputs, slot=slot, position=position, wanted=wanted, need=need)
             batches[index].append(piece)
             row, start = row + stop - start, stop
     return batches

@@ -30,7 +30,7 @@ class DraftModel:
         """
         spans, rows = dict[RunningSequence, Span](), MAX_ROWS
         for sequence, draft in drafts.items():
-            if rows and len(sequence.tokens) + len(draft) <= self._dims.context:
+            if rows and len(sequence.tokens) + len(draft) <= (self._dims.short_context or self._dims.context):
                 spans[sequence] = span = self._next_span(sequence, draft, rows)
                 rows -= len(span.inputs)
         if not spans:
@@ -43,7 +43,7 @@ class DraftModel:
             before = min(span.slot, self._cached.get(sequence, (span.slot,))[0])
             self._cached[sequence] = known, drafts[sequence][: end - known]
             for index in range(before // PAGE, known // PAGE):
-                self._page_keys[sequence.pages[index]] = sequence.state.page_key(index)
+                self._page_keys[sequence.pages[index]] = sequence.state.page_key(index, sequence.long)
             if span.wanted:
                 with suppress(BadCheckpoint):  # logits that are not finite are no fault of the request's
                     guesses[sequence] = sequence.sampler.guess(next(rows_of_logits), len(drafts[sequence]))
@@ -71,6 +71,8 @@ class DraftModel:
     def _reusable(self, sequence: RunningSequence) -> int:
         """How many of a new sequence's first tokens an earlier one has left in this model's cache."""
         pages, full = 0, len(sequence.tokens) // PAGE
-        while pages < full and self._page_keys.get(sequence.pages[pages]) == sequence.state.page_key(pages):
+        while pages < full and self._page_keys.get(sequence.pages[pages]) == sequence.state.page_key(
+            pages, sequence.long
+        ):
             pages += 1
         return pages * PAGE

@@ -43,8 +43,11 @@ class Engine:
     def backend(self) -> Backend:
         return self._driver.scheduler.backend
 
+    def _new_state(self, request: Request) -> RequestState:
+        return RequestState(self.limits.check(request), self.limits.dims.short_context)
+
     def stream(self, request: Request) -> Stream:
-        state = RequestState(self.limits.check(request))
+        state = self._new_state(request)
         stream = Stream(self._driver, state, self)
         self._driver.submit(state)
         return stream
@@ -53,7 +56,7 @@ class Engine:
         from npgpt.engine.aio import AsyncBridge, AsyncStream
 
         bridge = self._bridges.get(os.getpid()) or self._bridges.setdefault(os.getpid(), AsyncBridge(self._driver))
-        state = RequestState(self.limits.check(request))
+        state = self._new_state(request)
         self._driver.submit(state)
         return AsyncStream(self._driver, state, self, bridge)
 
@@ -77,7 +80,7 @@ class Engine:
                 while len(live) < window and (entry := next(queue, None)):
                     key, request = entry
                     try:
-                        state = RequestState(self.limits.check(request))
+                        state = self._new_state(request)
                     except NpgptError as error:
                         yield key, error
                         continue

@@ -160,6 +160,8 @@ class Scheduler:
         """Make room for a draft of this length, if the request can use it and no other would have to give way."""
         if len(sequence.state.chunks) + drafted >= sequence.state.request.max_tokens:
             return False
+        if sequence.state.is_long(drafted) != sequence.long:
+            return False
         if sequence.length + drafted > len(sequence.pages) * PAGE:
             if not self._pool.can_give(len(self._running)):
                 return False
@@ -176,8 +178,12 @@ class Scheduler:
 
     def _schedule(self) -> dict[RunningSequence, Span]:
         for sequence in list(self._running.values()):
+            if sequence.state not in self._running:  # preempted just now
+                continue
             if sequence.state.done:
                 self._remove(sequence.state)
+            elif sequence.long != sequence.state.is_long():  # all its keys change, so it starts again
+                self._pool.give_back(self._running.pop(sequence.state).pages)
             elif sequence.length > len(sequence.pages) * PAGE:
                 self._grow(sequence)
         batch = {sequence: sequence.span(1, 1) for sequence in self._running.values() if sequence.decoding}
@@ -212,9 +218,9 @@ class Scheduler:
 
     def _start(self, state: RequestState) -> RunningSequence | None:
         """Give a request pages for all its tokens, cached ones first, if each running one can still grow a page."""
-        pool, shared = self._pool, list[int]()
+        pool, shared, long = self._pool, list[int](), state.is_long()
         reusable = state.first_wanted // PAGE if state.request.reuse else 0
-        while len(shared) < reusable and (page := pool.find(state.page_key(len(shared)))) is not None:
+        while len(shared) < reusable and (page := pool.find(state.page_key(len(shared), long))) is not None:
             shared.append(page)
         missing = pages_for(state.prefix_rows + state.length) - len(shared)
         if not pool.can_give(missing + len(self._running), shared):

@@ -18,8 +18,8 @@ class RequestState:
     is in a `RunningSequence`, which can be thrown away and made again from this.
     """
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, short_context: int | None = None) -> None:
+        self.request, self._short_context = request, short_context
         seed = request.sampling.seed
         self.seed = int.from_bytes(os.urandom(8)) if seed is None else seed
         self.chunks: list[Chunk] = []
@@ -32,7 +32,7 @@ class RequestState:
         if request.prompt_logprobs is not None:
             self.prompt_logprobs, self.unread = [None] * len(request.prompt), 0
         self.prefix_rows = 0 if request.prefix is None else len(request.prefix)
-        self._keys: list[bytes] = []
+        self._keys: dict[bool, list[bytes]] = {False: [], True: []}
         self.end_if_only_read()
 
     @property
@@ -54,13 +54,17 @@ class RequestState:
         """Whether a reader that has seen `known` chunks has something to wake up for."""
         return len(self.chunks) > known or self.done
 
-    def page_key(self, index: int) -> bytes:
-        """The prefix cache's name for a full page of this sequence."""
-        keys, prompt = self._keys, self.request.prompt
+    def is_long(self, more: int = 0) -> bool:
+        """Whether the sequence, with `more` tokens, is past the context that LongRoPE's short divisors serve."""
+        return self._short_context is not None and self.length + more > self._short_context
+
+    def page_key(self, index: int, long: bool) -> bytes:
+        """The prefix cache's name for a full page of this sequence. Long sequences share none with short ones."""
+        keys, prompt = self._keys[long], self.request.prompt
         for start in range(len(keys) * PAGE, (index + 1) * PAGE, PAGE):
             chunks = self.chunks[max(0, start - len(prompt)) : max(0, start + PAGE - len(prompt))]
             tokens = [*prompt[start : start + PAGE], *(chunk.tokens[0] for chunk in chunks)]
-            keys.append(page_key(keys[-1] if keys else b"", tokens))
+            keys.append(page_key(keys[-1] if keys else bytes([long]), tokens))
         return keys[index]
 
     def add(self, chunk: Chunk) -> None:
@@ -112,6 +116,7 @@ class RunningSequence:
         self._request = request = state.request
         self.tokens = list(request.prompt)
         self.pages, self.filled = pages, filled
+        self.long = state.is_long()  # when that changes, the sequence is made anew
 
         tokenizer = request.tokenizer
         self._constraint = request.constraint() if request.constraint else None
@@ -147,7 +152,7 @@ class RunningSequence:
         first = max(start, self.state.first_wanted)
         stop = min(len(self.tokens), start + rows, first + wanted)
         need = request.reader.need if request.reader else Need.LOGITS
-        return Span(self.tokens[start:stop], slot, start, self.pages, max(0, stop - first), need)
+        return Span(self.tokens[start:stop], slot, start, self.pages, max(0, stop - first), need, self.long)
 
     def forced_tokens(self) -> Sequence[int]:
         """The tokens that should come next, if its constraint leaves no choice of text."""
@@ -160,7 +165,7 @@ class RunningSequence:
     def span_with_draft(self, draft: Sequence[int]) -> Span:
         """The last token of a decoding sequence, then guesses at the next ones. Its pages must cover them."""
         inputs = [self.tokens[-1], *draft]
-        return Span(inputs, self.filled, len(self.tokens) - 1, self.pages, len(inputs))
+        return Span(inputs, self.filled, len(self.tokens) - 1, self.pages, len(inputs), long=self.long)
 
     def commit(self, span: Span, output: Output, row: int) -> None:
         """Go on from a step that ran `span`, whose outputs start at `row`."""
@@ -184,7 +189,7 @@ class RunningSequence:
                 token = self._sample(output, next_row)
         if request.reuse:
             for index in range(span.slot // PAGE, self.filled // PAGE):
-                self._pool.publish(self.pages[index], state.page_key(index))
+                self._pool.publish(self.pages[index], state.page_key(index, self.long))
 
     def _read_prompt(self, output: Output, rows: slice) -> None:
         state, request = self.state, self._request

@@ -26,6 +26,9 @@ _FORMS: list[tuple[str, dict[str, Any]]] = [  # each set of names that a family 
         ("llama", dict(zip(("attention_bias", "mlp_bias", "tie_word_embeddings"), flags, strict=True)))
         for flags in product((False, True), repeat=3)
     ),
+    *((family, {"tie_word_embeddings": tied}) for family in ("qwen2", "qwen3", "phi3") for tied in (False, True)),
+    *((family, {}) for family in ("phi", "gemma3_text", "opt", "bloom")),
+    ("starcoder2", {"num_key_value_heads": 1}),
     ("xtts", {}),
 ]
 

@@ -23,6 +23,7 @@ from npgpt.kernels.calls import (
     PIECE_COUNT,
     PIECE_FIELDS,
     PIECE_PAGES,
+    PIECE_POSITION,
     PIECE_ROW,
     PIECE_SLOT,
     X_CODES,
@@ -54,6 +55,7 @@ from npgpt.kernels.dsl.vector import (
     minimum,
     reduce_max,
     reduce_sum,
+    sqrt,
     swap_neighbours,
     where_less,
 )
@@ -107,12 +109,28 @@ def _load_head(a: Any, head: Pointer, at: int) -> Vector:
 
 
 @inline
-def _apply_rope(a: Any, head: Pointer, slot: int, row: Pointer) -> None:
-    """Copy a head to `row`, padded with zeros, and rotate its pairs there."""
+def _normalise_head(a: Any, row: Pointer, norm: Pointer) -> None:
+    width, sums, squares = _width(a), floats(0), floats(0)
+    for at in range(0, width if a.centred else 0, PANEL):
+        sums = sums + load(row + at)
+    mean = floats(reduce_sum(sums)) / a.size
+    for at in range(0, width, PANEL):
+        centred = where_less(lane_numbers(), a.size - at, load(row + at) - mean, 0.0)
+        squares = fma(centred, centred, squares)
+    gain = 1.0 / floats(sqrt(lane(floats(reduce_sum(squares)) / a.size + a.epsilon, 0)))
+    for at in range(0, width, PANEL):
+        store(row + at, (load(row + at) - mean) * gain * load(norm + at) + load(norm + (width + at)))
+
+
+@inline
+def _prepare_head(a: Any, head: Pointer, is_key: bool, position: int, row: Pointer) -> None:
+    """Copy a query or a key to `row`, padded with zeros, and apply its norm and RoPE there."""
     for at in range(0, _width(a), PANEL):
         store(row + at, _load_head(a, head, at))
     store(row + _width(a), floats(0))
-    table = a.rope + 2 * a.rope_width * slot
+    if present(a.qk_norms):
+        _normalise_head(a, row, a.qk_norms + (2 * _width(a) if is_key else 0))
+    table = a.rope + 2 * a.rope_width * position
     for at in range(0, a.rope_width, PANEL):
         x, cos, sin = load(row + at), load(table + at), load(table + (a.rope_width + at))
         if a.partner == 1:
@@ -203,7 +221,7 @@ def store_kv_kernel(cache: Format) -> Any:
                     prefetch_bytes(following + min(n, PANEL - 1) * share, share * element_bytes)
                 for column in (0, a.kv_heads * a.size):
                     prefetch_bytes(key + (_ROWS_AHEAD * a.qkv_stride + column), 4 * a.size)
-                _apply_rope(a, key, slot, scratch)
+                _prepare_head(a, key, True, piece[PIECE_POSITION] + n, scratch)
                 store_token(a, head, layout, kv_head, slot % PAGE, scratch, key + a.kv_heads * a.size)
 
     return store_kv
@@ -291,9 +309,9 @@ def attend_kernel(cache: Format) -> Any:
     key_group = _KEY_GROUP if coded else GROUP * PANEL
 
     @inline
-    def start_query(a: Any, s: _Scratch, q: int, head: Pointer, slot: int, kv_head: int) -> None:
+    def start_query(a: Any, s: _Scratch, q: int, head: Pointer, position: int, kv_head: int) -> None:
         width = _width(a)
-        _apply_rope(a, head, slot, s.row)
+        _prepare_head(a, head, False, position, s.row)
         for at in range(0, width, PANEL):
             store(s.row + at, load(s.row + at) * (floats(a.scale) * LOG2_E))
         if coded:
@@ -355,7 +373,7 @@ def attend_kernel(cache: Format) -> Any:
         n, offset = first_token, first_offset
         for q in range(count):
             query = a.qkv + ((piece[PIECE_ROW] + n) * a.qkv_stride + (first_head + offset) * a.size)
-            start_query(a, s, q, query, first_slot + n, kv_head)
+            start_query(a, s, q, query, piece[PIECE_POSITION] + n, kv_head)
             n, offset = (n, offset + 1) if offset + 1 < head_count else (n + 1, 0)
 
         for block in range(begin // KEY_BLOCK * KEY_BLOCK, end, KEY_BLOCK):

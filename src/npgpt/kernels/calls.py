@@ -59,6 +59,7 @@ class Normalise(NamedTuple):
     weight: Floats
     bias: Floats  # absent for RMSNorm
     epsilon: float
+    add: Floats
 
 
 class QuantiseActivations(NamedTuple):
@@ -119,7 +120,10 @@ class Attend(NamedTuple):
     splits: int
     scale: float
     window: int
-    rope: Floats  # [slot][cosines, sines][rope_width], from `rope_lanes`
+    qk_norms: Floats  # [query, key][weight, bias][size, in whole groups]
+    centred: int  # whether those are LayerNorms
+    epsilon: float
+    rope: Floats  # [position][cosines, sines][rope_width], from `rope_lanes`
     rope_width: int
     partner: int  # from a pair's first dimension to its second
     key_frames: Floats  # for an int8 cache: [KV head][offset, axis][size, in whole groups]

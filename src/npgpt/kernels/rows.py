@@ -64,6 +64,9 @@ def normalise_kernel() -> Any:
             for at in range(0, a.width, PANEL):
                 prefetch(x + (a.stride + at))
                 y = (load(x + at) - mean) * gain * load(a.weight + at)
-                store(a.out + (token * a.stride + at), y + load(a.bias + at) if present(a.bias) else y)
+                y = y + load(a.bias + at) if present(a.bias) else y
+                store(
+                    a.out + (token * a.stride + at), y + load(a.add + (token * a.stride + at)) if present(a.add) else y
+                )
 
     return normalise

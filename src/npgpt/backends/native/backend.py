@@ -110,6 +110,8 @@ class NativeBackend:
             slots = np.arange(self._slots_ready, min(self._slots_ready + _SLOTS_AT_ONCE, self._batch.slots))
             for rotary, table in self._ops.rope.items():
                 table[slots] = rope_lanes(rotary, slots)
+                if rotary.long_divisors:
+                    table[self._batch.slots + slots] = rope_lanes(rotary, slots, long=True)
             for heads, table in self._ops.alibi.items():
                 table[:, slots] = heads.alibi_bias(slots)
             self._slots_ready += _SLOTS_AT_ONCE

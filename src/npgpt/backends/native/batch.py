@@ -40,8 +40,9 @@ class Batch:
         ids, pieces, pages, tables = list[int](), list[int](), list[int](), list[int]()
 
         def add(span: Span, table: int, start: int, stop: int) -> None:
+            position = span.position + self.slots * span.long  # LongRoPE's second table follows the first
             for at in range(start, stop, PIECE):
-                pieces.extend((len(ids) + at - start, min(PIECE, stop - at), span.slot + at, span.position + at, table))
+                pieces.extend((len(ids) + at - start, min(PIECE, stop - at), span.slot + at, position + at, table))
             if isinstance(span.inputs, np.ndarray):
                 inputs[len(ids) : len(ids) + stop - start] = span.inputs[start:stop]
                 ids.extend([-1] * (stop - start))

@@ -35,9 +35,9 @@ def activations(width: int) -> Buffer:
     return Buffer(width, stride=round_up(width, GROUP) + TILE + PANEL)
 
 
-def rope_lanes(rotary: Rotary, slots: np.ndarray) -> np.ndarray:
+def rope_lanes(rotary: Rotary, slots: np.ndarray, long: bool = False) -> np.ndarray:
     """RoPE's table as the kernels read it: in whole vectors, and with adjacent pairs' entries doubled."""
-    table = rotary.table(slots)
+    table = rotary.table(slots, long)
     if rotary.adjacent or rotary.dims == 2:
         table = table.repeat(2, axis=2)
         table[:, 1, ::2] *= -1
@@ -68,10 +68,11 @@ class Recorder:
         self.alibi: dict[AttentionSpec, np.ndarray] = {}
         self.scratch_floats = max(tuning.streams * tuning.block * TILE, (PANEL + 1) * GROUP)  # what a thread needs
 
-    def embed(self, tokens: Linear, positions: Linear | None = None) -> Buffer:
+    def embed(self, tokens: Linear, positions: Linear | None = None, *, gain: float = 1) -> Buffer:
         out = activations(tokens.inputs)
         for table in filter(None, (tokens, positions)):
             projection, first = self._weights.projections[table.key], 0
+            factor = np.float32(gain if table is tokens else 1)
             for part in projection.parts:
                 arguments = calls.Embed(
                     out=out,
@@ -85,8 +86,8 @@ class Recorder:
                     rows=part.rows,
                     columns=part.columns,
                     gain=part.gain,
-                    scale=self._vector(projection.scale, part.columns, default=1),
-                    mean_row=self._vector(projection.mean_row, part.columns),
+                    scale=self._vector(projection.scale, part.columns, default=1) * factor,
+                    mean_row=self._vector(projection.mean_row, part.columns) * factor,
                 )
                 kernel = registry.EMBED.variant(part.format)
                 self.calls.append(Call(kernel, arguments, self._tokens.pieces, label="embedding"))
@@ -95,16 +96,17 @@ class Recorder:
         self.embedded.append(out)
         return out
 
-    def norm(self, x: Any, norm: Norm) -> Buffer:
+    def norm(self, x: Any, norm: Norm, *, add: Any = None) -> Buffer:
         out, affine = activations(x.width), self._weights.norms[norm.key]
         arguments = calls.Normalise(
             out=out,
             x=x,
             stride=x.stride,
             width=x.width,
-            weight=self._vector(affine.weight, x.width),
+            weight=self._vector(affine.weight + norm.offset if norm.offset else affine.weight, x.width),
             bias=None if norm.rms else self._vector(affine.bias, x.width),
             epsilon=norm.epsilon,
+            add=add,
         )
         self._add(Call(registry.NORMALISE.variant(), arguments, self._tokens.rows, _ROWS_IN_CHUNK, label="norm"), out)
         return out
@@ -218,7 +220,9 @@ class Recorder:
         out, layout, rotary = activations(heads.count * heads.size), self._layout, heads.rotary
         splits = ceil_div(heads.count // heads.kv_count, _HEADS_IN_CHUNK)
         if rotary and rotary not in self.rope:
-            self.rope[rotary] = aligned_zeros((self._slots, *rope_lanes(rotary, np.arange(1)).shape[1:]))
+            self.rope[rotary] = aligned_zeros(
+                (2 * self._slots if rotary.long_divisors else self._slots, *rope_lanes(rotary, np.arange(1)).shape[1:])
+            )
         if heads.alibi and heads not in self.alibi:
             self.alibi[heads] = aligned_zeros((heads.count, self._slots))
         arguments = calls.Attend(
@@ -235,6 +239,9 @@ class Recorder:
             splits=splits,
             scale=heads.scale,
             window=heads.window or self._slots,
+            qk_norms=self._qk_norms(heads.qk_norms) if heads.qk_norms else None,
+            centred=bool(heads.qk_norms and not heads.qk_norms[0].rms),
+            epsilon=heads.qk_norms[0].epsilon if heads.qk_norms else 0,
             rope=self.rope[rotary] if rotary else None,
             rope_width=self.rope[rotary].shape[2] if rotary else 0,
             partner=rotary.dims // 2 if rotary and not rotary.adjacent else 1,
@@ -261,6 +268,13 @@ class Recorder:
         self._add(call, out)
         self.scratch_floats = max(self.scratch_floats, calls.attention_scratch(heads.size))
         return out
+
+    def _qk_norms(self, norms: tuple[Norm, Norm]) -> np.ndarray:
+        vectors = np.zeros((2, 2, round_up(norms[0].width, GROUP)), np.float32)
+        for (weight, bias), norm in zip(vectors[..., : norms[0].width], norms, strict=True):
+            affine = self._weights.norms[norm.key]
+            weight[:], bias[:] = affine.weight + norm.offset, 0 if affine.bias is None else affine.bias
+        return vectors
 
     def _vector(self, values: np.ndarray | None, size: int, default: float = 0, spare: int = 0) -> np.ndarray:
         """`size` float32 values, padded with zeros to whole groups and by at least `spare`."""

@@ -69,19 +69,20 @@ class _StepOps:
         taken, self._matrix_inputs = self._matrix_inputs, {}
         return taken
 
-    def embed(self, tokens: Linear, positions: Linear | None = None) -> np.ndarray:
+    def embed(self, tokens: Linear, positions: Linear | None = None, *, gain: float = 1) -> np.ndarray:
         tables, rows = self._weights.projections, list[np.ndarray]()
         for span in self._spans:
             if isinstance(span.inputs, np.ndarray):
                 rows.extend(span.inputs)
                 continue
             for position, token in enumerate(span.inputs, span.position):
-                row = ops.look_up(tables[tokens.key], token)
+                row = ops.look_up(tables[tokens.key], token) * np.float32(gain)
                 rows.append(row + ops.look_up(tables[positions.key], position) if positions else row)
         return np.stack(rows)
 
-    def norm(self, x: Any, norm: Norm) -> np.ndarray:
-        return ops.normalise(x, norm, self._weights.norms[norm.key])
+    def norm(self, x: Any, norm: Norm, *, add: Any = None) -> np.ndarray:
+        y = ops.normalise(x, norm, self._weights.norms[norm.key])
+        return y if add is None else y + add
 
     def linear(
         self, x: Any, weight: Linear, *, activation: Activation | None = None, times: Any = None, add: Any = None
@@ -104,7 +105,7 @@ class _StepOps:
         frames = key_frames(heads, self._last_bias if qkv is self._last_output else None)
         ends = np.cumsum([len(span.inputs) for span in self._spans])
         for span, rows in zip(self._spans, np.split(qkv, ends[:-1]), strict=True):
-            split = ops.split_heads(rows, heads, span.slot + np.arange(len(rows)))
+            split = ops.split_heads(rows, heads, self._weights.norms, span.slot + np.arange(len(rows)), span.long)
             q, k, v = ops.round_for_cache(split, self._cache_format, frames)
             cached = self._store_kv(span, np.concatenate([k, v], axis=2))
             attended.append(ops.attend(q, cached[..., : k.shape[2]], cached[..., k.shape[2] :], heads))

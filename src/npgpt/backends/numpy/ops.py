@@ -1,6 +1,6 @@
 """Each operation in plain NumPy: the oracle of the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -37,7 +37,7 @@ ACTIVATIONS: dict[Activation, Callable[[np.ndarray], np.ndarray]] = {
 def normalise(x: np.ndarray, norm: Norm, affine: Affine) -> np.ndarray:
     if not norm.rms:
         x = x - x.mean(-1, keepdims=True)
-    x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon) * affine.weight
+    x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon) * (affine.weight + np.float32(norm.offset))
     return x if affine.bias is None else x + affine.bias
 
 
@@ -83,14 +83,20 @@ def look_up(projection: Projection, row: int) -> np.ndarray:
     return values if projection.mean_row is None else values + projection.mean_row
 
 
-def split_heads(qkv: np.ndarray, heads: AttentionSpec, slots: np.ndarray) -> list[np.ndarray]:
-    """Queries, keys and values as [tokens, heads, size], with RoPE applied."""
+def split_heads(
+    qkv: np.ndarray, heads: AttentionSpec, norms: Mapping[str, Affine], slots: np.ndarray, long: bool
+) -> list[np.ndarray]:
+    """Queries, keys and values as [tokens, heads, size], with their norms and RoPE applied."""
     q, k, v = np.split(qkv.reshape(len(qkv), -1, heads.size), [heads.count, heads.count + heads.kv_count], axis=1)
-    return [_apply_rope(q, heads.rotary, slots), _apply_rope(k, heads.rotary, slots), v] if heads.rotary else [q, k, v]
+    if heads.qk_norms:
+        q, k = (normalise(x, norm, norms[norm.key]) for x, norm in zip((q, k), heads.qk_norms, strict=True))
+    if heads.rotary:
+        q, k = (_apply_rope(x, heads.rotary, heads.rotary.table(slots, long)) for x in (q, k))
+    return [q, k, v]
 
 
-def _apply_rope(x: np.ndarray, rotary: Rotary, slots: np.ndarray) -> np.ndarray:
-    cos, sin = rotary.table(slots).transpose(1, 0, 2)[:, :, None]
+def _apply_rope(x: np.ndarray, rotary: Rotary, table: np.ndarray) -> np.ndarray:
+    cos, sin = table.transpose(1, 0, 2)[:, :, None]
     dims, half = rotary.dims, rotary.dims // 2
     first, second = (slice(0, dims, 2), slice(1, dims, 2)) if rotary.adjacent else (slice(half), slice(half, dims))
     rotated = x.copy()

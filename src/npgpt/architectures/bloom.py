@@ -1,0 +1,45 @@
+"""BLOOM: GPT-2's block with ALiBi in place of positions, and a norm after the embedding."""
+
+from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
+from npgpt.architectures.config import Config
+from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
+
+
+class Bloom(Architecture):
+    def __init__(self, config: Config) -> None:
+        if config.size("pretraining_tp", default=1) > 1:
+            config.require("slow_but_exact", False)  # transformers then leaves two biases out
+        self.dims = config.dims()
+        width, heads, size = self.dims.width, self.dims.heads, self.dims.head_size
+        epsilon = config.number("layer_norm_epsilon", default=1e-5)
+
+        self.normed_residual = config.flag("apply_residual_connection_post_layernorm", default=False)
+        self.tokens, self.output = self._vocabulary(config, "word_embeddings", tied=True)
+        self.embedding_norm = Norm("word_embeddings_layernorm", width, epsilon)
+        self.layers = [
+            Layer(
+                attention_norm=Norm(f"h.{n}.input_layernorm", width, epsilon),
+                qkv=fused_qkv(
+                    linear(f"h.{n}.self_attention.query_key_value", 3 * width, width, bias=True), (size, size, size)
+                ),
+                heads=AttentionSpec(heads, heads, size, size**-0.5, alibi="plain"),
+                out=linear(f"h.{n}.self_attention.dense", width, width, bias=True),
+                mlp_norm=Norm(f"h.{n}.post_attention_layernorm", width, epsilon),
+                up=linear(f"h.{n}.mlp.dense_h_to_4h", 4 * width, width, bias=True),
+                down=linear(f"h.{n}.mlp.dense_4h_to_h", width, 4 * width, bias=True),
+            )
+            for n in range(self.dims.layers)
+        ]
+        self.final_norm = Norm("ln_f", width, epsilon)
+
+    def embed(self, ops: Ops) -> Tensor:
+        return ops.norm(ops.embed(self.tokens), self.embedding_norm)
+
+    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
+        layer = self.layers[index]
+        h = ops.norm(x, layer.attention_norm)
+        attended = ops.attention(ops.linear(h, layer.qkv), layer.heads)
+        x = ops.linear(attended, layer.out, add=h if self.normed_residual else x)
+        h = ops.norm(x, layer.mlp_norm)
+        hidden = ops.linear(h, layer.up, activation="gelu_tanh")
+        return ops.linear(hidden, layer.down, add=h if self.normed_residual else x)

@@ -1,0 +1,53 @@
+"""OPT: GPT-2's block with ReLU and Llama's names. Its norms come before each branch, or after each residual."""
+
+from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
+from npgpt.architectures.config import Config
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, RowRange, Tensor
+
+_SPARE_POSITIONS = 2  # the table's first rows, which no token uses
+
+
+class OPT(Architecture):
+    prefix = "model."
+
+    def __init__(self, config: Config) -> None:
+        self.dims = config.dims()
+        width, heads, size = self.dims.width, self.dims.heads, self.dims.head_size
+        config.require("word_embed_proj_dim", width)
+        config.require("layer_norm_elementwise_affine", True)
+        inner, bias = config.size("ffn_dim", default=3072), config.flag("enable_bias", default=True)
+        rows = _SPARE_POSITIONS + self.dims.context
+
+        self.pre_norm = config.flag("do_layer_norm_before", default=True)
+        self.has_final_norm = self.pre_norm and not config.flag("_remove_final_layer_norm", default=False)
+        self.activation = config.activation("activation_function", default="relu")
+        self.tokens, self.output = self._vocabulary(config, "embed_tokens", tied=True)
+        self.positions = Linear((RowRange("embed_positions", _SPARE_POSITIONS, rows, rows),), width)
+        self.layers = [
+            Layer(
+                attention_norm=Norm(f"layers.{n}.self_attn_layer_norm", width, 1e-5),
+                qkv=separate_qkv(f"layers.{n}.self_attn", width, width, width, bias=bias),
+                heads=AttentionSpec(heads, heads, size, size**-0.5),
+                out=linear(f"layers.{n}.self_attn.out_proj", width, width, bias=bias),
+                mlp_norm=Norm(f"layers.{n}.final_layer_norm", width, 1e-5),
+                up=linear(f"layers.{n}.fc1", inner, width, bias=bias),
+                down=linear(f"layers.{n}.fc2", width, inner, bias=bias),
+            )
+            for n in range(self.dims.layers)
+        ]
+        self.final_norm = Norm("final_layer_norm", width, 1e-5)
+
+    def rename(self, published: str) -> str | None:
+        return published.removeprefix(self.prefix).removeprefix("decoder.")
+
+    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
+        layer = self.layers[index]
+        h = ops.norm(x, layer.attention_norm) if self.pre_norm else x
+        x = ops.linear(ops.attention(ops.linear(h, layer.qkv), layer.heads), layer.out, add=x)
+        x = x if self.pre_norm else ops.norm(x, layer.attention_norm)
+        h = ops.norm(x, layer.mlp_norm) if self.pre_norm else x
+        x = ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=x)
+        return x if self.pre_norm else ops.norm(x, layer.mlp_norm)
+
+    def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
+        return super().head(ops, x) if self.has_final_norm else (x, ops.linear(x, self.output))

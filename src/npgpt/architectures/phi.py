@@ -1,0 +1,46 @@
+"""Phi-1.5 and Phi-2: one LayerNorm for attention and the MLP beside it, partial rotary, and biases everywhere."""
+
+from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
+from npgpt.architectures.config import Config
+from npgpt.architectures.rope import read_rotary, rotary_share
+from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
+
+
+class Phi(Architecture):
+    prefix = "model."
+
+    def __init__(self, config: Config) -> None:
+        self.dims = config.dims(
+            kv_heads=config.optional_size("num_key_value_heads"), head_size=config.optional_size("head_dim")
+        )
+        width, size, heads, kv_heads = self.dims.width, self.dims.head_size, self.dims.heads, self.dims.kv_heads
+        inner = config.size("intermediate_size", default=4 * width)
+        epsilon = config.number("layer_norm_eps", default=1e-5)
+        rotary = read_rotary(config, int(size * rotary_share(config, 0.5)), size)
+
+        def attention(n: int) -> AttentionSpec:
+            queries, keys = (Norm(f"layers.{n}.self_attn.{part}_layernorm", size, epsilon) for part in "qk")
+            norms = (queries, keys) if config.flag("qk_layernorm", default=False) else None
+            return AttentionSpec(heads, kv_heads, size, size**-0.5, rotary, qk_norms=norms)
+
+        self.activation = config.activation("hidden_act", default="gelu_new")
+        self.tokens, self.output = self._vocabulary(config, "embed_tokens", tied=False, bias=True)
+        self.layers = [
+            Layer(
+                attention_norm=Norm(f"layers.{n}.input_layernorm", width, epsilon),
+                qkv=separate_qkv(f"layers.{n}.self_attn", heads * size, kv_heads * size, width, bias=True),
+                heads=attention(n),
+                out=linear(f"layers.{n}.self_attn.dense", width, heads * size, bias=True),
+                mlp_norm=Norm(f"layers.{n}.input_layernorm", width, epsilon),
+                up=linear(f"layers.{n}.mlp.fc1", inner, width, bias=True),
+                down=linear(f"layers.{n}.mlp.fc2", width, inner, bias=True),
+            )
+            for n in range(self.dims.layers)
+        ]
+        self.final_norm = Norm("final_layernorm", width, epsilon)
+
+    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
+        layer = self.layers[index]
+        h = ops.norm(x, layer.attention_norm)
+        mixed = ops.linear(ops.attention(ops.linear(h, layer.qkv), layer.heads), layer.out, add=x)
+        return ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=mixed)

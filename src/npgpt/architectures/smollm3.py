@@ -1,0 +1,23 @@
+"""SmolLM3: Llama with no rotary in every fourth layer. Those layers may have a sliding window."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from npgpt.architectures.config import Config
+from npgpt.architectures.llama import Llama
+from npgpt.backends.ops import AttentionSpec
+
+
+class SmolLM3(Llama):
+    defaults: ClassVar[Mapping[str, Any]] = {"tie_word_embeddings": True, "rope_theta": 2e6, "num_key_value_heads": 4}
+
+    def _attentions(self, config: Config) -> list[AttentionSpec]:
+        layers, interval = self.dims.layers, config.size("no_rope_layer_interval", default=4)
+        rotates = config.by_layer("no_rope_layers", layers, (0, 1), lambda n: (n + 1) % interval != 0)  # 1 means RoPE
+        window = config.optional_size("sliding_window") if config.flag("use_sliding_window", default=False) else None
+        sliding = config.sliding_layers(layers, lambda n: not rotates[n])
+        return [
+            replace(heads, rotary=heads.rotary if rotates[n] else None, window=window if sliding[n] else None)
+            for n, heads in enumerate(super()._attentions(config))
+        ]

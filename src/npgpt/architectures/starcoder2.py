@@ -1,0 +1,42 @@
+"""StarCoder2: GPT-2's block with Llama's attention, and a sliding window."""
+
+from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
+from npgpt.architectures.config import Config
+from npgpt.architectures.rope import whole_rotary
+from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
+
+
+class StarCoder2(Architecture):
+    prefix = "model."
+
+    def __init__(self, config: Config) -> None:
+        kv_heads = config.size("num_key_value_heads", default=2)
+        self.dims = config.dims(kv_heads=kv_heads, head_size=config.optional_size("head_dim"), context=4096)
+        width, size, heads = self.dims.width, self.dims.head_size, self.dims.heads
+        inner = config.size("intermediate_size", default=4 * width)
+        epsilon, bias = config.number("norm_epsilon", default=1e-5), config.flag("use_bias", default=True)
+        window = config.optional_size("sliding_window")
+        attention = AttentionSpec(heads, kv_heads, size, size**-0.5, whole_rotary(config, size), window)
+
+        self.activation = config.activation("hidden_act", default="gelu_pytorch_tanh")
+        self.tokens, self.output = self._vocabulary(config, "embed_tokens", tied=True)
+        self.layers = [
+            Layer(
+                attention_norm=Norm(f"layers.{n}.input_layernorm", width, epsilon),
+                qkv=separate_qkv(f"layers.{n}.self_attn", heads * size, kv_heads * size, width, bias=bias),
+                heads=attention,
+                out=linear(f"layers.{n}.self_attn.o_proj", width, heads * size, bias=bias),
+                mlp_norm=Norm(f"layers.{n}.post_attention_layernorm", width, epsilon),
+                up=linear(f"layers.{n}.mlp.c_fc", inner, width, bias=bias),
+                down=linear(f"layers.{n}.mlp.c_proj", width, inner, bias=bias),
+            )
+            for n in range(self.dims.layers)
+        ]
+        self.final_norm = Norm("norm", width, epsilon)
+
+    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
+        layer = self.layers[index]
+        attended = ops.attention(ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), layer.heads)
+        x = ops.linear(attended, layer.out, add=x)
+        hidden = ops.linear(ops.norm(x, layer.mlp_norm), layer.up, activation=self.activation)
+        return ops.linear(hidden, layer.down, add=x)
