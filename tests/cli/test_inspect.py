@@ -64,6 +64,7 @@ def test_names_alone_tell_the_family(name):
     family = inspect(TINY / name)["architecture"]
     found = recognise(dict.fromkeys(read_tensors(TINY / name)))
     same_names = {"gpt_bigcode": "gpt2", "RefinedWeb": "falcon", "RefinedWebModel": "falcon"}
+    same_names |= {"mistral": "llama", "smollm3": "llama", "gemma3": "gemma3_text"}
     assert (found.family, found.problems) == (same_names.get(family, family), [])
 
 

@@ -27,7 +27,11 @@ _FORMS: list[tuple[str, dict[str, Any]]] = [  # each set of names that a family 
         for flags in product((False, True), repeat=3)
     ),
     *((family, {"tie_word_embeddings": tied}) for family in ("qwen2", "qwen3", "phi3") for tied in (False, True)),
-    *((family, {}) for family in ("phi", "gemma3_text", "opt", "bloom")),
+    *(("qwen3", {"attention_bias": True, "tie_word_embeddings": tied}) for tied in (False, True)),
+    *(("phi", {"qk_layernorm": normed}) for normed in (False, True)),
+    *(("opt", {"do_layer_norm_before": pre, "enable_bias": bias}) for pre in (True, False) for bias in (True, False)),
+    *(("bloom", {"tie_word_embeddings": tied}) for tied in (True, False)),
+    ("gemma3_text", {}),
     ("starcoder2", {"num_key_value_heads": 1}),
     ("xtts", {}),
 ]
