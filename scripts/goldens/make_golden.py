@@ -171,10 +171,12 @@ def write_tokenizer(folder, chat):
 
 def randomise(model, dtype):
     """Biases that aren't zero, norms that aren't one, and scores large enough to make attention sharp."""
-    for module in model.modules():
+    for path, module in model.named_modules():
         for name, values in module.named_parameters(recurse=False):
             if values.ndim == 1:
                 fresh = 0.2 * torch.randn_like(values) + (name == "weight")
+                if path.endswith(".norm") and type(module).__name__ == "Gemma3RMSNorm":
+                    fresh = (1 + fresh) / 3 - 1  # it adds 1, which would make the logits twice the other families'
             elif isinstance(module, torch.nn.Embedding):
                 fresh = 0.3 * torch.randn_like(values)
             else:
