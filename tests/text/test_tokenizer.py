@@ -8,7 +8,6 @@ import pytest
 
 from npgpt.errors import NpgptError
 from npgpt.text.tokenizer import MAX_TEXT_CHARACTERS, load_tokenizer
-from npgpt.text.tokenizer_files import SpecialIds, special_ids
 from tests.text.cases import DEFINITIONS, LEGACY_FILES, TEXTS
 from tests.text.recorded import GOLDEN
 
@@ -96,12 +95,3 @@ def test_bad_text_and_ids_are_refused():
 
 def test_no_tokenizer():
     assert load_tokenizer({"config.json": b"{}"}) is None
-
-
-def test_special_ids_come_from_the_generation_config_first():
-    files = {"config.json": b'{"bos_token_id": 0, "eos_token_id": 5}'}
-    assert special_ids(files) == SpecialIds(0, (5,))
-    assert special_ids(files | {"generation_config.json": b'{"eos_token_id": [7, 8]}'}) == SpecialIds(0, (7, 8))
-    assert special_ids({"config.json": b'{"bos_token_id": -1}'}) == SpecialIds(None, ())
-    with pytest.raises(NpgptError, match="eos_token_id"):
-        special_ids({"config.json": b'{"eos_token_id": "2"}'})

@@ -1,5 +1,6 @@
 """From what a caller passes (text, ids or messages, and keywords) to a request."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from npgpt.errors import ContextTooLong, InvalidRequest
 from npgpt.system.checks import id_sequence, short_repr
 from npgpt.text.chat import load_chat_template
 from npgpt.text.constraints import Constraints
+from npgpt.text.special_tokens import SpecialTokens
 from npgpt.text.tokenizer import Tokenizer
-from npgpt.text.tokenizer_files import special_ids
 
 Prompt = str | Sequence[int] | np.ndarray
 Messages = Sequence[Mapping[str, Any]]
@@ -28,14 +29,11 @@ class Prompter:
         dims = limits.dims
         self.tokenizer, self._limits, self._context = tokenizer, limits, dims.context
         self.chat_template = load_chat_template(files)
-        special = special_ids(files)
-        named = tokenizer.token_id(tokenizer.named_tokens.get("eos_token", "")) if tokenizer else None
-        named_end = () if named is None else (named,)
-        self._end = special.end or named_end
-        self._chat_end = (*self._end, *named_end)  # a chat model's config may still name its base model's end token
-        starts = (special.start, *self._end)
-        self._start = next((token for token in starts if token is not None and token < dims.vocab), None)
-        self._constraints = Constraints(tokenizer, dims.vocab, list(dict.fromkeys(self._chat_end)))
+        self._special = SpecialTokens(files, tokenizer, self.chat_template, dims.vocab)
+
+    @functools.cached_property
+    def _constraints(self) -> Constraints:
+        return Constraints(self.tokenizer, self._limits.dims.vocab, self._special.chat_end)
 
     def encode(self, text: Prompt, *, add_special_tokens: bool = True) -> Sequence[int]:
         if not isinstance(text, str):
@@ -47,16 +45,19 @@ class Prompter:
                 f"the prompt has {len(text)} characters, which make {least} tokens or more, "
                 f"and the model's context is {self._context}; shorten it"
             )
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        if add_special_tokens and (ends := self.tokenizer.appended):  # a prompt is to be continued, and not ended
+            del ids[-len(ends) :]
+        return ids
 
     def ids(self, prompt: Prompt) -> Sequence[int]:
         """The ids that a sequence starts with: never none."""
         ids = self.encode(prompt) if not isinstance(prompt, str) or prompt or self.tokenizer else []
         if len(ids):
             return ids
-        if self._start is None:
+        if self._special.start is None:
             raise InvalidRequest("the prompt is empty, and this model has no start token to stand in for it")
-        return [self._start]
+        return [self._special.start]
 
     def scored_ids(self, text: Prompt, context: Prompt | None) -> tuple[Sequence[int], int]:
         """The whole sequence to score, and how many of its first tokens are given and not scored."""
@@ -68,11 +69,11 @@ class Prompter:
 
     def request(self, prompt: Prompt, options: Mapping[str, Any]) -> CheckedRequest:
         ids = self.ids(prompt)
-        return self._request(ids, {"max_tokens": DEFAULT_MAX_TOKENS, **options}, self._end, len(prompt) > 0)
+        return self._request(ids, {"max_tokens": DEFAULT_MAX_TOKENS, **options}, self._special.end, len(prompt) > 0)
 
     def chat_request(self, messages: Messages, options: Mapping[str, Any]) -> CheckedRequest:
         ids = self.encode(self.chat_template.render(messages), add_special_tokens=False)
-        return self._request(ids, options, self._chat_end, continues=False)
+        return self._request(ids, options, self._special.chat_end, continues=False)
 
     def _request(
         self, ids: Sequence[int], options: Mapping[str, Any], end: Sequence[int], continues: bool
@@ -88,7 +89,8 @@ class Prompter:
         constraint = None
         if "json_schema" in given or "regex" in given:
             constraint = self._constraints.start(given.get("json_schema"), given.get("regex")).copy
-            end, ignore_eos = self._chat_end, False  # the end token is the only way out of a pattern that could go on
+            end, ignore_eos = self._special.chat_end, False  # the only way out of a pattern that could go on
+            continues = True  # a space that the pattern starts with is part of the text
         request = Request(
             prompt=ids,
             max_tokens=given.get("max_tokens", self._context),

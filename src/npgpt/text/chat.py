@@ -43,6 +43,16 @@ class ChatTemplate:
         except Exception as error:  # a template can cause any error that Python's operators can
             raise InvalidRequest(f"the model's chat template failed: {type(error).__name__}: {error!s:.200}") from error
 
+    def after_reply(self) -> str:
+        """Return what the template writes after the assistant's last reply: nothing, if it is absent or fails."""
+        reply = "The reply"
+        messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
+        variables = {"messages": messages, "add_generation_prompt": False, "tools": None, "documents": None}
+        try:
+            return _render(self._compiled, self._names | variables).partition(reply)[2]
+        except Exception:  # `render` reports it, if the template is ever used
+            return ""
+
     @functools.cached_property
     def _compiled(self) -> "jinja2.Template":
         if self._source is None:

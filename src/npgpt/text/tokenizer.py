@@ -16,6 +16,7 @@ from npgpt.text.tokenizer_files import legacy_tokenizer_json, named_tokens
 MAX_TEXT_CHARACTERS = 16_000_000
 
 _FALLBACK_BYTE = re.compile(r"<0x([89A-Fa-f][0-9A-Fa-f])>")  # only a byte above ASCII can be part of a character
+_MARKER = re.compile(r"<(?!0x)[^<>\s]{2,}>")  # such as <|im_end|>, which fine-tunes often add as a plain token
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -81,6 +82,19 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         """Return the id of a vocabulary entry, such as "<|endoftext|>"."""
         return self._inner.token_to_id(token)
+
+    def is_special(self, token: int) -> bool:
+        """Whether a token marks something, such as the end of a turn, and is no ordinary text."""
+        piece = self._inner.id_to_token(token)
+        if piece is None or not piece.strip("▁"):
+            return False
+        return bool(_MARKER.fullmatch(piece)) or not self._inner.decode([token], skip_special_tokens=True)
+
+    @functools.cached_property
+    def appended(self) -> list[int]:
+        """The special tokens that `encode` puts after a text. Most tokenizers put none."""
+        bare, whole = self.encode("a", add_special_tokens=False), self.encode("a")
+        return whole[len(whole) - whole[::-1].index(bare[-1]) :] if bare else []
 
     @functools.cached_property
     def longest_token(self) -> int:

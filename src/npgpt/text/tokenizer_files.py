@@ -2,37 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import decode_json, decode_model_file
 
-_END_OF_TEXT = "<|endoftext|>"
+END_OF_TEXT = "<|endoftext|>"
 _MATCH_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
-
-@dataclass(frozen=True)
-class SpecialIds:
-    start: int | None  # stands in for an empty prompt
-    end: tuple[int, ...]  # any of these ends a generation
-
-
-def special_ids(files: Mapping[str, bytes]) -> SpecialIds:
-    """Read the start and end ids from generation_config.json, else config.json. They need no tokenizer."""
-    configs = {name: json_object(files, name) for name in ("generation_config.json", "config.json")}
-
-    def ids(key: str) -> tuple[int, ...]:
-        for name, config in configs.items():
-            value = config.get(key)
-            values = value if isinstance(value, list) else [] if value is None else [value]
-            if not all(type(item) is int for item in values):
-                raise BadCheckpoint(f"{name}: {key} must be a token id or a list of them, not {value!r:.60}")
-            if found := tuple(item for item in values if item >= 0):  # some configs write -1 for "none"
-                return found
-        return ()
-
-    return SpecialIds(start=next(iter(ids("bos_token_id")), None), end=ids("eos_token_id"))
 
 
 def named_tokens(files: Mapping[str, bytes]) -> dict[str, str]:
@@ -103,7 +79,7 @@ def _added_tokens(files: Mapping[str, bytes], vocab: dict[str, int], config: dic
         raise BadCheckpoint("added_tokens.json must map each token to an integer id")
     entries = {index: {"content": text, "normalized": True} for text, index in added.items()}
 
-    special = [_END_OF_TEXT, *named_tokens(files).values()]
+    special = [END_OF_TEXT, *named_tokens(files).values()]
     for source in (config, json_object(files, "special_tokens_map.json")):
         if isinstance(more := source.get("additional_special_tokens"), list):
             special += filter(None, map(_token_text, more))
