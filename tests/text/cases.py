@@ -1,6 +1,7 @@
 """Small tokenizers and chat templates. scripts/goldens/make_text_golden.py records what transformers makes of them."""
 
 import json
+from pathlib import Path
 
 TEXTS = [
     "the cat",
@@ -74,6 +75,47 @@ DEFINITIONS = {
     | {"normalizer": None, "pre_tokenizer": _METASPACE, "decoder": _METASPACE, "post_processor": None}
     | {"model": _LLAMA["model"] | {"byte_fallback": False}},
 }
+
+FOLDER_TEXTS = [*TEXTS, "<s>the</s>\ncat</s> the", "  that ### End <sep>the", "<sep> ﬁne 12345 the's"]
+SENTENCEPIECE = Path(__file__).with_name("sentencepiece")  # trained by the same script
+
+
+def folders():
+    """Tokenizers whose side files matter, and those that are only SentencePiece's: the files of each, by name."""
+
+    def folder(main, model_type, **config):
+        sides = {"config.json": {"model_type": model_type}, "tokenizer_config.json": config}
+        return main | {name: json.dumps(content).encode() for name, content in sides.items()}
+
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    model = {"type": "BPE", "vocab": _numbered(_VOCAB), "merges": _MERGES}
+    steps = {"pre_tokenizer": byte_level, "decoder": byte_level, "normalizer": None, "post_processor": None}
+    gpt2 = {"tokenizer.json": json.dumps({"version": "1.0", "added_tokens": [], **steps, "model": model}).encode()}
+    llama = {"tokenizer.json": json.dumps(_LLAMA).encode()}
+    bpe, unigram = ({"tokenizer.model": (SENTENCEPIECE / f"{kind}.model").read_bytes()} for kind in ("bpe", "unigram"))
+    as_gpt2 = {"tokenizer_class": "GPT2Tokenizer", "eos_token": "<|endoftext|>"}
+    as_llama = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    generic = as_llama | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    added = {str(len(_VOCAB)): {"content": "### End", "special": True, "lstrip": True}}
+    return {
+        "add_bos_token": folder(LEGACY_FILES, "gpt2", **as_gpt2, add_bos_token=True),
+        "add_eos_token": folder(LEGACY_FILES, "gpt2", **as_gpt2, add_eos_token=True, add_prefix_space=True),
+        "qwen's vocab.json": folder(LEGACY_FILES, "qwen3", **as_gpt2 | {"tokenizer_class": "Qwen2Tokenizer"}),
+        "add_prefix_space": folder(gpt2, "gpt2", **as_gpt2, add_prefix_space=True, add_bos_token=True),
+        "added_tokens_decoder": folder(gpt2, "gpt2", **as_gpt2, added_tokens_decoder=added),
+        "added_tokens.json": folder(gpt2 | {"added_tokens.json": LEGACY_FILES["added_tokens.json"]}, "gpt2", **as_gpt2),
+        "llama": folder(llama, "llama", **as_llama),
+        "llama, legacy": folder(llama, "llama", **as_llama, legacy=True),
+        "llama, no space": folder(llama, "llama", **as_llama, legacy=False, add_prefix_space=False),
+        "llama, generic class": folder(llama, "llama", **generic, legacy=False),
+        "mistral": folder(llama, "mistral", **as_llama, legacy=False),
+        "phi3": folder(llama, "phi3", **as_llama, legacy=False),
+        "bpe as llama": folder(bpe, "llama", **as_llama, add_bos_token=True),
+        "bpe as mistral": folder(bpe, "mistral", **as_llama, add_bos_token=True, legacy=False),
+        "bpe": folder(bpe, "llama", **generic),
+        "unigram": folder(unigram, "llama", **generic),
+    }
+
 
 MESSAGES = [
     {"role": "system", "content": "  Be brief. "},

@@ -8,7 +8,7 @@ import pytest
 
 from npgpt.errors import NpgptError
 from npgpt.text.tokenizer import MAX_TEXT_CHARACTERS, load_tokenizer
-from tests.text.cases import DEFINITIONS, LEGACY_FILES, TEXTS
+from tests.text.cases import DEFINITIONS, FOLDER_TEXTS, LEGACY_FILES, TEXTS, folders
 from tests.text.recorded import GOLDEN
 
 FILES = {name: {"tokenizer.json": json.dumps(definition).encode()} for name, definition in DEFINITIONS.items()}
@@ -29,6 +29,20 @@ def test_a_stream_never_splits_a_character(name):
         stream = tokenizer.stream()
         assert "".join(map(stream.push, ids)) == text
         assert stream.flush() == ""
+
+
+@pytest.mark.parametrize("name", folders())
+def test_side_files_and_sentencepiece_models_give_transformers_ids(name):
+    tokenizer, expected = load_tokenizer(folders()[name]), GOLDEN[f"folder: {name}"]
+    assert [tokenizer.encode(text) for text in FOLDER_TEXTS] == expected["ids"]
+    assert [tokenizer.decode(ids) for ids in expected["ids"]] == expected["decoded"]
+
+
+def test_a_damaged_sentencepiece_model_is_named():
+    whole, rng = folders()["bpe"]["tokenizer.model"], random.Random(0)
+    for data in (b"", b"IQ== 0\nIg== 1\n", *(whole[: rng.randrange(len(whole))] for _ in range(30))):
+        with pytest.raises(NpgptError, match=r"tokenizer\.model is damaged, or is not SentencePiece's"):
+            load_tokenizer({"tokenizer.model": data})
 
 
 def test_broken_characters_decode_as_the_library_decodes_them():

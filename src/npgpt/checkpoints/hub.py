@@ -23,6 +23,7 @@ from npgpt.checkpoints.store import CONFIG, USUAL_WEIGHTS, Store, choose_weights
 from npgpt.checkpoints.tensor import is_count
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError, Unavailable
 from npgpt.system.files import read_bytes, read_json
+from npgpt.text.tokenizer_files import tokenizer_origin
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +113,7 @@ class HubStore(Store):
                 self._open(commit, {name: each["size"] for name, each in files.items() if is_count(each["size"])})
                 return not self.absent(self._small_files())
         self._open(commit, {})  # older clients keep no listing
-        described = CONFIG in self._cached and ("tokenizer.json" in self._cached or "vocab.json" in self._cached)
+        described = CONFIG in self._cached and ("vocab.json" in self._cached or bool(tokenizer_origin(self._cached)))
         return self._has_weights() and (described or str(self._file).endswith(".gguf"))
 
     def _small_files(self) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import MAX_JSON_BYTES, read_bytes, reading, refuse_lfs_pointer
+from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES, tokenizer_origin
 
 CONFIG = "config.json"
 QUANTISED = "npgpt.json"
@@ -22,6 +23,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    *SENTENCEPIECE_FILES,
     "chat_template.jinja",
     "chat_template.json",
 )
@@ -76,7 +78,12 @@ def descriptive_files(names: Collection[str], weights: list[str]) -> list[str]:
     """List the small files that describe a model, and the maps of its weights."""
     maps = [name for name in weights if name.endswith(".json")]
     wanted = (*SMALL_FILES, MIXLAB_MAP, find_int4_map(names), *maps)
-    return [name for name in wanted if name is not None and name in names]
+    return [name for name in wanted if name is not None and name in names and not _is_spare(name, names)]
+
+
+def _is_spare(name: str, names: Collection[str]) -> bool:
+    """Whether a file is a SentencePiece model, and some other file defines the tokenizer."""
+    return name in SENTENCEPIECE_FILES and name != tokenizer_origin(names)
 
 
 class Store:
@@ -103,7 +110,8 @@ class Store:
 
     def contents(self, names: Iterable[str]) -> dict[str, bytes]:
         """Read those of these small files that are in the folder."""
-        here = [name for name in names if name in self.sizes and not self.absent([name])]
+        wanted = [name for name in names if name in self.sizes and not _is_spare(name, self.sizes)]
+        here = [name for name in wanted if not self.absent([name])]
         files = {name: read_bytes(self.folder / name, MAX_JSON_BYTES, BadCheckpoint) for name in here}
         for name, data in files.items():
             refuse_lfs_pointer(data, self.folder / name)

@@ -10,8 +10,7 @@ from typing import Any
 import tokenizers
 
 from npgpt.errors import BadCheckpoint, InvalidRequest
-from npgpt.system.files import decode_model_file
-from npgpt.text.tokenizer_files import legacy_tokenizer_json, named_tokens
+from npgpt.text.tokenizer_files import named_tokens, tokenizer_definition, tokenizer_origin
 
 MAX_TEXT_CHARACTERS = 16_000_000
 
@@ -138,11 +137,10 @@ class StreamDecoder:
 
 def load_tokenizer(files: Mapping[str, bytes]) -> Tokenizer | None:
     """Build the tokenizer from a model's small files, or return None if they hold none."""
-    if "tokenizer.json" in files:
-        return Tokenizer(decode_model_file(files["tokenizer.json"], "tokenizer.json"), named_tokens(files))
-    if "vocab.json" in files and "merges.txt" in files:
-        return Tokenizer(legacy_tokenizer_json(files), named_tokens(files), origin="vocab.json with merges.txt")
-    return None
+    if (origin := tokenizer_origin(files)) is None:
+        return None
+    described = "vocab.json with merges.txt" if origin == "vocab.json" else origin
+    return Tokenizer(tokenizer_definition(files, origin), named_tokens(files), described)
 
 
 def check_text(text: object, what: str = "the text") -> None:

@@ -1,14 +1,49 @@
-"""Reads the small files around a tokenizer: special tokens, and the older vocab.json with merges.txt."""
+"""Makes one tokenizer.json of a model's tokenizer files, in any of their forms, as transformers reads them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import decode_json, decode_model_file
+from npgpt.text import sentencepiece
 
 END_OF_TEXT = "<|endoftext|>"
+SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
+
 _MATCH_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")  # classes that take tokenizer.json as it is
+_CLASS_IGNORED = ("mistral", "mixtral", "phi3", "qwen2")  # model types that keep tokenizer.json's own steps
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def tokenizer_origin(files: Collection[str]) -> str | None:
+    """Choose the file that defines the tokenizer, if there is one."""
+    usable = ("tokenizer.json", *(["vocab.json"] if "merges.txt" in files else []), *SENTENCEPIECE_FILES)
+    return next((name for name in usable if name in files), None)
+
+
+def tokenizer_definition(files: Mapping[str, bytes], origin: str) -> str:
+    """Return the text of a tokenizer.json: the file `origin`, with the settings and tokens of the files beside it."""
+    config = json_object(files, "tokenizer_config.json")
+    if origin != "tokenizer.json":
+        definition = _byte_level_bpe(files, config) if origin == "vocab.json" else _sentencepiece(files, origin, config)
+        _apply_settings(definition, files, config)
+        return json.dumps(definition | {"post_processor": _post_processor(definition, files, config)})
+    text = decode_model_file(files[origin], origin)
+    if not config.keys() & {"tokenizer_class", "added_tokens_decoder"} and "added_tokens.json" not in files:
+        return text
+    try:
+        definition = json.loads(text)
+        before = {key: json.dumps(value) for key, value in definition.items() if key != "model"}
+        _apply_settings(definition, files, config)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return text  # the library will say what is wrong with it
+    changed = any(json.dumps(value) != before.get(key) for key, value in definition.items() if key != "model")
+    return json.dumps(definition) if changed else text
 
 
 def named_tokens(files: Mapping[str, bytes]) -> dict[str, str]:
@@ -34,30 +69,22 @@ def json_object(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
     return value
 
 
-def legacy_tokenizer_json(files: Mapping[str, bytes]) -> str:
-    """Turn GPT-2's vocab.json and merges.txt into the text of a tokenizer.json."""
-    vocab, config = json_object(files, "vocab.json"), json_object(files, "tokenizer_config.json")
-    if not all(type(index) is int for index in vocab.values()):
-        raise BadCheckpoint("vocab.json must map each token to an integer id")
-    byte_level = {
-        "type": "ByteLevel",
-        "add_prefix_space": bool(config.get("add_prefix_space")),
-        "trim_offsets": True,
-        "use_regex": True,
+def _byte_level_bpe(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, Any]:
+    """Describe GPT-2's vocab.json and merges.txt."""
+    vocab = _ids_by_token(files, "vocab.json")
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    end = [{"id": vocab[END_OF_TEXT], "content": END_OF_TEXT, "special": True}] if END_OF_TEXT in vocab else []
+    is_qwen = _has_class(config, "Qwen2")
+    words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+    qwen = {"type": "Sequence", "pretokenizers": [words, byte_level | {"use_regex": False}]}
+    return {
+        "version": "1.0",
+        "added_tokens": end,
+        "normalizer": {"type": "NFC"} if is_qwen or _has_class(config, "GPTNeoX") else None,
+        "pre_tokenizer": qwen if is_qwen else byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": _merges(files["merges.txt"])},
     }
-    return json.dumps(
-        {
-            "version": "1.0",
-            "truncation": None,
-            "padding": None,
-            "added_tokens": _added_tokens(files, vocab, config),
-            "normalizer": {"type": "NFC"} if str(config.get("tokenizer_class")).startswith("GPTNeoX") else None,
-            "pre_tokenizer": byte_level,
-            "post_processor": None,
-            "decoder": byte_level,
-            "model": {"type": "BPE", "vocab": vocab, "merges": _merges(files["merges.txt"])},
-        }
-    )
 
 
 def _merges(data: bytes) -> list[list[str]]:
@@ -72,20 +99,57 @@ def _merges(data: bytes) -> list[list[str]]:
     return merges
 
 
-def _added_tokens(files: Mapping[str, bytes], vocab: dict[str, int], config: dict[str, Any]) -> list[dict[str, Any]]:
-    """Collect the added tokens from the three places where transformers has written them. The newest wins."""
-    added = json_object(files, "added_tokens.json")
-    if not all(type(index) is int for index in added.values()):
-        raise BadCheckpoint("added_tokens.json must map each token to an integer id")
-    entries = {index: {"content": text, "normalized": True} for text, index in added.items()}
+def _sentencepiece(files: Mapping[str, bytes], origin: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    model = sentencepiece.SentencePiece(files[origin], origin)
+    definition = model.definition(legacy=bool(config.get("legacy", True)))
+    if _takes_llama_steps(definition, files, config):  # which leave out the step that keeps these pieces whole
+        vocab = definition["model"]["vocab"]
+        definition["added_tokens"] += [{"id": vocab[piece], "content": piece} for piece in model.user_defined()]
+    return definition
 
-    special = [END_OF_TEXT, *named_tokens(files).values()]
+
+def _apply_settings(definition: dict[str, Any], files: Mapping[str, bytes], config: Mapping[str, Any]) -> None:
+    """Add the tokens that only the side files have, and follow `legacy` and `add_prefix_space`."""
+    definition["added_tokens"] = _added_tokens(definition, files, config)
+    prefix_space, splitter = config.get("add_prefix_space"), definition.get("pre_tokenizer") or {}
+    if _takes_llama_steps(definition, files, config):
+        prefix_space = prefix_space is not False
+        definition["normalizer"] = None
+        definition["pre_tokenizer"] = sentencepiece.metaspace(prefix_space, legacy=bool(config.get("legacy")))
+        definition["decoder"] = sentencepiece.decoder(prefix_space)
+    elif splitter.get("type") == "ByteLevel" and isinstance(prefix_space, bool) and not _has_class(config, *_GENERIC):
+        definition["pre_tokenizer"] = splitter | {"add_prefix_space": prefix_space}
+
+
+def _has_class(config: Mapping[str, Any], *prefixes: str) -> bool:
+    return str(config.get("tokenizer_class")).startswith(prefixes)
+
+
+def _takes_llama_steps(definition: Mapping[str, Any], files: Mapping[str, bytes], config: Mapping[str, Any]) -> bool:
+    """Whether transformers' LlamaTokenizer reads it, which makes its own steps. Byte-level ones misuse that name."""
+    return (
+        _has_class(config, "LlamaTokenizer")
+        and definition["model"].get("type") == "BPE"
+        and sentencepiece.SPACE in definition["model"]["vocab"]
+        and json_object(files, "config.json").get("model_type") not in _CLASS_IGNORED
+    )
+
+
+def _added_tokens(
+    definition: Mapping[str, Any], files: Mapping[str, bytes], config: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """Collect the added tokens from the four places where transformers has written them. The newest wins."""
+    added = _ids_by_token(files, "added_tokens.json")
+    entries = {index: {"content": text, "normalized": True} for text, index in added.items()}
+    own = {entry["id"]: entry for entry in definition.get("added_tokens") or ()}
+
+    special = list(named_tokens(files).values())
     for source in (config, json_object(files, "special_tokens_map.json")):
-        if isinstance(more := source.get("additional_special_tokens"), list):
-            special += filter(None, map(_token_text, more))
-    for text in special:
-        if (index := added.get(text, vocab.get(text))) is not None:
-            entries[index] = {"content": text, "special": True}
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            if isinstance(more := source.get(key), list):
+                special += filter(None, map(_token_text, more))
+    ids = _vocabulary(definition) | added
+    entries |= {ids[text]: {"content": text, "special": True} for text in special if text in ids} | own
 
     try:
         entries |= {int(index): dict(entry) for index, entry in (config.get("added_tokens_decoder") or {}).items()}
@@ -95,3 +159,31 @@ def _added_tokens(files: Mapping[str, bytes], vocab: dict[str, int], config: dic
         {"id": index, "content": entry.get("content")} | {flag: bool(entry.get(flag)) for flag in _MATCH_FLAGS}
         for index, entry in sorted(entries.items())
     ]
+
+
+def _post_processor(
+    definition: Mapping[str, Any], files: Mapping[str, bytes], config: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """Describe the tokens that `add_bos_token` and `add_eos_token` put around a text."""
+    ids = {entry["content"]: entry["id"] for entry in definition["added_tokens"]}
+    usual = {"bos": "<s>", "eos": "</s>"} if END_OF_TEXT not in ids else dict.fromkeys(("bos", "eos"), END_OF_TEXT)
+    names = {role: named_tokens(files).get(f"{role}_token", name) for role, name in usual.items()}
+    names = {role: name for role, name in names.items() if config.get(f"add_{role}_token") and name in ids}
+    steps = {role: {"SpecialToken": {"id": name, "type_id": 0}} for role, name in names.items()}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    single = list(filter(None, (steps.get("bos"), first, steps.get("eos"))))
+    tokens = {name: {"id": name, "ids": [ids[name]], "tokens": [name]} for name in names.values()}
+    template = {"type": "TemplateProcessing", "single": single, "pair": [*single, second], "special_tokens": tokens}
+    return template if names else None
+
+
+def _vocabulary(definition: Mapping[str, Any]) -> dict[str, int]:
+    vocab = definition["model"]["vocab"]  # a unigram model's is a list of pieces and their scores
+    return vocab if isinstance(vocab, dict) else {piece: index for index, (piece, _) in enumerate(vocab)}
+
+
+def _ids_by_token(files: Mapping[str, bytes], name: str) -> dict[str, int]:
+    ids = json_object(files, name)
+    if not all(type(index) is int for index in ids.values()):
+        raise BadCheckpoint(f"{name} must map each token to an integer id")
+    return ids

@@ -1,0 +1,147 @@
+"""Reads SentencePiece's tokenizer.model, a protocol buffer, and describes it as a tokenizer.json does."""
+
+import base64
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from npgpt.errors import BadCheckpoint
+
+SPACE = "▁"
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # types of piece
+_UNIGRAM, _BPE = 1, 2  # types of model
+_LONGEST_PIECE = 256
+
+
+class _Piece(NamedTuple):
+    text: str
+    score: float
+    type: int
+
+
+class SentencePiece:
+    """A model's pieces and settings. The fields' numbers are those of sentencepiece_model.proto."""
+
+    def __init__(self, data: bytes, origin: str) -> None:
+        try:
+            model = _fields(data)
+            self._pieces = [_piece(_fields(entry)) for entry in model[1]]
+            trainer, normalizer = _last_values(model[2][-1]), _last_values(model[3][-1])
+            self._charsmap = base64.b64encode(normalizer.get(2, b"")).decode()
+            self._unknown = [piece.type for piece in self._pieces].index(_UNKNOWN)
+        except (IndexError, ValueError, TypeError, AttributeError, struct.error) as error:
+            raise BadCheckpoint(
+                f"{origin} is damaged, or is not SentencePiece's: put the model's tokenizer.json beside it"
+            ) from error
+        self._type = trainer.get(3, _UNIGRAM)
+        if self._type not in (_UNIGRAM, _BPE) or trainer.get(24):
+            raise BadCheckpoint(f"{origin}: only unigram and BPE models whose spaces start words are supported")
+        self._byte_fallback = bool(trainer.get(35))
+        self._dummy_prefix = bool(normalizer.get(3, True))
+        self._trims_spaces = bool(normalizer.get(4, True))
+
+    def definition(self, legacy: bool) -> dict[str, Any]:
+        """With `legacy`, the text after each special token starts with a space, as the whole text does."""
+        normalizers = [{"type": "Precompiled", "precompiled_charsmap": self._charsmap}] if self._charsmap else []
+        if self._trims_spaces:
+            normalizers += [_replace(r"\A +| +\z", ""), _replace(" {2,}", " ")]
+        normalizers.append(_replace(" ", SPACE))
+        if self._dummy_prefix and legacy:  # Metaspace alone adds no space before a space
+            normalizers.append(_replace(rf"\A{SPACE}", 2 * SPACE))
+        splitters = [metaspace(self._dummy_prefix, legacy)]
+        if whole := sorted(self.user_defined(), key=len, reverse=True):
+            pattern = {"Regex": "|".join(map(re.escape, whole))}
+            splitters.append({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False})
+        return {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": index, "content": piece.text, "special": True}
+                for index, piece in enumerate(self._pieces)
+                if piece.type in (_UNKNOWN, _CONTROL)
+            ],
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
+            "decoder": decoder(self._dummy_prefix),
+            "model": self._model(ignore_merges=bool(whole)) | {"byte_fallback": self._byte_fallback},
+        }
+
+    def user_defined(self) -> list[str]:
+        """The pieces that are never split, nor joined with others."""
+        return [piece.text for piece in self._pieces if piece.type == _USER_DEFINED]
+
+    def _model(self, ignore_merges: bool) -> dict[str, Any]:
+        if self._type == _UNIGRAM:
+            return {"type": "Unigram", "vocab": [piece[:2] for piece in self._pieces], "unk_id": self._unknown}
+        return {
+            "type": "BPE",
+            "vocab": {piece.text: index for index, piece in enumerate(self._pieces)},
+            "merges": merges({piece.text: piece.score for piece in self._pieces if piece.type == _NORMAL}),
+            "unk_token": self._pieces[self._unknown].text,
+            "fuse_unk": True,
+            "ignore_merges": ignore_merges,
+        }
+
+
+def merges(scores: Mapping[str, float]) -> list[list[str]]:
+    """Derive BPE's merges: SentencePiece joins the two neighbours that make the piece with the best score."""
+    return [
+        [piece[:cut], piece[cut:]]
+        for piece in sorted(scores, key=lambda each: -scores[each])
+        if len(piece) <= _LONGEST_PIECE
+        for cut in range(1, len(piece))
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]
+
+
+def metaspace(dummy_prefix: bool, legacy: bool) -> dict[str, Any]:
+    scheme = ("always" if legacy else "first") if dummy_prefix else "never"
+    return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
+
+
+def decoder(dummy_prefix: bool) -> dict[str, Any]:
+    spaces = {"type": "Replace", "pattern": {"String": SPACE}, "content": " "}
+    strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if dummy_prefix else []
+    return {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, *strip]}
+
+
+def _replace(pattern: str, content: str) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
+
+
+def _piece(fields: Mapping[int, list[Any]]) -> _Piece:
+    (score,) = struct.unpack("<f", fields.get(2, [bytes(4)])[-1])
+    return _Piece(fields[1][-1].decode(), score, fields.get(3, [_NORMAL])[-1])
+
+
+def _last_values(message: bytes) -> dict[int, Any]:
+    return {number: values[-1] for number, values in _fields(message).items()}
+
+
+def _fields(message: bytes) -> dict[int, list[Any]]:
+    """Split a message into the values of each field: integers, or else bytes."""
+    fields, at = defaultdict[int, list[Any]](list), 0
+    while at < len(message):
+        key, at = _varint(message, at)
+        number, wire_type = divmod(key, 8)
+        if wire_type == 0:
+            value, at = _varint(message, at)
+            fields[number].append(value)
+            continue
+        size, at = _varint(message, at) if wire_type == 2 else ({1: 8, 5: 4}.get(wire_type, len(message)), at)
+        if at + size > len(message):
+            raise ValueError("a field runs past the end")
+        fields[number].append(message[at : at + size])
+        at += size
+    return fields
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for place in range(10):
+        value |= (data[at + place] & 0x7F) << 7 * place
+        if data[at + place] < 0x80:
+            return value, at + place + 1
+    raise ValueError("an integer is too long")
