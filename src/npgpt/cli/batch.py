@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from npgpt.cli.options import (
+    chat_options,
     cluster_options,
     json_option,
     load_keywords,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 @model_options
 @speculation_options
 @sampling_options
+@chat_options
 @cluster_options
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Engines on Ray.  [default: as many as fit]")
 @json_option

@@ -8,7 +8,7 @@ import click
 
 from npgpt.cli.terminal import show_progress
 from npgpt.errors import InvalidRequest
-from npgpt.system.files import decode_text, read_text
+from npgpt.system.files import decode_json, decode_text, read_text
 
 if TYPE_CHECKING:
     from npgpt.engine.request import Options
@@ -53,6 +53,11 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "json_schema": {"metavar": "FILE|JSON", "help": "Hold the output to this JSON Schema."},
     "regex": {"help": "Hold the output to this regular expression."},
 }
+_CHAT: dict[str, dict[str, Any]] = {
+    "tools": {"metavar": "FILE|JSON", "help": "Functions that the model may call, as a list in OpenAI's shape."},
+    "tool_choice": {"metavar": "auto|none|required|NAME", "help": "Whether it must call one.  [default: auto]"},
+    "template_options": {"metavar": "FILE|JSON", "help": 'For the chat template, such as {"enable_thinking": false}.'},
+}
 _CLUSTER: dict[str, dict[str, Any]] = {
     "ray": {"metavar": "ADDRESS", "help": "A Ray head's HOST:PORT, auto, or local to start one."},
     "stages": {"type": click.IntRange(1), "metavar": "N", "help": "Deal the layers to N Ray actors."},
@@ -84,6 +89,7 @@ def model_options_for(default: str | None) -> Callable[[Function], Function]:
 model_options = model_options_for(DEFAULT_MODEL)
 speculation_options = _flags(_SPECULATION)
 sampling_options = _flags(_SAMPLING)
+chat_options = _flags(_CHAT)
 cluster_options = _flags(_CLUSTER)
 
 
@@ -114,6 +120,13 @@ def sampling_from(flags: Mapping[str, Any]) -> "Options":
     given = {name: value for name in _SAMPLING if (value := flags.get(name)) not in (None, ()) and value is not False}
     if "json_schema" in given and not given["json_schema"].lstrip().startswith("{"):
         given["json_schema"] = read_text(given["json_schema"])
+    for name in ("tools", "template_options"):
+        if (text := flags.get(name)) is not None:
+            text = text if text.lstrip().startswith(("[", "{")) else read_text(text)
+            given[name] = decode_json(text.encode(errors="replace"), f"--{name.replace('_', '-')}", InvalidRequest)
+    if (choice := flags.get("tool_choice")) is not None:
+        named = {"type": "function", "function": {"name": choice}}
+        given["tool_choice"] = choice if choice in ("auto", "none", "required") else named
     sampling_of(given)
     return cast("Options", given)
 

@@ -11,14 +11,18 @@ from npgpt.errors import ContextTooLong, InvalidRequest
 from npgpt.system.checks import id_sequence, short_repr
 from npgpt.text.chat import load_chat_template
 from npgpt.text.constraints import Constraints
+from npgpt.text.replies import ReplyFormat
 from npgpt.text.special_tokens import SpecialTokens
 from npgpt.text.tokenizer import Tokenizer
+from npgpt.text.tools import Tools, check_tools
 
 Prompt = str | Sequence[int] | np.ndarray
 Messages = Sequence[Mapping[str, Any]]
 
 DEFAULT_MAX_TOKENS = 256
 
+_CHAT_ONLY = ("tools", "tool_choice", "template_options")
+_NO_TOOLS = Tools()
 _ALWAYS_COUNTED = 200_000  # characters: the tokens of a longer text are counted only if it might fit
 
 
@@ -37,6 +41,8 @@ class Prompter:
 
     def encode(self, text: Prompt, *, add_special_tokens: bool = True) -> Sequence[int]:
         if not isinstance(text, str):
+            if isinstance(text, list | tuple) and text and isinstance(text[0], str):
+                raise InvalidRequest("a prompt is one text, not a list of them: use generate_batch, or a call for each")
             return id_sequence("the prompt", text)
         if self.tokenizer is None:
             raise InvalidRequest("this model has no tokenizer files, so it takes token ids and not text")
@@ -68,15 +74,26 @@ class Prompter:
         return [*given, *scored], len(given)
 
     def request(self, prompt: Prompt, options: Mapping[str, Any]) -> CheckedRequest:
+        if chat_only := [name for name in _CHAT_ONLY if options.get(name) is not None]:
+            raise InvalidRequest(f"{chat_only[0]} goes with messages, and not with a prompt to continue")
         ids = self.ids(prompt)
         return self._request(ids, {"max_tokens": DEFAULT_MAX_TOKENS, **options}, self._special.end, len(prompt) > 0)
 
-    def chat_request(self, messages: Messages, options: Mapping[str, Any]) -> CheckedRequest:
-        ids = self.encode(self.chat_template.render(messages), add_special_tokens=False)
-        return self._request(ids, options, self._special.chat_end, continues=False)
+    def chat_request(self, messages: Messages, options: Mapping[str, Any], parallel: bool = True) -> CheckedRequest:
+        """Without `parallel`, a reply has one tool call at most."""
+        tools = check_tools(options.get("tools"), options.get("tool_choice"), parallel)
+        prompt = self.chat_template.prompt(messages, tools, options.get("template_options"))
+        ids = self.encode(prompt.text, add_special_tokens=False)
+        return self._request(ids, options, self._special.chat_end, prompt.continues, prompt.reply_format, tools)
 
     def _request(
-        self, ids: Sequence[int], options: Mapping[str, Any], end: Sequence[int], continues: bool
+        self,
+        ids: Sequence[int],
+        options: Mapping[str, Any],
+        end: Sequence[int],
+        continues: bool,
+        reply_format: ReplyFormat | None = None,
+        tools: Tools = _NO_TOOLS,
     ) -> CheckedRequest:
         if unknown := options.keys() - Options.__optional_keys__:
             raise InvalidRequest(
@@ -87,10 +104,14 @@ class Prompter:
         if not isinstance(ignore_eos, bool | np.bool_):
             raise InvalidRequest(f"ignore_eos must be True or False, not {short_repr(ignore_eos)}")
         constraint = None
-        if "json_schema" in given or "regex" in given:
-            constraint = self._constraints.start(given.get("json_schema"), given.get("regex")).copy
+        patterns = {name: given[name] for name in ("json_schema", "regex") if name in given}
+        if patterns or tools.definitions:
+            if reply_format:
+                constraint = self._constraints.start_reply(reply_format, tools, **patterns).copy
+            else:
+                constraint = self._constraints.start(**patterns).copy
             end, ignore_eos = self._special.chat_end, False  # the only way out of a pattern that could go on
-            continues = True  # a space that the pattern starts with is part of the text
+            continues |= bool(patterns)  # a space that the pattern starts with is part of the text
         request = Request(
             prompt=ids,
             max_tokens=given.get("max_tokens", self._context),
@@ -100,6 +121,7 @@ class Prompter:
             tokenizer=self.tokenizer,
             continues=continues,
             constraint=constraint,
+            reply_format=reply_format,
             logprobs=given.get("logprobs"),
             prompt_logprobs=given.get("prompt_logprobs"),
         )

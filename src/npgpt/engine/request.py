@@ -1,7 +1,7 @@
 """What the engine is asked to do, the checks that let kernels trust it, and what it gives back."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 import numpy as np
@@ -10,6 +10,7 @@ from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import Need, Output
 from npgpt.errors import ContextTooLong, InvalidRequest
 from npgpt.system.checks import check_float, check_int, id_sequence, short_repr, token_ids
+from npgpt.text.replies import ReplyFormat, ToolCall
 from npgpt.text.tokenizer import Tokenizer, check_text
 
 _LARGEST = 1e6  # of a factor or an offset: adjusted logits then stay far inside float32
@@ -40,8 +41,11 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     prompt_logprobs: int | None
     ignore_eos: bool
-    json_schema: Mapping[str, Any] | str | None
+    json_schema: Mapping[str, Any] | str | type | None
     regex: str | None
+    tools: Sequence[Mapping[str, Any]] | None  # these three are for chat
+    tool_choice: str | Mapping[str, Any] | None
+    template_options: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -130,6 +134,7 @@ class Request:
     seen: Sequence[int] = ()  # the repetition penalty counts these as it counts the prompt
     keep_hidden: bool = False
     reuse: bool = True  # take pages from the prefix cache, and leave them there
+    reply_format: ReplyFormat | None = None  # splits reasoning and tool calls from the text
 
 
 class CheckedRequest(Request):
@@ -210,7 +215,7 @@ def _checked_stops(stop: object, tokenizer: Tokenizer | None) -> tuple[str, ...]
     return tuple(stops)
 
 
-FinishReason = Literal["length", "stop"]
+FinishReason = Literal["length", "stop", "tool_calls"]
 
 
 class TokenLogprob(NamedTuple):
@@ -231,6 +236,8 @@ class Chunk:
     logprobs: list[TokenLogprob] | None = None
     prompt_logprobs: list[TokenLogprob | None] | None = None  # in the first chunk
     hidden: np.ndarray | None = field(default=None, repr=False, compare=False)  # what the token was sampled from
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # in the last chunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -244,6 +251,8 @@ class Generation:
     prompt_logprobs: list[TokenLogprob | None] | None = None  # nothing predicts the first token, so it has None
     drafted_tokens: int = field(default=0, compare=False)  # guesses that speculation checked
     accepted_tokens: int = field(default=0, compare=False)  # of those, the ones that each saved a step
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 def as_plain_data(out: Generation) -> dict[str, Any]:
@@ -253,4 +262,8 @@ def as_plain_data(out: Generation) -> dict[str, Any]:
         entries: list[TokenLogprob | None] | None = getattr(out, name)
         if entries is not None:
             result[name] = [entry and entry._asdict() for entry in entries]
+    if out.reasoning:
+        result["reasoning"] = out.reasoning
+    if out.tool_calls:
+        result["tool_calls"] = [asdict(call) for call in out.tool_calls]
     return result

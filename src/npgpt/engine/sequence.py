@@ -8,6 +8,7 @@ from npgpt.backends.step import Need, Output, Span
 from npgpt.engine.pages import PagePool, page_key
 from npgpt.engine.request import Chunk, FinishReason, Generation, Request, TokenLogprob
 from npgpt.engine.sampling import Sampler, Scratch, token_logprob
+from npgpt.text.replies import ReplyParser
 from npgpt.text.stops import StopMatcher
 
 
@@ -102,6 +103,8 @@ class RequestState:
             prompt_logprobs=self.prompt_logprobs,
             drafted_tokens=self.drafted_tokens,
             accepted_tokens=self.accepted_tokens,
+            reasoning="".join([chunk.reasoning for chunk in chunks]) or None,
+            tool_calls=chunks[-1].tool_calls if chunks else [],
         )
 
 
@@ -130,8 +133,9 @@ class RunningSequence:
         )
         self._decoder = tokenizer.stream(continues=request.continues) if tokenizer else None
         self._stops = StopMatcher(request.stop)
+        self._parser = ReplyParser(request.reply_format) if request.reply_format else None
         for chunk in state.chunks:  # it has run before
-            self._append(chunk.tokens[0])
+            self._chunk(chunk.tokens[0])
 
     @property
     def length(self) -> int:
@@ -208,14 +212,23 @@ class RunningSequence:
         assert output.logits is not None
         request, logits = self._request, output.logits[row]
         token = self.sampler.choose(logits)
-        text, reason = self._append(token)
-        chunk = Chunk(text, [token], reason)
+        chunk = self._chunk(token)
         if request.logprobs is not None:
             chunk.logprobs = [token_logprob(logits, token, request.logprobs, self._scratch.row)]
         if request.keep_hidden:
             chunk.hidden = output.hidden[row].copy()
         self.state.add(chunk)
         return token
+
+    def _chunk(self, token: int) -> Chunk:
+        """Add a token, and split the text that it releases into the parts of a reply."""
+        text, reason = self._append(token)
+        if self._parser is None:
+            return Chunk(text, [token], reason)
+        parsed = self._parser.finish(text, self.tokens) if reason else self._parser.push(text)
+        if parsed.tool_calls and reason == "stop":
+            reason = "tool_calls"
+        return Chunk(parsed.text, [token], reason, reasoning=parsed.reasoning, tool_calls=parsed.tool_calls)
 
     def _append(self, token: int) -> tuple[str, FinishReason | None]:
         """Add a token and apply the stop rules. Returns the text that it releases, and why it is the last, if it is."""

@@ -1,5 +1,6 @@
 """Checks of the values that callers pass."""
 
+import json
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from npgpt.errors import InvalidRequest
+from npgpt.system.files import decode_json
 
 
 def short_repr(value: object) -> str:
@@ -34,6 +36,15 @@ def check_float(name: str, value: Any, least: float, most: float) -> float:
 def check_choice(name: str, value: object, choices: Sequence[str | None]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise InvalidRequest(f"{name} must be {' or '.join(map(repr, choices))}, not {short_repr(value)}")
+
+
+def json_copy(name: str, value: object) -> Any:
+    """A copy of a value that holds only what JSON can, and none of the caller's objects."""
+    try:
+        encoded = json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{name} must hold only JSON's types: {error!s:.200}") from None
+    return decode_json(encoded, name, InvalidRequest)
 
 
 def id_sequence(name: str, ids: Any) -> Sequence[int]:

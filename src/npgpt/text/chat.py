@@ -5,12 +5,23 @@ import json
 import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from npgpt.errors import BadCheckpoint, InvalidRequest
+from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
+from npgpt.system.checks import json_copy, short_repr
 from npgpt.system.files import decode_model_file
+from npgpt.text.replies import CALL_FORMATS, HERMES, REASONING_FORMATS, CallFormat, ReplyFormat, ToolCall
 from npgpt.text.tokenizer import check_text
 from npgpt.text.tokenizer_files import json_object, named_tokens
+from npgpt.text.tools import (
+    Message,
+    Tools,
+    check_calls,
+    portable_id,
+    with_instructions,
+    with_plain_calls,
+    with_template_calls,
+)
 
 if TYPE_CHECKING:
     import jinja2
@@ -19,6 +30,27 @@ MAX_MESSAGES = 10_000
 MAX_SECONDS = 2.0  # of this thread's processor time, so a busy machine doesn't fail a good template
 MAX_CHARACTERS = 16_000_000  # of the output
 MAX_TEMPLATE_CHARACTERS = 200_000
+
+_PROBE = "PROBE7f3a9c"  # shows where a template puts a text
+_HELLO = {"role": "user", "content": "Hello"}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe",
+        "description": _PROBE,
+        "parameters": {
+            "type": "object",
+            "properties": {"a": {"type": "integer", "description": "A"}},
+            "required": ["a"],
+        },
+    },
+}
+
+
+class ChatPrompt(NamedTuple):
+    text: str
+    reply_format: ReplyFormat | None  # None: the reply is all text
+    continues: bool  # the reply goes on from the last message's text
 
 
 class ChatTemplate:
@@ -34,24 +66,85 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """Return the prompt for the assistant's next turn. It has its special tokens, so encode it without any."""
-        template = self._compiled
-        variables = {"messages": _checked(messages), "add_generation_prompt": True, "tools": None, "documents": None}
+        return self.prompt(messages, Tools()).text
+
+    def prompt(self, messages: object, tools: Tools, options: object = None) -> ChatPrompt:
+        """Render a conversation with its tools, and say what the reply may hold. `options` go to the template."""
+        _ = self._compiled  # a missing template is the first thing to report
+        turns, variables = _checked(messages), _checked_options(options)
+        call_format = None
+        if tools.definitions or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
+            own_format = self._own_call_format
+            turns = with_template_calls(turns, own_format) if own_format else with_plain_calls(turns)
+            call_format = (own_format or HERMES) if tools.definitions else None
+        if call_format and self._describes_tools:
+            variables["tools"] = tools.definitions
+        elif call_format:
+            takes_system = _PROBE in self._probe([{"role": "system", "content": _PROBE}, _HELLO])
+            turns = with_instructions(turns, tools, takes_system)
+
+        continues = bool(variables.pop("continue_final_message", False))
+        if continues:  # all that the template writes after the last message's text is cut off
+            turns[-1] = turns[-1] | {"content": turns[-1]["content"] + _PROBE}
+            text, found, _ = self._render(turns, variables | {"add_generation_prompt": False}).rpartition(_PROBE)
+            if not found:
+                raise InvalidRequest("the model's chat template leaves the last message out, so it can't be continued")
+        else:
+            text = self._render(turns, variables)
+        return ChatPrompt(text, self._reply_format(text.rstrip(), call_format, continues), continues)
+
+    def after_reply(self) -> str:
+        """Return what the template writes after the assistant's last reply: nothing, if it is absent or fails."""
+        messages = [_HELLO, {"role": "assistant", "content": _PROBE}]
+        return self._probe(messages, add_generation_prompt=False).partition(_PROBE)[2]
+
+    def _reply_format(self, prompt: str, calls: CallFormat | None, continues: bool) -> ReplyFormat | None:
+        source = self._source or ""
+        for reasoning in REASONING_FORMATS:
+            if reasoning.opening in source or (reasoning.closing in source and not reasoning.resumption):
+                if prompt.endswith(reasoning.opening):
+                    return ReplyFormat(reasoning, calls, first="reasoning")
+                if not continues and not prompt.endswith(reasoning.closing):  # that is how thinking is turned off
+                    return ReplyFormat(reasoning, calls)
+        return ReplyFormat(calls=calls) if calls else None
+
+    @functools.cached_property
+    def _own_call_format(self) -> CallFormat | None:
+        """The format in which the template writes a call, if it writes one and the format is known here."""
+        call = ToolCall("123456789", "probe", {"a": 1})
+        messages: list[Message] = [
+            _HELLO,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": _PROBE, "tool_call_id": call.id},
+        ]
+        written = self._probe(with_template_calls(messages, HERMES), tools=[_PROBE_TOOL])
+        for call_format in CALL_FORMATS:
+            if any(call_format.write([call], index) in written for index in range(len(call_format.spellings))):
+                return call_format
+        return None
+
+    @functools.cached_property
+    def _describes_tools(self) -> bool:
+        """Whether the template tells the model of its tools, and asks for calls in the format that will be read."""
+        written = self._probe([_HELLO], tools=[_PROBE_TOOL])
+        return _PROBE in written and (self._own_call_format is not None or '<tool_call>\n{"name": ' in written)
+
+    def _probe(self, messages: list[Message], **variables: Any) -> str:
+        """Render a sample, to learn the template's ways. A failure gives nothing: a real prompt will report it."""
         try:
-            return _render(template, self._names | variables)
+            return self._render(messages, variables)
+        except NpgptError:
+            return ""
+
+    def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        template = self._compiled
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return _render(template, {**self._names, **defaults, **variables, "messages": messages})
         except InvalidRequest:
             raise
         except Exception as error:  # a template can cause any error that Python's operators can
             raise InvalidRequest(f"the model's chat template failed: {type(error).__name__}: {error!s:.200}") from error
-
-    def after_reply(self) -> str:
-        """Return what the template writes after the assistant's last reply: nothing, if it is absent or fails."""
-        reply = "The reply"
-        messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
-        variables = {"messages": messages, "add_generation_prompt": False, "tools": None, "documents": None}
-        try:
-            return _render(self._compiled, self._names | variables).partition(reply)[2]
-        except Exception:  # `render` reports it, if the template is ever used
-            return ""
 
     @functools.cached_property
     def _compiled(self) -> "jinja2.Template":
@@ -76,18 +169,45 @@ def load_chat_template(files: Mapping[str, bytes]) -> ChatTemplate:
     return ChatTemplate(source if isinstance(source, str) and source else None, named_tokens(files))
 
 
-def _checked(messages: object) -> list[dict[str, str]]:
+def _checked(messages: object) -> list[Message]:
     """Check the messages and copy them, so that the template sees none of the caller's objects."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequest('messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}]')
     if len(messages) > MAX_MESSAGES:
         raise InvalidRequest(f"there are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}")
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
-            raise InvalidRequest(f'messages[{index}] must have a "role" and a "content"')
-        for key, value in message.items():
-            check_text(value, f"messages[{index}][{key!r:.40}]")
-    return [dict(message) for message in messages]
+    return [_checked_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _checked_message(message: object, what: str) -> Message:
+    checked = (
+        {key: value for key, value in message.items() if value is not None} if isinstance(message, Mapping) else {}
+    )
+    calls = check_calls(checked.pop("tool_calls", ()), f"{what}.tool_calls")
+    if calls or (isinstance(message, Mapping) and "content" in message and checked.get("role") == "assistant"):
+        checked.setdefault("content", "")
+    if not {"role", "content"} <= checked.keys():
+        raise InvalidRequest(f'{what} must have a "role" and a "content"')
+    for key, value in checked.items():
+        check_text(value, f"{what}[{key!r:.40}]")
+    if calls:
+        checked["tool_calls"] = calls
+    if "tool_call_id" in checked:
+        checked["tool_call_id"] = portable_id(checked["tool_call_id"])
+    if reasoning := checked.pop("reasoning", None) or checked.get("reasoning_content"):
+        checked["reasoning_content"] = reasoning
+        if not checked["content"]:  # gpt-oss's template has its own name for it, and refuses both at once
+            checked["thinking"] = reasoning
+    return checked
+
+
+def _checked_options(options: object) -> dict[str, Any]:
+    variables = json_copy("template_options", {} if options is None else options)
+    if not isinstance(variables, dict):
+        raise InvalidRequest('template_options must be a mapping, such as {"enable_thinking": False}')
+    for name in variables:
+        if name in ("messages", "tools") or name.startswith("_"):
+            raise InvalidRequest(f"template_options can't set {short_repr(name)}")
+    return variables
 
 
 def _compile(source: str) -> "jinja2.Template":

@@ -1,4 +1,4 @@
-"""Holds generated text to a JSON Schema or a regular expression, through llguidance."""
+"""Holds generated text to a JSON Schema, a regular expression or a tool's parameters, through llguidance."""
 
 import functools
 import json
@@ -9,7 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npgpt.errors import BadCheckpoint, InvalidRequest, import_extra
+from npgpt.text.replies import ReplyFormat
+from npgpt.text.reply_grammar import ReplyGrammar
 from npgpt.text.tokenizer import Tokenizer, check_text
+from npgpt.text.tools import Tools
+
+Schema = Mapping[str, Any] | str | type  # the last is a pydantic class
 
 MAX_PATTERN_CHARACTERS = 200_000
 
@@ -60,31 +65,45 @@ class Constraints:
         self._size = logits_size
         self._end_ids = list(end_ids)
 
-    def start(self, json_schema: Mapping[str, Any] | str | None = None, regex: str | None = None) -> GrammarMatcher:
-        """Compile a schema or a regex into a matcher. A schema is a mapping, or its JSON text."""
-        if (json_schema is None) == (regex is None):
-            raise InvalidRequest("give either json_schema or regex, not both")
-        what, pattern = ("the regex", regex) if regex is not None else ("the JSON Schema", _schema_text(json_schema))
-        check_text(pattern, what)
-        if len(pattern) > MAX_PATTERN_CHARACTERS:
-            raise InvalidRequest(f"{what} has {len(pattern):,} characters, and the limit is {MAX_PATTERN_CHARACTERS:,}")
-        matchers = import_extra("llguidance", "json").LLMatcher
+    def start(self, json_schema: Schema | None = None, regex: str | None = None) -> GrammarMatcher:
+        """Compile a schema or a regex into a matcher."""
+        return self._matcher(*_pattern(json_schema, regex))
+
+    def start_reply(
+        self, reply_format: ReplyFormat, tools: Tools, json_schema: Schema | None = None, regex: str | None = None
+    ) -> GrammarMatcher:
+        """Compile a matcher for a reply's reasoning and calls. A schema or a regex holds its text."""
+        patterns = []
+        if json_schema is not None or regex is not None:
+            patterns = [json.loads(_pattern(json_schema, regex)[1])["grammars"][0] | {"name": "pattern"}]
+        _check_size("the tools' parameters", json.dumps(tools.schemas))
+        lark = ReplyGrammar(reply_format, self._special_id).write(tools, "@pattern" if patterns else None)
         try:
-            if regex is not None:
-                grammar = matchers.grammar_from_regex(pattern)
-            else:
-                grammar = matchers.grammar_from_json_schema(pattern, overrides=_JSON_LAYOUT)
-            matcher = matchers(self._vocabulary, grammar, log_level=0)
+            return self._matcher("the tools", json.dumps({"grammars": [{"lark_grammar": lark}, *patterns]}))
+        except InvalidRequest:  # find the part that is at fault, to name it
+            for name, schema in tools.schemas.items():
+                self._matcher(f"the parameters of {name!r}", _pattern(schema, None)[1])
+            if patterns:
+                self.start(json_schema, regex)
+            raise
+
+    def _matcher(self, what: str, grammar: str) -> GrammarMatcher:
+        try:
+            matcher = import_extra("llguidance", "json").LLMatcher(self._vocabulary, grammar, log_level=0)
         except ValueError as error:
             raise InvalidRequest(f"{what} can't be used: {_summary(str(error))}") from error
         if matcher.is_error():  # llguidance raises nothing for most bad patterns
             raise InvalidRequest(f"{what} can't be used: {_summary(matcher.get_error())}")
         return GrammarMatcher(matcher, self._size)
 
+    def _special_id(self, marker: str) -> int | None:
+        token = self._tokenizer.token_id(marker) if self._tokenizer else None
+        return token if token is not None and self._vocabulary.is_special_token(token) else None
+
     @functools.cached_property
     def _vocabulary(self) -> Any:
         if self._tokenizer is None:
-            raise InvalidRequest("json_schema and regex need a tokenizer, and this model's folder has none")
+            raise InvalidRequest("json_schema, regex and tools need a tokenizer, and this model's folder has none")
         size = max(self._size, self._tokenizer.vocab_size)
         end_ids = [token for token in self._end_ids if token < size]
         try:
@@ -95,11 +114,36 @@ class Constraints:
             raise BadCheckpoint(f"llguidance can't use this model's tokenizer: {_summary(str(error))}") from error
 
 
-def _schema_text(schema: object) -> str:
+def _pattern(json_schema: Schema | None, regex: str | None) -> tuple[str, str]:
+    """Return what a message calls the pattern, and its grammar."""
+    if (json_schema is None) == (regex is None):
+        raise InvalidRequest("give either json_schema or regex, not both")
+    what, pattern = ("the regex", regex) if regex is not None else ("the JSON Schema", _schema_text(json_schema))
+    _check_size(what, pattern)
+    matchers = import_extra("llguidance", "json").LLMatcher
+    try:
+        if regex is not None:
+            return what, matchers.grammar_from_regex(pattern)
+        return what, matchers.grammar_from_json_schema(pattern, overrides=_JSON_LAYOUT)
+    except ValueError as error:
+        raise InvalidRequest(f"{what} can't be used: {_summary(str(error))}") from error
+
+
+def _check_size(what: str, pattern: str) -> None:
+    check_text(pattern, what)
+    if len(pattern) > MAX_PATTERN_CHARACTERS:
+        raise InvalidRequest(f"{what}: {len(pattern):,} characters, and the limit is {MAX_PATTERN_CHARACTERS:,}")
+
+
+def _schema_text(schema: Any) -> str:
     if isinstance(schema, str):
         return schema
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
     if not isinstance(schema, Mapping):
-        raise InvalidRequest(f"json_schema must be a mapping or JSON text, not {type(schema).__name__}")
+        raise InvalidRequest(
+            f"json_schema must be a mapping, JSON text or a pydantic class, not {type(schema).__name__}"
+        )
     try:
         return json.dumps(dict(schema), allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:

@@ -21,7 +21,7 @@ class StopMatcher:
         if found:
             self.stopped, self._held = True, ""
             return text[: min(found)[1]]
-        safe = min(_partial_start(text, stop) for stop in self._stops)
+        safe = min(partial_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -31,7 +31,7 @@ class StopMatcher:
         return held
 
 
-def _partial_start(text: str, stop: str) -> int:
+def partial_start(text: str, stop: str) -> int:
     """Find where the longest tail of `text` that begins `stop` starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -1,0 +1,86 @@
+"""The grammar of a reply with reasoning or tool calls, in llguidance's dialect of Lark.
+
+It allows a marker only where `ReplyParser` would read one, so whatever the parser takes for a call fits its schema.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection
+
+from npgpt.text.replies import ID_PATTERN, CallFormat, ReplyFormat
+from npgpt.text.tools import Tools
+
+_TOKEN_OR_FIELD = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\]|\$arguments|\$id)")
+_FIRST_KEY = re.compile(r'^(\{)("\w+")(:)')
+_ARGUMENTS_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # as templates write
+
+
+class ReplyGrammar:
+    """`special_id` gives a marker's id if it is a special token, which llguidance matches by id and not as text."""
+
+    def __init__(self, reply_format: ReplyFormat, special_id: Callable[[str], int | None]) -> None:
+        self._format, self._special_id = reply_format, special_id
+        self._rules = ["ANY: /(?s:.*)/"]
+
+    def write(self, tools: Tools, pattern: str | None) -> str:
+        """Return the grammar. `pattern` names the grammar that the reply's text must match, if it isn't free."""
+        reasoning, calls, markers = self._format.reasoning, self._format.calls, self._format.markers
+        free = pattern is None and not tools.required
+        answers = []
+        if not tools.required:
+            text = pattern or self._text(markers["text"], markers["start"]) + "?"
+            opening = reasoning.text_openings[0] if reasoning and reasoning.text_openings else ""
+            answers.append(f"{self._literal(opening)} {text}")
+        if calls:
+            lead = self._until(calls.marker, markers["start"]) if free and calls.marker else self._literal(calls.marker)
+            answers.append(f"{lead} {self._calls(calls, tools, beside_json=bool(pattern) and not calls.marker)}")
+        thought = ""
+        if reasoning:
+            gap = "" if free else r"/\n{1,2}/?"
+            thought = f"{self._until(reasoning.closing)} {self._literal(reasoning.resumption)} {gap}"
+            if self._format.first != "reasoning":
+                thought = f"({self._literal(reasoning.opening)} {thought})?"
+        return "\n".join([f"start: {thought} ({' | '.join(answers)})", *self._rules])
+
+    def _calls(self, calls: CallFormat, tools: Tools, beside_json: bool) -> str:
+        choices = []
+        for name, schema in tools.schemas.items():
+            arguments = self._define("arguments", "%json " + json.dumps(schema | {"x-guidance": _ARGUMENTS_LAYOUT}))
+            for spelling in calls.spellings:
+                # The lexer takes the longest match and never goes back. So where JSON text may begin as a call does,
+                # the call must begin with the lexemes that JSON has.
+                pieces = _FIRST_KEY.split(spelling) if beside_json else [spelling]
+                choices.append(" ".join(self._literal(piece.replace("$name", name), arguments) for piece in pieces))
+        call = self._define("call", " | ".join(choices))
+        more = f"({self._literal(calls.separator)} {call})*" if calls.separator and tools.parallel else ""
+        return f"{self._literal(calls.before)} {call} {more} {self._literal(calls.after)}"
+
+    def _literal(self, text: str, arguments: str = "") -> str:
+        """Match fixed text, with its special tokens and its fields."""
+        fields = {"$arguments": arguments, "$id": f"/{ID_PATTERN}/"}
+        parts, plain = [], ""
+        for piece in _TOKEN_OR_FIELD.split(text):
+            token = self._special_id(piece)
+            if piece in fields or token is not None:
+                parts += [plain and json.dumps(plain), fields.get(piece, f"<[{token}]>")]
+                plain = ""
+            else:
+                plain += piece
+        return " ".join(filter(None, [*parts, plain and json.dumps(plain)]))
+
+    def _text(self, without: Collection[str], not_first: Collection[str]) -> str:
+        """Match any text that holds none of some markers, and begins with none of some others."""
+        terms = [f"~(ANY {json.dumps(marker)} ANY)" for marker in without]
+        terms += [rf"~(/[\s\x1c-\x1f]*/ {json.dumps(marker)} ANY)" for marker in not_first]  # what str.strip strips
+        return self._define("TEXT", " & ".join(["/(?s:.+)/", *terms]))
+
+    def _until(self, marker: str, not_first: Collection[str] = ()) -> str:
+        """Match any text up to a marker, and the marker."""
+        if self._special_id(marker) is not None:
+            return f"{self._text([marker], not_first)}? {self._literal(marker)}"
+        return self._define("until", f"{self._text((), not_first)}? {json.dumps(marker)}", "[lazy]")
+
+    def _define(self, stem: str, body: str, attribute: str = "") -> str:
+        name = f"{stem}_{len(self._rules)}"
+        self._rules.append(f"{name}{attribute}: {body}")
+        return name

@@ -1,0 +1,172 @@
+"""Tools and their calls as a caller gives them, in OpenAI's shapes, and as a chat template needs them."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from npgpt.errors import InvalidRequest
+from npgpt.system.checks import json_copy, short_repr
+from npgpt.system.files import decode_json
+from npgpt.text.replies import HERMES, ID_PATTERN, NAME_PATTERN, CallFormat, ToolCall, call_id
+from npgpt.text.tokenizer import check_text
+
+Message = dict[str, Any]
+
+MAX_TOOLS = 512
+
+_EXAMPLE = '{"type": "function", "function": {"name": "add", "parameters": {...}}}'
+_INSTRUCTIONS = """You can call these functions:
+{tools}
+
+To call one, reply with its name and its arguments, like this:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>
+Its result will come in a <tool_response>. Then use that to answer the user in plain words."""
+
+
+@dataclass(frozen=True)
+class Tools:
+    """The tools of one request, checked."""
+
+    definitions: list[dict[str, Any]] = field(default_factory=list)  # all that the model is shown
+    schemas: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the arguments of those that it may call
+    required: bool = False
+    parallel: bool = True
+
+
+def check_tools(tools: object, choice: Any, parallel: bool = True) -> Tools:
+    """Check the keywords `tools` and `tool_choice`."""
+    definitions = json_copy("tools", [] if tools is None else tools)
+    if not isinstance(definitions, list) or len(definitions) > MAX_TOOLS:
+        raise InvalidRequest(f"tools must be a list of at most {MAX_TOOLS}, each like {_EXAMPLE}")
+    schemas = {}
+    for index, tool in enumerate(definitions):
+        name = _function_name(tool, f"tools[{index}]")
+        if name in schemas:
+            raise InvalidRequest(f"two tools are named {name!r}")
+        function = tool["function"] = {key: value for key, value in tool["function"].items() if value is not None}
+        function.pop("strict", None)  # arguments are always held to the schema
+        check_text(function.setdefault("description", ""), f"the description of {name!r}")
+        schema = function.get("parameters", {})
+        if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+            raise InvalidRequest(f'the parameters of {name!r} must be a JSON Schema with "type": "object"')
+        schemas[name] = _closed({"type": "object", "properties": {}} | schema)
+    if choice is None or choice == "auto":
+        return Tools(definitions, schemas, parallel=parallel)
+    if choice == "none":
+        return Tools()
+    if not definitions:
+        raise InvalidRequest('this tool_choice needs tools; give some, or choose "auto" or "none"')
+    if choice == "required":
+        return Tools(definitions, schemas, required=True, parallel=parallel)
+    if not isinstance(choice, Mapping):
+        raise InvalidRequest(
+            'tool_choice must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}, '
+            f"not {short_repr(choice)}"
+        )
+    if (name := _function_name(choice, "tool_choice")) not in schemas:
+        raise InvalidRequest(f"tool_choice names {name!r}, which is not among the tools")
+    return Tools(definitions, {name: schemas[name]}, required=True, parallel=False)
+
+
+def _function_name(entry: object, what: str) -> str:
+    is_function = isinstance(entry, Mapping) and entry.get("type", "function") == "function"
+    if not isinstance(entry, Mapping) or not is_function or not isinstance(entry.get("function"), Mapping):
+        raise InvalidRequest(f'{what} must be a function, as in {{"type": "function", "function": {{"name": ...}}}}')
+    name = entry["function"].get("name")
+    if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name):
+        raise InvalidRequest(f"{what} needs a name of 1 to 128 letters, digits, _, -, . or :, not {short_repr(name)}")
+    return name
+
+
+def _closed(schema: Any) -> Any:
+    """Allow an object only the properties that it lists, unless it says otherwise: a function takes no others."""
+    if not isinstance(schema, dict) or "allOf" in schema:
+        return schema
+    closed = dict(schema)
+    if "properties" in schema and schema.keys() & {"$ref", "anyOf", "oneOf"}:
+        return closed  # its properties are listed in several places
+    for key in ("properties", "$defs", "definitions"):
+        if isinstance(schema.get(key), dict):
+            closed[key] = {name: _closed(each) for name, each in schema[key].items()}
+    if isinstance(schema.get("anyOf"), list):
+        closed["anyOf"] = [_closed(each) for each in schema["anyOf"]]
+    if "items" in schema:
+        closed["items"] = _closed(schema["items"])
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required):
+        closed.setdefault("additionalProperties", False)
+    return closed
+
+
+def check_calls(calls: object, what: str) -> list[ToolCall]:
+    """Check the calls in an assistant's message. Each is a `ToolCall`, or OpenAI's object for one."""
+    if not isinstance(calls, list | tuple):
+        raise InvalidRequest(f"{what} must be a list, not {short_repr(calls)}")
+    checked = []
+    for index, call in enumerate(calls):
+        place = f"{what}[{index}]"
+        call = json_copy(place, call.for_openai() if isinstance(call, ToolCall) else call)
+        if isinstance(call, dict) and "function" not in call:  # as a bulk job writes it
+            call = {"id": call.get("id"), "function": call}
+        name, arguments = _function_name(call, place), call["function"].get("arguments") or {}
+        if isinstance(arguments, str):
+            arguments = decode_json(arguments.encode(), f"{place}.function.arguments", InvalidRequest)
+        if not isinstance(arguments, dict):
+            raise InvalidRequest(f"{place}.function.arguments must be an object, or its JSON text")
+        checked.append(ToolCall(portable_id(call.get("id")), name, arguments))
+    return checked
+
+
+def portable_id(given: object) -> str:
+    """Return a call's id if every template takes it, or else one that stands for it."""
+    return given if isinstance(given, str) and re.fullmatch(ID_PATTERN, given) else call_id(given)
+
+
+def with_template_calls(messages: Sequence[Message], call_format: CallFormat) -> list[Message]:
+    """Give the calls the shape that a template with a format of its own reads."""
+    result = []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            if len(calls) > 1 and call_format.separator is None:
+                raise InvalidRequest(f"this model's template takes one tool call in a message, not {len(calls)}")
+            shaped = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in calls
+            ]
+            message = message | {"tool_calls": shaped}
+        result.append(message)
+    return result
+
+
+def with_plain_calls(messages: Sequence[Message]) -> list[Message]:
+    """Write calls into the assistant's text, and their results into the user's, for a template that knows neither."""
+    result: list[Message] = []
+    after_tool = False
+    for message in messages:
+        role, content = message["role"], message["content"]
+        if calls := message.get("tool_calls"):
+            message = {"role": role, "content": f"{content}\n{HERMES.write(calls)}".lstrip()}
+        elif role == "tool":
+            message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+        if after_tool and message["role"] == "user":  # many templates insist that roles alternate
+            result[-1] = {"role": "user", "content": f"{result[-1]['content']}\n{message['content']}"}
+        else:
+            result.append(message)
+        after_tool = role == "tool"
+    return result
+
+
+def with_instructions(messages: Sequence[Message], tools: Tools, takes_system: bool) -> list[Message]:
+    """Describe the tools in the first message, for a template that doesn't."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools.definitions)
+    instructions = _INSTRUCTIONS.format(tools=listed)
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
+    if takes_system:
+        return [{"role": "system", "content": instructions}, *messages]
+    return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]

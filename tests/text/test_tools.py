@@ -1,0 +1,129 @@
+"""Tools in a prompt, and calls from a whole model."""
+
+import json
+import shutil
+
+import pytest
+
+import npgpt
+from npgpt import InvalidRequest
+from npgpt.text.chat import ChatTemplate
+from npgpt.text.replies import HERMES, LLAMA
+from npgpt.text.tools import Tools, check_tools
+from tests.support.tiny import TINY, edit_config
+from tests.text.tool_cases import SWITCH, WEATHER
+
+ASK = {"role": "user", "content": "On!"}
+CALL = {"id": "call_from_elsewhere", "type": "function", "function": {"name": "switch", "arguments": '{"on":true}'}}
+HISTORY = [
+    ASK,
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": CALL["id"], "content": "Done"},
+]
+WRITTEN = '<tool_call>\n{"name": "switch", "arguments": {"on": true}}\n</tool_call>'
+TOOLS = check_tools([SWITCH], None)
+
+TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + TURNS
+LIKE_LLAMA = (
+    "{% for t in tools or [] %}({{ t.function.description }}){% endfor %}{% for m in messages %}[{{ m.role }}]"
+    '{% for c in m.tool_calls %}{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}'
+    "#{{ c.id }}{% endfor %}{{ m.content }}{% if m.tool_call_id %}#{{ m.tool_call_id }}{% endif %}{% endfor %}"
+)
+THINKING = TURNS + "{% if think == 'always' %}<think>\n{% elif think == 'never' %}<think></think>\n{% endif %}"
+
+
+def test_a_template_with_its_own_format_writes_the_tools_and_the_calls():
+    prompt = ChatTemplate(LIKE_LLAMA).prompt(HISTORY, TOOLS)
+    start, call_id, result_id = prompt.text.replace("[tool]Done", "").split("#")
+    assert start == '(Turn it on or off.)[user]On![assistant]{"name": "switch", "parameters": {"on": true}}'
+    assert (call_id, len(call_id), prompt.reply_format.calls) == (result_id, 9, LLAMA)
+    with pytest.raises(InvalidRequest, match="one tool call in a message"):
+        ChatTemplate(LIKE_LLAMA).prompt([ASK, HISTORY[1] | {"tool_calls": [CALL, CALL]}], TOOLS)
+
+
+@pytest.mark.parametrize(("source", "first"), [(TURNS, "[system]"), (NO_SYSTEM, "[user]")])
+def test_any_other_template_gets_a_plain_prompt(source, first):
+    prompt = ChatTemplate(source).prompt([*HISTORY, HISTORY[2], ASK], TOOLS)
+    result = "<tool_response>\nDone\n</tool_response>\n"
+    assert prompt.text.startswith(first) and json.dumps(SWITCH["function"]) in prompt.text
+    assert prompt.text.endswith(f"On![assistant]{WRITTEN}[user]{result}{result}On!")
+    assert prompt.reply_format.calls == HERMES
+
+
+def test_with_no_choice_of_tools_the_history_keeps_its_calls():
+    prompt = ChatTemplate(TURNS).prompt(HISTORY, check_tools([SWITCH], "none"))
+    assert prompt.text.startswith(f"[user]On![assistant]{WRITTEN}") and prompt.reply_format is None
+
+
+def test_template_options_decide_whether_a_reply_may_reason():
+    formats = [ChatTemplate(THINKING).prompt([ASK], Tools(), {"think": v}).reply_format for v in ("always", "never", 0)]
+    assert [each and each.first for each in formats] == ["reasoning", None, "start"]
+
+
+def test_the_last_message_can_be_continued():
+    template = ChatTemplate("{% for m in messages %}<{{ m.content | trim }}>{% endfor %}{{ add_generation_prompt }}")
+    prompt = template.prompt([ASK, {"role": "assistant", "content": "It"}], Tools(), {"continue_final_message": True})
+    assert (prompt.text, prompt.continues) == ("<On!><It", True)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = shutil.copytree(TINY / "llama", tmp_path_factory.mktemp("tools") / "llama")
+    edit_config(folder, max_position_embeddings=2048)
+    (folder / "chat_template.jinja").write_text(THINKING)
+    with npgpt.load(folder, backend="numpy") as loaded:
+        yield loaded
+
+
+def test_a_call_is_the_same_whole_and_streamed_and_goes_back_into_the_history(model):
+    options = {"tools": [WEATHER, SWITCH], "tool_choice": SWITCH, "seed": 1, "template_options": {"think": "never"}}
+    out = model.chat([ASK], **options)
+    (call,) = out.tool_calls
+    assert (out.text, out.reasoning, out.finish_reason) == ("", None, "tool_calls")
+    assert (call.name, list(call.arguments)) == ("switch", ["on"])
+    assert model.tokenizer.decode(out.tokens).replace("false", "true") == WRITTEN
+    assert [each for chunk in model.stream_chat([ASK], **options) for each in chunk.tool_calls] == [call]
+
+    answer = {"role": "assistant", "content": out.text, "tool_calls": out.tool_calls}
+    later = model.chat([ASK, answer, {"role": "tool", "tool_call_id": call.id, "content": "Done"}], **options)
+    assert later.prompt_tokens > out.prompt_tokens + len(WRITTEN) // 2 and later.tool_calls[0].id != call.id
+
+
+def test_a_call_that_is_cut_short_is_text(model):
+    out = model.chat([ASK], tools=[SWITCH], tool_choice="required", max_tokens=20, template_options={"think": "never"})
+    assert (out.text, out.tool_calls, out.finish_reason) == (model.tokenizer.decode(out.tokens), [], "length")
+
+
+def test_reasoning_is_apart_from_the_text(model):
+    options = {"max_tokens": 12, "seed": 0, "template_options": {"think": "always"}}
+    out = model.chat([ASK], **options)
+    assert (out.text, out.reasoning) == ("", model.tokenizer.decode(out.tokens).lstrip())
+    assert "".join(chunk.reasoning for chunk in model.stream_chat([ASK], **options)) == out.reasoning
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tools": SWITCH}, "tools must be a list"),
+        ({"tools": [print]}, "only JSON's types"),
+        ({"tools": [SWITCH["function"]]}, r"tools\[0\] must be a function"),
+        ({"tools": [{"function": {"name": 'a"b'}}]}, "needs a name"),
+        ({"tools": [{"function": {"name": "a", "parameters": {"type": "string"}}}]}, "parameters of 'a'"),
+        ({"tools": [SWITCH, SWITCH]}, "two tools are named 'switch'"),
+        ({"tools": [SWITCH], "tool_choice": WEATHER}, "not among the tools"),
+        ({"tools": [SWITCH], "tool_choice": "switch"}, "tool_choice must be"),
+        ({"tool_choice": "required"}, "needs tools"),
+        ({"template_options": [1]}, "must be a mapping"),
+        ({"template_options": {"_check_deadline": 1}}, "can't set"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"name": "a", "arguments": "{"}]}]}, "not valid JSON"),
+    ],
+)
+def test_bad_tools_are_refused(model, options, message):
+    with pytest.raises(InvalidRequest, match=message):
+        model.chat(**{"messages": [ASK]} | options)
+
+
+def test_tools_are_for_chat_only(model):
+    with pytest.raises(InvalidRequest, match="tools goes with messages"):
+        model.generate("a", tools=[SWITCH])
