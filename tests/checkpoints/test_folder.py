@@ -153,7 +153,7 @@ def test_bare_maps(file, count):
     assert len(list_map(MODELS / "weight-maps" / file).tensors) == count
 
 
-@pytest.mark.parametrize("model", ["", None, b"x", "./absent", "a/b/c/d", "a\0b", "x" * 5000, "model.safetensors"])
+@pytest.mark.parametrize("model", ["", None, b"x", "./absent", "a/b//d", "a\0b", "x" * 5000, "model.safetensors"])
 def test_names_that_are_no_model(model):
     with pytest.raises(NpgptError, match="Hub id"):
         locate(model)

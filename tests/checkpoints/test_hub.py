@@ -8,39 +8,47 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
+import tqdm
 from huggingface_hub import constants, hf_hub_download
 
-from npgpt.checkpoints.locating import locate
+from npgpt.checkpoints import hub_client
+from npgpt.checkpoints.hub import HubId, parse_id
+from npgpt.checkpoints.locating import find_files, locate
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError, Unavailable
 from tests.checkpoints.writers import save, save_gguf, save_sharded, tiny
 from tests.support.tiny import TINY, assert_golden
 
-MODEL, MAIN, OLD = "owner/name", "a" * 40, "b" * 40
+MODEL, MAIN, OLD, LONG = "owner/name", "a" * 40, "b" * 40, "d" * 64
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests += 1
-        repository, _, rest = urlsplit(self.path).path.removeprefix("/api/models").partition("/name/")
-        action, revision, *name = [*rest.split("/"), ""] if rest else ("", "")
-        commit = {"main": MAIN, MAIN: MAIN, "old": OLD, OLD: OLD}.get(revision, MAIN if hub.lenient else None)
+        repository, _, rest = unquote(urlsplit(self.path).path).removeprefix("/api/models").partition("/name/")
+        action, revision, *name = rest.split("/") if rest else ("", "")
+        commits = {"main": MAIN, "old": OLD, "long": LONG} | {commit: commit for commit in (MAIN, OLD, LONG)}
+        commit = commits.get(revision, MAIN if hub.lenient else None)
+        if refusals := hub.refusals.get(action):
+            return self.answer(*refusals.pop(0))
         if repository != "/owner" or commit is None:
-            return self.answer(404, b"")
+            return self.answer(404, b"", {"x-error-code": "RevisionNotFound" if rest else "RepoNotFound"})
         if action == "revision":
             return self.answer(200, json.dumps({"id": MODEL, "sha": commit}).encode())
         if action == "tree":
-            files = [{"type": "file", "path": p.name, "size": p.stat().st_size, "oid": ""} for p in hub.files.iterdir()]
+            sizes = {p.relative_to(hub.files).as_posix(): p.stat().st_size for p in hub.files.rglob("*") if p.is_file()}
+            files = [{"type": "file", "path": path, "size": size, "oid": ""} for path, size in sizes.items()]
             return self.answer(200, json.dumps(files).encode())
-        data = (hub.files / name[0]).read_bytes()
+        name = "/".join(name)
+        data = (hub.files / name).read_bytes()
         headers = {"x-repo-commit": commit, "etag": hashlib.sha1(data).hexdigest()}
         if span := self.headers["range"]:
             first, last = map(int, span.removeprefix("bytes=").split("-"))
             return self.answer(206, data[first : last + 1], headers)
-        hub.sent += [name[0]] * (self.command == "GET")
+        hub.sent += [name] * (self.command == "GET")
         return self.answer(200, data, headers)
 
     do_HEAD = do_GET
@@ -63,6 +71,7 @@ def hub(tmp_path, monkeypatch):
     shutil.copy(TINY / "gpt2" / "tokenizer.json", files)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.sent, server.requests, server.lenient = files, [], 0, False
+        server.refusals = {}
         server.home = tmp_path / "cache" / "models--owner--name"
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -126,13 +135,14 @@ def test_offline_errors(hub, monkeypatch):
     locate(MODEL)
     go_offline(monkeypatch)
     for attempt in (lambda: locate(MODEL).tensors(), lambda: locate(MODEL, "old"), lambda: locate("owner/other")):
-        with pytest.raises(Unavailable, match="can't be downloaded"):
+        with pytest.raises(Unavailable, match="can't be downloaded: the Hub can't be reached"):
             attempt()
 
 
 def test_revisions(hub):
     assert [locate(MODEL, revision).commit for revision in ("old", None, OLD, "old")] == [OLD, MAIN, OLD, OLD]
-    with pytest.raises(NpgptError, match="revision 'typo'"):
+    assert [locate(MODEL, revision).commit for revision in ("long", LONG)] == [LONG, LONG]
+    with pytest.raises(BadCheckpoint, match="is on the Hub, but has no revision 'typo'"):
         locate(MODEL, "typo")
     with pytest.raises(InvalidRequest, match="no branch"):
         locate(MODEL, "../refs/main")
@@ -186,3 +196,102 @@ def test_our_own_quantised_folder(hub):
     source = locate(MODEL)
     assert source.quantised and source.small_files["npgpt.json"] == b"{}"
     assert {each.file.name for each in source.tensors().values()} == {"npgpt-00001-of-00001.safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("gpt2", HubId("gpt2")),
+        ("owner/name:q4_K_M", HubId(MODEL, tag="q4_K_M")),
+        ("owner/name/a/b/", HubId(MODEL, "a/b")),
+        ("hf.co/owner/name:Q8_0", HubId(MODEL, tag="Q8_0")),
+        ("https://huggingface.co/owner/name/?library=x#usage", HubId(MODEL)),
+        ("https://huggingface.co/owner/name/tree/refs%2Fpr%2F3", HubId(MODEL, revision="refs/pr/3")),
+        ("https://huggingface.co/owner/name/resolve/v1/a%20b.gguf?download=true", HubId(MODEL, "a b.gguf", "", "v1")),
+        ("https://example.invalid/owner/name", None),
+        ("owner/name/../other", None),
+        ("https://huggingface.co/owner/name/blob/main/%2e%2e/other", None),
+    ],
+)
+def test_ids_and_addresses(name, expected):
+    assert parse_id(name) == expected
+
+
+def test_a_subfolder_by_id_or_address_and_offline(hub, monkeypatch):
+    shutil.copytree(TINY / "llama", hub.files / "runs" / "last")
+    assert_golden(f"{MODEL}/runs/last", "llama")
+    assert all(name.startswith("runs/last/") for name in hub.sent)
+    assert locate(f"https://huggingface.co/{MODEL}/tree/old/runs/last").commit == OLD
+    assert locate(f"{MODEL}/runs/last").fingerprint() != locate(MODEL).fingerprint()
+    with pytest.raises(BadCheckpoint, match=r"one of last$"):
+        locate(f"{MODEL}/runs")
+    go_offline(monkeypatch)
+    assert_golden(f"https://huggingface.co/{MODEL}/blob/main/runs/last/model.safetensors", "llama")
+
+
+def test_choosing_among_gguf_files(hub, monkeypatch):
+    shutil.rmtree(hub.files)
+    (hub.files / "Q8_0").mkdir(parents=True)
+    save_gguf(hub.files, "llama").rename(hub.files / "m.Q4_K.gguf")
+    for name in ("m.Q4_K_M", "mmproj-Q4_K", "Q8_0/m-00001-of-00002", "Q8_0/m-00002-of-00002"):
+        (hub.files / f"{name}.gguf").write_bytes(b"GGUF")
+    choices = r"Q8_0/m-00001-of-00002\.gguf, m\.Q4_K\.gguf, m\.Q4_K_M\.gguf$"
+    for name in (MODEL, f"{MODEL}:Q5_0", f"{MODEL}/m.Q5_0.gguf"):
+        with pytest.raises(BadCheckpoint, match=choices):
+            locate(name)
+    store, file = find_files(f"{MODEL}:Q8_0")
+    assert (store.folder.name, file, len(store.sizes)) == ("Q8_0", "m-00001-of-00002.gguf", 2)
+    assert_golden(f"{MODEL}:q4_k", "llama")
+    assert hub.sent == ["m.Q4_K.gguf"]
+    go_offline(monkeypatch)
+    assert_golden(f"{MODEL}:Q4_K", "llama")
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    waits = []
+    monkeypatch.setattr(hub_client, "time", SimpleNamespace(sleep=waits.append, time=lambda: 784111770))
+    return waits
+
+
+def test_a_busy_hub_is_asked_again_when_it_says(hub, waits):
+    busy = [(429, b"", {"retry-after": "3"}), (503, b""), (503, b"", {"retry-after": "Sun, 06 Nov 1994 08:49:37 GMT"})]
+    hub.refusals["revision"] = busy.copy()
+    source = locate(MODEL)
+    hub.refusals["resolve"] = busy[:1]
+    assert source.listing().tensors["transformer.wte.weight"].shape == (307, 64)
+    assert waits == [3, 2, 7, 3]
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [("1", [1, 1, 1]), ("3600", [])])
+def test_a_hub_that_stays_busy(hub, waits, seconds, expected):
+    hub.refusals["revision"] = [(429, b"", {"retry-after": seconds})] * 9
+    with pytest.raises(Unavailable, match=r"busy \(HTTP 429\)"):
+        locate(MODEL)
+    assert waits == expected
+
+
+def test_a_gated_repository(hub):
+    hub.refusals["resolve"] = [(401, b"", {"x-error-code": "GatedRepo"})] * 9
+    with pytest.raises(BadCheckpoint, match="is gated"):
+        locate(MODEL)
+
+
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_an_interrupted_download_names_the_last_whole_revision(hub, monkeypatch, has_listing):
+    locate(MODEL, "old").tensors()
+    locate(MODEL)
+    if not has_listing:
+        shutil.rmtree(hub.home / "trees", ignore_errors=True)
+    go_offline(monkeypatch)
+    with pytest.raises(Unavailable, match=f"interrupted.*revision {OLD}"):
+        locate(MODEL).tensors()
+    assert locate(MODEL, OLD).tensors()
+
+
+def test_one_bar_counts_each_byte_once(hub, monkeypatch):
+    source, counted = locate(MODEL), []
+    size = source.download_bytes()
+    monkeypatch.setattr(tqdm.tqdm, "update", lambda bar, n=1: counted.append(0 if bar.disable else n))
+    source.tensors(progress=True)
+    assert sum(counted) == size

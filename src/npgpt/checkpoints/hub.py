@@ -8,18 +8,29 @@ cache is found here without it:
                             trees/<commit>.json    the size of every file of the commit
 """
 
-import glob
 import logging
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from posixpath import dirname, join
+from typing import NamedTuple
+from urllib.parse import unquote
 
+from npgpt.checkpoints import hub_client
+from npgpt.checkpoints.hub_client import COMMIT
 from npgpt.checkpoints.maps import is_file_name, parse_index
-from npgpt.checkpoints.store import CONFIG, USUAL_WEIGHTS, Store, choose_weights, descriptive_files, list_files
+from npgpt.checkpoints.store import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    USUAL_WEIGHTS,
+    Store,
+    choose_weights,
+    descriptive_files,
+    weight_candidates,
+)
 from npgpt.checkpoints.tensor import is_count
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError, Unavailable
 from npgpt.system.files import read_bytes, read_json
@@ -27,18 +38,35 @@ from npgpt.text.tokenizer_files import tokenizer_origin
 
 log = logging.getLogger(__name__)
 
-TIMEOUT_SECONDS = 10
-
 _PART = r"[A-Za-z0-9_][\w.-]{0,95}"
-_MODEL = re.compile(rf"({_PART}(?:/{_PART})?)(?:/([^/\\:]+\.\w+))?", re.ASCII)
+_REPOSITORY = rf"(?P<repository>{_PART}(?:/{_PART})?)"
+_ID = re.compile(rf"{_REPOSITORY}(?:/(?P<path>[^:]*))?(?::(?P<tag>[\w.-]+))?", re.ASCII)
+_SITE = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://", re.IGNORECASE)
+_PAGE = re.compile(rf"{_REPOSITORY}/(?:tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/]+)(?:/(?P<path>.*))?", re.ASCII)
 _REVISION = re.compile(r"\w[\w.+@=-]*(/\w[\w.+@=-]*)*")
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
-def parse_id(model: str) -> tuple[str, str | None] | None:
-    """Split "owner/name" or "owner/name/file" into the repository and the file. None if it is no Hub id."""
-    match = _MODEL.fullmatch(model)
-    return (match[1], match[2]) if match and "--" not in match[1] and ".." not in match[1] else None
+class HubId(NamedTuple):
+    repository: str
+    path: str = ""  # of a file or a folder in it
+    tag: str = ""  # chooses among GGUF files, as Q4_0 does
+    revision: str = ""  # that an address names
+
+
+def parse_id(model: str) -> HubId | None:
+    """Read "owner/name", with a path in it or a ":TAG", or the address of a page or file. None if it is neither."""
+    match = _ID.fullmatch(model)
+    if site := _SITE.match(model):
+        rest = re.split("[?#]", model[site.end() :])[0]
+        match = _PAGE.fullmatch(rest) or _ID.fullmatch(rest)
+    if match is None:
+        return None
+    parts = {key: unquote(value) if site else value for key, value in match.groupdict("").items()}
+    found = HubId(**parts | {"path": parts["path"].rstrip("/")})
+    is_sound = (
+        "--" not in found.repository and ".." not in found.repository and (not found.path or _is_path(found.path))
+    )
+    return found if is_sound else None
 
 
 def cache_root() -> Path:
@@ -48,40 +76,47 @@ def cache_root() -> Path:
 
 
 class HubStore(Store):
-    """One commit of a repository. Making one downloads the small files that the cache lacks."""
+    """One folder of one commit of a repository. Making one downloads the small files that the cache lacks."""
 
     commit: str
+    file: str | None  # that the id names, in the folder
 
-    def __init__(self, repository: str, revision: str | None, file: str | None = None) -> None:
-        revision = revision or "main"
+    def __init__(self, hub_id: HubId, revision: str | None, tokenizer_only: bool = False) -> None:
+        revision = revision or hub_id.revision or "main"
         if len(revision) > 200 or not _REVISION.fullmatch(revision):
             raise InvalidRequest(f"revision {revision!r:.200} is no branch, tag or commit")
-        self._repository, self._file = repository, file
-        self._home = cache_root() / "--".join(("models", *repository.split("/")))
-        self._cached: dict[str, int] = {}  # the sizes of the files that have been downloaded
+        self._id, self._repository, self._tokenizer_only = hub_id, hub_id.repository, tokenizer_only
+        self._home = cache_root() / "--".join(("models", *hub_id.repository.split("/")))
+        self._paths: dict[str, int] = {}  # the sizes of all files of the commit
+        self._cached: dict[str, int] = {}  # the sizes of the folder's files that have been downloaded
+        self._subfolder, self.file, self.commit = "", None, ""
         ref = self._home / "refs" / revision
         self._revision = read_bytes(ref, 1024).decode(errors="replace").strip() if os.path.isfile(ref) else revision
-        if not _COMMIT.fullmatch(self._revision):
+        if not COMMIT.fullmatch(self._revision):
             self._revision = revision
         elif self._open_cached(self._revision):
             return
         try:
-            self._open(*_list_repository(repository, self._revision))
+            self._open(*hub_client.list_repository(self._repository, self._revision))
             # Naming the cached files too has the client record the revision and its listing, even if none is absent.
             self._download([*self._small_files(), *self._cached])
         except NpgptError as error:
-            if not (CONFIG in self._cached or self._has_weights()):
-                raise
+            if not self._is_usable():
+                raise self._explained(error) from error.__cause__
             log.warning("going on with the files in the cache, which may not be all: %s", error)
             for name in self.absent(self._small_files()):
                 self.sizes.pop(name, None)
 
     def weights(self) -> list[str]:
         """Choose the weight files. The same weights in a worse container win if they are in the cache."""
-        if self._file:
-            return [self._file]
+        if self.file:
+            return [self.file]
         best, cached = choose_weights(self.sizes), choose_weights(self._cached)
         return cached if {*best, *cached} <= {*USUAL_WEIGHTS} and self._has_weights() else best
+
+    def choices(self) -> list[str]:
+        paths = _within(self._subfolder, self._paths)
+        return sorted({*_gguf_files(paths), *(dirname(path) for path in paths if path.endswith(f"/{CONFIG}"))})
 
     def absent(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name not in self._cached]
@@ -89,21 +124,28 @@ class HubStore(Store):
     def fetch(self, names: Iterable[str], progress: bool = False) -> None:
         if absent := self.absent(names):
             self._check_disk(sum(self.sizes[name] for name in absent))
-            _resolve(self._repository, self.commit)  # fails at once when offline; a download retries for long
-            self._download(absent, progress)
+            try:
+                hub_client.resolve(self._repository, self.commit)  # fails at once offline; a download retries for long
+                self._download(absent, progress)
+            except Unavailable as error:
+                raise self._explained(error) from error.__cause__
 
     def read(self, name: str, offset: int, count: int) -> bytes:
         if name in self._cached:
             return super().read(name, offset, count)
-        return _read_range(self._repository, self.commit, name, offset, count)
+        return hub_client.read_range(self._repository, self.commit, join(self._subfolder, name), offset, count)
 
     def fingerprint(self, names: Collection[str]) -> str:
-        return self.commit if self._file is None else f"{self.commit}-{self._file.encode().hex()}"
+        path = join(self._subfolder, self.file or "")
+        return f"{self.commit}-{path.encode().hex()}" if path else self.commit
 
     def _open(self, commit: str, listing: dict[str, int]) -> None:
-        self.commit, self.folder = commit, self._home / "snapshots" / commit
-        self._cached = list_files(self.folder) if os.path.isdir(self.folder) else {}
-        self.sizes = {name: size for name, size in listing.items() if is_file_name(name)} | self._cached
+        snapshot = self._home / "snapshots" / commit
+        downloaded = _downloaded(snapshot)
+        self._paths = {path: size for path, size in listing.items() if _is_path(path)} | downloaded
+        self._subfolder, self.file = _choose(self._id, self._paths)
+        self.commit, self.folder = commit, snapshot / self._subfolder
+        self.sizes, self._cached = _files_in(self._subfolder, self._paths), _files_in(self._subfolder, downloaded)
 
     def _open_cached(self, commit: str) -> bool:
         """Open a commit as the cache has it, and say whether that is enough to go on without the Hub."""
@@ -112,20 +154,37 @@ class HubStore(Store):
                 files = read_json(self._home / folder / f"{commit}.json")["files"]
                 self._open(commit, {name: each["size"] for name, each in files.items() if is_count(each["size"])})
                 return not self.absent(self._small_files())
-        self._open(commit, {})  # older clients keep no listing
+        try:
+            self._open(commit, {})  # older clients keep no listing
+        except BadCheckpoint:
+            return False
         described = CONFIG in self._cached and ("vocab.json" in self._cached or bool(tokenizer_origin(self._cached)))
-        return self._has_weights() and (described or str(self._file).endswith(".gguf"))
+        return self._is_usable() and (described or ADAPTER_CONFIG in self._cached or str(self.file).endswith(".gguf"))
 
     def _small_files(self) -> list[str]:
         spare = ("vocab.json", "merges.txt") if "tokenizer.json" in self.sizes else ()
         return [name for name in descriptive_files(self.sizes, self.weights()) if name not in spare]
 
+    def _is_usable(self) -> bool:
+        """Whether the cache has what matters most."""
+        if self._tokenizer_only:
+            return tokenizer_origin(self._cached) is not None
+        is_adapter = ADAPTER_CONFIG in self._cached and any(name.startswith("adapter_model.") for name in self._cached)
+        return is_adapter or self._has_weights()
+
     def _has_weights(self) -> bool:
-        names = [self._file] if self._file else choose_weights(self._cached)
-        if not names or self.absent(names):
-            return False
-        path = self.folder / names[0]
-        return path.suffix != ".json" or not self.absent(set(parse_index(read_json(path), path).values()))
+        return bool(self._cached) and _holds_weights(self.folder, self._cached, self.file)
+
+    def _explained(self, error: NpgptError) -> NpgptError:
+        """Add to a network's failure that the cache has part of this model, and whether it has all of an older one."""
+        if not isinstance(error, Unavailable) or not self._cached:
+            return error
+        message = f"{error}. Its download was interrupted, or never began, and goes on at the next try"
+        for snapshot in sorted((self._home / "snapshots").iterdir(), key=os.path.getmtime, reverse=True):
+            files = _files_in(self._subfolder, _downloaded(snapshot))
+            if snapshot.name != self.commit and _holds_weights(snapshot / self._subfolder, files, self.file):
+                return Unavailable(f"{message}; the cache has all of the weights at the revision {snapshot.name}")
+        return Unavailable(message)
 
     def _check_disk(self, needed: int) -> None:
         free = shutil.disk_usage(next(each for each in self.folder.parents if os.path.exists(each))).free
@@ -136,91 +195,63 @@ class HubStore(Store):
             )
 
     def _download(self, names: list[str], progress: bool = False) -> None:
-        from huggingface_hub import snapshot_download
-        from tqdm import tqdm
-
-        class Bar(tqdm):  # type: ignore[misc]
-            def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
-                super().__init__(*arguments, **options | {"disable": not progress, "leave": False, "delay": 0.5})
-
         if not names:
             return
-        with _hub_errors(self._repository, self._revision):
-            snapshot_download(
-                self._repository,
-                revision=self._revision,
-                cache_dir=cache_root(),
-                allow_patterns=[glob.escape(name) for name in names],
-                tqdm_class=Bar,
-            )
+        paths = [join(self._subfolder, name) for name in names]
+        hub_client.download(self._repository, self._revision, paths, cache_root(), progress)
         self._revision = self.commit  # a branch may move on
-        self._open(self.commit, self.sizes)
+        self._open(self.commit, self._paths)
         if absent := self.absent(names):
             raise Unavailable(f"the Hub did not send {absent[0]} of {self._repository} at commit {self.commit}")
 
 
-@contextmanager
-def _hub_errors(repository: str, revision: str) -> Iterator[None]:
-    """Turn the client's errors into BadCheckpoint if the Hub refuses, and into Unavailable if it can't be reached."""
-    try:
-        yield
-    except Exception as error:  # which HTTP library's errors these are depends on huggingface_hub's version
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if type(error).__name__ == "GatedRepoError":
-            raise BadCheckpoint(f"{repository} is gated: accept its terms on the Hub, then set HF_TOKEN") from error
-        if status in (401, 403, 404):
-            what = "a model" if revision == "main" else f"a model with the revision {revision!r}"
+def _choose(hub_id: HubId, paths: dict[str, int]) -> tuple[str, str | None]:
+    """Find the folder that an id names, and the file in it, if it names one."""
+    path, inside = hub_id.path, _within(hub_id.path, paths)
+    if path and path not in paths and not inside:
+        choices = f"; it has {', '.join(found):.1000}" if (found := _gguf_files(paths)) else ""
+        raise BadCheckpoint(f"{hub_id.repository}/{path:.300} is not on the Hub{choices}")
+    if hub_id.tag:
+        tagged = re.compile(rf"(?:^|[-._/]){re.escape(hub_id.tag)}(?:[-./]|$)", re.IGNORECASE)
+        found = list(filter(tagged.search, _gguf_files(inside)))
+        if len(found) != 1:
+            choices = ", ".join(found or _gguf_files(inside)) or "none"
             raise BadCheckpoint(
-                f"{repository} is not a local path, nor {what} on the Hub (HTTP {status}): "
-                "check the spelling, and set HF_TOKEN if it is private"
-            ) from error
-        cause = (str(error) or type(error).__name__).splitlines()[0]
-        raise Unavailable(
-            f"{repository} is not a local path, is not whole in the cache, and can't be downloaded ({cause:.300})"
-        ) from error
+                f"{hub_id.repository} has {len(found) or 'no'} GGUF files of the type {hub_id.tag:.80}: "
+                f"add one's name to the id. It has {choices:.1000}"
+            )
+        path = join(path, found[0])
+    folder, _, file = path.rpartition("/")
+    return (folder, file) if path in paths else (path, None)
 
 
-def _resolve(repository: str, revision: str) -> str:
-    """Ask the Hub which commit a revision names."""
-    from huggingface_hub import HfApi
-
-    with _hub_errors(repository, revision):
-        commit = HfApi().model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS).sha
-    if not isinstance(commit, str) or not _COMMIT.fullmatch(commit):
-        raise Unavailable(f"the Hub gave no commit for {repository} at {revision}")
-    return commit
+def _is_path(path: str) -> bool:
+    return all(map(is_file_name, path.split("/")))
 
 
-def _list_repository(repository: str, revision: str) -> tuple[str, dict[str, int]]:
-    """Ask the Hub for a revision's commit, and the sizes of the files at its top level."""
-    from huggingface_hub import HfApi
-
-    commit = _resolve(repository, revision)
-    if revision != "main" and not commit.startswith(revision):
-        with suppress(BadCheckpoint):  # some mirrors answer with main, whatever they are asked for
-            _resolve(repository, "npgpt-no-such-revision")
-            raise Unavailable(f"this Hub mirror answers for any revision, so {revision!r} can't be trusted")
-    with _hub_errors(repository, revision):
-        entries = list(HfApi().list_repo_tree(repository, revision=commit))
-    return commit, {entry.path: entry.size or 0 for entry in entries if hasattr(entry, "size")}
+def _within(folder: str, paths: dict[str, int]) -> dict[str, int]:
+    """The files under a folder, at any depth, by their paths from it."""
+    prefix = join(folder, "")
+    return {path.removeprefix(prefix): size for path, size in paths.items() if path.startswith(prefix)}
 
 
-def _read_range(repository: str, commit: str, name: str, offset: int, count: int) -> bytes:
-    """Read part of a file from the Hub, without downloading the rest."""
-    from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+def _files_in(folder: str, paths: dict[str, int]) -> dict[str, int]:
+    return {name: size for name, size in _within(folder, paths).items() if "/" not in name}
 
-    url = hf_hub_url(repository, name, revision=commit)
-    headers = build_hf_headers() | {"range": f"bytes={offset}-{offset + count - 1}"}
-    with (
-        _hub_errors(repository, commit),
-        get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS) as response,
-    ):
-        response.raise_for_status()
-        skipped = 0 if response.status_code == 206 else offset  # a server may ignore the range
-        data = bytearray()
-        for piece in response.iter_bytes():
-            data += piece
-            if len(data) >= skipped + count:
-                break
-    return bytes(data[skipped : skipped + count])
+
+def _gguf_files(paths: Collection[str]) -> list[str]:
+    return [path for path in weight_candidates(paths) if path.endswith(".gguf")]
+
+
+def _downloaded(snapshot: Path) -> dict[str, int]:
+    files = (path for path in snapshot.rglob("*") if os.path.isfile(path))
+    return {path.relative_to(snapshot).as_posix(): os.path.getsize(path) for path in files}
+
+
+def _holds_weights(folder: Path, files: Collection[str], file: str | None) -> bool:
+    """Whether these files of a folder include all of the weights."""
+    names = [file] if file else choose_weights(files)
+    if not names or not all(name in files for name in names):
+        return False
+    path = folder / names[0]
+    return path.suffix != ".json" or all(shard in files for shard in parse_index(read_json(path), path).values())

@@ -17,34 +17,45 @@ from npgpt.system.files import read_json
 
 def locate(model: str | os.PathLike[str], revision: str | None = None, nibble_order: str | None = None) -> Source:
     """Find a folder, a file in one, or else a Hub model. Only small files are downloaded."""
+    check_choice("nibble_order", nibble_order, (None, "low", "high"))
+    store, file = find_files(model, revision)
+    return open_source(os.fspath(model), store, file, nibble_order)
+
+
+def find_files(
+    model: str | os.PathLike[str], revision: str | None = None, *, tokenizer_only: bool = False
+) -> tuple[Store, str | None]:
+    """Find the folder that a name stands for, and the file in it, if it names one."""
     if not isinstance(model, str | os.PathLike) or not isinstance(name := os.fspath(model), str) or not name:
-        raise InvalidRequest(f"the model must be a Hub id or a path, not {model!r:.80}")
+        what = "tokenizer" if tokenizer_only else "model"
+        raise InvalidRequest(f"the {what} must be a Hub id or a path, not {model!r:.80}")
     if revision is not None and (not isinstance(revision, str) or not revision):
         raise InvalidRequest(f"revision must be a branch, tag or commit, not {revision!r:.80}")
-    check_choice("nibble_order", nibble_order, (None, "low", "high"))
-    store, file = _find(name, revision, may_be_id=isinstance(model, str))
-    if file is not None and file not in store.sizes:
-        raise BadCheckpoint(f"{name} is not a regular file" if store.commit is None else f"{name} is not on the Hub")
-    return _open(name, store, file, nibble_order)
-
-
-def _find(name: str, revision: str | None, may_be_id: bool) -> tuple[Store, str | None]:
     path = Path(os.path.expanduser(name) if name.startswith("~/") else name)
     if os.path.exists(path):
         if revision is not None:
             raise InvalidRequest(f"{name} is a local path, which has no revision: leave that out")
         path = path.absolute()
+        if not (path.is_dir() or path.is_file()):
+            raise BadCheckpoint(f"{name} is not a regular file")
         return (Store(path), None) if path.is_dir() else (Store(path.parent), path.name)
-    hub_id = parse_id(name) if may_be_id else None
-    if hub_id is None or hub_id[0].endswith((".json", ".safetensors", ".bin", ".pth")):
+    hub_id = parse_id(name) if isinstance(model, str) else None
+    if (
+        hub_id is None
+        or hub_id.repository.endswith((".json", ".safetensors", ".bin", ".pth"))
+        or (hub_id.path and os.path.isdir(hub_id.repository))
+    ):
         raise BadCheckpoint(f"{name!s:.300} does not exist: give a folder, a checkpoint file, or a Hub id (owner/name)")
-    return HubStore(hub_id[0], revision, hub_id[1]), hub_id[1]
+    store = HubStore(hub_id, revision, tokenizer_only)
+    return store, store.file
 
 
-def _open(name: str, store: Store, file: str | None, nibble_order: str | None) -> Source:
+def open_source(name: str, store: Store, file: str | None, nibble_order: str | None) -> Source:
     """Choose the reader. `file` is the weights, an index of them, or a JSON file that stands for its folder."""
     describes = file is not None and file.endswith((".json", ".jsonc")) and not _is_index(store, file)
     weights = store.weights() if file is None or describes else [file]
+    if not weights and (choices := store.choices()) and (CONFIG not in store.sizes or choices[0].endswith(".gguf")):
+        raise BadCheckpoint(f"{name} holds no single model: add to it a slash, and one of {', '.join(choices):.2000}")
     if QUANTISED in store.sizes and (file is None or file.startswith("npgpt")):
         return FolderSource(name, store, store.weights())
     if weights and (weights[0].lower().endswith(".gguf") or _starts(store, weights[0], b"GGUF")):

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,6 +13,7 @@ from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES, tokenizer_origin
 
 CONFIG = "config.json"
 QUANTISED = "npgpt.json"
+ADAPTER_CONFIG = "adapter_config.json"
 INT4_MAP = "int4_metadata.json"
 MIXLAB_MAP = "weight_map.json"
 SPEAKERS = "speakers_xtts.pth"
@@ -28,6 +30,7 @@ TOKENIZER_FILES = (
     "chat_template.json",
 )
 SMALL_FILES = (CONFIG, "generation_config.json", QUANTISED, *TOKENIZER_FILES)
+_SETTINGS = (MIXLAB_MAP, ADAPTER_CONFIG, "quantize_config.json", "quant_config.json")  # of the weights
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".st", ".gguf")
 
 USUAL_WEIGHTS = (
@@ -38,7 +41,8 @@ USUAL_WEIGHTS = (
     "model.pth",
 )
 _AURALIS = ("gpt2_model.safetensors", "xtts-v2.safetensors")
-_NOT_A_MODEL = ("training_args.bin", "optimizer.*", "scheduler.*", "rng_state*", "adapter_model.*", "*-of-[0-9]*")
+_NOT_A_MODEL = ("training_args.bin", "optimizer.*", "scheduler.*", "rng_state*", "adapter_model.*", "*mmproj*")
+_SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\..*)")
 _XTTS_EXTRAS = (SPEAKERS, "dvae.pth", "mel_stats.pth")
 
 
@@ -61,12 +65,16 @@ def choose_weights(names: Collection[str]) -> list[str]:
 
 
 def weight_candidates(names: Collection[str]) -> list[str]:
-    return sorted(
-        name
-        for name in names
-        if name.endswith((".index.json", *WEIGHT_SUFFIXES))
-        and not any(fnmatchcase(name, pattern) for pattern in (".*", *_NOT_A_MODEL, *_XTTS_EXTRAS))
-    )
+    """List the files that could each be a model's weights. A split GGUF counts as its first part."""
+    unwanted = (".*", *_NOT_A_MODEL, *_XTTS_EXTRAS)
+    candidates: dict[object, str] = {}
+    for name in sorted(names):
+        if name.endswith((".index.json", *WEIGHT_SUFFIXES)) and not any(fnmatchcase(name, each) for each in unwanted):
+            if (shard := _SHARD.fullmatch(name)) is None:
+                candidates[name] = name
+            elif name.endswith(".gguf"):
+                candidates.setdefault(shard.groups(), name)
+    return list(candidates.values())
 
 
 def find_int4_map(names: Collection[str]) -> str | None:
@@ -77,7 +85,7 @@ def find_int4_map(names: Collection[str]) -> str | None:
 def descriptive_files(names: Collection[str], weights: list[str]) -> list[str]:
     """List the small files that describe a model, and the maps of its weights."""
     maps = [name for name in weights if name.endswith(".json")]
-    wanted = (*SMALL_FILES, MIXLAB_MAP, find_int4_map(names), *maps)
+    wanted = (*SMALL_FILES, *_SETTINGS, find_int4_map(names), *maps)
     return [name for name in wanted if name is not None and name in names and not _is_spare(name, names)]
 
 
@@ -119,6 +127,10 @@ class Store:
 
     def weights(self) -> list[str]:
         return choose_weights(self.sizes)
+
+    def choices(self) -> list[str]:
+        """List the models in a folder that is not one itself, by what would have to be added to its name."""
+        return [name for name in weight_candidates(self.sizes) if name.endswith(".gguf")]
 
     def fingerprint(self, names: Collection[str]) -> str:
         digest = hashlib.sha256()
