@@ -1,18 +1,24 @@
+import shutil
+
 import gguf
 import numpy as np
 import pytest
 
 import npgpt
 from npgpt import NpgptError
-from npgpt.checkpoints.locating import locate
+from npgpt.binding.spec import open_source, open_spec
+from npgpt.loading.options import small_files_digest
+from npgpt.quantisation.folder import quantise_to
+from npgpt.quantisation.recipe import Recipe
 from npgpt.text.tokenizer import load_tokenizer
 from tests.checkpoints.writers import save, save_gguf, tiny
-from tests.support.gguf_writer import dequantised, vocabulary_settings
+from tests.support.gguf_writer import add_settings, dequantised, vocabulary_settings, write_gguf
 from tests.support.tiny import TINY, assert_close, assert_golden, golden
 
 LAYOUTS = (
     *("gpt2", "gpt_bigcode", "gpt_bigcode_multi_head", "gptj", "gpt_neox"),
     *("falcon_40b", "falcon_7b", "falcon_one_norm", "llama"),
+    *("llama3", "llama_linear", "llama_biased", "qwen2", "qwen3", "phi", "phi3", "phi3_long", "bloom"),
 )
 
 
@@ -21,12 +27,84 @@ def test_each_family_gives_transformers_logits(tmp_path, name):
     assert_golden(save_gguf(tmp_path, name), name)
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("mistral", {}),
+        ("starcoder2", {}),
+        ("qwen2_yarn", {}),
+        ("smollm3", {"smollm3.attention.rope_pattern": [True, False], "smollm3.rope.freq_base": 2e6}),
+    ],
+)
+def test_logits_are_right_within_a_window_that_gguf_does_not_record(tmp_path, name, settings):
+    expected, window = golden(name), tiny(name)[0]["sliding_window"]
+    rows = [row for row in expected.rows if row < window]
+    with npgpt.load(save_gguf(tmp_path, name, settings=settings), backend="numpy") as model:
+        assert_close(model.logits(expected.ids)[rows], expected.logits[: len(rows)])
+
+
+def test_yarns_optional_settings(tmp_path):
+    gain = (1 + 0.2 * np.log(4)) / (1 + 0.05 * np.log(4))  # from its mscale and mscale_all_dim
+    path = save_gguf(tmp_path, "qwen3_yarn", settings={"qwen3.rope.scaling.yarn_attn_factor": float(gain)})
+    assert_golden(path, "qwen3_yarn")
+
+
+def test_gemma3(tmp_path):
+    """In GGUF the scale of its scores is that of the head size, so this model's own goes into its queries' norms."""
+    config, tensors = tiny("gemma3_text")
+    ratio = (config["head_dim"] / config["query_pre_attn_scalar"]) ** 0.5
+    tensors |= {name: (1 + each) * ratio - 1 for name, each in tensors.items() if "q_norm" in name}
+    assert_golden(write_gguf(tmp_path / "gemma.gguf", config | {"rope_theta": 1e6}, tensors), "gemma3_text")
+
+
+def test_gemma3_27b_scales_scores_by_its_width(tmp_path):
+    path = save_gguf(tmp_path, "gemma3_text", settings={"gemma3.block_count": 62})
+    assert open_spec(path).architecture.layers[0].heads.scale == (32 / 4) ** -0.5
+
+
+@pytest.mark.parametrize("name", ["phi", "llama"])
+def test_q_k_and_v_may_be_one_tensor(tmp_path, name):
+    reader = gguf.GGUFReader(save_gguf(tmp_path, name))
+    settings = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    out = gguf.GGUFWriter(tmp_path / "fused.gguf", settings.pop("general.architecture"))
+    add_settings(out, settings)
+    tensors = {each.name: each.data for each in reader.tensors}
+    for key in [key for key in tensors if "attn_q." in key]:
+        parts = [tensors.pop(key.replace("attn_q", f"attn_{part}")) for part in "qkv"]
+        tensors[key.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
+    for key, tensor in tensors.items():
+        out.add_tensor(key, tensor)
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+    assert_golden(tmp_path / "fused.gguf", name)
+
+
+@pytest.mark.parametrize("name", ["llama3", "phi3_long", "gemma3_text"])
+def test_a_quantised_folder_keeps_the_files_architecture(tmp_path, name):
+    spec = open_spec(save_gguf(tmp_path, name))
+    quantise_to(spec, Recipe("int8", False, None), tmp_path / "int8", 1, False)
+    assert open_spec(tmp_path / "int8").architecture.layers == spec.architecture.layers
+    with npgpt.load(tmp_path / "int8", backend="numpy") as ours, npgpt.load(spec.source.name, backend="numpy") as exact:
+        logits = [model.logits(golden(name).ids) for model in (ours, exact)]
+    assert np.corrcoef(logits[0].ravel(), logits[1].ravel())[0, 1] > 0.99
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"), [("gpt2", "02d4a2277504"), ("falcon_40b", "5bb91a5e56c4"), ("llama", "4e89193c6b43")]
+)
+def test_the_config_and_tokenizer_are_those_that_the_releases_bulk_jobs_recorded(tmp_path, name, digest):
+    path = save_gguf(tmp_path, name, settings=vocabulary_settings(TINY / "llama", "smollm"))
+    assert small_files_digest(open_source(path)).startswith(digest)
+
+
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "llama"])
 @pytest.mark.parametrize(("kind", "dtype"), [("Q4_0", "q4"), ("Q5_0", "q8"), ("Q8_0", "q8")])
 def test_quantised_values_are_kept(tmp_path, name, kind, dtype, backend, caplog):
     config, tensors = tiny(name)
     path = save_gguf(tmp_path, name, kind)
-    assert {each.dtype for each in locate(path).listing().tensors.values() if len(each.shape) == 2} == {dtype}
+    assert {each.dtype for each in open_source(path).listing().tensors.values() if len(each.shape) == 2} == {dtype}
     floats = save(tmp_path / "floats", config, dequantised(path, config, {k: v.shape for k, v in tensors.items()}))
     with npgpt.load(path, backend=backend) as ours, npgpt.load(floats, backend="numpy") as theirs:
         assert_close(ours.logits(golden(name).ids), theirs.logits(golden(name).ids))
@@ -35,11 +113,11 @@ def test_quantised_values_are_kept(tmp_path, name, kind, dtype, backend, caplog)
 
 def test_other_types_are_widened_with_one_warning(tmp_path, caplog):
     path = save_gguf(tmp_path, "llama", "Q4_1")
-    source = locate(path)
+    source = open_source(path)
     source.tensors()
     stored = next(each for each in gguf.GGUFReader(path).tensors if each.name == "token_embd.weight")
     expected = gguf.quants.dequantize(stored.data, stored.tensor_type).astype(np.float16)
-    np.testing.assert_array_equal(source.tensors()["model.embed_tokens.weight"].read(), expected, strict=True)
+    np.testing.assert_array_equal(source.tensors()["embed_tokens.weight"].read(), expected, strict=True)
     assert caplog.text.count("widening to float16 the Q4_1") == 1
 
 
@@ -53,6 +131,11 @@ def test_the_tokenizer_and_chat_template_come_from_the_file(tmp_path):
     assert replies[0] == replies[1] != ""
 
 
+def test_every_kind_of_end_token_is_in_the_config(tmp_path):
+    ends = {f"tokenizer.ggml.{role}_token_id": number for role, number in {"eos": 5, "eot": 5, "eom": 7}.items()}
+    assert open_source(save_gguf(tmp_path, "llama", settings=ends)).config["eos_token_id"] == [5, 7]
+
+
 def test_sentence_piece_joins_the_best_piece_first(tmp_path):
     pieces = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -2, "bc": -1, "▁a": -3}
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
@@ -62,30 +145,72 @@ def test_sentence_piece_joins_the_best_piece_first(tmp_path):
         "scores": [0.0] * 259 + [float(score) for score in pieces.values()],
     }
     path = save_gguf(tmp_path, "llama", settings={f"tokenizer.ggml.{key}": each for key, each in settings.items()})
-    tokenizer = load_tokenizer(locate(path).small_files)
+    tokenizer = load_tokenizer(open_source(path).small_files)
     ids = tokenizer.encode("abc abé")
     assert [tokens[each] for each in ids] == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
     assert tokenizer.decode(ids[1:]) == "abc abé"
 
 
-@pytest.mark.parametrize("pre", ["default", "olmo", "smollm", "falcon", "llama-bpe"])
-def test_each_way_of_splitting_gives_the_text_back(tmp_path, pre):
-    settings = vocabulary_settings(TINY / "gpt2", pre) | {"tokenizer.ggml.add_bos_token": False}
-    tokenizer = load_tokenizer(locate(save_gguf(tmp_path, "gpt2", settings=settings)).small_files)
-    text = "It's 12345 o'clock!?\n\n  日本"
-    assert tokenizer.decode(tokenizer.encode(text)) == text
+def words(folder, pre, text, special="<s>"):
+    """How a file's tokenizer splits a text, with · between the words. Every piece of the text is a token."""
+    spelt = text.replace(" ", "Ġ").replace("\n", "Ċ")
+    pieces = sorted({spelt[start:stop] for stop in range(len(spelt) + 1) for start in range(stop - 1)})
+    letters = [token for token in vocabulary_settings(TINY / "gpt2", pre)["tokenizer.ggml.tokens"] if len(token) == 1]
+    merges = [f"{piece[:cut]} {piece[cut:]}" for piece in pieces for cut in range(1, len(piece))]
+    settings = {"model": "gpt2", "pre": pre, "tokens": [special, *letters, *pieces], "merges": merges}
+    path = save_gguf(folder, "llama", settings={f"tokenizer.ggml.{key}": each for key, each in settings.items()})
+    tokenizer = load_tokenizer(open_source(path).small_files)
+    return "·".join(tokenizer.decode([each]) for each in tokenizer.encode(text))
+
+
+@pytest.mark.parametrize(
+    ("pre", "expected"),
+    [
+        ("gpt-2", "It·'·S· aB· 1234·;·\n·/"),
+        ("smollm", "It·'·S· aB· ·1·2·3·4·;·\n·/"),
+        ("falcon", "It·'·S· aB· ·123·4·;·\n·/"),
+        ("llama-bpe", "It·'S· aB· ·123·4·;\n·/"),
+        ("qwen2", "It·'S· aB· ·1·2·3·4·;\n·/"),
+        ("gpt-4o", "It'S· a·B· ·123·4·;\n/"),
+        ("tekken", "It·'S· a·B· ·1·2·3·4·;\n/"),
+        ("bloom", "It'S· aB· 1234;·\n·/"),
+    ],
+)
+def test_each_way_of_splitting(tmp_path, pre, expected):
+    assert words(tmp_path, pre, "It'S aB 1234;\n/") == expected
+
+
+def test_a_file_that_names_no_way_of_splitting(tmp_path, caplog):
+    assert words(tmp_path, None, "1234", special="<|begin_of_text|>") == "123·4"  # Llama 3's
+    assert not caplog.text
+    assert words(tmp_path, None, "1234") == "1234"
+    assert "has no tokenizer.ggml.pre" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "expected"), [("phi3", ["<|end|>", "▁a"]), ("llama", ["<|end|>", "▁", "\n", "a"])])
+def test_phi3s_special_tokens_swallow_white_space(tmp_path, name, expected):
+    tokens = ["<|end|>", "▁", "a", "▁a", "\n"]
+    settings = {"model": "llama", "tokens": tokens, "token_type": [3, 1, 1, 1, 1]}
+    path = save_gguf(tmp_path, name, settings={f"tokenizer.ggml.{key}": each for key, each in settings.items()})
+    assert [tokens[each] for each in load_tokenizer(open_source(path).small_files).encode("<|end|>\na")] == expected
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"general.architecture": "mamba"}, "architecture 'mamba'"),
-        ({"llama.rope.scaling.type": "yarn"}, "llama.rope.scaling.type"),
+        ({"llama.rope.scaling.type": "dynamic"}, "llama.rope.scaling.type"),
+        ({"llama.rope.scaling.type": "longrope"}, "needs a tensor rope_factors_short"),
+        ({"llama.rope.scaling.attn_factor": 2.0}, "llama.rope.scaling.attn_factor"),
+        ({"llama.rope.dimension_count": 2}, "llama.rope.dimension_count"),
+        ({"llama.attention.causal": False}, "llama.attention.causal"),
+        ({"llama.final_logit_softcapping": 30.0}, "llama.final_logit_softcapping"),
+        ({"llama.block_count": 1}, "tensor 'blk.1.*does not use"),
         ({"llama.expert_count": 8}, "llama.expert_count"),
         ({"llama.attention.head_count": 0}, "llama.attention.head_count"),
         ({"llama.attention.head_count_kv": 4}, "attn_k.weight has the shape"),
-        ({"split.count": 3}, "split"),
-        (vocabulary_settings(TINY / "llama", "tekken"), "tokenizer.ggml.pre to 'tekken'"),
+        ({"split.count": 3}, "one of 3 parts"),
+        (vocabulary_settings(TINY / "llama", "viking"), "tokenizer.ggml.pre to 'viking'"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, settings, message):
@@ -99,3 +224,33 @@ def test_a_truncated_file_is_named(tmp_path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(NpgptError, match=r"gpt2\.F32\.gguf is truncated"):
         npgpt.load(tmp_path, backend="numpy")
+
+
+def save_split(folder, name="llama3", most_tensors=8):
+    folder.mkdir(exist_ok=True)
+    write_gguf(folder / "model.gguf", *tiny(name), most_tensors=most_tensors)
+    return sorted(folder.iterdir())
+
+
+def test_a_split_file_loads_from_its_folder_or_any_of_its_parts(tmp_path):
+    parts = save_split(tmp_path)
+    assert len(parts) == 3
+    assert_golden(tmp_path, "llama3")
+    assert_golden(parts[2], "llama3")
+    assert {each.file for each in open_source(parts[0]).listing().tensors.values()} == {part.name for part in parts}
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda parts, _: parts[1].unlink(), "lacks 1: model-00002-of-00003.gguf"),
+        (lambda parts, _: shutil.copy(parts[2], parts[1]), "00002-of-00003.gguf is misnamed.*split.no is 2, not 1"),
+        (lambda parts, others: shutil.copy(others[2], parts[2]), "00003-of-00003.gguf is misnamed, or part of another"),
+        (lambda parts, _: parts[2].write_bytes(parts[2].read_bytes()[:-99]), "00003-of-00003.gguf is truncated"),
+    ],
+)
+def test_a_missing_or_mismatched_part_is_named(tmp_path, damage, message):
+    parts = save_split(tmp_path / "ours")
+    damage(parts, save_split(tmp_path / "other", "llama_linear"))
+    with pytest.raises(NpgptError, match=message):
+        npgpt.load(parts[0], backend="numpy")

@@ -1,25 +1,33 @@
-"""Write a transformers checkpoint as GGUF, in llama.cpp's layouts. For tests and check_gguf.py; users need none."""
+"""Writes a transformers checkpoint as GGUF, in llama.cpp's layouts, for tests, checks and benchmarks.
+
+llama.cpp's converter needs torch, and refuses GPT-2 and Pythia as published. scripts/checks/check_gguf_families.py
+shows that the two write the same tensors.
+"""
 
 import json
+import math
 import re
 
 import gguf
 import numpy as np
 
-ARCHITECTURES = {
-    "gpt2": gguf.MODEL_ARCH.GPT2,
-    "gpt_bigcode": gguf.MODEL_ARCH.STARCODER,
-    "gptj": gguf.MODEL_ARCH.GPTJ,
-    "gpt_neox": gguf.MODEL_ARCH.GPTNEOX,
-    "falcon": gguf.MODEL_ARCH.FALCON,
-    "llama": gguf.MODEL_ARCH.LLAMA,
+ARCHITECTURES = {  # by model_type, where GGUF's name differs
+    "gpt_bigcode": "starcoder",
+    "gpt_neox": "gptneox",
+    "mistral": "llama",
+    "phi": "phi2",
+    "gemma3_text": "gemma3",
 }
 BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|inv_freq$")
 
 
 def setting(config, *keys, default=None):
-    merged = config | config.get("rope_parameters", {})
+    merged = config | (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
     return next((merged[key] for key in keys if merged.get(key) is not None), default)
+
+
+def architecture_of(config):
+    return ARCHITECTURES.get(config["model_type"], config["model_type"])
 
 
 def head_counts(config):
@@ -29,41 +37,55 @@ def head_counts(config):
     return heads, setting(config, "num_kv_heads", "num_key_value_heads", default=heads)
 
 
-def gguf_name(config, name):
-    architecture = ARCHITECTURES[config["model_type"]]
-    names = gguf.get_tensor_name_map(architecture, setting(config, "num_hidden_layers", "n_layer"))
-    return names.get_name(name, (".weight", ".bias"))
+def gguf_names(config, names):
+    """GGUF's name for each tensor that it keeps."""
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture_of(config))
+    known = gguf.get_tensor_name_map(architecture, setting(config, "num_hidden_layers", "n_layer"))
+
+    def renamed(name):
+        return known.get_name(name, (".weight", ".bias")) or renamed(name.split(".", 1)[1])
+
+    return {name: renamed(name) for name in names if not BUFFER.search(name)}
 
 
-def converted(config, name, tensor):
+def is_transposed(config, name):
+    return config["model_type"] == "gpt2" and re.search(r"\.c_\w+\.weight$", name)
+
+
+def reordered(config, name, tensor):
     """A tensor's values in the order that llama.cpp wants."""
-    family, (heads, kv_heads) = config["model_type"], head_counts(config)
-    if family == "gpt2":
-        return tensor.T if re.search(r"\.c_\w+\.weight$", name) else tensor
+    architecture, (heads, kv_heads) = architecture_of(config), head_counts(config)
+    if architecture == "gpt2":
+        return tensor.T if is_transposed(config, name) else tensor
     if "query_key_value" in name or "c_attn" in name:
         groups = tensor.reshape(kv_heads, heads // kv_heads + 2, -1)
         return np.concatenate([groups[:, :-2], groups[:, -2], groups[:, -1]], axis=None).reshape(tensor.shape)
-    if family == "llama" and re.search(r"\.[qk]_proj", name):
+    if architecture in ("llama", "smollm3") and re.search(r"\.[qk]_proj", name):
         count = heads if "q_proj" in name else kv_heads
         return tensor.reshape(count, 2, len(tensor) // count // 2, -1).swapaxes(1, 2).reshape(tensor.shape)
     return tensor
 
 
+def shift(config, name):
+    return 1 if architecture_of(config) == "gemma3" and name.endswith("norm.weight") else 0
+
+
 def restored(config, name, values, shape):
-    """Undo `converted` for a tensor that had this shape."""
-    places = converted(config, name, np.arange(values.size).reshape(shape)).ravel()
+    """Undo `reordered` and `shift` for a tensor that had this shape."""
+    places = reordered(config, name, np.arange(values.size).reshape(shape)).ravel()
     original = np.empty(values.size, values.dtype)
     original[places] = values.ravel()
-    return original.reshape(shape)
+    return original.reshape(shape) - shift(config, name)
 
 
-def write_gguf(path, config, tensors, kind="F32", settings=None):
-    """`tensors` are float32, and matrices become `kind`. `settings` adds to the header, or changes it."""
-    architecture = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config["model_type"]]]
-    out = gguf.GGUFWriter(path, architecture)
-    width, (heads, kv_heads) = setting(config, "hidden_size", "n_embd"), head_counts(config)
-    turned = setting(config, "rotary_pct", "partial_rotary_factor", default=1)
-    norm = "layer_norm_rms_epsilon" if architecture == "llama" else "layer_norm_epsilon"
+def model_settings(config):
+    """The header's entries for a config, without the architecture's name, and the tensors that describe RoPE."""
+    architecture, (heads, kv_heads) = architecture_of(config), head_counts(config)
+    width = setting(config, "hidden_size", "n_embd")
+    size = setting(config, "head_dim", default=width // heads)
+    share = setting(config, "rotary_pct", "partial_rotary_factor", default=1)
+    epsilon = setting(config, "layer_norm_epsilon", "layer_norm_eps", "norm_epsilon")
+    rms_epsilon = config.get("rms_norm_eps", 1e-5 if architecture == "phi3" else 1e-6)
     own = {
         "block_count": setting(config, "num_hidden_layers", "n_layer"),
         "embedding_length": width,
@@ -72,33 +94,81 @@ def write_gguf(path, config, tensors, kind="F32", settings=None):
         "vocab_size": config["vocab_size"],
         "attention.head_count": heads,
         "attention.head_count_kv": kv_heads,
-        "attention.key_length": setting(config, "head_dim", default=width // heads),
-        "attention.value_length": setting(config, "head_dim", default=width // heads),
-        f"attention.{norm}": setting(config, "layer_norm_epsilon", "layer_norm_eps", "rms_norm_eps"),
-        "rope.dimension_count": setting(config, "rotary_dim", "head_dim", default=int(turned * width / heads)),
+        "attention.key_length": size,
+        "attention.value_length": size,
+        "attention.layer_norm_epsilon": epsilon,
+        "attention.layer_norm_rms_epsilon": None if epsilon else rms_epsilon,
+        "rope.dimension_count": setting(config, "rotary_dim", default=int(share * size)),
         "rope.freq_base": float(setting(config, "rope_theta", "rotary_emb_base", default=10000)),
-        "use_parallel_residual": config.get("use_parallel_residual", True),
+        "rope.freq_base_swa": config.get("rope_local_base_freq"),
+        "use_parallel_residual": config.get("use_parallel_residual"),
     }
+    if architecture in ("phi3", "gemma3"):  # the others' windows are lost
+        own |= {f"attention.{key}": config.get(key) for key in ("sliding_window", "sliding_window_pattern")}
+    scaling, tensors = rope_scaling(config, own["rope.freq_base"], size)
+    own |= {f"rope.scaling.{key}": value for key, value in scaling.items()}
+    return {key: value for key, value in own.items() if value is not None}, tensors
+
+
+def rope_scaling(config, base, size):
+    kind, factor = setting(config, "rope_type", "type"), setting(config, "factor")
+    original = setting(config, "original_max_position_embeddings")
+    if kind in ("linear", "yarn"):
+        yarn = {f"yarn_{key}": setting(config, key) for key in ("beta_fast", "beta_slow", "truncate")}
+        return {"type": kind, "factor": factor, "original_context_length": original, **yarn}, {}
+    if kind == "llama3":
+        turns = original / (2 * np.pi * base ** (np.arange(0, size, 2) / size))
+        kept = np.interp(turns, [setting(config, f"{end}_freq_factor") for end in ("low", "high")], [0, 1])
+        return {}, {"rope_freqs.weight": 1 / (kept + (1 - kept) / factor)}
+    if kind == "longrope":
+        gain = math.sqrt(1 + math.log(config["max_position_embeddings"] / original, original))
+        lists = {f"rope_factors_{each}.weight": setting(config, f"{each}_factor") for each in ("short", "long")}
+        return {"original_context_length": original, "attn_factor": gain}, lists
+    return {}, {}
+
+
+def add_settings(out, settings):
+    add = {bool: out.add_bool, int: out.add_uint32, float: out.add_float32, str: out.add_string}
+    for key, value in settings.items():
+        if value is not None:
+            add.get(type(value), out.add_array)(key, value)
+
+
+def write_gguf(path, config, tensors, kind="F32", settings=None, most_tensors=0):
+    """Write `tensors`, with matrices as `kind`. Each needs only a shape, and is made an array when its turn comes.
+
+    `settings` adds to the header, or changes it; None removes one. A file is split in parts of `most_tensors`.
+    """
+    architecture, (own, rope_tensors) = architecture_of(config), model_settings(config)
+    out = gguf.GGUFWriter(path, architecture, split_max_tensors=most_tensors)
     header = {f"{architecture}.{key}": value for key, value in own.items()} | {"tokenizer.ggml.model": "no_vocab"}
-    for key, value in (header | (settings or {})).items():
-        add = {bool: out.add_bool, int: out.add_uint32, float: out.add_float32, str: out.add_string}
-        add.get(type(value), out.add_array)(key, value)
-    for name, tensor in tensors.items():
-        if not BUFFER.search(name):
-            values = np.ascontiguousarray(converted(config, name, tensor), np.float32)
-            stored = gguf.GGMLQuantizationType[kind if values.ndim == 2 else "F32"]
-            out.add_tensor(gguf_name(config, name), gguf.quants.quantize(values, stored), raw_dtype=stored)
+    add_settings(out, header | (settings or {}))
+
+    def values(name):
+        return reordered(config, name, np.asarray(tensors[name], np.float32) + shift(config, name))
+
+    stored = {name: (np.shape(each), lambda each=each: np.float32(each)) for name, each in rope_tensors.items()}
+    for name, theirs in gguf_names(config, tensors).items():
+        shape = tensors[name].shape
+        stored[theirs] = shape[::-1] if is_transposed(config, name) else shape, lambda name=name: values(name)
+    types = {}
+    for name, (shape, _) in stored.items():
+        types[name] = gguf.GGMLQuantizationType[kind if len(shape) > 1 else "F32"]
+        block, block_bytes = gguf.GGML_QUANT_SIZES[types[name]]
+        out.add_tensor_info(name, shape, np.float32, math.prod(shape) // block * block_bytes, types[name])
     out.write_header_to_file()
     out.write_kv_data_to_file()
-    out.write_tensors_to_file()
+    out.write_ti_data_to_file()
+    for name, (_, read) in stored.items():
+        out.write_tensor_data(gguf.quants.quantize(np.ascontiguousarray(read()), types[name]))
     out.close()
-    return path
+    return out.format_shard_names(path)[0]
 
 
 def dequantised(path, config, shapes):
     """What the gguf package reads from a file, under transformers' names and in its layouts."""
     stored = {each.name: each for each in gguf.GGUFReader(path).tensors}
-    entries = {name: stored[gguf_name(config, name)] for name in shapes if not BUFFER.search(name)}
+    entries = {name: stored[theirs] for name, theirs in gguf_names(config, shapes).items()}
     return {
         name: restored(config, name, gguf.quants.dequantize(each.data, each.tensor_type), shapes[name])
         for name, each in entries.items()

@@ -11,7 +11,7 @@ from npgpt.architectures.config import Config
 from npgpt.architectures.falcon import Falcon
 from npgpt.architectures.gemma3 import Gemma3
 from npgpt.architectures.gpt2 import GPT2
-from npgpt.architectures.gpt_bigcode import GPTBigCode
+from npgpt.architectures.gpt_bigcode import GPTBigCode, SantaCoder
 from npgpt.architectures.gpt_neo import GPTNeo
 from npgpt.architectures.gpt_neox import GPTNeoX
 from npgpt.architectures.gptj import GPTJ
@@ -51,6 +51,22 @@ FAMILIES: dict[str, type[Architecture]] = {  # by model_type
     "bloom": Bloom,
     "xtts": XTTS,
 }
+GGUF_FAMILIES: dict[str, type[Architecture]] = {  # by general.architecture
+    "gpt2": GPT2,
+    "starcoder": GPTBigCode,
+    "gptj": GPTJ,
+    "gptneox": GPTNeoX,
+    "falcon": Falcon,
+    "llama": Llama,  # and Mistral
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "smollm3": SmolLM3,
+    "phi2": Phi,
+    "phi3": Phi3,
+    "gemma3": Gemma3,
+    "starcoder2": StarCoder2,
+    "bloom": Bloom,
+}
 
 
 def build_architecture(values: Mapping[str, Any]) -> Architecture:
@@ -62,7 +78,8 @@ def build_architecture(values: Mapping[str, Any]) -> Architecture:
     config.require("add_cross_attention", False)
     config.require("is_causal", True)
     config.require("pruned_heads", {})
-    architecture = FAMILIES[family](config)
+    is_santacoder = family == "gpt2" and values.get("attention_head_type") == "multiquery"
+    architecture = (SantaCoder if is_santacoder else FAMILIES[family])(config)
     rotaries = [heads.rotary for heads in list_stage(architecture).attentions if heads.rotary]
     if short_contexts := {rotary.short_context for rotary in rotaries if rotary.short_context}:
         if len(short_contexts) > 1:

@@ -4,12 +4,13 @@ The files' quirks end here: a Linear is always [outputs, inputs], with all of q,
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from npgpt.architectures.config import Config
 from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, RowRange, Tensor
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,12 @@ class Architecture(ABC):
     modality: ClassVar[Literal["text", "speech"]] = "text"
     prefix: ClassVar[str] = "transformer."
     aliases: ClassVar[Mapping[str, str]] = {}  # other published names of modules -> ours
+    gguf_adjacent_pairs: ClassVar[bool] = False  # whether GGUF moves the rows of q and k that RoPE pairs side by side
 
     dims: ModelDims
     tokens: Linear
     positions: Linear | None = None
+    layers: Sequence[Layer]
     final_norm: Norm
     output: Linear
 
@@ -55,6 +58,36 @@ class Architecture(ABC):
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
         hidden = ops.norm(x, self.final_norm)
         return hidden, ops.linear(hidden, self.output)
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        """The config of a GGUF file, beyond `file.common()`. It records no activation: the family's usual one holds."""
+        raise NotImplementedError
+
+    def gguf_ends(self) -> dict[str, Linear | Norm]:
+        """The weights outside the blocks, by their names in GGUF."""
+        ends: dict[str, Linear | Norm] = {
+            "token_embd": self.tokens,
+            "output_norm": self.final_norm,
+            "output": self.output,
+        }
+        return ends | ({"position_embd": self.positions} if self.positions else {})
+
+    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+        """A block's weights, by their names in GGUF."""
+        layer = self.layers[index]
+        weights: dict[str, Linear | Norm] = {
+            "attn_norm": layer.attention_norm,
+            "attn_qkv": layer.qkv,
+            "attn_output": layer.out,
+            "ffn_norm": layer.mlp_norm,
+            "ffn_up": layer.up,
+            "ffn_down": layer.down,
+        }
+        if len({rows.name for rows in layer.qkv.ranges}) == 3:
+            for part, rows in zip("qkv", layer.qkv.ranges, strict=True):
+                weights[f"attn_{part}"] = replace(layer.qkv, ranges=(rows,), sections=())
+        return weights | dict(zip(("attn_q_norm", "attn_k_norm"), layer.heads.qk_norms or (), strict=False))
 
     def _vocabulary(self, config: Config, embedding: str, *, tied: bool, bias: bool = False) -> tuple[Linear, Linear]:
         """The embedding and the head, which are one object if they are tied; `tied` is the family's default."""

@@ -1,8 +1,11 @@
 """BLOOM: GPT-2's block with ALiBi in place of positions, and a norm after the embedding."""
 
+from typing import Any
+
 from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
-from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 
 class Bloom(Architecture):
@@ -43,3 +46,14 @@ class Bloom(Architecture):
         h = ops.norm(x, layer.mlp_norm)
         hidden = ops.linear(h, layer.up, activation="gelu_tanh")
         return ops.linear(hidden, layer.down, add=h if self.normed_residual else x)
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        return {
+            "model_type": "bloom",
+            "layer_norm_epsilon": file.layer_norm_epsilon,
+            "max_position_embeddings": max(file.size("context_length", 2048), 2048),  # the converter may put the width
+        }
+
+    def gguf_ends(self) -> dict[str, Linear | Norm]:
+        return super().gguf_ends() | {"token_embd_norm": self.embedding_norm}

@@ -1,9 +1,12 @@
 """Falcon, in three forms. 40B: grouped key-value heads and two norms. 7B: one of each. RW: serial, with ALiBi."""
 
+from typing import Any
+
 from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import whole_rotary
-from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 
 class Falcon(Architecture):
@@ -57,3 +60,21 @@ class Falcon(Architecture):
         if layer.mlp_norm != layer.attention_norm:
             h = ops.norm(x if self.parallel else mixed, layer.mlp_norm)
         return ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=mixed)
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        two_norms = file.has("blk.0.attn_norm_2.weight")
+        return {
+            "model_type": "falcon",
+            "ffn_hidden_size": file.rows("blk.0.ffn_up"),
+            "layer_norm_epsilon": file.layer_norm_epsilon,
+            "bias": file.has("blk.0.attn_output.bias"),
+            "num_kv_heads": file.kv_heads,
+            "new_decoder_architecture": two_norms or file.kv_heads > 1,
+            "num_ln_in_parallel_attn": 2 if two_norms else 1,
+            **file.rope(),
+        }
+
+    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+        layer = self.layers[index]
+        return super().gguf_block(index) | {"attn_norm": layer.mlp_norm, "attn_norm_2": layer.attention_norm}

@@ -7,13 +7,15 @@ from typing import Any, ClassVar
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import GatedLayer, Llama
 from npgpt.architectures.rope import whole_rotary
-from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 _VISION = "vision_tower.", "multi_modal_projector."
 
 
 class Gemma3(Llama):
     activation_setting = "hidden_activation"
+    gguf_adjacent_pairs = False
     defaults: ClassVar[Mapping[str, Any]] = {  # the published configs with vision leave these out
         "vocab_size": 262208,
         "num_attention_heads": 8,
@@ -73,3 +75,20 @@ class Gemma3(Llama):
 
     def _norm(self, config: Config, name: str, width: int | None = None) -> Norm:
         return replace(super()._norm(config, name, width), offset=1)
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        is_27b = file.size("block_count") == 62  # GGUF doesn't record the scale, which differs in that size alone
+        scalar = file.size("embedding_length") // file.size("attention.head_count") if is_27b else file.head_size
+        window = file.get("attention.sliding_window")
+        return super().gguf_config(file) | {
+            "model_type": "gemma3_text",
+            "query_pre_attn_scalar": scalar,
+            "rope_local_base_freq": file.get("rope.freq_base_swa", 1e4),
+            "sliding_window": window or None,
+            "sliding_window_pattern": file.size("attention.sliding_window_pattern", 6) if window else 1,
+        }
+
+    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+        after_attention, after_mlp = self.branch_norms[index]
+        return super().gguf_block(index) | {"post_attention_norm": after_attention, "post_ffw_norm": after_mlp}

@@ -1,10 +1,11 @@
 """GPT-2: learned positions, a serial residual, and block matrices published as [in, out]."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
 from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, Tensor
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 
 class GPT2(Architecture):
@@ -52,3 +53,11 @@ class GPT2(Architecture):
 
     def _dense(self, name: str, outputs: int, inputs: int) -> Linear:
         return linear(name, outputs, inputs, bias=True, transposed=self.transposed)
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        return {
+            "n_inner": file.rows("blk.0.ffn_up"),
+            "layer_norm_epsilon": file.layer_norm_epsilon,
+            "model_type": "gpt2",
+        }

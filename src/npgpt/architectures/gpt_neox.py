@@ -1,12 +1,13 @@
 """GPT-NeoX and Pythia: rotary on part of each head, and attention beside the MLP or before it."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import read_rotary, rotary_share
 from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 
 class GPTNeoX(Architecture):
@@ -47,3 +48,15 @@ class GPTNeoX(Architecture):
         mixed = ops.linear(attended, layer.out, add=x)
         h = ops.norm(x if self.parallel else mixed, layer.mlp_norm)
         return ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=mixed)
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        return {
+            "model_type": "gpt_neox",
+            "intermediate_size": file.rows("blk.0.ffn_up"),
+            "layer_norm_eps": file.layer_norm_epsilon,
+            "attention_bias": file.has("blk.0.attn_output.bias"),
+            "rotary_pct": file.rotary_share,
+            "use_parallel_residual": file.get("use_parallel_residual", True),
+            **file.rope(),
+        }

@@ -1,9 +1,12 @@
 """GPT-J: rotary on adjacent pairs, and attention beside the MLP behind one norm."""
 
+from typing import Any
+
 from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import read_rotary
 from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 
 class GPTJ(Architecture):
@@ -49,3 +52,13 @@ class GPTJ(Architecture):
     def _qkv(self, config: Config, module: str) -> Linear:
         width = self.dims.width
         return separate_qkv(module, width, width, width)
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        return {
+            "n_inner": file.rows("blk.0.ffn_up"),
+            "layer_norm_epsilon": file.layer_norm_epsilon,
+            "model_type": "gptj",
+            "rotary_dim": file.size("rope.dimension_count", 64),
+            **file.rope(),
+        }

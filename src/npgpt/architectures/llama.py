@@ -11,6 +11,7 @@ from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import whole_rotary
 from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Rotary, Tensor
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Llama(Architecture):
     prefix = "model."
     defaults: ClassVar[Mapping[str, Any]] = {}  # a variant's, for settings that its config leaves out
     activation_setting: ClassVar[str] = "hidden_act"
+    gguf_adjacent_pairs = True
+
+    layers: list[GatedLayer]
 
     def __init__(self, config: Config) -> None:
         config = config.with_defaults(self.defaults)
@@ -80,3 +84,19 @@ class Llama(Architecture):
     def _qk_norms(self, config: Config, n: int) -> tuple[Norm, Norm]:
         queries, keys = (self._norm(config, f"layers.{n}.self_attn.{part}_norm", self.dims.head_size) for part in "qk")
         return queries, keys
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        return {
+            "model_type": "llama",
+            "intermediate_size": file.size("feed_forward_length"),
+            "rms_norm_eps": file.get("attention.layer_norm_rms_epsilon", 1e-6),
+            "num_key_value_heads": file.kv_heads,
+            "head_dim": file.head_size,
+            "attention_bias": file.has("blk.0.attn_output.bias"),
+            "mlp_bias": file.has("blk.0.ffn_up.bias"),
+            **file.rope(),
+        }
+
+    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+        return super().gguf_block(index) | {"ffn_gate": self.layers[index].gate}

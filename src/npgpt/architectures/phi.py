@@ -1,9 +1,12 @@
 """Phi-1.5 and Phi-2: one LayerNorm for attention and the MLP beside it, partial rotary, and biases everywhere."""
 
+from typing import Any
+
 from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import read_rotary, rotary_share
 from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 
 class Phi(Architecture):
@@ -44,3 +47,14 @@ class Phi(Architecture):
         h = ops.norm(x, layer.attention_norm)
         mixed = ops.linear(ops.attention(ops.linear(h, layer.qkv), layer.heads), layer.out, add=x)
         return ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=mixed)
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        return {
+            "model_type": "phi",
+            "intermediate_size": file.rows("blk.0.ffn_up"),
+            "layer_norm_eps": file.layer_norm_epsilon,
+            "num_key_value_heads": file.kv_heads,
+            "partial_rotary_factor": file.rotary_share,
+            **file.rope(),
+        }

@@ -9,11 +9,13 @@ from npgpt.architectures.config import Config
 from npgpt.architectures.llama import GatedLayer
 from npgpt.architectures.mistral import Mistral
 from npgpt.architectures.rope import read_rotary, rotary_share
-from npgpt.backends.ops import AttentionSpec, Linear, Rotary, RowRange
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Rotary, RowRange
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 
 class Phi3(Mistral):
     defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}
+    gguf_adjacent_pairs = False
 
     def _layer(self, config: Config, n: int, heads: AttentionSpec) -> GatedLayer:
         layer, width = super()._layer(config, n, heads), self.dims.width
@@ -31,3 +33,17 @@ class Phi3(Mistral):
         return read_rotary(
             config, int(size * rotary_share(config, 1)), size, synonyms={"su": "longrope", "yarn": "longrope"}
         )
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        return super().gguf_config(file) | {
+            "model_type": "phi3",
+            "partial_rotary_factor": file.rotary_share,
+            "sliding_window": file.get("attention.sliding_window") or None,
+        }
+
+    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+        both = self.layers[index].up.ranges[0]
+        weights = super().gguf_block(index) | {"ffn_up": linear(both.name, both.total, self.dims.width)}
+        del weights["ffn_gate"]
+        return weights

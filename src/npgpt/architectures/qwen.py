@@ -7,10 +7,12 @@ from typing import Any, ClassVar
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Biases, Llama
 from npgpt.backends.ops import AttentionSpec
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 
 class Qwen2(Llama):
     defaults: ClassVar[Mapping[str, Any]] = {"sliding_window": 4096}
+    gguf_adjacent_pairs = False
 
     def _attentions(self, config: Config) -> list[AttentionSpec]:
         window = config.optional_size("sliding_window") if config.flag("use_sliding_window", default=False) else None
@@ -22,6 +24,10 @@ class Qwen2(Llama):
 
     def _biases(self, config: Config) -> Biases:
         return Biases(qkv=True)
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        return super().gguf_config(file) | {"model_type": "qwen2"}
 
 
 class Qwen3(Qwen2):
@@ -35,3 +41,7 @@ class Qwen3(Qwen2):
     def _biases(self, config: Config) -> Biases:
         bias = config.flag("attention_bias", default=False)
         return Biases(qkv=bias, out=bias)
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        return super().gguf_config(file) | {"model_type": "qwen3"}

@@ -109,6 +109,8 @@ def _long_rope(rotary: Rotary, scaling: _Scaling) -> Rotary:
     )
     gain = math.sqrt(1 + math.log(max(scaling.stretch, 1)) / math.log(scaling.original_context))
     gain = scaling.positive("attention_factor", gain)
+    if short == long:  # nothing changes at the end of the original context
+        return replace(rotary, divisors=short, gain=gain)
     return replace(rotary, divisors=short, long_divisors=long, short_context=scaling.original_context, gain=gain)
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Llama
 from npgpt.backends.ops import AttentionSpec
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 
 class SmolLM3(Llama):
@@ -21,3 +22,10 @@ class SmolLM3(Llama):
             replace(heads, rotary=heads.rotary if rotates[n] else None, window=window if sliding[n] else None)
             for n, heads in enumerate(super()._attentions(config))
         ]
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        return super().gguf_config(file) | {
+            "model_type": "smollm3",
+            "no_rope_layers": file.get("attention.rope_pattern"),
+        }

@@ -1,9 +1,12 @@
 """StarCoder2: GPT-2's block with Llama's attention, and a sliding window."""
 
+from typing import Any
+
 from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import whole_rotary
 from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 
 class StarCoder2(Architecture):
@@ -40,3 +43,15 @@ class StarCoder2(Architecture):
         x = ops.linear(attended, layer.out, add=x)
         hidden = ops.linear(ops.norm(x, layer.mlp_norm), layer.up, activation=self.activation)
         return ops.linear(hidden, layer.down, add=x)
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        return {
+            "model_type": "starcoder2",
+            "intermediate_size": file.rows("blk.0.ffn_up"),
+            "norm_epsilon": file.layer_norm_epsilon,
+            "num_key_value_heads": file.kv_heads,
+            "head_dim": file.head_size,
+            "use_bias": file.has("blk.0.attn_output.bias"),
+            **file.rope(),
+        }

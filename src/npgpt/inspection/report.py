@@ -12,8 +12,7 @@ from npgpt.backends.cache_layout import PAGE, CacheLayout, cache_format
 from npgpt.binding.memory import bytes_per_weight, memory_needed, packed_bytes, published_bytes, published_formats
 from npgpt.binding.names import bind_tensors, count_parameters
 from npgpt.binding.quantised_folder import map_weights, read_manifest
-from npgpt.binding.spec import ModelSpec
-from npgpt.checkpoints.locating import locate
+from npgpt.binding.spec import ModelSpec, open_source
 from npgpt.checkpoints.maps import list_map
 from npgpt.checkpoints.source import Listing, Source
 from npgpt.checkpoints.store import CONFIG, WEIGHT_SUFFIXES, list_files
@@ -60,7 +59,7 @@ def inspect_model(model: str, revision: str | None = None, nibble_order: str | N
     report, lone_map = Report(model), _map_without_config(Path(model))
     with _noting_problems(report):
         if lone_map is None or any(name.endswith(WEIGHT_SUFFIXES) for name in list_files(lone_map.parent)):
-            _inspect_source(report, locate(model, revision=revision, nibble_order=nibble_order))
+            _inspect_source(report, open_source(model, revision, nibble_order))
     if lone_map and report.architecture is None:
         with _noting_problems(report):
             _inspect_map(report, list_map(lone_map))

@@ -1,36 +1,57 @@
-"""A model that is one GGUF file."""
+"""A model that is one GGUF file, or the parts of a split one."""
 
 import json
 import logging
+import re
+from collections.abc import Callable
 from functools import cached_property, partial
+from typing import Any
 
 from npgpt.checkpoints.gguf.blocks import is_widened, open_tensor
-from npgpt.checkpoints.gguf.families import Family
-from npgpt.checkpoints.gguf.header import read_header
+from npgpt.checkpoints.gguf.header import Header, read_header
+from npgpt.checkpoints.gguf.settings import ROPE_TENSORS, GGUFSettings
 from npgpt.checkpoints.gguf.vocabulary import has_vocabulary, tokenizer_files
 from npgpt.checkpoints.source import Listed, Listing, Source
 from npgpt.checkpoints.store import CONFIG, TOKENIZER_FILES, Store
-from npgpt.checkpoints.tensor import LazyTensor, truncated
+from npgpt.checkpoints.tensor import MAX_TENSORS, LazyTensor, truncated
 from npgpt.errors import BadCheckpoint, NpgptError
 
 log = logging.getLogger(__name__)
 
+MAX_PARTS = 1000
+
+_PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+
+Rename = Callable[[dict[str, LazyTensor]], dict[str, LazyTensor]]
+
 
 class GGUFSource(Source):
+    """`file` may be any part of a split file. Tensors have GGUF's names, and the config is bare, until `translate`."""
+
     def __init__(self, name: str, store: Store, file: str) -> None:
         self.name, self.folder, self.commit = name, store.folder, store.commit
-        self._store, self._file, self._path = store, file, store.folder / file
-        self._header = read_header(self._path, store.sizes[file], partial(store.read, file))
-        self._family = Family(self._path, self._header)
-        self.config = self._family.config()
+        self._store = store
+        self._parts = _read_parts(store, file)
+        self._holders = {tensor: part for part, header in self._parts.items() for tensor in header.entries}
+        first = next(iter(self._parts))
+        entries = {tensor: self._parts[part].entries[tensor] for tensor, part in self._holders.items()}
+        self._header = Header(self._parts[first].settings, entries)
+        self.settings = GGUFSettings(store.folder / first, self._header, self._read)
+        self.config = {"model_type": self.settings.architecture}
+        self._rename: Rename = dict
         self._warned = False
+
+    def translate(self, config: dict[str, Any], rename: Rename) -> None:
+        """From now on, present the model as transformers would have saved it."""
+        self.config = config
+        self._rename = rename
 
     @cached_property
     def small_files(self) -> dict[str, bytes]:
         """Build the config and tokenizer from the header. A tokenizer beside the file is used if that fails."""
         settings, files = self._header.settings, None
         try:
-            files = tokenizer_files(settings, self._path) if has_vocabulary(settings) else None
+            files = tokenizer_files(settings, self.settings.path) if has_vocabulary(settings) else None
         except NpgptError:
             if "tokenizer.json" not in self._store.sizes:
                 raise
@@ -38,14 +59,14 @@ class GGUFSource(Source):
         return files | {CONFIG: json.dumps(self.config, indent=2).encode()}
 
     def fingerprint(self) -> str:
-        return self._store.fingerprint([self._file])
+        return self._store.fingerprint(list(self._parts))
 
     def download_bytes(self) -> int:
-        return sum(self._store.sizes[name] for name in self._store.absent([self._file]))
+        return sum(self._store.sizes[name] for name in self._store.absent(self._parts))
 
     def tensors(self, progress: bool = False) -> dict[str, LazyTensor]:
         tensors = self._presented()
-        self._store.fetch([self._file], progress)
+        self._store.fetch(self._parts, progress)
         widened = [entry for entry in self._header.entries.values() if is_widened(entry)]
         if widened and not self._warned:
             self._warned = True
@@ -54,24 +75,75 @@ class GGUFSource(Source):
                 self.name,
                 ", ".join(sorted({entry.kind for entry in widened})),
                 len(widened),
-                len(tensors),
+                len(self._header.entries),
             )
         return tensors
 
     def listing(self) -> Listing:
-        size = self._store.sizes[self._file]
+        size = sum(self._store.sizes[part] for part in self._parts)
         try:
             return Listing({name: Listed.of(tensor) for name, tensor in self._presented().items()}, [], size)
         except NpgptError as error:
             return Listing({}, [str(error)], size)
 
+    def _read(self, tensor: str) -> bytes:
+        part, entry = self._holders[tensor], self._header.entries[tensor]
+        self._check_extent(part)
+        return self._store.read(part, entry.offset, entry.nbytes)
+
     def _presented(self) -> dict[str, LazyTensor]:
-        entries, size = self._header.entries, self._store.sizes[self._file]
+        for part in self._parts:
+            self._check_extent(part)
+        weights = {name: entry for name, entry in self._header.entries.items() if name not in ROPE_TENSORS}
+        return self._rename(
+            {name: open_tensor(self.folder / self._holders[name], name, entry) for name, entry in weights.items()}
+        )
+
+    def _check_extent(self, part: str) -> None:
         end = 0
-        for name, entry in sorted(entries.items(), key=lambda item: item[1].offset):
+        for name, entry in sorted(self._parts[part].entries.items(), key=lambda item: item[1].offset):
             if entry.offset < end:
-                raise BadCheckpoint(f"{self._path} is damaged: tensor {name!r:.200} overlaps another")
+                raise BadCheckpoint(f"{self.folder / part} is damaged: tensor {name!r:.200} overlaps another")
             end = entry.offset + entry.nbytes
-        if end > size:
-            raise truncated(self._path, end, size)
-        return dict(self._family.present(name, open_tensor(self._path, name, entry)) for name, entry in entries.items())
+        if end > self._store.sizes[part]:
+            raise truncated(self.folder / part, end, self._store.sizes[part])
+
+
+def _read_parts(store: Store, file: str) -> dict[str, Header]:
+    """Read the header of each part of a file, in order, and check that they belong together."""
+
+    def header_of(name: str) -> Header:
+        return read_header(store.folder / name, store.sizes[name], partial(store.read, name))
+
+    path, given, match = store.folder / file, header_of(file), _PART.fullmatch(file)
+    count = given.settings.get("split.count", 0)
+    if count in (0, 1):
+        return {file: given}
+    if type(count) is not int or not 1 < count <= MAX_PARTS:
+        raise BadCheckpoint(f"{path} says that it is split in {count!r:.80} parts; npgpt reads at most {MAX_PARTS:,}")
+    if not match or int(match[3]) != count or not 1 <= int(match[2]) <= count:
+        raise BadCheckpoint(f"{path} is one of {count} parts, which must be named NAME-00001-of-{count:05}.gguf, ...")
+    names = [f"{match[1]}-{number:05}-of-{count:05}{match[4]}" for number in range(1, count + 1)]
+    if missing := [name for name in names if name not in store.sizes]:
+        raise BadCheckpoint(f"{path} is split in {count} parts, and lacks {len(missing)}: {', '.join(missing[:5])}")
+
+    total = given.settings.get("split.tensors.count")
+    parts: dict[str, Header] = {}
+    tensors: set[str] = set()
+    for number, name in enumerate(names):
+        header = given if name == file else header_of(name)
+        for key, expected in {"split.no": number, "split.count": count, "split.tensors.count": total}.items():
+            if (found := header.settings.get(key)) != expected:
+                raise BadCheckpoint(
+                    f"{store.folder / name} is misnamed, or part of another file: "
+                    f"its {key} is {found!r:.80}, not {expected!r:.80}"
+                )
+        if repeated := tensors & header.entries.keys():
+            raise BadCheckpoint(f"{store.folder / name} repeats the tensor {min(repeated)!r:.200} of an earlier part")
+        tensors.update(header.entries)
+        if len(tensors) > MAX_TENSORS:
+            raise BadCheckpoint(f"the parts of {path} have more than {MAX_TENSORS:,} tensors")
+        parts[name] = header._replace(settings={}) if number else header  # the first has the model's settings
+    if len(tensors) != total:
+        raise BadCheckpoint(f"the parts of {path} are mismatched: they hold {len(tensors)} tensors of {total!r:.80}")
+    return parts

@@ -1,10 +1,14 @@
 """The tokenizer and chat template of a GGUF file, as transformers' files."""
 
 import json
+import logging
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from npgpt.errors import BadCheckpoint
+
+log = logging.getLogger(__name__)
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # types of token
 _LONGEST_PIECE = 256
@@ -18,25 +22,55 @@ def _split(pattern: str) -> dict[str, Any]:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
-_LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3 = ("llama3", "llama-v3", "llama-bpe")
+def _words(word: str, digits: str, after_symbols: str = r"\r\n") -> tuple[dict[str, Any], ...]:
+    """The pattern that GPT-4's tokenizer began: words, digits, symbols, then white space."""
+    pattern = rf"{word}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{after_symbols}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return _split(pattern), _byte_level(use_regex=False)
+
+
+def _cased_word(ending: str = "") -> str:
+    """A word that ends where a capital follows a small letter."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"  # the space or symbol before a word
+_WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
 _DIGITS = {"type": "Digits", "individual_digits": True}
-_NFC = ("olmo", "mpt")  # llama.cpp's names for GPT-NeoX's tokenizer
-_SPLITTERS = {  # by tokenizer.ggml.pre
-    **{name: [_byte_level()] for name in ("gpt-2", "phi-2", "jais", *_NFC)},
-    **{name: [_DIGITS, _byte_level()] for name in ("starcoder", "refact", "smollm", "codeshell")},
-    **{name: [_split(_LLAMA3_WORDS), _byte_level(use_regex=False)] for name in _LLAMA3},
-    "falcon": [
+
+# Groups of values of tokenizer.ggml.pre.
+_NEOX = ("olmo", "mpt")
+_QWEN = ("qwen2", "deepseek-r1-qwen")
+_LLAMA3 = ("llama3", "llama-v3", "llama-bpe")
+_TEKKEN = ("tekken", "pixtral")
+_SPLITTERS = {
+    **dict.fromkeys(("gpt-2", "phi-2", "jais", *_NEOX), (_byte_level(),)),
+    **dict.fromkeys(("starcoder", "refact", "smollm", "codeshell"), (_DIGITS, _byte_level())),
+    **dict.fromkeys((*_LLAMA3, "smaug-bpe", "dbrx"), _words(_WORD, r"\p{N}{1,3}")),  # also SmolLM3's and Phi-4's
+    **dict.fromkeys(_QWEN, _words(_WORD, r"\p{N}")),
+    **dict.fromkeys(_TEKKEN, _words(_cased_word(), r"\p{N}", r"\r\n/")),
+    "gpt-4o": _words(_cased_word(f"{_CONTRACTION}?"), r"\p{N}{1,3}", r"\r\n/"),
+    "bloom": (_split(r" ?[^(\s|.,!?…。，、।۔،)]+"), _byte_level(use_regex=False)),
+    "falcon": (
         {"type": "Punctuation", "behavior": "Contiguous"},
         _byte_level(),
         {"type": "Digits", "individual_digits": False},
         _split("[0-9][0-9][0-9]"),
-    ],
+    ),
 }
-_USUAL = {"gptneox": "olmo", "falcon": "falcon", "starcoder": "starcoder"}  # for files from before that setting
+_NFC = (*_NEOX, *_QWEN)
+_WHOLE_WORDS = (*_LLAMA3, *_TEKKEN, "smaug-bpe", "gpt-4o")  # a word that is in the vocabulary needs no merges
+_ADDS_START = (*_LLAMA3, *_TEKKEN)  # unless the file says
+_USUAL = {  # by architecture, for files from before that setting
+    "gptneox": "olmo",
+    "falcon": "falcon",
+    "starcoder": "starcoder",
+    "starcoder2": "starcoder",
+    "qwen2": "qwen2",
+    "bloom": "bloom",
+    **dict.fromkeys(("gpt2", "gptj", "phi2"), "gpt-2"),
+}
 
 
 def has_vocabulary(settings: dict[str, Any]) -> bool:
@@ -85,13 +119,12 @@ class _Vocabulary:
         if (kind := self._get("model")) not in ("gpt2", "llama"):
             raise self._unsupported("model")
         steps, model = self._bytes() if kind == "gpt2" else self._sentence_piece()
-        plain = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
         added = [
-            {"id": number, "content": token, "special": self._types[number] != _USER_DEFINED, **plain}
+            self._added_token(number, token)
             for number, token in enumerate(self._tokens)
             if self._types[number] in (_UNKNOWN, _CONTROL, _USER_DEFINED) and self._ids[token] == number
         ]
-        adds_start = self._get("add_bos_token", kind == "llama" or self._get("pre") in _LLAMA3)
+        adds_start = self._get("add_bos_token", kind == "llama" or self._splitting in _ADDS_START)
         return {
             "version": "1.0",
             "added_tokens": added,
@@ -99,6 +132,13 @@ class _Vocabulary:
             "post_processor": self._starter() if adds_start else None,
             "model": {"type": "BPE", "vocab": self._ids, **model},
         }
+
+    def _added_token(self, number: int, token: str) -> dict[str, Any]:
+        """GGUF does not record that most of Phi-3's special tokens swallow the white space after them."""
+        is_phi3 = self._settings["general.architecture"] == "phi3" and self._get("model") == "llama"
+        strips = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
+        flags = {"single_word": False, "lstrip": False, "rstrip": strips, "normalized": False}
+        return {"id": number, "content": token, "special": self._types[number] != _USER_DEFINED, **flags}
 
     def _starter(self) -> dict[str, Any] | None:
         if (start := self.named("bos")) is None:
@@ -112,17 +152,33 @@ class _Vocabulary:
             "special_tokens": {start: {"id": start, "ids": [self._ids[start]], "tokens": [start]}},
         }
 
-    def _bytes(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    @cached_property
+    def _splitting(self) -> str:
+        """The name of the rule that splits text into words. Files from before April 2024 record none."""
         name = self._get("pre", "default")
-        name = _USUAL.get(self._settings["general.architecture"], "gpt-2") if name == "default" else name
+        if name == "default":
+            name = (
+                "llama-bpe" if "<|begin_of_text|>" in self._ids else _USUAL.get(self._settings["general.architecture"])
+            )
+        if name is None:
+            log.warning(
+                "%s has no tokenizer.ggml.pre to say how text is split into words: using GPT-2's rule, which may give "
+                "other tokens than the model's own. Convert the model again, or give its tokenizer",
+                self._path,
+            )
+            return "gpt-2"
         if not isinstance(name, str) or name not in _SPLITTERS:
             raise self._unsupported("pre")
+        return name
+
+    def _bytes(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        name = self._splitting
         steps = {
             "normalizer": {"type": "NFC"} if name in _NFC else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": _SPLITTERS[name]},
             "decoder": _byte_level(),
         }
-        return steps, {"merges": self._list("merges", str), "ignore_merges": name in _LLAMA3}
+        return steps, {"merges": self._list("merges", str), "ignore_merges": name in _WHOLE_WORDS}
 
     def _sentence_piece(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Derive BPE merges: SentencePiece joins the two neighbours that make the piece with the best score."""

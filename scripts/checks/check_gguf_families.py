@@ -1,0 +1,110 @@
+"""Check each family on a GGUF file that llama.cpp's own converter wrote, against transformers and llama.cpp.
+
+    python -m scripts.checks.check_gguf_families LLAMA_PYTHON TORCH_PYTHON LLAMA_SOURCE [NAME...]
+
+LLAMA_PYTHON has llama-cpp-python, TORCH_PYTHON has transformers, and LLAMA_SOURCE is a checkout of llama.cpp. The
+models have random weights and the configs of models/tiny, less what GGUF can't record. The tests' own GGUF writer must
+give the converter's tensors.
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+import npgpt
+from scripts.checks.check_gguf import LLAMA, divergence
+from tests.support.gguf_writer import write_gguf
+from tests.support.tiny import TINY, read_tensors
+
+NO_WINDOW = {"sliding_window": None, "use_sliding_window": False, "layer_types": None}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 48}
+CHANGES = {  # to a tiny model's config
+    "llama3": {},
+    "llama_linear": {},
+    "mistral": {"sliding_window": None},
+    "qwen2": {},
+    "qwen2_yarn": NO_WINDOW,
+    "qwen3": {},
+    "qwen3_yarn": {"rope_scaling": YARN, "attention_bias": False},
+    "smollm3": NO_WINDOW | {"no_rope_layer_interval": 4, "num_hidden_layers": 4, "rope_theta": 500.0},
+    "phi": {"intermediate_size": 128},
+    "phi3": {"sliding_window": None},  # llama.cpp ignores it
+    "phi3_long": {"rms_norm_eps": 1e-5},
+    "starcoder2": {"sliding_window": None},
+    "gemma3_text": {
+        "num_hidden_layers": 6,
+        "sliding_window_pattern": 6,
+        "query_pre_attn_scalar": 24,
+        "rope_theta": 1e6,
+    },
+    "bloom": {},
+}
+CONVERT = """
+import json, logging, os, pathlib, sys
+source, *folders = sys.argv[1:]
+os.environ["TQDM_DISABLE"] = "1"
+sys.path[:0] = [source, f"{source}/gguf-py"]
+import conversion, gguf, numpy as np, torch, transformers
+transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)
+logging.disable(logging.WARNING)
+for folder in map(pathlib.Path, folders):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).float().eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.copy_(weight * ("norm" in name or "ln_" in name) + 0.2 * torch.randn(weight.shape))
+        np.save(folder / "transformers.npy", model(torch.tensor(np.load(folder / "ids.npy"))[None]).logits[0].numpy())
+    model.save_pretrained(folder)
+    counted = folder / "tokenizer.json"  # Gemma's converter cuts the embedding to the tokens that it counts here
+    counted.write_text(json.dumps({"model": {"vocab": [0] * config.vocab_size}, "added_tokens": []}))
+    converter = conversion.get_model_class(type(model).__name__)(folder, gguf.LlamaFileType(0), folder / "F32.gguf")
+    converter.set_vocab = lambda: (converter._set_vocab_none(), converter.gguf_writer.add_vocab_size(config.vocab_size))
+    converter.write()
+    counted.unlink()
+"""
+
+
+def same_tensors(first, second):
+    ours, theirs = ({each.name: each.data for each in gguf.GGUFReader(path).tensors} for path in (first, second))
+    return ours.keys() == theirs.keys() and all(np.allclose(ours[name], theirs[name], atol=0) for name in ours)
+
+
+def check(options, scratch):
+    names, configs, passed = options.names or list(CHANGES), {}, True
+    ids = np.random.default_rng(0).integers(0, 300, 160).tolist()
+    for name in names:
+        configs[name] = json.loads((TINY / name / "config.json").read_text()) | CHANGES[name]
+        (scratch / name).mkdir()
+        (scratch / name / "config.json").write_text(json.dumps(configs[name]))
+        np.save(scratch / name / "ids.npy", ids)
+    subprocess.run(
+        [options.torch_python, "-c", CONVERT, options.llama_source, *(scratch / n for n in names)], check=True
+    )
+    print("| model | mean KL from transformers | from llama.cpp | the tests' writer |\n|---|--:|--:|---|")
+    for name in names:
+        folder = scratch / name
+        subprocess.run([options.llama_python, "-c", LLAMA, folder], check=True)
+        with npgpt.load(folder / "F32.gguf", backend=options.backend) as model:
+            logits = model.logits(ids)
+        exact, peer = (divergence(np.load(folder / f"{each}.npy"), logits) for each in ("transformers", "llama"))
+        same = same_tensors(write_gguf(folder / "ours.gguf", configs[name], read_tensors(folder)), folder / "F32.gguf")
+        print(f"| {name} | {exact:.0e} | {peer:.0e} | {'agrees' if same else 'DIFFERS'} |", flush=True)
+        passed &= exact < 1e-7 and peer < 1e-4 and same
+    return passed
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for argument in ("llama_python", "torch_python", "llama_source"):
+        parser.add_argument(argument)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CHANGES))
+    parser.add_argument("--backend", default="native")
+    with tempfile.TemporaryDirectory() as scratch:
+        raise SystemExit(not check(parser.parse_args(), Path(scratch)))

@@ -1,0 +1,154 @@
+"""Checked access to a GGUF file's settings, and those parts of a transformers config that all families share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npgpt.checkpoints.gguf.header import Header, TensorInfo
+from npgpt.errors import BadCheckpoint
+
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")  # these are settings
+
+_MOST = 1 << 22  # of any size
+_NEUTRAL: dict[str, tuple[Any, ...]] = {  # settings that change the maths, and the values at which they don't
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.rope_pattern": (),
+    "attention.scale": (0,),
+    "attention.sliding_window": (0,),
+    "attn_logit_softcapping": (0,),
+    "expert_count": (0,),
+    "expert_group_count": (0, 1),
+    "final_logit_softcapping": (0,),
+    "rope.freq_base": (10000,),
+    "rope.scale_linear": (0, 1),
+    "rope.scaling.alpha": (0,),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.factor": (0, 1),
+    "rope.scaling.type": ("none",),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    "rope.scaling.yarn_log_multiplier": (0,),
+}
+_YARN = {  # transformers' names, and GGUF's
+    "original_max_position_embeddings": "original_context_length",
+    "attention_factor": "yarn_attn_factor",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+    "truncate": "yarn_truncate",
+}
+
+
+class GGUFSettings:
+    """Keys leave out the architecture's name. `read(tensor)` gives a tensor's bytes, without downloading the file."""
+
+    def __init__(self, path: Path, header: Header, read: Callable[[str], bytes]) -> None:
+        self.path = path
+        self.architecture = header.settings.get("general.architecture")
+        self._values = header.settings
+        self._tensors: dict[str, TensorInfo] = header.entries
+        self._read = read
+        self._used: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._used.add(key)
+        return self._values.get(f"{self.architecture}.{key}", default)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not 1 <= value <= _MOST:
+            raise BadCheckpoint(
+                f"{self.path}: {self.architecture}.{key} is {value!r:.80}; it must be from 1 to {_MOST}"
+            )
+        return value
+
+    def has(self, tensor: str) -> bool:
+        return tensor in self._tensors
+
+    def rows(self, module: str) -> int:
+        """The outputs of a matrix, or of each matrix in a stack of experts."""
+        if not self.has(f"{module}.weight"):
+            raise BadCheckpoint(f"{self.path} lacks the tensor {module}.weight")
+        return self._tensors[f"{module}.weight"].shape[-2:][0]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.size("attention.head_count_kv", self.size("attention.head_count"))
+
+    @property
+    def head_size(self) -> int:
+        return self.size("attention.key_length", self.size("embedding_length") // self.size("attention.head_count"))
+
+    @property
+    def layer_norm_epsilon(self) -> Any:
+        return self.get("attention.layer_norm_epsilon", 1e-5)
+
+    @property
+    def rotary_share(self) -> float:
+        """The share of each head that RoPE turns. It is cut back to whole dimensions, so it must not fall short."""
+        return min((self.size("rope.dimension_count", self.head_size) + 1e-6) / self.head_size, 1.0)
+
+    def common(self) -> dict[str, Any]:
+        """The settings that every family has."""
+        learned = self.has("position_embd.weight")
+        start, *ends = (self._values.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos", "eot", "eom"))
+        stops = list(dict.fromkeys(end for end in ends if type(end) is int))  # of the text, a turn, and a tool call
+        return {
+            "num_hidden_layers": self.size("block_count"),
+            "hidden_size": self.size("embedding_length"),
+            "num_attention_heads": self.size("attention.head_count"),
+            "max_position_embeddings": self.rows("position_embd") if learned else self.size("context_length", 2048),
+            "vocab_size": self.rows("token_embd"),
+            "tie_word_embeddings": not self.has("output.weight"),
+            "bos_token_id": start,
+            "eos_token_id": ends[0] if stops in ([], ends[:1]) else stops,
+        }
+
+    def rope(self) -> dict[str, Any]:
+        """RoPE's base and its scaling."""
+        scaling = self._rope_scaling()
+        return {"rope_theta": self.get("rope.freq_base", 1e4)} | ({"rope_scaling": scaling} if scaling else {})
+
+    def refuse_unused(self) -> None:
+        """Refuse a setting that changes the maths, if the family has not asked for it."""
+        whole_heads = dict.fromkeys(("rope.dimension_count", "attention.value_length"), (self.head_size,))
+        for key, neutral in (_NEUTRAL | whole_heads).items():
+            if key not in self._used and self.get(key) not in (None, *neutral):
+                raise self._unsupported(key)
+        for name in ROPE_TENSORS:
+            if self.has(name) and name not in self._used:
+                raise BadCheckpoint(f"{self.path} has the tensor {name}, which does not suit its other settings")
+
+    def _rope_scaling(self) -> dict[str, Any] | None:
+        """Llama 3's scaling is stored as a divisor for each pair. That is LongRoPE, with one list for all lengths."""
+        kind = self.get("rope.scaling.type", "linear")
+        factor = self.get("rope.scaling.factor", self.get("rope.scale_linear"))
+        if kind not in ("none", "linear", "yarn", "longrope"):
+            raise self._unsupported("rope.scaling.type")
+        if kind in ("linear", "yarn") and factor not in (None, 0, 1):
+            yarn = {name: self.get(f"rope.scaling.{key}") for name, key in _YARN.items()} if kind == "yarn" else {}
+            return {"rope_type": kind, "factor": factor} | {name: v for name, v in yarn.items() if v is not None}
+        if kind != "longrope" and not any(map(self.has, ROPE_TENSORS)):
+            return None
+        short, long = ROPE_TENSORS[:1] * 2 if self.has(ROPE_TENSORS[0]) else ROPE_TENSORS[1:]
+        return {
+            "rope_type": "longrope",
+            "short_factor": self._divisors(short),
+            "long_factor": self._divisors(long),
+            "attention_factor": self.get("rope.scaling.attn_factor", 1.0),
+            "original_max_position_embeddings": self.get("rope.scaling.original_context_length"),
+        }
+
+    def _divisors(self, name: str) -> list[float]:
+        self._used.add(name)
+        tensor = self._tensors.get(name)
+        if tensor is None or tensor.kind != "F32" or tensor.nbytes > 2 * self.head_size:
+            raise BadCheckpoint(f"{self.path} needs a tensor {name} with a float32 for each pair that RoPE turns")
+        return np.frombuffer(self._read(name), "<f4").tolist()
+
+    def _unsupported(self, key: str) -> BadCheckpoint:
+        return BadCheckpoint(
+            f"{self.path} sets {self.architecture}.{key} to {self.get(key)!r:.80}, which npgpt does not implement"
+        )
