@@ -10,6 +10,7 @@ import click
 from npgpt.cli.options import (
     chat_options,
     cluster_options,
+    completion_options,
     json_option,
     load_keywords,
     model_options,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 @model_options
 @speculation_options
 @sampling_options
+@completion_options
 @chat_options
 @cluster_options
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Engines on Ray.  [default: as many as fit]")

@@ -7,6 +7,7 @@ import click
 
 from npgpt.cli.options import (
     cluster_options,
+    completion_options,
     json_option,
     model_options,
     open_model,
@@ -32,6 +33,7 @@ MAX_PROMPT_BYTES = 16_000_000
 @model_options
 @speculation_options
 @sampling_options
+@completion_options
 @cluster_options
 @json_option
 def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: bool, **flags: Any) -> None:

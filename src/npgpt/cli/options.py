@@ -39,6 +39,8 @@ _SPECULATION: dict[str, dict[str, Any]] = {
 }
 _SAMPLING: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "help": "[default: 256; in chat, the rest of the context]"},
+    "min_tokens": {"type": int, "help": "Don't end before this many tokens."},
+    "truncate": {"is_flag": True, "help": "Drop the start of a prompt that leaves no room for --max-tokens."},
     "temperature": {"type": float, "help": "0 is greedy.  [default: 0.8]"},
     "top_p": {"type": float, "help": "Keep the likeliest tokens that make up this share.  [default: 0.95]"},
     "top_k": {"type": int, "help": "Keep this many of the likeliest tokens."},
@@ -46,12 +48,18 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "repetition_penalty": {"type": float, "help": "Above 1, discourages tokens of the prompt and the output."},
     "frequency_penalty": {"type": float, "help": "Taken from a token's logit for each time it was generated."},
     "presence_penalty": {"type": float, "help": "Taken from the logit of a token that was generated."},
+    "no_repeat_ngram_size": {"type": int, "metavar": "N", "help": "Never repeat a run of N tokens."},
     "seed": {"type": int, "help": "Makes the output repeatable."},
     "stop": {"multiple": True, "help": "End just before this text. May be repeated."},
+    "stop_token_ids": {"type": int, "multiple": True, "metavar": "ID", "help": "End at this token. May be repeated."},
     "logprobs": {"type": int, "metavar": "K", "help": "Add log probabilities, with the K likeliest tokens, to JSON."},
     "ignore_eos": {"is_flag": True, "help": "Go on past the end token."},
     "json_schema": {"metavar": "FILE|JSON", "help": "Hold the output to this JSON Schema."},
     "regex": {"help": "Hold the output to this regular expression."},
+}
+_COMPLETION: dict[str, dict[str, Any]] = {
+    "heal": {"is_flag": True, "help": "The prompt may end inside a token."},
+    "suffix": {"help": "Fill in the middle: the text that follows the output."},
 }
 _CHAT: dict[str, dict[str, Any]] = {
     "tools": {"metavar": "FILE|JSON", "help": "Functions that the model may call, as a list in OpenAI's shape."},
@@ -89,6 +97,7 @@ def model_options_for(default: str | None) -> Callable[[Function], Function]:
 model_options = model_options_for(DEFAULT_MODEL)
 speculation_options = _flags(_SPECULATION)
 sampling_options = _flags(_SAMPLING)
+completion_options = _flags(_COMPLETION)
 chat_options = _flags(_CHAT)
 cluster_options = _flags(_CLUSTER)
 
@@ -117,7 +126,10 @@ def sampling_from(flags: Mapping[str, Any]) -> "Options":
     """The keywords of `generate` that were given. Call it before loading a model: it refuses bad numbers."""
     from npgpt.engine.request import sampling_of
 
-    given = {name: value for name in _SAMPLING if (value := flags.get(name)) not in (None, ()) and value is not False}
+    values = {name: flags.get(name) for name in (*_SAMPLING, *_COMPLETION)}
+    given: dict[str, Any] = {
+        name: value for name, value in values.items() if value not in (None, ()) and value is not False
+    }
     if "json_schema" in given and not given["json_schema"].lstrip().startswith("{"):
         given["json_schema"] = read_text(given["json_schema"])
     for name in ("tools", "template_options"):

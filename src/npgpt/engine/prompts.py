@@ -1,19 +1,22 @@
 """From what a caller passes (text, ids or messages, and keywords) to a request."""
 
-import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from npgpt.engine.request import CheckedRequest, Limits, Options, Request, sampling_of
 from npgpt.errors import ContextTooLong, InvalidRequest
-from npgpt.system.checks import id_sequence, short_repr
+from npgpt.system.checks import check_int, id_sequence, short_repr, token_ids
 from npgpt.text.chat import load_chat_template
 from npgpt.text.constraints import Constraints
+from npgpt.text.healing import Healer, Healing
+from npgpt.text.infill import Infill, find_infill
 from npgpt.text.replies import ReplyFormat
 from npgpt.text.special_tokens import SpecialTokens
-from npgpt.text.tokenizer import Tokenizer
+from npgpt.text.tokenizer import Tokenizer, check_text
 from npgpt.text.tools import Tools, check_tools
 
 Prompt = str | Sequence[int] | np.ndarray
@@ -23,30 +26,42 @@ DEFAULT_MAX_TOKENS = 256
 
 _CHAT_ONLY = ("tools", "tool_choice", "template_options")
 _NO_TOOLS = Tools()
+_START_CHARACTERS = 100  # of a truncated text, which may spell its start token
 _ALWAYS_COUNTED = 200_000  # characters: the tokens of a longer text are counted only if it might fit
 
 
 class Prompter:
     """Makes checked requests, with one model's tokenizer, special tokens and chat template."""
 
-    def __init__(self, files: Mapping[str, bytes], tokenizer: Tokenizer | None, limits: Limits) -> None:
-        dims = limits.dims
-        self.tokenizer, self._limits, self._context = tokenizer, limits, dims.context
+    def __init__(
+        self, files: Mapping[str, bytes], tokenizer: Tokenizer | None, limits: Limits, defaults: Options | None = None
+    ) -> None:
+        self.tokenizer, self._limits = tokenizer, limits
+        self._context, self._vocab = limits.dims.context, limits.dims.vocab
+        self.defaults = defaults or Options()  # the model's own, for the keywords that a caller leaves out
         self.chat_template = load_chat_template(files)
-        self._special = SpecialTokens(files, tokenizer, self.chat_template, dims.vocab)
+        self._special = SpecialTokens(files, tokenizer, self.chat_template, self._vocab)
+        self.infill = find_infill(tokenizer, self._vocab) if tokenizer else None
 
-    @functools.cached_property
+    @cached_property
     def _constraints(self) -> Constraints:
-        return Constraints(self.tokenizer, self._limits.dims.vocab, self._special.chat_end)
+        return Constraints(self.tokenizer, self._vocab, self._special.chat_end)
 
-    def encode(self, text: Prompt, *, add_special_tokens: bool = True) -> Sequence[int]:
+    @cached_property
+    def _healer(self) -> Healer:
+        if self.tokenizer is None:
+            raise InvalidRequest("heal needs a tokenizer, and this model has none")
+        return Healer(self.tokenizer, self._vocab)
+
+    def encode(self, text: Prompt, *, add_special_tokens: bool = True, any_length: bool = False) -> Sequence[int]:
         if not isinstance(text, str):
             if isinstance(text, list | tuple) and text and isinstance(text[0], str):
                 raise InvalidRequest("a prompt is one text, not a list of them: use generate_batch, or a call for each")
             return id_sequence("the prompt", text)
         if self.tokenizer is None:
             raise InvalidRequest("this model has no tokenizer files, so it takes token ids and not text")
-        if len(text) > _ALWAYS_COUNTED and (least := len(text) // self.tokenizer.longest_token) > self._context:
+        is_long = len(text) > _ALWAYS_COUNTED and not any_length
+        if is_long and (least := len(text) // self.tokenizer.longest_token) > self._context:
             raise ContextTooLong(
                 f"the prompt has {len(text)} characters, which make {least} tokens or more, "
                 f"and the model's context is {self._context}; shorten it"
@@ -76,33 +91,112 @@ class Prompter:
     def request(self, prompt: Prompt, options: Mapping[str, Any]) -> CheckedRequest:
         if chat_only := [name for name in _CHAT_ONLY if options.get(name) is not None]:
             raise InvalidRequest(f"{chat_only[0]} goes with messages, and not with a prompt to continue")
-        ids = self.ids(prompt)
-        return self._request(ids, {"max_tokens": DEFAULT_MAX_TOKENS, **options}, self._special.end, len(prompt) > 0)
+        given = self._given(options, {"max_tokens": DEFAULT_MAX_TOKENS})
+        budget, infill = self._budget(given), self._infill_for(given.get("suffix"))
+        start, ids = self._split_start(prompt, budget)
+        suffix = self._suffix_ids(given["suffix"], budget) if infill else []
+        if budget is not None:
+            markers = len(infill.prompt([], [])) if infill else 0
+            ids, suffix = _truncated(ids, suffix, max(1, budget - len(start) - markers))
+        self._limits.room(max(1, len(start) + len(ids) + len(suffix)))  # before they are copied
+        healed = b""
+        if given.get("heal") and given.get("max_tokens") != 0:
+            ids, healed = self._heal(token_ids("the prompt", ids, self._vocab), given, alone=not (start or infill))
+        whole = self.ids([*start, *(infill.prompt(ids, suffix) if infill else ids)])
+        end = (*self._special.end, *(infill.end if infill else ()))
+        request = self._request(whole, given, end, continues=bool(len(prompt) or infill))
+        if healed:
+            request = replace(request, healed_bytes=len(healed), constraint=partial(Healing, self._healer, healed))
+        return request
 
     def chat_request(self, messages: Messages, options: Mapping[str, Any], parallel: bool = True) -> CheckedRequest:
         """Without `parallel`, a reply has one tool call at most."""
-        tools = check_tools(options.get("tools"), options.get("tool_choice"), parallel)
-        prompt = self.chat_template.prompt(messages, tools, options.get("template_options"))
-        ids = self.encode(prompt.text, add_special_tokens=False)
-        return self._request(ids, options, self._special.chat_end, prompt.continues, prompt.reply_format, tools)
+        given = self._given(options, {})
+        if given.get("heal") or "suffix" in given:
+            raise InvalidRequest("heal and suffix go with a prompt to continue, and not with messages")
+        tools = check_tools(given.get("tools"), given.get("tool_choice"), parallel)
+        prompt = self.chat_template.prompt(messages, tools, given.get("template_options"))
+        budget = self._budget(given)
+        start, ids = self._split_start(prompt.text, budget, add_special_tokens=False)
+        if budget is not None:
+            ids, _ = _truncated(ids, [], max(1, budget - len(start)))
+        return self._request(
+            [*start, *ids], given, self._special.chat_end, prompt.continues, prompt.reply_format, tools
+        )
+
+    def _given(self, options: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """The keywords that have values, with the model's defaults. Only for `max_tokens` is None not the default."""
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise InvalidRequest(
+                f"unknown keyword {short_repr(min(unknown))}; there are {', '.join(Options.__annotations__)}"
+            )
+        chosen = {name: value for name, value in options.items() if value is not None or name == "max_tokens"}
+        given = {name: value for name, value in {**defaults, **self.defaults, **chosen}.items() if value is not None}
+        for name in ("ignore_eos", "heal", "truncate"):
+            if not isinstance(given.get(name, False), bool | np.bool_):
+                raise InvalidRequest(f"{name} must be True or False, not {short_repr(given[name])}")
+        if "min_tokens" in chosen and "max_tokens" in given:
+            check_int("min_tokens", chosen["min_tokens"], 0, check_int("max_tokens", given["max_tokens"], 0))
+        return given
+
+    def _budget(self, given: Mapping[str, Any]) -> int | None:
+        """The most tokens that a prompt keeps, if it is to be truncated."""
+        if not given.get("truncate"):
+            return None
+        wanted = check_int("max_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS), 0)
+        return self._context - wanted if wanted < self._context else self._context // 2
+
+    def _split_start(
+        self, prompt: Prompt, budget: int | None, add_special_tokens: bool = True
+    ) -> tuple[list[int], Sequence[int]]:
+        """The tokenizer's start token, if a prompt has it, and the rest. What is far beyond `budget` isn't encoded."""
+        if self.tokenizer is None:
+            return [], [] if isinstance(prompt, str) and not prompt else self.encode(prompt)
+        if isinstance(prompt, str) and budget is not None and len(prompt) > 2 * (most := self._characters(budget)):
+            prompt = prompt[:_START_CHARACTERS] + prompt[-most:]
+        ids = self.encode(prompt, add_special_tokens=add_special_tokens, any_length=budget is not None)
+        start = self.tokenizer.prepended
+        has_start = token_ids("the prompt", ids[: len(start)], self._vocab) == start if start else False
+        return (start, ids[len(start) :]) if has_start else ([], ids)
+
+    def _characters(self, tokens: int) -> int:
+        """Enough characters for this many tokens, and for a cut beyond them not to change them."""
+        assert self.tokenizer
+        return (tokens + 100) * self.tokenizer.longest_token
+
+    def _infill_for(self, suffix: Any) -> Infill | None:
+        if suffix is None:
+            return None
+        check_text(suffix, "suffix")
+        if suffix and self.infill is None:
+            raise InvalidRequest(
+                "suffix needs a model with fill-in-the-middle tokens, such as StarCoder or Qwen2.5-Coder"
+            )
+        return self.infill
+
+    def _suffix_ids(self, suffix: str, budget: int | None) -> Sequence[int]:
+        assert self.tokenizer
+        return self.tokenizer.encode_continuation(suffix[: self._characters(budget or self._context)])
+
+    def _heal(self, ids: list[int], given: Mapping[str, Any], alone: bool) -> tuple[Sequence[int], bytes]:
+        """Split off the end of a prompt. If no other token comes before it, something of it may have to stay."""
+        if given.keys() & {"json_schema", "regex"}:
+            raise InvalidRequest("heal can't be combined with json_schema or regex")
+        fixed = int(alone and self._special.start is None)
+        kept, healed = self._healer.split(ids[fixed:])
+        return [*ids[:fixed], *kept], healed
 
     def _request(
         self,
         ids: Sequence[int],
-        options: Mapping[str, Any],
+        given: Mapping[str, Any],
         end: Sequence[int],
         continues: bool,
         reply_format: ReplyFormat | None = None,
         tools: Tools = _NO_TOOLS,
     ) -> CheckedRequest:
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise InvalidRequest(
-                f"unknown keyword {short_repr(min(unknown))}; there are {', '.join(Options.__annotations__)}"
-            )
-        given = {name: value for name, value in options.items() if value is not None}
         ignore_eos = given.get("ignore_eos", False)
-        if not isinstance(ignore_eos, bool | np.bool_):
-            raise InvalidRequest(f"ignore_eos must be True or False, not {short_repr(ignore_eos)}")
+        stop_ids = token_ids("stop_token_ids", _id_list(given.get("stop_token_ids", ())), self._vocab)
         constraint = None
         patterns = {name: given[name] for name in ("json_schema", "regex") if name in given}
         if patterns or tools.definitions:
@@ -116,7 +210,7 @@ class Prompter:
             prompt=ids,
             max_tokens=given.get("max_tokens", self._context),
             sampling=sampling_of(given),
-            stop_ids=frozenset(() if ignore_eos else end),
+            stop_ids=frozenset(stop_ids).union(() if ignore_eos else end),
             stop=given.get("stop", ()),
             tokenizer=self.tokenizer,
             continues=continues,
@@ -126,3 +220,15 @@ class Prompter:
             prompt_logprobs=given.get("prompt_logprobs"),
         )
         return self._limits.check(request)
+
+
+def _truncated(prefix: Sequence[int], suffix: Sequence[int], budget: int) -> tuple[Sequence[int], Sequence[int]]:
+    """Keep the tokens nearest to the gap. The suffix gets a quarter of the budget, and what the prefix leaves."""
+    suffix = suffix[: max(budget // 4, budget - len(prefix))]
+    return prefix[max(0, len(prefix) + len(suffix) - budget) :], suffix
+
+
+def _id_list(ids: Any) -> Any:
+    if not isinstance(ids, list | tuple | set | frozenset | np.ndarray) or getattr(ids, "ndim", 1) != 1:
+        raise InvalidRequest(f"stop_token_ids must be a list of token ids, not {short_repr(ids)}")
+    return ids

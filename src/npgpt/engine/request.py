@@ -22,12 +22,16 @@ _RANGES = {
     "frequency_penalty": (-_LARGEST, _LARGEST),
     "presence_penalty": (-_LARGEST, _LARGEST),
 }
+MAX_NGRAM_SIZE = 100
+
+LogitsProcessor = Callable[[list[int], np.ndarray], np.ndarray]
 
 
 class Options(TypedDict, total=False):
     """What `generate` and its relatives take."""
 
     max_tokens: int | None
+    min_tokens: int
     temperature: float
     top_p: float
     top_k: int
@@ -35,14 +39,20 @@ class Options(TypedDict, total=False):
     repetition_penalty: float
     frequency_penalty: float
     presence_penalty: float
+    no_repeat_ngram_size: int
     logit_bias: Mapping[int, float] | None
+    logits_processor: LogitsProcessor | None
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     logprobs: int | None
     prompt_logprobs: int | None
     ignore_eos: bool
     json_schema: Mapping[str, Any] | str | type | None
     regex: str | None
+    truncate: bool
+    heal: bool  # these two are not for chat
+    suffix: str | None
     tools: Sequence[Mapping[str, Any]] | None  # these three are for chat
     tool_choice: str | Mapping[str, Any] | None
     template_options: Mapping[str, Any] | None
@@ -61,12 +71,21 @@ class Sampling:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
+    min_tokens: int = 0
+    no_repeat_ngram_size: int = 0
+    logits_processor: LogitsProcessor | None = None
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
             name: check_float(name, getattr(self, name), *span) for name, span in _RANGES.items()
         }
         checked["top_k"] = check_int("top_k", self.top_k, 0)
+        checked["min_tokens"] = check_int("min_tokens", self.min_tokens, 0)
+        checked["no_repeat_ngram_size"] = check_int(
+            "no_repeat_ngram_size", self.no_repeat_ngram_size, 0, MAX_NGRAM_SIZE
+        )
+        if self.logits_processor is not None and not callable(self.logits_processor):
+            raise InvalidRequest(f"logits_processor must be a Python function, not {short_repr(self.logits_processor)}")
         if self.seed is not None:
             checked["seed"] = check_int("seed", self.seed, 0, 2**64 - 1)
         if self.logit_bias is not None:
@@ -126,6 +145,7 @@ class Request:
     stop: Sequence[str] = ()
     tokenizer: Tokenizer | None = None
     continues: bool = True  # the new text goes on from the prompt's, so its first word keeps its space
+    healed_bytes: int = 0  # the new tokens start by spelling the prompt's end again, which is no part of their text
     constraint: Callable[[], Constraint] | None = None  # makes one in its first state
     logprobs: int | None = None
     prompt_logprobs: int | None = None

@@ -5,7 +5,8 @@ temperature, top-k, top-p, min-p.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.kernels.calls import DRAW_BLOCK
 from npgpt.system.arrays import ceil_div
 
+_BANS = ("no_repeat_ngram_size", "min_tokens", "logits_processor")
 _LANES = 512
 _64_BITS = 2**64 - 1
 _STEP = 0x9E3779B97F4A7C15  # SplitMix64's
@@ -106,17 +108,22 @@ class Sampler:
         scratch: Scratch,
         vocab_size: int | None = None,
         constraint: Constraint | None = None,
+        stop_ids: Collection[int] = (),
     ) -> None:
         self._sampling, self._scratch, self._constraint = sampling, scratch, constraint
         self._vocab_size = vocab_size  # a head may have more rows than the tokenizer has tokens
         self._key, self._accepted = _mix(seed), 0
+        self._ids = list(seen)  # and then those accepted
+        self._stop_ids = [token for token in stop_ids if token < len(scratch.row)]
+        self._ngrams = _Ngrams(sampling.no_repeat_ngram_size) if sampling.no_repeat_ngram_size else None
         penalises = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
-        self._penalties = _Penalties(sampling, seen, len(scratch.row)) if penalises else None
+        self._penalties = _Penalties(sampling, self._ids, len(scratch.row)) if penalises else None
         bias = sampling.logit_bias
         self._bias = (np.array(list(bias)), np.array(list(bias.values()), np.float32)) if bias else None
 
     def choose(self, logits: np.ndarray) -> int:
-        if self._bias or self._penalties or self._constraint:
+        bans = self._ngrams or self._accepted < self._sampling.min_tokens
+        if self._bias or self._penalties or self._constraint or bans or self._sampling.logits_processor:
             logits = self._adjust(logits)
         return self._pick_token(logits[: self._vocab_size], self._accepted)
 
@@ -134,6 +141,7 @@ class Sampler:
 
     def accept(self, token: int) -> None:
         self._accepted += 1
+        self._ids.append(token)
         if self._penalties:
             self._penalties.count(token)
         if self._constraint:
@@ -144,10 +152,19 @@ class Sampler:
         row = self._scratch.row
         row[:] = logits
         self._apply_settings(row)
+        if self._ngrams:
+            row[self._ngrams.repeats(self._ids)] = -math.inf
+        if self._accepted < self._sampling.min_tokens:
+            row[self._stop_ids] = -math.inf
+        if processor := self._sampling.logits_processor:
+            row[:] = _checked_logits(processor(self._ids.copy(), row.copy()), row.shape)
         if self._constraint:
             self._constraint.mask(row)
-            if row[: self._vocab_size].max() == -math.inf:
-                raise InvalidRequest("no token of this model can go on with the text under the schema or regex")
+        if row[: self._vocab_size].max() == -math.inf:
+            limits = [name for name in _BANS if getattr(self._sampling, name)]
+            if self._constraint:
+                limits.append("the schema, regex or healed text")
+            raise InvalidRequest(f"no token of this model can go on with the text under {' and '.join(limits)}")
         return row
 
     def _apply_settings(self, row: np.ndarray) -> None:
@@ -191,6 +208,29 @@ class _Penalties:
         if sampling.frequency_penalty or sampling.presence_penalty:
             values -= sampling.frequency_penalty * counts + sampling.presence_penalty * np.sign(counts)
         logits[ids] = values
+
+
+class _Ngrams:
+    """The tokens that have followed each run of `size` - 1 tokens, in a sequence that only grows."""
+
+    def __init__(self, size: int) -> None:
+        self._length = self._counted = size - 1
+        self._followers = defaultdict[tuple[int, ...], set[int]](set)
+
+    def repeats(self, ids: list[int]) -> list[int]:
+        """The tokens that, after `ids`, would make an n-gram that is in it already."""
+        for index in range(self._counted, len(ids)):
+            self._followers[tuple(ids[index - self._length : index])].add(ids[index])
+        self._counted = max(self._counted, len(ids))
+        return list(self._followers.get(tuple(ids[len(ids) - self._length :]), ()))
+
+
+def _checked_logits(result: object, shape: tuple[int, ...]) -> np.ndarray:
+    if not isinstance(result, np.ndarray) or result.shape != shape or result.dtype.kind != "f":
+        raise InvalidRequest(f"logits_processor must return a NumPy array of {shape[0]} floats")
+    if not result.max() <= np.finfo(np.float32).max:
+        raise InvalidRequest("logits_processor returned NaN or infinity; only minus infinity is allowed")
+    return result
 
 
 def _running_masses(blocks: np.ndarray) -> np.ndarray:

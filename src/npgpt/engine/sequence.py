@@ -130,8 +130,9 @@ class RunningSequence:
             scratch=scratch,
             vocab_size=tokenizer.vocab_size if tokenizer else None,
             constraint=self._constraint,
+            stop_ids=request.stop_ids,
         )
-        self._decoder = tokenizer.stream(continues=request.continues) if tokenizer else None
+        self._decoder = tokenizer.stream(continues=request.continues, skip=request.healed_bytes) if tokenizer else None
         self._stops = StopMatcher(request.stop)
         self._parser = ReplyParser(request.reply_format) if request.reply_format else None
         for chunk in state.chunks:  # it has run before
@@ -244,7 +245,11 @@ class RunningSequence:
                 reason = "stop"
             elif len(self.tokens) - len(request.prompt) == request.max_tokens:
                 reason = "length"
-        text = stops.push(piece + decoder.flush() if reason and decoder else piece)
+        if reason and decoder:
+            piece += decoder.flush()
+        if len(self.tokens) - len(request.prompt) <= request.sampling.min_tokens:
+            return piece, reason
+        text = stops.push(piece)
         if stops.stopped:
             return text, "stop"
         return (text + stops.flush() if reason else text), reason

@@ -57,6 +57,14 @@ class Tokenizer:
         except Exception as error:
             raise InvalidRequest(f"the model's tokenizer can't encode this text ({error!s:.200})") from error
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Return the ids of a text that follows another: with no special tokens, and no space put before it."""
+        encode = functools.partial(self.encode, add_special_tokens=False)
+        if not any(self.token_bytes(token).startswith(b" ") for token in encode("a")):
+            return encode(text)
+        lead, ids = encode("\0"), encode("\0" + text)  # no token joins that character with another
+        return ids[len(lead) :] if ids[: len(lead)] == lead else encode(text)
+
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text of `ids`, special tokens included. An id that only the model's head has gives no text."""
         if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
@@ -64,9 +72,12 @@ class Tokenizer:
         stream = self.stream()
         return "".join([stream.push(_checked_id(token)) for token in ids]) + stream.flush()
 
-    def stream(self, *, continues: bool = False) -> "StreamDecoder":
-        """Start decoding a stream. With `continues`, it follows other text, so its first word keeps its space."""
-        return StreamDecoder(self, continues)
+    def stream(self, *, continues: bool = False, skip: int = 0) -> "StreamDecoder":
+        """Start decoding a stream, without its first `skip` bytes.
+
+        With `continues`, it follows other text, so its first word keeps its space.
+        """
+        return StreamDecoder(self, continues, skip)
 
     def token_bytes(self, token: int, *, first: bool = False) -> bytes:
         """Return the bytes that a token adds to a text, or begins it with if it comes `first`."""
@@ -88,6 +99,12 @@ class Tokenizer:
         if piece is None or not piece.strip("▁"):
             return False
         return bool(_MARKER.fullmatch(piece)) or not self._inner.decode([token], skip_special_tokens=True)
+
+    @functools.cached_property
+    def prepended(self) -> list[int]:
+        """The special tokens that `encode` puts before a text."""
+        around = self.encode("")
+        return around[: len(around) - len(self.appended)]
 
     @functools.cached_property
     def appended(self) -> list[int]:
@@ -119,8 +136,9 @@ class Tokenizer:
 class StreamDecoder:
     """Turns ids into text one at a time, and holds back a character until all its bytes have come."""
 
-    def __init__(self, tokenizer: Tokenizer, continues: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, continues: bool, skip: int) -> None:
         self._tokenizer = tokenizer
+        self._skip = skip
         self._first = not continues
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
@@ -128,7 +146,9 @@ class StreamDecoder:
         spelling = self._tokenizer.token_bytes(token, first=self._first)
         if self._first and self._tokenizer.token_bytes(token):
             self._first = False
-        return self._utf8.decode(spelling)
+        skipped = min(self._skip, len(spelling))
+        self._skip -= skipped
+        return self._utf8.decode(spelling[skipped:])
 
     def flush(self) -> str:
         """End the text. Returns U+FFFD if the ids ended inside a character."""
