@@ -46,10 +46,11 @@ def load(
     kv_cache: Literal["float32", "float16", "int8"] | None = None,
     speculate: bool = True,
     draft: str | os.PathLike[str] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     nibble_order: str | None = None,
     progress: bool = False,
 ) -> "Model":
-    """Load a text model from a Hub id, a folder or one checkpoint file."""
+    """Load a text model from a Hub id, a folder or one checkpoint file, with a PEFT `adapter` if one is given."""
     return Model(load_text_model(LoadOptions(**locals())))
 
 

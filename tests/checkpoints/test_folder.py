@@ -121,7 +121,7 @@ def test_no_weights_and_a_choice_of_weights(tmp_path):
     assert list(locate(tmp_path / "b.safetensors").tensors()) == ["b"]
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq"])
+@pytest.mark.parametrize("method", ["bitsandbytes", "hqq"])
 def test_other_programs_quantisation_is_refused(sharded, method):
     with pytest.raises(NpgptError, match=f"quantization_config.*{method}"):
         locate(edit_config(sharded, quantization_config={"quant_method": method}))

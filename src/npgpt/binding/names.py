@@ -89,11 +89,23 @@ def bind(architecture: Architecture, published: Mapping[str, Shape | None]) -> B
 
 
 def bind_tensors(architecture: Architecture, tensors: Mapping[str, LazyTensor | Listed]) -> Binding:
-    binding = bind(architecture, {name: tensor.shape for name, tensor in tensors.items()})
+    expected = expected_shapes(architecture)
+    needed = [name for name in tensors if our_name(architecture, name) in expected or not _is_idle_bias(name, tensors)]
+    binding = bind(architecture, {name: tensors[name].shape for name in needed})
     types = {name: tensors[name].dtype for name in binding.names.values()}
     odd = [f"{name} is {dtype}" for name, dtype in types.items() if dtype and dtype not in _READABLE]
     binding.problems += listed("unusable type", odd)
     return binding
+
+
+def _is_idle_bias(name: str, tensors: Mapping[str, LazyTensor | Listed]) -> bool:
+    """AutoGPTQ gave every matrix a bias, of zeros if it had none. One that is only listed is taken to be so."""
+    bias, weight = tensors[name], tensors.get(name.removesuffix(".bias") + ".weight")
+    if weight is None or not name.endswith(".bias") or name.startswith("lm_head"):
+        return False
+    if isinstance(bias, Listed):
+        return weight.dtype in FORMATS and FORMATS[weight.dtype].coded
+    return len(bias.shape) == 1 and not bias.read().any()
 
 
 def listed(kind: str, items: Sequence[str]) -> Iterable[str]:

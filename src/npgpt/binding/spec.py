@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
+from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.gguf import translate
+from npgpt.checkpoints.adapter import locate_with_adapter
 from npgpt.checkpoints.gguf.source import GGUFSource
-from npgpt.checkpoints.locating import locate
 from npgpt.checkpoints.source import Source
 
 
@@ -16,15 +17,27 @@ class ModelSpec(NamedTuple):
     architecture: Architecture
 
 
-def open_source(model: str | os.PathLike[str], revision: str | None = None, nibble_order: str | None = None) -> Source:
-    """Find a model, with its config and its tensors in transformers' terms."""
-    source = locate(model, revision=revision, nibble_order=nibble_order)
+def open_source(
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    nibble_order: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    adapter_revision: str | None = None,
+) -> Source:
+    """Find a model and its adapter, with its config and its tensors in transformers' terms."""
+    source, found = locate_with_adapter(model, revision, nibble_order, adapter, adapter_revision)
     if isinstance(source, GGUFSource):
         translate(source)
-    return source
+    return source if found is None else AdaptedSource(os.fspath(model), source, found)
 
 
-def open_spec(model: str | os.PathLike[str], revision: str | None = None, nibble_order: str | None = None) -> ModelSpec:
+def open_spec(
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    nibble_order: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    adapter_revision: str | None = None,
+) -> ModelSpec:
     """Find a model, read its config and build its architecture."""
-    source = open_source(model, revision, nibble_order)
+    source = open_source(model, revision, nibble_order, adapter, adapter_revision)
     return ModelSpec(source, build_architecture(source.config))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from npgpt.binding.adapted import AdaptedSource
 from npgpt.checkpoints.source import Source
 from npgpt.errors import InvalidRequest
 from npgpt.loading.options import LoadOptions, small_files_digest
@@ -23,13 +24,15 @@ def describe_job(
     input_digest: str, source: Source, options: LoadOptions, defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
     """List all that decides the results. Threads, workers and stages don't, so a job may resume with others."""
-    state = {
+    state: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
         "input": input_digest,
         "model": {"name": source.name, "weights": source.fingerprint(), "files": small_files_digest(source)},
         "options": {"quant": options.quant, "backend": options.backend, "kv_cache": options.kv_cache, **defaults},
     }
+    if isinstance(source, AdaptedSource):  # without one, the state is as npgpt 0.1 wrote it
+        state["model"] |= {"name": source.base.name, "adapter": source.adapter.name}
     return json.loads(json.dumps(state))  # as it will be read back
 
 
@@ -61,7 +64,12 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     if old.get("input") != new["input"]:
         changes.append("another input")
     if any(old["model"].get(key) != new["model"][key] for key in ("weights", "files")):
-        changes.append(f"another model ({old['model'].get('name')!s:.200}, as it was then)")
+        name = f"{old['model'].get('name')!s:.200}"
+        if "adapter" in old["model"]:
+            name += f" with the adapter {old['model']['adapter']!s:.200}"
+        elif "adapter" in new["model"]:
+            name += " with no adapter"
+        changes.append(f"another model ({name}, as it was then)")
     for name in sorted(old["options"].keys() | new["options"].keys()):
         if (then := old["options"].get(name)) != (now := new["options"].get(name)):
             changes.append(f"--{name.replace('_', '-'):.40} {_quoted(then)} (now {_quoted(now)})")

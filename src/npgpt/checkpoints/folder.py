@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from npgpt.checkpoints.maps import parse_index, parse_mixlab_map
+from npgpt.checkpoints.packed import SETTINGS_FILES, Packing, parse_packing
 from npgpt.checkpoints.safetensors import MAX_HEADER_BYTES, parse_header, read_table
 from npgpt.checkpoints.source import Listed, Listing, Source
 from npgpt.checkpoints.store import CONFIG, MIXLAB_MAP, QUANTISED, SMALL_FILES, SPEAKERS, Store, weight_candidates
@@ -18,6 +19,7 @@ Tensors = dict[str, LazyTensor]
 
 
 class FolderSource(Source):
+    packing: Packing | None = None  # of a GPTQ, AWQ or compressed-tensors checkpoint
     _translates_config = False
 
     def __init__(self, name: str, store: Store, weights: list[str]) -> None:
@@ -39,19 +41,20 @@ class FolderSource(Source):
         config = read_json(self.folder / CONFIG)
         if not isinstance(config, dict):
             raise BadCheckpoint(f"{self.folder / CONFIG} must hold a JSON object")
-        self._refuse_foreign_quantisation(config)
+        self.packing = self._read_packing(config.pop("quantization_config", None))
         if config.get("model") == "xtts" or config.get("model_type") == "xtts_gpt" or _has_xtts_arguments(config):
             config["model_type"] = "xtts"
         return config
 
-    def _refuse_foreign_quantisation(self, config: dict[str, Any]) -> None:
-        way_out = "which npgpt does not read: use the unquantised model with --quant, or a GGUF file"
-        if settings := config.get("quantization_config"):
-            method = settings.get("quant_method") if isinstance(settings, dict) else None
-            raise BadCheckpoint(f"{self.name}: config.json has a quantization_config ({method!r:.40}), {way_out}")
-        for name, method in (("quantize_config.json", "GPTQ"), ("quant_config.json", "AWQ")):
-            if name in self._store.sizes:
-                raise BadCheckpoint(f"{self.name} has a {name}: it is quantised with {method}, {way_out}")
+    def _read_packing(self, settings: Any) -> Packing | None:
+        """Read how another program quantised the weights. config.json's settings win over those of a file beside it."""
+        for name, method in SETTINGS_FILES.items():
+            if name in self._store.sizes and isinstance(settings or {}, dict):
+                self._described_by.append(name)
+                if not isinstance(beside := read_json(self.folder / name), dict):
+                    raise BadCheckpoint(f"{self.folder / name} must hold a JSON object")
+                settings = {"quant_method": method} | beside | (settings or {})
+        return parse_packing(settings, self.name) if settings else None
 
     @cached_property
     def small_files(self) -> dict[str, bytes]:
@@ -79,7 +82,9 @@ class FolderSource(Source):
         return self._present(self._merge(tables))
 
     def _present(self, tensors: Tensors) -> Tensors:
-        """A hook that gives the stored tensors transformers' names and shapes. Here they have them already."""
+        """A hook that gives the stored tensors transformers' names and shapes."""
+        if self.packing:
+            return self.packing.present(tensors, conv1d=self.config.get("model_type") == "gpt2")
         if MIXLAB_MAP in self._store.sizes and self.config.get("model_type") == "gpt2":
             path = self.folder / MIXLAB_MAP
             for name, shape in parse_mixlab_map(read_json(path), path).items():
@@ -90,6 +95,8 @@ class FolderSource(Source):
 
     def _present_unread(self, tensors: Tensors) -> Tensors:
         """Do as much of `_present` as reads no weights."""
+        if self.packing and len({scheme.bits for scheme in self.packing.schemes}) > 1 and self.download_bytes():
+            return {}  # only a tensor's values tell a matrix's width
         return self._present(tensors)
 
     def listing(self) -> Listing:
@@ -116,6 +123,8 @@ class FolderSource(Source):
                 problems.append(str(error))
         listed = {name: Listed(shard) for name, shard in self._index.items() if shard not in tables}
         listed |= {name: Listed.of(tensor) for name, tensor in tensors.items()}
+        if self.packing and (problems or len(tables) < len(self._files)):
+            listed = {}  # their stored names would match no architecture's
         return Listing(listed, problems, sum(self._store.sizes[name] for name in existing))
 
     def _remote_header(self, name: str) -> bytes | None:

@@ -15,12 +15,13 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("model")
+@click.option("--adapter", metavar="DIR|ID", help="A PEFT LoRA adapter for the model.")
 @click.option("--revision", help="A branch, tag or commit on the Hub.")
 @click.option(
     "--nibble-order", type=click.Choice(["low", "high"]), help="Which half of a byte an INT4 map fills first."
 )
 @json_option
-def command(model: str, revision: str | None, nibble_order: str | None, as_json: bool) -> None:
+def command(model: str, adapter: str | None, revision: str | None, nibble_order: str | None, as_json: bool) -> None:
     """Say what MODEL is, whether it is whole, and the memory it needs.
 
     MODEL may also be a bare index, weight map or int4_metadata.json. No weights are read or downloaded.
@@ -28,7 +29,7 @@ def command(model: str, revision: str | None, nibble_order: str | None, as_json:
     """
     from npgpt.inspection.report import inspect_model
 
-    report = inspect_model(model, revision, nibble_order)
+    report = inspect_model(model, revision, nibble_order, adapter)
     if as_json:
         print_json(asdict(report))
     else:
@@ -41,6 +42,8 @@ def _lines(report: "Report") -> Iterator[tuple[str, object]]:
     from npgpt.binding.memory import in_units
 
     yield "model", report.model
+    yield "base", report.base
+    yield "adapter", report.adapter
     yield "commit", report.commit
     yield "architecture", report.architecture
     yield "layers", report.layers
@@ -50,6 +53,7 @@ def _lines(report: "Report") -> Iterator[tuple[str, object]]:
     yield "context", report.context_length and f"{report.context_length:,}"
     yield "parameters", report.parameters and f"{report.parameters:,}"
     yield "precision", report.precision
+    yield "quantised", report.quantised_with
     yield "tokenizer", {True: "yes", False: "none: it works on token ids only", None: None}[report.tokenizer]
     yield "chat template", report.chat_template and "yes"
     yield "tensors", report.tensors and f"{report.tensors:,}"

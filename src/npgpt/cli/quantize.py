@@ -19,6 +19,7 @@ from npgpt.cli.terminal import print_json, show_progress, write
 @click.option(
     "--calibration", metavar="FILE", type=click.Path(path_type=Path), help="Text like that which you will use."
 )
+@click.option("--adapter", metavar="DIR|ID", help="A PEFT LoRA adapter for the model.")
 @click.option("--revision", help="A branch, tag or commit on the Hub.")
 @click.option("--threads", type=click.IntRange(1, 256), help="[default: one for each physical core]")
 @click.option("--nibble-order", metavar="low|high", help="Which half of a byte comes first in a per-tensor INT4 file.")
@@ -29,6 +30,7 @@ def command(
     quant: str,
     fast: bool,
     calibration: Path | None,
+    adapter: str | None,
     revision: str | None,
     threads: int | None,
     nibble_order: str | None,
@@ -44,7 +46,7 @@ def command(
     from npgpt.quantisation.recipe import Recipe
     from npgpt.system.host import default_threads
 
-    start, spec = time.perf_counter(), open_spec(model, revision, nibble_order)
+    start, spec = time.perf_counter(), open_spec(model, revision, nibble_order, adapter)
     quantise_to(spec, Recipe(quant, not fast, calibration), output, threads or default_threads(), show_progress())
     size, seconds = sum(file.stat().st_size for file in output.iterdir()), time.perf_counter() - start
     if as_json:

@@ -30,6 +30,7 @@ def load(
     kv_cache: Literal["float32", "float16", "int8"] | None = None,
     speculate: bool = True,
     draft: str | os.PathLike[str] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     nibble_order: str | None = None,
     progress: bool = False,
     step_timeout: float = STEP_TIMEOUT,

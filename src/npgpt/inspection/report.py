@@ -9,13 +9,15 @@ from pathlib import Path
 from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
 from npgpt.backends.cache_layout import PAGE, CacheLayout, cache_format
+from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.memory import bytes_per_weight, memory_needed, packed_bytes, published_bytes, published_formats
 from npgpt.binding.names import bind_tensors, count_parameters
 from npgpt.binding.quantised_folder import map_weights, read_manifest
 from npgpt.binding.spec import ModelSpec, open_source
+from npgpt.checkpoints.folder import FolderSource
 from npgpt.checkpoints.maps import list_map
 from npgpt.checkpoints.source import Listing, Source
-from npgpt.checkpoints.store import CONFIG, WEIGHT_SUFFIXES, list_files
+from npgpt.checkpoints.store import ADAPTER_CONFIG, CONFIG, WEIGHT_SUFFIXES, list_files
 from npgpt.errors import NpgptError
 from npgpt.inspection.recognise import recognise
 from npgpt.system.host import available_memory
@@ -31,6 +33,8 @@ class Report:
     """None stands for what the files don't tell."""
 
     model: str
+    base: str | None = None  # of the adapter, if there is one
+    adapter: str | None = None
     architecture: str | None = None
     layers: int | None = None
     parameters: int | None = None
@@ -41,6 +45,7 @@ class Report:
     vocab: int | None = None
     context_length: int | None = None
     precision: str | None = None
+    quantised_with: str | None = None  # by another program
     commit: str | None = None
     tokenizer: bool | None = None
     chat_template: bool | None = None
@@ -55,11 +60,13 @@ class Report:
     problems: list[str] = field(default_factory=list)
 
 
-def inspect_model(model: str, revision: str | None = None, nibble_order: str | None = None) -> Report:
+def inspect_model(
+    model: str, revision: str | None = None, nibble_order: str | None = None, adapter: str | None = None
+) -> Report:
     report, lone_map = Report(model), _map_without_config(Path(model))
     with _noting_problems(report):
         if lone_map is None or any(name.endswith(WEIGHT_SUFFIXES) for name in list_files(lone_map.parent)):
-            _inspect_source(report, open_source(model, revision, nibble_order))
+            _inspect_source(report, open_source(model, revision, nibble_order, adapter))
     if lone_map and report.architecture is None:
         with _noting_problems(report):
             _inspect_map(report, list_map(lone_map))
@@ -75,11 +82,17 @@ def _noting_problems(report: Report) -> Iterator[None]:
 
 
 def _map_without_config(path: Path) -> Path | None:
-    is_json = path.suffix == ".json" and os.path.isfile(path)
+    is_json = path.suffix == ".json" and path.name != ADAPTER_CONFIG and os.path.isfile(path)
     return path if is_json and not os.path.exists(path.with_name(CONFIG)) else None
 
 
 def _inspect_source(report: Report, source: Source) -> None:
+    base = source
+    if isinstance(source, AdaptedSource):
+        base = source.base
+        report.base, report.adapter = base.name, source.adapter.name
+    if isinstance(base, FolderSource) and base.packing:
+        report.quantised_with = str(base.packing)
     family = source.config.get("model_type")
     report.architecture, report.commit = family if isinstance(family, str) else None, source.commit
     architecture = build_architecture(source.config)

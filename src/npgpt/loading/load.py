@@ -14,6 +14,7 @@ from npgpt.backends.native.tuning import tuning_for
 from npgpt.backends.ops import Stage, weights_used
 from npgpt.backends.step import Backend
 from npgpt.binding import quantised_folder
+from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.memory import check_weights_fit, count_pages, default_kv_memory
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec, open_spec
@@ -40,7 +41,8 @@ class Runtime(NamedTuple):
 
 def open_text_model(options: LoadOptions) -> ModelSpec:
     """Find a text model and read its small files."""
-    source, architecture = spec = open_spec(options.model, options.revision, options.nibble_order)
+    spec = open_spec(options.model, options.revision, options.nibble_order, options.adapter, options.adapter_revision)
+    source, architecture = spec
     if architecture.modality != "text":
         raise InvalidRequest(f"{source.name} is a speech model: use `npgpt speak`, or npgpt.load_speech()")
     if options.digest is not None and options.digest != small_files_digest(source):
@@ -53,6 +55,8 @@ def load_weights(spec: ModelSpec, options: LoadOptions, stage: Stage, draft_byte
     source, quant = spec.source, options.quant
     check_weights_fit(spec, quant, stage, draft_bytes)
     if source.quantised:
+        if isinstance(source, AdaptedSource):
+            raise InvalidRequest(f"{source.base.name} is already quantised; give the adapter the original model")
         precision = quantised_folder.read_manifest(source.folder)["precision"]
         if quant not in (None, precision):
             raise InvalidRequest(f"{source.name} is already {precision}; for {quant}, start from the original model")

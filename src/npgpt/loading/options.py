@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import Self
 
+from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.memory import parse_size
 from npgpt.binding.quantised_folder import QUANTS
 from npgpt.checkpoints.source import Source
@@ -30,9 +31,11 @@ class LoadOptions:
     kv_cache: str | None = None
     speculate: bool = True
     draft: str | os.PathLike[str] | None = None
+    adapter: str | os.PathLike[str] | None = None
 
     # Set by bulk jobs and clusters, and not by users.
     digest: str | None = None  # that the small files must have
+    adapter_revision: str | None = None
     engines: int = 1  # that share this machine's memory
 
     def __post_init__(self) -> None:
@@ -55,7 +58,14 @@ class LoadOptions:
         pinned = replace(self, revision=source.commit, digest=small_files_digest(source))
         if self.draft is not None and os.path.exists(self.draft):
             pinned = replace(pinned, draft=os.path.abspath(self.draft))
-        return pinned if source.commit else replace(pinned, model=os.path.abspath(os.path.expanduser(self.model)))
+        if isinstance(source, AdaptedSource):
+            pinned = replace(pinned, adapter=_pinned_name(source.adapter), adapter_revision=source.adapter.commit)
+            source = source.base
+        return replace(pinned, model=_pinned_name(source))
+
+
+def _pinned_name(source: Source) -> str:
+    return source.name if source.commit else os.path.abspath(os.path.expanduser(source.name))
 
 
 def small_files_digest(source: Source) -> str:

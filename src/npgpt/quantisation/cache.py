@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npgpt.backends.ops import Stage, weights_used
+from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.memory import check_quantiser_fits, packed_bytes
 from npgpt.binding.quantised_folder import draft_folder, lock_file, map_folder, read_manifest
 from npgpt.binding.spec import ModelSpec
@@ -57,6 +58,8 @@ def quantised_weights(spec: ModelSpec, quant: str, stage: Stage, threads: int, p
 
 def _origin(source: Source) -> str:
     """Identify a checkpoint's place: a local path whatever is saved there, or one commit on the Hub."""
+    if isinstance(source, AdaptedSource):
+        return f"{_origin(source.base)}+{_origin(source.adapter)}"
     place = f"{source.name}@{source.commit}" if source.commit else os.path.realpath(os.path.expanduser(source.name))
     return hashlib.sha256(os.fsencode(place)).hexdigest()[:20]
 

@@ -1,0 +1,281 @@
+"""A base model with a LoRA adapter, as one checkpoint whose matrices are merged as they are read."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from npgpt.architectures import build_architecture
+from npgpt.architectures.base import Architecture
+from npgpt.backends.ops import matrices_used
+from npgpt.binding.names import Shape, expected_shapes, listed, our_name
+from npgpt.checkpoints.adapter import Adapter
+from npgpt.checkpoints.source import Listed, Listing, Source
+from npgpt.checkpoints.store import CONFIG, TOKENIZER_FILES
+from npgpt.checkpoints.tensor import LazyTensor, Transposed
+from npgpt.errors import BadCheckpoint
+from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES
+from npgpt.weights.format import FLOAT_TYPES, all_finite, to_float32
+
+T = TypeVar("T", LazyTensor, Listed)
+
+HEAD = "lm_head"
+
+_NAME = re.compile(
+    r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.(?P<copy>base_layer|original_module|modules_to_save))?"
+    r"\.(?P<part>weight|bias|lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector(?:\.weight)?)"
+)
+_ROLES = {
+    **dict.fromkeys(("lora_A.weight", "lora_embedding_A"), "a"),
+    **dict.fromkeys(("lora_B.weight", "lora_embedding_B"), "b"),
+    **dict.fromkeys(("lora_magnitude_vector", "lora_magnitude_vector.weight"), "magnitude"),
+    "lora_B.bias": "bias",
+}
+_VOCABULARIES = ("tokenizer.json", "vocab.json", *SENTENCEPIECE_FILES)
+_SLAB_VALUES = 1 << 18
+
+
+class Lora(NamedTuple):
+    """What an adapter adds to one module, by its tensors' names: W + scale·B·A, and scale·bias."""
+
+    scale: float
+    transposed: bool  # W is stored as [inputs, outputs], as an embedding is
+    a: str  # [rank, inputs]
+    b: str  # [outputs, rank]
+    magnitude: str | None = None  # DoRA's: the length to which each output's weights are then scaled
+    bias: str | None = None
+
+
+class AdaptedSource(Source):
+    """Making one checks every tensor of the adapter against the base's config."""
+
+    def __init__(self, name: str, base: Source, adapter: Adapter) -> None:
+        self.name, self.base, self.adapter = name, base, adapter
+        self.folder, self.commit, self.quantised = base.folder, base.commit, base.quantised
+        self._network = network = build_architecture(base.config)
+        self._tables = f"{network.tokens.key}.weight", f"{HEAD}.weight"
+        self._base_tied = network.output is network.tokens
+
+        # By our names: of tensors in the first two, and of modules in the last.
+        self._reloaded: dict[str, str] = {}  # the base's own tensors, resized or trained; a tied pair shares them
+        self._saved: dict[str, str] = {}  # trained copies of modules
+        self.loras: dict[str, Lora] = {}
+        shapes = _shapes(adapter)
+        factors = self._sort_tensors(shapes)
+
+        replaced = self._reloaded | self._saved
+        tables = [shapes[replaced[name]] for name in self._tables if name in replaced]
+        vocab = tables[0][0] if tables and len(tables[0]) == 2 else network.dims.vocab
+        untied = build_architecture(_changed(base.config, vocab_size=vocab, tie_word_embeddings=False))
+        self._check(untied, shapes, factors)
+
+        self.config = base.config if vocab == network.dims.vocab else _changed(base.config, vocab_size=vocab)
+        self._unties = self._base_tied and self._changes_one_table()
+        if self._unties:
+            self.config = _changed(self.config, tie_word_embeddings=False)
+
+    def _sort_tensors(self, shapes: Mapping[str, Shape]) -> dict[str, dict[str, str]]:
+        """Note the tensors that replace the base's. Return the others' names, by PEFT's module and by role."""
+        factors = defaultdict[str, dict[str, str]](dict)
+        for name in shapes:
+            if not (match := _NAME.fullmatch(name.replace(".default", ""))):
+                raise BadCheckpoint(
+                    f"the adapter {self.adapter.name} has tensor {name!r:.200}, of no kind that LoRA has"
+                )
+            module, copy, part = match.group("module", "copy", "part")
+            if (ours := our_name(self._network, f"{module}.{part}")) is None:
+                continue
+            if part in _ROLES:
+                factors[module][_ROLES[part]] = name
+            elif copy == "modules_to_save" or (copy is None and self.adapter.saves(module)):
+                self._saved[ours] = name
+            else:
+                self._reloaded[ours] = name
+        return factors
+
+    def _check(self, untied: Architecture, shapes: Mapping[str, Shape], factors: dict[str, dict[str, str]]) -> None:
+        """Check that each tensor has a place in the base and the right shape for it, and fill in `loras`."""
+        expected = expected_shapes(untied)
+        wanted = {name: expected.get(ours) for kind in (self._reloaded, self._saved) for ours, name in kind.items()}
+        transposed = {rows.name for each in matrices_used(untied) if each.transposed for rows in each.ranges}
+        transposed |= {table.key for table in (untied.tokens, untied.positions) if table}
+        needed = ("a", "b", "magnitude") if self.adapter.config.get("use_dora") else ("a", "b")
+        incomplete = [module for module, names in factors.items() if names.keys() - {"bias"} != set(needed)]
+        for module, names in factors.items():
+            ours = str(our_name(untied, f"{module}.weight")).removesuffix(".weight")
+            shape = expected.get(f"{ours}.weight", ())
+            if len(shape) != 2 or ("bias" in names and f"{ours}.bias" not in expected):
+                wanted |= dict.fromkeys(names.values())
+            elif module not in incomplete:
+                outputs, inputs = shape[::-1] if ours in transposed else shape
+                rank = max((1, *shapes[names["a"]][:1]))
+                sizes = {"a": (rank, inputs), "b": (outputs, rank), "magnitude": (outputs,), "bias": (outputs,)}
+                wanted |= {name: sizes[role] for role, name in names.items()}
+                self.loras[ours] = Lora(self.adapter.scale(module, rank), ours in transposed, **names)
+        misshapen = [
+            f"{name} is {list(shapes[name])} but should be {list(shape)}"
+            for name, shape in wanted.items()
+            if shape not in (None, shapes[name])
+        ]
+        problems = [
+            *listed("unexpected tensor", [name for name, shape in wanted.items() if shape is None]),
+            *listed("wrong shape", misshapen),
+            *listed("incomplete module", [f"{each} needs exactly {', '.join(needed)}" for each in incomplete]),
+        ]
+        if problems or not wanted:
+            found = "\n  ".join(problems or ["it has no tensor for this model"])
+            raise BadCheckpoint(f"the adapter {self.adapter.name} doesn't fit {self.base.name}:\n  {found}")
+
+    def _changes_one_table(self) -> bool:
+        """Whether the embedding and the head were trained apart."""
+        apart = () if self.adapter.config.get("ensure_weight_tying") else self._saved
+        return any(name in apart or name.removesuffix(".weight") in self.loras for name in self._tables)
+
+    @cached_property
+    def small_files(self) -> dict[str, bytes]:
+        """The base's, under the adapter's own tokenizer and generation config."""
+        own = {name: data for name, data in self.adapter.small_files.items() if name != CONFIG}
+        outdated: tuple[str, ...] = ()
+        if any(name in own for name in _VOCABULARIES):
+            outdated = TOKENIZER_FILES
+        elif b'"chat_template"' in own.get("tokenizer_config.json", b""):
+            outdated = ("chat_template.jinja", "chat_template.json")
+        files = {name: data for name, data in self.base.small_files.items() if name not in outdated}
+        return files | own | {CONFIG: json.dumps(dict(self.config), indent=2).encode()}
+
+    def fingerprint(self) -> str:
+        return f"{self.base.fingerprint()}+{self.adapter.fingerprint()}"
+
+    def download_bytes(self) -> int:
+        return self.base.download_bytes() + self.adapter.download_bytes()
+
+    def tensors(self, progress: bool = False) -> dict[str, LazyTensor]:
+        own = self.adapter.tensors(progress)
+
+        def merge(tensor: LazyTensor, lora: Lora) -> LazyTensor:
+            return merged(tensor, lora, own)
+
+        return self._combine(self.base.tensors(progress), own, merge)
+
+    def listing(self) -> Listing:
+        base, own = self.base.listing(), self.adapter.listing()
+        tensors = base.tensors
+        if tensors and not self.quantised:
+            tensors = self._combine(tensors, own.tensors, lambda each, _: each._replace(dtype="float32"))
+        return Listing(tensors, base.problems + own.problems, base.weight_bytes + own.weight_bytes)
+
+    def _combine(self, base: Mapping[str, T], own: Mapping[str, T], merge: Callable[[T, Lora], T]) -> dict[str, T]:
+        """Lay the adapter's tensors over the base's. What the base lacks is left for binding to report."""
+        published = {ours: name for name in base if (ours := our_name(self._network, name))}
+        tensors = {ours: base[name] for ours, name in published.items()}
+        reloaded = {ours: own[name] for ours, name in self._reloaded.items()}
+        saved = {ours: own[name] for ours, name in self._saved.items()}
+        if self._unties:
+            tensors, reloaded = self._with_both_tables(tensors), self._with_both_tables(reloaded)
+        tensors |= reloaded | saved
+        if self._base_tied and not self._unties:
+            tokens, head = self._tables
+            if tables := [kind[name] for kind in (saved, reloaded) for name in self._tables if name in kind]:
+                tensors[tokens] = tables[0]
+                tensors.pop(head, None)
+        for module, lora in self.loras.items():
+            for name in (f"{module}.weight", f"{module}.bias")[: 2 if lora.bias else 1]:
+                if name in tensors:
+                    tensors[name] = merge(tensors[name], lora)
+        unbound = {name: base[name] for name in base.keys() - published.values()}
+        return {published.get(ours, ours): tensor for ours, tensor in tensors.items()} | unbound
+
+    def _with_both_tables(self, tensors: dict[str, T]) -> dict[str, T]:
+        """Let either of a tied pair stand for the other."""
+        found = [tensors[name] for name in self._tables if name in tensors]
+        return dict.fromkeys(self._tables, found[0]) | tensors if found else tensors
+
+
+class Merged(LazyTensor):
+    """A matrix plus a low-rank product, or a bias plus the adapter's, in float32."""
+
+    dtype = "float32"
+
+    def __init__(self, base: LazyTensor, lora: Lora, own: Mapping[str, LazyTensor]) -> None:
+        self.file, self.shape = base.file, base.shape
+        self._base, self._lora, self._own = base, lora, own
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        if len(self.shape) == 1:
+            added = np.float32(self._lora.scale) * read_checked(self._own, str(self._lora.bias))
+            return to_float32(self._base.rows(start, stop)) + added[start:stop]
+        values = self._sum(start, stop)
+        if self._lora.magnitude and self._lora.transposed:
+            values *= self._column_gains
+        elif self._lora.magnitude:
+            values *= dora_gains(self._magnitude[start:stop], np.square(values).sum(1))[:, None]
+        return values
+
+    def _sum(self, start: int, stop: int) -> np.ndarray:
+        left, right = self._factors
+        values: np.ndarray = left[start:stop] @ right
+        values += to_float32(self._base.rows(start, stop))
+        return values
+
+    @cached_property
+    def _factors(self) -> tuple[np.ndarray, np.ndarray]:
+        a = read_checked(self._own, self._lora.a)
+        b = read_checked(self._own, self._lora.b) * np.float32(self._lora.scale)
+        return (a.T, b.T) if self._lora.transposed else (b, a)
+
+    @cached_property
+    def _magnitude(self) -> np.ndarray:
+        return read_checked(self._own, str(self._lora.magnitude))
+
+    @cached_property
+    def _column_gains(self) -> np.ndarray:
+        """An output is a column here, so its length takes a pass over all the rows."""
+        step = max(1, _SLAB_VALUES // self.shape[1])
+        slabs = (self._sum(start, min(start + step, self.shape[0])) for start in range(0, self.shape[0], step))
+        return dora_gains(self._magnitude, np.sum([np.square(slab).sum(0, np.float64) for slab in slabs], 0))
+
+
+def merged(base: LazyTensor, lora: Lora, own: Mapping[str, LazyTensor]) -> LazyTensor:
+    """Merge in the order in which the values lie in their file, which needs no whole matrix in memory."""
+    if not base.coded and "float" not in base.dtype:
+        return base  # binding refuses it by name
+    if isinstance(base, Transposed):
+        return Merged(base.transposed(), lora._replace(transposed=not lora.transposed), own).transposed()
+    return Merged(base, lora, own)
+
+
+def dora_gains(magnitude: np.ndarray, squared_lengths: np.ndarray) -> np.ndarray:
+    """What each output's weights are multiplied by to have this magnitude. Zeros stay zeros."""
+    lengths = np.sqrt(squared_lengths)
+    return (magnitude / np.where(lengths, lengths, 1)).astype(np.float32)
+
+
+def read_checked(tensors: Mapping[str, LazyTensor], name: str) -> np.ndarray:
+    """Read one of an adapter's tensors as float32."""
+    tensor = tensors[name]
+    if tensor.dtype not in FLOAT_TYPES:
+        raise BadCheckpoint(f"tensor {name} in {tensor.file} is {tensor.dtype}; it must be {' or '.join(FLOAT_TYPES)}")
+    if not all_finite(values := tensor.read()):
+        raise BadCheckpoint(
+            f"tensor {name} in {tensor.file} holds NaN or infinite values: it is damaged, or its training diverged"
+        )
+    return to_float32(values)
+
+
+def _shapes(adapter: Adapter) -> dict[str, Shape]:
+    """The shapes of an adapter's tensors, which are downloaded only if their header can't be read alone."""
+    listing = adapter.listing()
+    if listing.problems:
+        raise BadCheckpoint(listing.problems[0])
+    tensors: Mapping[str, Listed | LazyTensor] = listing.tensors or adapter.tensors()
+    return {name: tensor.shape or () for name, tensor in tensors.items()}
+
+
+def _changed(config: Mapping[str, Any], **settings: Any) -> dict[str, Any]:
+    """A config with other settings, also in the part that a multimodal model has for its text."""
+    text = config.get("text_config")
+    return {**config, **settings, **({"text_config": {**text, **settings}} if isinstance(text, Mapping) else {})}

@@ -1,0 +1,172 @@
+"""A PEFT LoRA adapter's files: adapter_config.json, and tensors named after the modules that they change."""
+
+import logging
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from npgpt.checkpoints.folder import FolderSource
+from npgpt.checkpoints.locating import find_files, locate, open_source
+from npgpt.checkpoints.source import Source
+from npgpt.checkpoints.store import ADAPTER_CONFIG, CONFIG, Store, weight_candidates
+from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
+from npgpt.system.checks import check_choice
+from npgpt.system.files import read_json
+
+log = logging.getLogger(__name__)
+
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+_APPLIED = (
+    *("base_model_name_or_path", "revision", "r", "lora_alpha", "rank_pattern", "alpha_pattern"),
+    *("use_rslora", "use_dora", "modules_to_save", "ensure_weight_tying"),
+)
+_WITHOUT_EFFECT = (  # they steer training, or say what the tensors' names and the base model say too
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "lora_bias"),
+    *("modules_to_tie", "target_modules_to_tie", "fan_in_fan_out", "lora_dropout", "inference_mode", "merge_weights"),
+    *("auto_mapping", "peft_version", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
+)
+_CHOICES = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM", "FEATURE_EXTRACTION"),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica"),  # the others alter the base's weights
+}
+_MAX_PATTERNS = 4096
+_MAX_PATTERN_LENGTH = 300
+
+
+class Adapter(FolderSource):
+    """An adapter's folder. Its `config` is adapter_config.json, checked, and its tensors have PEFT's names."""
+
+    def __init__(self, name: str, store: Store, file: str | None = None) -> None:
+        if ADAPTER_CONFIG not in store.sizes:
+            raise BadCheckpoint(f"{name} is no PEFT adapter: it has no {ADAPTER_CONFIG}")
+        weights = [each for each in (file, *ADAPTER_WEIGHTS) if each in ADAPTER_WEIGHTS and each in store.sizes]
+        if not weights:
+            raise BadCheckpoint(f"the adapter {name} has no weights: expected {' or '.join(ADAPTER_WEIGHTS)}")
+        self._path = store.folder / ADAPTER_CONFIG
+        super().__init__(name, store, weights[:1])
+        self._described_by = [ADAPTER_CONFIG]
+        self._ranks = self._patterns("rank_pattern", "r")
+        self._alphas = self._patterns("alpha_pattern", "lora_alpha")
+
+    def _read_config(self) -> dict[str, Any]:
+        config = read_json(self._path)
+        if not isinstance(config, dict):
+            raise BadCheckpoint(f"{self._path} must hold a JSON object")
+        for key, choices in _CHOICES.items():
+            if config.get(key) and config[key] not in choices:
+                raise self._unsupported(key, config[key])
+        for key, value in config.items():
+            if value and key not in (*_APPLIED, *_WITHOUT_EFFECT, *_CHOICES):
+                raise self._unsupported(key, value)
+        for key in ("use_rslora", "use_dora", "ensure_weight_tying"):
+            if config.get(key) not in (None, True, False):
+                raise self._invalid(key, "true or false")
+        saved = config.get("modules_to_save") or []
+        if not isinstance(saved, list) or not all(isinstance(each, str) for each in saved):
+            raise self._invalid("modules_to_save", "a list of names")
+        return config
+
+    def scale(self, module: str, rank: int) -> float:
+        """The factor of B·A in a module whose tensors have this rank."""
+        stated, alpha = (
+            next(value for pattern, value in each if pattern.fullmatch(module)) for each in (self._ranks, self._alphas)
+        )
+        if stated != rank:
+            raise BadCheckpoint(f"{self._path} gives {module:.200} a rank of {stated}, but its tensors have {rank}")
+        return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+
+    def saves(self, module: str) -> bool:
+        """Whether the adapter trained a copy of this module, which is then tied to no other."""
+        return module.endswith(tuple(self.config.get("modules_to_save") or ()))
+
+    def _patterns(self, key: str, default_key: str) -> list[tuple[re.Pattern[str], float]]:
+        """Compile patterns for the ends of modules' names, each with its value. The last matches every name."""
+        patterns = self.config.get(key) or {}
+        if not isinstance(patterns, Mapping) or len(patterns) > _MAX_PATTERNS:
+            raise self._invalid(key, f"an object of at most {_MAX_PATTERNS:,} patterns")
+        compiled = [(self._compile(key, pattern), self._number(key, value)) for pattern, value in patterns.items()]
+        return [*compiled, (re.compile("(?s).*"), self._number(default_key, self.config.get(default_key, 8)))]
+
+    def _compile(self, key: str, pattern: str) -> re.Pattern[str]:
+        """Refuse patterns that could backtrack for hours: a file must not be able to hang the loader."""
+        repeats, branches = len(re.findall(r"[*+{]", pattern)), len(re.findall(r"[?|]", pattern))
+        if len(pattern) > _MAX_PATTERN_LENGTH or repeats > 3 or branches > 8 or re.search(r"\)[*+{]", pattern):
+            raise self._invalid(key, f"made of simple patterns, with no repeated group, and not {pattern!r:.80}")
+        try:
+            return re.compile(rf"(.*\.)?({pattern})")
+        except (re.error, OverflowError) as error:
+            raise self._invalid(key, f"made of regular expressions, and not {pattern!r:.80}") from error
+
+    def _number(self, key: str, value: Any) -> float:
+        if type(value) not in (int, float) or not abs(value) < 1e30:
+            raise BadCheckpoint(f"{self._path}: {key} has {value!r:.80}, where a number must be")
+        return value
+
+    def _invalid(self, key: str, expected: str) -> BadCheckpoint:
+        return BadCheckpoint(f"{self._path}: {key} must be {expected}")
+
+    def _unsupported(self, key: str, value: Any) -> BadCheckpoint:
+        return BadCheckpoint(
+            f"{self._path} sets {key:.80} to {value!r:.80}, which npgpt does not implement: "
+            "merge the adapter with PEFT's merge_and_unload, and load the model that it saves"
+        )
+
+
+def locate_with_adapter(
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    nibble_order: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    adapter_revision: str | None = None,
+) -> tuple[Source, Adapter | None]:
+    """Find a base model and its adapter: the one that is given, the one that `model` is, or one among its files."""
+    check_choice("nibble_order", nibble_order, (None, "low", "high"))
+    store, file = find_files(model, revision)
+    name, given = os.fspath(model), None if adapter is None else _locate_adapter(adapter, adapter_revision)
+    if _is_adapter(store, file):
+        if given:
+            raise InvalidRequest(f"{name} is an adapter itself; give its base as the model, and one adapter")
+        found = Adapter(name, store, file)
+        return _locate_base(found, nibble_order), found
+    base = open_source(name, store, file, nibble_order)
+    if ADAPTER_CONFIG not in store.sizes or (given and given.folder.samefile(store.folder)):
+        return base, given
+    if given or file or CONFIG not in store.sizes or not any(each in store.sizes for each in ADAPTER_WEIGHTS):
+        log.warning("%s: the adapter that %s describes is not applied", name, store.folder / ADAPTER_CONFIG)
+        return base, given
+    log.warning("%s: applying the adapter among its files, as transformers does; name the weight file not to", name)
+    return base, Adapter(name, store)
+
+
+def _locate_adapter(adapter: str | os.PathLike[str], revision: str | None) -> Adapter:
+    if not isinstance(adapter, str | os.PathLike) or not adapter:
+        raise InvalidRequest(f"the adapter must be a Hub id or a path, not {adapter!r:.80}")
+    store, file = find_files(adapter, revision)
+    if file not in (None, ADAPTER_CONFIG, *ADAPTER_WEIGHTS):
+        raise BadCheckpoint(
+            f"{adapter} is no PEFT adapter: give a folder with {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]}"
+        )
+    return Adapter(os.fspath(adapter), store, file)
+
+
+def _is_adapter(store: Store, file: str | None) -> bool:
+    if file is not None:
+        return file in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
+    has_model = store.weights() or weight_candidates(store.sizes)
+    return ADAPTER_CONFIG in store.sizes and not has_model
+
+
+def _locate_base(adapter: Adapter, nibble_order: str | None) -> Source:
+    name, way_out = adapter.config.get("base_model_name_or_path"), "give the base as the model, and this as the adapter"
+    if not isinstance(name, str) or not name:
+        raise BadCheckpoint(f"the adapter {adapter.name} names no base model: {way_out}")
+    try:
+        return locate(name, adapter.config.get("revision") or None, nibble_order)
+    except NpgptError as error:
+        raise type(error)(
+            f"the adapter {adapter.name} has the base {name!r:.200}, but {error}. Or {way_out}"
+        ) from error
