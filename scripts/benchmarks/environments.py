@@ -10,7 +10,7 @@ from pathlib import Path
 HOME = Path.home() / ".cache" / "npgpt-peers"
 DOCS = Path(__file__).parents[2] / "docs"
 _PEERS = {  # an environment, its packages, and a script in peers/
-    "llama.cpp": ("llama", ["llama-cpp-python", "gguf", "safetensors", "huggingface-hub"], "llama_cpp_peer.py"),
+    "llama.cpp": ("llama", ["llama-cpp-python"], "llama_cpp_peer.py"),
     "OpenVINO": ("openvino", ["torch", "optimum-intel[openvino]"], "openvino_peer.py"),
 }
 

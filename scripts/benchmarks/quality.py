@@ -23,6 +23,7 @@ from npgpt.quantisation.recipe import Recipe
 from npgpt.system.files import read_text
 from npgpt.system.host import default_threads
 from scripts.benchmarks.environments import DOCS, command, write_between_marks
+from scripts.benchmarks.models import model_files
 
 RECIPES = {"int4 thorough": Recipe("int4", True), "int4 quick": Recipe("int4"), "int8": Recipe("int8")}
 PEER_TYPES = "Q4_0", "Q4_K_M", "Q8_0"
@@ -53,6 +54,7 @@ def measure(name, texts, with_peer, windows):
         for label, recipe in RECIPES.items():
             quantise_to(open_spec(name), recipe, scratch / label, default_threads())
         rounded = {label: stack.enter_context(npgpt.load(scratch / label)) for label in RECIPES}
+        files = model_files(name, ["F32", *PEER_TYPES]) if with_peer else []
         ours, theirs = [], []
         for text in texts:
             ids = np.array(exact.tokenizer.encode(read_text(text)[:100_000])[: windows * 512], np.int32).reshape(
@@ -61,7 +63,7 @@ def measure(name, texts, with_peer, windows):
             ours.append(divergences(exact, rounded, ids))
             if with_peer:
                 np.save(scratch / "ids.npy", ids)
-                peer = [*command("llama.cpp"), "quality", name, scratch / "ids.npy", *PEER_TYPES]
+                peer = [*command("llama.cpp"), "quality", scratch / "ids.npy", *files]
                 theirs.append(json.loads(subprocess.run(peer, check=True, stdout=subprocess.PIPE).stdout))
         for label in RECIPES:
             yield (
@@ -70,8 +72,8 @@ def measure(name, texts, with_peer, windows):
                 sum(file.stat().st_size for file in (scratch / label).iterdir()),
                 [kl[label] for kl in ours],
             )
-        for kind in PEER_TYPES if with_peer else ():
-            yield "llama.cpp", kind, theirs[0][kind]["bytes"], [each[kind]["kl"] for each in theirs]
+        for n, file in enumerate(files[1:]):
+            yield "llama.cpp", PEER_TYPES[n], file.stat().st_size, [each[n] for each in theirs]
 
 
 def plot(results, path):

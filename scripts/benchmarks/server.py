@@ -2,7 +2,7 @@
 
     python -m scripts.benchmarks.server [-m MODEL] [--quant int4] [--llama-server PATH --gguf FILE] [--json]
 
-A GGUF of GPT-2 that holds no vocabulary gets the model's, in a temporary copy: llama.cpp's server needs one.
+`python -m scripts.benchmarks.models MODEL Q4_0` makes the GGUF file.
 The clients share the machine with the server, so they are bare sockets that count events and parse nothing.
 """
 
@@ -12,11 +12,9 @@ import json
 import random
 import socket
 import statistics
-import tempfile
 import time
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
-from pathlib import Path
 
 import numpy as np
 
@@ -116,51 +114,24 @@ def summary(server_rounds, prefix_rounds):
     }
 
 
-def with_vocabulary(path, tokenizer, folder):
-    import gguf
-
-    reader = gguf.GGUFReader(path)
-    if "tokenizer.ggml.tokens" in reader.fields:
-        return path
-    writer = gguf.GGUFWriter(folder / "model.gguf", reader.fields["general.architecture"].contents())
-    for name, field in reader.fields.items():
-        if not name.startswith(("GGUF.", "general.architecture", "tokenizer.")):
-            writer.add_key_value(name, field.contents(), *field.types[:2])
-    bpe = json.loads(tokenizer.definition)["model"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
-    writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in bpe["merges"]])
-    writer.add_bos_token_id(tokenizer.token_id("<|endoftext|>"))
-    writer.add_eos_token_id(tokenizer.token_id("<|endoftext|>"))
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return folder / "model.gguf"
-
-
 @contextmanager
-def llama_server(args, tokenizer):
+def llama_server(args):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
-        command = [args.llama_server, "-m", with_vocabulary(args.gguf, tokenizer, Path(folder)), "--offline"]
-        command += ["--host", "127.0.0.1", "--port", port, "--threads", args.threads, "--threads-http", CLIENTS + 2]
-        command += ["--parallel", CLIENTS, "--ctx-size", CLIENTS * 1024, *args.llama_flags.split()]
-        with running(command) as (process, log):
+    command = [args.llama_server, "-m", args.gguf, "--offline"]
+    command += ["--host", "127.0.0.1", "--port", port, "--threads", args.threads, "--threads-http", CLIENTS + 2]
+    command += ["--parallel", CLIENTS, "--ctx-size", CLIENTS * 1024, *args.llama_flags.split()]
+    with running(command) as (process, log):
 
-            def ready():
-                if process.poll() is not None:
-                    raise RuntimeError(f"llama.cpp's server exited:\n{log.read_text()[-2000:]}")
-                with suppress(OSError), closing(HTTPConnection("127.0.0.1", port, timeout=10)) as connection:
-                    connection.request("GET", "/health")
-                    return connection.getresponse().status == 200
+        def ready():
+            if process.poll() is not None:
+                raise RuntimeError(f"llama.cpp's server exited:\n{log.read_text()[-2000:]}")
+            with suppress(OSError), closing(HTTPConnection("127.0.0.1", port, timeout=10)) as connection:
+                connection.request("GET", "/health")
+                return connection.getresponse().status == 200
 
-            wait_until(ready, "llama.cpp's server to start")
-            yield port
+        wait_until(ready, "llama.cpp's server to start")
+        yield port
 
 
 def main():
@@ -191,10 +162,9 @@ def main():
         results = {"npgpt": summary([served for _, served in rounds], prefixes)}
         results["npgpt"]["engine_tokens_per_s"] = round(statistics.median(alone for alone, _ in rounds), 1)
         results["npgpt"]["share_of_engine"] = round(statistics.median(served[0] / alone for alone, served in rounds), 3)
-        tokenizer = model.tokenizer
 
     if args.llama_server:
-        with llama_server(args, tokenizer) as port:
+        with llama_server(args) as port:
             warm_up.server_round(port)
             served = [work.server_round(port) for _ in range(args.rounds)]
             results["llama.cpp"] = summary(served, [work.prefix_round(port) for _ in range(args.rounds)])

@@ -21,8 +21,8 @@ import numpy as np
 
 import npgpt
 from npgpt.system.host import default_threads
-from scripts.benchmarks.environments import command
-from scripts.benchmarks.speed import MODELS, processor
+from scripts.benchmarks.models import MODELS, model_files
+from scripts.benchmarks.speed import processor
 
 PROMPTS = tomllib.loads(Path(__file__).with_name("prompts.toml").read_text(encoding="utf-8"))
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -95,9 +95,8 @@ def repeated_share(tokens):
     return 1 - len(set(runs)) / len(runs) if runs else 0
 
 
-@cache
 def gguf(model, kind):
-    return subprocess.check_output([*command("llama.cpp"), "file", model, kind], text=True).strip()
+    return model_files(model, [kind])[0]
 
 
 def llama_settings(case):

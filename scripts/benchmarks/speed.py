@@ -3,6 +3,8 @@
     python -m scripts.benchmarks.speed                            prints the table
     python -m scripts.benchmarks.speed --against COMMIT --peers   compares with that commit alone
     python -m scripts.benchmarks.speed --write                    writes it and its plot to the docs (needs matplotlib)
+    python -m scripts.benchmarks.speed families                   random weights at the sizes of newer models
+    python -m scripts.benchmarks.speed gguf                       npgpt and llama.cpp on the same GGUF files
 
 Each peer first tries all its settings on a workload, and keeps its fastest. Then the engines take turns.
 """
@@ -22,18 +24,19 @@ from statistics import median
 from npgpt.kernels.sets import chosen_set
 from npgpt.system.host import default_threads
 from scripts.benchmarks.environments import DOCS, command, older_source, write_between_marks
+from scripts.benchmarks.models import MODELS, model_files
+from scripts.benchmarks.random_models import CONFIGS
 
-MODELS = {
-    "gpt2": "openai-community/gpt2",
-    "pythia-410m": "EleutherAI/pythia-410m",
-    "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-}
 PEERS = {  # what each calls a weight format
     "llama.cpp": {"int4": "Q4_0", "int8": "Q8_0", "16-bit": "F16"},
     "OpenVINO": {"int4": "int4", "int8": "int8", "16-bit": "fp16"},
 }
-CASES = [*(f"{model}:int4" for model in MODELS), "gpt2:int8", "pythia-410m:int8", "pythia-410m:16-bit"]
+GGUF_TYPES = "Q4_0", "Q4_K_M", "Q8_0"  # in these cases, both engines read the same file
+SUITES = {
+    "peers": [*(f"{model}:int4" for model in MODELS), "gpt2:int8", "pythia-410m:int8", "pythia-410m:16-bit"],
+    "families": [f"{model}:int4" for model in ("Qwen3-0.6B", "Llama-3.2-1B", "Gemma-3-1B", "Qwen3-30B-A3B-12")],
+    "gguf": [f"SmolLM2-{size}:{kind}" for size in ("360M", "1.7B") for kind in GGUF_TYPES],
+}
 WORKLOADS = {
     "decode": "decode",
     "prefill": "prefill of 512",
@@ -42,18 +45,29 @@ WORKLOADS = {
     "long": "long decode",
     "long-int8": "long decode, int8 cache",
 }
+MAIN_WORKLOADS = "decode", "prefill", "batch"
 LONG_CONTEXT_ONLY = "long-prefill", "long-int8"
 TOO_LARGE_FOR_LONG = {"SmolLM2-1.7B"}  # all the engines' long caches together outgrow 24 GiB
 MOST_LONG_ROUNDS = 8  # the end of a short context has room for no more
 
 
+def model_arguments(engine, model, width):
+    """What tells an engine's script which weights to run."""
+    if engine == "llama.cpp":
+        return model_files(model, [PEERS[engine].get(width, width)])
+    if engine in PEERS:
+        return MODELS[model], PEERS[engine][width]
+    if width in GGUF_TYPES or model in CONFIGS:
+        return *model_files(model, [width]), "exact"
+    return MODELS[model], width.replace("16-bit", "exact")
+
+
 class Worker:
     def __init__(self, stack, engine, model, width, threads):
         """An `engine` that is neither a peer nor "npgpt" is a commit."""
-        kind = PEERS[engine][width] if engine in PEERS else width.replace("16-bit", "exact")
         source = {} if engine in (*PEERS, "npgpt") else {"PYTHONPATH": str(older_source(engine))}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-        arguments = [*command(engine), "speed", MODELS[model], kind, str(threads)]
+        arguments = [*command(engine), "speed", *model_arguments(engine, model, width), str(threads)]
         self._process = stack.enter_context(subprocess.Popen(arguments, env=os.environ | source, **pipes))
         hello = json.loads(self._process.stdout.readline())
         self._settings, self.version = hello["settings"], hello["version"]
@@ -70,6 +84,8 @@ class Worker:
 
 def measure(case, engines, options):
     model, width = case.split(":")
+    if model in CONFIGS:
+        model_files(model, [PEERS["llama.cpp"][width], width] if "llama.cpp" in engines else [width])  # from one copy
     with ExitStack() as stack:
         workers = {engine: Worker(stack, engine, model, width, options.threads) for engine in engines}
         for workload in WORKLOADS:
@@ -116,7 +132,7 @@ def bar_length(result, engine):
 def plot(results, path):
     import matplotlib.pyplot as plt
 
-    titles = {workload: WORKLOADS[workload] for workload in ("decode", "prefill", "batch")}
+    titles = {workload: WORKLOADS[workload] for workload in MAIN_WORKLOADS}
     colours = {"npgpt": "#1f6fb2", "llama.cpp": "#8a8a8a", "OpenVINO": "#c9c9c9"}
     figure, panels = plt.subplots(1, len(titles), figsize=(11, 4.2), sharey=True, layout="constrained")
     widest = max(ratio(result, PEERS) for result in results if result["workload"] in titles)
@@ -139,9 +155,12 @@ def plot(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
+    parser.add_argument("suite", nargs="?", choices=list(SUITES), default="peers")
+    suite = next((each for each in sys.argv[1:] if each in SUITES), "peers")
+    peers, workloads = (list(PEERS), list(WORKLOADS)) if suite == "peers" else (["llama.cpp"], MAIN_WORKLOADS)
+    parser.add_argument("--cases", nargs="+", choices=SUITES[suite], default=SUITES[suite])
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=workloads)
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--against", metavar="COMMIT", help="add a column for this commit of npgpt")
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=5)
@@ -167,7 +186,8 @@ def main():
     ]
     print(*lines[-3:], sep="\n")
     if options.write:
-        write_between_marks(DOCS / "performance.md", "peers", "\n".join(lines))
+        write_between_marks(DOCS / "performance.md", suite, "\n".join(lines))
+    if options.write and suite == "peers":
         plot(results, DOCS / "speed.png")
 
 

@@ -34,6 +34,7 @@ def reference(model, ids_file, output):
     import torch
     import transformers
 
+    transformers.logging.disable_progress_bar()
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
     ids = fed = torch.from_numpy(np.load(ids_file))[None]
     cache, logits = None, []
@@ -69,13 +70,14 @@ def write_sample(path, name, prompt, ids, logits):
 
 def compare(name, arguments):
     import npgpt
+    from npgpt.binding.spec import open_source
+    from npgpt.text.tokenizer import load_tokenizer
 
-    agreed, ids = True, None
+    prompt = load_tokenizer(open_source(name).small_files).encode(TEXT * arguments.repeats)
+    ids, logits = run_reference(arguments.reference_python, name, prompt)  # first, so that the two don't share memory
+    agreed = True
     for backend in arguments.backends:
         with npgpt.load(name, backend=backend) as model:
-            prompt = model.tokenizer.encode(TEXT * arguments.repeats)
-            if ids is None:
-                ids, logits = run_reference(arguments.reference_python, name, prompt)
             ours, theirs = log_softmax(model.logits(ids[:-1])), log_softmax(logits)
             greedy = model.generate(prompt, max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True).tokens
         kl = (np.exp(theirs) * (theirs - ours)).sum(-1).mean()

@@ -7,6 +7,9 @@ shows that the two write the same tensors.
 import json
 import math
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import gguf
 import numpy as np
@@ -17,8 +20,22 @@ ARCHITECTURES = {  # by model_type, where GGUF's name differs
     "mistral": "llama",
     "phi": "phi2",
     "gemma3_text": "gemma3",
+    "qwen3_moe": "qwen3moe",
+    "gpt_oss": "gpt-oss",
 }
 BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|inv_freq$")
+
+
+@dataclass
+class Deferred:
+    """A tensor whose values are made only when they are written."""
+
+    shape: tuple[int, ...]
+    make: Callable[[], np.ndarray]
+    dtype: str = "float16"
+
+    def __array__(self, dtype=None, copy=None):
+        return np.asarray(self.make(), dtype).reshape(self.shape)
 
 
 def setting(config, *keys, default=None):
@@ -102,8 +119,12 @@ def model_settings(config):
         "rope.freq_base": float(setting(config, "rope_theta", "rotary_emb_base", default=10000)),
         "rope.freq_base_swa": config.get("rope_local_base_freq"),
         "use_parallel_residual": config.get("use_parallel_residual"),
+        "expert_count": setting(config, "num_experts", "num_local_experts"),
+        "expert_used_count": config.get("num_experts_per_tok"),
     }
-    if architecture in ("phi3", "gemma3"):  # the others' windows are lost
+    if own["expert_count"]:
+        own["expert_feed_forward_length"] = setting(config, "moe_intermediate_size", "intermediate_size")
+    if architecture in ("phi3", "gemma3", "gpt-oss"):  # the others' windows are lost
         own |= {f"attention.{key}": config.get(key) for key in ("sliding_window", "sliding_window_pattern")}
     scaling, tensors = rope_scaling(config, own["rope.freq_base"], size)
     own |= {f"rope.scaling.{key}": value for key, value in scaling.items()}
@@ -127,6 +148,20 @@ def rope_scaling(config, base, size):
     return {}, {}
 
 
+def stacked_experts(tensors):
+    """Join the matrices of a layer's experts, where each is a tensor of its own."""
+    stacks, others = {}, {}
+    for name, tensor in tensors.items():
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
+            stacks.setdefault(match[1] + match[3], {})[int(match[2])] = tensor
+        else:
+            others[name] = tensor
+    for name, stack in stacks.items():
+        experts = [stack[n] for n in range(len(stack))]
+        others[name] = Deferred((len(experts), *experts[0].shape), partial(np.stack, experts))
+    return others
+
+
 def add_settings(out, settings):
     add = {bool: out.add_bool, int: out.add_uint32, float: out.add_float32, str: out.add_string}
     for key, value in settings.items():
@@ -135,7 +170,7 @@ def add_settings(out, settings):
 
 
 def write_gguf(path, config, tensors, kind="F32", settings=None, most_tensors=0):
-    """Write `tensors`, with matrices as `kind`. Each needs only a shape, and is made an array when its turn comes.
+    """Write `tensors`, with matrices as `kind`. Each is an array, or Deferred.
 
     `settings` adds to the header, or changes it; None removes one. A file is split in parts of `most_tensors`.
     """
@@ -145,22 +180,26 @@ def write_gguf(path, config, tensors, kind="F32", settings=None, most_tensors=0)
     add_settings(out, header | (settings or {}))
 
     def values(name):
-        return reordered(config, name, np.asarray(tensors[name], np.float32) + shift(config, name))
+        tensor = np.asarray(tensors[name])
+        return reordered(config, name, np.float32(tensor) + 1 if shift(config, name) else tensor)
 
-    stored = {name: (np.shape(each), lambda each=each: np.float32(each)) for name, each in rope_tensors.items()}
+    tensors = stacked_experts(tensors)
+    stored = {name: np.float32(each) for name, each in rope_tensors.items()}
     for name, theirs in gguf_names(config, tensors).items():
         shape = tensors[name].shape
-        stored[theirs] = shape[::-1] if is_transposed(config, name) else shape, lambda name=name: values(name)
+        stored[theirs] = Deferred(shape[::-1] if is_transposed(config, name) else shape, partial(values, name))
     types = {}
-    for name, (shape, _) in stored.items():
-        types[name] = gguf.GGMLQuantizationType[kind if len(shape) > 1 else "F32"]
+    for name, tensor in stored.items():
+        is_matrix = len(tensor.shape) > 1 and name.endswith(".weight") and "ffn_gate_inp" not in name
+        types[name] = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
         block, block_bytes = gguf.GGML_QUANT_SIZES[types[name]]
-        out.add_tensor_info(name, shape, np.float32, math.prod(shape) // block * block_bytes, types[name])
+        out.add_tensor_info(name, tensor.shape, np.float32, math.prod(tensor.shape) // block * block_bytes, types[name])
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_ti_data_to_file()
-    for name, (_, read) in stored.items():
-        out.write_tensor_data(gguf.quants.quantize(np.ascontiguousarray(read()), types[name]))
+    for name, tensor in stored.items():
+        floats = np.ascontiguousarray(tensor, np.float16 if types[name].name == "F16" else np.float32)
+        out.write_tensor_data(gguf.quants.quantize(floats, types[name]))
     out.close()
     return out.format_shard_names(path)[0]
 

@@ -14,11 +14,13 @@ import numpy as np
 
 from npgpt.architectures import build_architecture
 from npgpt.binding.names import expected_shapes
+from npgpt.checkpoints.tensor import numpy_type
 from tests.support.reflinks import BLOCK, ReflinkedFile
 from tests.support.torch_writer import Streamed, write_torch
 
 MAPS = Path(__file__).parents[2] / "models" / "weight-maps"
 CHUNK = 1 << 22  # values
+_SAFETENSORS_TYPES = {"float16": "F16", "bfloat16": "BF16", "uint8": "U8"}
 
 
 def _sizes(layers, width, heads, vocab):
@@ -72,7 +74,7 @@ class RandomCheckpoint:
         for shard in sorted(set(self.shards.values())):
             tensors = {name: self._tensor(name) for name, holder in self.shards.items() if holder == shard}
             with ReflinkedFile(folder / shard, self._pool) if reflink else (folder / shard).open("wb") as file:
-                (write_torch if shard.endswith(".bin") else _write_safetensors)(file, tensors)
+                (write_torch if shard.endswith(".bin") else write_safetensors)(file, tensors)
         index = "pytorch_model.bin" if shard.endswith(".bin") else "model.safetensors"
         (folder / f"{index}.index.json").write_text(json.dumps({"weight_map": self.shards}, indent=1))
 
@@ -89,11 +91,11 @@ class RandomCheckpoint:
         return Streamed("float16", self.shapes[name], (self._chunk(name, index) for index in range(count)))
 
 
-def _write_safetensors(file, tensors):
+def write_safetensors(file, tensors):
     header, end = {}, 0
     for name, tensor in tensors.items():
-        start, end = end, end + 2 * math.prod(tensor.shape)
-        header[name] = {"dtype": "F16", "shape": tensor.shape, "data_offsets": [start, end]}
+        start, end = end, end + numpy_type(tensor.dtype).itemsize * math.prod(tensor.shape)
+        header[name] = {"dtype": _SAFETENSORS_TYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from npgpt.errors import BadCheckpoint
+from npgpt.text.sentencepiece import SPACE, decoder, merges
 
 log = logging.getLogger(__name__)
 
-_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # types of token
-_LONGEST_PIECE = 256
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # types of token
 
 
 def _byte_level(use_regex: bool = True) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class _Vocabulary:
     def __init__(self, settings: dict[str, Any], path: Path) -> None:
         self._settings, self._path = settings, path
         tokens = self._list("tokens", str)
-        types = self._list("token_type", int, len(tokens)) or [1] * len(tokens)
+        types = self._list("token_type", int, len(tokens)) or [_NORMAL] * len(tokens)
         while tokens and types[len(tokens) - 1] in (_UNUSED, _USER_DEFINED) and tokens[-1] == f"[PAD{len(tokens) - 1}]":
             tokens.pop()  # they fill the list to the embedding's rows
         self._tokens, self._types = tokens, types[: len(tokens)]
@@ -181,27 +181,15 @@ class _Vocabulary:
         return steps, {"merges": self._list("merges", str), "ignore_merges": name in _WHOLE_WORDS}
 
     def _sentence_piece(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Derive BPE merges: SentencePiece joins the two neighbours that make the piece with the best score."""
         scores = self._list("scores", float, len(self._tokens)) or [0.0] * len(self._tokens)
-        merges = [
-            [token[:cut], token[cut:]]
-            for token in sorted(self._ids, key=lambda each: (-scores[self._ids[each]], self._ids[each]))
-            if self._types[self._ids[token]] == 1 and len(token) <= _LONGEST_PIECE
-            for cut in range(1, len(token))
-            if token[:cut] in self._ids and token[cut:] in self._ids
-        ]
-        normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
-        decoders: list[dict[str, Any]] = [
-            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-            {"type": "ByteFallback"},
-            {"type": "Fuse"},
-        ]
-        if self._get("add_space_prefix", True):
-            normalizers.insert(0, {"type": "Prepend", "prepend": "▁"})
-            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        pieces = {token: scores[n] for n, token in enumerate(self._tokens) if self._types[n] == _NORMAL}
+        normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
+        if dummy_prefix := self._get("add_space_prefix", True):
+            normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
         steps = {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "pre_tokenizer": None,
-            "decoder": {"type": "Sequence", "decoders": decoders},
+            "decoder": decoder(dummy_prefix),
         }
-        return steps, {"merges": merges, "byte_fallback": True, "fuse_unk": True, "unk_token": self.named("unknown")}
+        model = {"merges": merges(pieces), "byte_fallback": True, "fuse_unk": True, "unk_token": self.named("unknown")}
+        return steps, model
