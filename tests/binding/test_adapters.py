@@ -189,6 +189,14 @@ def test_quantize_writes_a_folder_that_stands_alone(tmp_path):
         assert model.tokenizer.encode("<new311>") == [311]
 
 
+def test_the_flag():
+    flags = ["--adapter", str(ADAPTERS / "lora"), "--temperature", "0", "--max-tokens", "9", "--json"]
+    result = CliRunner().invoke(main, ["generate", "Hello", "-m", str(LLAMA), "--backend", "numpy", *flags])
+    with load(LLAMA, adapter=ADAPTERS / "lora") as tuned, load(LLAMA) as base:
+        expected, other = (model.generate("Hello", temperature=0, max_tokens=9).text for model in (tuned, base))
+    assert json.loads(result.stdout)["text"] == expected != other
+
+
 def test_inspect(tmp_path):
     report = inspect_model(str(copy_adapter("resized", tmp_path)))
     assert (report.base, report.adapter, report.vocab, report.problems) == (str(LLAMA), str(tmp_path), 312, [])

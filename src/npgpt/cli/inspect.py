@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from npgpt.cli.options import json_option
+from npgpt.cli.options import adapter_option, json_option
 from npgpt.cli.terminal import print_json, write
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("model")
-@click.option("--adapter", metavar="DIR|ID", help="A PEFT LoRA adapter for the model.")
+@adapter_option
 @click.option("--revision", help="A branch, tag or commit on the Hub.")
 @click.option(
     "--nibble-order", type=click.Choice(["low", "high"]), help="Which half of a byte an INT4 map fills first."

@@ -33,6 +33,9 @@ _LOADING: dict[str, dict[str, Any]] = {
     },
     "nibble_order": {"metavar": "low|high", "help": "Which half of a byte comes first in a per-tensor INT4 file."},
 }
+_TEXT_LOADING: dict[str, dict[str, Any]] = {  # speech models don't take these
+    "adapter": {"metavar": "DIR|ID", "help": "A PEFT LoRA adapter for the model."},
+}
 _SPECULATION: dict[str, dict[str, Any]] = {
     "speculate": {"default": True, "help": "Check guesses at several tokens in each step. The output is the same."},
     "draft": {"metavar": "MODEL", "help": "A smaller model with the same vocabulary, to make the guesses."},
@@ -87,14 +90,15 @@ def _flags(flags: Mapping[str, dict[str, Any]]) -> Callable[[Function], Function
     return add
 
 
-def model_options_for(default: str | None) -> Callable[[Function], Function]:
+def model_options_for(default: str | None, speech: bool = False) -> Callable[[Function], Function]:
     """`-m` and the keywords of `load`. With no default, `-m` is required."""
     need: dict[str, Any] = {"required": True} if default is None else {"default": default, "show_default": True}
     model = click.option("-m", "--model", help="A Hub id, a folder or a checkpoint file.", **need)
-    return lambda function: model(_flags(_LOADING)(function))
+    return lambda function: model(_flags(_LOADING if speech else _LOADING | _TEXT_LOADING)(function))
 
 
 model_options = model_options_for(DEFAULT_MODEL)
+adapter_option = _flags({"adapter": _TEXT_LOADING["adapter"]})
 speculation_options = _flags(_SPECULATION)
 sampling_options = _flags(_SAMPLING)
 completion_options = _flags(_COMPLETION)
@@ -109,7 +113,19 @@ def wants_pipeline(flags: Mapping[str, Any]) -> bool:
 
 
 def load_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: flags[name] for name in (*_LOADING, *_SPECULATION) if name in flags} | {"progress": show_progress()}
+    given = {name: flags[name] for name in (*_TEXT_LOADING, *_SPECULATION) if flags.get(name) is not None}
+    return speech_keywords(flags) | given
+
+
+def speech_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: flags[name] for name in _LOADING if name in flags} | {"progress": show_progress()}
+
+
+def refuse_text_flags(flags: Mapping[str, Any]) -> None:
+    """For a speech model that `-m` names."""
+    if given := [name for name in (*_TEXT_LOADING, "draft", *_CLUSTER) if flags.get(name)]:
+        spellings = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+        raise InvalidRequest(f"{flags['model']} is a speech model, which runs by itself; leave out {spellings}")
 
 
 def open_model(flags: Mapping[str, Any]) -> "Model":

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from npgpt.cli.options import json_option
+from npgpt.cli.options import adapter_option, json_option
 from npgpt.cli.terminal import print_json, show_progress, write
 
 
@@ -19,7 +19,7 @@ from npgpt.cli.terminal import print_json, show_progress, write
 @click.option(
     "--calibration", metavar="FILE", type=click.Path(path_type=Path), help="Text like that which you will use."
 )
-@click.option("--adapter", metavar="DIR|ID", help="A PEFT LoRA adapter for the model.")
+@adapter_option
 @click.option("--revision", help="A branch, tag or commit on the Hub.")
 @click.option("--threads", type=click.IntRange(1, 256), help="[default: one for each physical core]")
 @click.option("--nibble-order", metavar="low|high", help="Which half of a byte comes first in a per-tensor INT4 file.")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.options import json_option, load_keywords, model_options_for, read_input
+from npgpt.cli.options import json_option, model_options_for, read_input, speech_keywords
 from npgpt.cli.terminal import note, print_json, printable, show_progress, write
 from npgpt.system.files import atomic_write
 from npgpt.system.progress import progress_bar
@@ -33,7 +33,7 @@ _SPEAKING = "language", "speed", "temperature", "top_k", "top_p", "repetition_pe
 @click.option("--language", default="en", show_default=True)
 @click.option("--speed", type=float, default=1.0, help="From 0.25 to 4.")
 @click.option("--base", metavar="MODEL", help="A whole XTTS-v2 model, for what a GPT-only or quantised one lacks.")
-@model_options_for(None)
+@model_options_for(None, speech=True)
 @click.option("--temperature", type=float, help="0 is greedy.  [default: the model's]")
 @click.option("--top-k", type=int, help="[default: the model's]")
 @click.option("--top-p", type=float, help="[default: the model's]")
@@ -55,7 +55,7 @@ def command(text: str | None, output: str | None, as_json: bool, **flags: Any) -
     elif text is not None or not (flags["list_voices"] or flags["save_voice"]):
         raise click.UsageError("say where the audio goes: -o OUT.wav")
     find_language(flags["language"])
-    with load_speech(flags["model"], base=flags["base"], **load_keywords(flags)) as model:
+    with load_speech(flags["model"], base=flags["base"], **speech_keywords(flags)) as model:
         if flags["list_voices"] and as_json:
             return print_json({"voices": model.voices})
         if flags["list_voices"]:
