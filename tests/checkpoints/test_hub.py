@@ -14,11 +14,13 @@ import pytest
 import tqdm
 from huggingface_hub import constants, hf_hub_download
 
+from npgpt.binding.spec import open_source
 from npgpt.checkpoints import hub_client
 from npgpt.checkpoints.hub import HubId, parse_id
 from npgpt.checkpoints.locating import find_files, locate
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError, Unavailable
 from tests.checkpoints.writers import save, save_gguf, save_sharded, tiny
+from tests.support.gguf_writer import write_gguf
 from tests.support.tiny import TINY, assert_golden
 
 MODEL, MAIN, OLD, LONG = "owner/name", "a" * 40, "b" * 40, "d" * 64
@@ -181,6 +183,18 @@ def test_a_repository_of_one_gguf_file_loads_offline_afterwards(hub, monkeypatch
     go_offline(monkeypatch)
     assert_golden(model, "llama")
     assert not caplog.messages
+
+
+def test_a_split_gguf_file_is_inspected_without_a_download_then_fetched_whole(hub, monkeypatch):
+    shutil.rmtree(hub.files)
+    hub.files.mkdir()
+    write_gguf(hub.files / "model-F32.gguf", *tiny("llama3"), most_tensors=8)
+    source = open_source(f"{MODEL}:F32")
+    assert len(source.listing().tensors) == 21
+    assert source.download_bytes() == sum(part.stat().st_size for part in hub.files.iterdir())
+    assert_golden(MODEL, "llama3")
+    go_offline(monkeypatch)
+    assert_golden(MODEL, "llama3")
 
 
 def test_a_second_name_for_a_cached_commit_is_remembered(hub, monkeypatch):
