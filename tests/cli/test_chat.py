@@ -1,9 +1,16 @@
+import json
+import os
+import select
+import subprocess
+import sys
+
 import pytest
 from click.testing import CliRunner
 
 import npgpt
 from npgpt.cli import chat
-from tests.support.tiny import TINY
+from tests.support.tiny import TINY, edit_config
+from tests.text.tool_cases import SWITCH
 
 OPTIONS = {"temperature": 0, "max_tokens": 8, "regex": "[a-z]{4}"}
 
@@ -35,6 +42,63 @@ def test_turns_build_on_each_other_until_a_reset(model, encoding):
         messages.append({"role": "assistant", "content": expected[-1]})
     typed = "Hello\r\n\r\ntwo\\\nlines\n/reset\nHello\n/exit\nunread\n".encode(encoding)
     assert converse(typed, "--system", "Be brief.").stdout.splitlines() == [*expected, expected[0]]
+
+
+def test_clear_and_bye():
+    assert converse("Hello\n/clear\nHello\n/bye\nunread\n").stdout == converse("Hello\n").stdout * 2
+
+
+def test_a_call_is_shown_and_the_next_message_is_its_result(tiny_copy, monkeypatch):
+    folder, sent = edit_config(tiny_copy("llama"), max_position_embeddings=1024), []
+    stream_chat = npgpt.Model.stream_chat
+    monkeypatch.setattr(
+        npgpt.Model, "stream_chat", lambda m, turns, **k: sent.append(turns) or stream_chat(m, turns, **k)
+    )
+    flags = ["-m", str(folder), "--backend=numpy", "--tools", json.dumps([SWITCH]), "--tool-choice=switch"]
+    result = CliRunner().invoke(chat.command, flags, input="On!\nDone\n", catch_exceptions=False)
+    assert [json.loads(line)["name"] for line in result.stdout.splitlines()] == ["switch"] * 2
+    _, reply, answer = sent[1]
+    assert answer == {"role": "tool", "content": "Done", "tool_call_id": reply["tool_calls"][0].id}
+
+
+def test_reasoning_goes_to_stderr(tiny_copy):
+    (folder := tiny_copy("llama")).joinpath("chat_template.jinja").write_text("{{ start }}{# <think> #}")
+    flags = [
+        "-m",
+        str(folder),
+        "--backend=numpy",
+        "--max-tokens=6",
+        "--seed=0",
+        '--template-options={"start": "<think>"}',
+    ]
+    result = CliRunner().invoke(chat.command, flags, input="Hi\n", catch_exceptions=False)
+    assert result.stdout == "\n" and result.stderr.startswith("[thinking] ")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+@pytest.mark.parametrize("last_line", ["three\r", "three"], ids=["whole lines", "Enter is pressed later"])
+def test_a_pasted_paragraph_is_one_message(last_line):
+    code = "from npgpt.cli import chat; import readline; print(ascii(next(chat._messages(chat._typed_lines))), 'END')"
+    terminal, child_end = os.openpty()
+    with subprocess.Popen([sys.executable, "-c", code], stdin=child_end, stdout=child_end) as child:
+
+        def read_until(mark, seen=b""):
+            while mark not in seen:
+                assert select.select([terminal], [], [], 30)[0], seen
+                seen += os.read(terminal, 1000)
+            return seen.decode()
+
+        try:
+            read_until(b">>> ")
+            os.write(terminal, f"one\r\r  two\r{last_line}".encode())
+            if not last_line.endswith("\r"):
+                read_until(b"three")
+                os.write(terminal, b"\r")
+            assert ascii("one\n\n  two\nthree") in read_until(b"END")
+        finally:
+            child.kill()
+            os.close(terminal)
+            os.close(child_end)
 
 
 def test_a_full_context_forgets_the_oldest_turns():

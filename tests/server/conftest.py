@@ -1,4 +1,5 @@
 import os
+import shutil
 import warnings
 from contextlib import contextmanager
 
@@ -7,7 +8,7 @@ import pytest
 
 import npgpt
 from tests.support.server_process import serve
-from tests.support.tiny import TINY
+from tests.support.tiny import TINY, edit_config
 
 MODEL = TINY / "llama"
 BACKEND = "numpy"
@@ -38,6 +39,21 @@ def start_server():
 @pytest.fixture(scope="session")
 def server():
     with _started("--name", "tiny") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def roomy_folder(tmp_path_factory):
+    """The same weights, with a context that holds tools, and a template that reasons if it is asked to try hard."""
+    folder = shutil.copytree(MODEL, tmp_path_factory.mktemp("roomy") / "roomy")
+    turns = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    (folder / "chat_template.jinja").write_text(turns + "{{ '<think>' if reasoning_effort == 'high' else '</think>' }}")
+    return edit_config(folder, max_position_embeddings=4096)
+
+
+@pytest.fixture(scope="session")
+def roomy_server(roomy_folder):
+    with _started(model=roomy_folder) as running:
         yield running
 
 

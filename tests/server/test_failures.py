@@ -40,7 +40,7 @@ def sent_by(error, after=None):
             await wire.write(after)
         raise error
 
-    asyncio.run(CancellableResponse(work)({"type": "http"}, silence, send))
+    asyncio.run(CancellableResponse(work)({"type": "http", "method": "POST", "path": "/"}, silence, send))
     assert not messages[-1].get("more_body")
     return messages[0]["status"], messages[-1]["body"]
 

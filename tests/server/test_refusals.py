@@ -33,17 +33,18 @@ HELLO = [{"role": "user", "content": "Hello"}]
         ({"prompt": ["fine", [307]], "stream": True}, "token id"),
         ({"logit_bias": {"307": 1}}, "logit_bias"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
-        ({"stop": ""}, "stop"),
+        ({"stop": [1]}, "stop"),
         ({"logprobs": 21}, "logprobs"),
         ({"best_of": 2}, "'best_of' is not supported"),
-        ({"suffix": "end"}, "'suffix' is not supported"),
+        ({"suffix": "end"}, "fill-in-the-middle"),
+        ({"heal": True, "echo": True}, "echo can't be combined"),
         ({"max_token": 5}, "'max_token' is not supported"),
         ({"response_format": {"type": "json_schema"}}, "go together"),
         ({"response_format": {"type": "regex", "regex": "("}, "stream": True}, "regex can't be used"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "1"}]}, "messages.0.role"),
+        ({"messages": [{"role": "function", "content": "1"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only parts of text"),
-        ({"messages": HELLO, "tools": [{"type": "function"}]}, "'tools' is not supported"),
+        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools[0] must be a function"),
         ({"messages": HELLO, "top_logprobs": 2}, "needs"),
     ],
     ids=lambda value: repr(value)[:40],
@@ -86,14 +87,39 @@ def test_a_request_cannot_name_another_model(server, tiny_copy):
 
 
 def test_other_routes_and_methods(server):
-    assert call(server, {}, "/v1/embeddings")[0] == 404
+    status, reply = call(server, {}, "/chat/completions")
+    assert status == 404 and "/v1/chat/completions" in reply["error"]["message"]
     status, reply = call(server, None, method="GET")
     assert (status, reply["error"]["message"]) == (405, "Method Not Allowed")
     assert server.metrics()['npgpt_requests_total{route="other",status="404"}'] >= 1
 
 
-def test_without_a_key_web_pages_are_refused(server):
-    assert call(server, {"prompt": "a"}, headers={"Origin": "null"})[0] == 403
+@pytest.mark.parametrize(
+    ("origin", "host", "status"),
+    [
+        ("http://127.0.0.1:80", "127.0.0.1:80", 200),
+        ("http://localhost:8000", "localhost:8000", 200),
+        ("http://[::1]:8000", "[::1]:8000", 200),
+        ("http://192.0.2.7", "192.0.2.7", 200),
+        ("null", "localhost:8000", 403),
+        ("http://localhost:3000", "localhost:8000", 403),
+        ("https://localhost:8000", "localhost:8000", 403),
+        ("http://site.example", "localhost:8000", 403),
+        ("http://site.example:8000", "site.example:8000", 403),
+        ("http://localhost.site.example", "localhost.site.example", 403),
+        ("http://[", "[", 403),
+    ],
+)
+def test_without_a_key_only_the_servers_own_page_is_served(server, origin, host, status):
+    assert call(server, {"prompt": "a", "max_tokens": 1}, headers={"Origin": origin, "Host": host})[0] == status
+
+
+def test_a_refusal_is_one_line_in_the_log(server):
+    call(server, {"prompt": "a", "bad\nkey": 1})
+    call(server, {}, "/one%0Atwo")
+    key, route = server.log().splitlines()[-2:]
+    assert key.startswith("npgpt: warning: 400 for 'POST /v1/completions'") and "is not supported" in key
+    assert route.startswith("npgpt: warning: 404 for 'POST /one\\ntwo'")
 
 
 KEYS = sorted({*CompletionBody.model_fields, *ChatBody.model_fields, "prompt", "type", "role", "content"})

@@ -52,6 +52,10 @@ def test_formats(speaker, tts):
         say(speaker, None, response_format="aac")
 
 
+def test_openais_voices_are_the_default_one(speaker):
+    assert say(speaker, "alloy", response_format="pcm") == say(speaker, None, response_format="pcm")
+
+
 def test_a_voice_is_never_a_file(speaker, tts, tmp_path):
     tts.speak("Hi.", **OPTIONS).save(tmp_path / "voice.wav")
     with pytest.raises(openai.BadRequestError, match=tts.voices[0]):

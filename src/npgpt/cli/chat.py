@@ -1,5 +1,7 @@
 """npgpt chat"""
 
+import json
+import select
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -7,16 +9,28 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.options import model_options_for, open_model, sampling_from, sampling_options, speculation_options
+from npgpt.cli.options import (
+    chat_options,
+    model_options_for,
+    open_model,
+    sampling_from,
+    sampling_options,
+    speculation_options,
+)
 from npgpt.cli.terminal import note, write
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.system.files import decode_lines
 
 if TYPE_CHECKING:
-    from npgpt.engine.request import Options
+    from npgpt.engine.request import Chunk, Options
     from npgpt.model import Model
+    from npgpt.text.replies import ToolCall
+    from npgpt.text.tools import Message
 
-_HELP = "Ctrl-C stops an answer. /reset starts again; /exit or Ctrl-D leaves. End a line with \\ to go on to the next."
+_HELP = "Ctrl-C stops an answer. /clear starts again; /bye or Ctrl-D leaves. End a line with \\ to go on to the next."
+_LEAVE = ("/bye", "/exit")
+_RESET = ("/clear", "/reset")
+_PASTE_SECONDS = 0.05  # a line that follows another this soon wasn't typed
 
 
 @click.command()
@@ -24,6 +38,7 @@ _HELP = "Ctrl-C stops an answer. /reset starts again; /exit or Ctrl-D leaves. En
 @click.option("--system", metavar="TEXT", help="The system message, in place of the template's own.")
 @speculation_options
 @sampling_options
+@chat_options
 def command(system: str | None, **flags: Any) -> None:
     """Hold a conversation with a model that has a chat template."""
     interactive = sys.stdin.isatty()
@@ -35,10 +50,10 @@ def command(system: str | None, **flags: Any) -> None:
                 import readline  # noqa: F401
             note(_HELP)
         piped = decode_lines(sys.stdin.buffer, "the input")
-        for message in _messages(_typed_line if interactive else lambda _: next(piped, None)):
-            if message == "/exit":
+        for message in _messages(_typed_lines if interactive else lambda _: next(piped, None)):
+            if message in _LEAVE:
                 break
-            if message == "/reset":
+            if message in _RESET:
                 conversation.reset()
             elif message == "/help":
                 note(_HELP)
@@ -58,41 +73,68 @@ class _Conversation:
         self._model, self._options = model, options
         self._request = model.runtime.prompter.chat_request
         self._system = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: list[dict[str, str]] = []
+        self._turns: list[Message] = []
+        self._unanswered: list[ToolCall] = []  # the next messages are their results
         # A missing template or a bad flag shows now, not after the user has typed.
         self._request([*self._system, {"role": "user", "content": ""}], options)
 
     def reset(self) -> None:
         self._turns = []
+        self._unanswered = []
 
-    def answer(self, message: str) -> None:
-        pieces, reason = [], None
-        turns = self._fitting([*self._turns, {"role": "user", "content": message}])
+    def answer(self, text: str) -> None:
+        message = {"role": "user", "content": text}
+        if self._unanswered:
+            message |= {"role": "tool", "tool_call_id": self._unanswered[0].id}
+        turns = self._fitting([*self._turns, message])
+        if len(self._unanswered) > 1:
+            self._turns, self._unanswered = turns, self._unanswered[1:]
+        else:
+            reply = self._reply(turns)
+            self._turns, self._unanswered = [*turns, reply], reply.get("tool_calls", [])
+        if self._unanswered:
+            note(f"[the next message is the result of {self._unanswered[0].name}]")
+
+    def _reply(self, turns: "list[Message]") -> "Message":
+        """Show a reply as it comes: its reasoning on stderr, then its text, and a line of JSON for each call."""
+        chunks: list[Chunk] = []
+        reasoning = False  # whether a line of it is open
         try:
             with self._model.stream_chat(self._system + turns, **self._options) as stream:
                 for chunk in stream:
-                    pieces.append(chunk.text)
+                    chunks.append(chunk)
+                    if chunk.reasoning:
+                        note(chunk.reasoning if reasoning else f"[thinking] {chunk.reasoning}", end="")
+                        reasoning = True
+                    if reasoning and (chunk.text or chunk.finish_reason):
+                        note("\n")
+                        reasoning = False
                     write(chunk.text)
-                    reason = chunk.finish_reason
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
-        write("\n")
-        if reason != "stop":
+        text = "".join(chunk.text for chunk in chunks)
+        reason, calls = (chunks[-1].finish_reason, chunks[-1].tool_calls) if chunks else (None, [])
+        if text or not calls:
+            write("\n")
+        for call in calls:
+            write(json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) + "\n")
+        if reason in (None, "length"):
             note("[stopped]" if reason is None else "[cut short by --max-tokens or the model's context]")
-        self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]
+        return {"role": "assistant", "content": text, **({"tool_calls": calls} if calls else {})}
 
-    def _fitting(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
+    def _fitting(self, turns: "list[Message]") -> "list[Message]":
         """Forgets the older half of the exchanges whenever they leave too little room for an answer."""
         context = self._model.info.context_length
+        options = {name: self._options.get(name) for name in ("tools", "tool_choice", "template_options")}
         wanted = min(self._options.get("max_tokens") or context, context // 8)
         kept = turns
-        while len(kept) > 1:
+        while len(starts := [place for place, turn in enumerate(kept) if turn["role"] == "user"]) > 1:
             with suppress(NpgptError):
-                if self._request(self._system + kept, {"max_tokens": wanted}).max_tokens == wanted:
+                if self._request(self._system + kept, options | {"max_tokens": wanted}).max_tokens == wanted:
                     break
-            kept = kept[2 * max(1, len(kept) // 4) :]
-        self._request(self._system + kept, {})  # a message that is too long by itself forgets nothing
+            kept = kept[starts[max(1, (len(starts) - 1) // 2)] :]
+        self._request(self._system + kept, options)  # a message that is too long by itself forgets nothing
         if len(kept) < len(turns):
             note(f"[the context is full: the oldest {len(turns) - len(kept)} messages are forgotten]")
         return kept
@@ -119,11 +161,23 @@ def _messages(read_line: Callable[[str], str | None]) -> Iterator[str]:
             lines = []
 
 
-def _typed_line(prompt: str) -> str | None:
+def _typed_lines(prompt: str) -> str | None:
+    """Read a line from the terminal, with those that were pasted after it."""
+    lines: list[str] = []
     try:
-        return input(prompt)
+        lines.append(input(prompt))
+        while lines[0] not in (*_LEAVE, *_RESET) and _more_is_waiting():
+            lines.append(input("... "))
     except EOFError:
         write("\n")
-        return None
     except UnicodeDecodeError as error:
         raise InvalidRequest(f"the terminal sent bytes that are not {error.encoding}; check its settings") from error
+    return "\n".join(lines) if lines else None
+
+
+def _more_is_waiting() -> bool:
+    if sys.platform == "win32":
+        import msvcrt
+
+        return msvcrt.kbhit()
+    return bool(select.select([sys.stdin], [], [], _PASTE_SECONDS)[0])

@@ -53,9 +53,11 @@ def command(host: str, port: int, api_key: str | None, **flags: Any) -> None:
             note("Warning: anyone who can reach this port can use the server; set NPGPT_API_KEY to restrict it")
         text, speech = _load(stack, **flags)
         names = " and ".join(served.names[0] for served in (text, speech) if served)
-        process.run(
-            create_app(text, speech, settings), listener, settings, lambda url: note(f"Serving {names} at {url}")
-        )
+
+        def announce(address: str) -> None:
+            note(f"Serving {names} at {address}/v1" + (f"\nThe playground is at {address}/" if text else ""))
+
+        process.run(create_app(text, speech, settings), listener, settings, announce)
 
 
 def _load(

@@ -33,11 +33,11 @@ def print_json(value: object) -> None:
     write(json.dumps(value) + "\n")
 
 
-def note(text: str) -> None:
+def note(text: str, end: str = "\n") -> None:
     """A line on stderr, if there is one."""
     if sys.stderr:
         with suppress(OSError):
-            print(printable(text), file=sys.stderr, flush=True)
+            print(printable(text), end=end, file=sys.stderr, flush=True)
 
 
 def show_progress() -> bool:

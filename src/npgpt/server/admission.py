@@ -2,28 +2,47 @@
 
 import asyncio
 import hmac
+import ipaddress
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 from starlette.requests import ClientDisconnect, Request
 
 from npgpt.server import Settings
 from npgpt.server.errors import CLIENT_LEFT, ApiError
+from npgpt.server.playground import PLAYGROUND_FILES
 
 
 def check_access(request: Request, settings: Settings) -> None:
-    """Refuse a request with a wrong API key, or one from a web page if the server has no key."""
+    """Refuse a request with a wrong API key, or one from another web page if the server has no key."""
     if request.scope["path"] == "/health":
         return
     if not settings.api_key:
         # Any web page can make a browser post to localhost. Browsers say which page did; other clients don't.
-        if "origin" in request.headers:
-            raise ApiError("requests from web pages are served only when the server has an API key", 403)
+        if "origin" in request.headers and not _from_own_page(request):
+            raise ApiError(
+                "without an API key, this server answers no web page but its own, at localhost or an IP address", 403
+            )
+        return
+    if request.scope["path"] in PLAYGROUND_FILES:
         return
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode("latin-1"), settings.api_key.encode()):
         message = 'the API key is missing or wrong; send it as "Authorization: Bearer KEY"'
         raise ApiError(message, 401, code="invalid_api_key")
+
+
+def _from_own_page(request: Request) -> bool:
+    """Any name but localhost could be another site's, which its DNS has pointed at this server."""
+    origin = request.headers["origin"]
+    if origin != f"{request.scope['scheme']}://{request.headers.get('host')}":
+        return False
+    try:
+        name = urlsplit(origin).hostname or ""
+        return name == "localhost" or bool(ipaddress.ip_address(name))
+    except ValueError:
+        return False
 
 
 async def read_body(request: Request, settings: Settings) -> bytes:

@@ -16,11 +16,14 @@ from npgpt.errors import NpgptError
 from npgpt.model import Model
 from npgpt.server import Settings
 from npgpt.server.admission import Admission, check_access, read_body
-from npgpt.server.bodies import Body, ChatBody, CompletionBody, SpeechBody
+from npgpt.server.bodies import Body, ChatBody, CompletionBody, SpeechBody, TextBody
 from npgpt.server.errors import CLIENT_LEFT, ApiError, as_api_error
 from npgpt.server.metrics import Metrics
+from npgpt.server.playground import PLAYGROUND_FILES, add_playground
 from npgpt.server.replies import CancellableResponse, Wire
+from npgpt.server.responses import ResponsesBody
 from npgpt.server.text import TextService
+from npgpt.server.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 
 if TYPE_CHECKING:
     from npgpt.speech import SpeechModel
@@ -59,14 +62,20 @@ def create_app(text: Served[Model] | None, speech: "Served[SpeechModel] | None",
             body = kind.parse(await read_body(request, settings))
             if not served.answers_to(body.model):
                 raise _unknown_model(body.model, [served])
+            if isinstance(body, TextBody):
+                body = body.with_defaults(served.model.runtime.prompter.defaults)
             return CancellableResponse(functools.partial(answer, body))
 
     if text:
         service = TextService(text.model, text.names[0], admission, metrics)
         post("/v1/completions", CompletionBody, text, service.complete)
         post("/v1/chat/completions", ChatBody, text, service.chat)
+        post("/v1/responses", ResponsesBody, text, service.respond)
+        post("/tokenize", TokenizeBody, text, functools.partial(tokenize, text.model))
+        post("/detokenize", DetokenizeBody, text, functools.partial(detokenize, text.model))
+        add_playground(app)
     else:
-        for path in ("/v1/completions", "/v1/chat/completions"):
+        for path in ("/v1/completions", "/v1/chat/completions", "/v1/responses"):
             app.post(path)(_missing("this server has only a speech model; use /v1/audio/speech"))
     if speech:
         from npgpt.server.speech import SpeechService
@@ -100,7 +109,7 @@ class _Middleware:
         try:
             check_access(Request(scope), self._settings)
         except ApiError as refusal:
-            await refusal.response()(scope, receive, observed_send)
+            await refusal.response(scope)(scope, receive, observed_send)
         else:
             await self._app(scope, receive, observed_send)
         finally:
@@ -113,7 +122,10 @@ def _add_status_routes(app: FastAPI, models: list[Served[Any]], metrics: Metrics
     started = int(time.time())
 
     def card(served: Served[Any]) -> dict[str, Any]:
-        return {"id": served.names[0], "object": "model", "created": started, "owned_by": "npgpt"}
+        fields = {"id": served.names[0], "object": "model", "created": started, "owned_by": "npgpt"}
+        if isinstance(served.model, Model):  # vLLM's name for it, and OpenRouter's
+            fields |= dict.fromkeys(("max_model_len", "context_length"), served.model.info.context_length)
+        return fields
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
@@ -135,8 +147,11 @@ def _add_status_routes(app: FastAPI, models: list[Served[Any]], metrics: Metrics
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-async def _error_response(_: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        routes = ", ".join(route.path for route in request.app.routes if route.path not in PLAYGROUND_FILES)
+        error = ApiError(f"there is no route {request.scope['path']!r:.100}; this server has {routes}", 404)
+    return as_api_error(error).response(request.scope)
 
 
 def _unknown_model(name: str | None, models: list[Served[Any]]) -> ApiError:

@@ -1,10 +1,13 @@
 """The request bodies. Types and OpenAI's ranges are checked here; the model checks the rest."""
 
 import json
+from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from npgpt.engine.request import Options
 from npgpt.server.errors import ApiError
 from npgpt.text.chat import MAX_MESSAGES
 
@@ -13,12 +16,16 @@ _Count = Annotated[int, Field(ge=0)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
+_SAME_AS_KEYWORDS = Options.__optional_keys__ - {"seed", "logprobs"}
 
-class _Object(BaseModel):
+
+class JsonObject(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
     # OpenAI's parameters that aren't implemented, each with the values that ask for nothing.
     unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # Labels and hints that change no output, whatever their values.
+    ignored: ClassVar[set[str]] = set()
 
     @model_validator(mode="before")
     @classmethod
@@ -28,13 +35,13 @@ class _Object(BaseModel):
         known = {field.alias or name for name, field in cls.model_fields.items()}
         given = {key: value for key, value in data.items() if value is not None}  # null asks for the default
         for key, value in given.items():
-            if key not in known and value not in cls.unimplemented.get(key, ()):
+            if key not in known and key not in cls.ignored and value not in cls.unimplemented.get(key, ()):
                 message = f"{key!r:.60} is not supported by this server; leave it out"
                 raise ApiError(message, param=key[:60], code="unsupported_parameter")
         return given
 
 
-class Body(_Object):
+class Body(JsonObject):
     model: str | None = None
 
     @classmethod
@@ -50,42 +57,47 @@ class Body(_Object):
             raise ApiError(f"the body is not valid JSON: {error!s:.200}") from None
 
 
-class _StreamOptions(_Object):
+class _StreamOptions(JsonObject):
     unimplemented = {"include_obfuscation": (False, True)}
     include_usage: bool = False
 
 
-class _NamedSchema(_Object):
+class _NamedSchema(JsonObject):
     definition: dict[str, Any] = Field(alias="schema")
     name: str | None = None
     description: str | None = None
     strict: bool = True  # the output is always held to the schema
 
 
-class _ResponseFormat(_Object):
+class _ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema", "regex"]
     json_schema: _NamedSchema | None = None
     regex: str | None = None
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's, with json_object
 
     @model_validator(mode="after")
     def _has_its_pattern(self) -> Self:
         for kind in ("json_schema", "regex"):
             if (self.type == kind) != (getattr(self, kind) is not None):
                 raise ValueError(f'"{kind}" and "type": "{kind}" go together')
+        if self.definition is not None and self.type != "json_object":
+            raise ValueError('"schema" goes with "type": "json_object", or inside "json_schema"')
         return self
 
     def options(self) -> dict[str, Any]:
         if self.type == "json_object":
-            return {"json_schema": {"type": "object"}}
+            return {"json_schema": self.definition or {"type": "object"}}
         if self.json_schema is not None:
             return {"json_schema": self.json_schema.definition}
         return {} if self.regex is None else {"regex": self.regex}
 
 
 class TextBody(Body):
-    """What the two text routes share. The defaults are OpenAI's, not the library's."""
+    """What the text routes share. The defaults are OpenAI's, not the library's."""
 
-    max_tokens: _Count | None = None
+    ignored = {"metadata", "store", "service_tier", "prompt_cache_retention", "prediction", "cache_prompt"}
+
+    max_tokens: _Count | None = None  # None: to the end of the context
     n: int = Field(1, ge=1)
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
@@ -97,18 +109,45 @@ class TextBody(Body):
     response_format: _ResponseFormat = _ResponseFormat(type="text")
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    user: str | None = None  # a label for the caller's own records
+    user: str | None = None  # labels for the caller's own records
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
 
     # Not in OpenAI's API.
-    top_k: _Count = 0
+    top_k: _Count | None = None
     min_p: float = Field(0, ge=0, le=1)
     repetition_penalty: float = Field(1, gt=0)
     ignore_eos: bool = False
+    min_tokens: _Count | None = None
+    stop_token_ids: list[int] | None = None
+    no_repeat_ngram_size: _Count | None = None
+    truncate: bool = False
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # keep at most this many; -1: all that fit
+
+    @model_validator(mode="before")
+    @classmethod
+    def _other_spellings(cls, data: Any) -> Any:
+        """Take llama.cpp's names, and a `best_of` that asks for no more than `n`."""
+        if not isinstance(data, dict):
+            return data
+        data = dict(data)
+        for theirs, ours in (("repeat_penalty", "repetition_penalty"), ("n_predict", "max_tokens")):
+            if (value := data.pop(theirs, None)) is not None and data.get(ours) is None:
+                data[ours] = value
+        if data.get("best_of") in (1, data.get("n")):
+            data.pop("best_of", None)
+        return data
+
+    @field_validator("max_tokens", "seed", "top_k", mode="before")
+    @classmethod
+    def _minus_one_is_off(cls, value: Any) -> Any:
+        return None if value == -1 else value
 
     @field_validator("stop", mode="before")
     @classmethod
     def _one_or_many(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
+        stops = [stop] if isinstance(stop, str) else stop
+        return [each for each in stops if each != ""] if isinstance(stops, list) else stops
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -122,18 +161,22 @@ class TextBody(Body):
 
     def options(self) -> dict[str, Any]:
         """Return the library's keywords, but for the seed, which each choice has to itself."""
-        same = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "logit_bias", "stop", "ignore_eos")
-        penalties = ("frequency_penalty", "presence_penalty", "repetition_penalty")
-        return {name: getattr(self, name) for name in same + penalties} | self.response_format.options()
+        same = {name: value for name, value in self if name in _SAME_AS_KEYWORDS}
+        return same | {"truncate": self.truncate or bool(self.truncate_prompt_tokens)} | self.response_format.options()
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Put a model's own defaults in the place of OpenAI's."""
+        unset = type(self).model_fields.keys() - self.model_fields_set
+        return self.model_copy(update={name: value for name, value in defaults.items() if name in unset})
 
 
 class CompletionBody(TextBody):
-    unimplemented = {"best_of": (1,), "suffix": ("",)}
-
     prompts: list[Any] = Field([""], alias="prompt")  # of Prompt
-    max_tokens: _Count = 16
+    max_tokens: _Count | None = 16
     logprobs: _TopLogprobs | None = None
     echo: bool = False
+    suffix: str | None = None
+    heal: bool = False  # not in OpenAI's API
 
     @field_validator("prompts", mode="before")
     @classmethod
@@ -148,49 +191,82 @@ class CompletionBody(TextBody):
         raise ValueError("must be a string, a non-empty list of token ids, or a non-empty list of either")
 
     def options(self) -> dict[str, Any]:
-        return super().options() | {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
+        if self.echo and (self.suffix or self.heal):
+            raise ApiError("echo can't be combined with suffix or heal", param="echo")
+        if self.suffix and (self.truncate_prompt_tokens or 0) > 0:
+            raise ApiError(
+                'with a suffix, use "truncate": true, which keeps its markers', param="truncate_prompt_tokens"
+            )
+        return super().options() | {
+            "suffix": self.suffix or None,
+            "logprobs": self.logprobs,
+            "prompt_logprobs": self.logprobs if self.echo else None,
+        }
 
 
-class _Message(_Object):
-    unimplemented = {"tool_calls": ([],), "annotations": ([],)}
+def _joined_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        raise ValueError("only parts of text are supported")
+    return "\n".join(part["text"] for part in content)
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str
+
+Content = Annotated[str, BeforeValidator(_joined_parts)]
+
+
+class Message(JsonObject):
+    ignored = {"parsed", "annotations"}  # clients send a reply back as they hold it
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
     name: str | None = None
+    tool_calls: list[Any] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("only parts of text are supported")
-        return "\n".join(part["text"] for part in content)
-
-    def for_template(self) -> dict[str, str]:
-        return self.model_dump(exclude_none=True) | {"role": "system" if self.role == "developer" else self.role}
+    def for_template(self) -> dict[str, Any]:
+        return dict(self) | {"role": "system" if self.role == "developer" else self.role}
 
 
-class ChatBody(TextBody):
+class ConversationBody(TextBody):
+    """What the routes that go through the chat template share."""
+
+    tools: list[dict[str, Any]] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+
+    # vLLM's.
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @abstractmethod
+    def conversation(self) -> list[dict[str, Any]]: ...
+
+    def options(self) -> dict[str, Any]:
+        variables = {"reasoning_effort", "add_generation_prompt", "continue_final_message"} & self.model_fields_set
+        template_options = {name: getattr(self, name) for name in variables} | self.chat_template_kwargs
+        return super().options() | {"template_options": template_options}
+
+
+class ChatBody(ConversationBody):
     unimplemented = {
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),  # with no tools, these mean the same
         "functions": ([],),
-        "function_call": ("none", "auto"),
-        "parallel_tool_calls": (False, True),
+        "function_call": ("none", "auto"),  # with no functions, these mean the same
         "modalities": (["text"],),
-        "store": (False,),
-        "metadata": ({},),
-        "service_tier": ("auto", "default"),
         "verbosity": ("medium",),
     }
 
-    messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
-    safety_identifier: str | None = None  # two more labels
-    prompt_cache_key: str | None = None
+
+    def conversation(self) -> list[dict[str, Any]]:
+        return [message.for_template() for message in self.messages]
 
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:

@@ -1,15 +1,56 @@
 """Writes what the engine generates as OpenAI's `choices`, whole or chunk by chunk."""
 
 import json
+import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from npgpt.engine.request import Chunk, Generation, Request, TokenLogprob
+from npgpt.server.bodies import TextBody
+from npgpt.server.replies import Json, Reply
 from npgpt.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
 _MIN_LOGPROB = -9999.0  # OpenAI's logprob in place of minus infinity, which JSON lacks
+
+
+class ChoicesReply(Reply):
+    """A reply with `n` choices for each prompt. All that its events share is encoded once."""
+
+    def __init__(self, choices: Sequence["Choice"], model: str, body: TextBody) -> None:
+        self.requests = [choice.request for choice in choices]
+        self._choices, self._n, self._with_usage = choices, body.n, body.stream_options.include_usage
+        self._head = {
+            "id": f"{choices[0].id_prefix}-{uuid.uuid4().hex}",
+            "object": choices[0].chunk_object if body.stream else choices[0].reply_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        shared = json.dumps(self._head | {"usage": None} if self._with_usage else self._head, separators=(",", ":"))
+        self._before = f'data: {shared[:-1]},"choices":['
+
+    def whole(self, generations: Sequence[Generation]) -> Json:
+        written = [choice.whole(generation) for choice, generation in zip(self._choices, generations, strict=True)]
+        return self._head | {"choices": written, "usage": self._usage(generations)}
+
+    def events(self, index: int, chunk: Chunk) -> str:
+        return "".join([f"{self._before}{piece}]}}\n\n" for piece in self._choices[index].pieces(chunk)])
+
+    def last_events(self, generations: Sequence[Generation]) -> str:
+        total = self._head | {"choices": [], "usage": self._usage(generations)}
+        return (f"data: {json.dumps(total)}\n\n" if self._with_usage else "") + "data: [DONE]\n\n"
+
+    def _usage(self, generations: Sequence[Generation]) -> Json:
+        firsts = generations[:: self._n]  # a prompt counts once
+        prompt = sum(generation.prompt_tokens for generation in firsts)
+        completion = sum(len(generation.tokens) for generation in generations)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(generation.cached_tokens for generation in firsts)},
+        }
 
 
 class Choice(ABC):
@@ -33,7 +74,7 @@ class Choice(ABC):
         if not self._started:
             self._started = True
             yield from map(json.dumps, self._opening(chunk))
-        if chunk.logprobs or chunk.finish_reason:
+        if chunk.logprobs or chunk.finish_reason or chunk.reasoning:
             yield json.dumps(self._delta(chunk))
         elif chunk.text:  # nearly every token comes this way, so it builds no dict
             yield f'{{"index":{self.index},{self._text_field(chunk.text)},"logprobs":null,"finish_reason":null}}'
@@ -69,7 +110,8 @@ class CompletionChoice(Choice):
         super().__init__(index, request, tokenizer)
         self._prompt, self._echo = prompt, echo
         self._decoder = tokenizer.stream(continues=not echo) if tokenizer else None
-        self._offset = 0 if echo else len(prompt)  # of the next token, in the prompt followed by the new text
+        unhealed = prompt.encode()[: -request.healed_bytes].decode(errors="ignore") if request.healed_bytes else prompt
+        self._offset = 0 if echo else len(unhealed)  # of the next token, in the prompt followed by the new text
 
     def whole(self, generation: Generation) -> Json:
         entries = generation.logprobs or []
@@ -118,14 +160,20 @@ class ChatChoice(Choice):
     id_prefix, reply_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def whole(self, generation: Generation) -> Json:
-        message = {"role": "assistant", "content": generation.text, "refusal": None}
+        content = generation.text or (None if generation.tool_calls else "")
+        message = {"role": "assistant", "content": content, "refusal": None, **_reasoning(generation.reasoning)}
+        if generation.tool_calls:
+            message["tool_calls"] = [call.for_openai() for call in generation.tool_calls]
         return self._choice(self._logprobs(generation.logprobs), generation.finish_reason, message=message)
 
     def _opening(self, first: Chunk) -> list[Json]:
         return [self._choice(None, None, delta={"role": "assistant", "content": ""})]
 
     def _delta(self, chunk: Chunk) -> Json:
-        return self._choice(self._logprobs(chunk.logprobs), chunk.finish_reason, delta={"content": chunk.text})
+        delta = {"content": chunk.text, **_reasoning(chunk.reasoning)}
+        if chunk.tool_calls:
+            delta["tool_calls"] = [{"index": index} | call.for_openai() for index, call in enumerate(chunk.tool_calls)]
+        return self._choice(self._logprobs(chunk.logprobs), chunk.finish_reason, delta=delta)
 
     def _text_field(self, text: str) -> str:
         return f'"delta":{{"content":{json.dumps(text)}}}'
@@ -145,3 +193,8 @@ class ChatChoice(Choice):
             "logprob": max(_MIN_LOGPROB, logprob),
             "bytes": list(self._token_bytes(token)),
         }
+
+
+def _reasoning(text: str | None) -> Json:
+    """Clients look for it under vLLM's name, or under llama.cpp's."""
+    return {"reasoning": text, "reasoning_content": text} if text else {}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
 from npgpt.errors import ContextTooLong, InvalidRequest, NpgptError, Unavailable
 
@@ -45,7 +46,10 @@ class ApiError(NpgptError):
         error = {"message": str(self), "type": kind or "invalid_request_error", "param": self.param, "code": self.code}
         return json.dumps({"error": error})
 
-    def response(self) -> Response:
+    def response(self, scope: Scope) -> Response:
+        """Build the reply to a request, and log it. The client's text is escaped, so that the line stays one line."""
+        if self.status != CLIENT_LEFT:
+            _log.warning("%d for %.200a: %.500a", self.status, f"{scope['method']} {scope['path']}", str(self))
         return Response(self.as_json(), self.status, self.headers, media_type="application/json")
 
 

@@ -55,5 +55,5 @@ def run(app: FastAPI, listener: socket.socket, settings: Settings, announce: Cal
     gc.freeze()  # else a full collection walks all that Numba and the imports left, and stalls every stream
     listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
-    announce(f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1")
+    announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
     server.run([listener])

@@ -1,15 +1,35 @@
 """Writes a reply to its connection, and stops the work when the client goes away."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from npgpt.engine.request import Chunk, Generation, Request
 from npgpt.server.errors import ApiError, as_api_error
 
+Json = dict[str, Any]
+
 EVENTS = "text/event-stream; charset=utf-8"
+
+
+class Reply(ABC):
+    """What a text route asks of the engine, and how it writes the results: whole, or as server-sent events."""
+
+    requests: Sequence[Request]
+
+    @abstractmethod
+    def whole(self, generations: Sequence[Generation]) -> Json: ...
+
+    @abstractmethod
+    def events(self, index: int, chunk: Chunk) -> str:
+        """Return the events for a chunk of the request at `index`."""
+
+    @abstractmethod
+    def last_events(self, generations: Sequence[Generation]) -> str: ...
 
 
 class Wire:
@@ -52,7 +72,7 @@ class CancellableResponse(Response):
         except Exception as error:
             failure = as_api_error(error)
         if not wire.started:
-            await failure.response()(scope, receive, send)
+            await failure.response(scope)(scope, receive, send)
         elif wire.media_type == EVENTS:
             await wire.write(f"data: {failure.as_json()}\n\n".encode(), last=True)
         # Audio has no place for an error. Left unfinished, its connection is closed, and the client notices.

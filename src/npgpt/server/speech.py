@@ -10,6 +10,22 @@ from npgpt.speech import Audio, SpeechModel
 from npgpt.speech.audio import encode, join
 
 _MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg", "flac": "audio/flac", "wav": "audio/wav", "pcm": "audio/pcm"}
+# OpenAI's client requires a voice, so apps name one of these. They get the default.
+_OPENAI_VOICES = {
+    "alloy",
+    "ash",
+    "ballad",
+    "cedar",
+    "coral",
+    "echo",
+    "fable",
+    "marin",
+    "nova",
+    "onyx",
+    "sage",
+    "shimmer",
+    "verse",
+}
 _MAX_CONCURRENT = 8  # requests; the others wait in the queue
 
 
@@ -31,6 +47,8 @@ class SpeechService:
     async def _speak(self, body: SpeechBody, wire: Wire, worker: ThreadPoolExecutor) -> None:
         run = asyncio.get_running_loop().run_in_executor
         options = body.model_dump(include={"voice", "language", "speed", "seed", "max_tokens"})
+        if body.voice in _OPENAI_VOICES and body.voice not in self._model.voices:
+            options["voice"] = None
         stream = await run(worker, lambda: self._model.stream(body.input, **options))
         pieces: list[Audio] = []
         try:

@@ -1,22 +1,23 @@
-"""Answers /v1/completions and /v1/chat/completions."""
+"""Answers /v1/completions, /v1/chat/completions and /v1/responses."""
 
 import asyncio
+import functools
 import json
 import time
-import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
 from npgpt.engine.aio import AsyncStream
-from npgpt.engine.request import Generation, Request
+from npgpt.engine.request import Chunk, Request
 from npgpt.model import Model
 from npgpt.server.admission import Admission
-from npgpt.server.bodies import ChatBody, CompletionBody, TextBody
-from npgpt.server.choices import ChatChoice, Choice, CompletionChoice, Json
+from npgpt.server.bodies import ChatBody, CompletionBody, ConversationBody, TextBody
+from npgpt.server.choices import ChatChoice, Choice, ChoicesReply, CompletionChoice
 from npgpt.server.errors import ApiError
 from npgpt.server.metrics import Metrics
-from npgpt.server.replies import EVENTS, Wire
+from npgpt.server.replies import EVENTS, Reply, Wire
+from npgpt.server.responses import ResponseReply, ResponsesBody
 
 MAX_LOGPROBS = 2_000_000  # in one reply, alternatives included
 _WRITE_SECONDS = 0.04  # tokens that come faster than this share a write; each is still an event of its own
@@ -29,57 +30,64 @@ class TextService:
         self._admission, self._metrics = admission, metrics
 
     async def complete(self, body: CompletionBody, wire: Wire) -> None:
-        def prepare() -> list[Choice]:
+        def prepare() -> Reply:
             tokenizer, options = self._model.tokenizer, body.options()
             choices: list[Choice] = []
             for prompt in body.prompts:
-                request = self._model.runtime.prompter.request(prompt, options)
-                text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt) if tokenizer else ""
-                for variant in _variants(request, body):
+                variants = _variants(self._model.runtime.prompter.request(prompt, options), body)
+                read = variants[0].prompt if body.echo and options["truncate"] else prompt
+                text = read if isinstance(read, str) else tokenizer.decode(read) if tokenizer else ""
+                for variant in variants:
                     choices.append(CompletionChoice(len(choices), variant, tokenizer, text, body.echo))
-            return choices
+            return self._reply(choices, body)
 
-        await self._answer(body, len(body.prompts), prepare, wire)
+        await self.answer(len(body.prompts) * body.n, prepare, body.stream, wire)
 
     async def chat(self, body: ChatBody, wire: Wire) -> None:
-        def prepare() -> list[Choice]:
-            messages = [message.for_template() for message in body.messages]
-            request = self._model.runtime.prompter.chat_request(messages, body.options())
-            variants = enumerate(_variants(request, body))
-            return [ChatChoice(index, variant, self._model.tokenizer) for index, variant in variants]
+        def prepare() -> Reply:
+            variants = enumerate(self._chat_requests(body))
+            return self._reply([ChatChoice(index, variant, self._model.tokenizer) for index, variant in variants], body)
 
-        await self._answer(body, 1, prepare, wire)
+        await self.answer(body.n, prepare, body.stream, wire)
 
-    async def _answer(self, body: TextBody, prompts: int, prepare: Callable[[], list[Choice]], wire: Wire) -> None:
+    async def respond(self, body: ResponsesBody, wire: Wire) -> None:
+        await self.answer(1, lambda: ResponseReply(self._chat_requests(body), self._name, body), body.stream, wire)
+
+    def _chat_requests(self, body: ConversationBody) -> list[Request]:
+        prompter = self._model.runtime.prompter
+        return _variants(prompter.chat_request(body.conversation(), body.options(), body.parallel_tool_calls), body)
+
+    def _reply(self, choices: Sequence[Choice], body: TextBody) -> Reply:
+        _limit_logprobs(choices, open_ended=body.options()["max_tokens"] is None)
+        return ChoicesReply(choices, self._name, body)
+
+    async def answer(self, places: int, prepare: Callable[[], Reply], streamed: bool, wire: Wire) -> None:
+        """Take places in the queue, run the requests of the reply that `prepare` makes, and write that reply."""
         arrived = time.perf_counter()
-        with self._admission.places(prompts * body.n), ExitStack() as running:
-            choices = await asyncio.to_thread(prepare)  # tokenising, templates and schemas can be slow
-            _limit_logprobs(choices, open_ended=body.options()["max_tokens"] is None)
+        with self._admission.places(places), ExitStack() as running:
+            reply = await asyncio.to_thread(prepare)  # tokenising, templates and schemas can be slow
             streams = []
-            for choice in choices:
-                streams.append(self._model.runtime.engine.astream(choice.request))
+            for request in reply.requests:
+                streams.append(self._model.runtime.engine.astream(request))
                 running.callback(streams[-1].close)
-            head = {
-                "id": f"{choices[0].id_prefix}-{uuid.uuid4().hex}",
-                "object": choices[0].chunk_object if body.stream else choices[0].reply_object,
-                "created": int(time.time()),
-                "model": self._name,
-            }
-            events = _Events(head, body.stream_options.include_usage, wire) if body.stream else None
+            if streamed:
+                wire.media_type = EVENTS
             async with asyncio.TaskGroup() as tasks:
-                for choice, stream in zip(choices, streams, strict=True):
-                    tasks.create_task(self._follow(choice, stream, events, arrived))
+                for index, stream in enumerate(streams):
+                    events = functools.partial(reply.events, index) if streamed else None
+                    tasks.create_task(self._follow(stream, events, wire, arrived))
 
             generations = [stream.result() for stream in streams]
-            usage = _usage(generations, body.n)
-            if events:
-                await events.end(usage)
-            elif choices[0].request.logprobs is None:
-                await wire.write(_whole_reply(head, choices, generations, usage), last=True)
-            else:  # thousands of logprobs would hold up every other stream
-                await wire.write(await asyncio.to_thread(_whole_reply, head, choices, generations, usage), last=True)
 
-    async def _follow(self, choice: Choice, stream: AsyncStream, events: "_Events | None", arrived: float) -> None:
+            def ending() -> bytes:
+                return (reply.last_events(generations) if streamed else json.dumps(reply.whole(generations))).encode()
+
+            quick = streamed or reply.requests[0].logprobs is None  # thousands would hold up every other stream
+            await wire.write(ending() if quick else await asyncio.to_thread(ending), last=True)
+
+    async def _follow(
+        self, stream: AsyncStream, events: Callable[[Chunk], str] | None, wire: Wire, arrived: float
+    ) -> None:
         chunk = await anext(stream, None)
         self._metrics.first_token.observe(time.perf_counter() - arrived)
         if events is None:
@@ -87,11 +95,11 @@ class TextService:
             return
         unsent, tokens, since = "", 0, arrived
         while chunk is not None:
-            unsent += events.encode(choice.pieces(chunk))
+            unsent += events(chunk)
             tokens += 1
             if chunk.finish_reason or not stream.ready():
                 if unsent:
-                    await events.wire.write(unsent.encode())
+                    await wire.write(unsent.encode())
                 now = time.perf_counter()
                 # A write costs far more than the token in it. At the pace so far, this many come in an interval.
                 group = min(int(_WRITE_SECONDS * tokens / (now - since + 1e-9)), _MAX_GROUP) if since > arrived else 1
@@ -101,25 +109,10 @@ class TextService:
             chunk = await anext(stream, None)
 
 
-class _Events:
-    """Server-sent events. All that the events of a reply share is encoded once."""
-
-    def __init__(self, head: Json, with_usage: bool, wire: Wire) -> None:
-        self._head, self._with_usage, self.wire = head, with_usage, wire
-        shared = json.dumps(head | {"usage": None} if with_usage else head, separators=(",", ":"))
-        self._before = f'data: {shared[:-1]},"choices":['
-        wire.media_type = EVENTS
-
-    def encode(self, pieces: Iterable[str]) -> str:
-        return "".join([f"{self._before}{piece}]}}\n\n" for piece in pieces])
-
-    async def end(self, usage: Json) -> None:
-        total = f"data: {json.dumps(self._head | {'choices': [], 'usage': usage})}\n\n" if self._with_usage else ""
-        await self.wire.write(f"{total}data: [DONE]\n\n".encode(), last=True)
-
-
 def _variants(request: Request, body: TextBody) -> list[Request]:
     """Choice i of a prompt is what the prompt gives alone with `seed + i`."""
+    if (kept := body.truncate_prompt_tokens or 0) > 0:
+        request = replace(request, prompt=request.prompt[-kept:])
     if body.seed is None:
         return [request] * body.n
     seeds = ((body.seed + index) % 2**64 for index in range(body.n))
@@ -143,19 +136,3 @@ def _limit_logprobs(choices: Sequence[Choice], *, open_ended: bool) -> None:
             f"this asks for up to {total:,} logprobs, and the limit is {MAX_LOGPROBS:,}; split it, or ask for fewer"
         )
         raise ApiError(message, param="logprobs")
-
-
-def _usage(generations: Sequence[Generation], n: int) -> Json:
-    prompt = sum(generation.prompt_tokens for generation in generations[::n])  # a prompt counts once
-    completion = sum(len(generation.tokens) for generation in generations)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(generation.cached_tokens for generation in generations[::n])},
-    }
-
-
-def _whole_reply(head: Json, choices: Sequence[Choice], generations: Sequence[Generation], usage: Json) -> bytes:
-    written = [choice.whole(generation) for choice, generation in zip(choices, generations, strict=True)]
-    return json.dumps(head | {"choices": written, "usage": usage}).encode()

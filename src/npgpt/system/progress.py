@@ -1,5 +1,6 @@
 """Progress bars on stderr, for callers that ask for them."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -13,4 +14,11 @@ def progress_bar(shown: bool, title: str, total: int | None, unit: str) -> Itera
     from tqdm import tqdm
 
     with tqdm(desc=title, total=total, unit=unit, unit_scale=unit == "B", leave=False, delay=0.5) as bar:
-        yield bar.update
+        # tqdm draws only when it advances, and a first step, such as compiling a kernel, may take seconds.
+        first_draw = threading.Timer(0.6, bar.update, [0])
+        first_draw.start()
+        try:
+            yield bar.update
+        finally:
+            first_draw.cancel()
+            first_draw.join()

@@ -1,0 +1,264 @@
+"""OpenAI's Responses API, without stored state: its body as a chat, and a generation as its items and events."""
+
+import json
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from npgpt.engine.request import Chunk, Generation, Request
+from npgpt.server.bodies import Content, ConversationBody, JsonObject, TextBody
+from npgpt.server.errors import ApiError
+from npgpt.server.replies import Json, Reply
+from npgpt.text.chat import MAX_MESSAGES
+
+
+class _Item(JsonObject):
+    ignored = {"id", "status", "phase", "parsed_arguments", "encrypted_content"}  # a reply's items come back as input
+
+
+class _MessageItem(_Item):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class _ReasoningItem(_Item):
+    type: Literal["reasoning"]
+    content: Content = ""
+    summary: Content = ""
+
+
+class _CallItem(_Item):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class _ResultItem(_Item):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Content
+
+
+class _Format(JsonObject):
+    ignored = {"name", "description", "strict"}
+
+    type: Literal["text", "json_object", "json_schema"]
+    definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+
+
+class _Text(JsonObject):
+    unimplemented = {"verbosity": ("medium",)}
+
+    format: _Format = _Format(type="text")
+
+
+class _Reasoning(JsonObject):
+    ignored = {"summary", "generate_summary"}  # the reasoning is given in full
+
+    effort: str | None = None
+
+
+_AnyItem = Annotated[_MessageItem | _ReasoningItem | _CallItem | _ResultItem, Field(discriminator="type")]
+
+
+class ResponsesBody(ConversationBody):
+    unimplemented = {
+        "background": (False,),
+        "include": ([], ["reasoning.encrypted_content"]),
+        "top_logprobs": (0,),
+        "truncation": ("disabled",),
+    }
+    ignored = TextBody.ignored | {"max_tool_calls"}  # that counts only built-in tools
+
+    input: list[_AnyItem] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=0)
+    text: _Text = _Text()
+    reasoning: _Reasoning = _Reasoning()
+    n: Literal[1] = 1
+    previous_response_id: Any = None
+    conversation_id: Any = Field(None, alias="conversation")
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _typed_items(cls, value: Any) -> Any:
+        items = [{"role": "user", "content": value}] if isinstance(value, str) else value
+        if not isinstance(items, list):
+            return items
+        return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
+
+    @field_validator("previous_response_id", "conversation_id")
+    @classmethod
+    def _nothing_is_stored(cls, _: Any) -> None:
+        raise ValueError("this server stores nothing; send the whole conversation as input")
+
+    def conversation(self) -> list[dict[str, Any]]:
+        """Turn the items into messages. The assistant's reasoning, text and calls of one turn make one message."""
+        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for item in self.input:
+            if isinstance(item, _ResultItem):
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+            elif isinstance(item, _MessageItem) and item.role != "assistant":
+                messages.append({"role": "user" if item.role == "user" else "system", "content": item.content})
+            else:
+                last = messages[-1] if messages else {}
+                if last.get("role") != "assistant" or (last["content"] and not isinstance(item, _CallItem)):
+                    messages.append(last := {"role": "assistant", "content": "", "tool_calls": []})
+                if isinstance(item, _CallItem):
+                    last["tool_calls"].append({"id": item.call_id, "name": item.name, "arguments": item.arguments})
+                elif isinstance(item, _ReasoningItem):
+                    last["reasoning"] = item.content or item.summary
+                else:
+                    last["content"] = item.content
+        return messages
+
+    def options(self) -> dict[str, Any]:
+        options = super().options()
+        options["tools"] = [_nested(tool) for tool in self.tools]
+        if isinstance(self.tool_choice, dict):
+            options["tool_choice"] = _nested(self.tool_choice)
+        if self.max_output_tokens is not None:
+            options["max_tokens"] = self.max_output_tokens
+        if self.text.format.type != "text":
+            options["json_schema"] = self.text.format.definition
+        if self.reasoning.effort:
+            options["template_options"]["reasoning_effort"] = self.reasoning.effort
+        return options
+
+
+def _nested(tool: Json) -> Json:
+    """Give a function the shape that it has in a chat."""
+    if tool.get("type") != "function":
+        raise ApiError(f"only tools of type 'function' are supported, not {tool.get('type')!r:.60}", param="tools")
+    return {"type": "function", "function": {key: tool.get(key) for key in ("name", "description", "parameters")}}
+
+
+class ResponseReply(Reply):
+    """A response's output is its reasoning, its message and its calls, each an item."""
+
+    def __init__(self, requests: Sequence[Request], model: str, body: ResponsesBody) -> None:
+        self.requests = requests
+        self._id = uuid.uuid4().hex
+        shown = {"instructions", "max_output_tokens", "temperature", "top_p", "text", "reasoning"}
+        self._head: Json = {
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "store": False,
+            "error": None,
+            "incomplete_details": None,
+            **body.model_dump(include=shown | {"tools", "tool_choice", "parallel_tool_calls"}, by_alias=True),
+        }
+        if body.text.format.type == "json_schema":
+            self._head["text"]["format"]["name"] = "response"
+        else:
+            del self._head["text"]["format"]["schema"]
+        self._sent = 0  # events
+        self._open: str | None = None  # the kind of the item that is being streamed
+        self._pieces: list[str] = []  # its text so far
+        self._output: list[Json] = []  # the items that have been streamed whole
+
+    def whole(self, generations: Sequence[Generation]) -> Json:
+        (out,) = generations
+        output = [self._text_item("reasoning", 0, out.reasoning)] if out.reasoning else []
+        if out.text or not (output or out.tool_calls):
+            output.append(self._text_item("output", len(output), out.text))
+        return self._response(out, output + self._call_items(out))
+
+    def events(self, index: int, chunk: Chunk) -> str:
+        events = []
+        if not self._sent:
+            begun: Json = self._head | {"status": "in_progress", "output": [], "usage": None}
+            events += [self._event("created", response=begun), self._event("in_progress", response=begun)]
+        for kind, text in (("reasoning", chunk.reasoning), ("output", chunk.text)):
+            if text:
+                if kind != self._open:
+                    events += [*self._close_item(), *self._open_item(kind)]
+                self._pieces.append(text)
+                events.append(self._part_event(f"{kind}_text.delta", delta=text, logprobs=[]))
+        return "".join(events)
+
+    def last_events(self, generations: Sequence[Generation]) -> str:
+        (out,) = generations
+        events = [] if self._open or out.tool_calls else list(self._open_item("output"))
+        events += self._close_item()
+        for item in self._call_items(out):
+            place = {"item_id": item["id"], "output_index": len(self._output)}
+            events += [
+                self._item_event("added", item | {"arguments": "", "status": "in_progress"}),
+                self._event("function_call_arguments.delta", **place, delta=item["arguments"]),
+                self._event("function_call_arguments.done", **place, name=item["name"], arguments=item["arguments"]),
+                self._item_event("done", item),
+            ]
+            self._output.append(item)
+        response = self._response(out, self._output)
+        return "".join([*events, self._event(response["status"], response=response)])
+
+    def _response(self, out: Generation, output: list[Json]) -> Json:
+        usage = {
+            "input_tokens": out.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": out.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": len(out.tokens),
+            "output_tokens_details": {"reasoning_tokens": self._count_tokens(out.reasoning)},
+            "total_tokens": out.prompt_tokens + len(out.tokens),
+        }
+        response = self._head | {"status": "completed", "output": output, "usage": usage}
+        if out.finish_reason == "length":
+            response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return response
+
+    def _count_tokens(self, text: str | None) -> int:
+        tokenizer = self.requests[0].tokenizer
+        return len(tokenizer.encode(text, add_special_tokens=False)) if tokenizer and text else 0
+
+    def _item_id(self, kind: str | None, index: int) -> str:
+        return f"{'rs' if kind == 'reasoning' else 'msg'}_{self._id}_{index}"
+
+    def _text_item(self, kind: str, index: int, text: str) -> Json:
+        item, part = {"id": self._item_id(kind, index), "status": "completed"}, {"type": f"{kind}_text", "text": text}
+        if kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": [part]}
+        return item | {"type": "message", "role": "assistant", "content": [part | {"annotations": [], "logprobs": []}]}
+
+    def _call_items(self, out: Generation) -> list[Json]:
+        return [
+            {"id": f"fc_{self._id}_{call.id}", "type": "function_call", "status": "completed", "call_id": call.id}
+            | call.for_openai()["function"]
+            for call in out.tool_calls
+        ]
+
+    def _open_item(self, kind: str) -> Iterator[str]:
+        self._open, self._pieces = kind, []
+        item = self._text_item(kind, len(self._output), "")
+        yield self._item_event("added", item | {"status": "in_progress", "content": []})
+        yield self._part_event("content_part.added", part=item["content"][0])
+
+    def _close_item(self) -> Iterator[str]:
+        if self._open:
+            text = "".join(self._pieces)
+            item = self._text_item(self._open, len(self._output), text)
+            yield self._part_event(f"{self._open}_text.done", text=text, logprobs=[])
+            yield self._part_event("content_part.done", part=item["content"][0])
+            yield self._item_event("done", item)
+            self._output.append(item)
+            self._open = None
+
+    def _item_event(self, stage: str, item: Json) -> str:
+        return self._event(f"output_item.{stage}", output_index=len(self._output), item=item)
+
+    def _part_event(self, kind: str, **fields: Any) -> str:
+        index = len(self._output)
+        return self._event(
+            kind, item_id=self._item_id(self._open, index), output_index=index, content_index=0, **fields
+        )
+
+    def _event(self, kind: str, **fields: Any) -> str:
+        data = {"type": f"response.{kind}", "sequence_number": self._sent, **fields}
+        self._sent += 1
+        return f"event: {data['type']}\ndata: {json.dumps(data)}\n\n"

@@ -1,0 +1,55 @@
+"""Answers /tokenize and /detokenize, as vLLM does."""
+
+import asyncio
+import json
+from typing import Any
+
+from pydantic import Field
+
+from npgpt.model import Model
+from npgpt.server.bodies import Body, Message
+from npgpt.server.errors import ApiError
+from npgpt.server.replies import Wire
+from npgpt.text.chat import MAX_MESSAGES
+from npgpt.text.tokenizer import Tokenizer
+from npgpt.text.tools import check_tools
+
+
+class TokenizeBody(Body):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None  # by default to a prompt, and not to messages, whose template has its own
+    messages: list[Message] | None = Field(None, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Any] = []
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class DetokenizeBody(Body):
+    tokens: list[int] = Field(fail_fast=True)
+
+
+async def tokenize(model: Model, body: TokenizeBody, wire: Wire) -> None:
+    def work() -> bytes:
+        if (body.prompt is None) == (body.messages is None):
+            raise ApiError('give either "prompt" or "messages"')
+        text = body.prompt
+        if text is None:
+            messages = [message.for_template() for message in body.messages or ()]
+            options = {"add_generation_prompt": body.add_generation_prompt} | body.chat_template_kwargs
+            text = model.runtime.prompter.chat_template.prompt(messages, check_tools(body.tools, None), options).text
+        special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+        tokens = _tokenizer(model).encode(text, add_special_tokens=special)
+        return json.dumps({"count": len(tokens), "max_model_len": model.info.context_length, "tokens": tokens}).encode()
+
+    await wire.write(await asyncio.to_thread(work), last=True)
+
+
+async def detokenize(model: Model, body: DetokenizeBody, wire: Wire) -> None:
+    text = await asyncio.to_thread(_tokenizer(model).decode, body.tokens)
+    await wire.write(json.dumps({"prompt": text}).encode(), last=True)
+
+
+def _tokenizer(model: Model) -> Tokenizer:
+    if model.tokenizer is None:
+        raise ApiError("this model has no tokenizer files")
+    return model.tokenizer
