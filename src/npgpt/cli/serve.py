@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.options import Function, cluster_options, load_keywords, model_options, open_model, speculation_options
+from npgpt.cli.options import (
+    Function,
+    cluster_options,
+    model_options,
+    open_model,
+    refuse_text_flags,
+    speculation_options,
+    speech_keywords,
+)
 from npgpt.cli.terminal import note
 from npgpt.errors import InvalidRequest, import_extra
 from npgpt.server import Settings
@@ -70,10 +78,7 @@ def _load(
     if open_spec(flags["model"], flags["revision"], flags["nibble_order"]).architecture.modality == "speech":
         if speech_model is not None:
             raise InvalidRequest(f"{flags['model']} is a speech model already; leave out --speech-model")
-        if flags["ray"] or flags["stages"] or flags["draft"]:
-            raise InvalidRequest(
-                f"{flags['model']} is a speech model, which runs by itself; leave out --draft, --ray and --stages"
-            )
+        refuse_text_flags(flags)
         return None, Served(_open_speech(stack, flags, base), names)
 
     model = stack.enter_context(open_model(flags))
@@ -87,7 +92,6 @@ def _load(
 def _open_speech(stack: ExitStack, flags: dict[str, Any], base: str | None) -> "SpeechModel":
     from npgpt.speech.loading import load_speech
 
-    keywords = {name: value for name, value in load_keywords(flags).items() if name not in ("speculate", "draft")}
-    model = stack.enter_context(load_speech(flags["model"], base=base, **keywords))
+    model = stack.enter_context(load_speech(flags["model"], base=base, **speech_keywords(flags)))
     model.speak("Hi.", max_tokens=2)  # compiles its kernels, and shows now if it has no vocoder or no voices
     return model
