@@ -25,7 +25,7 @@ from tests.support.adapters import (
     divergence,
     logits_and_golden,
 )
-from tests.support.tiny import TINY, assert_golden, edit_tensors
+from tests.support.tiny import TINY, assert_golden, edit_config, edit_tensors
 
 LLAMA = TINY / "llama"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -93,6 +93,14 @@ def test_an_adapter_among_a_models_files_is_applied_once_or_named(tiny_copy, cap
     (folder / "adapter_model.safetensors").unlink()
     assert_golden(folder, "llama")
     assert caplog.text.count("adapter_config.json describes is not applied") == 3
+
+
+def test_an_adapters_own_rope_settings_are_named(tmp_path, caplog):
+    shutil.copy(LLAMA / "config.json", copy_adapter("lora", tmp_path))
+    load(tmp_path).close()
+    assert not caplog.text
+    load(edit_config(tmp_path, rope_parameters={"rope_type": "linear", "factor": 2.0})).close()
+    assert "its config.json is not used" in caplog.text
 
 
 def test_names_of_older_versions_of_peft(tmp_path):

@@ -17,14 +17,14 @@ import numpy as np
 
 import npgpt
 from npgpt.binding.quantised_folder import stage_file
-from npgpt.binding.spec import open_spec
+from npgpt.binding.spec import open_source, open_spec
 from npgpt.bulk.answers import answer_rows
 from npgpt.bulk.rows import Input
 from npgpt.checkpoints.gguf.header import read_header
-from npgpt.checkpoints.locating import locate
 from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
 from tests.checkpoints.writers import save, save_gguf, save_int4, save_mixlab, save_sharded, tiny
+from tests.support.adapters import PACKED, copy_adapter
 from tests.support.gguf_writer import vocabulary_settings
 from tests.support.tiny import TINY
 
@@ -51,7 +51,7 @@ class Target(NamedTuple):
 
 def runner(model, backend):
     def run():
-        locate(model).listing()
+        open_source(model).listing()
         with npgpt.load(model, backend=backend, threads=1) as loaded:
             loaded.generate([1, 2], max_tokens=2, temperature=0)
 
@@ -163,6 +163,14 @@ def config_of(name):
     return lambda folder, use: whole(shutil.copytree(TINY / name, folder, dirs_exist_ok=True) / "config.json", use)
 
 
+def adapter(folder, file, part, use):
+    return part(copy_adapter("patterns", folder) / file, use)
+
+
+def packed(name, file, part):
+    return lambda folder, use: part(shutil.copytree(PACKED / name, folder, dirs_exist_ok=True) / file, use)
+
+
 TARGETS = {
     "torch-pickle": torch_pickle,
     "torch-directory": torch_directory,
@@ -178,6 +186,10 @@ TARGETS = {
     "quantised-manifest": lambda folder, use: quantised(folder, "npgpt.json", whole, use),
     "quantised-table": lambda folder, use: quantised(folder, stage_file(1), table_of, use),
     "quantised-config": lambda folder, use: quantised(folder, "config.json", whole, use),
+    "adapter-config": lambda folder, use: adapter(folder, "adapter_config.json", whole, use),
+    "adapter-table": lambda folder, use: adapter(folder, "adapter_model.safetensors", table_of, use),
+    **{f"{name}-config": packed(name, "config.json", whole) for name in ("gptq_v2", "compressed")},
+    **{f"{name}-table": packed(name, "model.safetensors", table_of) for name in ("gptq_v2", "awq", "compressed")},
     "bulk": bulk,
     "voice": voice,
     **{f"config-{name}": config_of(name) for name in ("gpt2", "gpt_neo", "gpt_neox", "codegen", "falcon_40b", "llama")},

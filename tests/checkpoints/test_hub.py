@@ -14,12 +14,17 @@ import pytest
 import tqdm
 from huggingface_hub import constants, hf_hub_download
 
+import npgpt
 from npgpt.binding.spec import open_source
 from npgpt.checkpoints import hub_client
 from npgpt.checkpoints.hub import HubId, parse_id
 from npgpt.checkpoints.locating import find_files, locate
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError, Unavailable
+from npgpt.inspection.report import inspect_model
+from npgpt.loading.load import open_text_model
+from npgpt.loading.options import LoadOptions
 from tests.checkpoints.writers import save, save_gguf, save_sharded, tiny
+from tests.support.adapters import PACKED, assert_agrees, copy_adapter
 from tests.support.gguf_writer import write_gguf
 from tests.support.tiny import TINY, assert_golden
 
@@ -131,6 +136,23 @@ def test_a_cache_that_another_program_began(hub, monkeypatch, caplog):
     assert "may not be all" in caplog.text
     assert_golden(MODEL, "gpt2")
     assert hub.sent == ["config.json", "pytorch_model.bin", "tokenizer.json"]
+
+
+def test_an_adapter_on_the_hub(hub, tmp_path, monkeypatch):
+    hub.files = copy_adapter("resized", tmp_path / "adapter")
+    assert (inspect_model(MODEL).vocab, "adapter_model.safetensors" in hub.sent) == (312, False)
+    options = LoadOptions(TINY / "llama", adapter=MODEL)
+    assert options.pinned(open_text_model(options).source).adapter_revision == MAIN
+    for _ in range(2):
+        with npgpt.load(MODEL, backend="numpy") as model:
+            assert_agrees(model, "resized")
+        go_offline(monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["gptq_desc_act", "compressed_actorder", "compressed"])
+def test_packed_weights_are_inspected_without_a_download(hub, name):
+    hub.files = PACKED / name
+    assert (inspect_model(MODEL).problems, hub.sent) == ([], ["config.json"])
 
 
 def test_offline_errors(hub, monkeypatch):

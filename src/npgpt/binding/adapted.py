@@ -1,6 +1,7 @@
 """A base model with a LoRA adapter, as one checkpoint whose matrices are merged as they are read."""
 
 import json
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -11,15 +12,18 @@ import numpy as np
 
 from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
-from npgpt.backends.ops import matrices_used
+from npgpt.backends.ops import list_stage, matrices_used
 from npgpt.binding.names import Shape, expected_shapes, listed, our_name
 from npgpt.checkpoints.adapter import Adapter
 from npgpt.checkpoints.source import Listed, Listing, Source
 from npgpt.checkpoints.store import CONFIG, TOKENIZER_FILES
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
 from npgpt.errors import BadCheckpoint
+from npgpt.system.files import read_json
 from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES
 from npgpt.weights.format import FLOAT_TYPES, all_finite, to_float32
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T", LazyTensor, Listed)
 
@@ -72,6 +76,7 @@ class AdaptedSource(Source):
         vocab = tables[0][0] if tables and len(tables[0]) == 2 else network.dims.vocab
         untied = build_architecture(_changed(base.config, vocab_size=vocab, tie_word_embeddings=False))
         self._check(untied, shapes, factors)
+        self._warn_of_own_config()
 
         self.config = base.config if vocab == network.dims.vocab else _changed(base.config, vocab_size=vocab)
         self._unties = self._base_tied and self._changes_one_table()
@@ -129,6 +134,18 @@ class AdaptedSource(Source):
         if problems or not wanted:
             found = "\n  ".join(problems or ["it has no tensor for this model"])
             raise BadCheckpoint(f"the adapter {self.adapter.name} doesn't fit {self.base.name}:\n  {found}")
+
+    def _warn_of_own_config(self) -> None:
+        """Some trainers save a config.json with the adapter, which matters if they stretched the context."""
+        try:
+            own = build_architecture(read_json(self.adapter.folder / CONFIG))
+        except (BadCheckpoint, AttributeError):  # there is none, or it is no model's
+            return
+        if list_stage(own).attentions != list_stage(self._network).attentions:
+            log.warning(
+                "%s: its config.json is not used, and has other RoPE or attention settings than the base's",
+                self.adapter.name,
+            )
 
     def _changes_one_table(self) -> bool:
         """Whether the embedding and the head were trained apart."""
