@@ -22,6 +22,7 @@ CASES = [
 ]
 TEXT = "The quick brown fox jumps over the lazy dog.\nPack my box with five dozen liquor jugs!\n" * 4
 CONTEXT = 150
+STRIDE = 40
 
 
 def probabilities(logits, seen, case):
@@ -56,6 +57,18 @@ def perplexities(ids):
     }
 
 
+def strided_perplexity(ids):
+    """Each window's labels leave out the tokens that an earlier one scored."""
+    model, loss, done = load("llama"), 0, 1
+    for start in range(0, len(ids), STRIDE):
+        window = torch.tensor([ids[start : start + CONTEXT]])
+        labels = window.masked_fill(torch.arange(window.shape[1]) + start < done, -100)
+        if fresh := start + window.shape[1] - done:
+            loss += model(window, labels=labels).loss.item() * fresh
+        done += fresh
+    return {"perplexity": torch.tensor(loss / (done - 1)).exp().item(), "tokens": done - 1, "stride": STRIDE}
+
+
 @torch.no_grad()
 def main():
     logits = 2 * torch.randn(24, generator=torch.Generator().manual_seed(0))
@@ -69,6 +82,7 @@ def main():
         "penalised": {"prompt": ids[:20], "repetition_penalty": 1.8, "tokens": greedy[0, 20:].tolist()},
         "text": TEXT,
         "against": perplexities(ids),
+        "strided": strided_perplexity(ids),
     }
     (ROOT / "tests/engine/golden.json").write_text(json.dumps(golden) + "\n")
 

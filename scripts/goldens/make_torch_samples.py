@@ -3,6 +3,8 @@
 Run it in an environment with torch:  python -m scripts.goldens.make_torch_samples
 """
 
+import argparse
+import collections
 import sys
 import types
 from pathlib import Path
@@ -36,10 +38,21 @@ def xtts_config():
     return config
 
 
+def training_state():
+    """What trainers save beside the weights."""
+    return {
+        "milestones": collections.Counter([10, 20]),
+        "losses": collections.defaultdict(list, {0.5: [np.float32(1)]}),
+        "arguments": argparse.Namespace(folder=Path("runs"), shape=torch.Size([2]), dtype=torch.bfloat16),
+        "others": [torch.device("cpu"), {1, 2}, frozenset("a"), b"bytes", b"", range(3), np.arange(2)],
+    }
+
+
 if __name__ == "__main__":
     state = state_dict()
     torch.save(state, FOLDER / "zip.bin")
     torch.save(state, FOLDER / "legacy.bin", _use_new_zipfile_serialization=False)
-    torch.save(state, FOLDER / "protocol4.bin", pickle_protocol=4)
-    torch.save({"config": xtts_config(), "step": 3, "model": state}, FOLDER / "trainer.pth")
+    state["parameter"].note = state["double"].note = "torch rebuilds a tensor with attributes in another way"
+    torch.save({"model": state, **training_state()}, FOLDER / "protocol4.bin", pickle_protocol=4)
+    torch.save({"config": xtts_config(), "step": 3, "model": state, **training_state()}, FOLDER / "trainer.pth")
     np.savez(FOLDER / "values.npz", **{name: each.detach().double().numpy() for name, each in state.items()})

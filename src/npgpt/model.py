@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Literal, Self, Unpack
 import numpy as np
 
 from npgpt.engine import scoring
+from npgpt.engine.perplexity import Perplexity, Windows, measure
+from npgpt.engine.pooling import Pooled, Pooling
 from npgpt.engine.prompts import Messages, Prompt
 from npgpt.engine.request import Generation, Options
 from npgpt.engine.streams import Stream
@@ -47,6 +49,9 @@ def load(
     speculate: bool = True,
     draft: str | os.PathLike[str] | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    model_defaults: bool = False,
     nibble_order: str | None = None,
     progress: bool = False,
 ) -> "Model":
@@ -82,8 +87,7 @@ class Model:
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Generation]:
         """What `generate` gives for each prompt, with the same seed too. All are checked before any runs."""
-        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
-            raise InvalidRequest(f"generate_batch takes a list of prompts, not {short_repr(prompts)}")
+        prompts = _listed("generate_batch", prompts)
         return self._engine.run([self._prompter.request(prompt, options) for prompt in prompts])
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
@@ -120,6 +124,27 @@ class Model:
         """float32 [layers + 1, tokens, width], as transformers gives them: the last is after the final norm."""
         return scoring.hidden_states(self._engine, self._prompter.ids(text))
 
+    def perplexity(self, text: Prompt, context: int | None = None, stride: int | None = None) -> Perplexity:
+        """How well the model predicts a text, in windows of `context` tokens that start `stride` apart."""
+        ids = self._prompter.encode(text, any_length=True)
+        return measure(self._engine, ids, Windows.checked(self.info.context_length, context, stride))
+
+    def embed(self, texts: Iterable[Prompt], pooling: Pooling | None = None) -> np.ndarray:
+        """float32 [texts, width]: a vector of length 1 for each text. By default, pooled as the model's config says."""
+        pooler = self.runtime.pooler
+        pooler.pooling(pooling)
+        return self._vectors([pooler.embedding(text, pooling) for text in _listed("embed", texts)], self.info.width)
+
+    def classify(self, texts: Iterable[Prompt]) -> np.ndarray:
+        """float32 [texts, labels]: the logits of a checkpoint's score head."""
+        pooler = self.runtime.pooler
+        labels = len(pooler.score_head)
+        return self._vectors([pooler.classification(text) for text in _listed("classify", texts)], labels)
+
+    def _vectors(self, jobs: list[Pooled], size: int) -> np.ndarray:
+        self._engine.run([job.request for job in jobs])
+        return np.array([job.vector() for job in jobs], np.float32).reshape(len(jobs), size)
+
     def close(self) -> None:
         """Free the threads and the memory. Requests that are under way end with an NpgptError."""
         self._engine.close()
@@ -135,3 +160,9 @@ class Model:
 
     def __reduce__(self) -> str:
         raise NpgptError("a model can't be pickled or copied: call npgpt.load in each process, or fork after loading")
+
+
+def _listed(method: str, prompts: Iterable[Prompt]) -> Iterable[Prompt]:
+    if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+        raise InvalidRequest(f"{method} takes a list of prompts, not {short_repr(prompts)}")
+    return prompts

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 import npgpt
 from npgpt.cli import main
-from npgpt.evaluation.perplexity import compare
+from npgpt.engine.perplexity import Windows, compare
 from tests.engine.toy import GOLDEN
 from tests.support.tiny import TINY
 
@@ -33,6 +33,17 @@ def test_alone(run, newline, encoding):
     assert figures == pytest.approx({name: EXPECTED[name] for name in ("perplexity", "tokens", "context")}, rel=1e-4)
 
 
+def test_overlapping_windows_as_transformers_computes_them(run):
+    expected = GOLDEN["strided"]
+    with npgpt.load(TINY / "llama") as model:
+        ours = model.perplexity(GOLDEN["text"], context=150, stride=expected["stride"])
+        assert model.perplexity(GOLDEN["text"], 150).perplexity == pytest.approx(EXPECTED["perplexity"], rel=1e-4)
+    assert (ours.perplexity, ours.tokens) == (pytest.approx(expected["perplexity"], rel=1e-4), expected["tokens"])
+    for more in ([], ["--against", TINY / "gpt2"]):
+        figures = json.loads(run("--stride", expected["stride"], "--json", *more).stdout)
+        assert (figures["perplexity"], figures["tokens"]) == (pytest.approx(ours.perplexity, rel=1e-4), ours.tokens)
+
+
 def test_a_model_against_itself_and_a_last_window_of_one_token(run):
     words = " ".join(run("--against", TINY / "llama", "--max-tokens", 151).stdout.split())
     assert "tokens scored 149 " in words and words.endswith("ratio 1.0000 mean KL 0 top-1 agreement 100.00%")
@@ -44,7 +55,7 @@ def test_the_reference_is_not_quantised(run):
 
 def test_no_token_is_computed_twice():
     model, reference = (npgpt.load(TINY / "gpt2", backend="numpy") for _ in range(2))
-    compare(model.runtime.engine, reference.runtime.engine, list(range(300)), 192, lambda _: None)
+    compare(model.runtime.engine, reference.runtime.engine, list(range(300)), Windows(192, 192), lambda _: None)
     stats = reference.runtime.engine.stats()
     assert stats.prompt_tokens - stats.cached_tokens == 300
 
@@ -55,6 +66,7 @@ def test_no_token_is_computed_twice():
         ([], "", "at least 2 tokens"),
         (["--context", 193], "ab", "193, and the context"),
         (["--context", 1], "ab", "--context"),
+        (["--stride", 151], "ab", "stride must be a whole number from 1 to 150"),
         (["-m", TINY / "gpt_neox"], "ab", "no tokenizer"),
     ],
 )

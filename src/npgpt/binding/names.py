@@ -21,6 +21,15 @@ _BUFFERS = (  # whole name parts: c_attn.bias is a weight
     ".attention.masked_bias",
     ".rotary_emb.inv_freq",
 )
+_OTHER_HEADS = (
+    "score.",
+    "v_head.",
+    "value_head.",
+    "reward_head.",
+    "classifier.",
+    "multiple_choice_head.",
+    "qa_outputs.",
+)
 _READABLE = ("float64", *(name for name, format in FORMATS.items() if not format.rotated))
 _NAMES_SHOWN = 20
 
@@ -55,7 +64,12 @@ def count_parameters(architecture: Architecture) -> int:
 def our_name(architecture: Architecture, published: str) -> str | None:
     """The architecture's name for a published tensor, or None for one that the network has no use for."""
     name = architecture.rename(published)
-    return None if name is None or f".{name}".endswith(_BUFFERS) else name
+    return None if name is None or f".{name}".endswith(_BUFFERS) or name.startswith(_OTHER_HEADS) else name
+
+
+def spare_heads(published: Iterable[str]) -> list[str]:
+    """The tensors of heads that training added, and that nothing here uses. `classify` uses a score head."""
+    return [name for name in published if name.startswith(_OTHER_HEADS) and not name.startswith("score.")]
 
 
 def bind(architecture: Architecture, published: Mapping[str, Shape | None]) -> Binding:

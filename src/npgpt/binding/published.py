@@ -1,5 +1,6 @@
 """Reads weights from the files that their authors published, and packs them as they are."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from itertools import groupby
 import numpy as np
 
 from npgpt.backends.ops import Linear, Norm, RowRange, matrices_used
-from npgpt.binding.names import bind_tensors
+from npgpt.binding.names import bind_tensors, spare_heads
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
 from npgpt.errors import BadCheckpoint
@@ -19,6 +20,8 @@ from npgpt.system.progress import progress_bar
 from npgpt.weights.format import FLOAT32, FLOAT_TYPES, FORMATS, TILE, Format, all_finite, to_float32
 from npgpt.weights.matrix import Codes, Matrix
 from npgpt.weights.projection import Affine, Projection, Weights
+
+logger = logging.getLogger(__name__)
 
 _SLAB_BYTES = 1 << 20  # read, checked and packed while it is in the processor's cache
 _COMPARED_SLABS = 64  # of a head that should be a copy
@@ -37,6 +40,8 @@ class PublishedWeights:
         if binding.problems:
             problems = "\n  ".join(binding.problems[:10])
             raise BadCheckpoint(f"the weights of {spec.source.name} don't match its config.json:\n  {problems}")
+        if spare := spare_heads(tensors):
+            logger.warning("%s has a head that npgpt leaves unused: %.300s", spec.source.name, ", ".join(spare))
         self._names = binding.names
         self._tensors = {ours: tensors[theirs] for ours, theirs in binding.names.items()}
         if binding.head_copy:

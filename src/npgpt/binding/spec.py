@@ -7,6 +7,7 @@ from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.gguf import translate
+from npgpt.binding.heads import lacks_head
 from npgpt.checkpoints.adapter import locate_with_adapter
 from npgpt.checkpoints.gguf.source import GGUFSource
 from npgpt.checkpoints.source import Source
@@ -40,4 +41,13 @@ def open_spec(
 ) -> ModelSpec:
     """Find a model, read its config and build its architecture."""
     source = open_source(model, revision, nibble_order, adapter, adapter_revision)
-    return ModelSpec(source, build_architecture(source.config))
+    return spec_of(source)
+
+
+def spec_of(source: Source) -> ModelSpec:
+    """Build a source's architecture. If it has no head, the embedding fills that place, and is never used there."""
+    architecture = build_architecture(source.config)
+    if lacks_head(source, architecture):
+        architecture.output = architecture.tokens
+        source.has_head = False
+    return ModelSpec(source, architecture)

@@ -28,9 +28,11 @@ def describe_job(
         "format": FORMAT,
         "version": VERSION,
         "input": input_digest,
-        "model": {"name": source.name, "weights": source.fingerprint(), "files": small_files_digest(source)},
+        "model": {"name": source.name, "weights": source.fingerprint(), "files": small_files_digest(source, options)},
         "options": {"quant": options.quant, "backend": options.backend, "kv_cache": options.kv_cache, **defaults},
     }
+    if options.model_defaults:
+        state["options"]["model_defaults"] = True
     if isinstance(source, AdaptedSource):  # without one, the state is as npgpt 0.1 wrote it
         state["model"] |= {"name": source.base.name, "adapter": source.adapter.name}
     return json.loads(json.dumps(state))  # as it will be read back
@@ -69,7 +71,8 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
             name += f" with the adapter {old['model']['adapter']!s:.200}"
         elif "adapter" in new["model"]:
             name += " with no adapter"
-        changes.append(f"another model ({name}, as it was then)")
+        files = ", tokenizer or chat template" if old["model"].get("weights") == new["model"]["weights"] else ""
+        changes.append(f"another model ({name}, as it was then){files}")
     for name in sorted(old["options"].keys() | new["options"].keys()):
         if (then := old["options"].get(name)) != (now := new["options"].get(name)):
             changes.append(f"--{name.replace('_', '-'):.40} {_quoted(then)} (now {_quoted(now)})")

@@ -12,6 +12,7 @@ from npgpt.checkpoints.safetensors import MAX_HEADER_BYTES, parse_header, read_t
 from npgpt.checkpoints.source import Listed, Listing, Source
 from npgpt.checkpoints.store import CONFIG, MIXLAB_MAP, QUANTISED, SMALL_FILES, SPEAKERS, Store, weight_candidates
 from npgpt.checkpoints.tensor import LazyTensor, peek
+from npgpt.checkpoints.trainers import undo_trainer
 from npgpt.errors import BadCheckpoint, NpgptError
 from npgpt.system.files import read_json
 
@@ -161,7 +162,18 @@ class FolderSource(Source):
             tensors |= {
                 name: each for name, each in table.items() if name not in tensors or self._index.get(name) == shard
             }
-        return tensors
+        return undo_trainer(tensors, self.config)
+
+
+class NanoGPTSource(FolderSource):
+    """A checkpoint of nanoGPT's that has no config.json beside it."""
+
+    def __init__(self, name: str, store: Store, weights: list[str], config: dict[str, Any]) -> None:
+        self._config = config
+        super().__init__(name, store, weights)
+
+    def _read_config(self) -> dict[str, Any]:
+        return self._config
 
 
 def read_container(path: Path) -> Tensors:

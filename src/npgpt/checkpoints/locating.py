@@ -3,13 +3,14 @@
 import os
 from pathlib import Path
 
-from npgpt.checkpoints.folder import FolderSource
+from npgpt.checkpoints.folder import FolderSource, NanoGPTSource
 from npgpt.checkpoints.hub import HubStore, parse_id
 from npgpt.checkpoints.mixlab import MixlabSource, holds_config
 from npgpt.checkpoints.per_tensor_int4 import Int4Source
 from npgpt.checkpoints.safetensors import read_table
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import CONFIG, INT4_MAP, QUANTISED, Store, find_int4_map
+from npgpt.checkpoints.trainers import nanogpt_config
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
 from npgpt.system.checks import check_choice
 from npgpt.system.files import read_json
@@ -66,6 +67,9 @@ def open_source(name: str, store: Store, file: str | None, nibble_order: str | N
         return Int4Source(name, store, weights, int4_map, nibble_order)
     if weights and _is_native_mixlab(store, weights[0]):
         return MixlabSource(name, store, weights, store.folder / file if file and describes else None)
+    is_lone_pickle = CONFIG not in store.sizes and weights and weights[0].endswith(".pt") and not store.absent(weights)
+    if is_lone_pickle and (config := nanogpt_config(store.folder / weights[0])):
+        return NanoGPTSource(name, store, weights, config)
     return FolderSource(name, store, weights)
 
 

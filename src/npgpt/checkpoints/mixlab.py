@@ -126,7 +126,7 @@ def _translate(config: Any, path: Path) -> dict[str, Any]:
         "n_embd": width,
         "n_head": heads or 0,
         "n_inner": max(width, int(width * ratio + 0.5)),
-        "n_positions": config.get("max_positions") or config.get("seq_len") or 0,
+        "n_positions": config.get("max_positions") or config.get("seq_len") or 128,
         "vocab_size": config.get("vocab_size") or 0,
         "activation_function": shared["ffn_activation"],
         "layer_norm_epsilon": config.get("norm_eps") or 1e-5,

@@ -39,6 +39,7 @@ class Source(ABC):
     config: Mapping[str, Any]  # in transformers' terms, whatever the container
     commit: str | None  # on the Hub
     quantised: bool = False  # whether it is a folder that npgpt has quantised
+    has_head: bool = True  # whether it can predict tokens; known once its architecture is built
 
     @cached_property
     @abstractmethod

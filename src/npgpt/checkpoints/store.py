@@ -17,6 +17,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 INT4_MAP = "int4_metadata.json"
 MIXLAB_MAP = "weight_map.json"
 SPEAKERS = "speakers_xtts.pth"
+SCORE_HEAD = "npgpt_score.json"
+NESTED_POOLING = "1_Pooling/config.json"  # the only file that is read from a subfolder
+POOLING = "pooling_config.json"  # the same among the small files, and in a quantised folder
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -29,7 +32,14 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-SMALL_FILES = (CONFIG, "generation_config.json", QUANTISED, *TOKENIZER_FILES)
+POOLING_FILES = (  # sentence-transformers'
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    NESTED_POOLING,
+    POOLING,
+)
+SMALL_FILES = (CONFIG, "generation_config.json", QUANTISED, SCORE_HEAD, *TOKENIZER_FILES, *POOLING_FILES)
 _SETTINGS = (MIXLAB_MAP, ADAPTER_CONFIG, "quantize_config.json", "quant_config.json")  # of the weights
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".st", ".gguf")
 
@@ -102,6 +112,8 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.sizes = list_files(folder)  # of every file, here or not
+        if os.path.isfile(folder / NESTED_POOLING):
+            self.sizes[NESTED_POOLING] = os.path.getsize(folder / NESTED_POOLING)
 
     def fetch(self, names: Iterable[str], progress: bool = False) -> None:
         """Download those of these files that are absent."""
@@ -123,7 +135,7 @@ class Store:
         files = {name: read_bytes(self.folder / name, MAX_JSON_BYTES, BadCheckpoint) for name in here}
         for name, data in files.items():
             refuse_lfs_pointer(data, self.folder / name)
-        return files
+        return {POOLING if name == NESTED_POOLING else name: data for name, data in files.items()}
 
     def weights(self) -> list[str]:
         return choose_weights(self.sizes)

@@ -85,6 +85,15 @@ class _StorageType:
 class Inert:
     """Stands in for an object that a checkpoint holds beside its tensors."""
 
+    def __init__(self, *_: Any) -> None:
+        pass
+
+
+def _tensor_with_state(rebuild: Any, _type: Any, arguments: Any, _state: Any) -> _View:
+    if rebuild is not _View or type(arguments) is not tuple:
+        raise BadPickle("it has a kind of tensor that is not dense")
+    return _View(*arguments[:4])
+
 
 _STORAGES = {
     **{"Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Double": "float64", "Bool": "bool"},
@@ -95,12 +104,23 @@ _XTTS_CLASSES = (
     *(f"TTS.tts.models.xtts.{name}" for name in ("XttsArgs", "XttsAudioConfig")),
     "TTS.config.shared_configs.BaseDatasetConfig",
 )
+_BUILTINS = ("set", "frozenset", "bytes", "bytearray", "complex", "range", "xrange", "dict", "list", "int", "long")
+_TRAINING_STATE = (  # what trainers save beside the weights: settings, schedules and the states of random generators
+    *(f"{module}.{name}" for module in ("builtins", "__builtin__") for name in _BUILTINS),
+    *(f"torch.{name}" for name in ("Size", "device", "Tensor", *_STORAGES.values())),
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *("numpy.dtype", "numpy.ndarray", "_codecs.encode", "collections.Counter", "argparse.Namespace"),
+    *(f"{module}.{name}" for module in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")),
+)
 _NAMES: dict[str, Any] = {
     "collections.OrderedDict": lambda: {},
+    "collections.defaultdict": lambda *_: {},
     "torch._utils._rebuild_tensor_v2": _View,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch._tensor._rebuild_from_type_v2": _tensor_with_state,
     **{f"torch.{name}Storage": _StorageType(dtype) for name, dtype in _STORAGES.items()},
-    **dict.fromkeys(_XTTS_CLASSES, Inert),
+    **dict.fromkeys((*_XTTS_CLASSES, *_TRAINING_STATE), Inert),
 }
 
 

@@ -59,15 +59,15 @@ class _Machine:
                 stack.append(self._memo[argument])
             case "MARK":
                 self._marks.append(len(stack))
-            case "TUPLE":
+            case "TUPLE" | "FROZENSET":
                 stack.append(self._since_mark())
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
                 stack.append(self._pop(int(opcode[-1])))
-            case "EMPTY_LIST":
+            case "EMPTY_LIST" | "EMPTY_SET":  # a set stays a list, whose items are not hashed
                 stack.append([])
             case "EMPTY_DICT":
                 stack.append({})
-            case "APPEND" | "APPENDS":
+            case "APPEND" | "APPENDS" | "ADDITEMS":
                 items = self._pop(1) if opcode == "APPEND" else self._since_mark()
                 list.extend(stack[-1], items)
             case "SETITEM" | "SETITEMS":
@@ -107,6 +107,6 @@ class _Machine:
 
 def _key(key: Any) -> Any:
     """Check a dict's key. Large integers could be chosen so that all their hashes collide."""
-    if key is None or type(key) in (str, bool) or (type(key) is int and abs(key) < 1 << 60):
+    if key is None or type(key) in (str, bool, float) or (type(key) is int and abs(key) < 1 << 60):
         return key
     raise BadPickle(f"its pickle has a dictionary key of type {type(key).__name__}")

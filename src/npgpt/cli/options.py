@@ -35,6 +35,9 @@ _LOADING: dict[str, dict[str, Any]] = {
 }
 _TEXT_LOADING: dict[str, dict[str, Any]] = {  # speech models don't take these
     "adapter": {"metavar": "DIR|ID", "help": "A PEFT LoRA adapter for the model."},
+    "tokenizer": {"metavar": "DIR|ID", "help": "A tokenizer to use in place of the model's."},
+    "chat_template": {"metavar": "FILE", "help": "A Jinja chat template to use in place of the model's."},
+    "model_defaults": {"is_flag": True, "help": "Take sampling defaults from the model's generation_config.json."},
 }
 _SPECULATION: dict[str, dict[str, Any]] = {
     "speculate": {"default": True, "help": "Check guesses at several tokens in each step. The output is the same."},

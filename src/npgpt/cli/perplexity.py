@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -29,15 +30,22 @@ _LINES = {
 @click.command("perplexity")
 @click.argument("file")
 @click.option("--context", type=click.IntRange(2), help="Tokens in a window.  [default: the model's context]")
+@click.option("--stride", type=click.IntRange(1), help="Tokens between windows' starts.  [default: --context]")
 @click.option("--max-tokens", type=click.IntRange(2), help="Use only this many of the file's first tokens.")
 @click.option("--against", metavar="MODEL", help="A reference, at its own precision: adds KL and top-1 agreement.")
 @model_options
 @json_option
 def command(
-    file: str, context: int | None, max_tokens: int | None, against: str | None, as_json: bool, **flags: Any
+    file: str,
+    context: int | None,
+    stride: int | None,
+    max_tokens: int | None,
+    against: str | None,
+    as_json: bool,
+    **flags: Any,
 ) -> None:
     """Measure how well a model predicts a text file."""
-    from npgpt.evaluation.perplexity import compare, measure
+    from npgpt.engine.perplexity import Windows, compare, measure
 
     text = read_text(file)
     with ExitStack() as stack:
@@ -52,11 +60,12 @@ def command(
                 raise InvalidRequest(
                     f"{against} has another vocabulary than {model.info.name}, so they can't be compared"
                 )
+        windows = Windows.checked(window, None, stride)
         with progress_bar(show_progress(), "perplexity", len(ids), "token") as advance:
             if reference:
-                figures = compare(model.runtime.engine, reference.runtime.engine, ids, window, advance)
+                figures = compare(model.runtime.engine, reference.runtime.engine, ids, windows, advance)
             else:
-                figures = measure(model.runtime.engine, ids, window, advance)
+                figures = asdict(measure(model.runtime.engine, ids, windows, advance))
     figures["context"] = window
     if as_json:
         print_json(figures)
@@ -75,7 +84,7 @@ def _encode(model: "Model", text: str, max_tokens: int | None) -> list[int]:
         raise InvalidRequest(f"{model.info.name} has no tokenizer files, so it can't read a text")
     if max_tokens is not None:  # enough characters for that many tokens, and for the cut not to change them
         text = text[: (max_tokens + 100) * model.tokenizer.longest_token]
-    return model.tokenizer.encode(text)[:max_tokens]
+    return list(model.runtime.prompter.encode(text, any_length=True)[:max_tokens])
 
 
 def _window(model: "Model", context: int | None) -> int:

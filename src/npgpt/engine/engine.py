@@ -33,8 +33,9 @@ class Engine:
         dims: ModelDims,
         draw: sampling.Draw = sampling.draw,
         speculator: Speculator | None = None,
+        has_head: bool = True,
     ) -> None:
-        self.limits = Limits(dims, cache_slots=backend.pages * PAGE)
+        self.limits = Limits(dims, backend.pages * PAGE, has_head)
         self._driver = Driver(Scheduler(backend, sampling.Scratch(dims.vocab, draw), speculator))
         self._bridges: dict[int, AsyncBridge] = {}  # by process: a forked child has none of its parent's threads
         self._finalizer = weakref.finalize(self, self._driver.close)

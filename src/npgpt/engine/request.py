@@ -167,6 +167,7 @@ class Limits:
 
     dims: ModelDims
     cache_slots: int  # in the whole KV budget
+    has_head: bool = True  # whether the model gives logits
 
     def check(self, request: Request) -> CheckedRequest:
         """Return a checked copy, with no more `max_tokens` than there is room for."""
@@ -175,6 +176,9 @@ class Limits:
         vocab, prefix = self.dims.vocab, self._checked_prefix(request.prefix)
         prompt = id_sequence("the prompt", request.prompt)
         room = self.room(len(prompt), 0 if prefix is None else len(prefix))
+        reads_logits = request.prompt_logprobs is not None or (request.reader and Need.LOGITS in request.reader.need)
+        if not self.has_head and (request.max_tokens or reads_logits):
+            raise InvalidRequest("this checkpoint has no head (lm_head.weight), so it can only embed or classify texts")
         token_ids("logit_bias", list(request.sampling.logit_bias or ()), vocab)
         return replace(
             CheckedRequest(**vars(request)),

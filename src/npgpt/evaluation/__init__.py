@@ -1,1 +1,1 @@
-"""Measures a loaded model: its perplexity and its speed."""
+"""Measures a loaded model's speed."""

@@ -6,14 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
 from npgpt.backends.cache_layout import PAGE, CacheLayout, cache_format
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.memory import bytes_per_weight, memory_needed, packed_bytes, published_bytes, published_formats
 from npgpt.binding.names import bind_tensors, count_parameters
 from npgpt.binding.quantised_folder import map_weights, read_manifest
-from npgpt.binding.spec import ModelSpec, open_source
+from npgpt.binding.spec import ModelSpec, open_source, spec_of
 from npgpt.checkpoints.folder import FolderSource
 from npgpt.checkpoints.maps import list_map
 from npgpt.checkpoints.source import Listing, Source
@@ -95,8 +94,10 @@ def _inspect_source(report: Report, source: Source) -> None:
         report.quantised_with = str(base.packing)
     family = source.config.get("model_type")
     report.architecture, report.commit = family if isinstance(family, str) else None, source.commit
-    architecture = build_architecture(source.config)
-    spec, dims = ModelSpec(source, architecture), architecture.dims
+    spec = spec_of(source)
+    architecture, dims = spec.architecture, spec.architecture.dims
+    if not source.has_head:
+        report.notes.append("It has no head, so it can only embed or classify texts.")
     _note_sizes(report, architecture)
     report.heads, report.kv_heads, report.head_size = dims.heads, dims.kv_heads, dims.head_size
     listing, quantised = source.listing(), source.quantised

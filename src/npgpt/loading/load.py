@@ -1,5 +1,6 @@
 """The steps of loading: open the model's files, read its weights, size its KV cache, and build a backend."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -15,28 +16,34 @@ from npgpt.backends.ops import Stage, weights_used
 from npgpt.backends.step import Backend
 from npgpt.binding import quantised_folder
 from npgpt.binding.adapted import AdaptedSource
+from npgpt.binding.heads import read_score_head
 from npgpt.binding.memory import check_weights_fit, count_pages, default_kv_memory
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec, open_spec
 from npgpt.engine.draft_model import DraftModel
 from npgpt.engine.engine import Engine
+from npgpt.engine.pooling import Pooler
 from npgpt.engine.prompts import Prompter
 from npgpt.engine.speculation import Speculator
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.loading.draft import DraftSpec, open_draft
 from npgpt.loading.options import LoadOptions, small_files_digest
+from npgpt.loading.text_files import generation_defaults
 from npgpt.text.tokenizer import load_tokenizer
 from npgpt.weights.projection import Weights
+
+logger = logging.getLogger(__name__)
 
 BuildBackend = Callable[[ModelSpec, LoadOptions, DraftSpec | None], Backend]
 
 
 class Runtime(NamedTuple):
-    """A loaded text model, as npgpt's own packages use it: `prompter` makes requests, and `engine` runs them."""
+    """A loaded text model, as npgpt's own packages use it: the last two make requests, and `engine` runs them."""
 
     spec: ModelSpec
     engine: Engine
     prompter: Prompter
+    pooler: Pooler
 
 
 def open_text_model(options: LoadOptions) -> ModelSpec:
@@ -45,7 +52,7 @@ def open_text_model(options: LoadOptions) -> ModelSpec:
     source, architecture = spec
     if architecture.modality != "text":
         raise InvalidRequest(f"{source.name} is a speech model: use `npgpt speak`, or npgpt.load_speech()")
-    if options.digest is not None and options.digest != small_files_digest(source):
+    if options.digest is not None and options.digest != small_files_digest(source, options):
         raise BadCheckpoint(f"the config or the tokenizer of {options.model} is not the one that the job began with")
     return spec
 
@@ -105,10 +112,10 @@ def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend = 
     with ExitStack() as on_error:
         runner = on_error.enter_context(closing(backend(spec, options, draft)))
         if options.backend == "numpy":  # its bits depend on the rows in a step, so a draft could change an output
-            engine = Engine(runner, dims)
+            engine = Engine(runner, dims, has_head=spec.source.has_head)
         else:
             speculator = Speculator(_build_draft_model(draft, runner) if draft else None) if options.speculate else None
-            engine = Engine(runner, dims, NativeDraw(dims.vocab), speculator)
+            engine = Engine(runner, dims, NativeDraw(dims.vocab), speculator, spec.source.has_head)
         on_error.pop_all()
     return engine
 
@@ -123,13 +130,19 @@ def _build_draft_model(draft: DraftSpec, main: Backend) -> DraftModel:
 def load_text_model(options: LoadOptions, backend: BuildBackend = build_backend) -> Runtime:
     """Load the weights, and meanwhile the tokenizer, on another thread."""
     spec = open_text_model(options)
-    files = spec.source.small_files
+    dims = spec.architecture.dims
+    files = options.small_files(spec.source)
+    defaults = generation_defaults(files) if options.model_defaults else None
     with ThreadPoolExecutor(1, "npgpt-tokenizer") as pool, ExitStack() as on_error:
         try:
             tokenizer = pool.submit(load_tokenizer, files).result
         except RuntimeError:  # the system allows no more threads
             tokenizer = partial(load_tokenizer, files)
         engine = on_error.enter_context(closing(build_engine(spec, options, backend)))
-        prompter = Prompter(files, tokenizer(), engine.limits)
+        prompter = Prompter(files, tokenizer(), engine.limits, defaults)
         on_error.pop_all()
-    return Runtime(spec, engine, prompter)
+    if options.tokenizer and prompter.tokenizer and prompter.tokenizer.vocab_size > dims.vocab:
+        message = "the tokenizer %s has %d tokens, and the model only %d: a prompt with any other will be refused"
+        logger.warning(message, options.tokenizer, prompter.tokenizer.vocab_size, dims.vocab)
+    pooler = Pooler(files, prompter, engine.limits, partial(read_score_head, spec.source, dims.width))
+    return Runtime(spec, engine, prompter, pooler)

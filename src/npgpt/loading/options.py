@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,8 +10,10 @@ from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.memory import parse_size
 from npgpt.binding.quantised_folder import QUANTS
 from npgpt.checkpoints.source import Source
+from npgpt.checkpoints.store import POOLING_FILES
 from npgpt.errors import InvalidRequest
 from npgpt.kernels.registry import CACHE_FORMATS
+from npgpt.loading.text_files import with_chat_template, with_tokenizer
 from npgpt.system.checks import check_choice, check_int, short_repr
 from npgpt.system.host import default_threads
 
@@ -32,6 +35,9 @@ class LoadOptions:
     speculate: bool = True
     draft: str | os.PathLike[str] | None = None
     adapter: str | os.PathLike[str] | None = None
+    tokenizer: str | os.PathLike[str] | None = None
+    chat_template: str | os.PathLike[str] | None = None
+    model_defaults: bool = False
 
     # Set by bulk jobs and clusters, and not by users.
     digest: str | None = None  # that the small files must have
@@ -42,8 +48,11 @@ class LoadOptions:
         check_choice("quant", self.quant, (None, *QUANTS))
         check_choice("backend", self.backend, BACKENDS)
         check_choice("kv_cache", self.kv_cache, (None, *CACHE_FORMATS))
-        if not isinstance(self.speculate, bool):
-            raise InvalidRequest(f"speculate must be True or False, not {short_repr(self.speculate)}")
+        for name in ("speculate", "model_defaults"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InvalidRequest(f"{name} must be True or False, not {short_repr(value)}")
+        if not isinstance(self.chat_template, str | os.PathLike | None):
+            raise InvalidRequest(f"chat_template must be the name of a file, not {short_repr(self.chat_template)}")
         if self.kv_memory is not None:
             parse_size(self.kv_memory)
         if self.threads is not None:
@@ -53,11 +62,19 @@ class LoadOptions:
     def thread_count(self) -> int:
         return int(self.threads or default_threads())
 
+    def small_files(self, source: Source) -> Mapping[str, bytes]:
+        """The model's small files, with the tokenizer and the chat template that these options choose."""
+        files = source.small_files
+        if self.tokenizer is not None:
+            files = with_tokenizer(files, self.tokenizer)
+        return files if self.chat_template is None else with_chat_template(files, self.chat_template)
+
     def pinned(self, source: Source) -> Self:
         """Options that give the same model from any working directory, and whatever is pushed to the Hub meanwhile."""
-        pinned = replace(self, revision=source.commit, digest=small_files_digest(source))
-        if self.draft is not None and os.path.exists(self.draft):
-            pinned = replace(pinned, draft=os.path.abspath(self.draft))
+        pinned = replace(self, revision=source.commit, digest=small_files_digest(source, self))
+        for name in ("draft", "tokenizer", "chat_template"):
+            if (path := getattr(self, name)) is not None and os.path.exists(path):
+                pinned = replace(pinned, **{name: os.path.abspath(path)})
         if isinstance(source, AdaptedSource):
             pinned = replace(pinned, adapter=_pinned_name(source.adapter), adapter_revision=source.adapter.commit)
             source = source.base
@@ -68,9 +85,10 @@ def _pinned_name(source: Source) -> str:
     return source.name if source.commit else os.path.abspath(os.path.expanduser(source.name))
 
 
-def small_files_digest(source: Source) -> str:
-    """Hash the config, the tokenizer and the chat template, wherever the model is kept."""
+def small_files_digest(source: Source, options: LoadOptions | None = None) -> str:
+    """Hash the config, the tokenizer and the chat template, wherever they are kept."""
     digest = hashlib.sha256()
-    for name, data in sorted(source.small_files.items()):
-        digest.update(f"{name} {len(data)}\n".encode() + data)
+    for name, data in sorted((options.small_files(source) if options else source.small_files).items()):
+        if name not in POOLING_FILES:  # so that a job that npgpt 0.1 began has the same digest
+            digest.update(f"{name} {len(data)}\n".encode() + data)
     return digest.hexdigest()

@@ -10,6 +10,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from npgpt.binding import quantised_folder
+from npgpt.binding.heads import score_head_files
 from npgpt.binding.memory import check_disk, check_quantiser_fits, packed_bytes
 from npgpt.binding.quantised_folder import draft_folder, lock_file
 from npgpt.binding.spec import ModelSpec
@@ -54,7 +55,7 @@ def make_folder(
     quantise_stages(spec, recipe, resumed or Progress(0, ids), threads, progress, write)
     source = spec.source
     config = json.dumps(dict(source.config), indent=1).encode()
-    for name, content in {**source.small_files, "config.json": config}.items():
+    for name, content in {**source.small_files, **score_head_files(source), "config.json": config}.items():
         with atomic_write(draft / name) as file:
             file.write(content)
     method = "thorough" if recipe.thorough else "quick"

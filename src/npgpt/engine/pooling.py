@@ -1,0 +1,144 @@
+"""Requests that make one vector of a text's last hidden states: an embedding, or a classifier's logits."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+
+from npgpt.backends.step import Need, Output
+from npgpt.checkpoints.store import POOLING
+from npgpt.engine.prompts import Prompt, Prompter
+from npgpt.engine.request import Limits, PromptReader, Request
+from npgpt.errors import BadCheckpoint, InvalidRequest
+from npgpt.system.checks import check_choice
+from npgpt.system.files import decode_json
+from npgpt.text.tokenizer import check_text
+from npgpt.text.tokenizer_files import json_object
+
+Pooling = Literal["mean", "weighted_mean", "last"]
+
+POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
+
+_MODES: dict[str, Pooling] = {  # by sentence-transformers' names; a sum's scale is lost when it is normalised
+    **dict.fromkeys(("mean", "mean_tokens", "mean_sqrt_len_tokens"), "mean"),
+    **dict.fromkeys(("weightedmean", "weightedmean_tokens"), "weighted_mean"),
+    "lasttoken": "last",
+}
+_MODULES = ("Transformer", "Pooling", "Normalize")
+
+
+class Pooled(NamedTuple):
+    """A request, and the way to its vector once it has run."""
+
+    request: Request
+    vector: Callable[[], np.ndarray]
+
+
+class Pooler:
+    """Makes one model's requests for embeddings and classes. They skip the head that predicts tokens."""
+
+    def __init__(
+        self, files: Mapping[str, bytes], prompter: Prompter, limits: Limits, read_head: Callable[[], np.ndarray | None]
+    ) -> None:
+        self._files, self._prompter, self._limits, self._read_head = files, prompter, limits, read_head
+
+    def pooling(self, given: Pooling | None) -> Pooling:
+        """Check the caller's choice, or else take the model's own."""
+        check_choice("pooling", given, (None, *POOLINGS))
+        return given or self._own_pooling
+
+    def embedding(self, text: Prompt, pooling: Pooling | None) -> Pooled:
+        """A pooling that is not the model's own also leaves out its other sentence-transformers settings."""
+        pooling, is_own = self.pooling(pooling), pooling is None
+        if is_own and isinstance(text, str):
+            check_text(text)
+            text = self._default_prompt + text
+            text = text.lower() if self._settings.get("do_lower_case") else text
+        ids = self._ids(text)
+        weights = np.arange(1.0, len(ids) + 1) if pooling == "weighted_mean" else np.ones(len(ids))
+        total = _Sum(weights, first=len(ids) - 1 if pooling == "last" else 0)
+        return Pooled(total.request(ids), lambda: _normalised(total.value))
+
+    def classification(self, text: Prompt) -> Pooled:
+        """The score head reads the last token that is not padding, as in transformers."""
+        head, ids = self.score_head, list(self._ids(text))
+        while len(ids) > 1 and ids[-1] == self._padding:
+            ids.pop()
+        total = _Sum(np.ones(len(ids)), first=len(ids) - 1)
+        return Pooled(total.request(ids), lambda: (head * np.append(total.value, 1)).sum(1).astype(np.float32))
+
+    @cached_property
+    def score_head(self) -> np.ndarray:
+        if (head := self._read_head()) is None:
+            raise InvalidRequest("this checkpoint has no score head (score.weight), so it is no classifier")
+        return head
+
+    def _ids(self, text: Prompt) -> Sequence[int]:
+        """A text keeps the end token that its tokenizer appends: such models are trained to pool at it."""
+        tokenizer = self._prompter.tokenizer
+        if isinstance(text, str) and tokenizer:
+            text = [*self._prompter.encode(text), *tokenizer.appended]
+        return self._limits.check_ids(self._prompter.ids(text))
+
+    @cached_property
+    def _padding(self) -> object:
+        return json_object(self._files, "config.json").get("pad_token_id")
+
+    @cached_property
+    def _settings(self) -> dict[str, object]:
+        names = ("sentence_bert_config.json", "config_sentence_transformers.json", POOLING)
+        return {key: value for name in names for key, value in json_object(self._files, name).items()}
+
+    @cached_property
+    def _own_pooling(self) -> Pooling:
+        way_out = "choose mean, weighted_mean or last, with pooling= or --pooling"
+        if POOLING not in self._files:
+            raise InvalidRequest(f"this model has no pooling config, so it wasn't made for embeddings: {way_out}")
+        modules = decode_json(self._files.get("modules.json", b"[]"), "modules.json")
+        if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
+            raise BadCheckpoint("modules.json must hold a list of objects")
+        for module in modules:
+            if (kind := str(module.get("type")).rpartition(".")[2]) not in _MODULES:
+                raise BadCheckpoint(f"modules.json has a {kind:.80} module, which npgpt does not implement")
+        flags = [key for key, value in self._settings.items() if key.startswith("pooling_mode_") and value]
+        modes = self._settings.get("pooling_mode") or [flag.removeprefix("pooling_mode_") for flag in flags]
+        match [modes] if isinstance(modes, str) else modes:
+            case [str(mode)] if mode in _MODES:
+                return _MODES[mode]
+        raise BadCheckpoint(f"the model pools by {modes!r:.80}, which npgpt does not implement: {way_out}")
+
+    @cached_property
+    def _default_prompt(self) -> str:
+        prompts, name = self._settings.get("prompts"), self._settings.get("default_prompt_name")
+        prompt = prompts.get(name) if isinstance(prompts, dict) and isinstance(name, str) else None
+        if prompt and self._settings.get("include_prompt") is False and self._own_pooling != "last":
+            raise BadCheckpoint("the pooling config sets include_prompt to false, which npgpt does not implement")
+        return prompt if isinstance(prompt, str) else ""
+
+
+class _Sum:
+    """A weighted sum of hidden states. It adds a token at a time, so it has the same bits however they are chunked."""
+
+    def __init__(self, weights: np.ndarray, first: int) -> None:
+        self._weights, self._first = weights, first
+        self._state: tuple[int, np.ndarray] = first, np.zeros(1)  # the next token, and the sum so far
+
+    def request(self, ids: Sequence[int]) -> Request:
+        return Request(ids, 0, reader=PromptReader(self._take, self._first, Need.HIDDEN), reuse=self._first > 0)
+
+    @property
+    def value(self) -> np.ndarray:
+        if not np.isfinite(total := self._state[1]).all():
+            raise BadCheckpoint("the model's hidden states hold NaN or infinity: its weights are damaged")
+        return total
+
+    def _take(self, index: int, output: Output) -> None:
+        start, total = self._state
+        for token, row in enumerate(output.hidden[start - index :], start):
+            total = total + self._weights[token : token + 1] * row
+        self._state = max(start, index + len(output.hidden)), total
+
+
+def _normalised(vector: np.ndarray) -> np.ndarray:
+    return (vector / max(np.sqrt(np.square(vector).sum()), 1e-12)).astype(np.float32)
