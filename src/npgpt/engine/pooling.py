@@ -49,13 +49,13 @@ class Pooler:
         return given or self._own_pooling
 
     def embedding(self, text: Prompt, pooling: Pooling | None) -> Pooled:
-        """A pooling that is not the model's own also leaves out its other sentence-transformers settings."""
+        """A caller that names a pooling also goes without the model's other sentence-transformers settings."""
         pooling, is_own = self.pooling(pooling), pooling is None
         if is_own and isinstance(text, str):
             check_text(text)
             text = self._default_prompt + text
             text = text.lower() if self._settings.get("do_lower_case") else text
-        ids = self._ids(text)
+        ids = self._ids(text, self._longest if is_own else None)
         weights = np.arange(1.0, len(ids) + 1) if pooling == "weighted_mean" else np.ones(len(ids))
         total = _Sum(weights, first=len(ids) - 1 if pooling == "last" else 0)
         return Pooled(total.request(ids), lambda: _normalised(total.value))
@@ -74,11 +74,12 @@ class Pooler:
             raise InvalidRequest("this checkpoint has no score head (score.weight), so it is no classifier")
         return head
 
-    def _ids(self, text: Prompt) -> Sequence[int]:
+    def _ids(self, text: Prompt, longest: int | None = None) -> Sequence[int]:
         """A text keeps the end token that its tokenizer appends: such models are trained to pool at it."""
         tokenizer = self._prompter.tokenizer
         if isinstance(text, str) and tokenizer:
-            text = [*self._prompter.encode(text), *tokenizer.appended]
+            ids = self._prompter.encode(text, any_length=longest is not None)
+            text = [*ids[: longest and longest - len(tokenizer.appended)], *tokenizer.appended]
         return self._limits.check_ids(self._prompter.ids(text))
 
     @cached_property
@@ -107,6 +108,16 @@ class Pooler:
             case [str(mode)] if mode in _MODES:
                 return _MODES[mode]
         raise BadCheckpoint(f"the model pools by {modes!r:.80}, which npgpt does not implement: {way_out}")
+
+    @cached_property
+    def _longest(self) -> int | None:
+        """The tokens at which sentence-transformers cuts a text."""
+        longest = self._settings.get("max_seq_length")
+        if longest is not None and not (type(longest) is int and longest > 0):
+            raise BadCheckpoint(
+                f"sentence_bert_config.json: max_seq_length is {longest!r:.40}, and no number of tokens"
+            )
+        return longest
 
     @cached_property
     def _default_prompt(self) -> str:

@@ -1,0 +1,105 @@
+"""`embed` and `classify`, against transformers and sentence-transformers."""
+
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import npgpt
+from npgpt.cli import main
+from tests.support.heads import FAMILIES, GOLDEN, POOLINGS, TEXTS, sentence_transformer, without_head, write_json
+from tests.support.tiny import TINY, edit_config, edit_tensors
+
+EXPECTED = dict(np.load(GOLDEN))
+
+
+def assert_close(ours, name):
+    np.testing.assert_allclose(ours, EXPECTED[name], rtol=0, atol=1e-4, strict=True)
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_checkpoints_with_no_head(tmp_path, family, backend):
+    with npgpt.load(without_head(tmp_path / "plain", family), backend=backend) as model:
+        assert_close(model.embed(TEXTS, "mean"), f"{family} mean")
+    with npgpt.load(without_head(tmp_path / "classifier", family, labels=3), backend=backend) as model:
+        assert_close(model.classify(TEXTS), f"{family} classes")
+
+
+@pytest.mark.parametrize("pooling", POOLINGS)
+def test_a_sentence_transformers_folder(tmp_path, pooling):
+    folder = sentence_transformer(tmp_path / "model", pooling)
+    with npgpt.load(folder) as model:
+        assert_close(model.embed(TEXTS), pooling)
+    write_json(folder / "1_Pooling/config.json", {"pooling_mode": POOLINGS[pooling].removesuffix("_tokens")})
+    with npgpt.load(folder) as model:
+        assert_close(model.embed(iter(TEXTS)), pooling)
+
+
+def test_the_same_bits_in_any_batch(tmp_path):
+    rng = np.random.default_rng(0)
+    texts = [rng.integers(1, 300, size) for size in rng.integers(1, 150, 12)]
+    with npgpt.load(without_head(tmp_path / "model", "gpt2", labels=3)) as model:
+        for call in (model.classify, *(lambda texts, how=how: model.embed(texts, how) for how in POOLINGS)):
+            alone = np.concatenate([call([text]) for text in texts])
+            with model.stream("a", ignore_eos=True) as other:
+                next(other)
+                np.testing.assert_array_equal(call(texts), alone)
+            np.testing.assert_array_equal(call(texts[::-1]), alone[::-1])
+        assert (model.embed([], "last").shape, model.classify([]).shape) == ((0, model.info.width), (0, 3))
+
+
+def test_a_quantised_folder_keeps_the_pooling_and_the_score_head(tmp_path):
+    folder = sentence_transformer(tmp_path / "model", "mean")
+    edit_tensors(folder, {"score.weight": np.eye(2, EXPECTED["mean"].shape[1], dtype=np.float32)})
+    assert run("quantize", folder, "-o", tmp_path / "int8", "--quant", "int8", "--fast").exit_code == 0
+    with npgpt.load(tmp_path / "int8") as model:
+        assert (model.embed(TEXTS) * EXPECTED["mean"]).sum(1).min() > 0.99
+        np.testing.assert_allclose(model.classify(["a"])[0], model.hidden_states("a")[-1, -1, :2])
+
+
+def test_without_a_head_nothing_is_predicted(tmp_path):
+    folder = without_head(tmp_path / "model", "gpt_neox")
+    with npgpt.load(folder, backend="numpy") as model:
+        for call in (model.generate, model.logits, model.score, model.perplexity):
+            with pytest.raises(npgpt.InvalidRequest, match="has no head"):
+                call("the cat")
+    assert json.loads(run("inspect", folder, "--json").stdout)["problems"] == []
+    with pytest.raises(npgpt.BadCheckpoint, match="missing tensor: lm_head"):
+        npgpt.load(edit_config(folder, architectures=["GPTNeoXForCausalLM"]), backend="numpy")
+
+
+def test_refusals():
+    with npgpt.load(TINY / "llama", backend="numpy") as model:
+        for call, message in [
+            (lambda: model.embed(["a"]), "no pooling config"),
+            (lambda: model.embed(["a"], "cls"), "pooling must be"),
+            (lambda: model.embed("a", "mean"), "embed takes a list"),
+            (lambda: model.embed([[10**6]], "mean"), "token id"),
+            (lambda: model.embed(["a " * 500], "mean"), "context"),
+            (lambda: model.classify(["a"]), "no score head"),
+        ]:
+            with pytest.raises(npgpt.InvalidRequest, match=message):
+                call()
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("1_Pooling/config.json", {"pooling_mode_cls_token": True}, "pools by .*cls_token"),
+        ("1_Pooling/config.json", {"pooling_mode": ["mean", "max"]}, "pools by"),
+        ("1_Pooling/config.json", {"pooling_mode": "mean", "include_prompt": False}, "include_prompt"),
+        ("modules.json", [{"type": "sentence_transformers.models.Dense"}], "a Dense module"),
+        ("modules.json", {}, "list of objects"),
+        ("sentence_bert_config.json", {"max_seq_length": "9"}, "max_seq_length"),
+    ],
+)
+def test_what_is_not_implemented_is_named(tmp_path, file, content, message):
+    folder = sentence_transformer(tmp_path / "model", "mean")
+    write_json(folder / file, content)
+    with npgpt.load(folder, backend="numpy") as model, pytest.raises(npgpt.BadCheckpoint, match=message):
+        model.embed(TEXTS)
