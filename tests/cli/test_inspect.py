@@ -20,6 +20,12 @@ def inspect(model):
     return report
 
 
+def test_the_model_may_follow_m_as_in_other_commands():
+    model = str(TINY / "gpt2")
+    assert json.loads(CliRunner().invoke(command, ["-m", model, "--json"]).stdout)["model"] == model
+    assert [CliRunner().invoke(command, flags).exit_code for flags in ([], ["-m", model, "other"])] == [2, 2]
+
+
 @pytest.mark.parametrize(
     ("file", "architecture", "layers", "millions"),
     [

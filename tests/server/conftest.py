@@ -44,9 +44,9 @@ def server():
 
 @pytest.fixture(scope="session")
 def roomy_folder(tmp_path_factory):
-    """The same weights, with a context that holds tools, and a template that reasons if it is asked to try hard."""
+    """The same weights, with a context that holds tools, and a template that takes them, and can reason."""
     folder = shutil.copytree(MODEL, tmp_path_factory.mktemp("roomy") / "roomy")
-    turns = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    turns = '{{ tools }}<tool_call>\n{"name": ...}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}'
     (folder / "chat_template.jinja").write_text(turns + "{{ '<think>' if reasoning_effort == 'high' else '</think>' }}")
     return edit_config(folder, max_position_embeddings=4096)
 

@@ -101,10 +101,11 @@ def test_bad_text_and_ids_are_refused():
     for text, message in [("a\ud800", "U\\+D800"), (b"a", "not bytes"), ("a" * (MAX_TEXT_CHARACTERS + 1), "limit")]:
         with pytest.raises(NpgptError, match=message):
             tokenizer.encode(text)
-    for ids in ([-1], [2**70], [1.5], "ab", 3, [[1]]):
+    for ids in ([-1], [2**70], [1.5], "ab", 3.0, [[1]]):
         with pytest.raises(NpgptError, match="token id"):
             tokenizer.decode(ids)
     assert tokenizer.decode(np.array([*tokenizer.encode("the"), 50_000])) == "the"
+    assert tokenizer.decode(np.int64(70)) == tokenizer.decode(70) == tokenizer.decode([70]) != ""
 
 
 def test_no_tokenizer():

@@ -3,12 +3,15 @@
 import json
 import shutil
 
+import pydantic
 import pytest
+from click.testing import CliRunner
 
 import npgpt
 from npgpt import InvalidRequest
+from npgpt.cli import main
 from npgpt.text.chat import ChatTemplate
-from npgpt.text.replies import HERMES, LLAMA
+from npgpt.text.replies import HERMES, LLAMA, PLAIN
 from npgpt.text.tools import Tools, check_tools
 from tests.support.tiny import TINY, edit_config
 from tests.text.tool_cases import SWITCH, WEATHER
@@ -48,6 +51,13 @@ def test_any_other_template_gets_a_plain_prompt(source, first):
     result = "<tool_response>\nDone\n</tool_response>\n"
     assert prompt.text.startswith(first) and json.dumps(SWITCH["function"]) in prompt.text
     assert prompt.text.endswith(f"On![assistant]{WRITTEN}[user]{result}{result}On!")
+    assert prompt.reply_format.calls == PLAIN
+
+
+def test_a_template_that_asks_for_calls_but_cannot_write_them_keeps_its_own_prompt():
+    asking = '{% if tools %}{{ tools[0].function.description }}<tool_call>\n{"name": ...}{% endif %}'
+    prompt = ChatTemplate(asking + TURNS).prompt(HISTORY, TOOLS)
+    assert prompt.text.startswith(f'Turn it on or off.<tool_call>\n{{"name": ...}}[user]On![assistant]{WRITTEN}')
     assert prompt.reply_format.calls == HERMES
 
 
@@ -127,3 +137,29 @@ def test_bad_tools_are_refused(model, options, message):
 def test_tools_are_for_chat_only(model):
     with pytest.raises(InvalidRequest, match="tools goes with messages"):
         model.generate("a", tools=[SWITCH])
+
+
+def test_a_bulk_row_has_its_calls(model, tmp_path):
+    rows, results, tools = tmp_path / "rows.jsonl", tmp_path / "results.jsonl", tmp_path / "tools.json"
+    options = {"seed": 1, "template_options": {"think": "never"}}
+    rows.write_text(json.dumps({"messages": HISTORY, **options}))
+    tools.write_text(json.dumps([SWITCH], indent=2), "utf-16")
+    flags = [rows, "-o", results, "-m", model.info.name, "--backend=numpy", "--tools", tools, "--tool-choice=switch"]
+    assert CliRunner().invoke(main, ["batch", *map(str, flags)]).exit_code == 0
+    (call,) = model.chat(HISTORY, tools=[SWITCH], tool_choice=SWITCH, **options).tool_calls
+    assert json.loads(results.read_text())["tool_calls"] == [
+        {"id": call.id, "name": "switch", "arguments": call.arguments}
+    ]
+
+
+def test_a_schema_may_be_a_pydantic_class(model):
+    class Switch(pydantic.BaseModel, extra="forbid"):
+        on: bool
+
+    assert model.generate("a", json_schema=Switch).text in ('{"on":true}', '{"on":false}')
+
+
+def test_a_list_of_texts_is_pointed_to_generate_batch(model):
+    for method in (model.generate, model.score):
+        with pytest.raises(InvalidRequest, match="generate_batch"):
+            method(["a", "b"])

@@ -13,15 +13,26 @@ if TYPE_CHECKING:
     from npgpt.inspection.report import Report
 
 
+def _stand_in_for_argument(context: click.Context, _: click.Parameter, model: str | None) -> str | None:
+    if model is not None:
+        context.default_map = {"model": model}
+    return model
+
+
 @click.command()
 @click.argument("model")
+@click.option(
+    "-m", "--model", "flag", metavar="MODEL", is_eager=True, callback=_stand_in_for_argument, help="The same as MODEL."
+)
 @adapter_option
 @click.option("--revision", help="A branch, tag or commit on the Hub.")
 @click.option(
     "--nibble-order", type=click.Choice(["low", "high"]), help="Which half of a byte an INT4 map fills first."
 )
 @json_option
-def command(model: str, adapter: str | None, revision: str | None, nibble_order: str | None, as_json: bool) -> None:
+def command(
+    model: str, flag: str | None, adapter: str | None, revision: str | None, nibble_order: str | None, as_json: bool
+) -> None:
     """Say what MODEL is, whether it is whole, and the memory it needs.
 
     MODEL may also be a bare index, weight map or int4_metadata.json. No weights are read or downloaded.
@@ -29,6 +40,8 @@ def command(model: str, adapter: str | None, revision: str | None, nibble_order:
     """
     from npgpt.inspection.report import inspect_model
 
+    if flag not in (None, model):
+        raise click.UsageError("give MODEL or -m, not both")
     report = inspect_model(model, revision, nibble_order, adapter)
     if as_json:
         print_json(asdict(report))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
 from npgpt.system.checks import json_copy, short_repr
 from npgpt.system.files import decode_model_file
-from npgpt.text.replies import CALL_FORMATS, HERMES, REASONING_FORMATS, CallFormat, ReplyFormat, ToolCall
+from npgpt.text.replies import CALL_FORMATS, HERMES, PLAIN, REASONING_FORMATS, CallFormat, ReplyFormat, ToolCall
 from npgpt.text.tokenizer import check_text
 from npgpt.text.tokenizer_files import json_object, named_tokens
 from npgpt.text.tools import (
@@ -76,7 +76,7 @@ class ChatTemplate:
         if tools.definitions or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             own_format = self._own_call_format
             turns = with_template_calls(turns, own_format) if own_format else with_plain_calls(turns)
-            call_format = (own_format or HERMES) if tools.definitions else None
+            call_format = (own_format or (HERMES if self._describes_tools else PLAIN)) if tools.definitions else None
         if call_format and self._describes_tools:
             variables["tools"] = tools.definitions
         elif call_format:

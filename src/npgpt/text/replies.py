@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from npgpt.text.stops import partial_start
@@ -63,6 +63,7 @@ _LLAMA_CALL = '"name": "$name", "parameters": $arguments}'
 _MISTRAL_CALLS = (_JSON_CALL, _JSON_CALL[:-1] + ', "id": "$id"}')
 
 HERMES = CallFormat((f"\n{_JSON_CALL}\n</tool_call>",), marker="<tool_call>", separator="\n<tool_call>")  # Qwen's too
+PLAIN = replace(HERMES, separator=None)  # a model that wasn't trained on tools would go on with call after call
 LLAMA = CallFormat(("{" + _LLAMA_CALL, '{"type": "function", ' + _LLAMA_CALL, "<|python_tag|>{" + _LLAMA_CALL))
 HARMONY = CallFormat(  # gpt-oss
     (

@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import numbers
 import operator
 import re
 from collections.abc import Iterable, Mapping
@@ -65,8 +66,10 @@ class Tokenizer:
         lead, ids = encode("\0"), encode("\0" + text)  # no token joins that character with another
         return ids[len(lead) :] if ids[: len(lead)] == lead else encode(text)
 
-    def decode(self, ids: Iterable[int]) -> str:
+    def decode(self, ids: Iterable[int] | int) -> str:
         """Return the text of `ids`, special tokens included. An id that only the model's head has gives no text."""
+        if isinstance(ids, numbers.Integral):
+            ids = [int(ids)]
         if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
             raise InvalidRequest(f"decode takes a list of token ids, not {type(ids).__name__}")
         stream = self.stream()
