@@ -11,7 +11,7 @@ from tests.support.browser import chromium
 from tests.support.server_process import serve
 
 with serve("HuggingFaceTB/SmolLM2-360M-Instruct", "--quant", "int4") as server, chromium() as browser:
-    page = browser.new_page(viewport={"width": 1180, "height": 600}, device_scale_factor=1.5)
+    page = browser.new_page(viewport={"width": 1180, "height": 600}, device_scale_factor=1)
     page.goto(server.url.removesuffix("v1"))
     page.get_by_label("Seed").fill("4")
     page.get_by_label("Max tokens").fill("90")
