@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 TINY = Path(__file__).parents[2] / "models" / "tiny"
 VOCAB, CONTEXT = 307, 192  # the tokenizer has 300 tokens: real heads have spare rows too
@@ -54,6 +55,8 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, ORIGINAL: 48}
 LONG_ROPE = {"short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 9.0]}
 GEMMA = gated(head_dim=24, query_pre_attn_scalar=40, sliding_window=37, num_hidden_layers=3)
+MOE = gated(head_dim=16, moe_intermediate_size=20, num_experts=6, num_experts_per_tok=2)
+OSS = gated(head_dim=16, num_local_experts=5, num_experts_per_tok=3, sliding_window=21, intermediate_size=32)
 NEW_FALCON = {"new_decoder_architecture": True, "num_kv_heads": 2}
 RECIPES = {
     "gpt2": Recipe("gpt2", sizes(64, 4, 3, n_inner=128), tokenizer=True),
@@ -114,6 +117,15 @@ RECIPES = {
         YARN | {"truncate": False, "beta_fast": 4.0, "beta_slow": 0.5, "mscale": 2.0, "mscale_all_dim": 0.5},
         **gated(head_dim=16, attention_bias=True, rope_theta=50.0),
     ),
+    "qwen3_moe": old_style("qwen3_moe", **MOE, norm_topk_prob=True),
+    "qwen3_moe_stacked": Recipe(
+        "qwen3_moe",
+        MOE
+        | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "num_experts": 18}
+        | {"use_sliding_window": True, "sliding_window": 33, "attention_bias": True},
+    ),
+    "gpt_oss": Recipe("gpt_oss", OSS | {"intermediate_size": 20, "swiglu_limit": 1.5}, torch.bfloat16),
+    "gpt_oss_mxfp4": old_style("gpt_oss", YARN | {"truncate": False}, **OSS, rope_theta=50.0),
     "smollm3": old_style(
         "smollm3", **gated(no_rope_layer_interval=2, use_sliding_window=True, sliding_window=50, pad_token_id=None)
     ),
@@ -169,6 +181,15 @@ def write_tokenizer(folder, chat):
     write_json(folder / "tokenizer_config.json", settings | ({"chat_template": CHAT} if chat else {}))
 
 
+def random_mxfp4(name, values):
+    """Draw MXFP4 tensors for a stack of experts, and give it their values as transformers decodes them."""
+    experts, inputs, outputs = values.shape
+    blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(121, 125, blocks.shape[:3], dtype=torch.uint8)
+    values.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}
+
+
 def randomise(model, dtype):
     """Biases that aren't zero, norms that aren't one, and scores large enough to make attention sharp."""
     for path, module in model.named_modules():
@@ -179,6 +200,15 @@ def randomise(model, dtype):
                     fresh = (1 + fresh) / 3 - 1  # it adds 1, which would make the logits twice the other families'
             elif isinstance(module, torch.nn.Embedding):
                 fresh = 0.3 * torch.randn_like(values)
+            elif name.endswith("_bias"):
+                fresh = 0.2 * torch.randn_like(values)
+            elif hasattr(module, "mxfp4"):
+                module.mxfp4 |= random_mxfp4(f"{path}.{name}", values)
+                continue
+            elif values.ndim == 3:  # experts, which are [in, out] in gpt-oss
+                fresh = (
+                    1.4 * values.shape[1 if "GptOss" in type(module).__name__ else 2] ** -0.5 * torch.randn_like(values)
+                )
             else:
                 inputs = values.shape[1 if isinstance(module, torch.nn.Linear) else 0]
                 fresh = 1.4 * inputs**-0.5 * torch.randn_like(values)
@@ -221,12 +251,20 @@ def make(name, recipe):
         for block in model.transformer.h:
             assert block.attn.mp_num == 4
             block.attn.mp_num = 8
+    packed = {}
+    for block in model.model.layers if name.endswith("mxfp4") else ():
+        block.mlp.experts.mxfp4 = packed
     golden = record(model, recipe.dtype)
 
     folder = TINY / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     tensors = {key: values.to(recipe.dtype) for key, values in model.named_parameters()}
+    tensors = {key: values for key, values in tensors.items() if f"{key}_blocks" not in packed} | packed
+    if name == "qwen3_moe":  # as Qwen published them: a tensor for each expert, which transformers stacks at load
+        model.to(recipe.dtype).save_pretrained(folder / "saved")
+        tensors = load_file(folder / "saved" / "model.safetensors")
+        shutil.rmtree(folder / "saved")
     if recipe.family == "gpt_neox" and "lm_head.weight" in tensors:
         tensors["embed_out.weight"] = tensors.pop("lm_head.weight")
     if recipe.family == "gemma3":  # as Google published them
@@ -237,7 +275,7 @@ def make(name, recipe):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config.dtype = recipe.dtype
     written = recipe.published | common if recipe.published else json.loads(config.to_json_string())
-    write_json(folder / "config.json", written)
+    write_json(folder / "config.json", written | ({"quantization_config": {"quant_method": "mxfp4"}} if packed else {}))
     np.savez(folder / "golden.npz", **golden)
     if recipe.tokenizer:
         write_tokenizer(folder, chat=recipe.family == "llama")

@@ -19,7 +19,7 @@ def test_every_text_family_has_a_golden_checkpoint():
 @pytest.mark.parametrize("name", TEXT_MODELS)
 def test_prefill_and_greedy_decode(name, backend):
     expected = golden(name)
-    with npgpt.load(TINY / name, backend=backend) as model:
+    with npgpt.load(TINY / name, backend=backend, activations="float32") as model:
         assert_close(model.logits(expected.ids)[expected.rows], expected.logits)
         for ours, theirs in zip(model.hidden_states(expected.ids), expected.hidden_states, strict=True):
             assert_close(ours[expected.rows], theirs)
@@ -30,7 +30,9 @@ def test_prefill_and_greedy_decode(name, backend):
 def test_logits_of_cached_decode(name, backend):
     expected, spec = golden(name), open_spec(TINY / name)
     pages = list(range(len(expected.ids) // PAGE + 1))[::-1]
-    runner = build_backend(spec, LoadOptions(TINY / name, backend=backend, threads=1), pages=len(pages))
+    runner = build_backend(
+        spec, LoadOptions(TINY / name, backend=backend, threads=1, activations="float32"), pages=len(pages)
+    )
     done, long = 0, len(expected.ids) > (spec.architecture.dims.short_context or 10**9)
     for row, logits in zip(expected.rows, expected.logits, strict=True):
         if row > done:

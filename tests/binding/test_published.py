@@ -124,16 +124,16 @@ def test_a_transposed_matrix_is_read_once_and_in_slabs(monkeypatch):
 
 class Coded(LazyTensor):
     def __init__(self, shape, gain):
-        self.file, self.shape, self.dtype, self.gain = Path("coded"), shape, "q4", gain
+        self.file, self.shape, self.dtype, self.gain = Path("coded"), shape, "q4_0", gain
         random = np.random.default_rng(shape)
-        self.all = Codes(random.integers(-8, 8, shape, np.int8), random.random((shape[0], 2)).astype(np.float16))
+        self.all = Codes(random.integers(0, 16, shape, np.uint8), random.random((shape[0], 2)).astype(np.float16))
 
     def codes(self, start, stop):
-        return Codes(*(each[start:stop] for each in self.all))
+        return self.all.map(lambda field: field[start:stop])
 
     def rows(self, start, stop):
-        codes, scales = self.codes(start, stop)
-        return codes * np.repeat(scales, 32, 1).astype(np.float32) * np.float32(self.gain)
+        codes, scales, *_ = self.codes(start, stop)
+        return (codes - np.float32(8)) * np.repeat(scales, 32, 1).astype(np.float32) * np.float32(self.gain)
 
 
 @pytest.mark.parametrize(("key_gain", "parts"), [(0.5, 1), (0.25, 3)])
@@ -144,7 +144,7 @@ def test_codes_are_kept_whether_or_not_their_gains_agree(key_gain, parts):
     spec = with_tensors("llama", code)
     matrices = PublishedWeights(spec).projection(spec.architecture.layers[0].qkv).parts
     stored = [spec.source.tensors(False)[f"model.layers.0.self_attn.{part}_proj.weight"] for part in "qkv"]
-    assert [matrix.format.name for matrix in matrices] == ["q4"] * parts
+    assert [matrix.format.name for matrix in matrices] == ["q4_0"] * parts
     ours = np.concatenate([matrix.read(0, matrix.rows) for matrix in matrices])
     np.testing.assert_array_equal(ours, np.concatenate([each.read() for each in stored]))
 

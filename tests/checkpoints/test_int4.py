@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import npgpt
 from npgpt import NpgptError
 from npgpt.checkpoints.locating import locate
+from npgpt.weights.format import FORMATS
 from tests.checkpoints.writers import save, save_int4, tiny
 from tests.support.tiny import MODELS, assert_close, golden
 
@@ -36,9 +37,9 @@ def test_every_way_of_storing_reads_exactly(tmp_path_factory, shape, offset, ord
     source = locate(folder, nibble_order=order)
     assert_read(source, values)
     turned = source.tensors()["a"].transposed()
-    codes, scales = turned.codes(2, 7)
-    assert turned.dtype == "q4"
-    np.testing.assert_array_equal(codes * np.float32(scales) * np.float32(turned.gain), values["a"].T[2:7])
+    coded = turned.codes(2, 7).values(FORMATS["q4_0"])
+    assert turned.dtype == "q4_0"
+    np.testing.assert_array_equal(coded * np.float32(turned.gain), values["a"].T[2:7])
 
 
 @pytest.mark.parametrize("order", ["low", "high"])
@@ -65,12 +66,12 @@ def test_any_family_gives_the_logits_of_its_values(tmp_path, name, backend):
     config, tensors = tiny(name)
     floats = save(tmp_path / "floats", config, save_int4(tmp_path / "int4", config, tensors, 8, "high"))
     with (
-        npgpt.load(tmp_path / "int4", backend=backend, nibble_order="high") as ours,
+        npgpt.load(tmp_path / "int4", backend=backend, nibble_order="high", activations="float32") as ours,
         npgpt.load(floats, backend="numpy") as theirs,
     ):
         assert_close(ours.logits(golden(name).ids), theirs.logits(golden(name).ids))
         projections = ours.runtime.engine.backend.weights.projections
-        assert {part.format.name for projection in projections.values() for part in projection.parts} == {"q4"}
+        assert {part.format.name for projection in projections.values() for part in projection.parts} == {"q4_0"}
 
 
 def test_floats_are_codes_only_if_they_are_whole(tmp_path):

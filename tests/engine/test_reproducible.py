@@ -20,6 +20,8 @@ PRECISIONS = [
     ("gpt_neo", None, "float16"),  # a sliding window
     ("falcon_rw", "int8", "int8"),  # ALiBi
     ("gemma3", "int4", "int4"),  # normed heads
+    ("qwen3_moe", "int4", "int4"),  # experts
+    ("gpt_oss_mxfp4", "int4", "int4"),  # and another program's codes
     ("gpt_neox", "int4", "int4", "int8"),  # the KV cache's format comes last
     ("llama", None, "bfloat16", "int8"),
 ]

@@ -11,9 +11,13 @@ from npgpt.backends.native.team import Team
 from npgpt.backends.numpy.backend import NumpyBackend
 from npgpt.backends.ops import ModelDims, Stage
 from npgpt.backends.step import MAX_ROWS, Span
+from npgpt.system.arrays import ceil_div, round_up
 from npgpt.weights.format import FORMATS, to_bfloat16
 from npgpt.weights.matrix import Codes, Matrix
 
+# Every format but the many grouped ones, of which these have each trait.
+TRIED_FORMATS = [name for name in FORMATS if "_g" not in name]
+TRIED_FORMATS += ["q4_g128_float16_zeros", "q4_g64_bfloat16", "q8_g32_float32_zeros", "q3_g128_float16_zeros"]
 PAGES = [7 * n % 25 for n in range(1, 25)]  # out of order, as in a cache that has been in use
 
 
@@ -21,13 +25,27 @@ def normal(rng, *shape):
     return rng.standard_normal(shape, np.float32)
 
 
+def random_codes(rng, format, rows, columns):
+    """Weights of about size 1, with every field that the format has."""
+    fields, size = {}, 2.0 ** (1 - format.value_bits - 5 * format.multipliers)
+    for name, field in format.fields.items():
+        shape = rows, ceil_div(columns, field.span)
+        if name in ("multipliers", "zeros"):
+            half = 32 if format.multipliers else format.midpoint
+            fields[name] = rng.integers(-half, half, shape, np.int8)
+        elif format.scale_type == "exponent":
+            fields[name] = rng.integers(-6, -2, shape, np.int8)
+        else:
+            values = normal(rng, *shape) * size
+            fields[name] = to_bfloat16(values) if format.scale_type == "bfloat16" else values.astype(field.dtype)
+    return Codes(rng.integers(0, 2**format.bits, (rows, columns), np.uint8), **fields)
+
+
 def random_matrix(rng, name, rows, columns):
     format = FORMATS[name]
-    matrix = Matrix.empty(format, rows, columns, gain=0.5 if name == "q4" else 1.0)
+    matrix = Matrix.empty(format, rows, columns, gain=0.5 if name == "q4_0" else 1.0)
     if format.coded:
-        half, groups = 1 << format.bits - 1, matrix.data.shape[1]
-        codes = rng.integers(-half, half, (rows, groups * format.group if format.integer else columns), np.int8)
-        matrix.write(0, Codes(codes, (normal(rng, rows, groups) / half).astype(np.float16)))
+        matrix.write(0, random_codes(rng, format, rows, round_up(columns, format.group) if format.rotated else columns))
     else:
         values = normal(rng, rows, columns)
         matrix.write(0, to_bfloat16(values) if name == "bfloat16" else values.astype(name))

@@ -1,24 +1,25 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from npgpt.architectures.base import linear
 from npgpt.weights.format import FORMATS
-from npgpt.weights.matrix import Codes, Matrix, hadamard
-from npgpt.weights.projection import Projection, Weights
-from tests.kernels.probe import assert_backends_agree, normal, random_matrix, run
+from npgpt.weights.matrix import Codes, InputMap, Matrix, hadamard
+from npgpt.weights.projection import LowRank, Projection, Weights
+from tests.kernels.probe import TRIED_FORMATS, assert_backends_agree, normal, random_codes, random_matrix, run
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
 FLIPS = 3e-3  # an activation halfway between two int8 codes may round either way
 
 
-def weights_of(**projections):
-    return Weights("float32", projections=projections)
+def weights_of(float_activations=False, **projections):
+    return Weights("float32", float_activations=float_activations, projections=projections)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("outputs", "inputs", "tokens"), [(50257, 64, 3), (70, 4544, 23), (33, 43, 141), (1, 1, 2)])
+@pytest.mark.parametrize("format", TRIED_FORMATS)
+@pytest.mark.parametrize(("outputs", "inputs", "tokens"), [(5025, 64, 3), (70, 4544, 23), (33, 43, 141), (1, 1, 2)])
 def test_awkward_sizes(format, outputs, inputs, tokens):
     rng = np.random.default_rng(0)
     weights = weights_of(w=Projection((random_matrix(rng, format, outputs, inputs),), normal(rng, outputs)))
@@ -27,7 +28,7 @@ def test_awkward_sizes(format, outputs, inputs, tokens):
         weights,
         normal(rng, tokens, inputs),
         chunks=[1, tokens - 1],
-        tolerance=FLIPS if FORMATS[format].integer else 2e-5,
+        tolerance=FLIPS if FORMATS[format].coded else 2e-5,
     )
 
 
@@ -36,13 +37,71 @@ def test_integer_sums_are_exact_at_the_extremes(format):
     """Codes at both ends of their range, times activations of 127: nothing may saturate."""
     rng, half = np.random.default_rng(1), 1 << FORMATS[format].bits - 1
     signs = np.vstack([np.ones(128), -np.ones(128), np.tile([1, 1, -1, -1], 32), rng.choice([-1, 1], (29, 128))])
-    codes, x = np.where(signs > 0, half - 1, -half).astype(np.int8), 127 * signs.astype(np.float32)
+    codes, x = np.where(signs > 0, half - 1, -half), 127 * signs.astype(np.float32)
     matrix = Matrix.empty(FORMATS[format], 32, 128)
-    matrix.write(0, Codes(codes, np.ones((32, 2), np.float16)))
+    matrix.write(0, Codes((codes + half).astype(np.uint8), np.ones((32, 2), np.float16)))
     weights = weights_of(w=Projection((matrix,)))
     for chunks in [32], [1, 2, 3, 26]:
         y = run("native", lambda ops, x: ops.linear(x, linear("w", 32, 128)), weights, hadamard(x), chunks=chunks)
         np.testing.assert_allclose(y, x.astype(np.float64) @ codes.T, rtol=3e-7, atol=0.2)
+
+
+@pytest.mark.parametrize("name", ["q5_0", "q5_1", "q6_k", "q8_0", "iq4_nl", "mxfp4"])
+def test_foreign_sums_are_exact_at_the_extremes(name):
+    rng, format = np.random.default_rng(4), FORMATS[name]
+    signs = np.vstack([np.ones(256), -np.ones(256), np.tile([1, 1, -1, -1], 64), rng.choice([-1, 1], (29, 256))])
+    values = format.table or range(2**format.bits)
+    extremes = np.where(signs > 0, np.argmax(values), np.argmin(values)).astype(np.uint8)
+    codes = random_codes(rng, format, 32, 256).map(np.ones_like)._replace(codes=extremes)
+    matrix, x = Matrix.empty(format, 32, 256), 127 * signs.astype(np.float32)
+    matrix.write(0, codes)
+    y = run("native", multiplying(32, 256), weights_of(w=Projection((matrix,))), x, chunks=[1, 2, 3, 26])
+    np.testing.assert_allclose(y, x.astype(np.float64) @ codes.values(format).T, rtol=1e-6, atol=0.5)
+
+
+def multiplying(outputs, inputs):
+    return lambda ops, x: ops.linear(x, linear("w", outputs, inputs))
+
+
+@pytest.mark.parametrize("format", [name for name in TRIED_FORMATS if FORMATS[name].foreign])
+def test_float_activations_are_exact(format):
+    rng = np.random.default_rng(5)
+    matrix, x = random_matrix(rng, format, 70, 1100), normal(rng, 21, 1100)
+    y = run("native", multiplying(70, 1100), weights_of(True, w=Projection((matrix,))), x, chunks=[1, 20])
+    np.testing.assert_allclose(y, x @ matrix.read(0, 70).T, rtol=0, atol=2e-5 * np.abs(y).max())
+
+
+@pytest.mark.parametrize("format", ["q4_k", "q6_k", "q8_0"])
+def test_an_outlier_does_not_drown_its_neighbours(format, backend):
+    """Only some tokens have one, in an input whose weights are zero. One term would round all near it to nothing."""
+    rng = np.random.default_rng(6)
+    matrix, x = random_matrix(rng, format, 40, 256), normal(rng, 11, 256)
+    x[::3, 70] = 900
+    weights = weights_of(w=Projection((matrix,)))
+    y = run(backend, multiplying(40, 256), weights, x)
+    signal = np.abs(np.delete(x, 70, 1) @ np.delete(matrix.read(0, 40), 70, 1).T).max()
+    np.testing.assert_allclose(y, x @ matrix.read(0, 40).T, rtol=0, atol=0.02 * signal)
+    if backend == "native":
+        np.testing.assert_array_equal(run(backend, multiplying(40, 256), weights, x, chunks=[1] * 11), y)
+
+
+@pytest.mark.parametrize("float_activations", [False, True])
+def test_shuffled_inputs_and_an_adapter(float_activations):
+    rng = np.random.default_rng(7)
+    shuffled = InputMap(tuple(rng.permutation(128).tolist()), tuple(1 + rng.random(128)))
+    parts = replace(random_matrix(rng, "q4_0", 40, 128), input_map=shuffled), random_matrix(rng, "q8_0", 9, 128)
+    a, b, gain = random_matrix(rng, "float32", 3, 128), random_matrix(rng, "float32", 49, 3), normal(rng, 49)
+    projection = Projection(parts, adapter=LowRank(Projection((a,)), Projection((b,)), gain))
+    weights, x = weights_of(float_activations, w=projection), normal(rng, 9, 128)
+
+    def block(ops, x):
+        return ops.linear(x, linear("w", 49, 128), activation="relu")
+
+    assert_backends_agree(block, weights, x, chunks=[1, 8], tolerance=FLIPS)
+    merged = gain[:, None] * projection.read(0, 49) + b.read(0, 49) @ a.read(0, 3)
+    np.testing.assert_allclose(
+        run("native", block, weights, x), np.maximum(x @ merged.T, 0), atol=1 if not float_activations else 1e-4
+    )
 
 
 def test_mixed_parts_with_shifted_and_scaled_inputs():
@@ -56,7 +115,7 @@ def test_mixed_parts_with_shifted_and_scaled_inputs():
     assert_backends_agree(block, weights, normal(rng, 9, 100), chunks=[4, 5], tolerance=FLIPS)
 
 
-@pytest.mark.parametrize("format", ["int4", "int8"])
+@pytest.mark.parametrize("format", ["int4", "int8", "q4_0", "q6_k"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_rounding_hides_no_overflow(format, bad):
     rng = np.random.default_rng(3)

@@ -12,7 +12,7 @@ from tests.kernels.probe import normal, random_matrix
 pytestmark = pytest.mark.usefixtures("kernel_set")
 
 
-@pytest.mark.parametrize("source_format", [name for name, format in FORMATS.items() if not format.integer])
+@pytest.mark.parametrize("source_format", ["float32", "float16", "bfloat16", "q4_0", "q5_k", "mxfp4"])
 @pytest.mark.parametrize(("format", "share"), [("int4", 0.8), ("int8", 1.02)])
 def test_rounding_loses_less_than_scaling_by_the_largest_weight(source_format, format, share):
     rng = np.random.default_rng(0)

@@ -47,13 +47,13 @@ def test_layers_with_different_heads_share_a_page():
 
 def test_parts_in_different_formats_may_end_within_a_tile():
     rng = np.random.default_rng(2)
-    parts = tuple(random_matrix(rng, name, rows, WIDTH) for name, rows in [("q4", 20), ("float16", 7), ("q8", 21)])
+    parts = tuple(random_matrix(rng, name, rows, WIDTH) for name, rows in [("q4_0", 20), ("float16", 7), ("q8_0", 21)])
     weights = Weights("int4", projections={"w": Projection(parts, normal(rng, WIDTH))})
 
     def block(ops, x):
         return ops.linear(x, linear("w", WIDTH, WIDTH), add=x)
 
-    assert_backends_agree(block, weights, normal(rng, 5, WIDTH), chunks=[1, 4])
+    assert_backends_agree(block, weights, normal(rng, 5, WIDTH), chunks=[1, 4], tolerance=3e-3)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from npgpt.architectures.base import linear
 from npgpt.backends.ops import Norm
 from npgpt.weights.format import FORMATS
 from npgpt.weights.projection import Affine, Projection, Weights
-from tests.kernels.probe import assert_backends_agree, normal, random_matrix
+from tests.kernels.probe import TRIED_FORMATS, assert_backends_agree, normal, random_matrix
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
 
@@ -19,11 +19,11 @@ def test_norms(width, rms):
     assert_backends_agree(lambda ops, x: ops.norm(x, Norm("n", width, 0.01, rms)), weights, x, chunks=[1, 10])
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", TRIED_FORMATS)
 def test_embedding(format):
     rng = np.random.default_rng(1)
     tokens = Projection((random_matrix(rng, format, 101, 83),))
-    if FORMATS[format].integer:
+    if FORMATS[format].rotated:
         tokens = Projection((random_matrix(rng, "int8", 32, 83), *tokens.parts), None, *normal(rng, 3, 83))
     weights = Weights(format, projections={"t": tokens, "p": Projection((random_matrix(rng, "float16", 40, 83),))})
     assert_backends_agree(

@@ -48,13 +48,13 @@ def test_resampling(golden, rate):
 
 def test_the_int4_map(tmp_path, xtts_folder, golden, golden_voice, backend):
     folder = recipe.write_int4(tmp_path, checkpoint.tensors())
-    with load_speech(folder, base=xtts_folder, nibble_order="low", backend=backend) as model:
+    with load_speech(folder, base=xtts_folder, nibble_order="low", backend=backend, activations="float32") as model:
         stages = record(model, golden_voice, recipe.TEXT, CODES)
         prefix = model._components.prefix(
             golden_voice, model._components.add_special_tokens(golden["token ids"].tolist())
         )
     assert max(error(stages[name], golden[f"int4 {name}"]) for name in AFTER_THE_GPT) < TOLERANCE
-    with load_speech(folder, nibble_order="low", backend=backend) as alone:
+    with load_speech(folder, nibble_order="low", backend=backend, activations="float32") as alone:
         codes, latents = alone.codes(prefix, temperature=0, max_tokens=CODES)
         with pytest.raises(NpgptError, match=r"only the GPT.*--base"):
             alone.speak("Hello.")

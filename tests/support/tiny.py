@@ -65,5 +65,5 @@ def assert_close(ours, theirs):
 
 def assert_golden(folder, name, backend="numpy"):
     expected = golden(name)
-    with npgpt.load(folder, backend=backend) as model:
+    with npgpt.load(folder, backend=backend, activations="float32") as model:
         assert_close(model.logits(expected.ids)[expected.rows], expected.logits)

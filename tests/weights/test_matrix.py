@@ -12,7 +12,7 @@ def test_codes_lie_where_the_specification_says(name, group_bytes):
     rng, half = np.random.default_rng(0), 8 if name == "int4" else 128
     codes, scales = rng.integers(-half, half, (20, 128), np.int8), rng.random((20, 2)).astype(np.float16)
     matrix = Matrix.empty(FORMATS[name], 20, 100)
-    matrix.write(0, Codes(codes, scales))
+    matrix.write(0, Codes(codes.view(np.uint8) + half, scales))
     assert matrix.data.shape == (2, 2, group_bytes)
     for row, column in np.ndindex(codes.shape):
         group, k = matrix.data[row // 16, column // 64], column % 64

@@ -14,6 +14,7 @@ from npgpt.architectures.gpt2 import GPT2
 from npgpt.architectures.gpt_bigcode import GPTBigCode, SantaCoder
 from npgpt.architectures.gpt_neo import GPTNeo
 from npgpt.architectures.gpt_neox import GPTNeoX
+from npgpt.architectures.gpt_oss import GPTOSS
 from npgpt.architectures.gptj import GPTJ
 from npgpt.architectures.llama import Llama
 from npgpt.architectures.mistral import Mistral
@@ -21,6 +22,7 @@ from npgpt.architectures.opt import OPT
 from npgpt.architectures.phi import Phi
 from npgpt.architectures.phi3 import Phi3
 from npgpt.architectures.qwen import Qwen2, Qwen3
+from npgpt.architectures.qwen_moe import Qwen3MoE
 from npgpt.architectures.smollm3 import SmolLM3
 from npgpt.architectures.starcoder2 import StarCoder2
 from npgpt.architectures.xtts import XTTS
@@ -41,6 +43,8 @@ FAMILIES: dict[str, type[Architecture]] = {  # by model_type
     "mistral": Mistral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3MoE,
+    "gpt_oss": GPTOSS,
     "smollm3": SmolLM3,
     "phi": Phi,
     "phi3": Phi3,

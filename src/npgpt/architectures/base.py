@@ -32,6 +32,7 @@ class Architecture(ABC):
     modality: ClassVar[Literal["text", "speech"]] = "text"
     prefix: ClassVar[str] = "transformer."
     aliases: ClassVar[Mapping[str, str]] = {}  # other published names of modules -> ours
+    interleaved_experts: ClassVar[bool] = False  # whether stacked experts are [in, out], with gate and up in turn
     gguf_adjacent_pairs: ClassVar[bool] = False  # whether GGUF moves the rows of q and k that RoPE pairs side by side
 
     dims: ModelDims

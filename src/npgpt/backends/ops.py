@@ -3,12 +3,13 @@
 A description holds names and shapes, never values: a backend looks the values up by the description's `key`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from npgpt.weights.format import to_bfloat16, to_float32
+from npgpt.system.arrays import round_up
+from npgpt.weights.format import TILE, to_bfloat16, to_float32
 
 Activation = Literal["gelu_tanh", "gelu_erf", "relu", "silu"]
 
@@ -36,6 +37,7 @@ class Linear:
     transposed: bool = False  # published as [inputs, outputs]
     sections: tuple[int, ...] = ()  # the sizes of groups of outputs with different jobs, such as q, k and v
     role: str = ""  # tells apart matrices that are cut from one published module
+    experts: int = 0  # if it stands for so many matrices of one shape, it has a range for each
 
     @property
     def key(self) -> str:
@@ -43,7 +45,29 @@ class Linear:
 
     @property
     def outputs(self) -> int:
-        return sum(rows.stop - rows.start for rows in self.ranges)
+        return sum(rows.stop - rows.start for rows in self.ranges[: 1 if self.experts else None])
+
+    @property
+    def rows(self) -> int:
+        """The rows that it takes in memory, where each expert starts a tile."""
+        return self.experts * round_up(self.outputs, TILE) or self.outputs
+
+    def expert(self, index: int) -> "Linear":
+        return replace(self, ranges=(self.ranges[index],), experts=0)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of gated MLPs. Each token takes the `chosen` with the largest logits, weighted by their softmax."""
+
+    router: Linear
+    gate: Linear
+    up: Linear
+    down: Linear
+    chosen: int
+    renormalise: bool = True  # whether the softmax is over the chosen ones, and not over all
+    activation: Activation = "silu"
+    limit: float | None = None  # gpt-oss's clamped SwiGLU takes the activation's place
 
 
 @dataclass(frozen=True)
@@ -91,6 +115,7 @@ class AttentionSpec:
     window: int | None = None  # how many tokens a query sees, its own included
     alibi: Literal["plain", "falcon"] | None = None  # Falcon's is rounded to bfloat16, then scaled with the scores
     qk_norms: tuple[Norm, Norm] | None = None  # of each query head and each key head, before RoPE
+    sinks: Norm | None = None  # a vector, stored as an RMSNorm's is: each head's score for a key that has no value
 
     def alibi_bias(self, slots: np.ndarray) -> np.ndarray:
         """[heads, slots]: what is added to the scaled score of the key in each slot."""
@@ -119,6 +144,7 @@ class ModelDims:
     context: int  # cache slots that one sequence may fill
     max_ids: int | None = None  # of those, how many may be ids and not given rows, if not all
     short_context: int | None = None  # a longer sequence is computed anew, with LongRoPE's long divisors
+    experts: int = 0  # in each layer that has them
 
 
 class Ops(Protocol):
@@ -140,6 +166,9 @@ class Ops(Protocol):
         add: Tensor | None = None,
     ) -> Tensor:
         """activation(x @ weight.T + bias) * times + add"""
+
+    def experts(self, x: Tensor, experts: Experts, *, add: Tensor | None = None) -> Tensor:
+        """The weighted sum of each token's chosen experts, + add"""
 
     def attention(self, qkv: Tensor, heads: AttentionSpec) -> Tensor:
         """Store this block's keys and values in the cache, and attend."""
@@ -187,6 +216,7 @@ class WeightLister:
     def __init__(self) -> None:
         self.weights: dict[str, Linear | Norm] = {}
         self.attentions: list[AttentionSpec] = []
+        self.mixtures: list[Experts] = []
 
     def embed(self, tokens: Linear, positions: Linear | None = None, *, gain: float = 1) -> Any:
         self.weights.update({table.key: table for table in (tokens, positions) if table})
@@ -197,8 +227,12 @@ class WeightLister:
     def linear(self, x: Tensor, weight: Linear, **fused: object) -> Any:
         self.weights[weight.key] = weight
 
+    def experts(self, x: Tensor, experts: Experts, **fused: object) -> Any:
+        self.weights.update({each.key: each for each in (experts.router, experts.gate, experts.up, experts.down)})
+        self.mixtures.append(experts)
+
     def attention(self, qkv: Tensor, heads: AttentionSpec) -> Any:
-        self.weights.update({norm.key: norm for norm in heads.qk_norms or ()})
+        self.weights.update({norm.key: norm for norm in (*(heads.qk_norms or ()), heads.sinks) if norm})
         self.attentions.append(heads)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from npgpt.architectures.base import Architecture
 from npgpt.backends.cache_layout import PAGE, pages_for
 from npgpt.backends.ops import ModelDims, Stage, matrices_used, smallest_stages
+from npgpt.binding.experts import unstack
 from npgpt.binding.names import count_parameters, our_name
 from npgpt.binding.quantised_folder import QUANTS
 from npgpt.binding.spec import ModelSpec
@@ -47,16 +48,17 @@ def parse_size(size: int | float | str) -> int:
 
 def packed_bytes(architecture: Architecture, format: str, stage: Stage | None = None) -> int:
     """The size of a stage's matrices in a format."""
-    return int(sum(_matrix_bytes(format, each.outputs, each.inputs) for each in matrices_used(architecture, stage)))
+    matrices = matrices_used(architecture, stage)
+    return int(sum(_matrix_bytes(format, each.rows, each.inputs, bool(each.experts)) for each in matrices))
 
 
 def bytes_per_weight(format: str) -> float:
     return _matrix_bytes(format, 256, 256) / 256**2
 
 
-def _matrix_bytes(name: str, rows: int, columns: int) -> float:
+def _matrix_bytes(name: str, rows: int, columns: int, experts: bool = False) -> float:
     format = FORMATS[name]
-    widened = MOST_WIDENED if format == INT4 else 0
+    widened = MOST_WIDENED if format == INT4 and not experts else 0
     return (1 - widened) * format.nbytes(rows, columns) + widened * INT8.nbytes(rows, columns)
 
 
@@ -70,7 +72,7 @@ def published_formats(spec: ModelSpec, listing: Listing) -> dict[str, float]:
     """The share of the weights in each format, largest first. Where tables are unread, it is a guess."""
     source, architecture = spec
     counts = Counter[str]()
-    for name, (_, shape, dtype) in listing.tensors.items():
+    for name, (_, shape, dtype) in unstack(architecture, listing.tensors).items():
         if shape and len(shape) == 2 and dtype and our_name(architecture, name):
             counts[dtype if dtype in FORMATS else "float32"] += math.prod(shape)
     if total := counts.total():
@@ -128,7 +130,7 @@ def quantiser_bytes(
 
     def held(stage: Stage) -> float:
         matrices = matrices_used(architecture, stage)
-        weights = sum(share * FORMATS[name].nbytes(m.outputs, m.inputs) for m in matrices for name, share in copies)
+        weights = sum(share * FORMATS[name].nbytes(m.rows, m.inputs) for m in matrices for name, share in copies)
         inputs = 4 * tokens * sum(matrix.inputs for matrix in matrices)
         widest = max(matrix.inputs for matrix in matrices)
         return weights + inputs + 16 * widest * min(widest, gptq_span)  # GPTQ holds four such float32 arrays

@@ -7,18 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from npgpt.backends.ops import Linear, Norm, RowRange, matrices_used
+from npgpt.binding.experts import unstack
 from npgpt.binding.names import bind_tensors, spare_heads
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
 from npgpt.errors import BadCheckpoint
 from npgpt.system.arrays import round_up
 from npgpt.system.progress import progress_bar
-from npgpt.weights.format import FLOAT32, FLOAT_TYPES, FORMATS, TILE, Format, all_finite, to_float32
-from npgpt.weights.matrix import Codes, Matrix
+from npgpt.weights.format import FLOAT32, FLOAT_TYPES, FORMATS, TILE, Format, all_finite, to_float32, widen_scales
+from npgpt.weights.matrix import Codes, InputMap, Matrix
 from npgpt.weights.projection import Affine, Projection, Weights
 
 logger = logging.getLogger(__name__)
@@ -30,12 +32,20 @@ _MOST_THREADS = 4  # more only wait for memory
 Map = Callable[[Callable[[int], None], range], Iterable[None]]
 
 
+class _Storage(NamedTuple):
+    """How a matrix is held."""
+
+    format: Format = FLOAT32
+    gain: float = 1.0
+    input_map: InputMap | None = None
+
+
 class PublishedWeights:
     """Reads a checkpoint's weights. Making one downloads them, and checks every tensor's name, shape and type."""
 
     def __init__(self, spec: ModelSpec, threads: int = 1, progress: bool = False) -> None:
         self._architecture, self._threads = spec.architecture, threads
-        tensors = spec.source.tensors(progress)
+        tensors = unstack(self._architecture, spec.source.tensors(progress))
         binding = bind_tensors(self._architecture, tensors)
         if binding.problems:
             problems = "\n  ".join(binding.problems[:10])
@@ -52,7 +62,7 @@ class PublishedWeights:
         """The format that most of the weights are in."""
         counts = Counter[str]()
         for matrix in matrices_used(self._architecture):
-            counts[self._tensors[f"{matrix.ranges[0].name}.weight"].dtype] += matrix.outputs * matrix.inputs
+            counts[self._tensors[f"{matrix.ranges[0].name}.weight"].dtype] += matrix.rows * matrix.inputs
         return FORMATS.get(counts.most_common(1)[0][0], FLOAT32)
 
     def read(self, used: Sequence[Linear | Norm], *, joined: bool = False, progress: bool = False) -> Weights:
@@ -77,27 +87,49 @@ class PublishedWeights:
         if not linear.bias:
             return None
         vectors = {name: self._vector(f"{name}.bias") for name in {rows.name for rows in linear.ranges}}
-        return np.concatenate([vectors[rows.name][rows.start : rows.stop] for rows in linear.ranges])
+        pieces = [vectors[rows.name][rows.start : rows.stop] for rows in linear.ranges]
+        if linear.experts:
+            return np.pad(pieces, ((0, 0), (0, -linear.outputs % TILE))).ravel()
+        return np.concatenate(pieces)
 
     def projection(self, linear: Linear, joined: bool = False, each: Map = map) -> Projection:
         """Pack a Linear, with a part for each stretch of its rows that is published in one format."""
 
-        def storage(rows: RowRange) -> tuple[Format, float] | None:
-            return None if joined else _common_format([self._tensor(linear, f"{rows.name}.weight")])
+        def storage(*ranges: RowRange) -> _Storage:
+            kinds = {_storage(self._tensors[f"{rows.name}.weight"], linear.transposed) for rows in ranges}
+            if linear.experts and any(kind.input_map for kind in kinds):
+                raise BadCheckpoint(
+                    f"the experts of {linear.key} have reordered inputs (desc_act), which npgpt can't run"
+                )
+            is_plain = joined or linear in (self._architecture.tokens, self._architecture.positions)
+            kind = kinds.pop()
+            return _Storage() if kinds or (is_plain and kind.input_map) else kind
 
-        stretches = [replace(linear, ranges=tuple(ranges)) for _, ranges in groupby(linear.ranges, storage)]
-        return Projection(tuple(self._pack(stretch, each) for stretch in stretches), self.bias(linear))
+        whole = joined or linear.experts
+        stretches = [(storage(*linear.ranges), iter(linear.ranges))] if whole else groupby(linear.ranges, storage)
+        parts = []
+        for (format, gain, input_map), ranges in stretches:
+            stretch = replace(linear, ranges=tuple(ranges))
+            parts.append(replace(Matrix.empty(format, stretch.rows, linear.inputs, gain), input_map=input_map))
+            (self._pack_experts if linear.experts else self._pack)(stretch, parts[-1], each)
+        return Projection(tuple(parts), self.bias(linear))
 
-    def _pack(self, linear: Linear, each: Map) -> Matrix:
+    def _pack_experts(self, linear: Linear, packed: Matrix, each: Map) -> None:
+        def pack(index: int) -> None:
+            (matrix,) = Projection((packed,)).expert(index, linear.outputs).parts
+            self._pack(linear.expert(index), matrix, map, at_once=True)  # a stacked one can only be read whole
+
+        list(each(pack, range(linear.experts)))
+
+    def _pack(self, linear: Linear, packed: Matrix, each: Map, at_once: bool = False) -> None:
         """Read a matrix slab by slab. `each` may pack slabs in parallel."""
         matrices = {name: self._tensor(linear, name) for name in {f"{rows.name}.weight" for rows in linear.ranges}}
-        format, gain = _common_format(matrices.values())
-        packed = Matrix.empty(format, linear.outputs, linear.inputs, gain)
+        format = packed.format
         name = f"{linear.ranges[0].name}.weight"
         whole = len(linear.ranges) == 1 and linear.outputs == linear.ranges[0].total
         by_inputs = whole and isinstance(matrices[name], Transposed)
         length, breadth = (linear.inputs, linear.outputs) if by_inputs else (linear.outputs, linear.inputs)
-        step = round_up(max(1, _SLAB_BYTES * 8 // (breadth * max(8, format.bits))), TILE)
+        step = round_up(length if at_once else max(1, _SLAB_BYTES * 8 // (breadth * max(8, format.bits))), TILE)
         if not by_inputs:
             for tensor in matrices.values():
                 if isinstance(tensor, Transposed):
@@ -114,7 +146,6 @@ class PublishedWeights:
                 packed.write(start, self._floats(linear, matrices, start, stop, format.name))
 
         list((each if length > step else map)(pack, range(0, length, step)))
-        return packed
 
     def _tensor(self, linear: Linear, name: str) -> LazyTensor:
         """One of a Linear's tensors, as [outputs, inputs]."""
@@ -128,12 +159,13 @@ class PublishedWeights:
         return _joined([self._read(name, matrices[name], *rows, dtype) for name, rows in _pieces(linear, start, stop)])
 
     def _codes(self, linear: Linear, matrices: Mapping[str, LazyTensor], start: int, stop: int) -> Codes:
-        codes, scales = [], []
+        pieces = []
         for name, rows in _pieces(linear, start, stop):
-            piece = matrices[name].codes(*rows)
-            codes.append(piece.codes)
-            scales.append(self._finite(name, piece.scales))
-        return Codes(_joined(codes), _joined(scales))
+            pieces.append(piece := matrices[name].codes(*rows))
+            self._finite(name, widen_scales(piece.scales) if piece.scales.dtype == np.int8 else piece.scales)
+            if piece.mins is not None:
+                self._finite(name, piece.mins)
+        return Codes.join(pieces)
 
     def _vector(self, name: str) -> np.ndarray:
         tensor = self._tensors[name]
@@ -174,11 +206,12 @@ class PublishedWeights:
         )
 
 
-def _common_format(tensors: Iterable[LazyTensor]) -> tuple[Format, float]:
-    """The format and gain that hold all of these exactly."""
-    kinds = {(FORMATS.get(each.dtype, FLOAT32), each.gain) for each in tensors}
-    format, gain = kinds.pop() if len(kinds) == 1 else (FLOAT32, 1.0)
-    return format, gain if format.coded else 1.0
+def _storage(tensor: LazyTensor, transposed: bool) -> _Storage:
+    """What holds a tensor exactly."""
+    tensor = tensor.transposed() if transposed else tensor
+    if tensor.coded:
+        return _Storage(FORMATS[tensor.dtype], tensor.gain, tensor.input_map)
+    return _Storage(FORMATS[tensor.dtype if tensor.dtype in FLOAT_TYPES else "float32"])
 
 
 def _rounding_error(first: LazyTensor, second: LazyTensor) -> float:

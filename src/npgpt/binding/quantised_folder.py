@@ -24,6 +24,7 @@ VERSION = 1
 QUANTS = ("int8", "int4")
 _VECTORS = {"bias": "bias", "shift": "shift", "scale": "scale", "common": "mean_row"}  # in the file -> in a Projection
 _PART_FORMATS = *QUANTS, "float16"
+_EXPERT_FORMATS = *QUANTS, *(name for name, format in FORMATS.items() if format.foreign)  # which stay as published
 _ALIGNMENT = 64
 
 
@@ -134,26 +135,29 @@ class _Tensors:
         return values
 
     def projection(self, linear: Linear, multiplied: bool) -> Projection:
-        key, parts, missing = linear.key, list[Matrix](), linear.outputs
+        key, parts, missing = linear.key, list[Matrix](), linear.rows
+        formats = _EXPERT_FORMATS if linear.experts else _PART_FORMATS
         while missing:
-            names = {f"{key}.part{len(parts)}.{format}": FORMATS[format] for format in _PART_FORMATS}
+            names = {f"{key}.part{len(parts)}.{format}": FORMATS[format] for format in formats}
             name = next((name for name in names if name in self.left), None)
             if name is None:
-                raise BadCheckpoint(f"{self._folder} lacks {missing} of the {linear.outputs} rows of {key}")
+                raise BadCheckpoint(f"{self._folder} lacks {missing} of the {linear.rows} rows of {key}")
             rows = min(missing, PANEL * max((1, *self.left[name].shape[:1])))
             data = self._mapped(self._take(name, "uint8", names[name].shape(rows, linear.inputs)))
             parts.append(Matrix(names[name], rows, linear.inputs, data))
             missing -= rows
-        integer = all(part.format.integer for part in parts)
+        integer = all(part.format.rotated for part in parts)
+        if linear.experts and len(parts) > 1:
+            raise BadCheckpoint(f"{self._folder}: {key} holds experts, so it must have one part")
         if not integer and len(parts) > 1:
             raise BadCheckpoint(f"{self._folder}: {key} has several parts, so they must be int4 or int8")
         needed = {"bias": linear.bias or (integer and multiplied), "shift": integer and multiplied, "scale": integer}
-        needed["common"] = integer and f"{key}.common" in self.left
-        sizes = dict.fromkeys(_VECTORS, linear.inputs) | {"bias": linear.outputs}
-        return Projection(
-            tuple(parts),
-            **{_VECTORS[name]: self.vector(f"{key}.{name}", sizes[name]) for name in needed if needed[name]},
-        )
+        needed["common"] = integer and not linear.experts and f"{key}.common" in self.left
+        sizes = dict.fromkeys(_VECTORS, linear.inputs * (linear.experts or 1)) | {"bias": linear.rows}
+        vectors: dict[str, Any] = {
+            _VECTORS[name]: self.vector(f"{key}.{name}", sizes[name]) for name in needed if needed[name]
+        }
+        return Projection(tuple(parts), **vectors)
 
     def _take(self, name: str, dtype: str, shape: tuple[int, ...]) -> FileTensor:
         tensor = self.left.pop(name, None)

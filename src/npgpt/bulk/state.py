@@ -31,6 +31,8 @@ def describe_job(
         "model": {"name": source.name, "weights": source.fingerprint(), "files": small_files_digest(source, options)},
         "options": {"quant": options.quant, "backend": options.backend, "kv_cache": options.kv_cache, **defaults},
     }
+    if options.activations != "auto":
+        state["options"]["activations"] = options.activations
     if options.model_defaults:
         state["options"]["model_defaults"] = True
     if isinstance(source, AdaptedSource):  # without one, the state is as npgpt 0.1 wrote it

@@ -49,6 +49,8 @@ class FolderSource(Source):
 
     def _read_packing(self, settings: Any) -> Packing | None:
         """Read how another program quantised the weights. config.json's settings win over those of a file beside it."""
+        if isinstance(settings, dict) and settings.get("quant_method") == "mxfp4":
+            return None  # its tensors say so themselves, and only experts have them
         for name, method in SETTINGS_FILES.items():
             if name in self._store.sizes and isinstance(settings or {}, dict):
                 self._described_by.append(name)

@@ -35,7 +35,7 @@ class Int4Entry(NamedTuple):
 
     @property
     def dtype(self) -> str:
-        return "q4" if len(self.shape) == 2 else "float32"
+        return "q4_0" if len(self.shape) == 2 else "float32"
 
 
 def parse_int4_map(entries: Any, path: Path) -> dict[str, Int4Entry]:

@@ -225,8 +225,11 @@ class _Int4Tensor(LazyTensor):
         return self.integers(start, stop) * np.float32(self.gain)
 
     def codes(self, start: int, stop: int) -> Codes:
-        codes = self.integers(start, stop)
-        return Codes(codes, np.ones((len(codes), ceil_div(self.shape[1], FORMATS["q4"].group)), np.float16))
+        codes, format = self.integers(start, stop), FORMATS[self.dtype]
+        return Codes(
+            (codes + format.zero_point).view(np.uint8),
+            np.ones((len(codes), ceil_div(self.shape[1], format.group)), np.float16),
+        )
 
     def transposed(self) -> LazyTensor:
         return _TransposedInt4(self)
@@ -236,7 +239,7 @@ class _TransposedInt4(_Int4Tensor):
     """A transposed matrix that keeps its codes, since one scale serves both axes."""
 
     def __init__(self, original: _Int4Tensor) -> None:
-        self.file, self.shape, self.dtype, self.gain = original.file, original.shape[::-1], "q4", original.gain
+        self.file, self.shape, self.dtype, self.gain = original.file, original.shape[::-1], "q4_0", original.gain
         self._original = original
 
     @cached_property

@@ -12,7 +12,7 @@ import numpy as np
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import reading, refuse_lfs_pointer
 from npgpt.weights.format import FORMATS
-from npgpt.weights.matrix import Codes
+from npgpt.weights.matrix import Codes, InputMap
 
 MAX_RANK = 8
 MAX_TENSORS = 100_000  # in one file or index
@@ -23,8 +23,9 @@ class LazyTensor(ABC):
 
     file: Path
     shape: tuple[int, ...]
-    dtype: str  # a weight format's name ("float32", "float16", "bfloat16", "q8", "q4"), or a NumPy type's
-    gain: float = 1.0  # of the coded formats: weight = code x scale x gain
+    dtype: str  # a weight format's name ("float16", "q4_k" and so on), or a NumPy type's
+    gain: float = 1.0  # these two are as in a Matrix. `rows` has applied them, and `codes` has not
+    input_map: InputMap | None = None
 
     @property
     def coded(self) -> bool:
@@ -37,7 +38,7 @@ class LazyTensor(ABC):
         """Read a slice of the first axis, in the stored type: bfloat16 as uint16, and codes widened to float32."""
 
     def codes(self, start: int, stop: int) -> Codes:
-        """Read the same slice of a coded matrix as codes, with a scale for each group of its format."""
+        """Read the same slice of a coded matrix as its format has it."""
         raise NotImplementedError
 
     def read(self) -> np.ndarray:

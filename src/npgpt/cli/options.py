@@ -31,6 +31,11 @@ _LOADING: dict[str, dict[str, Any]] = {
         "type": click.Choice(["float32", "float16", "int8"]),
         "help": "How keys and values are kept.  [default: float16 if quantised, else float32]",
     },
+    "activations": {
+        "type": click.Choice(["auto", "float32"]),
+        "default": "auto",
+        "help": "float32 runs GGUF, GPTQ and other programs' codes exactly, and more slowly.  [default: auto]",
+    },
     "nibble_order": {"metavar": "low|high", "help": "Which half of a byte comes first in a per-tensor INT4 file."},
 }
 _TEXT_LOADING: dict[str, dict[str, Any]] = {  # speech models don't take these

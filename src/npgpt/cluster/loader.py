@@ -28,6 +28,7 @@ def load(
     backend: Literal["native", "numpy"] = "native",
     kv_memory: int | str | None = None,
     kv_cache: Literal["float32", "float16", "int8"] | None = None,
+    activations: Literal["auto", "float32"] = "auto",
     speculate: bool = True,
     draft: str | os.PathLike[str] | None = None,
     adapter: str | os.PathLike[str] | None = None,

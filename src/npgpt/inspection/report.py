@@ -9,6 +9,7 @@ from pathlib import Path
 from npgpt.architectures.base import Architecture
 from npgpt.backends.cache_layout import PAGE, CacheLayout, cache_format
 from npgpt.binding.adapted import AdaptedSource
+from npgpt.binding.experts import unstack
 from npgpt.binding.memory import bytes_per_weight, memory_needed, packed_bytes, published_bytes, published_formats
 from npgpt.binding.names import bind_tensors, count_parameters
 from npgpt.binding.quantised_folder import map_weights, read_manifest
@@ -115,7 +116,7 @@ def _inspect_source(report: Report, source: Source) -> None:
     report.precision = FORMATS[next(iter(published_formats(spec, listing)))].precision
     report.memory = {"stored": memory_needed(published_bytes(spec, listing)), **report.memory}
     if listing.tensors:
-        report.problems += bind_tensors(architecture, listing.tensors).problems
+        report.problems += bind_tensors(architecture, unstack(architecture, listing.tensors)).problems
     if not report.problems and not (
         listing.tensors and all(each.shape is not None for each in listing.tensors.values())
     ):

@@ -59,8 +59,7 @@ from npgpt.kernels.dsl.vector import (
     swap_neighbours,
     where_less,
 )
-from npgpt.kernels.quantise import quantise_group
-from npgpt.kernels.simd import isa
+from npgpt.kernels.quantise import quantise_group, start_word
 from npgpt.kernels.tiles import WHOLE, accumulator, group_stride
 from npgpt.weights.format import FLOAT16, GROUP, INT8, PANEL, TILE, Format
 
@@ -68,7 +67,7 @@ _MASKED, _LOWEST_PEAK = -3e38, -1e38  # the score of a slot that a query may not
 _SCORES = KEY_BLOCK + PANEL  # from one query's scores to the next one's
 _ROWS_A_PAGE, _ROWS_AHEAD = 4, 8  # of activations, to prefetch
 _PLAIN_BYTES = Format("int8", 8)  # the values of an int8 cache, whose scales go into the probabilities
-_KEY_GROUP = INT8.group_bytes
+_KEY_GROUP = INT8.block_bytes
 _SIGN_BITS = -0x7F7F7F80  # of four bytes: flipping them adds 128 to each
 
 
@@ -95,7 +94,7 @@ def _page_layout(cache: Format) -> Any:
 
 @inline
 def _page_start(a: Any, piece: Pointer, page: int) -> int:
-    return a.pieces[piece[PIECE_PAGES] + page] * a.page_stride
+    return a.page_tables[piece[PIECE_PAGES] + page] * a.page_stride
 
 
 @inline
@@ -305,13 +304,13 @@ def _prefetch_rows(a: Any, piece: Pointer, heads: tuple[int, int, int], first: i
 def attend_kernel(cache: Format) -> Any:
     page_layout, coded, element_bytes = _page_layout(cache), cache.coded, cache.element_bytes
     add_scores, add_values = accumulator(cache), accumulator(_PLAIN_BYTES if coded else cache)
-    prepare, query_stride = isa().PRODUCTS[8].prepare, group_stride(cache) if coded else GROUP
+    prepare, query_stride = start_word(INT8), group_stride(cache) if coded else GROUP
     key_group = _KEY_GROUP if coded else GROUP * PANEL
 
     @inline
-    def start_query(a: Any, s: _Scratch, q: int, head: Pointer, position: int, kv_head: int) -> None:
+    def start_query(a: Any, s: _Scratch, q: int, row: Pointer, position: int, head: int, kv_head: int) -> None:
         width = _width(a)
-        _prepare_head(a, head, False, position, s.row)
+        _prepare_head(a, row + head * a.size, False, position, s.row)
         for at in range(0, width, PANEL):
             store(s.row + at, load(s.row + at) * (floats(a.scale) * LOG2_E))
         if coded:
@@ -328,6 +327,8 @@ def attend_kernel(cache: Format) -> Any:
             clear(s.mixed + (d * PIECE + q * TILE), TILE)
         store(s.sums + q * PANEL, floats(0))
         s.peaks[q] = _LOWEST_PEAK
+        if present(a.sinks):  # a first score, which has no value
+            s.peaks[q], s.sums[q * PANEL] = lane(floats(a.sinks[head]) * LOG2_E, 0), 1.0
 
     @inline
     def score_page(a: Any, s: _Scratch, count: int, head: Pointer, scores: Pointer) -> None:
@@ -372,8 +373,8 @@ def attend_kernel(cache: Format) -> Any:
 
         n, offset = first_token, first_offset
         for q in range(count):
-            query = a.qkv + ((piece[PIECE_ROW] + n) * a.qkv_stride + (first_head + offset) * a.size)
-            start_query(a, s, q, query, piece[PIECE_POSITION] + n, kv_head)
+            row = a.qkv + (piece[PIECE_ROW] + n) * a.qkv_stride
+            start_query(a, s, q, row, piece[PIECE_POSITION] + n, first_head + offset, kv_head)
             n, offset = (n, offset + 1) if offset + 1 < head_count else (n + 1, 0)
 
         for block in range(begin // KEY_BLOCK * KEY_BLOCK, end, KEY_BLOCK):

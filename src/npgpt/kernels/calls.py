@@ -5,17 +5,20 @@ Every kernel is `kernel(arguments, first, last, part, scratch)`: it does one par
 activations are padded with zeros to a multiple of GROUP.
 """
 
+from functools import cache
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
+
 from npgpt.system.arrays import round_up
-from npgpt.weights.format import GROUP, PANEL, TILE, Format
+from npgpt.weights.format import GROUP, PANEL, SCALE_TYPES, TILE, Format
 
 PAGE = TILE  # cache slots in a page
 PIECE = 24  # the most tokens in a piece, and queries that attend together
 KEY_BLOCK = 8 * PAGE  # slots that attention takes at a time. Unlike the tuning, it decides the order of sums
 DRAW_BLOCK = 256  # tokens whose weights are summed together, for sampling
 
-NO_ACTIVATION, GELU_TANH, GELU_ERF, RELU, SILU = range(5)
+NO_ACTIVATION, GELU_TANH, GELU_ERF, RELU, SILU, CLAMPED_GATE, CLAMPED_UP = range(7)
 
 # Pointers, by the type of their elements. A caller gives an array, a plan's buffer, or None for a null pointer.
 Floats = Annotated[Any, "float32"]
@@ -26,6 +29,20 @@ Stored = Annotated[Any, "stored"]  # the element of the kernel's format
 # Quantised activations lie as [group][token]. A group, in 32-bit words, is a float32 scale, the sums' starting word,
 # then the codes. One more group follows the last, whose scale is the token's `mean_row . x`.
 X_SCALE, X_START, X_CODES = range(3)
+
+# For another program's codes they lie as [group][term][token]. A term is its codes; then, for each run of them, a
+# scale, a starting word and the sum of their values; and last, how many terms its group needs.
+RUN_SCALE, RUN_START, RUN_SUM, RUN_WORDS = range(4)
+OUTLIER = 16  # a group needs a second term if it has a value this many times the token's mean size
+
+# Kernels read a coded format's traits from words that `format_traits` makes. The first 16 are its table, four times.
+# A field's place is its byte in a block, or 0 if there is none; a shift is the logarithm of a span of inputs.
+HAS_TABLE, LOW_BITS, HIGH_BITS, ZERO_POINT, BLOCK_INPUTS, GROUP_BYTES, SCALE_TYPE = range(PANEL, PANEL + 7)
+SCALE_SHIFT, GROUP_SHIFT, SCALES, MULTIPLIERS, MINS, ZEROS = range(SCALE_TYPE + 1, SCALE_TYPE + 7)
+FLOAT32_SCALES, FLOAT16_SCALES, BFLOAT16_SCALES, EXPONENT_SCALES = range(len(SCALE_TYPES))
+
+# A segment is a run of rows that go to one expert: this many int64 fields.
+SEGMENT_EXPERT, SEGMENT_FIRST, SEGMENT_LAST, SEGMENT_FIELDS = range(4)
 
 # A piece is a run of one sequence's tokens in a step: this many int64 fields.
 PIECE_ROW, PIECE_COUNT, PIECE_SLOT, PIECE_POSITION, PIECE_PAGES, PIECE_FIELDS = range(6)
@@ -40,11 +57,13 @@ class Embed(NamedTuple):
     ids: Longs  # negative where the row is given
     by_position: int
     weights: Stored
+    traits: Words
     panel_stride: int
     first_row: int
     rows: int
     columns: int
     gain: float
+    rotated: int
     scale: Floats
     mean_row: Floats
 
@@ -74,17 +93,75 @@ class QuantiseActivations(NamedTuple):
     scale: Floats
     mean_row: Floats  # may be absent
     parts: int = 1  # that take the groups in turn; with a mean row, one
+    experts: Longs = None  # each row's, if they have a shift and a scale each
+
+
+class RoundActivations(NamedTuple):
+    """Rounds x to int8, for another program's codes. Where that would lose much, a second term holds the remainder."""
+
+    out: Words
+    tokens: Longs
+    x: Floats
+    x_stride: int
+    width: int
+
+
+class Gather(NamedTuple):
+    """Items are rows. out[row, k] = x[rows[row], columns[k]] * scale[k]; `rows`, or the other two, may be absent."""
+
+    out: Floats
+    x: Floats
+    stride: int
+    width: int
+    rows: Longs
+    columns: Words
+    scale: Floats
+
+
+class Route(NamedTuple):
+    """Chooses each token's experts, and sorts the choices by expert: each becomes a row for their matmuls."""
+
+    tokens: Longs
+    counts: Longs  # receives the number of rows, and of segments
+    segments: Longs
+    sources: Longs  # each row's token
+    row_experts: Longs
+    places: Longs  # [token][choice]: its row
+    shares: Floats  # [token][choice]: its weight in the token's output
+    logits: Floats
+    logits_stride: int
+    experts: int
+    chosen: int
+    renormalise: int
+    longest_segment: int
+
+
+class Combine(NamedTuple):
+    """Items are tokens. Sums the rows of each one's experts, by their shares, and adds `add`."""
+
+    out: Floats
+    x: Floats
+    stride: int
+    width: int
+    places: Longs
+    shares: Floats
+    chosen: int
+    add: Floats
 
 
 class Matmul(NamedTuple):
-    """Items are tokens, and the parts share the tiles. out = activation(gain * w @ x + bias) * times + add."""
+    """Items are tokens, and the parts share the tiles. out = activation(gain * w @ x + bias) * times + add.
+
+    With experts, items are segments, and `tiles` counts one expert's.
+    """
 
     out: Floats
     out_stride: int
-    x: Floats  # for an integer format, quantised
+    x: Floats  # for codes, quantised
     x_stride: int
     tokens: Longs
     weights: Stored
+    traits: Words
     panel_stride: int
     inputs: int
     tiles: int
@@ -102,6 +179,10 @@ class Matmul(NamedTuple):
     parts_in_chunk: int = 1
     taps: int = 1  # a convolution joins this many runs of `inputs`, `tap_stride` apart
     tap_stride: int = 0
+    limit: float = 0  # of the clamped activations
+    segments: Longs = None
+    adapter: Floats = None  # before the activation, y becomes y * adapter_gain + adapter
+    adapter_gain: Floats = None
 
 
 class Attend(NamedTuple):
@@ -112,6 +193,7 @@ class Attend(NamedTuple):
     qkv: Floats
     qkv_stride: int
     pieces: Longs
+    page_tables: Longs  # each piece's sequence has one, which starts at its PIECE_PAGES
     cache: Stored  # this layer's share of page 0
     page_stride: int
     heads: int
@@ -129,6 +211,7 @@ class Attend(NamedTuple):
     key_frames: Floats  # for an int8 cache: [KV head][offset, axis][size, in whole groups]
     alibi: Floats  # [head][slot]
     alibi_stride: int
+    sinks: Floats  # [head]
 
 
 class QuantiseWeights(NamedTuple):
@@ -137,6 +220,7 @@ class QuantiseWeights(NamedTuple):
     out: Words
     bits: int
     weights: Stored
+    traits: Words
     panel_stride: int
     columns: int
     gain: float
@@ -207,5 +291,24 @@ def attention_scratch(size: int) -> int:
 
 
 def group_words(format: Format) -> int:
-    """Room for a group of quantised activations: a scale, a starting sum, and codes that a set may widen for int8."""
-    return 2 + GROUP // (2 if format.bits == 8 else 4)
+    """Room for a group of quantised activations, whose codes a kernel set may widen for 8-bit weights."""
+    codes = GROUP // (2 if format.value_bits == 8 else 4)
+    return X_CODES + codes if format.rotated else 2 * (codes + GROUP // format.run * RUN_WORDS + 1)
+
+
+@cache
+def format_traits(format: Format) -> np.ndarray | None:
+    if not format.coded:
+        return None
+    traits, places = np.zeros(ZEROS + 1, np.int32), {name: field.start for name, field in format.fields.items()}
+    if format.table:
+        traits[:PANEL].view(np.uint8)[:] = np.tile(format.table, 4) + format.zero_point
+    traits[HAS_TABLE], traits[ZERO_POINT] = bool(format.table), format.zero_point
+    traits[LOW_BITS], traits[HIGH_BITS] = format.planes
+    traits[BLOCK_INPUTS], traits[GROUP_BYTES] = format.block, format.block_bytes * GROUP // format.block
+    traits[SCALE_TYPE] = list(SCALE_TYPES).index(format.scale_type)
+    traits[SCALE_SHIFT], traits[GROUP_SHIFT] = np.log2([format.fields["scales"].span, format.group])
+    traits[SCALES:] = [places.get(name, 0) for name in ("scales", "multipliers", "mins", "zeros")]
+    if format.offsets == "zeros":
+        traits[MINS] = traits[SCALES]
+    return traits

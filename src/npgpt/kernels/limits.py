@@ -31,11 +31,11 @@ def _multiply_floats(sums: Vector, first: Vector, second: Vector, x_first: Vecto
 
 
 def multiply_registers_kernel(format: Format) -> Any:
-    tokens, panels = (isa().INTEGER_TILES if format.integer else isa().FLOAT_TILES)[0]
+    tokens, panels = (isa().INTEGER_TILES if format.coded else isa().FLOAT_TILES)[0]
     chains = min(tokens * panels, 12)
     multiply, products = _multiply_floats, 2 * PANEL
-    if format.integer:
-        product = isa().PRODUCTS[format.bits]
+    if format.coded:
+        product = isa().PRODUCTS.of(format)
         multiply, products = product.multiply, GROUP // product.steps * PANEL
 
     @kernel(calls.MultiplyRegisters)

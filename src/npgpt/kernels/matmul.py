@@ -4,28 +4,66 @@ One core reads memory fastest from several long streams at once. So a tile here 
 part's tiles lie as far apart as they can, and they take turns along the inputs. The next part goes on with each stream.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from npgpt.kernels.calls import X_SCALE, Matmul
+from npgpt.kernels.calls import (
+    BLOCK_INPUTS,
+    SEGMENT_EXPERT,
+    SEGMENT_FIELDS,
+    SEGMENT_FIRST,
+    SEGMENT_LAST,
+    X_SCALE,
+    Matmul,
+)
 from npgpt.kernels.dsl.functions import activate
 from npgpt.kernels.dsl.jit import Pointer, inline, kernel
-from npgpt.kernels.dsl.memory import clear, load, opaque, prefetch, present, store
+from npgpt.kernels.dsl.memory import clear, load, opaque, prefetch, prefetch_bytes, present, store
 from npgpt.kernels.dsl.vector import fma
 from npgpt.kernels.simd import isa
-from npgpt.kernels.tiles import WHOLE, accumulator, group_stride
-from npgpt.kernels.weights import UNROLL, weight_reader
-from npgpt.weights.format import GROUP, PANEL, TILE, Format
+from npgpt.kernels.tiles import (
+    WHOLE,
+    Accumulate,
+    Activations,
+    Ahead,
+    Panels,
+    Strided,
+    accumulator,
+    group_stride,
+    size_of,
+)
+from npgpt.kernels.weights import unpacker
+from npgpt.weights.format import FLOAT32, GROUP, MXFP4, PANEL, TILE, Format
 
+_ANY_CODES = MXFP4  # for a kernel that takes all of a format's traits as data
 _FEW_TOKENS = 4  # up to here memory is the limit, and a part's tiles take short turns
 _SHORT_TURN = 512  # bytes of each panel
 _LATENCY = 1024  # bytes that arrive while one line is on its way
 _TILES_AT_ONCE = 2  # of registers, between which outputs are written: the stores then overlap with products
+_ALL_TILES = 1 << 16  # where weights are unpacked first, so that each is unpacked once
+
+
+class _Chunk(NamedTuple):
+    first: int  # token
+    last: int
+    weights: Pointer  # the matrix's, or one expert's
+    bias: Pointer
 
 
 @inline
-def _prefetch_outputs(a: Any, first: int, last: int, panel: int) -> None:
+def _find_chunk(a: Any, first: int, last: int) -> _Chunk:
+    if not present(a.segments):
+        return _Chunk(first, last, a.weights, a.bias)
+    segment = a.segments + first * SEGMENT_FIELDS
+    panel = segment[SEGMENT_EXPERT] * 2 * a.tiles
+    return _Chunk(
+        segment[SEGMENT_FIRST], segment[SEGMENT_LAST], a.weights + panel * a.panel_stride, a.bias + panel * PANEL
+    )
+
+
+@inline
+def _prefetch_outputs(a: Any, bias: Pointer, first: int, last: int, panel: int) -> None:
     for row in (panel * PANEL, (panel + a.tiles) * PANEL):
-        prefetch(a.bias + row)
+        prefetch(bias + row)
         for token in range(first, last):
             prefetch(a.out + (token * a.out_stride + row))
             if present(a.add):
@@ -33,21 +71,53 @@ def _prefetch_outputs(a: Any, first: int, last: int, panel: int) -> None:
 
 
 def matmul_kernel(format: Format) -> Any:
-    locate, accumulate, integer = weight_reader(format).locate, accumulator(format), format.integer
-    element_bytes, words = format.element_bytes, group_stride(format) if integer else 0
-    group_bytes = format.nbytes(TILE, GROUP) // 2
-    largest_tile = (isa().INTEGER_TILES if integer else isa().FLOAT_TILES)[0][0]
+    return _matmul(format, accumulator(format), quantised=format.coded)
+
+
+def unpacking_matmul_kernel() -> Any:
+    """Multiplies float activations with any foreign codes, a group at a time."""
+    unpack, add_floats, size_in_panel = unpacker(_ANY_CODES), accumulator(FLOAT32), size_of(_ANY_CODES)
 
     @inline
-    def finish(a: Any, first: int, last: int, panel: int, sums: Pointer) -> None:
+    def accumulate(
+        out: Strided, weights: Panels, x: Activations, count: int, inputs: int, ahead: Ahead, most: int
+    ) -> None:
+        panel, stride, traits, unpacked = weights
+        for start in range(0, inputs, GROUP):
+            for p in range(opaque(2)):
+                wanted = panel + (p * stride + size_in_panel(weights, start) + ahead[0])
+                prefetch_bytes(wanted, size_in_panel(weights, GROUP))
+                unpack(unpacked + p * GROUP * PANEL, panel + p * stride, traits, start // GROUP, inputs)
+            rows = x[0] + start, x[1], x[2]
+            add_floats(out, (unpacked, GROUP * PANEL), rows, count, min(GROUP, inputs - start), (0, 0), most)
+
+    return _matmul(_ANY_CODES, accumulate, quantised=False)
+
+
+def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
+    """`quantised` says whether the activations are. Scratch memory holds the sums, after room to unpack a group."""
+    rotated, foreign, element_bytes, size_in_panel = (
+        format.rotated,
+        format.foreign,
+        format.element_bytes,
+        size_of(format),
+    )
+    words, terms = group_stride(format) if quantised else 0, 2 if foreign else 1
+    largest_tile = (isa().INTEGER_TILES if quantised else isa().FLOAT_TILES)[0][0]
+    tiles_at_once, room = (_ALL_TILES, GROUP * TILE) if foreign and not quantised else (_TILES_AT_ONCE, 0)
+
+    @inline
+    def finish(a: Any, biases: Pointer, first: int, last: int, panel: int, sums: Pointer) -> None:
         row = panel * PANEL
-        bias = load(a.bias + row)
+        bias = load(biases + row)
         offsets = a.x + (a.inputs + GROUP - 1) // GROUP * a.tokens[0] * words
         for token in range(first, last):
             y = fma(load(sums + (token - first) * TILE), a.gain, bias)
-            if integer and a.has_offsets:
+            if rotated and a.has_offsets:
                 y = y + offsets[token * words + X_SCALE]
-            y = activate(y, a.activation)
+            if present(a.adapter):
+                y = fma(y, load(a.adapter_gain + row), load(a.adapter + (token * a.out_stride + row)))
+            y = activate(y, a.activation, a.limit)
             if present(a.times):
                 y = y * load(a.times + (token * a.out_stride + row))
             if present(a.add):
@@ -55,23 +125,24 @@ def matmul_kernel(format: Format) -> Any:
             store(a.out + (token * a.out_stride + row), y)
 
     @inline
-    def take_turn(a: Any, first: int, last: int, panel: int, sums: Pointer, tap: int, start: int, inputs: int) -> None:
+    def take_turn(a: Any, chunk: _Chunk, matrix: Panels, panel: int, sums: Pointer, turn: tuple[int, int, int]) -> None:
         """Add some inputs to a tile's sums, and finish them if these are the last."""
+        (tap, start, inputs), first, last = turn, chunk.first, chunk.last
         count, tile_tokens = last - first, min(a.tile_tokens, largest_tile)
-        weights = locate(a.weights + (panel * a.panel_stride + tap * a.inputs * PANEL), start // UNROLL)
-        token_stride, x_group = (words, a.tokens[0] * words) if integer else (a.x_stride, GROUP)
+        weights = matrix[0] + (panel * a.panel_stride + tap * a.inputs * PANEL + size_in_panel(matrix, start))
+        token_stride, x_group = (words, terms * a.tokens[0] * words) if quantised else (a.x_stride, GROUP)
         x = a.x + (tap * a.tap_stride + start // GROUP * x_group)
-        size, share = inputs // GROUP * group_bytes // element_bytes, WHOLE // count
+        size, share = size_in_panel(matrix, inputs // GROUP * GROUP), WHOLE // count
         ahead = a.prefetch // element_bytes if count <= tile_tokens else size + _LATENCY // element_bytes
         ending = start + inputs == a.inputs and tap + 1 == a.taps
         token = first
         while token < last:
-            stop, own = min(token + _TILES_AT_ONCE * tile_tokens, last), sums + (token - first) * TILE
+            stop, own = min(token + tiles_at_once * tile_tokens, last), sums + (token - first) * TILE
             if ending:
-                _prefetch_outputs(a, token, stop, panel)
+                _prefetch_outputs(a, chunk.bias, token, stop, panel)
             accumulate(
                 (own, TILE),
-                (weights, a.tiles * a.panel_stride),
+                (weights, matrix[1], matrix[2], matrix[3]),
                 (x + token * token_stride, token_stride, x_group),
                 stop - token,
                 inputs,
@@ -79,23 +150,26 @@ def matmul_kernel(format: Format) -> Any:
                 tile_tokens,
             )
             for side in range(opaque(2) if ending else 0):
-                finish(a, token, stop, panel + side * a.tiles, own + side * PANEL)
+                finish(a, chunk.bias, token, stop, panel + side * a.tiles, own + side * PANEL)
             token = stop
 
     @kernel(Matmul, format.element)
-    def matmul(a: Any, first: int, last: int, chunk: int, scratch: Pointer) -> None:
-        count = last - first
-        for part in range(chunk * a.parts_in_chunk, (chunk + 1) * a.parts_in_chunk):
+    def matmul(a: Any, first: int, last: int, number: int, scratch: Pointer) -> None:
+        chunk = _find_chunk(a, first, last)
+        count, sums = chunk.last - chunk.first, scratch + room
+        matrix = chunk.weights, a.tiles * a.panel_stride, a.traits, scratch
+        block = a.traits[BLOCK_INPUTS] if foreign else GROUP
+        for part in range(number * a.parts_in_chunk, (number + 1) * a.parts_in_chunk):
             tiles = (a.tiles - part + a.parts - 1) // a.parts
-            few = count <= _FEW_TOKENS
-            turn = GROUP * max(1, (_SHORT_TURN if few and tiles > 1 else a.pass_bytes) // group_bytes)
-            clear(scratch, tiles * count * TILE)
+            turn_bytes = _SHORT_TURN if count <= _FEW_TOKENS and tiles > 1 else a.pass_bytes
+            turn = block * max(1, turn_bytes // (size_in_panel(matrix, block) * element_bytes))
+            clear(sums, tiles * count * TILE)
             for tap in range(a.taps):
                 start = 0
                 while start < a.inputs:
                     inputs = turn if 2 * (a.inputs - start) > 3 * turn else a.inputs - start
                     for n in range(tiles):
-                        take_turn(a, first, last, part + n * a.parts, scratch + n * count * TILE, tap, start, inputs)
+                        take_turn(a, chunk, matrix, part + n * a.parts, sums + n * count * TILE, (tap, start, inputs))
                     start += inputs
 
     return matmul

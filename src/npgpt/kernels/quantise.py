@@ -1,8 +1,21 @@
-"""Rounds to the integer formats: activations before each matmul, and weights once."""
+"""Rounds to integers: activations before each matmul of codes, and weights once, to npgpt's own formats."""
 
+from collections.abc import Callable
 from typing import Any
 
-from npgpt.kernels.calls import X_CODES, X_SCALE, X_START, QuantiseActivations, QuantiseWeights
+from npgpt.kernels.calls import (
+    OUTLIER,
+    RUN_SCALE,
+    RUN_START,
+    RUN_SUM,
+    RUN_WORDS,
+    X_CODES,
+    X_SCALE,
+    X_START,
+    QuantiseActivations,
+    QuantiseWeights,
+    RoundActivations,
+)
 from npgpt.kernels.dsl.functions import HADAMARD_GAIN, hadamard, round_to_int
 from npgpt.kernels.dsl.jit import Pointer, Vector, inline, kernel
 from npgpt.kernels.dsl.memory import (
@@ -21,8 +34,10 @@ from npgpt.kernels.dsl.vector import (
     absolute,
     floats,
     fma,
+    int_lane,
     ints,
     lane,
+    lane_swap,
     maximum,
     minimum,
     reduce_max,
@@ -31,8 +46,8 @@ from npgpt.kernels.dsl.vector import (
     where_less,
 )
 from npgpt.kernels.simd import isa
-from npgpt.kernels.tiles import group_stride
-from npgpt.kernels.weights import UNROLL, weight_reader
+from npgpt.kernels.tiles import code_words, group_stride
+from npgpt.kernels.weights import unpacker
 from npgpt.weights.format import GROUP, PANEL, Format
 
 _VECTORS = GROUP // PANEL
@@ -53,7 +68,7 @@ def rotate_group(group: Pointer, values: tuple[Vector, Vector, Vector, Vector]) 
 
 @inline
 def round_group(out: Pointer, group: Pointer, top: float, gain: float) -> None:
-    """Write a rotated group's scale and int8 codes, given 127 / top. Its starting word is left to `prepare`."""
+    """Write a rotated group's scale and int8 codes, given 127 / top. Its starting word is left to `start_word`."""
     for v in range(_VECTORS):
         store(to_bytes(out + X_CODES) + v * PANEL, round_to_int(load(group + v * PANEL) * gain))
     to_singles(out)[X_SCALE] = lane(floats(top) * (1 / (127 * HADAMARD_GAIN)), 0)
@@ -66,8 +81,78 @@ def quantise_group(out: Pointer, group: Pointer) -> None:
     round_group(out, group, top, lane(127.0 / floats(top), 0))
 
 
+def _starts(format: Format) -> Callable[[Pointer], Vector]:
+    """`starts(x)` readies a group's codes for the matmul. Each lane of its result is the starting word of its run."""
+    product, midpoint, run = isa().PRODUCTS.of(format), format.midpoint, format.run
+    prepare, add = product.prepare, product.add
+    swap_1, swap_2, swap_4, swap_8 = map(lane_swap, (1, 2, 4, 8))
+
+    @inline
+    def starts(x: Pointer) -> Vector:
+        words = prepare(x, midpoint)
+        words = add(words, swap_1(words))
+        words = add(words, swap_2(words))
+        words = add(words, swap_4(words)) if run > 16 else words
+        return add(words, swap_8(words)) if run > 32 else words
+
+    return starts
+
+
+def start_word(format: Format) -> Callable[[Pointer], int]:
+    """The same for a rotated format, whose group is one run."""
+    starts = _starts(format)
+    return inline(lambda x: int_lane(starts(x), 0))
+
+
+def round_activations_kernel(format: Format) -> Any:
+    starts, words, runs_start = _starts(format), group_stride(format), code_words(format)
+    length, runs = format.run, GROUP // format.run
+
+    @inline
+    def round_term(out: Pointer, x: Pointer, remainder: Pointer, not_finite: Vector) -> float:
+        """Write one term of a group, and what it leaves. Returns the group's largest size."""
+        about, largest = out + runs_start, floats(0)
+        for run in range(runs):
+            sizes, sums = floats(1e-30), floats(0)
+            for at in range(run * length, (run + 1) * length, PANEL):
+                sizes = maximum(sizes, absolute(load(x + at)))
+            top = floats(reduce_max(sizes))
+            largest, gain, scale = maximum(largest, top), 127.0 / top, fma(top, 1 / 127, not_finite)
+            for at in range(run * length, (run + 1) * length, PANEL):
+                codes = round_to_int(load(x + at) * gain)
+                store(to_bytes(out) + at, codes)
+                store(remainder + at, load(x + at) - to_floats(codes) * scale)
+                sums = sums + to_floats(codes)
+            to_singles(about)[run * RUN_WORDS + RUN_SCALE] = lane(scale, 0)
+            to_singles(about)[run * RUN_WORDS + RUN_SUM] = lane(scale * reduce_sum(sums), 0)
+        starting = starts(out)
+        for run in range(runs):
+            about[run * RUN_WORDS + RUN_START] = int_lane(starting, run * length // 4)
+        return lane(largest, 0)
+
+    @kernel(RoundActivations)
+    def round_activations(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
+        groups, stride = (a.width + GROUP - 1) // GROUP, a.tokens[0] * words
+        for token in range(first, last):
+            x, sizes = a.x + token * a.x_stride, floats(0)
+            for at in range(0, a.width, PANEL):
+                sizes = sizes + absolute(load(x + at))
+            outlier = floats(reduce_sum(sizes)) * OUTLIER / a.width
+            for g in range(groups):
+                out = a.out + (2 * g * stride + token * words)
+                if round_term(out, x + g * GROUP, scratch, outlier * 0.0) > lane(outlier, 0):
+                    round_term(out + stride, scratch, scratch, floats(0))
+                    out[words - 1] = 2
+                else:
+                    for word in range(runs_start, words):
+                        out[stride + word] = 0
+                    out[words - 1] = 1
+
+    return round_activations
+
+
 def quantise_activations_kernel(format: Format) -> Any:
-    prepare, words = isa().PRODUCTS[format.bits].prepare, group_stride(format)
+    prepare, words = start_word(format), group_stride(format)
 
     @kernel(QuantiseActivations)
     def quantise_activations(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
@@ -83,9 +168,11 @@ def quantise_activations_kernel(format: Format) -> Any:
         while token < last:
             count = 0
             while count < PANEL and token < last:
+                own = a.experts[token] * a.groups * GROUP if present(a.experts) else 0
+                x, shift, scale = a.x + token * a.x_stride, a.shift + own, a.scale + own
                 for v in range(_VECTORS):
                     at = g * GROUP + v * PANEL
-                    values[v] = (load(a.x + (token * a.x_stride + at)) - load(a.shift + at)) * load(a.scale + at)
+                    values[v] = (load(x + at) - load(shift + at)) * load(scale + at)
                 tops[count] = rotate_group(rotated + count * GROUP, (values[0], values[1], values[2], values[3]))
                 places[count] = g * stride + token * words
                 count += 1
@@ -148,7 +235,7 @@ def _best_scale(column: Pointer, half: int) -> Vector:
 
 def quantise_weights_kernel(source: Format) -> Any:
     """A vector's lanes are 16 rows, each looking for its own best scale."""
-    read = weight_reader(source).read
+    unpack = unpacker(source)
 
     @kernel(QuantiseWeights, source.element)
     def quantise_weights(a: Any, first: int, last: int, panel: int, column: Pointer) -> None:
@@ -156,10 +243,11 @@ def quantise_weights_kernel(source: Format) -> Any:
         words = GROUP // in_word
         weights, bias_correction = a.weights + panel * a.panel_stride, floats(0)
         for g in range(groups):
+            unpack(column, weights, a.traits, g, a.columns)
             for k in range(g * GROUP, g * GROUP + opaque(GROUP)):
                 weight = floats(0)
                 if k < a.columns:
-                    weight = read(weights, k // UNROLL, k % UNROLL) * a.gain - a.mean_row[k]
+                    weight = load(column + k % GROUP * PANEL) * a.gain - a.mean_row[k]
                     bias_correction = fma(weight, a.shift[k], bias_correction)
                     weight = weight * a.inverse_scale[k] / HADAMARD_GAIN
                 store(column + k % GROUP * PANEL, weight)

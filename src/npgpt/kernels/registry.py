@@ -11,34 +11,42 @@ class Kernel(NamedTuple):
 
     name: str
     module: str
+    any_codes: bool = False  # whether one variant serves every coded format
 
     def variant(self, format: Format | None = None) -> str:
         """The name of the compiled code."""
-        return f"{self.name}_{format.name}" if format else self.name
+        if format is None:
+            return self.name
+        return f"{self.name}_{'codes' if self.any_codes and format.coded else format.coding}"
 
 
 CACHE_FORMATS = {format.name: format for format in (FLOAT32, FLOAT16, INT8)}
 VARIANTS: dict[str, tuple[Kernel, Format | None]] = {}  # the slowest to compile come first
 
 
-def _register(name: str, module: str, formats: Iterable[Format | None] = (None,)) -> Kernel:
-    kernel = Kernel(name, module)
+def _register(name: str, module: str, formats: Iterable[Format | None] = (None,), any_codes: bool = False) -> Kernel:
+    kernel = Kernel(name, module, any_codes)
     VARIANTS.update({kernel.variant(format): (kernel, format) for format in formats})
     return kernel
 
 
-_INTEGER = [format for format in FORMATS.values() if format.integer]
-_PUBLISHED = [format for format in FORMATS.values() if not format.rotated]
+_ROTATED = [format for format in FORMATS.values() if format.rotated]
+_FOREIGN = [format for format in FORMATS.values() if format.foreign]
 
 MATMUL = _register("matmul", "matmul", FORMATS.values())
+UNPACKING_MATMUL = _register("unpacking_matmul", "matmul")
 ATTEND = _register("attend", "attention", CACHE_FORMATS.values())
 STORE_KV = _register("store_kv", "attention", CACHE_FORMATS.values())
-EMBED = _register("embed", "rows", FORMATS.values())
+EMBED = _register("embed", "rows", FORMATS.values(), any_codes=True)
 NORMALISE = _register("normalise", "rows")
-QUANTISE_ACTIVATIONS = _register("quantise_activations", "quantise", _INTEGER)
-QUANTISE_WEIGHTS = _register("quantise_weights", "quantise", _PUBLISHED)
+GATHER = _register("gather", "rows")
+ROUTE = _register("route", "experts")
+COMBINE = _register("combine", "experts")
+QUANTISE_ACTIVATIONS = _register("quantise_activations", "quantise", _ROTATED)
+ROUND_ACTIVATIONS = _register("round_activations", "quantise", _FOREIGN)
+QUANTISE_WEIGHTS = _register("quantise_weights", "quantise", FORMATS.values(), any_codes=True)
 DRAW = _register("draw", "sampling")
 LEAD = _register("lead", "team")
 FOLLOW = _register("follow", "team")
 READ_MEMORY = _register("read_memory", "limits")
-MULTIPLY_REGISTERS = _register("multiply_registers", "limits", [FLOAT32, *_INTEGER])
+MULTIPLY_REGISTERS = _register("multiply_registers", "limits", [FLOAT32, *_ROTATED])

@@ -1,29 +1,28 @@
-"""Kernels that make one row of activations a token: embedding and norms."""
+"""Kernels that make one row of activations a token: embedding, norms and gathering."""
 
 from typing import Any
 
-from npgpt.kernels.calls import PIECE_COUNT, PIECE_FIELDS, PIECE_POSITION, PIECE_ROW, Embed, Normalise
+from npgpt.kernels.calls import PIECE_COUNT, PIECE_FIELDS, PIECE_POSITION, PIECE_ROW, Embed, Gather, Normalise
 from npgpt.kernels.dsl.functions import HADAMARD_GAIN, hadamard
 from npgpt.kernels.dsl.jit import Pointer, inline, kernel
 from npgpt.kernels.dsl.memory import load, opaque, prefetch, prefetch_bytes, present, store
 from npgpt.kernels.dsl.vector import floats, fma, lane, lane_numbers, reduce_sum, sqrt, where_less
-from npgpt.kernels.weights import UNROLL, weight_reader
+from npgpt.kernels.weights import unpacker
 from npgpt.weights.format import GROUP, PANEL, TILE, Format
 
 
 def embed_kernel(format: Format) -> Any:
-    read, rotated = weight_reader(format).read, format.rotated
-    growth = HADAMARD_GAIN if rotated else 1
+    unpack = unpacker(format)
 
     @inline
     def look_up(a: Any, row: int, out: Pointer, scratch: Pointer) -> None:
-        panel = a.weights + row // PANEL * a.panel_stride
+        panel, growth = a.weights + row // PANEL * a.panel_stride, HADAMARD_GAIN if a.rotated else 1
         for start in range(0, a.columns, GROUP):
-            for k in range(start, start + (opaque(GROUP) if rotated else min(GROUP, a.columns - start))):
-                store(scratch + GROUP, read(panel, k // UNROLL, k % UNROLL))
-                scratch[k - start] = scratch[GROUP + row % PANEL]
+            unpack(scratch + GROUP, panel, a.traits, start // GROUP, a.columns)
+            for k in range(opaque(GROUP)):
+                scratch[k] = scratch[GROUP + k * PANEL + row % PANEL]
             values = load(scratch), load(scratch + PANEL), load(scratch + 2 * PANEL), load(scratch + 3 * PANEL)
-            if rotated:
+            if a.rotated:
                 values = hadamard(*values)
             for v, value in enumerate(values):
                 at = start + v * PANEL
@@ -70,3 +69,18 @@ def normalise_kernel() -> Any:
                 )
 
     return normalise
+
+
+def gather_kernel() -> Any:
+    @kernel(Gather)
+    def gather(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
+        for row in range(first, last):
+            x, out = a.x + (a.rows[row] if present(a.rows) else row) * a.stride, a.out + row * a.stride
+            if present(a.columns):
+                for k in range(a.width):
+                    out[k] = x[a.columns[k]] * a.scale[k]
+            else:
+                for at in range(0, a.width, PANEL):
+                    store(out + at, load(x + at))
+
+    return gather

@@ -1,13 +1,25 @@
 """The matmul's inner loops: some tokens times two panels of weights, in the shapes that fit the registers.
 
-Whatever the shape, each output is one running sum: over the inputs for floats, and over the groups' exact integer
-sums for the integer formats.
+Whatever the shape, each output is one running sum: over the inputs for floats, and over the runs' exact integer sums
+for codes.
 """
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
-from npgpt.kernels.calls import X_CODES, X_SCALE, X_START
+from npgpt.kernels.calls import (
+    GROUP_BYTES,
+    MINS,
+    RUN_SCALE,
+    RUN_START,
+    RUN_SUM,
+    RUN_WORDS,
+    X_CODES,
+    X_SCALE,
+    X_START,
+    ZERO_POINT,
+)
 from npgpt.kernels.dsl.jit import Pointer, inline
 from npgpt.kernels.dsl.memory import (
     CACHE_LINE,
@@ -24,43 +36,55 @@ from npgpt.kernels.dsl.memory import (
 )
 from npgpt.kernels.dsl.vector import fma, ints, to_floats
 from npgpt.kernels.simd import isa
-from npgpt.kernels.weights import UNROLL, weight_reader
+from npgpt.kernels.weights import locate_group, read_codes, read_offsets, read_scales
 from npgpt.weights.format import GROUP, PANEL, Format
 
 Strided = tuple[Pointer, int]  # the first row or panel, and the stride to the next
+Panels = Any  # strided, and for another program's codes, with their format's traits as a third item
 Activations = tuple[Pointer, int, int]  # the first, the stride of tokens, and that of groups of inputs
 Shape = tuple[int, int]  # tokens and panels
 Ahead = tuple[int, int]  # where prefetching starts, from the weights; and each token's share of it, out of WHOLE
-Accumulate = Callable[[Strided, Strided, Activations, int, int, Ahead, int], None]
+Accumulate = Callable[[Strided, Panels, Activations, int, int, Ahead, int], None]
 
 _FEW_TOKENS = 4
+_UNROLL = 8  # inputs, for floats
 _SHARE_BITS = 16
 WHOLE = 1 << _SHARE_BITS
 
 
+@cache
+def size_of(format: Format) -> Callable[[Panels, int], int]:
+    """`size(weights, inputs)` gives the elements that so many inputs take in a panel."""
+    block, block_size = format.block, format.block_bytes // format.element_bytes
+    if format.foreign:
+        return inline(lambda weights, inputs: inputs // GROUP * weights[2][GROUP_BYTES])
+    return inline(lambda weights, inputs: inputs // block * block_size)
+
+
 def tiled(add_inputs: Callable[..., None], shapes: tuple[Shape, ...], format: Format) -> Accumulate:
     """`add_inputs(shape, totals, weights, x, inputs, ahead)` adds to one shape's totals, which are in registers."""
-    group, group_size = format.group, format.group_bytes // format.element_bytes
+    size_in_panel = size_of(format)
 
     @inline
     def accumulate(
-        out: Strided, weights: Strided, x: Activations, count: int, inputs: int, ahead: Ahead, most: int
+        out: Strided, weights: Panels, x: Activations, count: int, inputs: int, ahead: Ahead, most: int
     ) -> None:
         """out[count, TILE] += x[count, inputs] @ weights, in shapes of at most `most` tokens.
 
         Meanwhile it prefetches as many weights as it reads. Each shape takes its tokens' share of that, so that the
         memory works all the time, and not only for the first.
         """
-        start, totals, size = 0, float_registers(), inputs // group * group_size
+        start, totals, size = 0, float_registers(), size_in_panel(weights, inputs)
         for index in range(len(shapes)):
             tokens, panels = shape = shapes[index]
             while tokens <= min(count - start, most):
                 own = ahead[0] + (size * start * ahead[1] >> _SHARE_BITS), tokens * ahead[1]
                 for p in range(0, opaque(2) if panels == 1 else 2, panels):
                     y, w = out[0] + (start * out[1] + p * PANEL), weights[0] + p * weights[1]
+                    moved = (w,) + weights[1:]  # noqa: RUF005 (Numba has no unpacking here)
                     for n in range(tokens * panels):
                         totals[n] = load(y + (n // panels * out[1] + n % panels * PANEL))
-                    add_inputs(shape, totals, (w, weights[1]), (x[0] + start * x[1], x[1], x[2]), inputs, own)
+                    add_inputs(shape, totals, moved, (x[0] + start * x[1], x[1], x[2]), inputs, own)
                     for n in range(tokens * panels):
                         store(y + (n // panels * out[1] + n % panels * PANEL), totals[n])
                 start += tokens
@@ -70,86 +94,172 @@ def tiled(add_inputs: Callable[..., None], shapes: tuple[Shape, ...], format: Fo
 
 @cache
 def accumulator(format: Format) -> Accumulate:
-    return _integer_accumulator(format) if format.integer else _float_accumulator(format)
+    if format.coded:
+        return tiled((_add_rotated if format.rotated else _add_foreign)(format), isa().INTEGER_TILES, format)
+    return tiled(_add_floats(format), isa().FLOAT_TILES, format)
+
+
+def code_words(format: Format) -> int:
+    """The words that the codes of a group of activations take, for this instruction set."""
+    return 2 * isa().PRODUCTS.of(format).steps
 
 
 def group_stride(format: Format) -> int:
-    """The words that one token's group of quantised activations takes, for this instruction set."""
-    return X_CODES + 2 * isa().PRODUCTS[format.bits].steps
+    """The words that one token's group of quantised activations takes, or one term of it."""
+    return code_words(format) + (X_CODES if format.rotated else GROUP // format.run * RUN_WORDS + 1)
 
 
-def _float_accumulator(format: Format) -> Accumulate:
-    """Multiplies float activations with weights of any format that is not rotated."""
-    run_size, _, read = weight_reader(format)
-    run_bytes = run_size * format.element_bytes
-    run_stride = format.group_bytes * UNROLL // (format.group * format.element_bytes)
+def _add_floats(format: Format) -> Callable[..., None]:
+    run_bytes = _UNROLL * PANEL * format.element_bytes
 
     @inline
-    def add_input(shape: Shape, totals: Pointer, weights: Strided, x: Activations, run: int, place: int) -> None:
+    def add_input(shape: Shape, totals: Pointer, weights: Panels, x: Activations, k: int) -> None:
         (tokens, panels), column = shape, float_registers()
         for p in range(panels):
-            column[p] = read(weights[0] + p * weights[1], run, place)
+            column[p] = load(weights[0] + (p * weights[1] + k * PANEL))
         for t in range(tokens):
-            value = (x[0] + t * x[1])[run * UNROLL + place]
+            value = (x[0] + t * x[1])[k]
             for p in range(panels):
                 totals[t * panels + p] = fma(column[p], value, totals[t * panels + p])
 
     @inline
-    def add_inputs(shape: Shape, totals: Pointer, weights: Strided, x: Activations, inputs: int, ahead: Ahead) -> None:
-        for run in range(opaque(inputs // UNROLL)):
-            wanted = ahead[0] + (run * run_stride * ahead[1] >> _SHARE_BITS)
+    def add_inputs(shape: Shape, totals: Pointer, weights: Panels, x: Activations, inputs: int, ahead: Ahead) -> None:
+        for run in range(opaque(inputs // _UNROLL)):
+            wanted = ahead[0] + (run * _UNROLL * PANEL * ahead[1] >> _SHARE_BITS)
             for p in range(shape[1]):
                 prefetch_bytes(weights[0] + (p * weights[1] + wanted), run_bytes)
-            for place in range(UNROLL):
-                add_input(shape, totals, weights, x, run, place)
-        for place in range(opaque(inputs % UNROLL)):
-            add_input(shape, totals, weights, x, inputs // UNROLL, place)
+            for place in range(_UNROLL):
+                add_input(shape, totals, weights, x, run * _UNROLL + place)
+        for place in range(opaque(inputs % _UNROLL)):
+            add_input(shape, totals, weights, x, inputs // _UNROLL * _UNROLL + place)
 
-    return tiled(add_inputs, isa().FLOAT_TILES, format)
+    return add_inputs
 
 
-def _integer_accumulator(format: Format) -> Accumulate:
-    """Multiplies quantised activations with codes."""
-    steps, fetch, multiply, finish, _, self_term, x_step, x_second = isa().PRODUCTS[format.bits]
-    stride, words = format.group_bytes, group_stride(format)
+def _run_multiplier(format: Format) -> Callable[..., None]:
+    """`multiply_run(shape, sums, weights, x, run)` adds one run of a group's integer products to `sums`."""
+    product, look_up, planes = isa().PRODUCTS.of(format), isa().look_up, format.planes
+    multiply, finish, flip, widen, self_term = (
+        product.multiply,
+        product.finish,
+        product.flip,
+        product.widen,
+        product.self_term,
+    )
+    steps, x_step, x_second = product.steps * format.run // GROUP, product.x_step, product.x_second
+
+    if format.table:
+        values = inline(lambda weights, group, quad: look_up(load(weights[2]), read_codes(group, planes, quad)) ^ flip)
+    else:
+        values = inline(lambda weights, group, quad: read_codes(group, planes, quad) ^ flip)
+    if widen:
+        fetch = inline(lambda weights, group, step: widen(values(weights, group, step)))
+    else:
+        fetch = inline(
+            lambda weights, group, step: (values(weights, group, 2 * step), values(weights, group, 2 * step + 1))
+        )
 
     @inline
-    def add_group(shape: Shape, totals: Pointer, weights: Strided, x: Strided) -> None:
+    def multiply_run(shape: Shape, sums: Pointer, weights: Panels, x: Strided, run: int) -> None:
         tokens, panels = shape
-        sums, own, firsts, seconds = int_registers(), int_registers(), int_registers(), int_registers()
+        own, firsts, seconds = int_registers(), int_registers(), int_registers()
         for p in range(panels):
             own[p] = ints(0)
-            for t in range(tokens):
-                sums[t * panels + p] = ints(x[0][t * x[1] + X_START])
-        for step in range(opaque(steps) if tokens > 1 else steps):  # unrolled, a large shape spills its sums
+        for n in range(opaque(steps) if tokens > 1 else steps):  # unrolled, a large shape spills its sums
+            step = run * steps + n
             for p in range(panels):
-                firsts[p], seconds[p] = fetch(to_words(weights[0] + p * weights[1]), step)
+                firsts[p], seconds[p] = fetch(weights, weights[0] + p * weights[1], step)
                 if self_term:
                     own[p] = multiply(own[p], firsts[p], seconds[p], ints(0), ints(0))
             for t in range(tokens):
-                codes = x[0] + (t * x[1] + X_CODES + step * x_step)
+                codes = x[0] + (t * x[1] + step * x_step)
                 for p in range(panels):
-                    n = t * panels + p
-                    sums[n] = multiply(sums[n], firsts[p], seconds[p], ints(codes[0]), ints(codes[x_second]))
+                    at = t * panels + p
+                    sums[at] = multiply(sums[at], firsts[p], seconds[p], ints(codes[0]), ints(codes[x_second]))
+        for at in range(tokens * panels):
+            sums[at] = finish(sums[at]) - own[at % panels]
+
+    return multiply_run
+
+
+@inline
+def _prefetch_group(shape: Shape, weights: Panels, stride: int, g: int, ahead: Ahead) -> None:
+    wanted = ahead[0] + (g * stride * ahead[1] >> _SHARE_BITS)
+    if shape[0] > _FEW_TOKENS:
+        for at in range(wanted, wanted + (stride * ahead[1] >> _SHARE_BITS), CACHE_LINE):
+            for p in range(shape[1]):
+                prefetch(weights[0] + (p * weights[1] + at))
+    else:
+        for p in range(shape[1]):
+            prefetch_bytes(weights[0] + (p * weights[1] + wanted), stride)
+
+
+def _add_rotated(format: Format) -> Callable[..., None]:
+    """npgpt's own codes: a group is one run, with a float16 scale."""
+    multiply_run, stride, words = _run_multiplier(format), format.block_bytes, group_stride(format)
+
+    @inline
+    def add_group(shape: Shape, totals: Pointer, weights: Strided, x: Strided) -> None:
+        (tokens, panels), sums = shape, int_registers()
+        for n in range(tokens * panels):
+            sums[n] = ints(x[0][n // panels * x[1] + X_START])
+        multiply_run(shape, sums, weights, (x[0] + X_CODES, x[1]), 0)
         for p in range(panels):
             scales = load(to_halves(weights[0] + (p * weights[1] + stride - 2 * PANEL)))
             for t in range(tokens):
                 n, x_scale = t * panels + p, to_singles(x[0])[t * x[1] + X_SCALE]
-                totals[n] = fma(to_floats(finish(sums[n]) - own[p]), scales * x_scale, totals[n])
+                totals[n] = fma(to_floats(sums[n]), scales * x_scale, totals[n])
 
     @inline
-    def add_inputs(shape: Shape, totals: Pointer, weights: Strided, x: Activations, inputs: int, ahead: Ahead) -> None:
+    def add_inputs(shape: Shape, totals: Pointer, weights: Panels, x: Activations, inputs: int, ahead: Ahead) -> None:
         groups = (inputs + GROUP - 1) // GROUP
         for g in range(groups):
-            wanted = ahead[0] + (g * stride * ahead[1] >> _SHARE_BITS)
             if shape[0] > _FEW_TOKENS:
                 prefetch_bytes(x[0] + min(g + 1, groups - 1) * x[2], 4 * shape[0] * words)
-                for at in range(wanted, wanted + (stride * ahead[1] >> _SHARE_BITS), CACHE_LINE):
-                    for p in range(shape[1]):
-                        prefetch(weights[0] + (p * weights[1] + at))
-            else:
-                for p in range(shape[1]):
-                    prefetch_bytes(weights[0] + (p * weights[1] + wanted), stride)
+            _prefetch_group(shape, weights, stride, g, ahead)
             add_group(shape, totals, (weights[0] + g * stride, weights[1]), (to_words(x[0]) + g * x[2], x[1]))
 
-    return tiled(add_inputs, isa().INTEGER_TILES, format)
+    return add_inputs
+
+
+def _add_foreign(format: Format) -> Callable[..., None]:
+    """Another program's codes. A token that has no second term for a group has one that adds exactly nothing."""
+    multiply_run, words, runs_start = _run_multiplier(format), group_stride(format), code_words(format)
+    length, runs = format.run, GROUP // format.run
+    midpoint, input_bytes = format.midpoint, PANEL * format.bits // 8
+
+    @inline
+    def add_run(shape: Shape, totals: Pointer, block: Panels, first: int, x: Pointer, run: int) -> None:
+        (tokens, panels), (start, stride, traits) = shape, block
+        sums, scales, about = int_registers(), float_registers(), x + (runs_start + run * RUN_WORDS)
+        for p in range(panels):
+            scales[p] = read_scales(start + p * stride, traits, first + run * length)
+        for n in range(tokens * panels):
+            sums[n] = ints(about[n // panels * words + RUN_START])
+        multiply_run(shape, sums, (start + first * input_bytes, stride, traits), (x, words), run)
+        for n in range(tokens * panels):
+            x_scale = to_singles(about)[n // panels * words + RUN_SCALE]
+            totals[n] = fma(to_floats(sums[n]), scales[n % panels] * x_scale, totals[n])
+        if traits[MINS]:
+            for p in range(panels):
+                offsets = read_offsets(start + p * stride, traits, first + run * length)
+                offsets = scales[p] * (midpoint - traits[ZERO_POINT]) - offsets
+                for t in range(tokens):
+                    n, x_sum = t * panels + p, to_singles(about)[t * words + RUN_SUM]
+                    totals[n] = fma(offsets, x_sum, totals[n])
+
+    @inline
+    def add_inputs(shape: Shape, totals: Pointer, weights: Panels, x: Activations, inputs: int, ahead: Ahead) -> None:
+        groups, (panel, stride, traits) = (inputs + GROUP - 1) // GROUP, weights[:3]
+        for g in range(groups):
+            if shape[0] > _FEW_TOKENS:
+                prefetch_bytes(x[0] + min(g + 1, groups - 1) * x[2], 4 * shape[0] * words)
+            _prefetch_group(shape, weights, traits[GROUP_BYTES], g, ahead)
+            (block, first), group, terms = locate_group(panel, traits, g), to_words(x[0]) + g * x[2], 1
+            for t in range(shape[0]):
+                terms = max(terms, group[(t + 1) * words - 1])
+            for term in range(opaque(terms)):
+                for run in range(opaque(runs) if shape[0] > 1 else runs):
+                    add_run(shape, totals, (block, stride, traits), first, group + term * (x[2] // 2), run)
+
+    return add_inputs

@@ -93,6 +93,7 @@ def build_backend(
     stage = stage or Stage.whole(network.dims)
     draft_bytes, draft_page_bytes = (draft.weight_bytes, draft.page_bytes) if draft else (0, 0)
     weights = load_weights(spec, options, stage, draft_bytes)
+    weights.float_activations = options.activations == "float32"
     layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised), stage)
     if not pages:
         default = default_kv_memory(weights, options.engines, draft_bytes)

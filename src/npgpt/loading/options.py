@@ -38,6 +38,7 @@ class LoadOptions:
     tokenizer: str | os.PathLike[str] | None = None
     chat_template: str | os.PathLike[str] | None = None
     model_defaults: bool = False
+    activations: str = "auto"
 
     # Set by bulk jobs and clusters, and not by users.
     digest: str | None = None  # that the small files must have
@@ -48,6 +49,7 @@ class LoadOptions:
         check_choice("quant", self.quant, (None, *QUANTS))
         check_choice("backend", self.backend, BACKENDS)
         check_choice("kv_cache", self.kv_cache, (None, *CACHE_FORMATS))
+        check_choice("activations", self.activations, ("auto", "float32"))
         for name in ("speculate", "model_defaults"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InvalidRequest(f"{name} must be True or False, not {short_repr(value)}")

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from npgpt.backends.native.team import Team
-from npgpt.backends.ops import Linear, Stage, matrices_used, smallest_stages, weights_used
+from npgpt.backends.ops import Linear, Stage, list_stage, matrices_used, smallest_stages, weights_used
 from npgpt.binding.memory import MOST_WIDENED
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec
 from npgpt.errors import BadCheckpoint
 from npgpt.kernels import library, registry
 from npgpt.quantisation.calibration import run_stage
+from npgpt.quantisation.experts import quantise_experts
 from npgpt.quantisation.matrix import MatrixQuantiser, Part
 from npgpt.quantisation.recipe import Recipe
 from npgpt.system.progress import progress_bar
@@ -66,20 +67,25 @@ class LayerwiseQuantiser:
         self._team = Team(threads, GROUP * PANEL)
         self._compile_ahead(show_progress)
         blocks = Stage(range(self._architecture.dims.layers))
-        self._block_weights = sum(each.outputs * each.inputs for each in matrices_used(self._architecture, blocks))
+        chosen = max((each.chosen for each in list_stage(self._architecture).mixtures), default=1)
+        self._block_weights = sum(  # that a token meets
+            each.outputs * each.inputs * (chosen if each.experts else 1)
+            for each in matrices_used(self._architecture, blocks)
+        )
 
     def _compile_ahead(self, show_progress: bool) -> None:
         """Compile what quantising and then running will need, which is quicker in one batch than one by one."""
         source, targets = self._published.format, {self._format, INT8}
         wanted = {
-            registry.MATMUL: {source, *targets},
+            registry.MATMUL: targets if source.coded else {source, *targets},
             registry.EMBED: {FLOAT16, *targets},
             registry.QUANTISE_WEIGHTS: {source},
             registry.QUANTISE_ACTIVATIONS: targets,
             registry.STORE_KV: {FLOAT32, FLOAT16},
             registry.ATTEND: {FLOAT32, FLOAT16},
         }
-        names = [name for name, (kernel, format) in registry.VARIANTS.items() if format in wanted.get(kernel, [None])]
+        names = [kernel.variant(format) for kernel, formats in wanted.items() for format in formats]
+        names += [kernel.variant() for kernel in (registry.NORMALISE, registry.DRAW, registry.LEAD, registry.FOLLOW)]
         library.addresses(self._team.kernel_set, names, show_progress)
 
     def close(self) -> None:
@@ -89,6 +95,7 @@ class LayerwiseQuantiser:
         """Run a stage on the calibration rows as published, and round each matrix for the inputs that it met."""
         architecture = self._architecture
         exact = self._published.read(weights_used(architecture, stage), joined=True)
+        exact.float_activations = True
         x, inputs = run_stage(architecture, stage, exact, progress.x, self._team.threads, observe=True)
         if not np.isfinite(x).all():
             where = f"block {stage.blocks.start}" if stage.blocks else "the embedding" if stage.embed else "the head"
@@ -96,7 +103,12 @@ class LayerwiseQuantiser:
 
         weights = Weights(self._recipe.quant, quantised=True, norms=exact.norms)
         quantisers: dict[Linear, MatrixQuantiser] = {}
-        for linear in matrices_used(architecture, stage):
+        for experts in list_stage(architecture, stage).mixtures:
+            router = experts.router.key  # a rounded one would send tokens to other experts
+            weights.projections[router] = _to_float16(exact.projections[router])
+            span = self._recipe.gptq_span
+            weights.projections |= quantise_experts(experts, exact, inputs[router], self._format, span, self._team)
+        for linear in [each for each in matrices_used(architecture, stage) if each.key not in weights.projections]:
             source = exact.projections[linear.key]
             if linear is architecture.positions:
                 weights.projections[linear.key] = _to_float16(source)
@@ -165,7 +177,7 @@ def _to_float16(table: Projection) -> Projection:
     (source,) = table.parts
     matrix = Matrix.empty(FLOAT16, source.rows, source.columns)
     matrix.write(0, source.read(0, source.rows).clip(-65504, 65504).astype(np.float16))
-    return Projection((matrix,))
+    return Projection((matrix,), table.bias)
 
 
 def _sections(linear: Linear) -> list[tuple[int, int]]:

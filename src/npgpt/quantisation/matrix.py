@@ -74,7 +74,7 @@ class MatrixQuantiser:
                     solver.codes(rows[:, span], scales[start:stop, span.start // GROUP :], part.format.bits)
                     for span, solver in zip(spans, solvers, strict=True)
                 ]
-                part.write(start, Codes(np.hstack(codes), scales[start:stop]))
+                part.write(start, Codes(np.hstack(codes).view(np.uint8) + part.format.zero_point, scales[start:stop]))
             first += part.rows
 
 
@@ -88,6 +88,7 @@ def round_to_nearest(
         out=out.data,
         bits=format.bits,
         weights=source.data,
+        traits=calls.format_traits(source.format),
         panel_stride=source.panel_stride,
         columns=source.columns,
         gain=source.gain,

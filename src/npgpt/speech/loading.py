@@ -29,11 +29,22 @@ def load_speech(
     backend: str = "native",
     kv_memory: int | str | None = None,
     kv_cache: str | None = None,
+    activations: str = "auto",
     progress: bool = False,
 ) -> SpeechModel:
     """Load XTTS-v2 from a folder or a Hub id. If `model` holds only the GPT, `base` supplies the rest."""
     options = LoadOptions(
-        model, quant, revision, threads, backend, kv_memory, nibble_order, progress, kv_cache, speculate=False
+        model,
+        quant,
+        revision,
+        threads,
+        backend,
+        kv_memory,
+        nibble_order,
+        progress,
+        kv_cache,
+        speculate=False,
+        activations=activations,
     )
     source, architecture = _open(model, revision, nibble_order)
     sources = [source]

@@ -1,6 +1,9 @@
 """The formats that a matrix can have in memory. Loaders and kernels take them as data; matrix.py has the layout."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -8,16 +11,38 @@ from npgpt.system.arrays import ceil_div, round_up
 
 PANEL = 16  # lanes in a vector, and so rows in a panel of a matrix
 TILE = 2 * PANEL  # rows that a kernel multiplies together
-GROUP = 64  # inputs that share a scale in npgpt's own quantised formats
+GROUP = 64  # inputs that kernels take together, and that share a scale in npgpt's own quantised formats
+
+# NumPy has no bfloat16, so it travels as uint16.
+FLOAT_TYPES: dict[str, np.dtype] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype("<u2")}
+SCALE_TYPES = FLOAT_TYPES | {"exponent": np.dtype("i1")}  # the last is of a power of two
+
+
+class Field(NamedTuple):
+    """Values that follow the codes in a block, such as their scales: one a row for each `span` inputs."""
+
+    dtype: np.dtype
+    span: int
+    start: int  # bytes
+    stop: int
 
 
 @dataclass(frozen=True)
 class Format:
+    """Floats, or codes: weight = scale x multiplier x value - min x zero.
+
+    A code's value is its entry in `table`, or else itself less the zero point. A multiplier or a zero that a format
+    lacks is 1. With offsets="zeros", the min is the scale; with no offsets, it is 0.
+    """
+
     name: str
     bits: int  # of a weight, scales aside
-    group: int = 1  # inputs that share a scale; floats have none
-    integer: bool = False  # whether activations are quantised to int8 for it, so that the products are of integers
+    group: int = 1  # inputs that share a scale, or a multiplier; floats have none
     rotated: bool = False  # whether each group of weights, and so of activations, has the Hadamard transform
+    table: tuple[int, ...] = ()
+    scale_type: str = "float16"
+    multipliers: bool = False  # if so, a scale and a min serve 256 inputs, and each group has a byte that scales them
+    offsets: Literal["mins", "zeros"] | None = None
 
     @property
     def coded(self) -> bool:
@@ -25,9 +50,40 @@ class Format:
         return self.group > 1
 
     @property
+    def foreign(self) -> bool:
+        """Whether another program chose the codes, so that nothing is rotated."""
+        return self.coded and not self.rotated
+
+    @property
+    def value_bits(self) -> int:
+        """The bits that a code's value takes."""
+        return max(map(abs, self.table)).bit_length() + 1 if self.table else self.bits
+
+    @property
+    def midpoint(self) -> int:
+        """The middle of the unsigned values' range. Integer products are taken from it, to keep them small."""
+        return 2 ** (self.value_bits - 1)
+
+    @property
     def zero_point(self) -> int:
-        """What is added to a code to store it unsigned."""
-        return 2 ** (self.bits - 1)
+        """What is added to a value to make it unsigned."""
+        return 0 if self.offsets == "mins" else self.midpoint
+
+    @property
+    def planes(self) -> tuple[int, int]:
+        """A code's low bits and its high bits lie apart, so that both fill whole bytes."""
+        low = 1 << self.bits.bit_length() - 1
+        return low, self.bits - low
+
+    @property
+    def run(self) -> int:
+        """Inputs whose integer products are summed before they are scaled. Activations have a scale for each run."""
+        return GROUP if self.rotated else 16 if self.bits in (2, 3, 6) else 32
+
+    @property
+    def coding(self) -> str:
+        """Formats that differ only in their scales have this in common, and share their compiled kernels."""
+        return f"q{self.bits}{f'_table{self.value_bits}' if self.table else ''}" if self.foreign else self.name
 
     @property
     def precision(self) -> str:
@@ -44,39 +100,91 @@ class Format:
         return 1 if self.coded else self.bits // 8
 
     @property
-    def group_bytes(self) -> int:
-        """The size of one group of a panel, with its float16 scales."""
-        return PANEL * self.group * self.bits // 8 + (2 * PANEL if self.coded else 0)
+    def block(self) -> int:
+        """Inputs whose codes and scales lie together."""
+        return 256 if self.multipliers else max(GROUP, self.group) if self.coded else 1
+
+    @property
+    def code_bytes(self) -> int:
+        return PANEL * self.block * self.bits // 8
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        floats = SCALE_TYPES[self.scale_type], self.block if self.multipliers else self.group
+        integers = np.dtype(np.int8), self.group
+        kinds = {
+            "scales": self.coded and floats,
+            "multipliers": self.multipliers and integers,
+            "mins": self.offsets == "mins" and floats,
+            "zeros": (self.offsets == "zeros" or (self.offsets and self.multipliers)) and integers,
+        }
+        fields, end = {}, self.code_bytes
+        for name, kind in kinds.items():
+            if kind:
+                dtype, span = kind
+                fields[name] = Field(dtype, span, end, end := end + PANEL * self.block // span * dtype.itemsize)
+        return fields
+
+    @cached_property
+    def block_bytes(self) -> int:
+        """The size of one block of a panel."""
+        return max((field.stop for field in self.fields.values()), default=self.code_bytes)
 
     def shape(self, rows: int, columns: int) -> tuple[int, int, int]:
-        """Panels, groups and bytes of a packed matrix."""
-        return round_up(rows, TILE) // PANEL, ceil_div(columns, self.group), self.group_bytes
+        """Panels, blocks and bytes of a packed matrix."""
+        return round_up(rows, TILE) // PANEL, ceil_div(columns, self.block), self.block_bytes
 
     def nbytes(self, rows: int, columns: int) -> int:
-        panels, groups, size = self.shape(rows, columns)
-        return panels * groups * size
+        panels, blocks, size = self.shape(rows, columns)
+        return panels * blocks * size
 
+
+def grouped_format(bits: int, group: int, scale_type: str, zeros: bool) -> Format:
+    """A float scale, and perhaps a zero point, for each 32, 64 or 128 inputs: what GPTQ and its kin write."""
+    name = f"q{bits}_g{group}_{scale_type}{'_zeros' * zeros}"
+    return Format(name, bits, group, scale_type=scale_type, offsets="zeros" if zeros else None)
+
+
+_IQ4_VALUES = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+_DOUBLED_FP4 = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 
 FLOAT32 = Format("float32", 32)
 FLOAT16 = Format("float16", 16)
 BFLOAT16 = Format("bfloat16", 16)
 # npgpt's own quantisation. A checkpoint's tensor of type "int8" is NumPy's plain type, and never this.
-INT8 = Format("int8", 8, GROUP, integer=True, rotated=True)
-INT4 = Format("int4", 4, GROUP, integer=True, rotated=True)
-# Codes that another program chose. Activations stay floats, so that the result is that of their values.
-Q8 = Format("q8", 8, group=32)
-Q4 = Format("q4", 4, group=32)
+INT8 = Format("int8", 8, GROUP, rotated=True)
+INT4 = Format("int4", 4, GROUP, rotated=True)
+MXFP4 = Format("mxfp4", 4, 32, table=_DOUBLED_FP4, scale_type="exponent")
+_GGUF = (
+    *(Format(f"q{bits}_0", bits, 32) for bits in (4, 5, 8)),
+    *(Format(f"q{bits}_1", bits, 32, offsets="mins") for bits in (4, 5)),
+    *(Format(f"q{bits}_k", bits, 32, multipliers=True, offsets="mins") for bits in (4, 5)),
+    Format("q2_k", 2, 16, multipliers=True, offsets="mins"),
+    *(Format(f"q{bits}_k", bits, 16, multipliers=True) for bits in (3, 6)),
+    Format("iq4_nl", 4, 32, table=_IQ4_VALUES),
+    Format("iq4_xs", 4, 32, table=_IQ4_VALUES, multipliers=True),
+)
+_GROUPED = (grouped_format(*traits) for traits in product((2, 3, 4, 8), (32, 64, 128), FLOAT_TYPES, (False, True)))
 
-FORMATS = {each.name: each for each in (FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, Q8, Q4)}
-
-# NumPy has no bfloat16, so it travels as uint16.
-FLOAT_TYPES: dict[str, np.dtype] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype("<u2")}
+FORMATS = {each.name: each for each in (FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, MXFP4, *_GGUF, *_GROUPED)}
 
 
 def to_float32(values: np.ndarray) -> np.ndarray:
     if values.dtype == np.uint16:
         return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
     return values.astype(np.float32, copy=False)
+
+
+def widen_scales(scales: np.ndarray) -> np.ndarray:
+    """Any of SCALE_TYPES as float32. As in MXFP4, the largest exponent stands for NaN."""
+    if scales.dtype != np.int8:
+        return to_float32(scales)
+    return np.where(scales < 127, ((scales.astype(np.int32) + 127) << 23).view(np.float32), np.float32(np.nan))
+
+
+def mxfp4_exponents(stored: np.ndarray) -> np.ndarray:
+    """MXFP4's scales, given its bytes for them. They are halved, since the table is doubled."""
+    return (np.maximum(stored, 1) - 128).view(np.int8)
 
 
 def to_bfloat16(values: np.ndarray) -> np.ndarray:

@@ -5,7 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npgpt.system.arrays import aligned_zeros, round_up
+from npgpt.weights.format import TILE
 from npgpt.weights.matrix import Matrix
+
+
+class LowRank(NamedTuple):
+    """An adapter that is not merged: y becomes y * gain + b(a(x)). Both of its projections hold floats."""
+
+    a: "Projection"
+    b: "Projection"
+    gain: np.ndarray | None = None  # for each output
 
 
 @dataclass(frozen=True)
@@ -14,6 +24,9 @@ class Projection:
 
     The parts are consecutive outputs, each in a format of its own. Only npgpt's quantised formats have `shift`,
     `scale` and `mean_row`, which was taken out of every row before rounding.
+
+    A layer's experts make one projection with one part. Each expert's rows start a tile, and each vector holds all
+    of theirs in turn.
     """
 
     parts: tuple[Matrix, ...]
@@ -21,10 +34,29 @@ class Projection:
     shift: np.ndarray | None = None
     scale: np.ndarray | None = None
     mean_row: np.ndarray | None = None
+    adapter: LowRank | None = None
+
+    def expert(self, index: int, outputs: int) -> "Projection":
+        """One expert, which has this many outputs. It shares this projection's memory."""
+        (matrix,), first = self.parts, index * round_up(outputs, TILE)
+        inputs = slice(index * matrix.columns, (index + 1) * matrix.columns)
+        bias = None if self.bias is None else self.bias[first : first + outputs]
+        shift, scale = (None if each is None else each[inputs] for each in (self.shift, self.scale))
+        return Projection((matrix.tiles(first, first + outputs),), bias, shift, scale)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Rows of the matrix that this stands for, as float32, without its adapter."""
+        pieces = []
+        for part in self.parts:
+            if max(start, 0) < min(stop, part.rows):
+                pieces.append(part.read(max(start, 0), min(stop, part.rows)))
+            start, stop = start - part.rows, stop - part.rows
+        rows = np.concatenate(pieces) if self.scale is None else np.concatenate(pieces) * self.scale
+        return rows if self.mean_row is None else rows + self.mean_row
 
     def compacted(self) -> "Projection":
         """A copy whose parts own their memory, so that they keep no larger matrix alive."""
-        parts = tuple(Matrix.empty(part.format, part.rows, part.columns, part.gain) for part in self.parts)
+        parts = tuple(replace(part, data=aligned_zeros(part.data.shape, np.uint8)) for part in self.parts)
         for copy, part in zip(parts, self.parts, strict=True):
             copy.data[:] = part.data
         return replace(self, parts=parts)
@@ -32,7 +64,8 @@ class Projection:
     @property
     def nbytes(self) -> int:
         vectors = self.bias, self.shift, self.scale, self.mean_row
-        return sum(part.data.nbytes for part in self.parts) + sum(v.nbytes for v in vectors if v is not None)
+        own = sum(part.data.nbytes for part in self.parts) + sum(v.nbytes for v in vectors if v is not None)
+        return own + (self.adapter.a.nbytes + self.adapter.b.nbytes if self.adapter else 0)
 
 
 class Affine(NamedTuple):
@@ -44,9 +77,10 @@ class Affine(NamedTuple):
 
 @dataclass
 class Weights:
-    precision: str  # "float32", "float16", "bfloat16", "int8" or "int4"
+    precision: str  # that of the format that most of them have
     quantised: bool = False  # by npgpt, and not by the checkpoint's publisher
     mapped: bool = False  # from files: the system then counts their memory as free
+    float_activations: bool = False  # whether another program's codes meet floats, and not activations in int8
     projections: dict[str, Projection] = field(default_factory=dict)
     norms: dict[str, Affine] = field(default_factory=dict)
 

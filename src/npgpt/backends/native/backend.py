@@ -10,8 +10,8 @@ import numpy as np
 
 from npgpt.backends.cache_layout import PAGE, CacheLayout
 from npgpt.backends.native.batch import Batch
-from npgpt.backends.native.plan import Buffer, Plan, allocate
-from npgpt.backends.native.recorder import Recorder, activations, rope_lanes
+from npgpt.backends.native.plan import Buffer, Plan, activations, allocate
+from npgpt.backends.native.recorder import Recorder, rope_lanes
 from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Network, Stage
 from npgpt.backends.step import Need, Output, Pause, Span, joint_need
@@ -59,16 +59,11 @@ class NativeBackend:
         self._logits = logits.values if isinstance(logits, Buffer) else None
         self._logits_start = ops.matrix_inputs[network.output.key][0] if stage.head else len(ops.calls)
 
-        self.team = team
+        self.team, self.prefill_work = team, ops.prefill_work
         team.reserve_scratch(ops.scratch_floats)
         self.plan = Plan(ops.calls, self.team.kernel_set, progress)
         self._work = np.cumsum([(0, 0), *((call.work, call.work_by_slot) for call in ops.calls)], axis=0)[1:]
         self._all_work, self._all_work_by_slot = self._work.max(0, initial=0).tolist()
-
-    @property
-    def prefill_work(self) -> int:
-        """The matmuls' multiply-adds for a token whose output is not wanted."""
-        return sum(call.work for call in self.plan.calls if call.items is self._batch.all.rows)
 
     def step(self, spans: Sequence[Span], pause: Pause = None) -> Output:
         need = joint_need(spans)

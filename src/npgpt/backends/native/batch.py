@@ -11,7 +11,7 @@ import numpy as np
 
 from npgpt.backends.cache_layout import pages_for
 from npgpt.backends.step import MAX_ROWS, Span
-from npgpt.kernels.calls import PIECE, PIECE_FIELDS
+from npgpt.kernels.calls import PIECE, PIECE_FIELDS, SEGMENT_FIELDS
 
 _PAGE_TABLES = MAX_ROWS * PIECE_FIELDS  # they follow the pieces
 
@@ -21,6 +21,18 @@ class Counts(NamedTuple):
 
     rows: np.ndarray
     pieces: np.ndarray
+
+
+class Routing:
+    """Where the route kernel says how a step's tokens go to experts. `calls.Route` explains the arrays."""
+
+    def __init__(self, experts: int, chosen: int) -> None:
+        self.experts, self.chosen, self.most_rows = experts, chosen, MAX_ROWS * chosen
+        self.counts = np.zeros(2, np.int64)
+        self.row_count, self.segment_count = self.counts[0:], self.counts[1:]
+        self.segments = np.zeros(self.most_rows * SEGMENT_FIELDS, np.int64)
+        self.sources, self.row_experts, self.places = np.zeros((3, self.most_rows), np.int64)
+        self.shares = np.zeros(self.most_rows, np.float32)
 
 
 class Batch:

@@ -5,8 +5,8 @@ import threading
 
 import numpy as np
 
+from npgpt.backends.native.matmuls import FLOAT_TILE_TOKENS
 from npgpt.backends.native.plan import Call, fixed_count
-from npgpt.backends.native.recorder import FLOAT_TILE_TOKENS
 from npgpt.backends.native.team import Team
 from npgpt.kernels import calls, library
 from npgpt.kernels.registry import MATMUL
@@ -57,6 +57,7 @@ class NativeConvolver:
             x_stride=x.strides[0] // 4,
             tokens=count,
             weights=matrix.data,
+            traits=None,
             panel_stride=matrix.panel_stride,
             inputs=x.shape[1],
             tiles=width // TILE,

@@ -13,7 +13,8 @@ from npgpt.kernels import library
 from npgpt.kernels.calls import ROW_FUSED
 from npgpt.kernels.registry import FOLLOW, LEAD
 from npgpt.kernels.sets import KernelSet
-from npgpt.system.arrays import aligned_zeros
+from npgpt.system.arrays import aligned_zeros, round_up
+from npgpt.weights.format import GROUP, PANEL, TILE
 
 
 class Buffer:
@@ -21,12 +22,25 @@ class Buffer:
 
     memory: np.ndarray
 
-    def __init__(self, width: int, stride: int) -> None:
-        self.width, self.stride = width, stride
+    def __init__(self, width: int, stride: int, rows: int = MAX_ROWS) -> None:
+        self.width, self.stride, self.rows = width, stride, rows
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.rows, self.width, self.stride
 
     @property
     def values(self) -> np.ndarray:
         return self.memory[:, : self.width]
+
+
+def activations(width: int, rows: int = MAX_ROWS) -> Buffer:
+    """A new buffer of float32 rows.
+
+    A row has room for a whole tile after any column. Its stride is never a power of two, which would crowd the CPU's
+    cache.
+    """
+    return Buffer(width, round_up(width, GROUP) + TILE + PANEL, rows)
 
 
 class Columns(NamedTuple):
@@ -73,6 +87,31 @@ def fixed_count(items: int) -> np.ndarray:
     return np.array([items], np.int64)
 
 
+class CallList:
+    """The calls of a plan while it is recorded, and which of them makes each buffer."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.makers: dict[Buffer, int] = {}  # the last call that writes each buffer
+        self._constants: dict[tuple[float, int], np.ndarray] = {}
+
+    def add(self, call: Call, out: Buffer | None = None, fuse: bool = False) -> None:
+        self.calls.append(self.calls.pop().fuse(call) if fuse else call)
+        if out:
+            self.makers[out] = len(self.calls) - 1
+
+    def vector(self, values: np.ndarray | None, size: int, default: float = 0, spare: int = 0) -> np.ndarray:
+        """`size` float32 values, or several runs of them, padded with zeros to whole groups and by `spare` or more."""
+        padded = round_up(size + spare, GROUP)
+        if values is not None:
+            values = np.pad(values.reshape(-1, size), ((0, 0), (0, padded - size))).ravel() if padded > size else values
+            return np.ascontiguousarray(values, np.float32)
+        if (default, size) not in self._constants:
+            self._constants[default, size] = aligned_zeros((round_up(size + TILE, GROUP),))
+            self._constants[default, size][:size] = default
+        return self._constants[default, size]
+
+
 def allocate(calls: Sequence[Call], kept: Collection[Buffer]) -> None:
     """Give each buffer memory from its first use to its last; a `kept` one has it for the whole plan.
 
@@ -80,17 +119,17 @@ def allocate(calls: Sequence[Call], kept: Collection[Buffer]) -> None:
     """
     uses = [_buffers(call) for call in calls]
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
-    free = defaultdict[tuple[int, int], list[np.ndarray]](list)
+    free = defaultdict[tuple[int, int, int], list[np.ndarray]](list)
     for buffer in kept:
-        buffer.memory = aligned_zeros((MAX_ROWS, buffer.stride))
+        buffer.memory = aligned_zeros((buffer.rows, buffer.stride))
     for index, buffers in enumerate(uses):
         for buffer in buffers:
             if not hasattr(buffer, "memory"):
-                spare = free[buffer.width, buffer.stride]  # the last one freed is likeliest to be in the CPU's cache
-                buffer.memory = spare.pop() if spare else aligned_zeros((MAX_ROWS, buffer.stride))
+                spare = free[buffer.shape]  # the last one freed is likeliest to be in the CPU's cache
+                buffer.memory = spare.pop() if spare else aligned_zeros((buffer.rows, buffer.stride))
         for buffer in buffers:
             if last_use[buffer] == index and buffer not in kept:
-                free[buffer.width, buffer.stride].append(buffer.memory)
+                free[buffer.shape].append(buffer.memory)
 
 
 def _buffers(call: Call) -> list[Buffer]:

@@ -13,7 +13,7 @@ from npgpt.backends.step import Span
 from npgpt.kernels import calls
 from npgpt.kernels.registry import MULTIPLY_REGISTERS, READ_MEMORY
 from npgpt.system.arrays import aligned_zeros
-from npgpt.weights.format import FLOAT32, FORMATS
+from npgpt.weights.format import FLOAT32, INT4, INT8
 
 _PART_WORDS = 16 * 12 * 101  # no power of two: streams that far apart would crowd the same banks and cache sets
 _PARTS = 7001  # half a gigabyte, which no processor's cache holds
@@ -42,7 +42,9 @@ class MachineLimits:
     """Measures what the backend's threads can do at best. Take turns with what is compared: a shared machine drifts."""
 
     def __init__(self, backend: NativeBackend) -> None:
-        self._team, self._format = backend.team, FORMATS[backend.precision] if backend.weights.quantised else FLOAT32
+        self._team, self._format = backend.team, FLOAT32
+        if backend.precision.startswith("int") and not backend.weights.float_activations:
+            self._format = INT8 if backend.precision == "int8" else INT4
         self._memory = aligned_zeros((_PARTS * _PART_WORDS,), np.int32)
         self._memory.fill(1)
         self._way = max(_WAYS_TO_READ, key=lambda way: median(self._read(*way) for _ in range(3)))

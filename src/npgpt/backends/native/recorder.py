@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 
 from npgpt.backends.cache_layout import PAGE, CacheLayout, key_frames
-from npgpt.backends.native.batch import Batch
-from npgpt.backends.native.plan import Buffer, Call, Columns, Streams
-from npgpt.backends.ops import Activation, AttentionSpec, Linear, Norm, Rotary
+from npgpt.backends.native.batch import Batch, Routing
+from npgpt.backends.native.matmuls import ROWS_IN_CHUNK, Epilogue, Matmuls, Rows
+from npgpt.backends.native.plan import Buffer, Call, CallList, activations, fixed_count
+from npgpt.backends.ops import Activation, AttentionSpec, Experts, Linear, Norm, Rotary
 from npgpt.kernels import calls, registry
 from npgpt.kernels.sets import Tuning
 from npgpt.system.arrays import aligned_zeros, ceil_div, round_up
-from npgpt.weights.format import GROUP, PANEL, TILE, Format
-from npgpt.weights.projection import Projection, Weights
+from npgpt.weights.format import GROUP, PANEL
+from npgpt.weights.projection import Weights
 
 _ACTIVATIONS = {
     None: calls.NO_ACTIVATION,
@@ -21,18 +22,7 @@ _ACTIVATIONS = {
     "relu": calls.RELU,
     "silu": calls.SILU,
 }
-FLOAT_TILE_TOKENS = 8  # each row of floats takes a register for its address, and x86 has too few for more
-_ROWS_IN_CHUNK = 4  # for the kernels that work token by token
 _HEADS_IN_CHUNK = 6  # that share a KV head
-
-
-def activations(width: int) -> Buffer:
-    """A new buffer of float32 rows.
-
-    A row has room for a whole tile after any column. Its stride is never a power of two, which would crowd the CPU's
-    cache.
-    """
-    return Buffer(width, stride=round_up(width, GROUP) + TILE + PANEL)
 
 
 def rope_lanes(rotary: Rotary, slots: np.ndarray, long: bool = False) -> np.ndarray:
@@ -52,21 +42,22 @@ class Recorder:
         self, weights: Weights, batch: Batch, layout: CacheLayout, cache: np.ndarray, threads: int, tuning: Tuning
     ) -> None:
         self._weights, self._batch = weights, batch
-        self._threads, self._tuning = threads, tuning
+        self._plan, self._tuning = CallList(), tuning
+        self._matmuls = Matmuls(self._plan, threads, tuning, weights.float_activations)
         self._layout, self._cache = layout, cache
         self._layer = 0  # the next to attend
         self._slots = round_up(batch.slots, PAGE)
         self._tokens = batch.all if layout.layers else batch.wanted
-        self._makers: dict[Buffer, int] = {}  # the last call that writes each buffer
         self._biases: dict[Buffer, np.ndarray | None] = {}  # of the matmuls that made them
-        self._constants: dict[tuple[float, int], np.ndarray] = {}
+        self._routings: dict[tuple[int, int], Routing] = {}
 
-        self.calls: list[Call] = []
+        self.calls = self._plan.calls
+        self.prefill_work = 0  # multiplications for a token whose output is not wanted
         self.embedded: list[Buffer] = []  # where rows that are given in place of ids must be put
         self.matrix_inputs: dict[str, tuple[int, Buffer]] = {}  # each matrix's input, and the call after its maker
         self.rope: dict[Rotary, np.ndarray] = {}  # position tables, for the backend to fill as far as steps reach
         self.alibi: dict[AttentionSpec, np.ndarray] = {}
-        self.scratch_floats = max(tuning.streams * tuning.block * TILE, (PANEL + 1) * GROUP)  # what a thread needs
+        self.scratch_floats = self._matmuls.scratch_floats  # what a thread needs
 
     def embed(self, tokens: Linear, positions: Linear | None = None, *, gain: float = 1) -> Buffer:
         out = activations(tokens.inputs)
@@ -81,18 +72,19 @@ class Recorder:
                     ids=self._batch.ids,
                     by_position=table is positions,
                     weights=part.data,
+                    traits=calls.format_traits(part.format),
                     panel_stride=part.panel_stride,
                     first_row=first,
                     rows=part.rows,
                     columns=part.columns,
                     gain=part.gain,
-                    scale=self._vector(projection.scale, part.columns, default=1) * factor,
-                    mean_row=self._vector(projection.mean_row, part.columns) * factor,
+                    rotated=part.format.rotated,
+                    scale=self._plan.vector(projection.scale, part.columns, default=1) * factor,
+                    mean_row=self._plan.vector(projection.mean_row, part.columns) * factor,
                 )
                 kernel = registry.EMBED.variant(part.format)
-                self.calls.append(Call(kernel, arguments, self._tokens.pieces, label="embedding"))
+                self._plan.add(Call(kernel, arguments, self._tokens.pieces, label="embedding"), out)
                 first += part.rows
-        self._makers[out] = len(self.calls) - 1
         self.embedded.append(out)
         return out
 
@@ -103,117 +95,65 @@ class Recorder:
             x=x,
             stride=x.stride,
             width=x.width,
-            weight=self._vector(affine.weight + norm.offset if norm.offset else affine.weight, x.width),
-            bias=None if norm.rms else self._vector(affine.bias, x.width),
+            weight=self._plan.vector(affine.weight + norm.offset if norm.offset else affine.weight, x.width),
+            bias=None if norm.rms else self._plan.vector(affine.bias, x.width),
             epsilon=norm.epsilon,
             add=add,
         )
-        self._add(Call(registry.NORMALISE.variant(), arguments, self._tokens.rows, _ROWS_IN_CHUNK, label="norm"), out)
+        self._plan.add(
+            Call(registry.NORMALISE.variant(), arguments, self._tokens.rows, ROWS_IN_CHUNK, label="norm"), out
+        )
         return out
 
     def linear(
         self, x: Any, weight: Linear, *, activation: Activation | None = None, times: Any = None, add: Any = None
     ) -> Buffer:
-        self.matrix_inputs[weight.key] = self._makers.get(x, -1) + 1, x
-        out, projection, tuning = activations(weight.outputs), self._weights.projections[weight.key], self._tuning
-        self._biases[out] = projection.bias
-        formats = dict.fromkeys(part.format for part in projection.parts)
-        inputs = {each: self._quantise(x, projection, each) if each.integer else x for each in formats}
-        # A part writes whole tiles. Where it ends within one, the next part overwrites the excess.
-        bias = self._vector(projection.bias, out.width, spare=TILE if len(projection.parts) > 1 else 0)
-        first = 0
-        for part in projection.parts:
-            tiles = ceil_div(part.rows, TILE)
-            parts = max(ceil_div(tiles, tuning.streams), min(tiles, tuning.chunks * self._threads))
-            arguments = calls.Matmul(
-                out=Columns(out, first),
-                out_stride=out.stride,
-                x=inputs[part.format],
-                x_stride=inputs[part.format].stride,
-                tokens=self._tokens.rows,
-                weights=part.data,
-                panel_stride=part.panel_stride,
-                inputs=part.columns,
-                tiles=tiles,
-                parts=parts,
-                gain=part.gain,
-                bias=bias[first:],
-                activation=_ACTIVATIONS[activation],
-                times=times and Columns(times, first),
-                add=add and Columns(add, first),
-                add_stride=out.stride,
-                prefetch=tuning.prefetch,
-                pass_bytes=tuning.pass_bytes,
-                tile_tokens=tuning.tile_tokens if part.format.integer else FLOAT_TILE_TOKENS,
-                has_offsets=projection.mean_row is not None,
-            )
-            call = Call(
-                registry.MATMUL.variant(part.format),
-                arguments,
-                self._tokens.rows,
-                block=tuning.block,
-                parts=parts,
-                label="matmul " + ".".join(name for name in weight.key.split(".")[-2:] if not name.isdigit()),
-                work=part.rows * part.columns,
-                weight_bytes=part.data.nbytes,
-                streams=Streams(part.data.ctypes.data, parts * part.data.strides[0], part.data.nbytes // 2),
-            )
-            self._add(call, out, fuse=len(projection.parts) == 1 and self._is_gate(call, times, x))
-            first += part.rows
+        self.matrix_inputs[weight.key] = self._plan.makers.get(x, -1) + 1, x
+        out = self._project(x, weight, Rows(self._tokens.rows), Epilogue(_ACTIVATIONS[activation], times, add))
+        self._biases[out] = self._weights.projections[weight.key].bias
         return out
 
-    def _is_gate(self, call: Call, times: Buffer | None, x: Buffer) -> bool:
-        """Whether a matmul is multiplied by the output of the last call, and is cut into the same chunks."""
-        if times is None or times is x or self._makers.get(times) != len(self.calls) - 1:
-            return False
-        last = self.calls[-1]
-        alike = isinstance(last.arguments, calls.Matmul) and last.arguments.tiles == call.arguments.tiles
-        return alike and last.arguments.out.first == 0 and self._makers.get(x) != len(self.calls) - 1
+    def _project(self, x: Buffer, weight: Linear, rows: Rows, then: Epilogue) -> Buffer:
+        label = "matmul " + ".".join([name for name in weight.key.split(".") if not name.isdigit()][-2:])
+        return self._matmuls.project(x, self._weights.projections[weight.key], weight.outputs, rows, then, label)
 
-    def _by_groups(self, call: Call, x: Buffer) -> Call | None:
-        """The matmul that makes x, cut so that each chunk makes whole groups of it, if that leaves enough chunks."""
-        matmuls = [call, *call.fused]
-        if not all(isinstance(each.arguments, calls.Matmul) for each in matmuls):
-            return None
-        tiles, (chunks, spare) = call.arguments.tiles, divmod(call.parts, GROUP // PANEL)
-        if spare or tiles % call.parts or tiles * TILE != x.width or chunks < self._tuning.chunks * self._threads:
-            return None
-        first, *fused = (
-            each._replace(arguments=each.arguments._replace(parts_in_chunk=GROUP // PANEL)) for each in matmuls
-        )
-        return first._replace(parts=chunks, fused=tuple(fused))
-
-    def _add(self, call: Call, out: Buffer, fuse: bool = False) -> None:
-        self.calls.append(self.calls.pop().fuse(call) if fuse else call)
-        self._makers[out] = len(self.calls) - 1
-
-    def _quantise(self, x: Buffer, projection: Projection, format: Format) -> Buffer:
-        """Quantise activations to int8, as a matrix in an integer format needs them."""
-        groups = ceil_div(x.width, GROUP)
-        words = (groups + 1) * calls.group_words(format)
-        out = Buffer(words, stride=words)
-        arguments = calls.QuantiseActivations(
-            out=out,
+    def experts(self, x: Any, experts: Experts, *, add: Any = None) -> Buffer:
+        logits, sizes = self.linear(x, experts.router), (experts.router.outputs, experts.chosen)
+        routing = self._routings.get(sizes) or self._routings.setdefault(sizes, Routing(*sizes))
+        route = calls.Route(
             tokens=self._tokens.rows,
-            x=x,
-            x_stride=x.stride,
-            groups=groups,
-            shift=self._vector(projection.shift, x.width),
-            scale=self._vector(projection.scale, x.width, default=1),
-            mean_row=None if projection.mean_row is None else self._vector(projection.mean_row, x.width),
+            counts=routing.counts,
+            segments=routing.segments,
+            sources=routing.sources,
+            row_experts=routing.row_experts,
+            places=routing.places,
+            shares=routing.shares,
+            logits=logits,
+            logits_stride=logits.stride,
+            experts=routing.experts,
+            chosen=routing.chosen,
+            renormalise=experts.renormalise,
+            longest_segment=self._tuning.block,
         )
-        kernel = registry.QUANTISE_ACTIVATIONS.variant(format)
-        call = Call(kernel, arguments, self._tokens.rows, _ROWS_IN_CHUNK, label="quantise activations")
-        maker = self.calls[self._makers[x]] if x in self._makers else None
-        if maker and maker.items is not call.items:  # it ran on all tokens, and only the wanted ones go on
-            maker = None
-        if maker and isinstance(maker.arguments, calls.Normalise):
-            self.calls[self._makers[x]] = maker.fuse(call)
-        elif maker and projection.mean_row is None and (regrouped := self._by_groups(maker, x)):
-            parts = regrouped.parts
-            self.calls[self._makers[x]] = regrouped.fuse(call._replace(arguments=arguments._replace(parts=parts)))
-        else:
-            self._add(call, out)
+        self._plan.add(Call(registry.ROUTE.variant(), route, fixed_count(1), label="route"))
+
+        rows, after_up, after_gate = (
+            Rows(routing.row_count, routing),
+            Epilogue(),
+            Epilogue(_ACTIVATIONS[experts.activation]),
+        )
+        if experts.limit is not None:
+            after_up, after_gate = (
+                Epilogue(each, limit=experts.limit) for each in (calls.CLAMPED_UP, calls.CLAMPED_GATE)
+            )
+        routed = self._matmuls.gather(x, rows)
+        up = self._project(routed, experts.up, rows, after_up)
+        hidden = self._project(routed, experts.gate, rows, after_gate._replace(times=up))
+        each = self._project(hidden, experts.down, rows, Epilogue())
+
+        out = activations(each.width)
+        combine = calls.Combine(out, each, out.stride, out.width, routing.places, routing.shares, routing.chosen, add)
+        self._plan.add(Call(registry.COMBINE.variant(), combine, self._tokens.rows, ROWS_IN_CHUNK, label="route"), out)
         return out
 
     def attention(self, qkv: Any, heads: AttentionSpec) -> Buffer:
@@ -231,6 +171,7 @@ class Recorder:
             qkv=qkv,
             qkv_stride=qkv.stride,
             pieces=self._batch.pieces,
+            page_tables=self._batch.pieces,
             cache=self._cache[layout.offsets[self._layer] :],
             page_stride=layout.page_bytes // layout.format.element_bytes,
             heads=heads.count,
@@ -248,6 +189,7 @@ class Recorder:
             key_frames=key_frames(heads, self._biases.get(qkv)) if layout.format.coded else None,
             alibi=self.alibi.get(heads),
             alibi_stride=self._slots,
+            sinks=self._weights.norms[heads.sinks.key].weight if heads.sinks else None,
         )
         kernel = registry.STORE_KV.variant(layout.format)
         self.calls.append(
@@ -255,7 +197,7 @@ class Recorder:
         )
         self._layer += 1
         if self._layer == len(layout.layers):  # no later layer needs the other tokens' keys
-            self._tokens = self._batch.wanted
+            self._tokens, self.prefill_work = self._batch.wanted, sum(call.work for call in self.calls)
         call = Call(
             registry.ATTEND.variant(layout.format),
             arguments,
@@ -265,7 +207,7 @@ class Recorder:
             label="attention",
             work_by_slot=2 * out.width,
         )
-        self._add(call, out)
+        self._plan.add(call, out)
         self.scratch_floats = max(self.scratch_floats, calls.attention_scratch(heads.size))
         return out
 
@@ -275,13 +217,3 @@ class Recorder:
             affine = self._weights.norms[norm.key]
             weight[:], bias[:] = affine.weight + norm.offset, 0 if affine.bias is None else affine.bias
         return vectors
-
-    def _vector(self, values: np.ndarray | None, size: int, default: float = 0, spare: int = 0) -> np.ndarray:
-        """`size` float32 values, padded with zeros to whole groups and by at least `spare`."""
-        padded = round_up(size + spare, GROUP)
-        if values is not None:
-            return np.ascontiguousarray(np.pad(values, (0, padded - size)) if padded > size else values, np.float32)
-        if (default, size) not in self._constants:
-            self._constants[default, size] = aligned_zeros((round_up(size + TILE, GROUP),))
-            self._constants[default, size][:size] = default
-        return self._constants[default, size]

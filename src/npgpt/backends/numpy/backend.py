@@ -7,7 +7,7 @@ import numpy as np
 
 from npgpt.backends.cache_layout import PAGE, CacheLayout, key_frames, pages_for
 from npgpt.backends.numpy import ops
-from npgpt.backends.ops import Activation, AttentionSpec, Linear, Network, Norm, Stage
+from npgpt.backends.ops import Activation, AttentionSpec, Experts, Linear, Network, Norm, Stage
 from npgpt.backends.step import Need, Output, Pause, Span, joint_need
 from npgpt.weights.format import Format
 from npgpt.weights.projection import Weights
@@ -76,8 +76,8 @@ class _StepOps:
                 rows.extend(span.inputs)
                 continue
             for position, token in enumerate(span.inputs, span.position):
-                row = ops.look_up(tables[tokens.key], token) * np.float32(gain)
-                rows.append(row + ops.look_up(tables[positions.key], position) if positions else row)
+                row = tables[tokens.key].read(token, token + 1)[0] * np.float32(gain)
+                rows.append(row + tables[positions.key].read(position, position + 1)[0] if positions else row)
         return np.stack(rows)
 
     def norm(self, x: Any, norm: Norm, *, add: Any = None) -> np.ndarray:
@@ -91,7 +91,7 @@ class _StepOps:
             self._matrix_inputs[weight.key] = x
         if weight is self.skipped:
             return np.empty((0, weight.outputs), np.float32)
-        y = ops.project(x, self._weights.projections[weight.key])
+        y = ops.project(x, self._weights.projections[weight.key], self._weights.float_activations)
         if activation:
             y = ops.ACTIVATIONS[activation](y)
         if times is not None:
@@ -100,15 +100,19 @@ class _StepOps:
         self._last_output, self._last_bias = y, self._weights.projections[weight.key].bias
         return y
 
+    def experts(self, x: Any, experts: Experts, *, add: Any = None) -> np.ndarray:
+        y = ops.mix_experts(x, self.linear(x, experts.router), experts, self._weights)
+        return y if add is None else y + add
+
     def attention(self, qkv: Any, heads: AttentionSpec) -> np.ndarray:
-        attended = []
+        attended, sinks = [], self._weights.norms[heads.sinks.key].weight if heads.sinks else None
         frames = key_frames(heads, self._last_bias if qkv is self._last_output else None)
         ends = np.cumsum([len(span.inputs) for span in self._spans])
         for span, rows in zip(self._spans, np.split(qkv, ends[:-1]), strict=True):
             split = ops.split_heads(rows, heads, self._weights.norms, span.slot + np.arange(len(rows)), span.long)
             q, k, v = ops.round_for_cache(split, self._cache_format, frames)
             cached = self._store_kv(span, np.concatenate([k, v], axis=2))
-            attended.append(ops.attend(q, cached[..., : k.shape[2]], cached[..., k.shape[2] :], heads))
+            attended.append(ops.attend(q, cached[..., : k.shape[2]], cached[..., k.shape[2] :], heads, sinks))
         self._layer += 1
         return np.concatenate(attended)
 

@@ -1,14 +1,16 @@
 """Each operation in plain NumPy: the oracle of the kernels."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from npgpt.backends.ops import Activation, AttentionSpec, Norm, Rotary
+from npgpt.backends.ops import Activation, AttentionSpec, Experts, Norm, Rotary
+from npgpt.kernels.calls import OUTLIER
 from npgpt.system.arrays import round_up
 from npgpt.weights.format import FLOAT16, GROUP, Format
-from npgpt.weights.matrix import hadamard
-from npgpt.weights.projection import Affine, Projection
+from npgpt.weights.matrix import Matrix, hadamard
+from npgpt.weights.projection import Affine, Projection, Weights
 
 _WEIGHTS_AT_ONCE = 1 << 20  # unpacked to float32
 _LARGEST_FLOAT16 = 65504
@@ -48,39 +50,76 @@ def quantise_activations(x: np.ndarray, group: int, scale_type: type = np.float3
     return (np.rint(groups * (127 / peak)) * (peak / 127).astype(scale_type)).reshape(len(x), -1)
 
 
-def project(x: np.ndarray, projection: Projection) -> np.ndarray:
-    """Multiply rows by a projection, as its docstring says."""
-    inputs, format = x, projection.parts[0].format
-    if projection.shift is not None:
-        inputs = inputs - projection.shift
-    if projection.scale is not None:
-        inputs = inputs * projection.scale
-    if format.integer:
-        inputs = quantise_activations(inputs, format.group)
+def round_activations(x: np.ndarray, run: int) -> np.ndarray:
+    """x as int8 codes with a scale for each run can hold it. A group that has an outlier gets a second such term."""
+
+    def rounded(groups: np.ndarray) -> np.ndarray:
+        runs = groups.reshape(len(x), -1, run)
+        peak = np.maximum(np.abs(runs).max(-1, keepdims=True), np.float32(1e-30))
+        return (np.rint(runs * (127 / peak)) * (peak / 127)).reshape(groups.shape)
+
+    groups = np.pad(x, ((0, 0), (0, -x.shape[1] % GROUP))).reshape(len(x), -1, GROUP)
+    has_outlier = np.abs(groups).max(-1) > OUTLIER * np.abs(x).mean(-1, keepdims=True)
+    first = rounded(groups)
+    return (first + rounded(groups - first) * has_outlier[..., None]).reshape(len(x), -1)[:, : x.shape[1]]
+
+
+def _multiply(x: np.ndarray, matrix: Matrix, float_activations: bool) -> np.ndarray:
+    format = matrix.format
+    if matrix.input_map:
+        x = x[:, matrix.input_map.order] * np.array(matrix.input_map.scale, np.float32)
+        matrix = replace(matrix, input_map=None)
+    if format.rotated:
+        x = quantise_activations(x, format.group)
+    elif format.coded and not float_activations:
+        x = round_activations(x, format.run)
     rows = round_up(max(1, _WEIGHTS_AT_ONCE // x.shape[1]), 16)
-    slabs = (
-        part.read_rotated(row, min(row + rows, part.rows))
-        for part in projection.parts
-        for row in range(0, part.rows, rows)
-    )
-    y = np.concatenate([inputs @ slab.T for slab in slabs], axis=1)
+    slabs = (matrix.read_rotated(row, min(row + rows, matrix.rows)) for row in range(0, matrix.rows, rows))
+    return np.concatenate([x @ slab.T for slab in slabs], axis=1)
+
+
+def project(x: np.ndarray, projection: Projection, float_activations: bool = False) -> np.ndarray:
+    """Multiply rows by a projection, as its docstring says."""
+    inputs = x if projection.shift is None else x - projection.shift
+    inputs = inputs if projection.scale is None else inputs * projection.scale
+    y = np.concatenate([_multiply(inputs, part, float_activations) for part in projection.parts], axis=1)
     if projection.bias is not None:
         y += projection.bias
     if projection.mean_row is not None:
         y += (x @ projection.mean_row)[:, None]
+    if adapter := projection.adapter:
+        y = (y if adapter.gain is None else y * adapter.gain) + project(project(x, adapter.a), adapter.b)
     return y
 
 
-def look_up(projection: Projection, row: int) -> np.ndarray:
-    """One row of the matrix that a projection stands for."""
-    for part in projection.parts:
-        if row < part.rows:
-            break
-        row -= part.rows
-    values = part.read(row, row + 1)[0]
-    if projection.scale is not None:
-        values = values * projection.scale
-    return values if projection.mean_row is None else values + projection.mean_row
+def route(logits: np.ndarray, experts: Experts) -> tuple[np.ndarray, np.ndarray]:
+    """[tokens, chosen] twice: each token's experts, best first, and their shares of its output."""
+    chosen = np.argsort(-logits, axis=1, kind="stable")[:, : experts.chosen]
+    weights = np.exp(logits - logits.max(1, keepdims=True))
+    shares = np.take_along_axis(weights, chosen, axis=1)
+    return chosen, shares / (shares if experts.renormalise else weights).sum(1, keepdims=True)
+
+
+def expert_hidden(x: np.ndarray, experts: Experts, index: int, weights: Weights) -> np.ndarray:
+    """What one expert's gate and up matrices make of these rows."""
+    gate, up = (
+        project(x, weights.projections[each.key].expert(index, each.outputs), weights.float_activations)
+        for each in (experts.gate, experts.up)
+    )
+    if (limit := experts.limit) is None:
+        return ACTIVATIONS[experts.activation](gate) * up
+    return ACTIVATIONS["silu"](1.702 * np.minimum(gate, limit)) / 1.702 * (up.clip(-limit, limit) + 1)
+
+
+def mix_experts(x: np.ndarray, logits: np.ndarray, experts: Experts, weights: Weights) -> np.ndarray:
+    chosen, shares = route(logits, experts)
+    y = np.zeros((len(x), experts.down.outputs), np.float32)
+    for index in np.unique(chosen).tolist():
+        tokens, ranks = np.nonzero(chosen == index)
+        down = weights.projections[experts.down.key].expert(index, experts.down.outputs)
+        hidden = expert_hidden(x[tokens], experts, index, weights)
+        y[tokens] += shares[tokens, ranks, None] * project(hidden, down, weights.float_activations)
+    return y
 
 
 def split_heads(
@@ -105,7 +144,7 @@ def _apply_rope(x: np.ndarray, rotary: Rotary, table: np.ndarray) -> np.ndarray:
     return rotated
 
 
-def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, heads: AttentionSpec) -> np.ndarray:
+def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, heads: AttentionSpec, sinks: np.ndarray | None) -> np.ndarray:
     """The last len(q) tokens of a sequence attend to its keys and values."""
     slots = np.arange(len(k))
     distance = slots[-len(q) :, None] - slots
@@ -114,8 +153,10 @@ def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, heads: AttentionSpec) ->
     if heads.alibi:
         scores += heads.alibi_bias(slots)[:, None]
     scores += np.where((distance >= 0) & (distance < (heads.window or len(k))), 0, -np.inf).astype(np.float32)
-    probs = np.exp(scores - scores.max(-1, keepdims=True))
-    probs /= probs.sum(-1, keepdims=True)
+    sink = np.float32(-np.inf) if sinks is None else sinks[:, None, None]
+    peak = np.maximum(scores.max(-1, keepdims=True), sink)
+    probs = np.exp(scores - peak)
+    probs /= probs.sum(-1, keepdims=True) + np.exp(sink - peak)
     mixed = probs.reshape(heads.kv_count, -1, len(k)) @ v.transpose(1, 0, 2)
     return mixed.reshape(heads.count, len(q), -1).transpose(1, 0, 2).reshape(len(q), -1)
 

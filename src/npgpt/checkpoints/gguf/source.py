@@ -71,7 +71,8 @@ class GGUFSource(Source):
         if widened and not self._warned:
             self._warned = True
             log.warning(
-                "%s: widening to float16 the %s weights (%d of %d tensors), which no packed format of npgpt holds",
+                "%s: widening to float16 the %s weights (%d of %d tensors), which no packed format of npgpt holds: "
+                "they take several times their size in memory, and are read as much more slowly",
                 self.name,
                 ", ".join(sorted({entry.kind for entry in widened})),
                 len(widened),

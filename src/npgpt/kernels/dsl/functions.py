@@ -1,6 +1,6 @@
 """Rounding, rotation, the exponential and the activations, on vectors."""
 
-from npgpt.kernels.calls import GELU_ERF, GELU_TANH, RELU, SILU
+from npgpt.kernels.calls import CLAMPED_GATE, CLAMPED_UP, GELU_ERF, GELU_TANH, RELU, SILU
 from npgpt.kernels.dsl.jit import Vector, inline
 from npgpt.kernels.dsl.vector import absolute, bits_of, fma, from_bits, hadamard_lanes, maximum, minimum, where_less
 
@@ -21,6 +21,12 @@ def hadamard(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Vector, Vector
     """The Walsh-Hadamard transform of a group of 64, which makes it HADAMARD_GAIN times as long."""
     a, b, c, d = hadamard_lanes(a), hadamard_lanes(b), hadamard_lanes(c), hadamard_lanes(d)
     return (a + b) + (c + d), (a - b) + (c - d), (a + b) - (c + d), (a - b) - (c - d)
+
+
+@inline
+def power_of_two(exponent: Vector) -> Vector:
+    """For whole exponents from -126 to 127; it is 0 at -127."""
+    return from_bits(bits_of(exponent + (_MAGIC + 127)) << 23)
 
 
 @inline
@@ -49,11 +55,15 @@ def _gelu_erf(x: Vector) -> Vector:
 
 
 @inline
-def activate(x: Vector, activation: int) -> Vector:
+def activate(x: Vector, activation: int, limit: float) -> Vector:
     if activation == GELU_TANH:
         return _gated(x, x * fma(x * x, -0.07135481627260025 * LOG2_E, -1.5957691216057308 * LOG2_E))
     if activation == GELU_ERF:
         return _gelu_erf(x)
     if activation == SILU:
         return _gated(x, x * -LOG2_E)
+    if activation == CLAMPED_GATE:
+        return _gated(minimum(limit, x), minimum(limit, x) * (-1.702 * LOG2_E))
+    if activation == CLAMPED_UP:
+        return maximum(-limit, minimum(limit, x)) + 1.0
     return maximum(0.0, x) if activation == RELU else x

@@ -126,7 +126,7 @@ def _registers(element: str) -> Callable[..., Any]:
 
 # Each takes a pointer or an address.
 to_bytes, to_words, to_longs = _view("int8"), _view("int32"), _view("int64")
-to_halves, to_singles = _view("float16"), _view("float32")
+to_halves, to_bfloats, to_singles = _view("float16"), _view("bfloat16"), _view("float32")
 address_of = primitive(types.int64)(lambda b, pointer: b.ptrtoint(pointer, i64))
 present = primitive(types.boolean)(lambda b, pointer: cgutils.is_not_null(b, pointer))
 

@@ -62,6 +62,7 @@ _operator(operator.sub, "fsub", "sub")
 _operator(operator.mul, "fmul", "mul")
 _operator(operator.truediv, "fdiv", None)
 _operator(operator.and_, None, "and_")
+_operator(operator.or_, None, "or_")
 _operator(operator.xor, None, "xor")
 _operator(operator.lshift, None, "shl")
 _operator(operator.rshift, None, "ashr")
@@ -86,8 +87,8 @@ from_bits = primitive(FLOATS)(lambda b, v: b.bitcast(v, FLOATS.llvm))
 absolute = primitive(FLOATS)(lambda b, v: call(b, "llvm.fabs.v16f32", v.type, v))
 sqrt = primitive(FLOAT)(lambda b, value: call(b, "llvm.sqrt.f32", f32, value))
 lane = primitive(FLOAT)(lambda b, v, index: b.extract_element(v, index))
+int_lane = primitive(INT)(lambda b, v, index: b.sext(b.extract_element(v, index), i64))
 reduce_sum = primitive(FLOAT)(lambda b, v: _fold(b, v, b.fadd))
-reduce_sum_ints = primitive(INT)(lambda b, v: b.sext(_fold(b, v, b.add), i64))
 reduce_max = primitive(FLOAT)(lambda b, v: _fold(b, v, lambda x, y: _larger(b, x, y)))
 
 # Where either value is NaN, these two give the second.
@@ -107,7 +108,12 @@ def where_less(b: Builder, *values: Value) -> Value:
     return b.select(b.fcmp_ordered("<", x, y), then, otherwise)
 
 
-swap_neighbours = primitive(FLOATS)(lambda b, v: shuffle(b, v, (number ^ 1 for number in range(PANEL))))
+def lane_swap(distance: int, kind: VectorType = INTS) -> Callable[..., Any]:
+    """An operation that swaps the lanes whose numbers differ in this bit."""
+    return primitive(kind)(lambda b, v: shuffle(b, v, (number ^ distance for number in range(PANEL))))
+
+
+swap_neighbours = lane_swap(1, FLOATS)
 lane_numbers = primitive(FLOATS)(lambda b: FLOATS.llvm([float(number) for number in range(PANEL)]))
 
 

@@ -2,8 +2,8 @@
 
 from npgpt.kernels.dsl.jit import INTS, Pointer, Vector, i8, i16, i32, inline, lanes_of, primitive
 from npgpt.kernels.dsl.memory import load, store
-from npgpt.kernels.dsl.vector import Builder, Value, broadcast, ints, reduce_sum_ints
-from npgpt.kernels.simd.products import Product, fetch_nibbles, instruction, unchanged
+from npgpt.kernels.dsl.vector import Builder, Value, broadcast, ints
+from npgpt.kernels.simd.products import Product, Products, add_words, instruction, unchanged
 from npgpt.weights.format import GROUP, PANEL
 
 _SHORTS = lanes_of(i16, 32)
@@ -19,12 +19,12 @@ def _on_shorts(name: str) -> Vector:
     return operation
 
 
-_add, _up, _down, _down_signed = map(_on_shorts, ("add", "shl", "lshr", "ashr"))
+_add, _subtract, _up, _down, _down_signed = map(_on_shorts, ("add", "sub", "shl", "lshr", "ashr"))
 
 
-# 4 bits: each row keeps two 16-bit sums. They may wrap on the way, but end within 32 x 8 x 127.
+# Narrow codes: each row keeps two 16-bit sums. They may wrap on the way, but end within 256 x 127.
 @inline
-def _multiply_nibbles(sums: Vector, first: Vector, second: Vector, x_first: Vector, x_second: Vector) -> Vector:
+def _multiply_narrow(sums: Vector, first: Vector, second: Vector, x_first: Vector, x_second: Vector) -> Vector:
     return _add(_add(sums, _pairs_of_bytes(first, x_first)), _pairs_of_bytes(second, x_second))
 
 
@@ -34,17 +34,15 @@ def _join_sums(sums: Vector) -> Vector:
 
 
 @inline
-def _prepare_nibbles(x: Pointer) -> int:
-    offsets = _pairs_of_bytes(ints(0x08080808), load(x))
-    return -reduce_sum_ints(offsets) & 0xFFFF | -reduce_sum_ints(offsets >> 16) << 16
+def _prepare_narrow(x: Pointer, midpoint: int) -> Vector:
+    return _subtract(ints(0), _pairs_of_bytes(ints(0x01010101 * midpoint), load(x)))
 
 
 # 8 bits: products need 16-bit operands, and the multiplier is the scarce unit. Winograd's identity halves its work:
 #     a x + b y = (a + y)(b + x) - a b - x y
 # where a b is shared by a tile's tokens, and x y by all rows.
 @inline
-def _fetch_shorts(codes: Pointer, step: int) -> tuple[Vector, Vector]:
-    word = load(codes + step * PANEL)
+def _widen(word: Vector) -> tuple[Vector, Vector]:
     return word & 0x00FF00FF, _down(word, 8)
 
 
@@ -54,27 +52,29 @@ def _multiply_shorts(sums: Vector, even: Vector, odd: Vector, x_even: Vector, x_
 
 
 @inline
-def _prepare_shorts(x: Pointer) -> int:
+def _prepare_shorts(x: Pointer, midpoint: int) -> Vector:
     codes = load(x)
     even, odd = _down_signed(_up(codes, 8), 8), _down_signed(codes, 8)
     store(x, even)
     store(x + PANEL, odd)
-    return -reduce_sum_ints(_pairs_of_shorts(even, odd) + (_join_sums(_add(even, odd)) << 7))
+    return _join_sums(_add(even, odd)) * -midpoint - _pairs_of_shorts(even, odd)
 
 
 FLOAT_HARDWARE = True
 FLOAT_TILES = (6, 1), (3, 1), (2, 2), (1, 2)
 INTEGER_TILES = (4, 1), (3, 1), (2, 1), (1, 1)
-PRODUCTS = {
-    4: Product(GROUP // 8, fetch_nibbles, _multiply_nibbles, _join_sums, _prepare_nibbles),
-    8: Product(
+PRODUCTS = Products(
+    Product(GROUP // 8, _multiply_narrow, _join_sums, _prepare_narrow, _add),
+    Product(
         GROUP // 4,
-        _fetch_shorts,
         _multiply_shorts,
         unchanged,
         _prepare_shorts,
+        add_words,
+        widen=_widen,
         self_term=True,
         x_step=1,
         x_second=PANEL,
     ),
-}
+)
+look_up = instruction("llvm.x86.avx2.pshuf.b", 256, i8, i8, i8)

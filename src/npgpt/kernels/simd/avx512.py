@@ -11,3 +11,4 @@ FLOAT_HARDWARE = True
 FLOAT_TILES = (12, 2), (8, 2), (4, 2), (3, 2), (2, 2), (1, 2)
 INTEGER_TILES = (8, 2), (6, 2), (4, 2), (3, 2), (2, 2), (1, 2)
 PRODUCTS = dot_products(instruction("llvm.x86.avx512.vpdpbusd.512", 512, i32, i32, BYTES, BYTES))
+look_up = instruction("llvm.x86.avx512.pshuf.b.512", 512, i8, i8, i8)

@@ -1,6 +1,7 @@
 """AVX-VNNI: 16 registers, two a vector."""
 
 from npgpt.kernels.dsl.jit import i32
+from npgpt.kernels.simd.avx2 import look_up as look_up
 from npgpt.kernels.simd.avx512 import BYTES
 from npgpt.kernels.simd.products import dot_products, instruction
 

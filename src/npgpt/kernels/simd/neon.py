@@ -7,3 +7,4 @@ FLOAT_HARDWARE = True
 FLOAT_TILES = (4, 1), (3, 1), (2, 2), (1, 2)
 INTEGER_TILES = (4, 1), (3, 1), (2, 1), (1, 1)
 PRODUCTS = dot_products(instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", 128, i32, i32, i8, i8), signed=True)
+look_up = instruction("llvm.aarch64.neon.tbl1.v16i8", 128, i8, i8, i8)

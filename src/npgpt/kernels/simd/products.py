@@ -7,23 +7,33 @@ from llvmlite import ir
 
 from npgpt.kernels.dsl.jit import INTS, Pointer, Vector, call, i32, inline, lanes_of, primitive
 from npgpt.kernels.dsl.memory import load
-from npgpt.kernels.dsl.vector import Builder, Value, ints, reduce_sum_ints, shuffle
-from npgpt.weights.format import GROUP, PANEL
-
-_LOW_NIBBLES = 0x0F0F0F0F
+from npgpt.kernels.dsl.vector import Builder, Value, ints, shuffle
+from npgpt.weights.format import GROUP, PANEL, Format
 
 
 class Product(NamedTuple):
     """Each of `steps` steps multiplies two vectors of codes with two words of a token's activations."""
 
     steps: int
-    fetch: Callable[..., Any]  # (codes, step) -> two vectors
     multiply: Callable[..., Any]  # (sums, first, second, x_first, x_second) -> sums
     finish: Callable[..., Any]  # (sums) -> one int32 a row
-    prepare: Callable[..., Any]  # (x) -> the sums' starting word, which cancels the codes' offset; may widen x
+    prepare: Callable[
+        ..., Any
+    ]  # (x, the codes' midpoint) -> what cancels it in the sums, for each word of x; may widen x
+    add: Callable[..., Any]  # (sums, sums) -> sums
+    flip: int = 0  # bits of the codes to invert first
+    widen: Callable[..., Any] | None = None  # (codes) -> two vectors, if a step takes only one word of codes
     self_term: bool = False  # whether what `multiply` gives for activations of zero must be taken off
     x_step: int = 2  # words of activations from one step to the next
     x_second: int = 1  # and from a step's first word to its second
+
+
+class Products(NamedTuple):
+    narrow: Product  # for values whose largest size, times the format's run, is at most 512
+    wide: Product
+
+    def of(self, format: Format) -> Product:
+        return self.wide if format.value_bits == 8 else self.narrow
 
 
 def instruction(name: str, width: int, result: ir.Type, *operands: ir.Type) -> Callable[..., Any]:
@@ -47,33 +57,29 @@ def instruction(name: str, width: int, result: ir.Type, *operands: ir.Type) -> C
 
 
 @inline
-def fetch_nibbles(codes: Pointer, step: int) -> tuple[Vector, Vector]:
-    word = load(codes + step * PANEL)
-    return word & _LOW_NIBBLES, (word >> 4) & _LOW_NIBBLES
-
-
-@inline
 def unchanged(sums: Vector) -> Vector:
     return sums
 
 
-def dot_products(dot: Callable[..., Any], signed: bool = False) -> dict[int, Product]:
-    """For a `dot(sums, codes, x)` that adds four products of bytes to each lane. Codes are unsigned unless `signed`."""
-    flip = -0x7F7F7F80 if signed else 0  # 0x80 in each byte
+@inline
+def add_words(first: Vector, second: Vector) -> Vector:
+    return first + second
 
-    @inline
-    def fetch_bytes(codes: Pointer, step: int) -> tuple[Vector, Vector]:
-        return load(codes + 2 * step * PANEL) ^ flip, load(codes + (2 * step + 1) * PANEL) ^ flip
+
+def dot_products(dot: Callable[..., Any], signed: bool = False) -> Products:
+    """For a `dot(sums, codes, x)` that adds four products of bytes to each lane. Codes are unsigned unless `signed`."""
 
     @inline
     def multiply(sums: Vector, first: Vector, second: Vector, x_first: Vector, x_second: Vector) -> Vector:
         return dot(dot(sums, first, x_first), second, x_second)
 
-    def product(fetch: Callable[..., Any], offset: int) -> Product:
+    def product(flipped: bool) -> Product:
+        taken_off = 128 if flipped else 0
+
         @inline
-        def prepare(x: Pointer) -> int:
-            return -offset * reduce_sum_ints(dot(ints(0), ints(0x01010101), load(x)))
+        def prepare(x: Pointer, midpoint: int) -> Vector:
+            return dot(ints(0), ints(0x01010101), load(x)) * (taken_off - midpoint)
 
-        return Product(GROUP // 8, fetch, multiply, unchanged, prepare)
+        return Product(GROUP // 8, multiply, unchanged, prepare, add_words, flip=0x01010101 * taken_off)
 
-    return {4: product(fetch_nibbles, 8), 8: product(fetch_bytes, 0 if signed else 128)}
+    return Products(product(False), product(signed))

@@ -1,0 +1,200 @@
+"""Records a projection as kernel calls: readying its input, then a matmul for each part. It fuses what it can."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npgpt.backends.native.batch import Routing
+from npgpt.backends.native.plan import Buffer, Call, CallList, Columns, Streams, activations
+from npgpt.kernels import calls, registry
+from npgpt.kernels.sets import Tuning
+from npgpt.system.arrays import ceil_div
+from npgpt.weights.format import GROUP, PANEL, TILE, Format
+from npgpt.weights.matrix import InputMap, Matrix
+from npgpt.weights.projection import Projection
+
+FLOAT_TILE_TOKENS = 8  # each row of floats takes a register for its address, and x86 has too few for more
+ROWS_IN_CHUNK = 4  # for the kernels that work token by token
+
+
+class Rows(NamedTuple):
+    """What a matmul runs on: the step's tokens, or else their choices of experts."""
+
+    number: np.ndarray  # its first int64 says how many there are
+    routing: Routing | None = None
+
+
+class Epilogue(NamedTuple):
+    """What follows the bias: activation(y) * times + add."""
+
+    activation: int = calls.NO_ACTIVATION
+    times: Buffer | None = None
+    add: Buffer | None = None
+    limit: float = 0
+
+
+class Matmuls:
+    def __init__(self, plan: CallList, threads: int, tuning: Tuning, float_activations: bool) -> None:
+        self._plan, self._tuning, self._float_activations = plan, tuning, float_activations
+        self._least_chunks = tuning.chunks * threads
+        self._readied: dict[tuple[Any, ...], Buffer] = {}  # inputs that several matrices may share
+        self.scratch_floats = (tuning.streams * tuning.block + GROUP) * TILE
+
+    def project(
+        self, x: Buffer, projection: Projection, outputs: int, rows: Rows, then: Epilogue, label: str
+    ) -> Buffer:
+        plan, tuning, routing, adapter = self._plan, self._tuning, rows.routing, projection.adapter
+        out, adapted = activations(outputs, x.rows), None
+        if adapter:
+            reduced = self.project(x, adapter.a, adapter.a.parts[0].rows, rows, Epilogue(), "adapter")
+            adapted = self.project(reduced, adapter.b, outputs, rows, Epilogue(), "adapter")
+        kinds = {(part.format, part.input_map): part for part in projection.parts}
+        inputs = {kind: self._ready(x, projection, part, rows) for kind, part in kinds.items()}
+        # A part writes whole tiles. Where it ends within one, the next part overwrites the excess.
+        size, spare = sum(part.rows for part in projection.parts), TILE if len(projection.parts) > 1 else 0
+        bias = plan.vector(projection.bias, size, spare=spare)
+        first = 0
+        for part in projection.parts:
+            experts, chosen = (routing.experts, routing.chosen) if routing else (1, 1)
+            tiles, ready = ceil_div(part.rows // experts, TILE), inputs[part.format, part.input_map]
+            parts = max(ceil_div(tiles, tuning.streams), min(tiles, self._least_chunks))
+            unpacks = part.format.foreign and self._float_activations
+            arguments = calls.Matmul(
+                out=Columns(out, first),
+                out_stride=out.stride,
+                x=ready,
+                x_stride=ready.stride,
+                tokens=rows.number,
+                weights=part.data,
+                traits=calls.format_traits(part.format),
+                panel_stride=part.panel_stride,
+                inputs=part.columns,
+                tiles=tiles,
+                parts=parts,
+                gain=part.gain,
+                bias=bias[first:],
+                activation=then.activation,
+                times=then.times and Columns(then.times, first),
+                add=then.add and Columns(then.add, first),
+                add_stride=out.stride,
+                prefetch=tuning.prefetch,
+                pass_bytes=tuning.pass_bytes,
+                tile_tokens=tuning.tile_tokens if part.format.coded and not unpacks else FLOAT_TILE_TOKENS,
+                has_offsets=projection.mean_row is not None,
+                limit=then.limit,
+                segments=routing and routing.segments,
+                adapter=adapted and Columns(adapted, first),
+                adapter_gain=adapter and plan.vector(adapter.gain, size, default=1, spare=spare)[first:],
+            )
+            streams = Streams(part.data.ctypes.data, parts * part.data.strides[0], part.data.nbytes // 2)
+            call = Call(
+                registry.UNPACKING_MATMUL.variant() if unpacks else registry.MATMUL.variant(part.format),
+                arguments,
+                routing.segment_count if routing else rows.number,
+                block=1 if routing else tuning.block,
+                parts=parts,
+                label=label,
+                work=part.rows * part.columns * chosen // experts,
+                weight_bytes=part.data.nbytes * chosen // experts,
+                streams=Streams() if routing else streams,  # nobody knows the experts ahead
+            )
+            plan.add(call, out, fuse=len(projection.parts) == 1 and self._is_gate(call, then.times, x))
+            first += part.rows
+        return out
+
+    def gather(self, x: Buffer, rows: Rows, input_map: InputMap | None = None) -> Buffer:
+        """Apply a map to x's columns; or, with none, make a row for each choice of an expert."""
+        routing = None if input_map else rows.routing
+        out = activations(x.width, routing.most_rows if routing else x.rows)
+        arguments = calls.Gather(
+            out=out,
+            x=x,
+            stride=x.stride,
+            width=x.width,
+            rows=routing and routing.sources,
+            columns=input_map and np.array(input_map.order, np.int32),
+            scale=input_map and np.array(input_map.scale, np.float32),
+        )
+        self._plan.add(Call(registry.GATHER.variant(), arguments, rows.number, ROWS_IN_CHUNK, label="gather"), out)
+        return out
+
+    def _ready(self, x: Buffer, projection: Projection, part: Matrix, rows: Rows) -> Buffer:
+        """x, as this part of the projection multiplies it."""
+        if part.format.rotated:
+            return self._quantise(x, projection, part.format, rows)
+        if part.input_map:
+            if (key := (x, id(rows.number), part.input_map)) not in self._readied:
+                self._readied[key] = self.gather(x, rows, part.input_map)
+            x = self._readied[key]
+        if not part.format.coded or self._float_activations:
+            return x
+        kernel = registry.ROUND_ACTIVATIONS.variant(part.format)
+        if (x, id(rows.number), kernel) not in self._readied:
+            out = self._readied[x, id(rows.number), kernel] = _quantised(x, part.format)
+            arguments = calls.RoundActivations(out, rows.number, x, x.stride, x.width)
+            self._add_by_rows(Call(kernel, arguments, rows.number, ROWS_IN_CHUNK, label="quantise activations"), x, out)
+        return self._readied[x, id(rows.number), kernel]
+
+    def _quantise(self, x: Buffer, projection: Projection, format: Format, rows: Rows) -> Buffer:
+        plan, out = self._plan, _quantised(x, format)
+        arguments = calls.QuantiseActivations(
+            out=out,
+            tokens=rows.number,
+            x=x,
+            x_stride=x.stride,
+            groups=ceil_div(x.width, GROUP),
+            shift=plan.vector(projection.shift, x.width),
+            scale=plan.vector(projection.scale, x.width, default=1),
+            mean_row=None if projection.mean_row is None else plan.vector(projection.mean_row, x.width),
+            experts=rows.routing and rows.routing.row_experts,
+        )
+        kernel = registry.QUANTISE_ACTIVATIONS.variant(format)
+        call = Call(kernel, arguments, rows.number, ROWS_IN_CHUNK, label="quantise activations")
+        maker = self._maker(x, call)
+        if maker and projection.mean_row is None and (regrouped := self._by_groups(maker, x)):
+            parts = regrouped.parts
+            plan.calls[plan.makers[x]] = regrouped.fuse(call._replace(arguments=arguments._replace(parts=parts)))
+        else:
+            self._add_by_rows(call, x, out)
+        return out
+
+    def _maker(self, x: Buffer, user: Call) -> Call | None:
+        """The call that makes x, unless it runs on other items, such as all tokens where only the wanted ones go on."""
+        maker = self._plan.calls[self._plan.makers[x]] if x in self._plan.makers else None
+        return maker if maker and maker.items is user.items else None
+
+    def _add_by_rows(self, call: Call, x: Buffer, out: Buffer) -> None:
+        """Add a call that takes x row by row. It joins the call that makes x, if that works so too."""
+        maker = self._maker(x, call)
+        if maker and isinstance(maker.arguments, calls.Normalise | calls.Gather):
+            self._plan.calls[self._plan.makers[x]] = maker.fuse(call)
+        else:
+            self._plan.add(call, out)
+
+    def _is_gate(self, call: Call, times: Buffer | None, x: Buffer) -> bool:
+        """Whether a matmul is multiplied by the output of the last call, and is cut into the same chunks."""
+        makers, end = self._plan.makers, len(self._plan.calls) - 1
+        if times is None or times is x or makers.get(times) != end:
+            return False
+        last = self._plan.calls[end]
+        alike = isinstance(last.arguments, calls.Matmul) and last.arguments.tiles == call.arguments.tiles
+        return alike and last.arguments.out.first == 0 and makers.get(x) != end
+
+    def _by_groups(self, call: Call, x: Buffer) -> Call | None:
+        """The matmul that makes x, cut so that each chunk makes whole groups of it, if that leaves enough chunks."""
+        matmuls = [call, *call.fused]
+        if not all(isinstance(each.arguments, calls.Matmul) for each in matmuls):
+            return None
+        tiles, (chunks, spare) = call.arguments.tiles, divmod(call.parts, GROUP // PANEL)
+        if spare or tiles % call.parts or tiles * TILE != x.width or chunks < self._least_chunks:
+            return None
+        first, *fused = (
+            each._replace(arguments=each.arguments._replace(parts_in_chunk=GROUP // PANEL)) for each in matmuls
+        )
+        return first._replace(parts=chunks, fused=tuple(fused))
+
+
+def _quantised(x: Buffer, format: Format) -> Buffer:
+    """A buffer for x in int8."""
+    words = (ceil_div(x.width, GROUP) + 1) * calls.group_words(format)
+    return Buffer(words, words, x.rows)

@@ -1,0 +1,53 @@
+"""Quantises a layer's experts, each for the calibration tokens that are routed to it."""
+
+import numpy as np
+
+from npgpt.backends.native.team import Team
+from npgpt.backends.numpy import ops
+from npgpt.backends.ops import Experts, Linear
+from npgpt.quantisation.matrix import MatrixQuantiser
+from npgpt.weights.format import Format
+from npgpt.weights.matrix import Matrix
+from npgpt.weights.projection import Projection, Weights
+
+_LEAST_TOKENS = 128  # for an expert's statistics
+
+
+def calibration_tokens(logits: np.ndarray, chosen: int) -> list[np.ndarray]:
+    """For each expert, the tokens that reach it and, if they are few, those that come nearest to doing so."""
+    ranks = np.argsort(np.argsort(-logits, axis=1, kind="stable"), axis=1)
+    return [np.argsort(rank, kind="stable")[: max(_LEAST_TOKENS, (rank < chosen).sum())] for rank in ranks.T]
+
+
+def quantise_experts(
+    experts: Experts, exact: Weights, x: np.ndarray, format: Format, gptq_span: int, team: Team
+) -> dict[str, Projection]:
+    """The projections of the gate, up and down matrices. One whose codes are already as short stays as it is."""
+    matrices = experts.gate, experts.up, experts.down
+    projections = {linear.key: exact.projections[linear.key] for linear in matrices}
+    rounded = [linear for linear in matrices if not _is_short(projections[linear.key].parts[0], format)]
+    projections |= {linear.key: _empty(linear, format) for linear in rounded}
+    logits = ops.project(x, exact.projections[experts.router.key])
+    for index, tokens in enumerate(calibration_tokens(logits, experts.chosen)):
+        for linear in rounded:
+            inputs = ops.expert_hidden(x[tokens], experts, index, exact) if linear is experts.down else x[tokens]
+            quantiser = MatrixQuantiser(exact.projections[linear.key].expert(index, linear.outputs), inputs, team)
+            own = quantiser.projection([(0, linear.outputs, format)])
+            if gptq_span:
+                quantiser.refine(own, gptq_span)
+            place = projections[linear.key].expert(index, linear.outputs)
+            place.parts[0].data[:] = own.parts[0].data
+            for vector in "bias", "shift", "scale":
+                getattr(place, vector)[:] = getattr(own, vector)
+    return projections
+
+
+def _is_short(matrix: Matrix, format: Format) -> bool:
+    return matrix.format.coded and matrix.format.bits <= format.bits and matrix.gain == 1
+
+
+def _empty(linear: Linear, format: Format) -> Projection:
+    shift, scale = np.zeros((2, linear.experts * linear.inputs), np.float32)
+    return Projection(
+        (Matrix.empty(format, linear.rows, linear.inputs),), np.zeros(linear.rows, np.float32), shift, scale
+    )
