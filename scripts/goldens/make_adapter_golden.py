@@ -116,12 +116,27 @@ def make(name, recipe):
     print(name, flush=True)
 
 
+def make_classifier():
+    """A score head is new, and PEFT saves it whole. Its logits take the place of the language model's."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        Path("models", "tiny", "llama"), dtype=torch.float32, num_labels=3
+    )
+    model.score.weight.zero_()
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["v_proj"])).eval()
+    train(model)
+    ids, folder = torch.randint(3, 300, (1, TOKENS)), ADAPTERS / "classifier"
+    model.save_pretrained(folder)
+    (folder / "README.md").unlink()
+    np.savez(folder / "classes.npz", ids=ids[0].numpy().astype(np.int16), logits=model(ids).logits.numpy())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(RECIPES)}; all by default")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(RECIPES)}, classifier; all by default")
     torch.set_grad_enabled(False)
-    for name in parser.parse_args().names or RECIPES:
-        make(name, RECIPES[name])
+    for name in parser.parse_args().names or [*RECIPES, "classifier"]:
+        make_classifier() if name == "classifier" else make(name, RECIPES[name])
 
 
 if __name__ == "__main__":

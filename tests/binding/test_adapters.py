@@ -25,7 +25,7 @@ from tests.support.adapters import (
     divergence,
     logits_and_golden,
 )
-from tests.support.tiny import TINY, assert_golden, edit_config, edit_tensors
+from tests.support.tiny import TINY, assert_close, assert_golden, edit_config, edit_tensors
 
 LLAMA = TINY / "llama"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -56,6 +56,14 @@ def test_a_resized_embedding_comes_with_the_adapters_tokenizer():
     with load(LLAMA, adapter=ADAPTERS / "resized") as model:
         assert model.info.vocab == 312
         assert model.tokenizer.encode("<new311>") == [311]
+
+
+def test_a_classifier_brings_its_score_head(tmp_path):
+    with load(LLAMA, adapter=ADAPTERS / "classifier") as model, np.load(ADAPTERS / "classifier/classes.npz") as file:
+        assert_close(model.classify([file["ids"].tolist()]), file["logits"])
+    lora = {"base_model.model.score.lora_A.weight": np.ones((2, 64), "f")}
+    with pytest.raises(npgpt.BadCheckpoint, match="a LoRA on score"):
+        load(copy_adapter("classifier", tmp_path, lora))
 
 
 def test_an_adapters_chat_template_replaces_the_bases(tiny_copy, tmp_path):

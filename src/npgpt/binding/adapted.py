@@ -13,7 +13,8 @@ import numpy as np
 from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
 from npgpt.backends.ops import list_stage, matrices_used
-from npgpt.binding.names import Shape, expected_shapes, listed, our_name
+from npgpt.binding.heads import score_head_files
+from npgpt.binding.names import Shape, expected_shapes, listed, our_name, spare_heads
 from npgpt.checkpoints.adapter import Adapter
 from npgpt.checkpoints.source import Listed, Listing, Source
 from npgpt.checkpoints.store import CONFIG, TOKENIZER_FILES
@@ -68,6 +69,7 @@ class AdaptedSource(Source):
         self._reloaded: dict[str, str] = {}  # the base's own tensors, resized or trained; a tied pair shares them
         self._saved: dict[str, str] = {}  # trained copies of modules
         self.loras: dict[str, Lora] = {}
+        self._heads: dict[str, str] = {}  # a classifier's tensors and the like, by their published names
         shapes = _shapes(adapter)
         factors = self._sort_tensors(shapes)
 
@@ -92,9 +94,17 @@ class AdaptedSource(Source):
                     f"the adapter {self.adapter.name} has tensor {name!r:.200}, of no kind that LoRA has"
                 )
             module, copy, part = match.group("module", "copy", "part")
-            if (ours := our_name(self._network, f"{module}.{part}")) is None:
+            ours = our_name(self._network, f"{module}.{part}")
+            if module == "score" or spare_heads([f"{module}.{part}"]):
+                if part in _ROLES:
+                    raise BadCheckpoint(
+                        f"the adapter {self.adapter.name} has a LoRA on {module:.200}, which it must save whole"
+                    )
+                if copy != "original_module":
+                    self._heads[f"{module}.{part}"] = name
+            elif ours is None:
                 continue
-            if part in _ROLES:
+            elif part in _ROLES:
                 factors[module][_ROLES[part]] = name
             elif copy == "modules_to_save" or (copy is None and self.adapter.saves(module)):
                 self._saved[ours] = name
@@ -131,7 +141,7 @@ class AdaptedSource(Source):
             *listed("wrong shape", misshapen),
             *listed("incomplete module", [f"{each} needs exactly {', '.join(needed)}" for each in incomplete]),
         ]
-        if problems or not wanted:
+        if problems or not (wanted or self._heads):
             found = "\n  ".join(problems or ["it has no tensor for this model"])
             raise BadCheckpoint(f"the adapter {self.adapter.name} doesn't fit {self.base.name}:\n  {found}")
 
@@ -162,6 +172,8 @@ class AdaptedSource(Source):
         elif b'"chat_template"' in own.get("tokenizer_config.json", b""):
             outdated = ("chat_template.jinja", "chat_template.json")
         files = {name: data for name, data in self.base.small_files.items() if name not in outdated}
+        if self.quantised and self._heads:
+            own |= score_head_files(self)
         return files | own | {CONFIG: json.dumps(dict(self.config), indent=2).encode()}
 
     def fingerprint(self) -> str:
@@ -204,7 +216,8 @@ class AdaptedSource(Source):
                 if name in tensors:
                     tensors[name] = merge(tensors[name], lora)
         unbound = {name: base[name] for name in base.keys() - published.values()}
-        return {published.get(ours, ours): tensor for ours, tensor in tensors.items()} | unbound
+        heads = {theirs: own[name] for theirs, name in self._heads.items()}
+        return {published.get(ours, ours): tensor for ours, tensor in tensors.items()} | unbound | heads
 
     def _with_both_tables(self, tensors: dict[str, T]) -> dict[str, T]:
         """Let either of a tied pair stand for the other."""

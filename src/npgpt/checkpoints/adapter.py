@@ -30,7 +30,7 @@ _WITHOUT_EFFECT = (  # they steer training, or say what the tensors' names and t
 )
 _CHOICES = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM", "FEATURE_EXTRACTION"),
+    "task_type": ("CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS"),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica"),  # the others alter the base's weights
 }
 _MAX_PATTERNS = 4096
