@@ -9,12 +9,13 @@ import pytest
 from safetensors.numpy import save_file
 
 import npgpt
+from npgpt.binding.spec import open_spec
 from npgpt.checkpoints.folder import read_container
 from npgpt.checkpoints.locating import locate
 from npgpt.inspection.report import inspect_model
 from npgpt.weights.format import to_float32
 from tests.support.adapters import PACKED, divergence, logits_and_golden
-from tests.support.tiny import assert_close, edit_config
+from tests.support.tiny import assert_close, edit_config, published_weights
 from tests.support.torch_writer import write_torch
 
 NAMES = sorted(path.parent.name for path in PACKED.glob("*/digests.json"))
@@ -40,7 +41,7 @@ def changed(name, folder, tensors=None, **settings):
 
 
 def assert_runs_exactly(folder, backend="numpy"):
-    with npgpt.load(folder, backend=backend, threads=1) as model:
+    with npgpt.load(folder, backend=backend, activations="float32", threads=1) as model:
         assert_close(*logits_and_golden(model, folder))
 
 
@@ -58,6 +59,27 @@ def test_weights_are_exactly_those_that_their_writer_unpacks(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_logits_are_those_of_the_unpacked_weights(name, backend):
     assert_runs_exactly(PACKED / name, backend)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_codes_run_on_the_integer_kernels_with_their_values(name, caplog):
+    spec = open_spec(PACKED / name)
+    tensors, weights = spec.source.tensors(), published_weights(spec)
+    linear = spec.architecture.layers[0].down
+    (matrix,) = weights.projections[linear.key].parts
+    tensor = tensors[f"{spec.architecture.prefix}{linear.key}.weight"]
+    expected = tensor.read().T if linear.transposed else tensor.read()
+    np.testing.assert_allclose(matrix.read(0, matrix.rows), expected, rtol=2e-7 * (name == "awq_scaled"))
+    assert matrix.format.coded == (name != "awq_groups_of_16") == ("held in float32" not in caplog.text)
+    assert (matrix.format.offsets is None) == (name in ("gptq", "compressed", "awq_groups_of_16"))
+    with npgpt.load(PACKED / name, threads=1) as model:
+        assert divergence(*logits_and_golden(model, PACKED / name)) < 0.01
+
+
+def test_an_activation_scale_of_zero_is_refused(tmp_path):
+    zeros = {"gpt_neox.layers.0.mlp.act.scales": np.zeros(96, np.float16)}
+    with pytest.raises(npgpt.BadCheckpoint, match="activation's scales hold a zero"):
+        npgpt.load(changed("awq_scaled", tmp_path, zeros), backend="numpy")
 
 
 def test_a_zero_of_0_borrows_from_its_neighbour_in_the_first_format(tmp_path):
@@ -78,6 +100,7 @@ def test_gptq_as_older_programs_saved_it(tmp_path):
     with (folder / "gptq_model-4bit-64g.bin").open("wb") as file:
         write_torch(file, tensors)
     assert_runs_exactly(folder)
+    assert inspect_model(str(folder)).problems == []
 
 
 def test_awq_with_its_settings_in_a_file_of_their_own(tmp_path):
@@ -101,7 +124,7 @@ def one_group(**changes):
     [
         ("gptq", {"quant_method": "bitsandbytes"}, "the method 'bitsandbytes'"),
         ("gptq", {"quant_method": ["gptq"]}, "the method"),
-        ("gptq", {"bits": 3}, "bits to 3"),
+        ("gptq", {"bits": 5}, "bits to 5"),
         ("gptq", {"group_size": "128"}, "groups of '128'"),
         ("gptq", {"checkpoint_format": "marlin"}, "checkpoint_format to 'marlin'"),
         ("gptq", {"rotation": "hadamard"}, "rotation"),
@@ -128,7 +151,8 @@ def test_settings_that_are_refused(tmp_path, name, settings, message):
     [
         ("gptq", "qzeros", None, "up_proj is no matrix of gptq.*it has no qzeros"),
         ("gptq", "qweight", np.zeros((8, 96), "f"), "qweight is float32"),
-        ("gptq", "qweight", np.zeros((6, 96), "i4"), "give 3 bits"),
+        ("gptq", "qweight", np.zeros((10, 96), "i4"), "give 5 bits"),
+        ("gptq", "qzeros", np.zeros((1, 12), "i4"), "says that it is symmetric"),
         ("gptq", "scales", np.ones((1, 95), "f2"), r"scales is float16 \[1, 95\], and should be .*\[any, 96\]"),
         ("gptq", "scales", np.full((1, 96), np.nan, "f2"), "up_proj.* holds NaN"),
         ("gptq", "g_idx", np.arange(64, dtype="i4"), "g_idx does not put its inputs in groups of 64"),

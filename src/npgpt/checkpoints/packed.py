@@ -9,6 +9,7 @@ AWQ                 qweight [K, N packed]   [G, N]    qzeros [G, N packed]
 compressed-tensors  [N, K packed]           [N, G]    [N packed, G]           weight_g_idx
 """
 
+import logging
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
@@ -20,20 +21,21 @@ from npgpt.checkpoints.tensor import FileTensor, LazyTensor, numpy_type
 from npgpt.errors import BadCheckpoint
 from npgpt.system.arrays import ceil_div
 from npgpt.system.files import reading
-from npgpt.weights.format import FLOAT_TYPES, to_float32
+from npgpt.weights.format import FLOAT_TYPES, FORMATS, all_finite, grouped_format, to_float32
+from npgpt.weights.matrix import Codes, InputMap
 
-SETTINGS_FILES = {
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-}  # of programs older than transformers' key
+log = logging.getLogger(__name__)
 
-_BITS = (4, 8)
+SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # as older programs kept them
+
+_GPTQ_BITS = (2, 3, 4, 8)
+_KERNEL_GROUPS = (128, 64, 32)
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight consecutive outputs in their word
 _AWQ_ACTIVATIONS = ("act", "gelu_impl")
 _AFTER_ACTIVATION = ("c_proj", "dense_4h_to_h", "fc_out")
 _SUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {  # besides null, or leaving the setting out
     "gptq": {
-        "bits": _BITS,
+        "bits": _GPTQ_BITS,
         "checkpoint_format": ("gptq", "gptq_v2"),
         "format": ("gptq", "gptq_v2"),
         "is_marlin_format": (False,),
@@ -58,13 +60,13 @@ _SUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {  # besides null, or leavin
     },
 }
 _SUPPORTED_GROUP = {"format": ("pack-quantized",), "input_activations": (), "output_activations": ()}
-_SUPPORTED_WEIGHTS = {"type": ("int",), "num_bits": _BITS, "strategy": ("group", "channel"), "dynamic": (False,)}
+_SUPPORTED_WEIGHTS = {"type": ("int",), "num_bits": (4, 8), "strategy": ("group", "channel"), "dynamic": (False,)}
 
 
 class Scheme(NamedTuple):
     bits: int
     group: int  # inputs that share a scale; 0 for a whole row
-    symmetric: bool = False
+    symmetric: bool = False  # whether every zero is the middle code
 
 
 class Packing(NamedTuple):
@@ -102,7 +104,7 @@ def parse_packing(settings: Any, model: str) -> Packing:
 
     def refusal(cause: str) -> BadCheckpoint:
         return BadCheckpoint(
-            f"{model}: its quantization_config {cause}. npgpt reads GPTQ at 4 and 8 bits, AWQ's gemm layout and "
+            f"{model}: its quantization_config {cause}. npgpt reads GPTQ at 2, 3, 4 and 8 bits, AWQ's gemm layout and "
             "compressed-tensors' pack-quantized; else use the unquantised model with --quant, or a GGUF file"
         )
 
@@ -117,14 +119,17 @@ def parse_packing(settings: Any, model: str) -> Packing:
     def scheme(bits: Any, group: Any, symmetric: Any = False) -> Scheme:
         if type(bits) is not int or type(group) is not int or group < -1:
             raise refusal(f"has {bits!r:.20} bits in groups of {group!r:.20}")
-        return Scheme(bits, max(group, 0), bool(symmetric))
+        if group > 0 and group % _KERNEL_GROUPS[-1]:
+            log.warning("%s: no integer kernel takes groups of %d, so its weights are held in float32", model, group)
+        return Scheme(bits, max(group, 0), symmetric is True)
 
     method = checked(settings, {}).get("quant_method")
     if not isinstance(method, str) or method not in _SUPPORTED:
         raise refusal(f"has the method {method!r:.40}")
     checked(settings, _SUPPORTED[method])
     if method != "compressed-tensors":
-        only = scheme(settings.get("bits", 4), settings.get("group_size", settings.get("q_group_size", -1)))
+        symmetric = method == "gptq" and not settings.get("dynamic") and settings.get("sym")
+        only = scheme(settings.get("bits", 4), settings.get("group_size", settings.get("q_group_size", -1)), symmetric)
         is_v2 = "gptq_v2" in (settings.get("checkpoint_format"), settings.get("format"))
         return Packing(method, (only,), zeros_less_one=method == "gptq" and not is_v2)
     checked(settings.get("sparsity_config") or {}, {"format": ("dense",)})
@@ -141,8 +146,7 @@ def parse_packing(settings: Any, model: str) -> Packing:
 class PackedMatrix(LazyTensor):
     """One module's matrix, as [outputs, inputs]. Making one checks its tensors' types and shapes."""
 
-    parts: ClassVar[tuple[str, ...]]  # the ends of its tensors' names; the codes come first
-    dtype = "float32"
+    parts: ClassVar[tuple[str, ...]]  # the ends of its tensors' names; the codes and the scales come first
 
     def __init__(self, module: str, tensors: Mapping[str, LazyTensor], packing: Packing) -> None:
         self._module, self._tensors, self._packing = module, tensors, packing
@@ -150,11 +154,13 @@ class PackedMatrix(LazyTensor):
         self._group_index: LazyTensor | None = None
         self._divisors: LazyTensor | None = None  # of the inputs
         self.bits = self.group = 0
+        self.symmetric = packing.schemes[0].symmetric
         self._open()
+        self.dtype = self._smallest_format()
 
     @abstractmethod
     def _open(self) -> None:
-        """Set `shape`, `bits` and `group`."""
+        """Set `shape`, `bits` and `group`, and `symmetric` if the tensors tell."""
 
     @abstractmethod
     def _unpack(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -165,7 +171,44 @@ class PackedMatrix(LazyTensor):
         values: np.ndarray = codes.astype(np.float32)
         values -= zeros.take(self._groups, axis=1)
         values *= to_float32(scales).take(self._groups, axis=1)
-        return values if self._divisors is None else values / to_float32(self._divisors.read())
+        return values if self._divisors is None else values / self._read_divisors(self._divisors)
+
+    def codes(self, start: int, stop: int) -> Codes:
+        codes, scales, zeros = self._unpack(start, min(stop, self.shape[0]))
+        if self._order is not None:
+            codes = codes.take(self._order, axis=1)
+        groups = np.arange(0, self.shape[1], FORMATS[self.dtype].group) // self.group  # ours may be smaller
+        offsets = (zeros - np.uint8(1 << self.bits - 1)).view(np.int8)
+        if self.symmetric and offsets.any():
+            raise self._damaged("its config says that it is symmetric, but its zeros are not all the middle code")
+        return Codes(codes, scales.take(groups, axis=1), zeros=None if self.symmetric else offsets.take(groups, axis=1))
+
+    @cached_property
+    def input_map(self) -> InputMap | None:  # type: ignore[override]
+        if self._order is None and self._divisors is None:
+            return None
+        inputs = self.shape[1]
+        order = range(inputs) if self._order is None else self._order.tolist()
+        scale = [1.0] * inputs if self._divisors is None else (1 / self._read_divisors(self._divisors)).tolist()
+        return InputMap(tuple(order), tuple(scale))
+
+    def _smallest_format(self) -> str:
+        """A format's groups must each lie within one of this matrix's."""
+        scale_type, whole_row = self._tensors[self.parts[1]].dtype, self.group == self.shape[1]
+        sizes = [size for size in _KERNEL_GROUPS if whole_row or self.group % size == 0]
+        formats = [grouped_format(self.bits, size, scale_type, zeros=not self.symmetric) for size in sizes]
+        return min(formats, key=lambda format: format.nbytes(*self.shape)).name if formats else "float32"
+
+    def _read_divisors(self, tensor: LazyTensor) -> np.ndarray:
+        divisors = to_float32(tensor.read())
+        if not all_finite(divisors) or np.abs(divisors).min() < 1e-30:
+            raise self._damaged("its activation's scales hold a zero, NaN or infinity")
+        return divisors
+
+    @cached_property
+    def _order(self) -> np.ndarray | None:
+        """The inputs by group, if that is not how they come."""
+        return np.argsort(self._groups, kind="stable") if (np.diff(self._groups) < 0).any() else None
 
     @cached_property
     def _groups(self) -> np.ndarray:
@@ -218,18 +261,23 @@ class GPTQMatrix(PackedMatrix):
             inputs = self._group_index.shape[0]
             if self._words(inputs) != words:  # this module has a width of its own
                 self.bits = words * 32 // inputs
-            if self.bits not in _BITS or self._words(inputs) != words:
-                raise self._damaged(f"its qweight and g_idx give {words * 32 / inputs:.3g} bits, and not 4 or 8")
+            if self.bits not in _GPTQ_BITS or self._words(inputs) != words:
+                raise self._damaged(f"its qweight and g_idx give {words * 32 / inputs:.3g} bits, and not 2, 3, 4 or 8")
         self._part("qzeros", _WORDS, groups, self._words(outputs))
         self.shape = outputs, inputs
         self.group = self._find_group(groups)
 
     def _unpack(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         codes = _split(_columns(self._tensors["qweight"], start, stop).T, self.bits)[:, : self.shape[1]]
-        words, wanted = _word_columns(self._tensors["qzeros"], self.bits, start, stop)
-        if self._packing.zeros_less_one:  # taken from the whole word, so a zero of 0 borrowed from its neighbour
-            words = words + np.int32(0x11111111 if self.bits == 4 else 0x01010101)
-        return codes, _columns(self._tensors["scales"], start, stop).T, _split(words, self.bits)[:, wanted].T
+        first, last, wanted = _word_range(self.bits, start, stop)
+        words = _columns(self._tensors["qzeros"], first, last)
+        if not self._packing.zeros_less_one:
+            zeros = _split(words, self.bits)
+        elif self.bits == 3:
+            zeros = (_split(words, 3) + 1) & 7
+        else:  # the ones were taken from a whole word, so a zero of 0 borrowed from its neighbour
+            zeros = _split(words + np.int32(0xFFFFFFFF // (2**self.bits - 1)), self.bits)
+        return codes, _columns(self._tensors["scales"], start, stop).T, zeros[:, wanted].T
 
 
 class AWQMatrix(PackedMatrix):
@@ -245,9 +293,11 @@ class AWQMatrix(PackedMatrix):
         self.group = self._find_group(groups)
 
     def _unpack(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        first, last, wanted = _word_range(4, start, stop)
+        shifts = 4 * np.array(_AWQ_PLACES, np.int32)[:, None]
+
         def unpack(part: str) -> np.ndarray:
-            words, wanted = _word_columns(self._tensors[part], 4, start, stop)
-            shifts = 4 * np.array(_AWQ_PLACES, np.int32)[:, None]
+            words = _columns(self._tensors[part], first, last)
             codes = np.ascontiguousarray(words.T)[:, None] >> shifts & 15
             return codes.astype(np.uint8).reshape(-1, len(words))[wanted]
 
@@ -267,7 +317,8 @@ class CompressedMatrix(PackedMatrix):
             raise self._damaged(f"its weight_shape gives {inputs} inputs, which don't fill {words} words")
         self.shape, self.bits = (outputs, inputs), fitting[0].bits
         self.group = self._find_group(groups)
-        if "weight_zero_point" in self._tensors or not any(scheme.symmetric for scheme in fitting):
+        self.symmetric = "weight_zero_point" not in self._tensors and any(scheme.symmetric for scheme in fitting)
+        if not self.symmetric:
             self._part("weight_zero_point", _WORDS, self._words(outputs), groups)
         if "weight_g_idx" in self._tensors:
             self._group_index = self._part("weight_g_idx", _INDICES, inputs)
@@ -275,11 +326,11 @@ class CompressedMatrix(PackedMatrix):
     def _unpack(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         codes = _split(self._tensors["weight_packed"].rows(start, stop), self.bits)[:, : self.shape[1]]
         scales = self._tensors["weight_scale"].rows(start, stop)
-        if "weight_zero_point" not in self._tensors:
+        if self.symmetric:
             return codes, scales, np.full(scales.shape, 1 << self.bits - 1, np.uint8)
-        first, skipped = divmod(start, 32 // self.bits)
-        words = self._tensors["weight_zero_point"].rows(first, self._words(stop))
-        return codes, scales, _split(words.T, self.bits)[:, skipped : skipped + stop - start].T
+        first, last, wanted = _word_range(self.bits, start, stop)
+        words = self._tensors["weight_zero_point"].rows(first, last)
+        return codes, scales, _split(words.T, self.bits)[:, wanted].T
 
 
 _KINDS: dict[str, type[PackedMatrix]] = {"gptq": GPTQMatrix, "awq": AWQMatrix, "compressed-tensors": CompressedMatrix}
@@ -288,18 +339,21 @@ _INDICES = ("int32", "int64")
 
 
 def _split(words: np.ndarray, bits: int) -> np.ndarray:
-    """The codes in each row of words, as bytes."""
+    """The codes in each row of words, as bytes. A code of 3 bits may lie in two words."""
     values = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return values
-    pairs = values.astype("<u2")
-    return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+    if bits == 4:
+        pairs = values.astype("<u2")
+        return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+    stream = np.unpackbits(values, axis=1, count=8 * values.shape[1] // bits * bits, bitorder="little")
+    return np.bitwise_or.reduce([stream[:, place::bits] << place for place in range(bits)])
 
 
-def _word_columns(tensor: LazyTensor, bits: int, start: int, stop: int) -> tuple[np.ndarray, slice]:
-    """Read the columns of words that hold these outputs, and say where those are among their codes."""
-    first, skipped = divmod(start, 32 // bits)
-    return _columns(tensor, first, ceil_div(stop * bits, 32)), slice(skipped, skipped + stop - start)
+def _word_range(bits: int, start: int, stop: int) -> tuple[int, int, slice]:
+    """The words that hold codes `start` to `stop`, and where those are among all of theirs."""
+    runs, skipped = divmod(start, 32)  # 32 codes fill whole words
+    return runs * bits, ceil_div(stop * bits, 32), slice(skipped, skipped + stop - start)
 
 
 def _columns(tensor: LazyTensor, start: int, stop: int) -> np.ndarray:
