@@ -6,6 +6,7 @@ import npgpt
 from npgpt.text.chat import load_chat_template
 from npgpt.text.special_tokens import SpecialTokens
 from npgpt.text.tokenizer import load_tokenizer
+from tests.checkpoints.writers import save_gguf
 from tests.support.tiny import TINY, edit_config
 from tests.text.cases import DEFINITIONS
 
@@ -87,3 +88,22 @@ def test_a_prompt_is_not_ended_and_a_pattern_keeps_its_first_space(tiny_copy):
         assert (model.logits("cat") == model.logits([1, cat])).all()
         assert model.generate("", max_tokens=1).prompt_tokens == 1
         assert model.chat(HELLO, regex=" the cat").text == " the cat"
+
+
+def test_a_tokenizer_with_no_letters_still_loads(tiny_copy):
+    folder, model = tiny_copy("gpt_neox"), {"type": "WordLevel", "vocab": {"C4": 0, "D4": 1}, "unk_token": "?"}
+    definition = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    with npgpt.load(folder, backend="numpy") as notes:
+        assert notes.generate("C4 D4", max_tokens=1).prompt_tokens == 2
+
+
+def test_a_ggufs_template_shows_what_ends_a_turn(tmp_path):
+    vocab = json.loads((TINY / "llama/tokenizer.json").read_text())["model"]["vocab"]
+    tokens = sorted(vocab, key=vocab.get)
+    own = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": [3] * 3 + [1] * (len(tokens) - 3)}
+    settings = {f"tokenizer.ggml.{key}": value for key, value in (own | {"eos_token_id": TEXT_END}).items()}
+    settings["tokenizer.chat_template"] = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    with npgpt.load(save_gguf(tmp_path, "llama", settings=settings), backend="numpy") as model:
+        assert model.chat(HELLO, max_tokens=2, logit_bias={TURN_END: 100}).tokens == [TURN_END]
+        assert model.generate("the", max_tokens=2, logit_bias={TURN_END: 100}).tokens == [TURN_END] * 2

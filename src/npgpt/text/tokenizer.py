@@ -112,7 +112,10 @@ class Tokenizer:
     @functools.cached_property
     def appended(self) -> list[int]:
         """The special tokens that `encode` puts after a text. Most tokenizers put none."""
-        bare, whole = self.encode("a", add_special_tokens=False), self.encode("a")
+        try:
+            bare, whole = self.encode("a", add_special_tokens=False), self.encode("a")
+        except InvalidRequest:  # a tokenizer of notes or molecules may have no letters
+            return []
         return whole[len(whole) - whole[::-1].index(bare[-1]) :] if bare else []
 
     @functools.cached_property
