@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 import npgpt
 from npgpt.cli import main
+from tests.bulk.jobs import read_results, write_rows
 from tests.support.heads import FAMILIES, GOLDEN, POOLINGS, TEXTS, sentence_transformer, without_head, write_json
 from tests.support.tiny import TINY, edit_config, edit_tensors
 
@@ -103,3 +104,13 @@ def test_what_is_not_implemented_is_named(tmp_path, file, content, message):
     write_json(folder / file, content)
     with npgpt.load(folder, backend="numpy") as model, pytest.raises(npgpt.BadCheckpoint, match=message):
         model.embed(TEXTS)
+
+
+def test_a_bulk_job_embeds_and_classifies(tmp_path):
+    folder, output = without_head(tmp_path / "model", "gpt2", labels=3), tmp_path / "out.jsonl"
+    rows = [{"prompt": TEXTS[0]}, {"prompt": TEXTS[1], "embed": False, "classify": True}, {"prompt": "", "score": True}]
+    run("batch", write_rows(tmp_path / "in.jsonl", rows), "-o", output, "-m", folder, "--embed", "--pooling", "mean")
+    embedded, classified, both = read_results(output)
+    np.testing.assert_allclose(embedded["embedding"], EXPECTED["gpt2 mean"][0], atol=1e-4)
+    np.testing.assert_allclose(classified["logits"], EXPECTED["gpt2 classes"][1], atol=1e-4)
+    assert "to score and to embed" in both["error"]

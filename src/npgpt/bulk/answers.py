@@ -5,8 +5,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from npgpt.bulk.rows import Row
+from npgpt.bulk.rows import TASKS, Row
 from npgpt.engine import scoring
+from npgpt.engine.pooling import Pooled
 from npgpt.engine.request import Generation, Request, as_plain_data
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.model import Model
@@ -58,11 +59,25 @@ def _prepare(model: Model, row: Row, defaults: Mapping[str, Any]) -> tuple[Reque
         if row.error:
             raise InvalidRequest(row.error)
         fields = {**defaults, **row.fields}
-        if not isinstance(score := fields.pop("score", False), bool):
-            raise InvalidRequest(f"score must be true or false, not {short_repr(score)}")
+        for name in TASKS:
+            if not isinstance(fields.get(name, False), bool):
+                raise InvalidRequest(f"{name} must be true or false, not {short_repr(fields[name])}")
+        tasks = [name for name in TASKS if fields.pop(name, False)]
+        if len(tasks) > 1:
+            raise InvalidRequest(f"a row does one thing, and this one asks to {' and to '.join(tasks)}")
         if ("prompt" in fields) == ("messages" in fields):
             raise InvalidRequest('a row needs either "prompt" or "messages"')
-        return _scoring(model, fields) if score else (_generation(model, fields), as_plain_data)
+        pooling = fields.pop("pooling", None)
+        if not tasks:
+            return _generation(model, fields), as_plain_data
+        if "messages" in fields:
+            raise InvalidRequest(f'{"scoring" if tasks == ["score"] else tasks[0]} takes a "prompt", not "messages"')
+        if tasks == ["score"]:
+            return _scoring(model, fields)
+        pooler, text = model.runtime.pooler, fields["prompt"]
+        if tasks == ["embed"]:
+            return _vector("embedding", pooler.embedding(text, pooling))
+        return _vector("logits", pooler.classification(text))
     except NpgptError as error:
         message = str(error)
         return _NOTHING, lambda _: {"error": message}
@@ -80,9 +95,11 @@ def _generation(model: Model, fields: dict[str, Any]) -> Request:
 
 
 def _scoring(model: Model, fields: dict[str, Any]) -> tuple[Request, Describe]:
-    if "messages" in fields:
-        raise InvalidRequest('scoring takes a "prompt", not "messages"')
     ids, given = model.runtime.prompter.scored_ids(fields["prompt"], fields.get("context"))
     request, scores = scoring.score_request(model.runtime.engine, ids, given)
     tokens = list(ids[given:])
     return request, lambda _: {"tokens": tokens, "scores": scores.tolist(), "score": sum(scores.tolist(), 0.0)}
+
+
+def _vector(name: str, job: Pooled) -> tuple[Request, Describe]:
+    return job.request, lambda out: {name: job.vector().tolist(), "prompt_tokens": out.prompt_tokens}

@@ -15,7 +15,8 @@ from npgpt.system.checks import short_repr
 from npgpt.system.files import decode_json, reading
 
 MAX_LINE = 4_000_000  # characters
-FIELDS = frozenset({"id", "prompt", "messages", "score", "context", *Options.__optional_keys__})
+TASKS = ("score", "embed", "classify")  # a row that asks for none of these generates
+FIELDS = frozenset({"id", "prompt", "messages", *TASKS, "context", "pooling", *Options.__optional_keys__})
 
 _MAX_WARNINGS = 10
 

@@ -14,6 +14,7 @@ from npgpt.cli.options import (
     json_option,
     load_keywords,
     model_options,
+    pooling_option,
     sampling_from,
     sampling_options,
     speculation_options,
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
     "-o", "--output", metavar="OUT.jsonl", type=click.Path(path_type=Path), required=True, help="The results."
 )
 @click.option("--score", is_flag=True, help="Score each prompt, and generate nothing.")
+@click.option("--embed", is_flag=True, help="Give each prompt's embedding, and generate nothing.")
+@click.option("--classify", is_flag=True, help="Give a classifier's logits for each prompt, and generate nothing.")
+@pooling_option
 @model_options
 @speculation_options
 @sampling_options
@@ -39,16 +43,20 @@ if TYPE_CHECKING:
 @cluster_options
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Engines on Ray.  [default: as many as fit]")
 @json_option
-def command(input: Path, output: Path, score: bool, as_json: bool, **flags: Any) -> None:
-    """Generate or score each row of a JSON Lines file.
+def command(input: Path, output: Path, as_json: bool, **flags: Any) -> None:
+    """Generate, score, embed or classify each row of a JSON Lines file.
 
     A row is {"id": ..., "prompt": ...}, with any sampling keywords of its own. Results are appended as they finish.
     If the job is stopped, the same command resumes it.
     """
     from npgpt.bulk.job import run_job
+    from npgpt.bulk.rows import TASKS
     from npgpt.loading.options import LoadOptions
 
-    defaults = {**sampling_from(flags), **({"score": True} if score else {})}
+    tasks = {name: True for name in TASKS if flags[name]}
+    if len(tasks) > 1 or (flags["pooling"] and tasks.keys() - {"embed"}):
+        raise click.UsageError("give at most one of --score, --embed and --classify; --pooling is for embeddings")
+    defaults = {**sampling_from(flags), **tasks, **({"pooling": flags["pooling"]} if flags["pooling"] else {})}
     began, options = time.monotonic(), LoadOptions(flags["model"], **load_keywords(flags))
     summary = run_job(input, output, options, defaults, _answerer(flags))
     if as_json:

@@ -83,6 +83,11 @@ _CLUSTER: dict[str, dict[str, Any]] = {
 }
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+pooling_option = click.option(
+    "--pooling",
+    type=click.Choice(["mean", "weighted_mean", "last"]),
+    help="How a text's hidden states make its embedding.  [default: the model's own]",
+)
 
 
 def _flags(flags: Mapping[str, dict[str, Any]]) -> Callable[[Function], Function]:

@@ -12,6 +12,7 @@ from npgpt.cli.options import (
     cluster_options,
     model_options,
     open_model,
+    pooling_option,
     refuse_text_flags,
     speculation_options,
     speech_keywords,
@@ -40,6 +41,7 @@ def _limit(flag: str, default: int, meaning: str) -> Callable[[Function], Functi
 @click.option("--speech-model", metavar="MODEL", help="A speech model to serve beside the text model.")
 @click.option("--base", metavar="MODEL", help="The full XTTS model, if the speech model holds only its GPT.")
 @click.option("--api-key", envvar="NPGPT_API_KEY", show_envvar=True, help="Refuse requests without this key.")
+@pooling_option
 @_limit("--max-body", Settings.max_body, "Bytes in a request's body.")
 @_limit("--max-choices", Settings.max_choices, "Prompts times n, in one request.")
 @_limit("--max-queue", Settings.max_queue, "Choices running or waiting, over all requests.")
@@ -54,7 +56,7 @@ def command(host: str, port: int, api_key: str | None, **flags: Any) -> None:
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise InvalidRequest("the API key is empty, or has white space around it, so no client could send it")
     limits = {name: flags.pop(name) for name in ("max_body", "max_choices", "max_queue", "shutdown_seconds")}
-    settings = Settings(api_key, **limits)
+    settings = Settings(api_key, flags.pop("pooling"), **limits)
     with ExitStack() as stack:
         listener = stack.enter_context(process.bind(host, port))
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
@@ -82,7 +84,8 @@ def _load(
         return None, Served(_open_speech(stack, flags, base), names)
 
     model = stack.enter_context(open_model(flags))
-    model.generate([0], max_tokens=1)  # so that the first client doesn't wait for kernels to compile
+    if model.runtime.spec.source.has_head:
+        model.generate([0], max_tokens=1)  # so that the first client doesn't wait for kernels to compile
     if speech_model is None:
         return Served(model, names), None
     speaker = _open_speech(stack, flags | {"model": speech_model, "revision": None}, base)

@@ -17,6 +17,8 @@ from npgpt.model import Model
 from npgpt.server import Settings
 from npgpt.server.admission import Admission, check_access, read_body
 from npgpt.server.bodies import Body, ChatBody, CompletionBody, SpeechBody, TextBody
+from npgpt.server.editors import EditorService, EngineBody, InfillBody
+from npgpt.server.embeddings import EmbeddingsBody, EmbeddingService
 from npgpt.server.errors import CLIENT_LEFT, ApiError, as_api_error
 from npgpt.server.metrics import Metrics
 from npgpt.server.playground import PLAYGROUND_FILES, add_playground
@@ -73,6 +75,11 @@ def create_app(text: Served[Model] | None, speech: "Served[SpeechModel] | None",
         post("/v1/responses", ResponsesBody, text, service.respond)
         post("/tokenize", TokenizeBody, text, functools.partial(tokenize, text.model))
         post("/detokenize", DetokenizeBody, text, functools.partial(detokenize, text.model))
+        embeddings = EmbeddingService(text.model, text.names[0], admission, settings)
+        post("/v1/embeddings", EmbeddingsBody, text, embeddings.embed)
+        editors = EditorService(text.model, text.names[0], service)
+        post("/infill", InfillBody, text, editors.infill)
+        post("/v1/engines/{name:path}/completions", EngineBody, text, editors.complete)
         add_playground(app)
     else:
         for path in ("/v1/completions", "/v1/chat/completions", "/v1/responses"):

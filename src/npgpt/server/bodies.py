@@ -170,6 +170,17 @@ class TextBody(Body):
         return self.model_copy(update={name: value for name, value in defaults.items() if name in unset})
 
 
+def one_or_many_prompts(value: Any) -> list[Prompt]:
+    def is_prompt(item: Any) -> bool:
+        return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) == {int})
+
+    if is_prompt(value):
+        return [value]
+    if isinstance(value, list) and value and all(map(is_prompt, value)):
+        return value
+    raise ValueError("must be a string, a non-empty list of token ids, or a non-empty list of either")
+
+
 class CompletionBody(TextBody):
     prompts: list[Any] = Field([""], alias="prompt")  # of Prompt
     max_tokens: _Count | None = 16
@@ -181,14 +192,7 @@ class CompletionBody(TextBody):
     @field_validator("prompts", mode="before")
     @classmethod
     def _one_or_many_prompts(cls, value: Any) -> list[Prompt]:
-        def is_prompt(item: Any) -> bool:
-            return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) == {int})
-
-        if is_prompt(value):
-            return [value]
-        if isinstance(value, list) and value and all(map(is_prompt, value)):
-            return value
-        raise ValueError("must be a string, a non-empty list of token ids, or a non-empty list of either")
+        return one_or_many_prompts(value)
 
     def options(self) -> dict[str, Any]:
         if self.echo and (self.suffix or self.heal):
