@@ -5,6 +5,8 @@ import json
 import openai
 import pydantic
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 
 import npgpt
@@ -133,3 +135,68 @@ def test_a_responses_items_go_back_as_input(client, roomy):
 def test_what_a_response_cannot_do_is_refused_by_name(client, fields, message):
     with pytest.raises(openai.BadRequestError, match=message):
         client.responses.create(**{"model": "roomy", "input": "a"} | fields)
+
+
+def test_truncation_makes_a_long_input_fit(server):
+    body = {"input": "long text " * 200, "max_output_tokens": 2}
+    assert call(server, body, "/v1/responses")[1]["error"]["code"] == "context_length_exceeded"
+    assert call(server, body | {"truncation": "auto"}, "/v1/responses")[1]["usage"]["input_tokens"] == 190
+
+
+CALL = {"id": "a", "type": "function", "function": {"name": "switch", "arguments": "{}"}}
+BODIES = {
+    "/v1/chat/completions": {
+        "messages": [
+            ASK,
+            {"role": "assistant", "tool_calls": [CALL]},
+            {"role": "tool", "content": "1", "tool_call_id": "a"},
+        ],
+        "tools": [SWITCH],
+        "tool_choice": {"type": "function", "function": {"name": "switch"}},
+        "chat_template_kwargs": {"continue_final_message": False},
+    },
+    "/v1/responses": {
+        "input": [
+            ASK,
+            {"type": "function_call", "call_id": "a", **CALL["function"]},
+            {"type": "reasoning", "summary": []},
+        ],
+        "tools": [FLAT],
+        "tool_choice": {"type": "function", "name": "switch"},
+        "text": {"format": {"type": "json_schema", "schema": {"type": "integer"}}},
+    },
+}
+ODD = [
+    None,
+    True,
+    -1,
+    10**30,
+    float("nan"),
+    "",
+    "\ud800",
+    "none",
+    [],
+    [[]],
+    {},
+    {"a": {}},
+    json.loads("[" * 300 + "]" * 300),
+]
+
+
+@st.composite
+def damaged(draw, value):
+    """The value, with one of its parts replaced by something odd."""
+    if not isinstance(value, dict | list) or not value or draw(st.integers(0, 5)) == 5:
+        return ODD[draw(st.integers(0, len(ODD) - 1))]
+    copy, key = value.copy(), draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    copy[key] = draw(damaged(value[key]))
+    return copy
+
+
+@pytest.mark.parametrize("path", BODIES)
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(data=st.data())
+def test_a_damaged_body_is_answered_or_refused(roomy_server, path, data):
+    body = data.draw(damaged(BODIES[path]).filter(lambda body: isinstance(body, dict)))
+    status, reply = call(roomy_server, body | {"max_tokens": 0}, path)
+    assert (status, bool(reply.get("error"))) in ((200, False), (400, True))

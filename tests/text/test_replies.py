@@ -38,6 +38,7 @@ REPLIES = [  # the format and the reply, then its text, its reasoning and its ca
     (QWEN, "<think>\nOne\n\ntwo\n</think>\n\nYes.", "Yes.", "One\n\ntwo", []),
     (QWEN, f"<think>\n\n</think>\n\nWait.\n{CALL_A}\n{CALL_B}", "Wait.", "", [OSLO, ON]),
     (QWEN, CALL_B, "", "", [ON]),
+    (QWEN, f"<think>Use <tool_call></tool_call> tags.</think>{CALL_B}", "", "Use <tool_call></tool_call> tags.", [ON]),
     (ReplyFormat(THINK, HERMES, "reasoning"), f"Hm.\n</think>\n\n{CALL_A}", "", "Hm.", [OSLO]),
     (PLAIN_LLAMA, f'{{"name": "weather", "parameters": {A}}}', "", "", [OSLO]),
     (PLAIN_LLAMA, f'<|python_tag|>{{"name": "switch", "parameters": {B}}}', "", "", [ON]),

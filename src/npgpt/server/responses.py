@@ -12,6 +12,7 @@ from npgpt.engine.request import Chunk, Generation, Request
 from npgpt.server.bodies import Content, ConversationBody, JsonObject, TextBody
 from npgpt.server.errors import ApiError
 from npgpt.server.replies import Json, Reply
+from npgpt.system.checks import json_copy
 from npgpt.text.chat import MAX_MESSAGES
 
 
@@ -71,7 +72,6 @@ class ResponsesBody(ConversationBody):
         "background": (False,),
         "include": ([], ["reasoning.encrypted_content"]),
         "top_logprobs": (0,),
-        "truncation": ("disabled",),
     }
     ignored = TextBody.ignored | {"max_tool_calls"}  # that counts only built-in tools
 
@@ -80,6 +80,7 @@ class ResponsesBody(ConversationBody):
     max_output_tokens: int | None = Field(None, ge=0)
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
+    truncation: Literal["auto", "disabled"] = "disabled"
     n: Literal[1] = 1
     previous_response_id: Any = None
     conversation_id: Any = Field(None, alias="conversation")
@@ -119,9 +120,10 @@ class ResponsesBody(ConversationBody):
 
     def options(self) -> dict[str, Any]:
         options = super().options()
-        options["tools"] = [_nested(tool) for tool in self.tools]
+        options["tools"] = [_nested(tool) for tool in json_copy("tools", self.tools)]
         if isinstance(self.tool_choice, dict):
-            options["tool_choice"] = _nested(self.tool_choice)
+            options["tool_choice"] = _nested(json_copy("tool_choice", self.tool_choice))
+        options["truncate"] |= self.truncation == "auto"
         if self.max_output_tokens is not None:
             options["max_tokens"] = self.max_output_tokens
         if self.text.format.type != "text":

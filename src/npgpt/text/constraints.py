@@ -77,7 +77,7 @@ class Constraints:
         if json_schema is not None or regex is not None:
             patterns = [json.loads(_pattern(json_schema, regex)[1])["grammars"][0] | {"name": "pattern"}]
         _check_size("the tools' parameters", json.dumps(tools.schemas))
-        lark = ReplyGrammar(reply_format, self._special_id).write(tools, "@pattern" if patterns else None)
+        lark = ReplyGrammar(reply_format, self._special).write(tools, "@pattern" if patterns else None)
         try:
             return self._matcher("the tools", json.dumps({"grammars": [{"lark_grammar": lark}, *patterns]}))
         except InvalidRequest:  # find the part that is at fault, to name it
@@ -96,9 +96,13 @@ class Constraints:
             raise InvalidRequest(f"{what} can't be used: {_summary(matcher.get_error())}")
         return GrammarMatcher(matcher, self._size)
 
-    def _special_id(self, marker: str) -> int | None:
-        token = self._tokenizer.token_id(marker) if self._tokenizer else None
-        return token if token is not None and self._vocabulary.is_special_token(token) else None
+    @functools.cached_property
+    def _special(self) -> dict[str, int]:
+        """The tokens that llguidance takes for special, by their text, but for those that end a reply."""
+        is_special, tokenizer = self._vocabulary.is_special_token, self._tokenizer
+        assert tokenizer
+        ids = set(filter(is_special, range(tokenizer.vocab_size))).difference(self._end_ids)
+        return {tokenizer.decode([token]): token for token in sorted(ids)}
 
     @functools.cached_property
     def _vocabulary(self) -> Any:

@@ -5,7 +5,7 @@ It allows a marker only where `ReplyParser` would read one, so whatever the pars
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 
 from npgpt.text.replies import ID_PATTERN, CallFormat, ReplyFormat
 from npgpt.text.tools import Tools
@@ -16,10 +16,10 @@ _ARGUMENTS_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_
 
 
 class ReplyGrammar:
-    """`special_id` gives a marker's id if it is a special token, which llguidance matches by id and not as text."""
+    """`special` has the ids of the special tokens, which llguidance matches by id and never as text."""
 
-    def __init__(self, reply_format: ReplyFormat, special_id: Callable[[str], int | None]) -> None:
-        self._format, self._special_id = reply_format, special_id
+    def __init__(self, reply_format: ReplyFormat, special: Mapping[str, int]) -> None:
+        self._format, self._special = reply_format, special
         self._rules = ["ANY: /(?s:.*)/"]
 
     def write(self, tools: Tools, pattern: str | None) -> str:
@@ -37,10 +37,18 @@ class ReplyGrammar:
         thought = ""
         if reasoning:
             gap = "" if free else r"/\n{1,2}/?"
-            thought = f"{self._until(reasoning.closing)} {self._literal(reasoning.resumption)} {gap}"
+            thought = f"{self._reasoning(reasoning.closing)} {self._literal(reasoning.resumption)} {gap}"
             if self._format.first != "reasoning":
                 thought = f"({self._literal(reasoning.opening)} {thought})?"
         return "\n".join([f"start: {thought} ({' | '.join(answers)})", *self._rules])
+
+    def _reasoning(self, closing: str) -> str:
+        """Match reasoning and its end. A model that plans a call may name its markers there."""
+        others = ",".join(str(token) for text, token in self._special.items() if text != closing)
+        if closing not in self._special or not others:
+            return self._until(closing)
+        text = self._text([closing], ())
+        return f"({text}? <[{others}]>)* {text}? {self._literal(closing)}"
 
     def _calls(self, calls: CallFormat, tools: Tools, beside_json: bool) -> str:
         choices = []
@@ -60,7 +68,7 @@ class ReplyGrammar:
         fields = {"$arguments": arguments, "$id": f"/{ID_PATTERN}/"}
         parts, plain = [], ""
         for piece in _TOKEN_OR_FIELD.split(text):
-            token = self._special_id(piece)
+            token = self._special.get(piece)
             if piece in fields or token is not None:
                 parts += [plain and json.dumps(plain), fields.get(piece, f"<[{token}]>")]
                 plain = ""
@@ -76,7 +84,7 @@ class ReplyGrammar:
 
     def _until(self, marker: str, not_first: Collection[str] = ()) -> str:
         """Match any text up to a marker, and the marker."""
-        if self._special_id(marker) is not None:
+        if marker in self._special:
             return f"{self._text([marker], not_first)}? {self._literal(marker)}"
         return self._define("until", f"{self._text((), not_first)}? {json.dumps(marker)}", "[lazy]")
 
