@@ -126,10 +126,10 @@ def test_an_int8_cache_takes_little_more_than_half_of_float16s_memory(size):
 
 @pytest.mark.parametrize(("size", "pages"), [(2500, 2), (3e3, 3), ("4kB", 4), ("0.1 MiB", 104), ("9T", 2048)])
 def test_sizes(size, pages):
-    assert memory.count_pages(DIMS, 1000, size) == pages
+    assert memory.count_pages(DIMS, 1000, 0, size) == (pages, pages)
 
 
 @pytest.mark.parametrize("size", [0, -1, 999, "lots", "", "1e9", float("nan"), True])
 def test_bad_sizes(size):
     with pytest.raises(NpgptError, match="kv_memory"):
-        memory.count_pages(DIMS, 1000, size)
+        memory.count_pages(DIMS, 1000, 0, size)

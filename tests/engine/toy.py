@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npgpt.backends.cache_layout import PAGE
+from npgpt.backends.cache_layout import PAGE, pages_in_window
 from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import MAX_ROWS, Output
 from npgpt.engine.engine import Engine
@@ -20,11 +20,14 @@ LOGITS = np.random.default_rng(0).normal(size=(997, DIMS.vocab)).astype(np.float
 
 
 class ToyBackend:
-    def __init__(self, pages, page_bytes, logits=LOGITS):
+    def __init__(self, pages, page_bytes, logits=LOGITS, window=None):
+        """With a `window`, the budget is for `pages` of both kinds, and a window page is thrice the other's size."""
         self._logits = logits
-        self.pages, self.page_bytes = pages, page_bytes
-        self.cache = np.zeros((pages, PAGE), np.int64)
-        self.committed = set()
+        self._window, self.window_pages, self.window_bytes = window, pages, page_bytes * 3 // 4
+        self.pages = pages + 3 * max(0, pages - pages_in_window(window)) if window else pages
+        self.page_bytes = page_bytes
+        self.cache, self._window_cache = np.zeros((self.pages, PAGE), np.int64), np.zeros((pages, PAGE), np.int64)
+        self.committed, self.committed_windows = set(), set()
         self.steps = []  # of each span: slot, position, tokens
         self.before_step = lambda pause: None
         self.closed = False
@@ -44,10 +47,23 @@ class ToyBackend:
             self.cache[pages[slots // PAGE], slots % PAGE] = entries
             self.committed.update(pages[slots // PAGE].tolist())
             history = self.cache[pages].reshape(-1)
+            if self._window:
+                self._check_window(span, history)
             hashes += [zlib.crc32(history[: slot + 1]) % len(LOGITS) for slot in range(end - span.wanted, end)]
         return Output(self._logits[hashes, : DIMS.width], self._logits[hashes])
 
-    def release(self, pages):
+    def _check_window(self, span, history):
+        end, pages = span.slot + len(span.inputs), np.array(span.window_pages)
+        new, seen = np.arange(span.slot, end), np.arange(max(0, span.slot + 1 - self._window), end)
+        self._window_cache[pages[new // PAGE], new % PAGE] = history[new]
+        self.committed_windows.update(pages[new // PAGE].tolist())
+        assert (self._window_cache[pages[seen // PAGE], seen % PAGE] == history[seen]).all()
+        assert len(self.committed) + 3 * len(self.committed_windows) <= 4 * self.window_pages
+
+    def release(self, pages, window_pages=()):
+        if self._window:
+            self._window_cache[list(window_pages)] = -1
+            self.committed_windows -= set(window_pages)
         self.cache[list(pages)] = -1
         self.committed -= set(pages)
 
@@ -56,13 +72,13 @@ class ToyBackend:
 
 
 def toy_engine(pages=256, page_bytes=1 << 20, speculator=None, **dims):
-    backend = ToyBackend(pages, page_bytes)
+    backend = ToyBackend(pages, page_bytes, window=dims.get("window"))
     return Engine(backend, replace(DIMS, **dims), speculator=speculator), backend
 
 
 def is_idle(engine):
     stats = engine.stats()
-    return not (stats.running or stats.waiting or stats.pages_used)
+    return not (stats.running or stats.waiting or stats.pages_used or engine._driver.scheduler._allocator._windows.used)
 
 
 def toy_request(length, max_tokens=8, seed=0, **fields):

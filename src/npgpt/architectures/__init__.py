@@ -26,6 +26,7 @@ from npgpt.architectures.qwen_moe import Qwen3MoE
 from npgpt.architectures.smollm3 import SmolLM3
 from npgpt.architectures.starcoder2 import StarCoder2
 from npgpt.architectures.xtts import XTTS
+from npgpt.backends.cache_layout import pages_for, pages_in_window
 from npgpt.backends.ops import list_stage
 from npgpt.errors import BadCheckpoint
 
@@ -84,7 +85,10 @@ def build_architecture(values: Mapping[str, Any]) -> Architecture:
     config.require("pruned_heads", {})
     is_santacoder = family == "gpt2" and values.get("attention_head_type") == "multiquery"
     architecture = (SantaCoder if is_santacoder else FAMILIES[family])(config)
-    rotaries = [heads.rotary for heads in list_stage(architecture).attentions if heads.rotary]
+    attentions, all_pages = list_stage(architecture).attentions, pages_for(architecture.dims.context)
+    if windows := [heads.window for heads in attentions if heads.window and pages_in_window(heads.window) < all_pages]:
+        architecture.dims = replace(architecture.dims, window=max(windows))
+    rotaries = [heads.rotary for heads in attentions if heads.rotary]
     if short_contexts := {rotary.short_context for rotary in rotaries if rotary.short_context}:
         if len(short_contexts) > 1:
             raise BadCheckpoint("config.json gives its layers different original_max_position_embeddings")

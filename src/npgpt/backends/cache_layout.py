@@ -1,12 +1,11 @@
 """What a page of the KV cache holds. The memory check, the page budget and both backends go by this one value."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
 
 import numpy as np
 
 from npgpt.backends.ops import AttentionSpec, Network, Stage, list_stage
+from npgpt.backends.step import MAX_ROWS
 from npgpt.kernels.calls import PAGE as PAGE  # cache slots in a page
 from npgpt.kernels.calls import head_entries
 from npgpt.kernels.registry import CACHE_FORMATS
@@ -16,24 +15,42 @@ from npgpt.weights.format import GROUP, Format
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """A page holds the keys and values of PAGE tokens, layer after layer. Each layer has its own heads and window."""
+    """A page holds the keys and values of PAGE tokens, layer after layer. Each layer has its own heads and window.
+
+    Windowed layers have pages of their own, which a sequence gives up as it moves on.
+    """
 
     format: Format
     layers: tuple[AttentionSpec, ...]
+    window: int | None = None  # the model's
 
     @classmethod
     def of(cls, network: Network, format: Format, stage: Stage | None = None) -> "CacheLayout":
-        return cls(format, tuple(list_stage(network, stage).attentions))
+        return cls(format, tuple(list_stage(network, stage).attentions), network.dims.window)
 
-    @cached_property
-    def offsets(self) -> list[int]:
-        """The byte at which each layer starts in a page, then the one at which the page ends."""
-        entries = (layer.kv_count * head_entries(self.format, layer.size) for layer in self.layers)
-        return [0, *accumulate(count * self.format.element_bytes for count in entries)]
+    def is_windowed(self, layer: AttentionSpec) -> bool:
+        return bool(layer.window and self.window and layer.window <= self.window)
+
+    def size(self, windowed: bool, layers: int | None = None) -> int:
+        """The bytes that the first so many layers, or all, take in a page of one kind."""
+        alike = (layer for layer in self.layers[:layers] if self.is_windowed(layer) == windowed)
+        return self.format.element_bytes * sum(
+            layer.kv_count * head_entries(self.format, layer.size) for layer in alike
+        )
 
     @property
     def page_bytes(self) -> int:
-        return self.offsets[-1]
+        """Of a page of each kind."""
+        return self.size(False) + self.size(True)
+
+
+def pages_in_window(window: int) -> int:
+    """The most window pages that a sequence needs for a step."""
+    return pages_for(window - 1 + MAX_ROWS) + 1
+
+
+def first_visible_page(slot: int, window: int) -> int:
+    return max(0, slot + 1 - window) // PAGE
 
 
 def cache_format(name: str | None, quantised: bool) -> Format:

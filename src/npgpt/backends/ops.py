@@ -144,6 +144,7 @@ class ModelDims:
     context: int  # cache slots that one sequence may fill
     max_ids: int | None = None  # of those, how many may be ids and not given rows, if not all
     short_context: int | None = None  # a longer sequence is computed anew, with LongRoPE's long divisors
+    window: int | None = None  # layers whose window is no longer than this keep only that much in the KV cache
     experts: int = 0  # in each layer that has them
 
 

@@ -28,6 +28,7 @@ class Span(NamedTuple):
     wanted: int  # how many of the last tokens get an output row
     need: Need = Need.LOGITS
     long: bool = False  # whether its sequence is past the model's short context
+    window_pages: Sequence[int] = ()  # for windowed layers, if not `pages`; any number may stand for an unseen one
 
 
 class Output(NamedTuple):
@@ -49,7 +50,9 @@ class Backend(Protocol):
     """
 
     pages: int  # spans may name cache pages 0 to pages - 1, whose memory is committed on use
-    page_bytes: int
+    page_bytes: int  # of all its layers
+    window_pages: int  # the same for the layers within the model's window, which have pages of their own
+    window_bytes: int  # their share of `page_bytes`
     precision: str
     weight_bytes: int
 
@@ -60,7 +63,7 @@ class Backend(Protocol):
         Ctrl-C arrives, the step is abandoned and may be run again.
         """
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], window_pages: Sequence[int] = ()) -> None:
         """Give the memory of these pages back to the system. They may be used again."""
 
     def close(self) -> None: ...

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from npgpt.architectures.base import Architecture
-from npgpt.backends.cache_layout import PAGE, pages_for
+from npgpt.backends.cache_layout import PAGE, pages_for, pages_in_window
 from npgpt.backends.ops import ModelDims, Stage, matrices_used, smallest_stages
 from npgpt.binding.experts import unstack
 from npgpt.binding.names import count_parameters, our_name
@@ -177,10 +177,18 @@ def default_kv_memory(weights: Weights, engines: int = 1, draft_bytes: int = 0) 
     return available_memory(mapped=draft_bytes + (weights.nbytes if weights.mapped else 0)) // (2 * engines)
 
 
-def count_pages(dims: ModelDims, page_bytes: int, kv_memory: int | str | None, default: int = 0) -> int:
-    """The cache pages that `kv_memory` buys, or else those that the default budget does."""
-    if kv_memory is None:
-        pages = max(1, default // max(page_bytes, _LEAST_PAGE_COST))
-    elif not (pages := parse_size(kv_memory) // page_bytes):
+def count_pages(
+    dims: ModelDims, page_bytes: int, window_bytes: int, kv_memory: int | str | None, default: int = 0
+) -> tuple[int, int]:
+    """The most pages, and the most window pages, that `kv_memory` buys, or else the default budget.
+
+    Short sequences have as many of each kind. One long sequence has only its window's, which leaves more for the rest.
+    """
+    budget, least_cost = (default, _LEAST_PAGE_COST) if kv_memory is None else (parse_size(kv_memory), PAGE)
+    if kv_memory is not None and budget < page_bytes:
         raise InvalidRequest(f"kv_memory must be at least {page_bytes} bytes, which hold {PAGE} tokens of this model")
-    return min(pages, MAX_SEQUENCES * pages_for(dims.context))
+    pages = pairs = max(1, budget // max(page_bytes, least_cost))
+    if dims.window and pairs > (in_window := pages_in_window(dims.window)):
+        pages = max(pairs, (budget - in_window * window_bytes) // max(page_bytes - window_bytes, least_cost))
+    most = MAX_SEQUENCES * pages_for(dims.context)
+    return min(pages, most), min(pairs, most)

@@ -37,7 +37,7 @@ class Pipeline:
 
     def __init__(self, address: str | None, options: LoadOptions, layers: list[range], step_timeout: float) -> None:
         self.layers, self._options, self._step_timeout = layers, options, step_timeout
-        self.pages = 0  # until the first load has ended
+        self.pages = self.window_pages = 0  # until the first load has ended
         self.infos: list[StageInfo] = []
         self._process, self._ending = os.getpid(), ExitStack()
         self._actors: list[Any] = [None] * len(layers)
@@ -51,6 +51,8 @@ class Pipeline:
             raise
         self.pages = min(info.pages for info in self.infos)
         self.page_bytes = max(info.page_bytes for info in self.infos)
+        self.window_pages = min(info.window_pages for info in self.infos)
+        self.window_bytes = max(info.window_bytes for info in self.infos)
         self.precision = self.infos[0].precision
         self.weight_bytes = sum(info.weight_bytes for info in self.infos)
 
@@ -87,10 +89,10 @@ class Pipeline:
             layers=np.concatenate(layers, axis=1) if layers else None,
         )
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], window_pages: Sequence[int] = ()) -> None:
         if self._connected:
             for actor in filter(None, self._actors):
-                actor.release.options(num_returns=0).remote(list(pages))
+                actor.release.options(num_returns=0).remote(list(pages), list(window_pages))
 
     def close(self) -> None:
         if self._process == os.getpid():
@@ -143,7 +145,7 @@ class Pipeline:
             .options(num_cpus=self._share.cpus, max_restarts=0, scheduling_strategy=place)
             .remote()
         )
-        answer = actor.load.remote(self._options, self.layers[stage], self._share, self.pages)
+        answer = actor.load.remote(self._options, self.layers[stage], self._share, self.pages, self.window_pages)
         self._actors[stage] = actor
         return answer
 

@@ -26,19 +26,29 @@ class StageInfo(NamedTuple):
     weight_bytes: int
     pages: int
     page_bytes: int
+    window_pages: int
+    window_bytes: int
 
 
 class StageActor:
-    def load(self, options: LoadOptions, blocks: range, share: Share, pages: int) -> StageInfo:
-        """Load these blocks. `pages` is 0, unless this stage takes a lost one's place."""
+    def load(self, options: LoadOptions, blocks: range, share: Share, pages: int, window_pages: int) -> StageInfo:
+        """Load these blocks. The counts of pages are 0, unless this stage takes a lost one's place."""
         try:
             spec = open_text_model(options)
             self._stage = Stage.of_blocks(blocks, spec.architecture.dims)
-            self._backend = backend = build_backend(spec, share.fit(options), stage=self._stage, pages=pages)
+            self._backend = backend = build_backend(
+                spec, share.fit(options), stage=self._stage, pages=pages, window_pages=window_pages
+            )
         except NpgptError as error:
             raise on_this_node(error) from None
         self._info = StageInfo(
-            WorkerInfo.of(backend), backend.precision, backend.weight_bytes, backend.pages, backend.page_bytes
+            WorkerInfo.of(backend),
+            backend.precision,
+            backend.weight_bytes,
+            backend.pages,
+            backend.page_bytes,
+            backend.window_pages,
+            backend.window_bytes,
         )
         return self._info
 
@@ -64,6 +74,6 @@ class StageActor:
         rows = np.split(output.hidden.copy(), ends[:-1])
         return Packet([span._replace(inputs=each) for span, each in zip(spans, rows, strict=True)], earlier)
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], window_pages: Sequence[int]) -> None:
         if hasattr(self, "_backend"):
-            self._backend.release(pages)
+            self._backend.release(pages, window_pages)

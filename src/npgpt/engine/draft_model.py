@@ -52,7 +52,7 @@ class DraftModel:
     def release(self, pages: Sequence[int]) -> None:
         for page in pages:
             self._page_keys.pop(page, None)
-        self.backend.release(pages)
+        self.backend.release(pages, pages)  # it gives up no window page early
 
     def _next_span(self, sequence: RunningSequence, draft: list[int], rows: int) -> Span:
         tokens = sequence.tokens

@@ -36,7 +36,7 @@ class Engine:
         has_head: bool = True,
     ) -> None:
         self.limits = Limits(dims, backend.pages * PAGE, has_head)
-        self._driver = Driver(Scheduler(backend, sampling.Scratch(dims.vocab, draw), speculator))
+        self._driver = Driver(Scheduler(backend, sampling.Scratch(dims.vocab, draw), speculator, dims.window))
         self._bridges: dict[int, AsyncBridge] = {}  # by process: a forked child has none of its parent's threads
         self._finalizer = weakref.finalize(self, self._driver.close)
 

@@ -1,11 +1,12 @@
 """Continuous batching: each step advances every decoding request, and prompts share the rows that are left."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
-from npgpt.backends.cache_layout import PAGE, pages_for
+from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.step import MAX_ROWS, Backend, Output, Pause, Span
-from npgpt.engine.pages import PagePool
+from npgpt.engine.pages import PageAllocator
 from npgpt.engine.sampling import Scratch
 from npgpt.engine.sequence import RequestState, RunningSequence
 from npgpt.engine.speculation import Speculator
@@ -43,10 +44,12 @@ class Scheduler:
     Any thread may `add` and call `stats`. The rest is for the one that holds the step lock.
     """
 
-    def __init__(self, backend: Backend, scratch: Scratch, speculator: Speculator | None = None) -> None:
-        self.backend, self._speculator = backend, speculator
+    def __init__(
+        self, backend: Backend, scratch: Scratch, speculator: Speculator | None = None, window: int | None = None
+    ) -> None:
+        self.backend, self._speculator, self._window = backend, speculator, window
         self._draft_model = speculator.model if speculator else None
-        self._pool = self._new_pool()
+        self._allocator = self._new_allocator()
         self._scratch = scratch
         self._requests: dict[RequestState, None] = {}  # oldest first
         self._running: dict[RequestState, RunningSequence] = {}
@@ -58,7 +61,7 @@ class Scheduler:
         self._requests[state] = None
 
     def stats(self) -> Stats:
-        pool, running = self._pool, len(self._running)
+        pool, running = self._allocator.pool, len(self._running)
         return Stats(
             running=running,
             waiting=max(0, len(self._requests) - running),
@@ -127,14 +130,14 @@ class Scheduler:
     def forget_pages(self) -> None:
         """Start again with an empty cache. Each running sequence is made anew from its request's chunks."""
         self._running = {}
-        self._pool = self._new_pool()
+        self._allocator = self._new_allocator()
 
     def close(self) -> None:
         self.backend.close()
         if self._draft_model:
             self._draft_model.backend.close()
 
-    def _new_pool(self) -> PagePool:
+    def _new_allocator(self) -> PageAllocator:
         backend, draft = self.backend, self._draft_model
 
         def release(pages: Sequence[int]) -> None:
@@ -142,7 +145,8 @@ class Scheduler:
             if draft:
                 draft.release(pages)
 
-        return PagePool(backend.pages, backend.page_bytes + (draft.backend.page_bytes if draft else 0), release)
+        page_bytes = backend.page_bytes + (draft.backend.page_bytes if draft else 0)
+        return PageAllocator(backend, self._window, page_bytes, release)
 
     def _run(self, batch: dict[RunningSequence, Span], pause: Pause) -> Output:
         """Run a step. Drafts join it only if all its sequences are generating: beside a prompt, no row is cheap."""
@@ -162,17 +166,16 @@ class Scheduler:
             return False
         if sequence.state.is_long(drafted) != sequence.long:
             return False
-        if sequence.length + drafted > len(sequence.pages) * PAGE:
-            if not self._pool.can_give(len(self._running)):
-                return False
-            self._dirty = True
-            sequence.pages.append(self._pool.take(len(sequence.pages)))
-            self._dirty = False
-        return True
+        self._dirty = True
+        has_room = self._allocator.extend(
+            sequence.table, sequence.filled, sequence.length + drafted, len(self._running) - 1
+        )
+        self._dirty = False
+        return has_room
 
     def _begin_changes(self) -> None:
         if self._dirty:
-            self._pool.discard()
+            self._allocator.discard()
             self.forget_pages()
         self._dirty = True
 
@@ -183,26 +186,30 @@ class Scheduler:
             if sequence.state.done:
                 self._remove(sequence.state)
             elif sequence.long != sequence.state.is_long():  # all its keys change, so it starts again
-                self._pool.give_back(self._running.pop(sequence.state).pages)
-            elif sequence.length > len(sequence.pages) * PAGE:
+                self._allocator.close(self._running.pop(sequence.state).table)
+            else:
                 self._grow(sequence)
         batch = {sequence: sequence.span(1, 1) for sequence in self._running.values() if sequence.decoding}
         rows = PREFILL_BESIDE_DECODING if batch else MAX_ROWS
         wanted = MAX_OUTPUTS - len(batch)
         prefilling = (sequence for sequence in list(self._running.values()) if sequence not in batch)
-        while rows and wanted and (prompt := next(prefilling, None) or self._admit()):
-            span = batch[prompt] = prompt.span(rows, wanted)
+        headless = not batch  # while no span needs logits, outputs are small, and any number may be wanted
+        while rows and (wanted > 0 or headless) and (prompt := next(prefilling, None) or self._admit()):
+            reader = prompt.state.request.reader
+            headless = headless and reader is not None and not reader.need
+            if wanted <= 0 and not headless:
+                break
+            span = batch[prompt] = prompt.span(rows, rows if headless else wanted)
             rows -= len(span.inputs)
             wanted -= span.wanted
         return batch
 
     def _grow(self, sequence: RunningSequence) -> None:
-        """Give a sequence one more page, preempting the youngest until there is one. That may be this sequence."""
-        while sequence.state in self._running:
-            if self._pool.can_give(1):
-                sequence.pages.append(self._pool.take(len(sequence.pages)))
-                return
-            self._pool.give_back(self._running.popitem()[1].pages)
+        """Give a sequence the pages for its next step, preempting the youngest until it can. That may be itself."""
+        while sequence.state in self._running and not self._allocator.extend(
+            sequence.table, sequence.filled, sequence.length
+        ):
+            self._allocator.close(self._running.popitem()[1].table)
 
     def _admit(self) -> RunningSequence | None:
         """Start the oldest request that waits, if it fits."""
@@ -218,20 +225,18 @@ class Scheduler:
 
     def _start(self, state: RequestState) -> RunningSequence | None:
         """Give a request pages for all its tokens, cached ones first, if each running one can still grow a page."""
-        pool, shared, long = self._pool, list[int](), state.is_long()
+        allocator, length = self._allocator, state.prefix_rows + state.length
         reusable = state.first_wanted // PAGE if state.request.reuse else 0
-        while len(shared) < reusable and (page := pool.find(state.page_key(len(shared), long))) is not None:
-            shared.append(page)
-        missing = pages_for(state.prefix_rows + state.length) - len(shared)
-        if not pool.can_give(missing + len(self._running), shared):
+        table = allocator.open(partial(state.page_key, long=state.is_long()), reusable, length, len(self._running))
+        if table is None:
             return None
-        pages = [pool.hold(page) for page in shared] + [pool.take(len(shared) + n) for n in range(missing)]
         try:
-            sequence = self._running[state] = RunningSequence(state, pool, pages, len(shared) * PAGE, self._scratch)
+            sequence = self._running[state] = RunningSequence(state, allocator, table, self._scratch)
         except BaseException as error:
             state.fail_alone(error)
-            pool.give_back(pages)
+            allocator.close(table)
             return None
+        allocator.extend(table, sequence.filled, length)
         if self._speculator:
             self._speculator.wake()
         if state.cached_tokens is None:
@@ -243,4 +248,4 @@ class Scheduler:
     def _remove(self, state: RequestState) -> None:
         del self._requests[state]
         if sequence := self._running.pop(state, None):
-            self._pool.give_back(sequence.pages)
+            self._allocator.close(sequence.table)

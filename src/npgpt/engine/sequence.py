@@ -3,9 +3,11 @@
 import os
 from collections.abc import Sequence
 
+import numpy as np
+
 from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.step import Need, Output, Span
-from npgpt.engine.pages import PagePool, page_key
+from npgpt.engine.pages import PageAllocator, PageTable, page_key
 from npgpt.engine.request import Chunk, FinishReason, Generation, Request, TokenLogprob
 from npgpt.engine.sampling import Sampler, Scratch, token_logprob
 from npgpt.text.replies import ReplyParser
@@ -114,11 +116,12 @@ class RunningSequence:
     The sequence is the request's prefix rows, then `tokens`. The cache holds its first `filled` slots.
     """
 
-    def __init__(self, state: RequestState, pool: PagePool, pages: list[int], filled: int, scratch: Scratch) -> None:
-        self.state, self._pool, self._scratch = state, pool, scratch
+    def __init__(self, state: RequestState, allocator: PageAllocator, table: PageTable, scratch: Scratch) -> None:
+        """`table` holds the cached pages that it starts from."""
+        self.state, self._allocator, self._scratch = state, allocator, scratch
         self._request = request = state.request
         self.tokens = list(request.prompt)
-        self.pages, self.filled = pages, filled
+        self.table, self.pages, self.filled = table, table.pages, len(table.pages) * PAGE
         self.long = state.is_long()  # when that changes, the sequence is made anew
 
         tokenizer = request.tokenizer
@@ -152,12 +155,15 @@ class RunningSequence:
         """The next tokens to run: at most `rows`, with at most `wanted` outputs. Both are at least 1."""
         slot, request = self.filled, self._request
         if request.prefix is not None and slot < len(request.prefix):
-            return Span(request.prefix[slot : slot + rows], slot, 0, self.pages, 0)
+            return self._span(request.prefix[slot : slot + rows], 0, wanted=0)
         start = slot - self.state.prefix_rows
         first = max(start, self.state.first_wanted)
         stop = min(len(self.tokens), start + rows, first + wanted)
         need = request.reader.need if request.reader else Need.LOGITS
-        return Span(self.tokens[start:stop], slot, start, self.pages, max(0, stop - first), need, self.long)
+        return self._span(self.tokens[start:stop], start, max(0, stop - first), need)
+
+    def _span(self, inputs: Sequence[int] | np.ndarray, position: int, wanted: int, need: Need = Need.LOGITS) -> Span:
+        return Span(inputs, self.filled, position, self.pages, wanted, need, self.long, self.table.window_pages)
 
     def forced_tokens(self) -> Sequence[int]:
         """The tokens that should come next, if its constraint leaves no choice of text."""
@@ -170,7 +176,7 @@ class RunningSequence:
     def span_with_draft(self, draft: Sequence[int]) -> Span:
         """The last token of a decoding sequence, then guesses at the next ones. Its pages must cover them."""
         inputs = [self.tokens[-1], *draft]
-        return Span(inputs, self.filled, len(self.tokens) - 1, self.pages, len(inputs), long=self.long)
+        return self._span(inputs, len(self.tokens) - 1, wanted=len(inputs))
 
     def commit(self, span: Span, output: Output, row: int) -> None:
         """Go on from a step that ran `span`, whose outputs start at `row`."""
@@ -194,7 +200,7 @@ class RunningSequence:
                 token = self._sample(output, next_row)
         if request.reuse:
             for index in range(span.slot // PAGE, self.filled // PAGE):
-                self._pool.publish(self.pages[index], state.page_key(index, self.long))
+                self._allocator.publish(self.table, index, state.page_key(index, self.long))
 
     def _read_prompt(self, output: Output, rows: slice) -> None:
         state, request = self.state, self._request

@@ -83,6 +83,7 @@ def build_backend(
     *,
     stage: Stage | None = None,
     pages: int = 0,
+    window_pages: int = 0,
     team: Team | None = None,
 ) -> Backend:
     """Load a stage (by default, the whole model), with `pages` of KV cache or as many as the budget buys.
@@ -97,14 +98,15 @@ def build_backend(
     layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised), stage)
     if not pages:
         default = default_kv_memory(weights, options.engines, draft_bytes)
-        pages = count_pages(network.dims, layout.page_bytes + draft_page_bytes, options.kv_memory, default)
+        sizes = layout.page_bytes + draft_page_bytes, layout.size(windowed=True)
+        pages, window_pages = count_pages(network.dims, *sizes, options.kv_memory, default)
     if options.backend == "numpy":
         from npgpt.backends.numpy.backend import NumpyBackend
 
-        return NumpyBackend(network, weights, stage, layout, pages)
+        return NumpyBackend(network, weights, stage, layout, pages, window_pages)
     team = team or Team(options.thread_count)
     tuning = tuning_for(team, weights.nbytes, options.progress)
-    return NativeBackend(network, weights, stage, layout, pages, team, tuning, options.progress)
+    return NativeBackend(network, weights, stage, layout, pages, team, tuning, options.progress, window_pages)
 
 
 def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend = build_backend) -> Engine:

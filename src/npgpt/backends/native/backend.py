@@ -37,15 +37,17 @@ class NativeBackend:
         team: Team,
         tuning: Tuning | None = None,
         progress: bool = False,
+        window_pages: int = 0,
     ) -> None:
         self.weights, self.precision, self.weight_bytes = weights, weights.precision, weights.nbytes
         self.pages, self.page_bytes = pages, layout.page_bytes
-        self._cache = _reserve(pages * layout.page_bytes)
-        self._batch = Batch(min(network.dims.context, pages * PAGE))
+        self.window_pages, self.window_bytes = window_pages or pages, layout.size(windowed=True)
+        self._caches = _Pages(pages, layout.size(windowed=False)), _Pages(self.window_pages, self.window_bytes)
+        self._batch = Batch(min(network.dims.context, pages * PAGE), has_windows=bool(self.window_bytes))
         self._slots_ready = 0  # of the position tables
 
-        cache = np.frombuffer(self._cache, np.uint8)
-        self._ops = ops = Recorder(weights, self._batch, layout, cache, team.threads, tuning or team.kernel_set.tuning)
+        caches = [np.frombuffer(cache.memory, np.uint8) for cache in self._caches]
+        self._ops = ops = Recorder(weights, self._batch, layout, caches, team.threads, tuning or team.kernel_set.tuning)
         x: Any = network.embed(ops) if stage.embed else activations(network.dims.width)
         inputs = ops.embedded[0] if stage.embed else x
         self._block_inputs: list[Tap] = []
@@ -112,18 +114,27 @@ class NativeBackend:
             self._slots_ready += _SLOTS_AT_ONCE
         return rows, wanted, reach
 
-    def release(self, pages: Sequence[int]) -> None:
-        if not hasattr(mmap, "MADV_DONTNEED"):
-            return
-        for page in pages:
-            start = round_up(page * self.page_bytes, mmap.PAGESIZE)
-            stop = (page + 1) * self.page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
-            if start < stop:
-                self._cache.madvise(mmap.MADV_DONTNEED, start, stop - start)
+    def release(self, pages: Sequence[int], window_pages: Sequence[int] = ()) -> None:
+        for cache, numbers in zip(self._caches, (pages, window_pages), strict=True):
+            cache.release(numbers)
 
     def close(self) -> None:
         """End the threads. The memory goes with the last reference to this backend."""
         self.team.close()
+
+
+class _Pages:
+    """The KV cache's memory for one kind of page."""
+
+    def __init__(self, count: int, page_bytes: int) -> None:
+        self.memory, self._page_bytes = _reserve(count * page_bytes), page_bytes
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in pages if hasattr(mmap, "MADV_DONTNEED") else ():
+            start = round_up(page * self._page_bytes, mmap.PAGESIZE)
+            stop = (page + 1) * self._page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+            if start < stop:
+                self.memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 def _reserve(size: int) -> mmap.mmap:

@@ -13,8 +13,6 @@ from npgpt.backends.cache_layout import pages_for
 from npgpt.backends.step import MAX_ROWS, Span
 from npgpt.kernels.calls import PIECE, PIECE_FIELDS, SEGMENT_FIELDS
 
-_PAGE_TABLES = MAX_ROWS * PIECE_FIELDS  # they follow the pieces
-
 
 class Counts(NamedTuple):
     """Where calls find how many items they have in this step."""
@@ -36,10 +34,11 @@ class Routing:
 
 
 class Batch:
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, has_windows: bool) -> None:
         self.slots = slots  # the most that one sequence may fill
         self.ids = np.zeros(MAX_ROWS, np.int64)
-        self.pieces = np.zeros(_PAGE_TABLES + MAX_ROWS * pages_for(slots), np.int64)
+        self.pieces = np.zeros(MAX_ROWS * PIECE_FIELDS, np.int64)
+        self.page_tables = [np.zeros(MAX_ROWS * pages_for(slots), np.int64) for _ in range(1 + has_windows)]  # by kind
         self._counts = np.zeros(4, np.int64)
         self.all = Counts(self._counts[0:], self._counts[1:])
         self.wanted = Counts(self._counts[2:], self._counts[3:])
@@ -64,7 +63,7 @@ class Batch:
         reach = 0
         for span in spans:
             count = len(span.inputs)
-            tables.append(_PAGE_TABLES + len(pages))
+            tables.append(len(pages))
             pages.extend(span.pages[: pages_for(span.slot + count)])
             reach = max(reach, span.slot + count)
             add(span, tables[-1], count - span.wanted, count)
@@ -75,6 +74,9 @@ class Batch:
 
         self.ids[: len(ids)] = ids
         self.pieces[: len(pieces)] = pieces
-        self.pieces[_PAGE_TABLES : _PAGE_TABLES + len(pages)] = pages
+        self.page_tables[0][: len(pages)] = pages
+        for span, table in zip(spans, tables, strict=True) if len(self.page_tables) > 1 else ():
+            window_pages = (span.window_pages or span.pages)[: pages_for(span.slot + len(span.inputs))]
+            self.page_tables[1][table : table + len(window_pages)] = window_pages
         self._counts[:] = len(ids), len(pieces) // PIECE_FIELDS, wanted, wanted_pieces
         return len(ids), wanted, reach

@@ -39,12 +39,18 @@ def rope_lanes(rotary: Rotary, slots: np.ndarray, long: bool = False) -> np.ndar
 
 class Recorder:
     def __init__(
-        self, weights: Weights, batch: Batch, layout: CacheLayout, cache: np.ndarray, threads: int, tuning: Tuning
+        self,
+        weights: Weights,
+        batch: Batch,
+        layout: CacheLayout,
+        caches: list[np.ndarray],
+        threads: int,
+        tuning: Tuning,
     ) -> None:
         self._weights, self._batch = weights, batch
         self._plan, self._tuning = CallList(), tuning
         self._matmuls = Matmuls(self._plan, threads, tuning, weights.float_activations)
-        self._layout, self._cache = layout, cache
+        self._layout, self._caches = layout, caches  # of each kind of page
         self._layer = 0  # the next to attend
         self._slots = round_up(batch.slots, PAGE)
         self._tokens = batch.all if layout.layers else batch.wanted
@@ -158,7 +164,7 @@ class Recorder:
 
     def attention(self, qkv: Any, heads: AttentionSpec) -> Buffer:
         out, layout, rotary = activations(heads.count * heads.size), self._layout, heads.rotary
-        splits = ceil_div(heads.count // heads.kv_count, _HEADS_IN_CHUNK)
+        splits, windowed = ceil_div(heads.count // heads.kv_count, _HEADS_IN_CHUNK), layout.is_windowed(heads)
         if rotary and rotary not in self.rope:
             self.rope[rotary] = aligned_zeros(
                 (2 * self._slots if rotary.long_divisors else self._slots, *rope_lanes(rotary, np.arange(1)).shape[1:])
@@ -171,9 +177,9 @@ class Recorder:
             qkv=qkv,
             qkv_stride=qkv.stride,
             pieces=self._batch.pieces,
-            page_tables=self._batch.pieces,
-            cache=self._cache[layout.offsets[self._layer] :],
-            page_stride=layout.page_bytes // layout.format.element_bytes,
+            page_tables=self._batch.page_tables[windowed],
+            cache=self._caches[windowed][layout.size(windowed, self._layer) :],
+            page_stride=layout.size(windowed) // layout.format.element_bytes,
             heads=heads.count,
             kv_heads=heads.kv_count,
             size=heads.size,

@@ -5,26 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.backends.cache_layout import PAGE, CacheLayout, key_frames, pages_for
+from npgpt.backends.cache_layout import PAGE, CacheLayout, first_visible_page, key_frames, pages_for
 from npgpt.backends.numpy import ops
 from npgpt.backends.ops import Activation, AttentionSpec, Experts, Linear, Network, Norm, Stage
 from npgpt.backends.step import Need, Output, Pause, Span, joint_need
-from npgpt.weights.format import Format
 from npgpt.weights.projection import Weights
 
-Pages = dict[int, dict[int, np.ndarray]]  # page -> layer -> [slot, head, its key then its value]
+Pages = dict[tuple[bool, int], dict[int, np.ndarray]]  # (windowed, page) -> layer -> [slot, head, key then value]
 
 
 class NumpyBackend:
-    def __init__(self, network: Network, weights: Weights, stage: Stage, layout: CacheLayout, pages: int) -> None:
+    def __init__(
+        self, network: Network, weights: Weights, stage: Stage, layout: CacheLayout, pages: int, window_pages: int = 0
+    ) -> None:
         self.weights, self.precision, self.weight_bytes = weights, weights.precision, weights.nbytes
         self.pages, self.page_bytes = pages, layout.page_bytes
+        self.window_pages, self.window_bytes = window_pages or pages, layout.size(windowed=True)
         self._network, self._stage, self._layout = network, stage, layout
         self._cache: Pages = {}
 
     def step(self, spans: Sequence[Span], pause: Pause = None) -> Output:
         network, need = self._network, joint_need(spans)
-        step = _StepOps(self.weights, self._layout.format, self._cache, spans)
+        step = _StepOps(self.weights, self._layout, self._cache, spans)
         wanted = np.concatenate([np.arange(len(span.inputs))[::-1] < span.wanted for span in spans])
         x: Any = network.embed(step) if self._stage.embed else np.concatenate([span.inputs for span in spans])
         block_inputs = []
@@ -45,9 +47,10 @@ class NumpyBackend:
             matrix_inputs=matrix_inputs | step.take_matrix_inputs() if Need.MATRIX_INPUTS in need else None,
         )
 
-    def release(self, pages: Sequence[int]) -> None:
-        for page in pages:
-            self._cache.pop(page, None)
+    def release(self, pages: Sequence[int], window_pages: Sequence[int] = ()) -> None:
+        for windowed, numbers in (False, pages), (True, window_pages):
+            for page in numbers:
+                self._cache.pop((windowed, page), None)
 
     def close(self) -> None:
         self._cache.clear()
@@ -56,8 +59,8 @@ class NumpyBackend:
 class _StepOps:
     """The operations of one step, over all its spans' rows."""
 
-    def __init__(self, weights: Weights, cache_format: Format, cache: Pages, spans: Sequence[Span]) -> None:
-        self._weights, self._cache_format, self._cache, self._spans = weights, cache_format, cache, spans
+    def __init__(self, weights: Weights, layout: CacheLayout, cache: Pages, spans: Sequence[Span]) -> None:
+        self._weights, self._layout, self._cache, self._spans = weights, layout, cache, spans
         self._layer = 0
         self._observing = Need.MATRIX_INPUTS in joint_need(spans)
         self._matrix_inputs: dict[str, np.ndarray] = {}
@@ -110,19 +113,22 @@ class _StepOps:
         ends = np.cumsum([len(span.inputs) for span in self._spans])
         for span, rows in zip(self._spans, np.split(qkv, ends[:-1]), strict=True):
             split = ops.split_heads(rows, heads, self._weights.norms, span.slot + np.arange(len(rows)), span.long)
-            q, k, v = ops.round_for_cache(split, self._cache_format, frames)
-            cached = self._store_kv(span, np.concatenate([k, v], axis=2))
+            q, k, v = ops.round_for_cache(split, self._layout.format, frames)
+            cached = self._store_kv(span, heads, np.concatenate([k, v], axis=2))
             attended.append(ops.attend(q, cached[..., : k.shape[2]], cached[..., k.shape[2] :], heads, sinks))
         self._layer += 1
         return np.concatenate(attended)
 
-    def _store_kv(self, span: Span, entries: np.ndarray) -> np.ndarray:
-        """Store the span's keys and values, and return all that its sequence has."""
-        end, pages = span.slot + len(entries), []
-        for number in span.pages[: pages_for(end)]:
-            layers = self._cache.setdefault(number, {})
+    def _store_kv(self, span: Span, heads: AttentionSpec, entries: np.ndarray) -> np.ndarray:
+        """Store the span's keys and values, and return all that its sequence has. Those out of sight may be zeros."""
+        end, windowed = span.slot + len(entries), self._layout.is_windowed(heads)
+        first = first_visible_page(span.slot, heads.window or end)
+        blank = np.zeros((PAGE, *entries.shape[1:]), entries.dtype)
+        pages = [blank] * first
+        for number in ((windowed and span.window_pages) or span.pages)[first : pages_for(end)]:
+            layers = self._cache.setdefault((windowed, number), {})
             if self._layer not in layers:
-                layers[self._layer] = np.zeros((PAGE, *entries.shape[1:]), entries.dtype)
+                layers[self._layer] = blank.copy()
             pages.append(layers[self._layer])
         for slot, entry in enumerate(entries, span.slot):
             pages[slot // PAGE][slot % PAGE] = entry
