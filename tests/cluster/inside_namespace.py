@@ -139,7 +139,9 @@ def test_what_a_node_cannot_load_is_one_clear_error(nodes, tmp_path, tiny_copy):
 
 def test_a_pipeline_gives_the_same_bits_and_outlives_its_stages(nodes, alone):
     ids, texts = golden("gpt2").ids, [row["prompt"] for row in prompts(40)]
-    with cluster.load(GPT2, stages=3) as model:
+    with cluster.load(GPT2, stages=3, tokenizer=TINY / "llama") as model:  # the same tokens, and a chat template
+        assert model.chat([{"role": "user", "content": "Hi"}], max_tokens=1).tokens
+        assert np.array_equal(model.embed(texts, "mean"), alone.embed(texts, "mean"))
         assert np.array_equal(model.logits(ids), alone.logits(ids))
         assert np.array_equal(model.hidden_states(ids), alone.hidden_states(ids))
         assert model.generate_batch(texts, logprobs=2, **SEEDED) == alone.generate_batch(texts, logprobs=2, **SEEDED)

@@ -59,7 +59,9 @@ class Prompter:
                 raise InvalidRequest("a prompt is one text, not a list of them: use generate_batch, or a call for each")
             return id_sequence("the prompt", text)
         if self.tokenizer is None:
-            raise InvalidRequest("this model has no tokenizer files, so it takes token ids and not text")
+            raise InvalidRequest(
+                "this model has no tokenizer files, so it takes token ids and not text; or use --tokenizer"
+            )
         is_long = len(text) > _ALWAYS_COUNTED and not any_length
         if is_long and (least := len(text) // self.tokenizer.longest_token) > self._context:
             raise ContextTooLong(

@@ -151,7 +151,7 @@ class ChatTemplate:
         if self._source is None:
             raise InvalidRequest(
                 "this model has no chat template, so it only continues text: use generate or /v1/completions, "
-                "or a chat model such as HuggingFaceTB/SmolLM2-135M-Instruct"
+                "give it one with --chat-template, or use a chat model such as HuggingFaceTB/SmolLM2-135M-Instruct"
             )
         return _compile(self._source)
 
