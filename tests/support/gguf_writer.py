@@ -102,7 +102,7 @@ def model_settings(config):
     size = setting(config, "head_dim", default=width // heads)
     share = setting(config, "rotary_pct", "partial_rotary_factor", default=1)
     epsilon = setting(config, "layer_norm_epsilon", "layer_norm_eps", "norm_epsilon")
-    rms_epsilon = config.get("rms_norm_eps", 1e-5 if architecture == "phi3" else 1e-6)
+    rms_epsilon = config.get("rms_norm_eps", 1e-5 if architecture in ("phi3", "gpt-oss") else 1e-6)
     own = {
         "block_count": setting(config, "num_hidden_layers", "n_layer"),
         "embedding_length": width,
@@ -162,6 +162,26 @@ def stacked_experts(tensors):
     return others
 
 
+def gpt_oss_tensors(published):
+    """Part each gate from its up matrix, as [experts, outputs, inputs]. MXFP4 is decoded, and survives the return."""
+    tensors = {}
+    for name, tensor in published.items():
+        match = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales)", name)
+        if not match:
+            tensors[f"{name}.weight" if name.endswith(".sinks") else name] = tensor
+            continue
+        module, parts, suffix = match[1], match[2].split("_"), match[3]
+        if suffix == "_blocks":
+            codes = np.stack([tensor % 16, tensor // 16], axis=-1).reshape(*tensor.shape[:3], 32).astype(int)
+            scales = np.exp2(published[name.replace("_blocks", "_scales")] - 127.0)[..., None]
+            sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * scales
+            tensor = np.where(codes < 8, sizes, -sizes).reshape(*tensor.shape[:2], -1)
+        for n, part in enumerate(parts if suffix != "_scales" else ()):
+            rows = (tensor if suffix else tensor.swapaxes(1, 2))[:, n :: len(parts)]
+            tensors[f"{module}.{part}_proj.{'bias' if suffix == '_bias' else 'weight'}"] = rows
+    return tensors
+
+
 def add_settings(out, settings):
     add = {bool: out.add_bool, int: out.add_uint32, float: out.add_float32, str: out.add_string}
     for key, value in settings.items():
@@ -183,7 +203,8 @@ def write_gguf(path, config, tensors, kind="F32", settings=None, most_tensors=0)
         tensor = np.asarray(tensors[name])
         return reordered(config, name, np.float32(tensor) + 1 if shift(config, name) else tensor)
 
-    tensors = stacked_experts(tensors)
+    experts_kind = "MXFP4" if any(name.endswith("_blocks") for name in tensors) else kind
+    tensors = gpt_oss_tensors(tensors) if architecture == "gpt-oss" else stacked_experts(tensors)
     stored = {name: np.float32(each) for name, each in rope_tensors.items()}
     for name, theirs in gguf_names(config, tensors).items():
         shape = tensors[name].shape
@@ -191,7 +212,7 @@ def write_gguf(path, config, tensors, kind="F32", settings=None, most_tensors=0)
     types = {}
     for name, tensor in stored.items():
         is_matrix = len(tensor.shape) > 1 and name.endswith(".weight") and "ffn_gate_inp" not in name
-        types[name] = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
+        types[name] = gguf.GGMLQuantizationType["F32" if not is_matrix else experts_kind if "_exps" in name else kind]
         block, block_bytes = gguf.GGML_QUANT_SIZES[types[name]]
         out.add_tensor_info(name, tensor.shape, np.float32, math.prod(tensor.shape) // block * block_bytes, types[name])
     out.write_header_to_file()

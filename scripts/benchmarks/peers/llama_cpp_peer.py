@@ -2,16 +2,19 @@
 
 Usage: llama_cpp_peer.py speed FILE THREADS            a worker for the benchmark
        llama_cpp_peer.py quality IDS.npy EXACT FILE... each file's KL from the exact one, on windows of ids
+       llama_cpp_peer.py experts FILE                  the experts of the decode workload: [layers, tokens, chosen]
        llama_cpp_peer.py quantise FILE OUTPUT TYPE
 """
 
 import ctypes
 import json
+import re
 import sys
+from collections import defaultdict
 
 import llama_cpp as llama
 import numpy as np
-from worker import BATCH, Steps, answer
+from worker import BATCH, DECODE, Steps, answer
 
 QUIET = llama.llama_log_callback(lambda *_: None)
 
@@ -29,8 +32,12 @@ def load(path):
 
 
 class Engine:
-    def __init__(self, model, threads, context, sequences=1, flash_attention=True, unified=True, int8_cache=False):
+    def __init__(
+        self, model, threads, context, sequences=1, flash_attention=True, unified=True, int8_cache=False, observer=None
+    ):
         options = llama.llama_context_default_params()
+        if observer:
+            options.cb_eval = observer
         options.n_ctx, options.n_seq_max, options.kv_unified = context, sequences, unified
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = int(flash_attention)
@@ -79,6 +86,27 @@ def speed(path, threads):
     answer(["flash", "plain", "flash,split", "plain,split", "flash,q8"], f"llama-cpp-python {llama.__version__}", rate)
 
 
+def experts(path):
+    from llama_cpp._ggml import libggml as ggml
+
+    ggml.ggml_get_name.restype, chosen = ctypes.c_char_p, defaultdict(list)
+
+    @llama.ggml_backend_sched_eval_callback
+    def observer(address, asking, _):
+        """Called with each node of the graph to ask if it is wanted, and again once a wanted one is computed."""
+        tensor = ctypes.c_void_p(address)
+        name = ggml.ggml_get_name(tensor)
+        if asking:
+            return bool(re.fullmatch(rb"ffn_moe_topk-\d+", name)) and ggml.ggml_nrows(tensor) == 1
+        ids = (ctypes.c_int32 * ggml.ggml_nelements(tensor))()
+        ggml.ggml_backend_tensor_get(tensor, ids, ctypes.c_size_t(0), ctypes.c_size_t(ctypes.sizeof(ids)))
+        chosen[name].append(list(ids))
+        return True
+
+    Steps(Engine(load(path), 1, 512, observer=observer).step, 512).rate("decode")
+    print(json.dumps([tokens[-DECODE:] for tokens in chosen.values()]))
+
+
 def quality(ids_file, *paths):
     exact, *rounded = (Engine(load(path), 2, 512) for path in paths)
     divergences = []
@@ -91,4 +119,4 @@ def quality(ids_file, *paths):
 if __name__ == "__main__":
     llama.llama_log_set(QUIET, None)
     llama.llama_backend_init()
-    {"speed": speed, "quality": quality, "quantise": quantise}[sys.argv[1]](*sys.argv[2:])
+    {"speed": speed, "quality": quality, "experts": experts, "quantise": quantise}[sys.argv[1]](*sys.argv[2:])
