@@ -24,6 +24,7 @@ from statistics import median
 from npgpt.kernels.sets import chosen_set
 from npgpt.system.host import default_threads
 from scripts.benchmarks.environments import DOCS, command, older_source, write_between_marks
+from scripts.benchmarks.experts import check_experts_vary
 from scripts.benchmarks.models import MODELS, model_files
 from scripts.benchmarks.random_models import CONFIGS
 
@@ -85,7 +86,9 @@ class Worker:
 def measure(case, engines, options):
     model, width = case.split(":")
     if model in CONFIGS:
-        model_files(model, [PEERS["llama.cpp"][width], width] if "llama.cpp" in engines else [width])  # from one copy
+        ours, *theirs = model_files(model, [width, PEERS["llama.cpp"][width]] if "llama.cpp" in engines else [width])
+        if "num_experts" in CONFIGS[model]:
+            check_experts_vary(ours, None, *theirs)
     with ExitStack() as stack:
         workers = {engine: Worker(stack, engine, model, width, options.threads) for engine in engines}
         for workload in WORKLOADS:

@@ -23,6 +23,7 @@ from tests.support.tiny import TINY, read_tensors
 
 NO_WINDOW = {"sliding_window": None, "use_sliding_window": False, "layer_types": None}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 48}
+OSS_YARN = YARN | {"rope_theta": 50.0, "truncate": True}  # llama.cpp always truncates
 CHANGES = {  # to a tiny model's config
     "llama3": {},
     "llama_linear": {},
@@ -43,6 +44,9 @@ CHANGES = {  # to a tiny model's config
         "rope_theta": 1e6,
     },
     "bloom": {},
+    "qwen3_moe": {},
+    "gpt_oss": {"swiglu_limit": 7.0, "rope_parameters": OSS_YARN},
+    "gpt_oss_mxfp4": {"rope_scaling": OSS_YARN},
 }
 CONVERT = """
 import json, logging, os, pathlib, sys
@@ -50,18 +54,27 @@ source, *folders = sys.argv[1:]
 os.environ["TQDM_DISABLE"] = "1"
 sys.path[:0] = [source, f"{source}/gguf-py"]
 import conversion, gguf, numpy as np, torch, transformers
+from safetensors.torch import save_file
+from scripts.goldens.make_golden import random_mxfp4
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 logging.disable(logging.WARNING)
 for folder in map(pathlib.Path, folders):
     config = transformers.AutoConfig.from_pretrained(folder)
+    is_mxfp4, packed = vars(config).pop("quantization_config", None), {}
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).float().eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.copy_(weight * ("norm" in name or "ln_" in name) + 0.2 * torch.randn(weight.shape))
+            packed |= random_mxfp4(name, weight) if is_mxfp4 and weight.ndim == 3 else {}
         np.save(folder / "transformers.npy", model(torch.tensor(np.load(folder / "ids.npy"))[None]).logits[0].numpy())
     model.save_pretrained(folder)
+    if is_mxfp4:
+        floats = {name: each for name, each in model.state_dict().items() if each.ndim < 3}
+        save_file(floats | packed, folder / "model.safetensors")
+        saved = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(saved | {"quantization_config": is_mxfp4}))
     counted = folder / "tokenizer.json"  # Gemma's converter cuts the embedding to the tokens that it counts here
     counted.write_text(json.dumps({"model": {"vocab": [0] * config.vocab_size}, "added_tokens": []}))
     converter = conversion.get_model_class(type(model).__name__)(folder, gguf.LlamaFileType(0), folder / "F32.gguf")
@@ -72,7 +85,10 @@ for folder in map(pathlib.Path, folders):
 
 
 def same_tensors(first, second):
-    ours, theirs = ({each.name: each.data for each in gguf.GGUFReader(path).tensors} for path in (first, second))
+    ours, theirs = (
+        {each.name: gguf.quants.dequantize(each.data, each.tensor_type) for each in gguf.GGUFReader(path).tensors}
+        for path in (first, second)
+    )
     return ours.keys() == theirs.keys() and all(np.allclose(ours[name], theirs[name], atol=0) for name in ours)
 
 
@@ -91,12 +107,14 @@ def check(options, scratch):
     for name in names:
         folder = scratch / name
         subprocess.run([options.llama_python, "-c", LLAMA, folder], check=True)
-        with npgpt.load(folder / "F32.gguf", backend=options.backend) as model:
+        with npgpt.load(folder / "F32.gguf", backend=options.backend, activations="float32") as model:
             logits = model.logits(ids)
         exact, peer = (divergence(np.load(folder / f"{each}.npy"), logits) for each in ("transformers", "llama"))
         same = same_tensors(write_gguf(folder / "ours.gguf", configs[name], read_tensors(folder)), folder / "F32.gguf")
         print(f"| {name} | {exact:.0e} | {peer:.0e} | {'agrees' if same else 'DIFFERS'} |", flush=True)
-        passed &= exact < 1e-7 and peer < 1e-4 and same
+        passed &= (
+            exact < 1e-7 and peer < (1e-3 if "mxfp4" in name else 1e-6) and same
+        )  # llama.cpp rounds MXFP4's inputs
     return passed
 
 

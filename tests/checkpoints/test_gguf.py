@@ -20,6 +20,7 @@ LAYOUTS = (
     *("gpt2", "gpt_bigcode", "gpt_bigcode_multi_head", "gptj", "gpt_neox"),
     *("falcon_40b", "falcon_7b", "falcon_one_norm", "llama"),
     *("llama3", "llama_linear", "llama_biased", "qwen2", "qwen3", "phi", "phi3", "phi3_long", "bloom"),
+    *("qwen3_moe", "gpt_oss_mxfp4"),
 )
 
 
@@ -48,6 +49,13 @@ def test_yarns_optional_settings(tmp_path):
     gain = (1 + 0.2 * np.log(4)) / (1 + 0.05 * np.log(4))  # from its mscale and mscale_all_dim
     path = save_gguf(tmp_path, "qwen3_yarn", settings={"qwen3.rope.scaling.yarn_attn_factor": float(gain)})
     assert_golden(path, "qwen3_yarn")
+
+
+def test_gpt_oss_keeps_its_mxfp4_and_its_own_kind_of_yarn(tmp_path, backend):
+    path = save_gguf(tmp_path, "gpt_oss_mxfp4", settings={"gpt-oss.rope.scaling.yarn_truncate": None})
+    assert open_source(path).listing().tensors["layers.1.mlp.experts.4.up_proj.weight"].dtype == "mxfp4"
+    with npgpt.load(path, backend=backend) as ours, npgpt.load(TINY / "gpt_oss_mxfp4", backend=backend) as theirs:
+        assert_close(*(model.logits(golden("gpt_oss_mxfp4").ids) for model in (ours, theirs)))
 
 
 def test_gemma3(tmp_path):
@@ -82,7 +90,7 @@ def test_q_k_and_v_may_be_one_tensor(tmp_path, name):
     assert_golden(tmp_path / "fused.gguf", name)
 
 
-@pytest.mark.parametrize("name", ["llama3", "phi3_long", "gemma3_text"])
+@pytest.mark.parametrize("name", ["llama3", "phi3_long", "gemma3_text", "gpt_oss_mxfp4"])
 def test_a_quantised_folder_keeps_the_files_architecture(tmp_path, name):
     spec = open_spec(save_gguf(tmp_path, name))
     quantise_to(spec, Recipe("int8", False, None), tmp_path / "int8", 1, False)

@@ -65,9 +65,7 @@ def test_json_that_maps_no_model(tmp_path, text):
     assert report["problems"]
 
 
-@pytest.mark.parametrize(
-    "name", sorted({name for name in TEXT_MODELS if not name.startswith(("gptj_tied", "gpt_oss", "qwen3_moe"))})
-)
+@pytest.mark.parametrize("name", sorted(set(TEXT_MODELS) - {"gptj_tied"}))  # that one looks like a lost head
 def test_names_alone_tell_the_family(name):
     family = inspect(TINY / name)["architecture"]
     found = recognise(dict.fromkeys(read_tensors(TINY / name)))

@@ -65,6 +65,8 @@ GGUF_FAMILIES: dict[str, type[Architecture]] = {  # by general.architecture
     "llama": Llama,  # and Mistral
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3moe": Qwen3MoE,
+    "gpt-oss": GPTOSS,
     "smollm3": SmolLM3,
     "phi2": Phi,
     "phi3": Phi3,

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Biases
 from npgpt.architectures.moe import MixtureLlama
-from npgpt.backends.ops import AttentionSpec, Experts, Norm
+from npgpt.backends.ops import AttentionSpec, Experts, Linear, Norm
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 
@@ -48,3 +49,18 @@ class GPTOSS(MixtureLlama):
         config.require("swiglu_alpha", 1.702)
         experts = self._experts(config, n, "router", config.size("intermediate_size"), bias=True)
         return replace(experts, limit=config.positive("swiglu_limit", default=7))
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        config = super().gguf_config(file)
+        return config | {
+            "model_type": "gpt_oss",
+            "intermediate_size": file.size("expert_feed_forward_length"),
+            "sliding_window": file.size("attention.sliding_window"),
+            "rope_scaling": {"truncate": False} | config.get("rope_scaling", {}),  # the first files don't record it
+        }
+
+    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+        layer = self.layers[index]
+        assert layer.heads.sinks
+        return super().gguf_block(index) | {"post_attention_norm": layer.mlp_norm, "attn_sinks": layer.heads.sinks}

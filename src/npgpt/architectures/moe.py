@@ -2,11 +2,13 @@
 
 from abc import abstractmethod
 from dataclasses import replace
+from typing import Any
 
 from npgpt.architectures.base import linear
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Llama
-from npgpt.backends.ops import Experts, Linear, Ops, RowRange, Tensor
+from npgpt.backends.ops import Experts, Linear, Norm, Ops, RowRange, Tensor
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 from npgpt.errors import BadCheckpoint
 
 MAX_EXPERTS, MAX_CHOSEN = 1024, 32  # in a layer, and for a token
@@ -14,6 +16,8 @@ MAX_ALL_EXPERTS = 32768
 
 
 class MixtureLlama(Llama):
+    gguf_adjacent_pairs = False
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         config = config.with_defaults(self.defaults)
@@ -50,3 +54,18 @@ class MixtureLlama(Llama):
             chosen=config.size("num_experts_per_tok", most=min(count, MAX_CHOSEN)),
             activation=self.activation,
         )
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        counts = {"num_experts": file.size("expert_count"), "num_experts_per_tok": file.size("expert_used_count")}
+        return super().gguf_config(file) | counts
+
+    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+        weights, mixture = super().gguf_block(index), self.mixtures[index]
+        if mixture is None:
+            return weights
+        for n in range(self.dims.experts):
+            gate, up, down = (stack.expert(n) for stack in (mixture.gate, mixture.up, mixture.down))
+            parts = {"gate": gate, "up": up, "down": down, "gate_up": replace(gate, ranges=gate.ranges + up.ranges)}
+            weights |= {f"ffn_{part}_exps.{n}": matrix for part, matrix in parts.items()}
+        return weights | {"ffn_gate_inp": mixture.router}

@@ -8,6 +8,7 @@ from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Biases
 from npgpt.architectures.moe import MixtureLlama
 from npgpt.backends.ops import AttentionSpec, Experts
+from npgpt.checkpoints.gguf.settings import GGUFSettings
 from npgpt.errors import BadCheckpoint
 
 
@@ -39,3 +40,12 @@ class Qwen3MoE(MixtureLlama):
             return None
         experts = self._experts(config, n, "gate", config.size("moe_intermediate_size", default=768))
         return replace(experts, renormalise=config.flag("norm_topk_prob", default=False))
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        inner = file.size("expert_feed_forward_length")
+        return super().gguf_config(file) | {
+            "model_type": "qwen3_moe",
+            "moe_intermediate_size": inner,
+            "norm_topk_prob": True,
+        }

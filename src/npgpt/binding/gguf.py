@@ -79,7 +79,6 @@ def _restored(
         if architecture.gguf_adjacent_pairs and re.search(r"\.[qk]_proj$", module):
             order = order.reshape(-1, architecture.dims.head_size // 2, 2).swapaxes(1, 2).ravel()
         restored = tensor if np.array_equal(order, np.arange(weight.outputs)) else Reordered(tensor, order)
-        restored.shape = (len(order), *tensor.shape[1:])
         yield module, restored.transposed() if weight.transposed and len(expected) == 2 else restored
 
 

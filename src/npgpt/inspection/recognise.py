@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
 from npgpt.architectures.config import MAX_LAYERS
-from npgpt.binding.names import Shape, bind, expected_shapes, our_name
+from npgpt.binding.experts import unstack
+from npgpt.binding.names import Binding, Shape, bind, expected_shapes, our_name
+from npgpt.checkpoints.source import Listed
 from npgpt.errors import BadCheckpoint
 
 Shapes = Mapping[str, Shape | None]
 
 _RW = {"parallel_attn": False, "multi_query": False}
+_MIXTURES = "qwen3_moe", "gpt_oss"
 _FORMS: list[tuple[str, dict[str, Any]]] = [  # each set of names that a family can have; the first wins a tie
     ("gpt2", {}),  # GPTBigCode has the same names
     ("gpt_neo", {}),
@@ -31,6 +34,8 @@ _FORMS: list[tuple[str, dict[str, Any]]] = [  # each set of names that a family 
     *(("phi", {"qk_layernorm": normed}) for normed in (False, True)),
     *(("opt", {"do_layer_norm_before": pre, "enable_bias": bias}) for pre in (True, False) for bias in (True, False)),
     *(("bloom", {"tie_word_embeddings": tied}) for tied in (True, False)),
+    *(("qwen3_moe", {"attention_bias": bias, "num_key_value_heads": 1}) for bias in (False, True)),
+    ("gpt_oss", {"num_key_value_heads": 1}),
     ("gemma3_text", {}),
     ("starcoder2", {"num_key_value_heads": 1}),
     ("xtts", {}),
@@ -47,7 +52,9 @@ class Recognised(NamedTuple):
 def recognise(tensors: Shapes) -> Recognised:
     layers = _count_layers(tensors)
     shallow = {name: None for name in tensors if _layer(name) in (None, 0, 1)}  # enough to tell, at any depth
-    family, form = max(_FORMS, key=lambda each: _agreement(_build(each[0], each[1], min(layers, 2), {}), shallow))
+    experts = _experts(tensors, layers)
+    forms = [(family, form | experts) for family, form in _FORMS if experts or family not in _MIXTURES]
+    family, form = max(forms, key=lambda each: _agreement(_build(each[0], each[1], min(layers, 2), {}), shallow))
     architecture = _build(family, form, layers, {})
     if _agreement(_build(family, form, min(layers, 2), {}), shallow) <= 0:
         raise BadCheckpoint("its tensors have the names of no family that npgpt runs")
@@ -55,7 +62,7 @@ def recognise(tensors: Shapes) -> Recognised:
     if sizes and family in ("gpt2", "xtts"):  # the others' shapes depend on their heads
         architecture = _build(family, form, layers, sizes)
         return Recognised(family, architecture, True, bind(architecture, tensors).problems)
-    return Recognised(family, architecture, False, bind(architecture, dict.fromkeys(tensors)).problems)
+    return Recognised(family, architecture, False, _bind_names(architecture, tensors).problems)
 
 
 def _layer(name: str) -> int | None:
@@ -72,6 +79,22 @@ def _count_layers(tensors: Shapes) -> int:
     return layers
 
 
+def _experts(tensors: Shapes, layers: int) -> dict[str, Any]:
+    """The settings of a mixture that its names give away. Experts that are stacked count as one."""
+    found = {name: match for name in tensors if (match := re.search(r"\.experts\.([0-9]{1,9}\b)?", name))}
+    if not found:
+        return {}
+    return {
+        "num_experts": 1 + max(int(match[1] or 0) for match in found.values()),
+        "num_experts_per_tok": 1,
+        "mlp_only_layers": sorted(set(range(layers)) - set(map(_layer, found))),
+    }
+
+
+def _bind_names(architecture: Architecture, tensors: Shapes) -> Binding:
+    return bind(architecture, dict.fromkeys(unstack(architecture, dict.fromkeys(tensors, Listed("")))))
+
+
 def _build(family: str, form: Mapping[str, Any], layers: int, sizes: Mapping[str, int]) -> Architecture:
     made_up = {"hidden_size": 256, "num_attention_heads": 1 if sizes else 4, "vocab_size": 4, "intermediate_size": 4}
     depth = {"num_hidden_layers": layers, "attention_types": [[["global"], layers]]}
@@ -80,7 +103,7 @@ def _build(family: str, form: Mapping[str, Any], layers: int, sizes: Mapping[str
 
 def _agreement(architecture: Architecture, tensors: Shapes) -> int:
     """Points for the architecture's tensors that are there, less those missing and those left over."""
-    found, expected = bind(architecture, tensors).names.keys(), expected_shapes(architecture).keys()
+    found, expected = _bind_names(architecture, tensors).names.keys(), expected_shapes(architecture).keys()
     return 2 * len(found & expected) - len(found ^ expected)
 
 

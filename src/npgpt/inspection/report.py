@@ -138,7 +138,7 @@ def _inspect_map(report: Report, listing: Listing) -> None:
     report.notes.append("This is a map of weights with no config.json beside it: no weight file was checked.")
     if found.sized:
         _note_sizes(report, found.architecture)
-    elif listing.weight_bytes:
+    elif listing.weight_bytes and not any(name.endswith("_blocks") for name in listing.tensors):  # MXFP4 isn't 16-bit
         report.memory = {
             each: memory_needed(int(listing.weight_bytes / 2 * bytes_per_weight(each))) for each in _PRECISIONS
         }

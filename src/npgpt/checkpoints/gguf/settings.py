@@ -68,10 +68,9 @@ class GGUFSettings:
         return tensor in self._tensors
 
     def rows(self, module: str) -> int:
-        """The outputs of a matrix, or of each matrix in a stack of experts."""
         if not self.has(f"{module}.weight"):
             raise BadCheckpoint(f"{self.path} lacks the tensor {module}.weight")
-        return self._tensors[f"{module}.weight"].shape[-2:][0]
+        return self._tensors[f"{module}.weight"].shape[0]
 
     @property
     def kv_heads(self) -> int:

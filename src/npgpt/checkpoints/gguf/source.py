@@ -3,12 +3,12 @@
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
 from npgpt.checkpoints.gguf.blocks import is_widened, open_tensor
-from npgpt.checkpoints.gguf.header import Header, read_header
+from npgpt.checkpoints.gguf.header import Header, TensorInfo, read_header
 from npgpt.checkpoints.gguf.settings import ROPE_TENSORS, GGUFSettings
 from npgpt.checkpoints.gguf.vocabulary import has_vocabulary, tokenizer_files
 from npgpt.checkpoints.source import Listed, Listing, Source
@@ -95,10 +95,14 @@ class GGUFSource(Source):
     def _presented(self) -> dict[str, LazyTensor]:
         for part in self._parts:
             self._check_extent(part)
-        weights = {name: entry for name, entry in self._header.entries.items() if name not in ROPE_TENSORS}
-        return self._rename(
-            {name: open_tensor(self.folder / self._holders[name], name, entry) for name, entry in weights.items()}
-        )
+        tensors: dict[str, LazyTensor] = {}
+        for name, entry in self._header.entries.items():
+            path = self.folder / self._holders[name]
+            for own, matrix in _by_expert(name, entry) if name not in ROPE_TENSORS else ():
+                tensors[own] = open_tensor(path, name, matrix)
+                if len(tensors) > MAX_TENSORS:
+                    raise BadCheckpoint(f"{path} has more than {MAX_TENSORS:,} tensors, counting each expert's")
+        return self._rename(tensors)
 
     def _check_extent(self, part: str) -> None:
         end = 0
@@ -108,6 +112,17 @@ class GGUFSource(Source):
             end = entry.offset + entry.nbytes
         if end > self._store.sizes[part]:
             raise truncated(self.folder / part, end, self._store.sizes[part])
+
+
+def _by_expert(name: str, entry: TensorInfo) -> Iterator[tuple[str, TensorInfo]]:
+    """Cut a stack such as `ffn_up_exps.weight` into `ffn_up_exps.0.weight` and so on. Other tensors stay whole."""
+    module, _, kind = name.rpartition(".")
+    if not module.endswith("_exps") or len(entry.shape) < 2:
+        yield name, entry
+        return
+    size = entry.nbytes // entry.shape[0]
+    for n in range(entry.shape[0]):
+        yield f"{module}.{n}.{kind}", TensorInfo(entry.kind, entry.shape[1:], entry.offset + n * size, size)
 
 
 def _read_parts(store: Store, file: str) -> dict[str, Header]:
