@@ -44,6 +44,12 @@ def test_a_template_as_people_save_it(tmp_path, encoding, newline):
             assert prompt_of(model) == "é\nthe!"
 
 
+def test_a_broken_template_is_refused_at_load(tmp_path):
+    (tmp_path / "chat.jinja").write_text("{% for %}")
+    with pytest.raises(npgpt.InvalidRequest, match=r"chat\.jinja: .*not valid"):
+        load(chat_template=tmp_path / "chat.jinja")
+
+
 def test_model_defaults_give_way_to_keywords(tiny_copy, caplog):
     folder = tiny_copy("llama")
     own = {"temperature": 5, "top_k": 3, "repetition_penalty": 1.5}

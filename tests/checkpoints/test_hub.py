@@ -26,6 +26,7 @@ from npgpt.loading.options import LoadOptions
 from tests.checkpoints.writers import save, save_gguf, save_sharded, tiny
 from tests.support.adapters import PACKED, assert_agrees, copy_adapter
 from tests.support.gguf_writer import write_gguf
+from tests.support.heads import sentence_transformer
 from tests.support.tiny import TINY, assert_golden
 
 MODEL, MAIN, OLD, LONG = "owner/name", "a" * 40, "b" * 40, "d" * 64
@@ -331,3 +332,18 @@ def test_one_bar_counts_each_byte_once(hub, monkeypatch):
     monkeypatch.setattr(tqdm.tqdm, "update", lambda bar, n=1: counted.append(0 if bar.disable else n))
     source.tensors(progress=True)
     assert sum(counted) == size
+
+
+def test_a_tokenizer_by_its_id_needs_no_weights(hub, monkeypatch):
+    for _ in range(2):
+        with npgpt.load(TINY / "gpt_neox", tokenizer=MODEL, backend="numpy") as model:
+            assert model.tokenizer.encode(" the") == [262]
+        shutil.rmtree(hub.home / "trees", ignore_errors=True)
+        go_offline(monkeypatch)
+    assert not [name for name in hub.sent if name.endswith((".safetensors", ".bin"))]
+
+
+def test_a_pooling_config_is_downloaded_from_its_subfolder(hub):
+    sentence_transformer(hub.files / "embedder", "last")
+    with npgpt.load(f"{MODEL}/embedder", backend="numpy") as model:
+        assert model.runtime.pooler.pooling(None) == "last"

@@ -60,7 +60,12 @@ def with_chat_template(files: Mapping[str, bytes], file: str | os.PathLike[str])
         template = decode_model_file(data, str(path))
     if not isinstance(template, str) or not template.strip():
         raise InvalidRequest(f"{path} holds no chat template")
-    return {**files, _JINJA: template.encode(errors="replace")}
+    chosen = {_JINJA: template.encode(errors="replace")}
+    try:
+        load_chat_template(chosen).check()
+    except BadCheckpoint as error:
+        raise InvalidRequest(f"{path}: {error}") from error
+    return {**files, **chosen}
 
 
 def generation_defaults(files: Mapping[str, bytes]) -> Options:

@@ -93,6 +93,10 @@ class ChatTemplate:
             text = self._render(turns, variables)
         return ChatPrompt(text, self._reply_format(text.rstrip(), call_format, continues), continues)
 
+    def check(self) -> None:
+        """Compile the template now, to raise what its first use would."""
+        _ = self._compiled
+
     def after_reply(self) -> str:
         """Return what the template writes after the assistant's last reply: nothing, if it is absent or fails."""
         messages = [_HELLO, {"role": "assistant", "content": _PROBE}]
