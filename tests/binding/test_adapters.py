@@ -194,7 +194,7 @@ def test_the_quantised_cache_tells_adapters_apart(tmp_path, monkeypatch):
     for name in ("lora", "patterns"):  # training goes on in one folder
         with load(LLAMA, adapter=copy_adapter(name, adapter), quant="int8") as model:
             assert divergence(*logits_and_golden(model, ADAPTERS / name)) < 0.05
-    assert len(cache.entries()) == 2  # the base's stays, and the outdated adapter's goes
+    assert sorted(entry.source for entry in cache.entries()) == ["llama", "llama+adapter"]  # the outdated one is gone
 
 
 def test_quantize_writes_a_folder_that_stands_alone(tmp_path):

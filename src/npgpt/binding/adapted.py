@@ -5,24 +5,27 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from copy import copy
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
 from npgpt.backends.ops import list_stage, matrices_used
+from npgpt.binding.experts import unstack
 from npgpt.binding.heads import score_head_files
 from npgpt.binding.names import Shape, expected_shapes, listed, our_name, spare_heads
 from npgpt.checkpoints.adapter import Adapter
+from npgpt.checkpoints.folder import FolderSource
 from npgpt.checkpoints.source import Listed, Listing, Source
 from npgpt.checkpoints.store import CONFIG, TOKENIZER_FILES
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import read_json
 from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES
-from npgpt.weights.format import FLOAT_TYPES, all_finite, to_float32
+from npgpt.weights.format import FLOAT_TYPES, FORMATS, all_finite, to_float32
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,7 @@ T = TypeVar("T", LazyTensor, Listed)
 HEAD = "lm_head"
 
 _NAME = re.compile(
-    r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.(?P<copy>base_layer|original_module|modules_to_save))?"
+    r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.(?P<wrapped>base_layer|original_module|modules_to_save))?"
     r"\.(?P<part>weight|bias|lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector(?:\.weight)?)"
 )
 _ROLES = {
@@ -41,6 +44,7 @@ _ROLES = {
     "lora_B.bias": "bias",
 }
 _VOCABULARIES = ("tokenizer.json", "vocab.json", *SENTENCEPIECE_FILES)
+_CODED = {name for name, format in FORMATS.items() if format.foreign}
 _SLAB_VALUES = 1 << 18
 
 
@@ -63,6 +67,7 @@ class AdaptedSource(Source):
         self.folder, self.commit, self.quantised = base.folder, base.commit, base.quantised
         self._network = network = build_architecture(base.config)
         self._tables = f"{network.tokens.key}.weight", f"{HEAD}.weight"
+        self.base_tensors: Mapping[str, LazyTensor] | None = None  # see `over`
         self._base_tied = network.output is network.tokens
 
         # By our names: of tensors in the first two, and of modules in the last.
@@ -93,20 +98,20 @@ class AdaptedSource(Source):
                 raise BadCheckpoint(
                     f"the adapter {self.adapter.name} has tensor {name!r:.200}, of no kind that LoRA has"
                 )
-            module, copy, part = match.group("module", "copy", "part")
+            module, wrapped, part = match.group("module", "wrapped", "part")
             ours = our_name(self._network, f"{module}.{part}")
             if module == "score" or spare_heads([f"{module}.{part}"]):
                 if part in _ROLES:
                     raise BadCheckpoint(
                         f"the adapter {self.adapter.name} has a LoRA on {module:.200}, which it must save whole"
                     )
-                if copy != "original_module":
+                if wrapped != "original_module":
                     self._heads[f"{module}.{part}"] = name
             elif ours is None:
                 continue
             elif part in _ROLES:
                 factors[module][_ROLES[part]] = name
-            elif copy == "modules_to_save" or (copy is None and self.adapter.saves(module)):
+            elif wrapped == "modules_to_save" or (wrapped is None and self.adapter.saves(module)):
                 self._saved[ours] = name
             else:
                 self._reloaded[ours] = name
@@ -188,13 +193,33 @@ class AdaptedSource(Source):
         def merge(tensor: LazyTensor, lora: Lora) -> LazyTensor:
             return merged(tensor, lora, own)
 
-        return self._combine(self.base.tensors(progress), own, merge)
+        return self._combine(unstack(self._network, self.base_tensors or self.base.tensors(progress)), own, merge)
+
+    def over(self, tensors: Mapping[str, LazyTensor]) -> Self:
+        """The same adapter over these tensors, in place of those in the base's files."""
+        other = copy(self)
+        other.base_tensors = tensors
+        return other
+
+    def replaced_names(self, own: Mapping[str, LazyTensor]) -> set[str]:
+        """Our names of the tensors that the adapter's `own` replace whole."""
+        return set(self._combine({}, own, lambda tensor, _: tensor))
+
+    def has_coded_base(self) -> bool:
+        """Whether npgpt or another program quantised the base. It downloads no weights."""
+        if self.quantised or (isinstance(self.base, FolderSource) and self.base.packing):
+            return True
+        return any(each.dtype in _CODED for each in unstack(self._network, self.base.listing().tensors).values())
 
     def listing(self) -> Listing:
         base, own = self.base.listing(), self.adapter.listing()
         tensors = base.tensors
+
+        def merge(each: Listed, _: Lora) -> Listed:
+            return each if each.dtype in _CODED else each._replace(dtype="float32")
+
         if tensors and not self.quantised:
-            tensors = self._combine(tensors, own.tensors, lambda each, _: each._replace(dtype="float32"))
+            tensors = self._combine(unstack(self._network, tensors), own.tensors, merge)
         return Listing(tensors, base.problems + own.problems, base.weight_bytes + own.weight_bytes)
 
     def _combine(self, base: Mapping[str, T], own: Mapping[str, T], merge: Callable[[T, Lora], T]) -> dict[str, T]:

@@ -111,7 +111,7 @@ def _inspect_source(report: Report, source: Source) -> None:
             report.tokenizer = load_tokenizer(files) is not None
             report.chat_template = load_chat_template(files).available
     if quantised:
-        _inspect_quantised(report, spec, listing)
+        _inspect_quantised(report, spec_of(base), listing)
         return
     report.precision = FORMATS[next(iter(published_formats(spec, listing)))].precision
     report.memory = {"stored": memory_needed(published_bytes(spec, listing)), **report.memory}

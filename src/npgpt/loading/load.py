@@ -20,6 +20,7 @@ from npgpt.binding.heads import read_score_head
 from npgpt.binding.memory import check_weights_fit, count_pages, default_kv_memory
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec, open_spec
+from npgpt.binding.unmerged import load_unmerged
 from npgpt.engine.draft_model import DraftModel
 from npgpt.engine.engine import Engine
 from npgpt.engine.pooling import Pooler
@@ -60,10 +61,12 @@ def open_text_model(options: LoadOptions) -> ModelSpec:
 def load_weights(spec: ModelSpec, options: LoadOptions, stage: Stage, draft_bytes: int = 0) -> Weights:
     """Map a quantised folder, read weights as they were published, or quantise them and keep that for next time."""
     source, quant = spec.source, options.quant
+    if isinstance(source, AdaptedSource) and (source.quantised or (quant is None and source.has_coded_base())):
+        return load_unmerged(
+            spec, stage, lambda base: load_weights(base, options, stage, draft_bytes), options.progress
+        )
     check_weights_fit(spec, quant, stage, draft_bytes)
     if source.quantised:
-        if isinstance(source, AdaptedSource):
-            raise InvalidRequest(f"{source.base.name} is already quantised; give the adapter the original model")
         precision = quantised_folder.read_manifest(source.folder)["precision"]
         if quant not in (None, precision):
             raise InvalidRequest(f"{source.name} is already {precision}; for {quant}, start from the original model")

@@ -99,7 +99,8 @@ def entries() -> list[CacheEntry]:
             manifest |= read_manifest(folder)
         with suppress(FileNotFoundError):  # being replaced
             size = sum(file.stat().st_size for file in folder.iterdir())
-            found.append(CacheEntry(folder, str(manifest["source"]), manifest["precision"], size))
+            name = "+".join(str(manifest[key]) for key in ("source", "adapter") if key in manifest)
+            found.append(CacheEntry(folder, name, manifest["precision"], size))
     return found
 
 

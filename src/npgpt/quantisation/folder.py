@@ -10,10 +10,12 @@ from zipfile import BadZipFile
 import numpy as np
 
 from npgpt.binding import quantised_folder
+from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.heads import score_head_files
 from npgpt.binding.memory import check_disk, check_quantiser_fits, packed_bytes
 from npgpt.binding.quantised_folder import draft_folder, lock_file
 from npgpt.binding.spec import ModelSpec
+from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import QUANTISED
 from npgpt.errors import InvalidRequest, Unavailable
 from npgpt.quantisation.calibration import sample_ids
@@ -59,8 +61,11 @@ def make_folder(
         with atomic_write(draft / name) as file:
             file.write(content)
     method = "thorough" if recipe.thorough else "quick"
+    if isinstance(source, AdaptedSource):
+        notes["adapter"] = _public_name(source.adapter)
+        source = source.base
     quantised_folder.write_manifest(
-        draft, precision=recipe.quant, method=method, source=_public_name(spec), commit=source.commit, **notes
+        draft, precision=recipe.quant, method=method, source=_public_name(source), commit=source.commit, **notes
     )
     for leftover in draft.glob(".*"):
         leftover.unlink()
@@ -108,9 +113,9 @@ def _check_replaceable(folder: Path) -> None:
         )
 
 
-def _public_name(spec: ModelSpec) -> str:
+def _public_name(source: Source) -> str:
     """The model's name with no local path, since a folder may be shared."""
-    return spec.source.name if spec.source.commit else Path(spec.source.name).absolute().name
+    return source.name if source.commit else Path(source.name).absolute().name
 
 
 def _read_progress(file: Path) -> Progress | None:
