@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from npgpt.architectures.base import linear
+from npgpt.backends.ops import SoftCap
 from npgpt.weights.format import FORMATS
 from npgpt.weights.matrix import Codes, InputMap, Matrix, hadamard
 from npgpt.weights.projection import LowRank, Projection, Weights
@@ -131,6 +132,7 @@ def test_rounding_hides_no_overflow(format, bad):
         ("gelu_erf", lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2),
         ("gelu_tanh", lambda x: x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2),
         ("silu", lambda x: x * (1 + math.tanh(x / 2)) / 2),
+        (SoftCap(7.0), lambda x: 7 * math.tanh(x / 7)),
         ("relu", lambda x: max(x, 0)),
     ],
 )

@@ -14,6 +14,12 @@ from npgpt.weights.format import TILE, to_bfloat16, to_float32
 Activation = Literal["gelu_tanh", "gelu_erf", "relu", "silu"]
 
 
+class SoftCap(NamedTuple):
+    """An activation: limit x tanh(x / limit)."""
+
+    limit: float
+
+
 class Tensor(Protocol):
     """Float32 rows, one a token. Only the backend that made it can look inside."""
 
@@ -151,7 +157,7 @@ class ModelDims:
 class Ops(Protocol):
     """What an architecture computes with. Each backend has its own."""
 
-    def embed(self, tokens: Linear, positions: Linear | None = None, *, gain: float = 1) -> Tensor:
+    def embed(self, tokens: Linear | None, positions: Linear | None = None, *, gain: float = 1) -> Tensor:
         """Each token's row of `tokens` times `gain`, plus its position's row. Rows given as input pass through."""
 
     def norm(self, x: Tensor, norm: Norm, *, add: Tensor | None = None) -> Tensor:
@@ -162,7 +168,7 @@ class Ops(Protocol):
         x: Tensor,
         weight: Linear,
         *,
-        activation: Activation | None = None,
+        activation: Activation | SoftCap | None = None,
         times: Tensor | None = None,
         add: Tensor | None = None,
     ) -> Tensor:
@@ -219,7 +225,7 @@ class WeightLister:
         self.attentions: list[AttentionSpec] = []
         self.mixtures: list[Experts] = []
 
-    def embed(self, tokens: Linear, positions: Linear | None = None, *, gain: float = 1) -> Any:
+    def embed(self, tokens: Linear | None, positions: Linear | None = None, *, gain: float = 1) -> Any:
         self.weights.update({table.key: table for table in (tokens, positions) if table})
 
     def norm(self, x: Tensor, norm: Norm, **fused: object) -> Any:

@@ -18,7 +18,7 @@ PIECE = 24  # the most tokens in a piece, and queries that attend together
 KEY_BLOCK = 8 * PAGE  # slots that attention takes at a time. Unlike the tuning, it decides the order of sums
 DRAW_BLOCK = 256  # tokens whose weights are summed together, for sampling
 
-NO_ACTIVATION, GELU_TANH, GELU_ERF, RELU, SILU, CLAMPED_GATE, CLAMPED_UP = range(7)
+NO_ACTIVATION, GELU_TANH, GELU_ERF, RELU, SILU, CLAMPED_GATE, CLAMPED_UP, SOFT_CAP = range(8)
 
 # Pointers, by the type of their elements. A caller gives an array, a plan's buffer, or None for a null pointer.
 Floats = Annotated[Any, "float32"]
@@ -49,13 +49,14 @@ PIECE_ROW, PIECE_COUNT, PIECE_SLOT, PIECE_POSITION, PIECE_PAGES, PIECE_FIELDS = 
 
 
 class Embed(NamedTuple):
-    """Items are pieces. Writes each token's row of a matrix, or adds its position's."""
+    """Items are pieces. Writes or adds a row of a matrix: each token's, or its position's."""
 
     out: Floats
     out_stride: int
     pieces: Longs
     ids: Longs  # negative where the row is given
     by_position: int
+    adds: int
     weights: Stored
     traits: Words
     panel_stride: int
@@ -179,7 +180,7 @@ class Matmul(NamedTuple):
     parts_in_chunk: int = 1
     taps: int = 1  # a convolution joins this many runs of `inputs`, `tap_stride` apart
     tap_stride: int = 0
-    limit: float = 0  # of the clamped activations
+    limit: float = 0  # of the clamped activations, and of the soft cap
     segments: Longs = None
     adapter: Floats = None  # before the activation, y becomes y * adapter_gain + adapter
     adapter_gain: Floats = None

@@ -28,7 +28,7 @@ def embed_kernel(format: Format) -> Any:
                 at = start + v * PANEL
                 value = where_less(lane_numbers(), a.columns - at, value * a.gain / growth, 0.0)
                 value = fma(value, load(a.scale + at), load(a.mean_row + at))
-                store(out + at, load(out + at) + value if a.by_position else value)
+                store(out + at, load(out + at) + value if a.adds else value)
 
     @kernel(Embed, format.element)
     def embed(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:

@@ -8,7 +8,7 @@ from npgpt.backends.cache_layout import PAGE, CacheLayout, key_frames
 from npgpt.backends.native.batch import Batch, Routing
 from npgpt.backends.native.matmuls import ROWS_IN_CHUNK, Epilogue, Matmuls, Rows
 from npgpt.backends.native.plan import Buffer, Call, CallList, activations, fixed_count
-from npgpt.backends.ops import Activation, AttentionSpec, Experts, Linear, Norm, Rotary
+from npgpt.backends.ops import Activation, AttentionSpec, Experts, Linear, Norm, Rotary, SoftCap
 from npgpt.kernels import calls, registry
 from npgpt.kernels.sets import Tuning
 from npgpt.system.arrays import aligned_zeros, ceil_div, round_up
@@ -65,9 +65,10 @@ class Recorder:
         self.alibi: dict[AttentionSpec, np.ndarray] = {}
         self.scratch_floats = self._matmuls.scratch_floats  # what a thread needs
 
-    def embed(self, tokens: Linear, positions: Linear | None = None, *, gain: float = 1) -> Buffer:
-        out = activations(tokens.inputs)
-        for table in filter(None, (tokens, positions)):
+    def embed(self, tokens: Linear | None, positions: Linear | None = None, *, gain: float = 1) -> Buffer:
+        tables = [table for table in (tokens, positions) if table]
+        out = activations(tables[0].inputs)
+        for table in tables:
             projection, first = self._weights.projections[table.key], 0
             factor = np.float32(gain if table is tokens else 1)
             for part in projection.parts:
@@ -77,6 +78,7 @@ class Recorder:
                     pieces=self._batch.pieces,
                     ids=self._batch.ids,
                     by_position=table is positions,
+                    adds=table is not tables[0],
                     weights=part.data,
                     traits=calls.format_traits(part.format),
                     panel_stride=part.panel_stride,
@@ -112,10 +114,20 @@ class Recorder:
         return out
 
     def linear(
-        self, x: Any, weight: Linear, *, activation: Activation | None = None, times: Any = None, add: Any = None
+        self,
+        x: Any,
+        weight: Linear,
+        *,
+        activation: Activation | SoftCap | None = None,
+        times: Any = None,
+        add: Any = None,
     ) -> Buffer:
         self.matrix_inputs[weight.key] = self._plan.makers.get(x, -1) + 1, x
-        out = self._project(x, weight, Rows(self._tokens.rows), Epilogue(_ACTIVATIONS[activation], times, add))
+        if isinstance(activation, SoftCap):
+            then = Epilogue(calls.SOFT_CAP, times, add, activation.limit)
+        else:
+            then = Epilogue(_ACTIVATIONS[activation], times, add)
+        out = self._project(x, weight, Rows(self._tokens.rows), then)
         self._biases[out] = self._weights.projections[weight.key].bias
         return out
 

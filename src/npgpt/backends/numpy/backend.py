@@ -7,7 +7,7 @@ import numpy as np
 
 from npgpt.backends.cache_layout import PAGE, CacheLayout, first_visible_page, key_frames, pages_for
 from npgpt.backends.numpy import ops
-from npgpt.backends.ops import Activation, AttentionSpec, Experts, Linear, Network, Norm, Stage
+from npgpt.backends.ops import Activation, AttentionSpec, Experts, Linear, Network, Norm, SoftCap, Stage
 from npgpt.backends.step import Need, Output, Pause, Span, joint_need
 from npgpt.weights.projection import Weights
 
@@ -72,14 +72,14 @@ class _StepOps:
         taken, self._matrix_inputs = self._matrix_inputs, {}
         return taken
 
-    def embed(self, tokens: Linear, positions: Linear | None = None, *, gain: float = 1) -> np.ndarray:
+    def embed(self, tokens: Linear | None, positions: Linear | None = None, *, gain: float = 1) -> np.ndarray:
         tables, rows = self._weights.projections, list[np.ndarray]()
         for span in self._spans:
             if isinstance(span.inputs, np.ndarray):
                 rows.extend(span.inputs)
                 continue
             for position, token in enumerate(span.inputs, span.position):
-                row = tables[tokens.key].read(token, token + 1)[0] * np.float32(gain)
+                row: Any = tables[tokens.key].read(token, token + 1)[0] * np.float32(gain) if tokens else 0
                 rows.append(row + tables[positions.key].read(position, position + 1)[0] if positions else row)
         return np.stack(rows)
 
@@ -88,14 +88,22 @@ class _StepOps:
         return y if add is None else y + add
 
     def linear(
-        self, x: Any, weight: Linear, *, activation: Activation | None = None, times: Any = None, add: Any = None
+        self,
+        x: Any,
+        weight: Linear,
+        *,
+        activation: Activation | SoftCap | None = None,
+        times: Any = None,
+        add: Any = None,
     ) -> np.ndarray:
         if self._observing:
             self._matrix_inputs[weight.key] = x
         if weight is self.skipped:
             return np.empty((0, weight.outputs), np.float32)
         y = ops.project(x, self._weights.projections[weight.key], self._weights.float_activations)
-        if activation:
+        if isinstance(activation, SoftCap):
+            y = np.tanh(y / activation.limit) * activation.limit
+        elif activation:
             y = ops.ACTIVATIONS[activation](y)
         if times is not None:
             y = y * times

@@ -1,6 +1,6 @@
 """Rounding, rotation, the exponential and the activations, on vectors."""
 
-from npgpt.kernels.calls import CLAMPED_GATE, CLAMPED_UP, GELU_ERF, GELU_TANH, RELU, SILU
+from npgpt.kernels.calls import CLAMPED_GATE, CLAMPED_UP, GELU_ERF, GELU_TANH, NO_ACTIVATION, SILU, SOFT_CAP
 from npgpt.kernels.dsl.jit import Vector, inline
 from npgpt.kernels.dsl.vector import absolute, bits_of, fma, from_bits, hadamard_lanes, maximum, minimum, where_less
 
@@ -56,6 +56,8 @@ def _gelu_erf(x: Vector) -> Vector:
 
 @inline
 def activate(x: Vector, activation: int, limit: float) -> Vector:
+    if activation == NO_ACTIVATION:
+        return x
     if activation == GELU_TANH:
         return _gated(x, x * fma(x * x, -0.07135481627260025 * LOG2_E, -1.5957691216057308 * LOG2_E))
     if activation == GELU_ERF:
@@ -66,4 +68,7 @@ def activate(x: Vector, activation: int, limit: float) -> Vector:
         return _gated(minimum(limit, x), minimum(limit, x) * (-1.702 * LOG2_E))
     if activation == CLAMPED_UP:
         return maximum(-limit, minimum(limit, x)) + 1.0
-    return maximum(0.0, x) if activation == RELU else x
+    if activation == SOFT_CAP:  # limit * tanh(x / limit)
+        growth = exp2(minimum(72.0, x * (2 * LOG2_E) / limit))
+        return (growth - 1.0) / (growth + 1.0) * limit
+    return maximum(0.0, x)
