@@ -38,7 +38,8 @@ import json, sys
 from importlib.resources import files
 import npgpt
 assert npgpt.__file__.startswith(sys.prefix), npgpt.__file__
-assert all(files("npgpt").joinpath(name).is_file() for name in ("py.typed", "quantisation/sample.txt"))
+for name in ("py.typed", "quantisation/sample.txt", "server/playground/index.html"):
+    assert files("npgpt").joinpath(name).is_file(), name
 with npgpt.load("model") as model:
     print(model.generate(json.loads(sys.argv[1]), max_tokens=24, temperature=0, ignore_eos=True).tokens)
 """
@@ -103,7 +104,7 @@ def check_oldest(folder, python):
     place = folder / "oldest"
     declared = PROJECT["dependencies"] + [each for name in EXTRAS for each in PROJECT["optional-dependencies"][name]]
     floors = [each.replace(">=", "==") for each in declared]
-    programs = install(place, python, ROOT, *floors, "pytest", "hypothesis", "openai")
+    programs = install(place, python, ROOT, *floors, "pytest", "hypothesis", "openai", "jsonschema", "playwright")
     environment = with_own_cache(place) | {"NUMBA_CACHE_DIR": str(place / "kernels")}
     main_job(place, programs, environment)
     if "avx512" in run(programs / "python", "-c", "from npgpt.kernels.sets import *; print(*machine_sets())").stdout:

@@ -48,12 +48,12 @@ def roomy_folder(tmp_path_factory):
     folder = shutil.copytree(MODEL, tmp_path_factory.mktemp("roomy") / "roomy")
     turns = '{{ tools }}<tool_call>\n{"name": ...}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}'
     (folder / "chat_template.jinja").write_text(turns + "{{ '<think>' if reasoning_effort == 'high' else '</think>' }}")
-    return edit_config(folder, max_position_embeddings=4096)
+    return edit_config(folder, max_position_embeddings=16384)
 
 
 @pytest.fixture(scope="session")
 def roomy_server(roomy_folder):
-    with _started(model=roomy_folder) as running:
+    with _started("--pooling", "mean", model=roomy_folder) as running:
         yield running
 
 

@@ -1,10 +1,12 @@
 """Replays what client libraries sent in a run of scripts/checks/check_clients.py."""
 
+import base64
 import json
 from contextlib import closing
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response
@@ -41,3 +43,10 @@ def test_a_request_is_answered_and_a_call_that_it_requires_fits_its_schema(roomy
         (call,), (tool,) = choice.message.tool_calls, body["tools"]
         assert call.function.name == tool["function"]["name"]
         jsonschema.validate(json.loads(call.function.arguments), tool["function"]["parameters"])
+
+
+@pytest.mark.parametrize("body", [request["body"] for request in REQUESTS if request not in CHATS])
+def test_an_index_gets_the_librarys_embeddings(roomy_server, model, body):
+    rows = replay(roomy_server, "/v1/embeddings", body)["data"]
+    vectors = [np.frombuffer(base64.b64decode(row["embedding"]), "<f4") for row in rows]
+    np.testing.assert_allclose(vectors, model.embed(body["input"], pooling="mean"), atol=1e-5)
