@@ -45,7 +45,11 @@ def test_a_template_with_its_own_format_writes_the_tools_and_the_calls():
         ChatTemplate(LIKE_LLAMA).prompt([ASK, HISTORY[1] | {"tool_calls": [CALL, CALL]}], TOOLS)
 
 
-@pytest.mark.parametrize(("source", "first"), [(TURNS, "[system]"), (NO_SYSTEM, "[user]")])
+@pytest.mark.parametrize(
+    ("source", "first"),
+    [(TURNS, "[system]"), (NO_SYSTEM, "[user]"), (LIKE_LLAMA.replace("t.function.description", "1"), "[system]")],
+    ids=["plain", "no system role", "no list of tools"],
+)
 def test_any_other_template_gets_a_plain_prompt(source, first):
     prompt = ChatTemplate(source).prompt([*HISTORY, HISTORY[2], ASK], TOOLS)
     result = "<tool_response>\nDone\n</tool_response>\n"

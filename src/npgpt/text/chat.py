@@ -70,11 +70,11 @@ class ChatTemplate:
 
     def prompt(self, messages: object, tools: Tools, options: object = None) -> ChatPrompt:
         """Render a conversation with its tools, and say what the reply may hold. `options` go to the template."""
-        _ = self._compiled  # a missing template is the first thing to report
+        self.check()  # a missing template is the first thing to report
         turns, variables = _checked(messages), _checked_options(options)
         call_format = None
         if tools.definitions or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
-            own_format = self._own_call_format
+            own_format = self._own_call_format if self._describes_tools else None
             turns = with_template_calls(turns, own_format) if own_format else with_plain_calls(turns)
             call_format = (own_format or (HERMES if self._describes_tools else PLAIN)) if tools.definitions else None
         if call_format and self._describes_tools:
