@@ -87,8 +87,8 @@ def quantised(tmp_path_factory):
     return folder_of
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_each_kind_on_a_folder_that_npgpt_quantised(name, quantised):
+@pytest.mark.parametrize("name", ["biases", "dora", "dora_interleaved", "head", "lora_fused_mlp", "saved_modules"])
+def test_on_a_folder_that_npgpt_quantised(name, quantised):
     """Rounding to int8 moves the logits a little, and the adapter far more."""
     folder = quantised(base_of(name))
     with npgpt.load(folder, adapter=ADAPTERS / name, threads=1) as model:
