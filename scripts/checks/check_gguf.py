@@ -53,6 +53,7 @@ for kind in kinds:
     with torch.no_grad():
         np.save(f"{folder}/{kind}.npy", model(torch.tensor(np.load(f"{folder}/ids.npy"))[None]).logits[0].numpy())
 """
+MOST_KL = {"float32": 1e-4, "auto": 2e-3}  # by activations
 TEXT = (
     "In 1905, aged 26, Einstein published four papers.  They changed physics:\n\n\tdef energy(m):\n"
     "        return m * 299792458 ** 2   # 日本語 café 🙂 it's <|endoftext|> THE END"
@@ -86,12 +87,14 @@ def check(options, folder):
     subprocess.run([options.torch_python, "-c", TRANSFORMERS, folder, *options.types], check=True)
     passed = True
     for kind, reference in [("F32", "llama"), *zip(options.types, options.types, strict=True)]:
-        with npgpt.load(folder / f"{kind}.gguf", backend=options.backend) as model:
-            kl = divergence(np.load(folder / f"{reference}.npy"), model.logits(ids))
-            same_ids = not options.pre or model.tokenizer.encode(TEXT) == ids
-        peer = "llama.cpp" if reference == "llama" else "transformers"
-        print(f"{options.model} {kind}: mean KL from {peer} {kl:.1e}" + ("" if same_ids else "; the ids DIFFER"))
-        passed &= same_ids and kl < 1e-3
+        for activations, most in MOST_KL.items():
+            with npgpt.load(folder / f"{kind}.gguf", backend=options.backend, activations=activations) as model:
+                kl = divergence(np.load(folder / f"{reference}.npy"), model.logits(ids))
+                same_ids = not options.pre or model.tokenizer.encode(TEXT) == ids
+            peer = "llama.cpp" if reference == "llama" else "transformers"
+            result = f"mean KL from {peer} {kl:.1e}" + ("" if same_ids else "; the ids DIFFER")
+            print(f"{options.model} {kind}, {activations} activations: {result}")
+            passed &= same_ids and kl < most
     return passed
 
 
