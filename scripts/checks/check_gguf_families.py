@@ -43,6 +43,7 @@ CHANGES = {  # to a tiny model's config
         "query_pre_attn_scalar": 24,
         "rope_theta": 1e6,
     },
+    "gemma3_capped": {"query_pre_attn_scalar": 24, "rope_theta": 1e6},
     "bloom": {},
     "qwen3_moe": {},
     "gpt_oss": {"swiglu_limit": 7.0, "rope_parameters": OSS_YARN},

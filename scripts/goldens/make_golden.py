@@ -144,9 +144,11 @@ RECIPES = {
         **GEMMA | {"sliding_window_pattern": 2, "rope_local_base_freq": 100.0},
     ),
     "gemma3": Recipe("gemma3", GEMMA | {"layer_types": ["sliding_attention"] * 2 + ["full_attention"]}, torch.bfloat16),
+    "gemma3_capped": old_style("gemma3_text", **GEMMA | {"num_hidden_layers": 1, "final_logit_softcapping": 4.0}),
     "starcoder2": Recipe("starcoder2", gated(sliding_window=70)),
     "opt": Recipe("opt", sizes(32, 4, ffn_dim=48)),
     "opt_post_norm": Recipe("opt", sizes(32, 4, ffn_dim=48, do_layer_norm_before=False, enable_bias=False)),
+    "opt_projected": Recipe("opt", sizes(32, 4, ffn_dim=48, do_layer_norm_before=False, word_embed_proj_dim=24)),
     "bloom": Recipe("bloom", sizes(36, 6, tie_word_embeddings=False)),
     "bloom_normed_residual": Recipe(
         "bloom", sizes(32, 4, apply_residual_connection_post_layernorm=True, tie_word_embeddings=False)
@@ -217,6 +219,10 @@ def randomise(model, dtype):
 
 def record(model, dtype):
     """Draw weights and a prompt until the greedy tokens are varied and no near tie decides one."""
+    unprojected = {}  # OPT-350M's last hidden state, from before it is narrowed
+    for path, module in model.named_modules():
+        if path.endswith("project_out"):
+            module.register_forward_pre_hook(lambda _, inputs: unprojected.update(last=inputs[0]))
     while True:
         randomise(model, dtype)
         ids = torch.randint(3, 300, (1, PROMPT))
@@ -225,13 +231,14 @@ def record(model, dtype):
         output = model(ids, output_hidden_states=True, use_cache=False)
         best = output.logits[0, PROMPT - 1 : -1].topk(2).values
         new = ids[0, PROMPT:]
+        states = [*output.hidden_states[:-1], unprojected.get("last", output.hidden_states[-1])]
         if (best[:, 0] - best[:, 1]).min() > 0.01 and new.min() >= 3 and new.max() < 300 and len(new.unique()) > 9:
             return {
                 "prompt": ids[0, :PROMPT].numpy().astype(np.int16),
                 "greedy": new.numpy().astype(np.int16),
                 "rows": np.array(ROWS, np.int16),
                 "logits": output.logits[0, ROWS].numpy(),
-                "hidden_states": torch.cat(output.hidden_states)[:, ROWS].numpy(),
+                "hidden_states": torch.cat(states)[:, ROWS].numpy(),
             }
 
 

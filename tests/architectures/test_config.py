@@ -41,9 +41,9 @@ CONFIGS = {name: json.loads((TINY / name / "config.json").read_text()) for name 
         ("mistral", "layer_types", ["full_attention", "sliding_attention"]),
         ("qwen3", "layer_types", ["full_attention", "linear_attention"]),
         ("smollm3", "no_rope_layers", [1]),
-        ("gemma3_text", "final_logit_softcapping", 30.0),
+        ("gemma3_text", "attn_logit_softcapping", 30.0),
         ("gemma3_text", "use_bidirectional_attention", True),
-        ("opt", "word_embed_proj_dim", 16),
+        ("opt", "layer_norm_elementwise_affine", False),
         ("llama", "is_causal", False),
     ],
 )

@@ -58,12 +58,13 @@ def test_gpt_oss_keeps_its_mxfp4_and_its_own_kind_of_yarn(tmp_path, backend):
         assert_close(*(model.logits(golden("gpt_oss_mxfp4").ids) for model in (ours, theirs)))
 
 
-def test_gemma3(tmp_path):
+@pytest.mark.parametrize("name", ["gemma3_text", "gemma3_capped"])
+def test_gemma3(tmp_path, name):
     """In GGUF the scale of its scores is that of the head size, so this model's own goes into its queries' norms."""
-    config, tensors = tiny("gemma3_text")
+    config, tensors = tiny(name)
     ratio = (config["head_dim"] / config["query_pre_attn_scalar"]) ** 0.5
-    tensors |= {name: (1 + each) * ratio - 1 for name, each in tensors.items() if "q_norm" in name}
-    assert_golden(write_gguf(tmp_path / "gemma.gguf", config | {"rope_theta": 1e6}, tensors), "gemma3_text")
+    tensors |= {key: (1 + each) * ratio - 1 for key, each in tensors.items() if "q_norm" in key}
+    assert_golden(write_gguf(tmp_path / "gemma.gguf", config | {"rope_theta": 1e6}, tensors), name)
 
 
 def test_gemma3_27b_scales_scores_by_its_width(tmp_path):

@@ -119,6 +119,7 @@ def model_settings(config):
         "rope.freq_base": float(setting(config, "rope_theta", "rotary_emb_base", default=10000)),
         "rope.freq_base_swa": config.get("rope_local_base_freq"),
         "use_parallel_residual": config.get("use_parallel_residual"),
+        "final_logit_softcapping": config.get("final_logit_softcapping"),
         "expert_count": setting(config, "num_experts", "num_local_experts"),
         "expert_used_count": config.get("num_experts_per_tok"),
     }

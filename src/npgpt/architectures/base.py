@@ -90,9 +90,11 @@ class Architecture(ABC):
                 weights[f"attn_{part}"] = replace(layer.qkv, ranges=(rows,), sections=())
         return weights | dict(zip(("attn_q_norm", "attn_k_norm"), layer.heads.qk_norms or (), strict=False))
 
-    def _vocabulary(self, config: Config, embedding: str, *, tied: bool, bias: bool = False) -> tuple[Linear, Linear]:
+    def _vocabulary(
+        self, config: Config, embedding: str, *, tied: bool, bias: bool = False, width: int | None = None
+    ) -> tuple[Linear, Linear]:
         """The embedding and the head, which are one object if they are tied; `tied` is the family's default."""
-        tokens = linear(embedding, self.dims.vocab, self.dims.width)
+        tokens = linear(embedding, self.dims.vocab, width or self.dims.width)
         if config.flag("tie_word_embeddings", default=tied):
             tokens = replace(tokens, bias=bias)  # looking a token up adds no bias
             return tokens, tokens

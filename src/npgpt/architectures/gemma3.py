@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import GatedLayer, Llama
 from npgpt.architectures.rope import whole_rotary
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, SoftCap, Tensor
 from npgpt.checkpoints.gguf.settings import GGUFSettings
 
 _VISION = "vision_tower.", "multi_modal_projector."
@@ -28,11 +28,13 @@ class Gemma3(Llama):
     }
 
     def __init__(self, config: Config) -> None:
+        config.require("text_config.final_logit_softcapping")  # transformers skips the cap in a model with vision
         config = config.section("text_config")
         config.require("use_bidirectional_attention", False)
-        config.require("final_logit_softcapping")
         config.require("attn_logit_softcapping")
         super().__init__(config)
+        limit = config.number("final_logit_softcapping", default=0)
+        self.logit_cap = SoftCap(config.positive("final_logit_softcapping")) if limit else None
         self.branch_norms = [
             [self._norm(config, f"layers.{n}.post_{branch}_layernorm") for branch in ("attention", "feedforward")]
             for n in range(self.dims.layers)
@@ -52,6 +54,10 @@ class Gemma3(Llama):
         h = ops.norm(x, layer.mlp_norm)
         hidden = ops.linear(h, layer.gate, activation=self.activation, times=ops.linear(h, layer.up))
         return ops.norm(ops.linear(hidden, layer.down), after_mlp, add=x)
+
+    def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = ops.norm(x, self.final_norm)
+        return hidden, ops.linear(hidden, self.output, activation=self.logit_cap)
 
     def _layer(self, config: Config, n: int, heads: AttentionSpec) -> GatedLayer:
         mlp_norm = self._norm(config, f"layers.{n}.pre_feedforward_layernorm")
@@ -84,6 +90,7 @@ class Gemma3(Llama):
         return super().gguf_config(file) | {
             "model_type": "gemma3_text",
             "query_pre_attn_scalar": scalar,
+            "final_logit_softcapping": file.get("final_logit_softcapping"),
             "rope_local_base_freq": file.get("rope.freq_base_swa", 1e4),
             "sliding_window": window or None,
             "sliding_window_pattern": file.size("attention.sliding_window_pattern", 6) if window else 1,

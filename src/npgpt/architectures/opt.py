@@ -1,4 +1,7 @@
-"""OPT: GPT-2's block with ReLU and Llama's names. Its norms come before each branch, or after each residual."""
+"""OPT: GPT-2's block with ReLU and Llama's names. Its norms come before each branch, or after each residual.
+
+The 350M has a narrower embedding, with a matrix on the way in and another on the way out.
+"""
 
 from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
@@ -13,15 +16,17 @@ class OPT(Architecture):
     def __init__(self, config: Config) -> None:
         self.dims = config.dims()
         width, heads, size = self.dims.width, self.dims.heads, self.dims.head_size
-        config.require("word_embed_proj_dim", width)
         config.require("layer_norm_elementwise_affine", True)
         inner, bias = config.size("ffn_dim", default=3072), config.flag("enable_bias", default=True)
+        token_width = config.size("word_embed_proj_dim", default=width)
         rows = _SPARE_POSITIONS + self.dims.context
 
         self.pre_norm = config.flag("do_layer_norm_before", default=True)
         self.has_final_norm = self.pre_norm and not config.flag("_remove_final_layer_norm", default=False)
         self.activation = config.activation("activation_function", default="relu")
-        self.tokens, self.output = self._vocabulary(config, "embed_tokens", tied=True)
+        self.tokens, self.output = self._vocabulary(config, "embed_tokens", tied=True, width=token_width)
+        self.project_in = linear("project_in", width, token_width) if token_width != width else None
+        self.project_out = linear("project_out", token_width, width) if token_width != width else None
         self.positions = Linear((RowRange("embed_positions", _SPARE_POSITIONS, rows, rows),), width)
         self.layers = [
             Layer(
@@ -40,6 +45,11 @@ class OPT(Architecture):
     def rename(self, published: str) -> str | None:
         return published.removeprefix(self.prefix).removeprefix("decoder.")
 
+    def embed(self, ops: Ops) -> Tensor:
+        if self.project_in is None:
+            return super().embed(ops)
+        return ops.linear(ops.embed(self.tokens), self.project_in, add=ops.embed(None, self.positions))
+
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer = self.layers[index]
         h = ops.norm(x, layer.attention_norm) if self.pre_norm else x
@@ -50,4 +60,5 @@ class OPT(Architecture):
         return x if self.pre_norm else ops.norm(x, layer.mlp_norm)
 
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
-        return super().head(ops, x) if self.has_final_norm else (x, ops.linear(x, self.output))
+        hidden = ops.norm(x, self.final_norm) if self.has_final_norm else x
+        return hidden, ops.linear(ops.linear(hidden, self.project_out) if self.project_out else hidden, self.output)

@@ -33,6 +33,7 @@ _FORMS: list[tuple[str, dict[str, Any]]] = [  # each set of names that a family 
     *(("qwen3", {"attention_bias": True, "tie_word_embeddings": tied}) for tied in (False, True)),
     *(("phi", {"qk_layernorm": normed}) for normed in (False, True)),
     *(("opt", {"do_layer_norm_before": pre, "enable_bias": bias}) for pre in (True, False) for bias in (True, False)),
+    ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 4}),
     *(("bloom", {"tie_word_embeddings": tied}) for tied in (True, False)),
     *(("qwen3_moe", {"attention_bias": bias, "num_key_value_heads": 1}) for bias in (False, True)),
     ("gpt_oss", {"num_key_value_heads": 1}),
