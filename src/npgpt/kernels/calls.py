@@ -16,6 +16,8 @@ from npgpt.weights.format import GROUP, PANEL, SCALE_TYPES, TILE, Format
 PAGE = TILE  # cache slots in a page
 PIECE = 24  # the most tokens in a piece, and queries that attend together
 KEY_BLOCK = 8 * PAGE  # slots that attention takes at a time. Unlike the tuning, it decides the order of sums
+LONGEST_TURN = 1024  # inputs of foreign codes whose scales a matmul reads at once; the last turn may be half more
+MATMUL_ROOM = 3 * LONGEST_TURN // 16 * TILE  # floats of scratch memory for those
 DRAW_BLOCK = 256  # tokens whose weights are summed together, for sampling
 
 NO_ACTIVATION, GELU_TANH, GELU_ERF, RELU, SILU, CLAMPED_GATE, CLAMPED_UP, SOFT_CAP = range(8)
@@ -37,7 +39,7 @@ OUTLIER = 16  # a group needs a second term if it has a value this many times th
 
 # Kernels read a coded format's traits from words that `format_traits` makes. The first 16 are its table, four times.
 # A field's place is its byte in a block, or 0 if there is none; a shift is the logarithm of a span of inputs.
-HAS_TABLE, LOW_BITS, HIGH_BITS, ZERO_POINT, BLOCK_INPUTS, GROUP_BYTES, SCALE_TYPE = range(PANEL, PANEL + 7)
+HAS_TABLE, LOW_BITS, HIGH_BITS, ZERO_POINT, BLOCK_GROUPS, GROUP_BYTES, SCALE_TYPE = range(PANEL, PANEL + 7)
 SCALE_SHIFT, GROUP_SHIFT, SCALES, MULTIPLIERS, MINS, ZEROS = range(SCALE_TYPE + 1, SCALE_TYPE + 7)
 FLOAT32_SCALES, FLOAT16_SCALES, BFLOAT16_SCALES, EXPONENT_SCALES = range(len(SCALE_TYPES))
 
@@ -306,7 +308,7 @@ def format_traits(format: Format) -> np.ndarray | None:
         traits[:PANEL].view(np.uint8)[:] = np.tile(format.table, 4) + format.zero_point
     traits[HAS_TABLE], traits[ZERO_POINT] = bool(format.table), format.zero_point
     traits[LOW_BITS], traits[HIGH_BITS] = format.planes
-    traits[BLOCK_INPUTS], traits[GROUP_BYTES] = format.block, format.block_bytes * GROUP // format.block
+    traits[BLOCK_GROUPS], traits[GROUP_BYTES] = format.block // GROUP, format.block_bytes * GROUP // format.block
     traits[SCALE_TYPE] = list(SCALE_TYPES).index(format.scale_type)
     traits[SCALE_SHIFT], traits[GROUP_SHIFT] = np.log2([format.fields["scales"].span, format.group])
     traits[SCALES:] = [places.get(name, 0) for name in ("scales", "multipliers", "mins", "zeros")]

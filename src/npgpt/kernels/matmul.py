@@ -7,7 +7,9 @@ part's tiles lie as far apart as they can, and they take turns along the inputs.
 from typing import Any, NamedTuple
 
 from npgpt.kernels.calls import (
-    BLOCK_INPUTS,
+    BLOCK_GROUPS,
+    LONGEST_TURN,
+    MATMUL_ROOM,
     SEGMENT_EXPERT,
     SEGMENT_FIELDS,
     SEGMENT_FIRST,
@@ -26,17 +28,17 @@ from npgpt.kernels.tiles import (
     Activations,
     Ahead,
     Panels,
-    Strided,
     accumulator,
     group_stride,
     size_of,
 )
-from npgpt.kernels.weights import unpacker
+from npgpt.kernels.weights import Strided, read_factors, unpacker
 from npgpt.weights.format import FLOAT32, GROUP, MXFP4, PANEL, TILE, Format
 
 _ANY_CODES = MXFP4  # for a kernel that takes all of a format's traits as data
 _FEW_TOKENS = 4  # up to here memory is the limit, and a part's tiles take short turns
 _SHORT_TURN = 512  # bytes of each panel
+_FEW_TOKENS_TURN = 256  # inputs, where factors are read first
 _LATENCY = 1024  # bytes that arrive while one line is on its way
 _TILES_AT_ONCE = 2  # of registers, between which outputs are written: the stores then overlap with products
 _ALL_TILES = 1 << 16  # where weights are unpacked first, so that each is unpacked once
@@ -95,16 +97,13 @@ def unpacking_matmul_kernel() -> Any:
 
 
 def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
-    """`quantised` says whether the activations are. Scratch memory holds the sums, after room to unpack a group."""
-    rotated, foreign, element_bytes, size_in_panel = (
-        format.rotated,
-        format.foreign,
-        format.element_bytes,
-        size_of(format),
-    )
+    """`quantised` says whether the activations are."""
+    rotated, foreign, run, midpoint = format.rotated, format.foreign, format.run, format.midpoint
+    element_bytes, size_in_panel = format.element_bytes, size_of(format)
     words, terms = group_stride(format) if quantised else 0, 2 if foreign else 1
     largest_tile = (isa().INTEGER_TILES if quantised else isa().FLOAT_TILES)[0][0]
-    tiles_at_once, room = (_ALL_TILES, GROUP * TILE) if foreign and not quantised else (_TILES_AT_ONCE, 0)
+    has_factors, tiles_at_once = foreign and quantised, _ALL_TILES if foreign and not quantised else _TILES_AT_ONCE
+    room = MATMUL_ROOM if foreign else 0  # in scratch memory, before the sums: for factors, or for unpacked weights
 
     @inline
     def finish(a: Any, biases: Pointer, first: int, last: int, panel: int, sums: Pointer) -> None:
@@ -134,6 +133,10 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
         x = a.x + (tap * a.tap_stride + start // GROUP * x_group)
         size, share = size_in_panel(matrix, inputs // GROUP * GROUP), WHOLE // count
         ahead = a.prefetch // element_bytes if count <= tile_tokens else size + _LATENCY // element_bytes
+        if has_factors:  # they lie all through the turn, so prefetching must keep a turn ahead
+            runs = (inputs + GROUP - 1) // GROUP * (GROUP // run)
+            read_factors(matrix[3], (weights, matrix[1]), a.traits, (0, runs, run), midpoint)
+            ahead = size + a.prefetch if count <= tile_tokens else ahead
         ending = start + inputs == a.inputs and tap + 1 == a.taps
         token = first
         while token < last:
@@ -158,11 +161,13 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
         chunk = _find_chunk(a, first, last)
         count, sums = chunk.last - chunk.first, scratch + room
         matrix = chunk.weights, a.tiles * a.panel_stride, a.traits, scratch
-        block = a.traits[BLOCK_INPUTS] if foreign else GROUP
+        block = GROUP * (a.traits[BLOCK_GROUPS] if foreign else 1)
         for part in range(number * a.parts_in_chunk, (number + 1) * a.parts_in_chunk):
             tiles = (a.tiles - part + a.parts - 1) // a.parts
             turn_bytes = _SHORT_TURN if count <= _FEW_TOKENS and tiles > 1 else a.pass_bytes
             turn = block * max(1, turn_bytes // (size_in_panel(matrix, block) * element_bytes))
+            if has_factors:
+                turn = min(turn, _FEW_TOKENS_TURN if count <= _FEW_TOKENS else LONGEST_TURN)
             clear(sums, tiles * count * TILE)
             for tap in range(a.taps):
                 start = 0

@@ -18,11 +18,11 @@ from npgpt.kernels.calls import (
     X_CODES,
     X_SCALE,
     X_START,
-    ZERO_POINT,
 )
 from npgpt.kernels.dsl.jit import Pointer, inline
 from npgpt.kernels.dsl.memory import (
     CACHE_LINE,
+    address_of,
     float_registers,
     int_registers,
     load,
@@ -36,11 +36,10 @@ from npgpt.kernels.dsl.memory import (
 )
 from npgpt.kernels.dsl.vector import fma, ints, to_floats
 from npgpt.kernels.simd import isa
-from npgpt.kernels.weights import locate_group, read_codes, read_offsets, read_scales
-from npgpt.weights.format import GROUP, PANEL, Format
+from npgpt.kernels.weights import RUN_FACTORS, Strided, locate_group, read_codes
+from npgpt.weights.format import GROUP, PANEL, TILE, Format
 
-Strided = tuple[Pointer, int]  # the first row or panel, and the stride to the next
-Panels = Any  # strided, and for another program's codes, with their format's traits as a third item
+Panels = Any  # strided; for another program's codes, their format's traits and what `read_factors` wrote follow
 Activations = tuple[Pointer, int, int]  # the first, the stride of tokens, and that of groups of inputs
 Shape = tuple[int, int]  # tokens and panels
 Ahead = tuple[int, int]  # where prefetching starts, from the weights; and each token's share of it, out of WHOLE
@@ -64,6 +63,12 @@ def size_of(format: Format) -> Callable[[Panels, int], int]:
 def tiled(add_inputs: Callable[..., None], shapes: tuple[Shape, ...], format: Format) -> Accumulate:
     """`add_inputs(shape, totals, weights, x, inputs, ahead)` adds to one shape's totals, which are in registers."""
     size_in_panel = size_of(format)
+    if format.foreign:
+        from_panel = inline(
+            lambda weights, p: (weights[0] + p * weights[1], weights[1], weights[2], weights[3] + p * PANEL)
+        )
+    else:
+        from_panel = inline(lambda weights, p: (weights[0] + p * weights[1], weights[1]))
 
     @inline
     def accumulate(
@@ -80,11 +85,10 @@ def tiled(add_inputs: Callable[..., None], shapes: tuple[Shape, ...], format: Fo
             while tokens <= min(count - start, most):
                 own = ahead[0] + (size * start * ahead[1] >> _SHARE_BITS), tokens * ahead[1]
                 for p in range(0, opaque(2) if panels == 1 else 2, panels):
-                    y, w = out[0] + (start * out[1] + p * PANEL), weights[0] + p * weights[1]
-                    moved = (w,) + weights[1:]  # noqa: RUF005 (Numba has no unpacking here)
+                    y = out[0] + (start * out[1] + p * PANEL)
                     for n in range(tokens * panels):
                         totals[n] = load(y + (n // panels * out[1] + n % panels * PANEL))
-                    add_inputs(shape, totals, moved, (x[0] + start * x[1], x[1], x[2]), inputs, own)
+                    add_inputs(shape, totals, from_panel(weights, p), (x[0] + start * x[1], x[1], x[2]), inputs, own)
                     for n in range(tokens * panels):
                         store(y + (n // panels * out[1] + n % panels * PANEL), totals[n])
                 start += tokens
@@ -147,6 +151,7 @@ def _run_multiplier(format: Format) -> Callable[..., None]:
         product.self_term,
     )
     steps, x_step, x_second = product.steps * format.run // GROUP, product.x_step, product.x_second
+    in_runs = format.run < GROUP
 
     if format.table:
         values = inline(lambda weights, group, quad: look_up(load(weights[2]), read_codes(group, planes, quad)) ^ flip)
@@ -165,6 +170,9 @@ def _run_multiplier(format: Format) -> Callable[..., None]:
         own, firsts, seconds = int_registers(), int_registers(), int_registers()
         for p in range(panels):
             own[p] = ints(0)
+        first = x[0] + run * steps * x_step
+        if in_runs and tokens > 1:  # or else LLVM keeps a pointer for each token, and runs out of registers
+            first = to_words(opaque(address_of(first)))
         for n in range(opaque(steps) if tokens > 1 else steps):  # unrolled, a large shape spills its sums
             step = run * steps + n
             for p in range(panels):
@@ -172,7 +180,7 @@ def _run_multiplier(format: Format) -> Callable[..., None]:
                 if self_term:
                     own[p] = multiply(own[p], firsts[p], seconds[p], ints(0), ints(0))
             for t in range(tokens):
-                codes = x[0] + (t * x[1] + step * x_step)
+                codes = first + (t * x[1] + n * x_step)
                 for p in range(panels):
                     at = t * panels + p
                     sums[at] = multiply(sums[at], firsts[p], seconds[p], ints(codes[0]), ints(codes[x_second]))
@@ -183,7 +191,8 @@ def _run_multiplier(format: Format) -> Callable[..., None]:
 
 
 @inline
-def _prefetch_group(shape: Shape, weights: Panels, stride: int, g: int, ahead: Ahead) -> None:
+def _prefetch_group(shape: Shape, weights: Panels, stride: int, usual: int, g: int, ahead: Ahead) -> None:
+    """`usual` is a constant near the stride, so that the loop over it unrolls."""
     wanted = ahead[0] + (g * stride * ahead[1] >> _SHARE_BITS)
     if shape[0] > _FEW_TOKENS:
         for at in range(wanted, wanted + (stride * ahead[1] >> _SHARE_BITS), CACHE_LINE):
@@ -191,7 +200,9 @@ def _prefetch_group(shape: Shape, weights: Panels, stride: int, g: int, ahead: A
                 prefetch(weights[0] + (p * weights[1] + at))
     else:
         for p in range(shape[1]):
-            prefetch_bytes(weights[0] + (p * weights[1] + wanted), stride)
+            prefetch_bytes(weights[0] + (p * weights[1] + wanted), usual)
+            if stride > usual:
+                prefetch_bytes(weights[0] + (p * weights[1] + wanted + usual), 2 * CACHE_LINE)
 
 
 def _add_rotated(format: Format) -> Callable[..., None]:
@@ -216,7 +227,7 @@ def _add_rotated(format: Format) -> Callable[..., None]:
         for g in range(groups):
             if shape[0] > _FEW_TOKENS:
                 prefetch_bytes(x[0] + min(g + 1, groups - 1) * x[2], 4 * shape[0] * words)
-            _prefetch_group(shape, weights, stride, g, ahead)
+            _prefetch_group(shape, weights, stride, stride, g, ahead)
             add_group(shape, totals, (weights[0] + g * stride, weights[1]), (to_words(x[0]) + g * x[2], x[1]))
 
     return add_inputs
@@ -225,41 +236,39 @@ def _add_rotated(format: Format) -> Callable[..., None]:
 def _add_foreign(format: Format) -> Callable[..., None]:
     """Another program's codes. A token that has no second term for a group has one that adds exactly nothing."""
     multiply_run, words, runs_start = _run_multiplier(format), group_stride(format), code_words(format)
-    length, runs = format.run, GROUP // format.run
-    midpoint, input_bytes = format.midpoint, PANEL * format.bits // 8
+    runs, input_bytes = GROUP // format.run, PANEL * format.bits // 8
+    usual_bytes = GROUP * input_bytes + CACHE_LINE  # of a group, with its scales
 
     @inline
-    def add_run(shape: Shape, totals: Pointer, block: Panels, first: int, x: Pointer, run: int) -> None:
-        (tokens, panels), (start, stride, traits) = shape, block
-        sums, scales, about = int_registers(), float_registers(), x + (runs_start + run * RUN_WORDS)
-        for p in range(panels):
-            scales[p] = read_scales(start + p * stride, traits, first + run * length)
+    def add_run(shape: Shape, totals: Pointer, weights: Panels, x: Pointer, run: int, has_offsets: int) -> None:
+        (tokens, panels), sums, factors = shape, int_registers(), weights[3] + run * RUN_FACTORS
+        about = x + (runs_start + run * RUN_WORDS)
         for n in range(tokens * panels):
             sums[n] = ints(about[n // panels * words + RUN_START])
-        multiply_run(shape, sums, (start + first * input_bytes, stride, traits), (x, words), run)
+        multiply_run(shape, sums, weights, (x, words), run)
         for n in range(tokens * panels):
             x_scale = to_singles(about)[n // panels * words + RUN_SCALE]
-            totals[n] = fma(to_floats(sums[n]), scales[n % panels] * x_scale, totals[n])
-        if traits[MINS]:
-            for p in range(panels):
-                offsets = read_offsets(start + p * stride, traits, first + run * length)
-                offsets = scales[p] * (midpoint - traits[ZERO_POINT]) - offsets
-                for t in range(tokens):
-                    n, x_sum = t * panels + p, to_singles(about)[t * words + RUN_SUM]
-                    totals[n] = fma(offsets, x_sum, totals[n])
+            totals[n] = fma(to_floats(sums[n]), load(factors + n % panels * PANEL) * x_scale, totals[n])
+        if has_offsets:
+            for n in range(tokens * panels):
+                x_sum = to_singles(about)[n // panels * words + RUN_SUM]
+                totals[n] = fma(load(factors + (TILE + n % panels * PANEL)), x_sum, totals[n])
 
     @inline
     def add_inputs(shape: Shape, totals: Pointer, weights: Panels, x: Activations, inputs: int, ahead: Ahead) -> None:
-        groups, (panel, stride, traits) = (inputs + GROUP - 1) // GROUP, weights[:3]
+        groups, (panel, stride, traits, factors) = (inputs + GROUP - 1) // GROUP, weights
+        group_bytes, has_offsets = traits[GROUP_BYTES], traits[MINS]
         for g in range(groups):
             if shape[0] > _FEW_TOKENS:
                 prefetch_bytes(x[0] + min(g + 1, groups - 1) * x[2], 4 * shape[0] * words)
-            _prefetch_group(shape, weights, traits[GROUP_BYTES], g, ahead)
+            _prefetch_group(shape, weights, group_bytes, usual_bytes, g, ahead)
             (block, first), group, terms = locate_group(panel, traits, g), to_words(x[0]) + g * x[2], 1
             for t in range(shape[0]):
                 terms = max(terms, group[(t + 1) * words - 1])
             for term in range(opaque(terms)):
+                codes = block + (opaque(first * input_bytes + term) - term)  # or LLVM unpacks once for both, and spills
+                own = codes, stride, traits, factors + g * runs * RUN_FACTORS
                 for run in range(opaque(runs) if shape[0] > 1 else runs):
-                    add_run(shape, totals, (block, stride, traits), first, group + term * (x[2] // 2), run)
+                    add_run(shape, totals, own, group + term * (x[2] // 2), run, has_offsets)
 
     return add_inputs

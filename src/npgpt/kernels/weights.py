@@ -11,15 +11,21 @@ from npgpt.kernels.dsl.jit import Pointer, Vector, inline
 from npgpt.kernels.dsl.memory import load, opaque, store, to_bfloats, to_halves, to_singles, to_words
 from npgpt.kernels.dsl.vector import floats, fma, to_floats
 from npgpt.kernels.simd import isa
-from npgpt.weights.format import GROUP, PANEL, Format
+from npgpt.weights.format import GROUP, PANEL, TILE, Format
 
+Strided = tuple[Pointer, int]  # the first row or panel, and the stride to the next
+Runs = tuple[int, int, int]  # of inputs: the first input, how many runs, and their length
+
+RUN_FACTORS = 2 * TILE  # floats that `read_factors` writes for a run
+
+_GROUP_SHIFT = GROUP.bit_length() - 1
 _look_up = isa().look_up
 
 
 @inline
 def locate_group(panel: Pointer, traits: Pointer, group: int) -> tuple[Pointer, int]:
     """The block that holds a group of inputs, and the group's first input within it."""
-    within = group & (traits[calls.BLOCK_INPUTS] // GROUP - 1)
+    within = group & (traits[calls.BLOCK_GROUPS] - 1)
     return panel + (group - within) * traits[calls.GROUP_BYTES], within * GROUP
 
 
@@ -37,8 +43,7 @@ def read_codes(group: Pointer, planes: tuple[int, int], quad: int) -> Vector:
 
 
 @inline
-def _read_floats(field: Pointer, traits: Pointer, at: int) -> Vector:
-    entry, kind = (at >> traits[calls.SCALE_SHIFT]) * PANEL, traits[calls.SCALE_TYPE]
+def _read_floats(field: Pointer, kind: int, entry: int) -> Vector:
     if kind == calls.FLOAT16_SCALES:
         return load(to_halves(field) + entry)
     if kind == calls.EXPONENT_SCALES:
@@ -47,23 +52,38 @@ def _read_floats(field: Pointer, traits: Pointer, at: int) -> Vector:
 
 
 @inline
-def _read_product(block: Pointer, traits: Pointer, at: int, floats_field: int, bytes_field: int) -> Vector:
-    values = _read_floats(block + traits[floats_field], traits, at)
-    if traits[bytes_field]:
-        return values * load(block + (traits[bytes_field] + (at >> traits[calls.GROUP_SHIFT]) * PANEL))
-    return values
+def _read_products(out: Pointer, panels: Strided, traits: Pointer, fields: tuple[int, int], runs: Runs) -> None:
+    (floats_at, bytes_at), (first, count, length), kind = fields, runs, traits[calls.SCALE_TYPE]
+    float_shift, byte_shift, group_bytes = (
+        traits[calls.SCALE_SHIFT],
+        traits[calls.GROUP_SHIFT],
+        traits[calls.GROUP_BYTES],
+    )
+    in_block = traits[calls.BLOCK_GROUPS] * GROUP - 1
+    for run in range(count):
+        at = first + run * length
+        block, at = panels[0] + ((at & ~in_block) >> _GROUP_SHIFT) * group_bytes, at & in_block
+        for p in range(2):
+            values = _read_floats(block + (p * panels[1] + floats_at), kind, (at >> float_shift) * PANEL)
+            if bytes_at:
+                values = values * load(block + (p * panels[1] + bytes_at + (at >> byte_shift) * PANEL))
+            store(out + (run * RUN_FACTORS + p * PANEL), values)
 
 
 @inline
-def read_scales(block: Pointer, traits: Pointer, at: int) -> Vector:
-    """What the values of a block's input `at` are multiplied by."""
-    return _read_product(block, traits, at, calls.SCALES, calls.MULTIPLIERS)
+def read_factors(out: Pointer, panels: Strided, traits: Pointer, runs: Runs, origin: int) -> None:
+    """Write float32 [run][scales, offsets][2 panels][16 rows]: weight = scale x (unsigned value - origin) + offset.
 
-
-@inline
-def read_offsets(block: Pointer, traits: Pointer, at: int) -> Vector:
-    """What is then taken off them, if the format has mins."""
-    return _read_product(block, traits, at, calls.MINS, calls.ZEROS)
+    The offsets are written only if the format has mins.
+    """
+    for field in range(opaque(2 if traits[calls.MINS] else 1)):  # the scales' two, then the mins' two
+        places = traits + (calls.SCALES + 2 * field)
+        _read_products(out + field * TILE, panels, traits, (places[0], places[1]), runs)
+    shift = floats(origin - traits[calls.ZERO_POINT])
+    for run in range(runs[1] if traits[calls.MINS] else 0):
+        for p in range(2):
+            scales = out + (run * RUN_FACTORS + p * PANEL)
+            store(scales + TILE, load(scales) * shift - load(scales + TILE))
 
 
 @inline
@@ -72,8 +92,9 @@ def _unpack_codes(out: Pointer, panel: Pointer, traits: Pointer, group: int, inp
     planes, zero_point = (traits[calls.LOW_BITS], traits[calls.HIGH_BITS]), traits[calls.ZERO_POINT]
     codes, has_table = block + first * (planes[0] + planes[1]) * PANEL // 8, traits[calls.HAS_TABLE]
     for start in range(0, opaque(GROUP), 16):
-        scales = read_scales(block, traits, first + start)
-        offsets = read_offsets(block, traits, first + start) * -1.0 if traits[calls.MINS] else floats(0)
+        factors = out + start * PANEL  # which these inputs then overwrite
+        read_factors(factors, (block, 0), traits, (first + start, 1, 16), zero_point)
+        scales, offsets = load(factors), load(factors + TILE) if traits[calls.MINS] else floats(0)
         for at in range(start, start + 16, 4):
             values = read_codes(codes, planes, at // 4)
             values = _look_up(load(traits), values) if has_table else values

@@ -38,7 +38,7 @@ class Matmuls:
         self._plan, self._tuning, self._float_activations = plan, tuning, float_activations
         self._least_chunks = tuning.chunks * threads
         self._readied: dict[tuple[Any, ...], Buffer] = {}  # inputs that several matrices may share
-        self.scratch_floats = (tuning.streams * tuning.block + GROUP) * TILE
+        self.scratch_floats = calls.MATMUL_ROOM + tuning.streams * tuning.block * TILE
 
     def project(
         self, x: Buffer, projection: Projection, outputs: int, rows: Rows, then: Epilogue, label: str
