@@ -121,7 +121,7 @@ def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend = 
             engine = Engine(runner, dims, has_head=spec.source.has_head)
         else:
             speculator = Speculator(_build_draft_model(draft, runner) if draft else None) if options.speculate else None
-            engine = Engine(runner, dims, NativeDraw(dims.vocab), speculator, spec.source.has_head)
+            engine = Engine(runner, dims, NativeDraw(dims.vocab, options.progress), speculator, spec.source.has_head)
         on_error.pop_all()
     return engine
 

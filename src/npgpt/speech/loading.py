@@ -61,7 +61,7 @@ def load_speech(
         )
     components = Components(other_weights, sources, architecture) if other_weights else None
     engine = build_engine(ModelSpec(source, architecture), options)
-    convolver = NumpyConvolver() if backend == "numpy" else NativeConvolver(options.thread_count)
+    convolver = NumpyConvolver() if backend == "numpy" else NativeConvolver(options.thread_count, progress)
     return SpeechModel(source.name, architecture, config, engine, convolver, components)
 
 

@@ -19,9 +19,9 @@ _FRAMES = 120  # in a chunk: a multiple of every kernel set's tile
 
 
 class NativeConvolver:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, progress: bool = False) -> None:
         self._team = Team(threads, _FRAMES * TILE)
-        library.addresses(self._team.kernel_set, [_KERNEL])  # compile now, and not in the middle of a sentence
+        library.addresses(self._team.kernel_set, [_KERNEL], progress)  # now, and not in the middle of a sentence
         self._locks: dict[int, threading.Lock] = {}  # by process: a forked child must not wait for its parent's
 
     def convolve(

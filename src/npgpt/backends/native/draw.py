@@ -17,8 +17,8 @@ _ARGUMENTS = struct.Struct("=qqqf4xf4xf4xf4xQ")  # a `calls.Draw`: `plan.pack` w
 class NativeDraw:
     """`draw` of engine/sampling.py, for one thread at a time."""
 
-    def __init__(self, vocab: int) -> None:
-        self._kernel = KERNEL(library.addresses(chosen_set(), [DRAW.variant()])[DRAW.variant()])
+    def __init__(self, vocab: int, progress: bool = False) -> None:
+        self._kernel = KERNEL(library.addresses(chosen_set(), [DRAW.variant()], progress)[DRAW.variant()])
         self._vocab = vocab
         self._scratch = aligned_zeros((ceil_div(vocab, DRAW_BLOCK) * (DRAW_BLOCK + 1),))
         self._arguments, self._token = np.zeros(_ARGUMENTS.size, np.uint8), np.zeros(1, np.int64)
