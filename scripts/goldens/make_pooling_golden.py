@@ -30,10 +30,11 @@ def main(scratch):
         folder = heads.without_head(scratch / f"{family} classifier", family, labels=3)
         classes = outputs(transformers.AutoModelForSequenceClassification, folder)
         golden[f"{family} classes"] = torch.cat([out.logits for out in classes]).numpy()
-    for pooling in heads.POOLINGS:
-        folder = heads.sentence_transformer(scratch / pooling, pooling)
+    folders = [heads.sentence_transformer(scratch / pooling, pooling) for pooling in heads.POOLINGS]
+    folders += [heads.saved_anew(scratch / name, name == "messages") for name in ("texts", "messages")]
+    for folder in folders:
         model = SentenceTransformer(str(folder), device="cpu", model_kwargs={"dtype": torch.float32})
-        golden[pooling] = model.encode(heads.TEXTS, batch_size=1, normalize_embeddings=True)
+        golden[folder.name] = model.encode(heads.TEXTS, batch_size=1, normalize_embeddings=True)
     np.savez(heads.GOLDEN, **golden)
 
 

@@ -8,8 +8,17 @@ from click.testing import CliRunner
 
 import npgpt
 from npgpt.cli import main
-from tests.bulk.jobs import read_results, write_rows
-from tests.support.heads import FAMILIES, GOLDEN, POOLINGS, TEXTS, sentence_transformer, without_head, write_json
+from tests.bulk.jobs import read_results, results_of, write_rows
+from tests.support.heads import (
+    FAMILIES,
+    GOLDEN,
+    POOLINGS,
+    TEXTS,
+    saved_anew,
+    sentence_transformer,
+    without_head,
+    write_json,
+)
 from tests.support.tiny import TINY, edit_config, edit_tensors
 
 EXPECTED = dict(np.load(GOLDEN))
@@ -39,6 +48,12 @@ def test_a_sentence_transformers_folder(tmp_path, pooling):
     write_json(folder / "1_Pooling/config.json", {"pooling_mode": POOLINGS[pooling].removesuffix("_tokens")})
     with npgpt.load(folder) as model:
         assert_close(model.embed(iter(TEXTS)), pooling)
+
+
+@pytest.mark.parametrize("name", ["texts", "messages"])
+def test_a_newer_sentence_transformers_folder(tmp_path, name):
+    with npgpt.load(saved_anew(tmp_path / "model", name == "messages"), backend="numpy") as model:
+        assert_close(model.embed(TEXTS), name)
 
 
 def test_the_same_bits_in_any_batch(tmp_path):
@@ -95,6 +110,7 @@ def test_refusals():
         ("1_Pooling/config.json", {"pooling_mode": ["mean", "max"]}, "pools by"),
         ("1_Pooling/config.json", {"pooling_mode": "mean", "include_prompt": False}, "include_prompt"),
         ("modules.json", [{"type": "sentence_transformers.models.Dense"}], "a Dense module"),
+        ("config_sentence_transformers.json", {"truncate_dim": 8}, "sets truncate_dim"),
         ("modules.json", {}, "list of objects"),
         ("sentence_bert_config.json", {"max_seq_length": "9"}, "max_seq_length"),
     ],
@@ -114,3 +130,20 @@ def test_a_bulk_job_embeds_and_classifies(tmp_path):
     np.testing.assert_allclose(embedded["embedding"], EXPECTED["gpt2 mean"][0], atol=1e-4)
     np.testing.assert_allclose(classified["logits"], EXPECTED["gpt2 classes"][1], atol=1e-4)
     assert "to score and to embed" in both["error"]
+
+
+def test_a_bulk_job_is_not_resumed_with_another_pooling_config(tmp_path):
+    folder, rows = sentence_transformer(tmp_path / "model", "mean"), write_rows(tmp_path / "in", [{"prompt": "a"}])
+    results_of(rows, {"embed": True}, folder)
+    write_json(folder / "1_Pooling/config.json", {"pooling_mode": "lasttoken"})
+    with pytest.raises(npgpt.InvalidRequest, match="another pooling config"):
+        results_of(rows, {"embed": True}, folder)
+
+
+def test_a_model_with_vision_keeps_its_padding_token_in_its_text_config(tiny_copy):
+    folder = tiny_copy("gemma3")
+    text_config = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_config(folder, text_config=text_config | {"pad_token_id": 7})
+    edit_tensors(folder, {"score.weight": np.eye(2, text_config["hidden_size"], dtype=np.float32)})
+    with npgpt.load(folder, backend="numpy") as model:
+        np.testing.assert_array_equal(*model.classify([[5, 9, 7, 7], [5, 9]]))

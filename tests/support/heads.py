@@ -55,3 +55,17 @@ def sentence_transformer(folder, pooling, family="gpt_neox"):
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": 50, "do_lower_case": True})
     write_json(folder / "config_sentence_transformers.json", {"prompts": {"q": "q: "}, "default_prompt_name": "q"})
     return folder
+
+
+def saved_anew(folder, as_messages):
+    """As sentence-transformers 6 saves it. It wraps the texts of a model that has a chat template."""
+    sentence_transformer(folder, "mean")
+    tokens = json.loads((folder / "tokenizer_config.json").read_text())
+    template = json.loads((TINY / "llama/tokenizer_config.json").read_text())["chat_template"]
+    more = {"chat_template": template} if as_messages else {"model_max_length": 50}
+    write_json(folder / "tokenizer_config.json", tokens | more)
+    method = {"method": "forward", "method_output_name": "last_hidden_state"}
+    modalities = {"text": method} | ({"message": method | {"format": "flat"}} if as_messages else {})
+    settings = {"modality_config": modalities, "module_output_name": "token_embeddings"}
+    write_json(folder / "sentence_bert_config.json", settings)
+    return folder

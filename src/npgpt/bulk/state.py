@@ -1,5 +1,6 @@
 """The state file, which says what job an output belongs to. How far the job has come is in the output itself."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.checkpoints.source import Source
+from npgpt.checkpoints.store import POOLING_FILES
 from npgpt.errors import InvalidRequest
 from npgpt.loading.options import LoadOptions, small_files_digest
 from npgpt.system.files import atomic_write, read_json
@@ -35,6 +37,8 @@ def describe_job(
         state["options"]["activations"] = options.activations
     if options.model_defaults:
         state["options"]["model_defaults"] = True
+    if pooling := [source.small_files[name] for name in POOLING_FILES if name in source.small_files]:
+        state["model"]["pooling"] = hashlib.sha256(b"\0".join(pooling)).hexdigest()
     if isinstance(source, AdaptedSource):  # without one, the state is as npgpt 0.1 wrote it
         state["model"] |= {"name": source.base.name, "adapter": source.adapter.name}
     return json.loads(json.dumps(state))  # as it will be read back
@@ -75,6 +79,8 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
             name += " with no adapter"
         files = ", tokenizer or chat template" if old["model"].get("weights") == new["model"]["weights"] else ""
         changes.append(f"another model ({name}, as it was then){files}")
+    elif "pooling" in old["model"] and old["model"]["pooling"] != new["model"].get("pooling"):
+        changes.append("another pooling config")
     for name in sorted(old["options"].keys() | new["options"].keys()):
         if (then := old["options"].get(name)) != (now := new["options"].get(name)):
             changes.append(f"--{name.replace('_', '-'):.40} {_quoted(then)} (now {_quoted(now)})")

@@ -10,11 +10,12 @@ from npgpt.backends.step import Need, Output
 from npgpt.checkpoints.store import POOLING
 from npgpt.engine.prompts import Prompt, Prompter
 from npgpt.engine.request import Limits, PromptReader, Request
-from npgpt.errors import BadCheckpoint, InvalidRequest
+from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest
 from npgpt.system.checks import check_choice
 from npgpt.system.files import decode_json
 from npgpt.text.tokenizer import check_text
 from npgpt.text.tokenizer_files import json_object
+from npgpt.text.tools import Tools
 
 Pooling = Literal["mean", "weighted_mean", "last"]
 
@@ -50,12 +51,8 @@ class Pooler:
 
     def embedding(self, text: Prompt, pooling: Pooling | None) -> Pooled:
         """A caller that names a pooling also goes without the model's other sentence-transformers settings."""
-        pooling, is_own = self.pooling(pooling), pooling is None
-        if is_own and isinstance(text, str):
-            check_text(text)
-            text = self._default_prompt + text
-            text = text.lower() if self._settings.get("do_lower_case") else text
-        ids = self._ids(text, self._longest if is_own else None)
+        is_own, pooling = pooling is None, self.pooling(pooling)
+        ids = self._own_ids(text) if is_own and isinstance(text, str) else self._ids(text)
         weights = np.arange(1.0, len(ids) + 1) if pooling == "weighted_mean" else np.ones(len(ids))
         total = _Sum(weights, first=len(ids) - 1 if pooling == "last" else 0)
         return Pooled(total.request(ids), lambda: _normalised(total.value))
@@ -74,6 +71,21 @@ class Pooler:
             raise InvalidRequest("this checkpoint has no score head (score.weight), so it is no classifier")
         return head
 
+    def _own_ids(self, text: str) -> Sequence[int]:
+        """Prepare a text as sentence-transformers does: for some models, as a message in their chat template."""
+        check_text(text)
+        prompt, modalities = self._default_prompt, self._settings.get("modality_config")
+        if not (isinstance(modalities, dict) and "message" in modalities):
+            text = prompt + text
+            return self._ids(text.lower() if self._settings.get("do_lower_case") else text, self._longest)
+        messages = [{"role": "system", "content": prompt}] if prompt else []
+        messages.append({"role": "user", "content": text})
+        chat = self._prompter.chat_template.prompt(messages, Tools(), {"add_generation_prompt": False})
+        ids = self._prompter.encode(chat.text, add_special_tokens=False)
+        if len(ids) > self._longest:
+            raise ContextTooLong(f"the text has {len(ids)} tokens, and the model embeds {self._longest}; shorten it")
+        return self._limits.check_ids(ids)
+
     def _ids(self, text: Prompt, longest: int | None = None) -> Sequence[int]:
         """A text keeps the end token that its tokenizer appends: such models are trained to pool at it."""
         tokenizer = self._prompter.tokenizer
@@ -84,7 +96,9 @@ class Pooler:
 
     @cached_property
     def _padding(self) -> object:
-        return json_object(self._files, "config.json").get("pad_token_id")
+        config = json_object(self._files, "config.json")
+        text_config = config.get("text_config")  # of a model that has vision too
+        return (text_config if isinstance(text_config, dict) else config).get("pad_token_id")
 
     @cached_property
     def _settings(self) -> dict[str, object]:
@@ -102,6 +116,9 @@ class Pooler:
         for module in modules:
             if (kind := str(module.get("type")).rpartition(".")[2]) not in _MODULES:
                 raise BadCheckpoint(f"modules.json has a {kind:.80} module, which npgpt does not implement")
+        for key in ("truncate_dim", "processing_kwargs"):
+            if self._settings.get(key):
+                raise BadCheckpoint(f"the model sets {key}, which npgpt does not implement: {way_out}")
         flags = [key for key, value in self._settings.items() if key.startswith("pooling_mode_") and value]
         modes = self._settings.get("pooling_mode") or [flag.removeprefix("pooling_mode_") for flag in flags]
         match [modes] if isinstance(modes, str) else modes:
@@ -110,14 +127,14 @@ class Pooler:
         raise BadCheckpoint(f"the model pools by {modes!r:.80}, which npgpt does not implement: {way_out}")
 
     @cached_property
-    def _longest(self) -> int | None:
-        """The tokens at which sentence-transformers cuts a text."""
-        longest = self._settings.get("max_seq_length")
-        if longest is not None and not (type(longest) is int and longest > 0):
-            raise BadCheckpoint(
-                f"sentence_bert_config.json: max_seq_length is {longest!r:.40}, and no number of tokens"
-            )
-        return longest
+    def _longest(self) -> int:
+        """The tokens at which sentence-transformers cuts a text. Its newer versions keep that with the tokenizer."""
+        context = self._limits.dims.context
+        longest = json_object(self._files, "tokenizer_config.json").get("model_max_length") or context
+        longest = self._settings.get("max_seq_length") or longest
+        if not isinstance(longest, int | float) or not longest >= 1:
+            raise BadCheckpoint(f"max_seq_length or model_max_length is {longest!r:.40}, and no number of tokens")
+        return int(min(longest, context))
 
     @cached_property
     def _default_prompt(self) -> str:
