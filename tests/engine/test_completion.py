@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import npgpt
+from npgpt.text.healing import Healer
 from npgpt.text.tokenizer import load_tokenizer
 from tests.support.tiny import TINY
 from tests.text.cases import DEFINITIONS
@@ -73,6 +74,24 @@ def test_the_healed_tokens_spell_the_prompt_and_then_the_text(request, name, pro
         assert after[len(before) :].decode(errors="replace") == out.text
 
 
+def test_healing_spells_the_prompt_only_as_the_tokenizer_might(model):
+    space, the = model.tokenizer.encode(" "), model.tokenizer.encode(" the")
+    out = model.generate("a th", heal=True, max_tokens=1, logit_bias={space[0]: 100, the[0]: 50})
+    assert out.tokens == the
+
+
+def test_healing_may_leave_an_indent_its_last_space_for_the_next_word():
+    vocab = {token: n for n, token in enumerate(["Ġ", "a", "ĠĠ", "ĠĠĠ", "Ġa"])}
+    files = {"vocab.json": json.dumps(vocab).encode(), "merges.txt": "Ġ Ġ\nĠĠ Ġ\nĠ a".encode()}
+    assert set(Healer(load_tokenizer(files), 5).allowed(b"  ")) == {vocab["Ġ"], vocab["ĠĠ"], vocab["ĠĠĠ"]}
+
+
+def test_a_stop_token_that_ends_a_healed_prompt_stops_nothing(model):
+    (space,) = model.tokenizer.encode(" ")
+    out = model.generate("a ", heal=True, stop_token_ids=[space], logit_bias={space: 100})
+    assert (out.tokens, out.finish_reason) == ([space, space], "stop")
+
+
 def test_a_suffix_goes_between_the_markers(coder):
     before, after = map(coder.tokenizer.encode, ("a th", " cat"))
     assert fed(coder.generate, "a th", suffix=" cat") == [PREFIX, *before, SUFFIX, *after, MIDDLE]
@@ -83,7 +102,8 @@ def test_a_suffix_goes_between_the_markers(coder):
 
 
 def test_a_layout_with_the_suffix_first(tiny_copy):
-    with with_tokens(tiny_copy("llama"), ["[PREFIX]", "[SUFFIX]"]) as model:
+    with with_tokens(tiny_copy("llama"), ["[PREFIX]", "[SUFFIX]", "<|repo_name|>"]) as model:
+        assert model.generate("a", suffix="b", logit_bias={302: 100}).tokens == [302]
         a, b = model.tokenizer.encode("ab")
         assert fed(model.generate, "a", suffix="b") == [SUFFIX, b, PREFIX, a]
 
@@ -104,6 +124,13 @@ def test_truncation_keeps_the_end_and_leaves_room(model):
     assert len(model.generate(text, truncate=True, max_tokens=5, ignore_eos=True).tokens) == 5
     assert model.generate(text, truncate=True, max_tokens=context).prompt_tokens == context // 2
     assert fed(model.generate, "a cat", truncate=True) == model.tokenizer.encode("a cat")
+
+
+def test_truncation_fits_a_cache_that_is_smaller_than_the_context():
+    with npgpt.load(TINY / "llama", backend="numpy", kv_memory=100_000) as model:
+        slots = model.runtime.engine.limits.cache_slots
+        out = model.generate("a " * 500, truncate=True, max_tokens=5, ignore_eos=True)
+        assert out.prompt_tokens + len(out.tokens) == slots < model.info.context_length
 
 
 def test_truncation_keeps_the_start_token(spaced):
@@ -173,6 +200,11 @@ def test_a_processor_that_raises_fails_only_its_own_request(model):
 def test_refusals(model, options, message):
     with pytest.raises(npgpt.InvalidRequest, match=message):
         model.generate("a", **options)
+
+
+def test_a_processor_that_calls_its_model_is_named(model):
+    with pytest.raises(npgpt.NpgptError, match="logits_processor"):
+        model.generate("a", logits_processor=lambda ids, logits: model.logits(ids)[-1])
 
 
 def test_chat_takes_no_suffix_and_an_empty_one_needs_no_markers(model):

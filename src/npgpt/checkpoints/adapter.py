@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from npgpt.checkpoints.folder import FolderSource
-from npgpt.checkpoints.locating import find_files, locate, open_source
+from npgpt.checkpoints.locating import choose_reader, find_files, locate
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import ADAPTER_CONFIG, CONFIG, Store, weight_candidates
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
@@ -132,7 +132,7 @@ def locate_with_adapter(
             raise InvalidRequest(f"{name} is an adapter itself; give its base as the model, and one adapter")
         found = Adapter(name, store, file)
         return _locate_base(found, nibble_order), found
-    base = open_source(name, store, file, nibble_order)
+    base = choose_reader(name, store, file, nibble_order)
     if ADAPTER_CONFIG not in store.sizes or (given and given.folder.samefile(store.folder)):
         return base, given
     if given or file or CONFIG not in store.sizes or not any(each in store.sizes for each in ADAPTER_WEIGHTS):

@@ -82,8 +82,8 @@ def _open_reference(name: str, flags: Mapping[str, Any]) -> "Model":
 def _encode(model: "Model", text: str, max_tokens: int | None) -> list[int]:
     if model.tokenizer is None:
         raise InvalidRequest(f"{model.info.name} has no tokenizer files, so it can't read a text")
-    if max_tokens is not None:  # enough characters for that many tokens, and for the cut not to change them
-        text = text[: (max_tokens + 100) * model.tokenizer.longest_token]
+    if max_tokens is not None:
+        text = text[: model.tokenizer.characters_for(max_tokens)]
     return list(model.runtime.prompter.encode(text, any_length=True)[:max_tokens])
 
 

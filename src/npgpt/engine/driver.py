@@ -47,7 +47,7 @@ class Driver:
         """Step, or sleep while another thread does, until `ready`. Any thread may call `ready`."""
         while not ready():
             if self._stepper == threading.get_ident():
-                raise NpgptError("a model can't be used from a signal handler that interrupted it")
+                raise NpgptError("a model can't be used during its own step, by a logits_processor or a signal handler")
             wake_up: SimpleQueue[None] = SimpleQueue()
             try:
                 self._sleepers[wake_up] = ready

@@ -94,9 +94,9 @@ class Prompter:
         if chat_only := [name for name in _CHAT_ONLY if options.get(name) is not None]:
             raise InvalidRequest(f"{chat_only[0]} goes with messages, and not with a prompt to continue")
         given = self._given(options, {"max_tokens": DEFAULT_MAX_TOKENS})
-        budget, infill = self._budget(given), self._infill_for(given.get("suffix"))
+        budget = self._budget(given)
         start, ids = self._split_start(prompt, budget)
-        suffix = self._suffix_ids(given["suffix"], budget) if infill else []
+        infill, suffix = self._suffix(given.get("suffix"), budget)
         if budget is not None:
             markers = len(infill.prompt([], [])) if infill else 0
             ids, suffix = _truncated(ids, suffix, max(1, budget - len(start) - markers))
@@ -146,7 +146,8 @@ class Prompter:
         if not given.get("truncate"):
             return None
         wanted = check_int("max_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS), 0)
-        return self._context - wanted if wanted < self._context else self._context // 2
+        slots = min(self._context, self._limits.cache_slots)
+        return slots - wanted if wanted < slots else slots // 2
 
     def _split_start(
         self, prompt: Prompt, budget: int | None, add_special_tokens: bool = True
@@ -154,31 +155,26 @@ class Prompter:
         """The tokenizer's start token, if a prompt has it, and the rest. What is far beyond `budget` isn't encoded."""
         if self.tokenizer is None:
             return [], [] if isinstance(prompt, str) and not prompt else self.encode(prompt)
-        if isinstance(prompt, str) and budget is not None and len(prompt) > 2 * (most := self._characters(budget)):
+        if isinstance(prompt, str) and budget and len(prompt) > 2 * (most := self.tokenizer.characters_for(budget)):
             prompt = prompt[:_START_CHARACTERS] + prompt[-most:]
         ids = self.encode(prompt, add_special_tokens=add_special_tokens, any_length=budget is not None)
         start = self.tokenizer.prepended
         has_start = token_ids("the prompt", ids[: len(start)], self._vocab) == start if start else False
         return (start, ids[len(start) :]) if has_start else ([], ids)
 
-    def _characters(self, tokens: int) -> int:
-        """Enough characters for this many tokens, and for a cut beyond them not to change them."""
-        assert self.tokenizer
-        return (tokens + 100) * self.tokenizer.longest_token
-
-    def _infill_for(self, suffix: Any) -> Infill | None:
+    def _suffix(self, suffix: Any, budget: int | None) -> tuple[Infill | None, Sequence[int]]:
+        """The layout for a suffix, and its ids. An empty one needs no markers."""
         if suffix is None:
-            return None
+            return None, []
         check_text(suffix, "suffix")
-        if suffix and self.infill is None:
+        if self.infill and self.tokenizer:
+            most = self.tokenizer.characters_for(budget or self._context)
+            return self.infill, self.tokenizer.encode_continuation(suffix[:most])
+        if suffix:
             raise InvalidRequest(
                 "suffix needs a model with fill-in-the-middle tokens, such as StarCoder or Qwen2.5-Coder"
             )
-        return self.infill
-
-    def _suffix_ids(self, suffix: str, budget: int | None) -> Sequence[int]:
-        assert self.tokenizer
-        return self.tokenizer.encode_continuation(suffix[: self._characters(budget or self._context)])
+        return None, []
 
     def _heal(self, ids: list[int], given: Mapping[str, Any], alone: bool) -> tuple[Sequence[int], bytes]:
         """Split off the end of a prompt. If no other token comes before it, something of it may have to stay."""

@@ -242,7 +242,7 @@ class RunningSequence:
         request, decoder, stops = self._request, self._decoder, self._stops
         self.tokens.append(token)
         reason: FinishReason | None = None
-        if token in request.stop_ids:
+        if token in request.stop_ids and not (decoder and decoder.skips(token)):  # a healed prompt's own is no stop
             piece, reason = "", "stop"
         else:
             self.sampler.accept(token)

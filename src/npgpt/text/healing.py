@@ -10,6 +10,8 @@ from npgpt.text.tokenizer import Tokenizer
 
 MAX_HEALED_TOKENS = 4
 
+_TRIED_ENDINGS = 8
+
 
 class Healer:
     """One model's ordinary tokens, in the order of their bytes, so that those with a common start are neighbours."""
@@ -33,10 +35,23 @@ class Healer:
         return ids[:kept], healed
 
     def allowed(self, text: bytes) -> NDArray[np.intp]:
-        """Return the tokens that agree with a text: those that start with it, and those that it starts with."""
-        starts = (text[:length] for length in range(1, len(text) + 1))
-        spans = ((bisect.bisect_left(self._spellings, each), bisect.bisect(self._spellings, each)) for each in starts)
-        return np.concatenate([self._longer_than(text), *(self._ids[first:last] for first, last in spans)])
+        """Return the tokens that start with a text, and those at which the tokenizer could split its start off.
+
+        A model may find " w" likelier than " world", but has never seen " wor" spelt from " w", and goes on badly.
+        """
+        starts = [text[:length] for length in range(1, len(text) + 1) if len(self._spelt(text[:length]))]
+        usual = [start for start in starts[:-1] if self._splits_after(start, text[len(start) :])]
+        return np.concatenate([self._longer_than(text), *map(self._spelt, usual + starts[-1:])])
+
+    def _splits_after(self, start: bytes, rest: bytes) -> bool:
+        """Whether `start` is the first token, with `rest` after it or one of the commonest tokens that extend that."""
+        spell = self.tokenizer.token_bytes
+        endings = [rest, *map(spell, np.sort(self._longer_than(rest))[:_TRIED_ENDINGS].tolist())]
+        splits = (self.tokenizer.encode_continuation((start + each).decode(errors="ignore")) for each in endings)
+        return any(ids and spell(ids[0]) == start for ids in splits)
+
+    def _spelt(self, text: bytes) -> NDArray[np.intp]:
+        return self._ids[bisect.bisect_left(self._spellings, text) : bisect.bisect(self._spellings, text)]
 
     def _longer_than(self, text: bytes) -> NDArray[np.intp]:
         last = bisect.bisect(self._spellings, text, key=lambda spelling: spelling[: len(text)])

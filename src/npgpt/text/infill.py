@@ -14,7 +14,11 @@ _LAYOUTS = (  # marker tokens, around the places of the two texts
     "[SUFFIX] SUFFIX [PREFIX] PREFIX",  # Codestral
     "PREFIX <mask_1> SUFFIX <|endoftext|> <sep> <mask_1>",  # CodeGen2
 )
-_ENDS = ("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<file_sep>", "<|file_separator|>", "▁<EOT>", "<eom>")
+_ENDS = (
+    *("<|endoftext|>", "▁<EOT>", "<eom>"),
+    *("<fim_pad>", "<fim-pad>", "<|fim_pad|>"),
+    *("<file_sep>", "<|file_sep|>", "<|file_separator|>", "<|repo_name|>"),  # another file begins
+)
 
 
 class Infill(NamedTuple):

@@ -123,6 +123,10 @@ class Tokenizer:
         """An upper bound on the characters of one token, so a prompt that can't fit needn't be encoded."""
         return max(map(len, self._inner.get_vocab()), default=1)
 
+    def characters_for(self, tokens: int) -> int:
+        """Enough characters for this many tokens, and for a cut beyond them not to change them."""
+        return (tokens + 100) * self.longest_token
+
     def _spell(self, token: int, first: bool) -> bytes:
         piece = self._inner.id_to_token(token)
         if piece is None:
@@ -155,6 +159,10 @@ class StreamDecoder:
         skipped = min(self._skip, len(spelling))
         self._skip -= skipped
         return self._utf8.decode(spelling[skipped:])
+
+    def skips(self, token: int) -> bool:
+        """Whether all of a next token would be among the skipped bytes."""
+        return self._skip > 0 and self._skip >= len(self._tokenizer.token_bytes(token))
 
     def flush(self) -> str:
         """End the text. Returns U+FFFD if the ids ended inside a character."""
