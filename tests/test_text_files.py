@@ -35,7 +35,9 @@ def test_the_models_template_stays_if_the_tokenizer_brings_none(caplog):
     assert "has 400 tokens" in caplog.text
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r\n")]
+)
 def test_a_template_as_people_save_it(tmp_path, encoding, newline):
     (tmp_path / "chat.jinja").write_text(TEMPLATE, encoding, newline=newline)
     (tmp_path / "config.json").write_text(json.dumps({"chat_template": TEMPLATE}), encoding)
@@ -44,10 +46,11 @@ def test_a_template_as_people_save_it(tmp_path, encoding, newline):
             assert prompt_of(model) == "é\nthe!"
 
 
-def test_a_broken_template_is_refused_at_load(tmp_path):
-    (tmp_path / "chat.jinja").write_text("{% for %}")
-    with pytest.raises(npgpt.InvalidRequest, match=r"chat\.jinja: .*not valid"):
-        load(chat_template=tmp_path / "chat.jinja")
+@pytest.mark.parametrize("name", ["chat.jinja", "chat.json"])
+def test_a_broken_template_is_refused_at_load(tmp_path, name):
+    (tmp_path / name).write_text("{% for %}")
+    with pytest.raises(npgpt.InvalidRequest, match=rf"{name}.* not valid"):
+        load(chat_template=tmp_path / name)
 
 
 def test_model_defaults_give_way_to_keywords(tiny_copy, caplog):

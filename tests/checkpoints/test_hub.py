@@ -245,6 +245,8 @@ def test_our_own_quantised_folder(hub):
         ("https://huggingface.co/owner/name/?library=x#usage", HubId(MODEL)),
         ("https://huggingface.co/owner/name/tree/refs%2Fpr%2F3", HubId(MODEL, revision="refs/pr/3")),
         ("https://huggingface.co/owner/name/resolve/v1/a%20b.gguf?download=true", HubId(MODEL, "a b.gguf", "", "v1")),
+        ("https://huggingface.co/owner/name/blob/main/config.json", HubId(MODEL, revision="main")),
+        ("owner/name/a/README.md", HubId(MODEL, "a")),
         ("https://example.invalid/owner/name", None),
         ("owner/name/../other", None),
         ("https://huggingface.co/owner/name/blob/main/%2e%2e/other", None),

@@ -15,7 +15,7 @@ import shutil
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
-from posixpath import dirname, join
+from posixpath import basename, dirname, join
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -26,6 +26,7 @@ from npgpt.checkpoints.store import (
     ADAPTER_CONFIG,
     CONFIG,
     NESTED_POOLING,
+    SMALL_FILES,
     USUAL_WEIGHTS,
     Store,
     choose_weights,
@@ -45,6 +46,7 @@ _ID = re.compile(rf"{_REPOSITORY}(?:/(?P<path>[^:]*))?(?::(?P<tag>[\w.-]+))?", r
 _SITE = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://", re.IGNORECASE)
 _PAGE = re.compile(rf"{_REPOSITORY}/(?:tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/]+)(?:/(?P<path>.*))?", re.ASCII)
 _REVISION = re.compile(r"\w[\w.+@=-]*(/\w[\w.+@=-]*)*")
+_STAND_FOR_FOLDER = ("README.md", ADAPTER_CONFIG, *(name for name in SMALL_FILES if name.endswith(".json")))
 
 
 class HubId(NamedTuple):
@@ -63,11 +65,10 @@ def parse_id(model: str) -> HubId | None:
     if match is None:
         return None
     parts = {key: unquote(value) if site else value for key, value in match.groupdict("").items()}
-    found = HubId(**parts | {"path": parts["path"].rstrip("/")})
-    is_sound = (
-        "--" not in found.repository and ".." not in found.repository and (not found.path or _is_path(found.path))
-    )
-    return found if is_sound else None
+    repository, path = parts["repository"], parts["path"].rstrip("/")
+    if "--" in repository or ".." in repository or (path and not _is_path(path)):
+        return None
+    return HubId(**parts | {"path": dirname(path) if basename(path) in _STAND_FOR_FOLDER else path})
 
 
 def cache_root() -> Path:

@@ -90,6 +90,7 @@ class Pooler:
         """A text keeps the end token that its tokenizer appends: such models are trained to pool at it."""
         tokenizer = self._prompter.tokenizer
         if isinstance(text, str) and tokenizer:
+            text = text[: longest and tokenizer.characters_for(longest)]
             ids = self._prompter.encode(text, any_length=longest is not None)
             text = [*ids[: longest and longest - len(tokenizer.appended)], *tokenizer.appended]
         return self._limits.check_ids(self._prompter.ids(text))

@@ -12,7 +12,7 @@ from npgpt.checkpoints.store import TOKENIZER_FILES
 from npgpt.engine.request import Options, sampling_of
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.system.checks import check_int
-from npgpt.system.files import MAX_JSON_BYTES, decode_model_file, read_bytes
+from npgpt.system.files import MAX_JSON_BYTES, decode_json, read_bytes, read_text
 from npgpt.text.chat import load_chat_template
 from npgpt.text.tokenizer_files import json_object, tokenizer_origin
 
@@ -53,11 +53,10 @@ def with_chat_template(files: Mapping[str, bytes], file: str | os.PathLike[str])
     path = Path(os.path.expanduser(file))
     if not os.path.isfile(path):
         raise InvalidRequest(f"chat_template must be the name of a file, and {os.fspath(file)!r:.200} is none")
-    data = read_bytes(path, MAX_JSON_BYTES, InvalidRequest)
+    template = read_text(path, MAX_JSON_BYTES)
     if path.suffix.lower() == ".json":
-        template = json_object({path.name: data}, path.name).get("chat_template")
-    else:
-        template = decode_model_file(data, str(path))
+        settings = decode_json(template.encode(), str(path), InvalidRequest)
+        template = settings.get("chat_template", "") if isinstance(settings, dict) else ""
     if not isinstance(template, str) or not template.strip():
         raise InvalidRequest(f"{path} holds no chat template")
     chosen = {_JINJA: template.encode(errors="replace")}
