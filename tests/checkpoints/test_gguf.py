@@ -193,6 +193,12 @@ def test_each_way_of_splitting(tmp_path, pre, expected):
     assert words(tmp_path, pre, "It'S aB 1234;\n/") == expected
 
 
+def test_a_given_tokenizer_serves_for_a_way_of_splitting_that_npgpt_lacks(tmp_path):
+    path = save_gguf(tmp_path, "llama", settings=vocabulary_settings(TINY / "llama", "viking"))
+    with npgpt.load(path, tokenizer=TINY / "llama", backend="numpy") as model:
+        assert model.tokenizer.decode(model.tokenizer.encode("The cat")) == "The cat"
+
+
 def test_a_file_that_names_no_way_of_splitting(tmp_path, caplog):
     assert words(tmp_path, None, "1234", special="<|begin_of_text|>") == "123·4"  # Llama 3's
     assert not caplog.text

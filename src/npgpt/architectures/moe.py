@@ -64,8 +64,7 @@ class MixtureLlama(Llama):
         weights, mixture = super().gguf_block(index), self.mixtures[index]
         if mixture is None:
             return weights
+        stacks = {"gate": mixture.gate, "up": mixture.up, "down": mixture.down}
         for n in range(self.dims.experts):
-            gate, up, down = (stack.expert(n) for stack in (mixture.gate, mixture.up, mixture.down))
-            parts = {"gate": gate, "up": up, "down": down, "gate_up": replace(gate, ranges=gate.ranges + up.ranges)}
-            weights |= {f"ffn_{part}_exps.{n}": matrix for part, matrix in parts.items()}
+            weights |= {f"ffn_{part}_exps.{n}": stack.expert(n) for part, stack in stacks.items()}
         return weights | {"ffn_gate_inp": mixture.router}

@@ -1,6 +1,7 @@
 """The arguments of `load`, checked once. They can be sent to another process."""
 
 import hashlib
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,8 +10,9 @@ from typing import Self
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.memory import parse_size
 from npgpt.binding.quantised_folder import QUANTS
+from npgpt.checkpoints.gguf.vocabulary import UnsupportedVocabulary
 from npgpt.checkpoints.source import Source
-from npgpt.checkpoints.store import POOLING_FILES
+from npgpt.checkpoints.store import CONFIG, POOLING_FILES
 from npgpt.errors import InvalidRequest
 from npgpt.kernels.registry import CACHE_FORMATS
 from npgpt.loading.text_files import with_chat_template, with_tokenizer
@@ -66,7 +68,12 @@ class LoadOptions:
 
     def small_files(self, source: Source) -> Mapping[str, bytes]:
         """The model's small files, with the tokenizer and the chat template that these options choose."""
-        files = source.small_files
+        try:
+            files = source.small_files
+        except UnsupportedVocabulary:
+            if self.tokenizer is None:
+                raise
+            files = {CONFIG: json.dumps(dict(source.config)).encode()}
         if self.tokenizer is not None:
             files = with_tokenizer(files, self.tokenizer)
         return files if self.chat_template is None else with_chat_template(files, self.chat_template)

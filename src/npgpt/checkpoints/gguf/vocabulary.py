@@ -73,6 +73,10 @@ _USUAL = {  # by architecture, for files from before that setting
 }
 
 
+class UnsupportedVocabulary(BadCheckpoint):
+    """The file's tokenizer is of a kind that npgpt can't build. Its weights may still be used with another."""
+
+
 def has_vocabulary(settings: dict[str, Any]) -> bool:
     return "tokenizer.ggml.tokens" in settings and settings.get("tokenizer.ggml.model") not in ("no_vocab", "none")
 
@@ -106,7 +110,7 @@ class _Vocabulary:
         return list(values)
 
     def _unsupported(self, key: str) -> BadCheckpoint:
-        return BadCheckpoint(
+        return UnsupportedVocabulary(
             f"{self._path} sets tokenizer.ggml.{key} to {self._get(key)!r:.80}, which npgpt does not implement: "
             "put the model's tokenizer.json beside the file"
         )
