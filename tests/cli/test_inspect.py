@@ -136,3 +136,9 @@ def test_the_report_for_people():
     assert ["architecture", "gpt2"] in lines
     assert ["int4", "fits"] in [[line[0], line[-1]] for line in lines]
     assert lines[-1] == ["problems", "none"]
+
+
+def test_mxfp4_and_a_window_are_named(tiny_copy):
+    report = inspect(edit_config(tiny_copy("gpt_oss_mxfp4"), max_position_embeddings=4096))
+    assert report["quantised_with"] == "MXFP4"
+    assert report["notes"] == ["Past its window of 21 tokens, a token adds only 0.4 kB to the KV cache."]

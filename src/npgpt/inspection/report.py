@@ -10,7 +10,14 @@ from npgpt.architectures.base import Architecture
 from npgpt.backends.cache_layout import PAGE, CacheLayout, cache_format
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.experts import unstack
-from npgpt.binding.memory import bytes_per_weight, memory_needed, packed_bytes, published_bytes, published_formats
+from npgpt.binding.memory import (
+    bytes_per_weight,
+    in_units,
+    memory_needed,
+    packed_bytes,
+    published_bytes,
+    published_formats,
+)
 from npgpt.binding.names import bind_tensors, count_parameters
 from npgpt.binding.quantised_folder import map_weights, read_manifest
 from npgpt.binding.spec import ModelSpec, open_source, spec_of
@@ -104,7 +111,11 @@ def _inspect_source(report: Report, source: Source) -> None:
     listing, quantised = source.listing(), source.quantised
     _note_files(report, listing)
     report.download_bytes = source.download_bytes()
-    report.kv_bytes_per_token = CacheLayout.of(architecture, cache_format(None, quantised)).page_bytes // PAGE
+    layout = CacheLayout.of(architecture, cache_format(None, quantised))
+    report.kv_bytes_per_token = layout.page_bytes // PAGE
+    if dims.window:
+        later = in_units(layout.size(windowed=False) // PAGE)
+        report.notes.append(f"Past its window of {dims.window:,} tokens, a token adds only {later} to the KV cache.")
     if architecture.modality == "text":
         with _noting_problems(report):
             files = source.small_files
@@ -113,7 +124,10 @@ def _inspect_source(report: Report, source: Source) -> None:
     if quantised:
         _inspect_quantised(report, spec_of(base), listing)
         return
-    report.precision = FORMATS[next(iter(published_formats(spec, listing)))].precision
+    formats = published_formats(spec, listing)
+    report.precision = FORMATS[next(iter(formats))].precision
+    if coded := [name.upper() for name in formats if FORMATS[name].foreign]:
+        report.quantised_with = report.quantised_with or ", ".join(coded)
     report.memory = {"stored": memory_needed(published_bytes(spec, listing)), **report.memory}
     if listing.tensors:
         report.problems += bind_tensors(architecture, unstack(architecture, listing.tensors)).problems
