@@ -28,11 +28,12 @@ from npgpt.kernels.tiles import (
     Activations,
     Ahead,
     Panels,
+    Strided,
     accumulator,
     group_stride,
     size_of,
 )
-from npgpt.kernels.weights import Strided, read_factors, unpacker
+from npgpt.kernels.weights import RUN_FACTORS, locate_group, read_factors, unpacker
 from npgpt.weights.format import FLOAT32, GROUP, MXFP4, PANEL, TILE, Format
 
 _ANY_CODES = MXFP4  # for a kernel that takes all of a format's traits as data
@@ -133,9 +134,10 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
         x = a.x + (tap * a.tap_stride + start // GROUP * x_group)
         size, share = size_in_panel(matrix, inputs // GROUP * GROUP), WHOLE // count
         ahead = a.prefetch // element_bytes if count <= tile_tokens else size + _LATENCY // element_bytes
-        if has_factors:  # they lie all through the turn, so prefetching must keep a turn ahead
-            runs = (inputs + GROUP - 1) // GROUP * (GROUP // run)
-            read_factors(matrix[3], (weights, matrix[1]), a.traits, (0, runs, run), midpoint)
+        if has_factors and count > 1:  # once for all tokens. They lie all through the turn, so prefetch a turn ahead
+            for g in range((inputs + GROUP - 1) // GROUP):
+                (block, at), out = locate_group(weights, a.traits, g), matrix[3] + g * (GROUP // run) * RUN_FACTORS
+                read_factors(out, (block, matrix[1], 2), a.traits, (at, GROUP // run, run), midpoint)
             ahead = size + a.prefetch if count <= tile_tokens else ahead
         ending = start + inputs == a.inputs and tap + 1 == a.taps
         token = first
@@ -166,7 +168,7 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
             tiles = (a.tiles - part + a.parts - 1) // a.parts
             turn_bytes = _SHORT_TURN if count <= _FEW_TOKENS and tiles > 1 else a.pass_bytes
             turn = block * max(1, turn_bytes // (size_in_panel(matrix, block) * element_bytes))
-            if has_factors:
+            if has_factors and count > 1:
                 turn = min(turn, _FEW_TOKENS_TURN if count <= _FEW_TOKENS else LONGEST_TURN)
             clear(sums, tiles * count * TILE)
             for tap in range(a.taps):

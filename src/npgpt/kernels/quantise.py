@@ -110,7 +110,7 @@ def round_activations_kernel(format: Format) -> Any:
 
     @inline
     def round_term(out: Pointer, x: Pointer, remainder: Pointer, not_finite: Vector) -> float:
-        """Write one term of a group, and what it leaves. Returns the group's largest size."""
+        """Write one term of a group but for its starting words, and what it leaves. Returns its largest size."""
         about, largest = out + runs_start, floats(0)
         for run in range(runs):
             sizes, sums = floats(1e-30), floats(0)
@@ -125,9 +125,6 @@ def round_activations_kernel(format: Format) -> Any:
                 sums = sums + to_floats(codes)
             to_singles(about)[run * RUN_WORDS + RUN_SCALE] = lane(scale, 0)
             to_singles(about)[run * RUN_WORDS + RUN_SUM] = lane(scale * reduce_sum(sums), 0)
-        starting = starts(out)
-        for run in range(runs):
-            about[run * RUN_WORDS + RUN_START] = int_lane(starting, run * length // 4)
         return lane(largest, 0)
 
     @kernel(RoundActivations)
@@ -147,6 +144,14 @@ def round_activations_kernel(format: Format) -> Any:
                     for word in range(runs_start, words):
                         out[stride + word] = 0
                     out[words - 1] = 1
+            for g in range(groups):  # later, since a vector can't be loaded quickly from bytes that were just stored
+                out = a.out + (2 * g * stride + token * words)
+                for term in range(out[words - 1]):
+                    starting = starts(out + term * stride)
+                    for run in range(runs):
+                        out[term * stride + runs_start + run * RUN_WORDS + RUN_START] = int_lane(
+                            starting, run * length // 4
+                        )
 
     return round_activations
 

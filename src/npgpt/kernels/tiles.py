@@ -36,9 +36,10 @@ from npgpt.kernels.dsl.memory import (
 )
 from npgpt.kernels.dsl.vector import fma, ints, to_floats
 from npgpt.kernels.simd import isa
-from npgpt.kernels.weights import RUN_FACTORS, Strided, locate_group, read_codes
+from npgpt.kernels.weights import RUN_FACTORS, locate_group, read_codes, read_factors
 from npgpt.weights.format import GROUP, PANEL, TILE, Format
 
+Strided = tuple[Pointer, int]  # the first row or panel, and the stride to the next
 Panels = Any  # strided; for another program's codes, their format's traits and what `read_factors` wrote follow
 Activations = tuple[Pointer, int, int]  # the first, the stride of tokens, and that of groups of inputs
 Shape = tuple[int, int]  # tokens and panels
@@ -63,6 +64,7 @@ def size_of(format: Format) -> Callable[[Panels, int], int]:
 def tiled(add_inputs: Callable[..., None], shapes: tuple[Shape, ...], format: Format) -> Accumulate:
     """`add_inputs(shape, totals, weights, x, inputs, ahead)` adds to one shape's totals, which are in registers."""
     size_in_panel = size_of(format)
+    from_panel: Callable[[Panels, int], Panels]
     if format.foreign:
         from_panel = inline(
             lambda weights, p: (weights[0] + p * weights[1], weights[1], weights[2], weights[3] + p * PANEL)
@@ -237,6 +239,7 @@ def _add_foreign(format: Format) -> Callable[..., None]:
     """Another program's codes. A token that has no second term for a group has one that adds exactly nothing."""
     multiply_run, words, runs_start = _run_multiplier(format), group_stride(format), code_words(format)
     runs, input_bytes = GROUP // format.run, PANEL * format.bits // 8
+    length, midpoint = format.run, format.midpoint
     usual_bytes = GROUP * input_bytes + CACHE_LINE  # of a group, with its scales
 
     @inline
@@ -265,9 +268,13 @@ def _add_foreign(format: Format) -> Callable[..., None]:
             (block, first), group, terms = locate_group(panel, traits, g), to_words(x[0]) + g * x[2], 1
             for t in range(shape[0]):
                 terms = max(terms, group[(t + 1) * words - 1])
+            own_factors = factors + g * runs * RUN_FACTORS
+            if shape[0] == 1:  # it keeps them in registers
+                own_factors = to_singles(float_registers())
+                read_factors(own_factors, (block, stride, shape[1]), traits, (first, runs, length), midpoint)
             for term in range(opaque(terms)):
                 codes = block + (opaque(first * input_bytes + term) - term)  # or LLVM unpacks once for both, and spills
-                own = codes, stride, traits, factors + g * runs * RUN_FACTORS
+                own = codes, stride, traits, own_factors
                 for run in range(opaque(runs) if shape[0] > 1 else runs):
                     add_run(shape, totals, own, group + term * (x[2] // 2), run, has_offsets)
 

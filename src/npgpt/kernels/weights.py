@@ -13,12 +13,11 @@ from npgpt.kernels.dsl.vector import floats, fma, to_floats
 from npgpt.kernels.simd import isa
 from npgpt.weights.format import GROUP, PANEL, TILE, Format
 
-Strided = tuple[Pointer, int]  # the first row or panel, and the stride to the next
-Runs = tuple[int, int, int]  # of inputs: the first input, how many runs, and their length
+Blocks = tuple[Pointer, int, int]  # of one panel or two: the first, the stride to the second, and how many
+Runs = tuple[int, int, int]  # within a block: the first input, how many runs, and their length
 
 RUN_FACTORS = 2 * TILE  # floats that `read_factors` writes for a run
 
-_GROUP_SHIFT = GROUP.bit_length() - 1
 _look_up = isa().look_up
 
 
@@ -52,37 +51,34 @@ def _read_floats(field: Pointer, kind: int, entry: int) -> Vector:
 
 
 @inline
-def _read_products(out: Pointer, panels: Strided, traits: Pointer, fields: tuple[int, int], runs: Runs) -> None:
-    (floats_at, bytes_at), (first, count, length), kind = fields, runs, traits[calls.SCALE_TYPE]
-    float_shift, byte_shift, group_bytes = (
-        traits[calls.SCALE_SHIFT],
-        traits[calls.GROUP_SHIFT],
-        traits[calls.GROUP_BYTES],
-    )
-    in_block = traits[calls.BLOCK_GROUPS] * GROUP - 1
-    for run in range(count):
-        at = first + run * length
-        block, at = panels[0] + ((at & ~in_block) >> _GROUP_SHIFT) * group_bytes, at & in_block
-        for p in range(2):
-            values = _read_floats(block + (p * panels[1] + floats_at), kind, (at >> float_shift) * PANEL)
-            if bytes_at:
-                values = values * load(block + (p * panels[1] + bytes_at + (at >> byte_shift) * PANEL))
-            store(out + (run * RUN_FACTORS + p * PANEL), values)
+def _read_products(out: Pointer, block: Blocks, traits: Pointer, field: int, runs: Runs) -> None:
+    """Multiply a field of floats by the next field, of bytes, if the format has that."""
+    (start, stride, panels), (first, count, length), kind = block, runs, traits[calls.SCALE_TYPE]
+    floats_field, float_shift = start + traits[field], traits[calls.SCALE_SHIFT]
+    bytes_field, byte_shift = start + traits[field + 1], traits[calls.GROUP_SHIFT]
+    for n in range(count * panels):
+        run, p = divmod(n, panels)
+        entry = (first + run * length >> float_shift) * PANEL
+        store(out + (run * RUN_FACTORS + p * PANEL), _read_floats(floats_field + p * stride, kind, entry))
+    if traits[field + 1]:
+        for n in range(count * panels):
+            run, p = divmod(n, panels)
+            own, entry = out + (run * RUN_FACTORS + p * PANEL), (first + run * length >> byte_shift) * PANEL
+            store(own, load(own) * load(bytes_field + (p * stride + entry)))
 
 
 @inline
-def read_factors(out: Pointer, panels: Strided, traits: Pointer, runs: Runs, origin: int) -> None:
+def read_factors(out: Pointer, block: Blocks, traits: Pointer, runs: Runs, origin: int) -> None:
     """Write float32 [run][scales, offsets][2 panels][16 rows]: weight = scale x (unsigned value - origin) + offset.
 
     The offsets are written only if the format has mins.
     """
-    for field in range(opaque(2 if traits[calls.MINS] else 1)):  # the scales' two, then the mins' two
-        places = traits + (calls.SCALES + 2 * field)
-        _read_products(out + field * TILE, panels, traits, (places[0], places[1]), runs)
-    shift = floats(origin - traits[calls.ZERO_POINT])
-    for run in range(runs[1] if traits[calls.MINS] else 0):
-        for p in range(2):
-            scales = out + (run * RUN_FACTORS + p * PANEL)
+    _read_products(out, block, traits, calls.SCALES, runs)
+    if traits[calls.MINS]:
+        _read_products(out + TILE, block, traits, calls.MINS, runs)
+        shift = floats(origin - traits[calls.ZERO_POINT])
+        for n in range(runs[1] * block[2]):
+            scales = out + (n // block[2] * RUN_FACTORS + n % block[2] * PANEL)
             store(scales + TILE, load(scales) * shift - load(scales + TILE))
 
 
@@ -93,7 +89,7 @@ def _unpack_codes(out: Pointer, panel: Pointer, traits: Pointer, group: int, inp
     codes, has_table = block + first * (planes[0] + planes[1]) * PANEL // 8, traits[calls.HAS_TABLE]
     for start in range(0, opaque(GROUP), 16):
         factors = out + start * PANEL  # which these inputs then overwrite
-        read_factors(factors, (block, 0), traits, (first + start, 1, 16), zero_point)
+        read_factors(factors, (block, 0, 1), traits, (first + start, 1, 16), zero_point)
         scales, offsets = load(factors), load(factors + TILE) if traits[calls.MINS] else floats(0)
         for at in range(start, start + 16, 4):
             values = read_codes(codes, planes, at // 4)

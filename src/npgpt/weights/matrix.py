@@ -151,7 +151,8 @@ def _encode(blocks: np.ndarray, format: Format, values: Codes) -> None:
     for width, place, target in _planes(blocks, format):
         words = quads if width == format.bits else quads >> place & 0x01010101 * (2**width - 1)
         while width < 8:
-            words, width = words[0::2] | words[1::2] << width, 2 * width
+            pairs = words.view("<u8")
+            words, width = (pairs | pairs >> 32 - width).astype(np.uint32), 2 * width
         target[:] = words.reshape(target.shape)
     for name in format.fields:
         target = _field(blocks, format, name)

@@ -61,12 +61,27 @@ class _Cursor:
         kind = self.integer(4)
         return self._list(self.integer(4), self.integer(8)) if kind == _ARRAY else self._list(kind, 1)[0]
 
+    def _strings(self, count: int) -> list[str]:
+        """The same as calling `string` so often, but quick for those that are already read: a vocabulary has many."""
+        strings, data, at = [], self._data, self.position
+        for _ in range(count):
+            end = at + 8 + int.from_bytes(data[at : at + 8], "little")
+            if end <= len(data):
+                strings.append(data[at + 8 : end].decode(errors="replace"))
+                at = end
+            else:
+                self.position = at
+                strings.append(self.string())
+                at = self.position
+        self.position = at
+        return strings
+
     def _list(self, kind: int, count: int) -> list[Any]:
         self._values += count + 1
         if self._values > MAX_VALUES:
             raise BadCheckpoint(f"{self.path} is damaged, or has more than {MAX_VALUES:,} values in its header")
         if kind == _STRING:
-            return [self.string() for _ in range(count)]
+            return self._strings(count)
         if kind not in _NUMBERS:
             raise BadCheckpoint(f"{self.path} has a setting of type {kind}, which npgpt does not read")
         layout = f"<{count}{_NUMBERS[kind]}"
