@@ -243,3 +243,11 @@ def test_an_odd_node_is_reported_and_a_lost_one_replaced(nodes, alone, monkeypat
         monkeypatch.undo()
         assert model.generate("a", **SEEDED) == alone.generate("a", **SEEDED)
     nodes.remove_node(spare)
+
+
+def test_stages_with_experts_and_windows_of_their_own(nodes, tmp_path):
+    """Of the two stages, one has only a sliding layer, and the other only a full one."""
+    folder = edit_config(shutil.copytree(TINY / "gpt_oss_mxfp4", tmp_path / "model"), max_position_embeddings=4096)
+    prompts = [np.random.default_rng(length).integers(300, size=length).tolist() for length in (900, 40)]
+    with npgpt.load(folder) as whole, cluster.load(folder, stages=2, kv_memory="500kB") as staged:
+        assert staged.generate_batch(prompts, **LONG) == whole.generate_batch(prompts, **LONG)

@@ -52,6 +52,18 @@ def packed_bytes(architecture: Architecture, format: str, stage: Stage | None = 
     return int(sum(_matrix_bytes(format, each.rows, each.inputs, bool(each.experts)) for each in matrices))
 
 
+def quantised_bytes(spec: ModelSpec, quant: str, stage: Stage | None = None) -> int:
+    """The same once npgpt has quantised them. Experts whose published codes are already as short stay as they are."""
+    size = packed_bytes(spec.architecture, quant, stage)
+    if not spec.architecture.dims.experts:
+        return size
+    coded = [FORMATS[name] for name in published_formats(spec, spec.source.listing()) if FORMATS[name].foreign]
+    target = FORMATS[quant]
+    kept = coded[0] if coded and coded[0].bits <= target.bits else target
+    stacks = [(each.rows, each.inputs) for each in matrices_used(spec.architecture, stage) if each.experts]
+    return size + sum(kept.nbytes(*shape) - target.nbytes(*shape) for shape in stacks)
+
+
 def bytes_per_weight(format: str) -> float:
     return _matrix_bytes(format, 256, 256) / 256**2
 
@@ -94,11 +106,11 @@ def check_weights_fit(spec: ModelSpec, quant: str | None, stage: Stage | None = 
     source, architecture = spec
     available = available_memory()
 
-    def needs(format: str) -> int:
-        return memory_needed(packed_bytes(architecture, format, stage) + draft_bytes)
+    def needs(quant: str) -> int:
+        return memory_needed(quantised_bytes(spec, quant, stage) + draft_bytes)
 
-    if needs("float32") <= available:  # the usual case, and it reads no tables
-        return
+    if memory_needed(packed_bytes(architecture, "float32", stage) + draft_bytes) <= available:
+        return  # the usual case, and it reads no tables
     if source.quantised:
         share = packed_bytes(architecture, "int8", stage) / packed_bytes(architecture, "int8")
         needed = memory_needed(int(share * source.listing().weight_bytes) + draft_bytes)

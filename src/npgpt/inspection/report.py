@@ -17,9 +17,10 @@ from npgpt.binding.memory import (
     packed_bytes,
     published_bytes,
     published_formats,
+    quantised_bytes,
 )
 from npgpt.binding.names import bind_tensors, count_parameters
-from npgpt.binding.quantised_folder import map_weights, read_manifest
+from npgpt.binding.quantised_folder import QUANTS, map_weights, read_manifest
 from npgpt.binding.spec import ModelSpec, open_source, spec_of
 from npgpt.checkpoints.folder import FolderSource
 from npgpt.checkpoints.maps import list_map
@@ -129,6 +130,7 @@ def _inspect_source(report: Report, source: Source) -> None:
     if coded := [name.upper() for name in formats if FORMATS[name].foreign]:
         report.quantised_with = report.quantised_with or ", ".join(coded)
     report.memory = {"stored": memory_needed(published_bytes(spec, listing)), **report.memory}
+    report.memory |= {quant: memory_needed(quantised_bytes(spec, quant)) for quant in QUANTS}
     if listing.tensors:
         report.problems += bind_tensors(architecture, unstack(architecture, listing.tensors)).problems
     if not report.problems and not (

@@ -80,7 +80,7 @@ def gather_kernel() -> Any:
                 for k in range(a.width):
                     out[k] = x[a.columns[k]] * a.scale[k]
             else:
-                for at in range(0, a.width, PANEL):
+                for at in range(0, a.width + PANEL, PANEL):  # a whole tile: a clamped matmul leaves ones in its padding
                     store(out + at, load(x + at))
 
     return gather

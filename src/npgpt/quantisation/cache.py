@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from npgpt.backends.ops import Stage, weights_used
 from npgpt.binding.adapted import AdaptedSource
-from npgpt.binding.memory import check_quantiser_fits, packed_bytes
+from npgpt.binding.memory import check_quantiser_fits, quantised_bytes
 from npgpt.binding.quantised_folder import draft_folder, lock_file, map_folder, read_manifest
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.source import Source
@@ -78,7 +78,7 @@ def _quantise_in_memory(spec: ModelSpec, recipe: Recipe, stage: Stage, threads: 
     from npgpt.quantisation.layerwise import Progress, quantise_stages
 
     ids = sample_ids(spec, recipe.tokens)
-    check_quantiser_fits(spec, recipe.quant, ids.size, kept=packed_bytes(spec.architecture, recipe.quant, stage))
+    check_quantiser_fits(spec, recipe.quant, ids.size, kept=quantised_bytes(spec, recipe.quant, stage))
     kept = Weights(recipe.quant, quantised=True)
     wanted = {each.key for each in weights_used(spec.architecture, stage)}
 

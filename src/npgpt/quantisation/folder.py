@@ -12,7 +12,7 @@ import numpy as np
 from npgpt.binding import quantised_folder
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.heads import score_head_files
-from npgpt.binding.memory import check_disk, check_quantiser_fits, packed_bytes
+from npgpt.binding.memory import check_disk, check_quantiser_fits, quantised_bytes
 from npgpt.binding.quantised_folder import draft_folder, lock_file
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.source import Source
@@ -44,7 +44,7 @@ def make_folder(
     progress_file = draft / f".{recipe.key(spec.source, ids)}.npz"
     resumed = _read_progress(progress_file)
     written = sum(file.stat().st_size for file in draft.glob("*"))  # it is either kept or removed
-    check_disk(spec, packed_bytes(spec.architecture, recipe.quant) - written, folder)
+    check_disk(spec, quantised_bytes(spec, recipe.quant) - written, folder)
     if resumed is None:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
