@@ -16,12 +16,14 @@ from npgpt.architectures.base import Architecture
 from npgpt.backends.ops import Linear, Norm
 from npgpt.checkpoints.gguf.blocks import Reordered
 from npgpt.checkpoints.gguf.source import GGUFSource
+from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import BadCheckpoint
 from npgpt.weights.format import to_float32
 
 
-def translate(source: GGUFSource) -> None:
+def translate(source: Source) -> None:
+    assert isinstance(source, GGUFSource)
     settings, name = source.settings, source.settings.architecture
     if not isinstance(name, str) or name not in GGUF_FAMILIES:
         raise BadCheckpoint(

@@ -6,10 +6,9 @@ from typing import NamedTuple
 from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
 from npgpt.binding.adapted import AdaptedSource
-from npgpt.binding.gguf import translate
 from npgpt.binding.heads import lacks_head
 from npgpt.checkpoints.adapter import locate_with_adapter
-from npgpt.checkpoints.gguf.source import GGUFSource
+from npgpt.checkpoints.folder import FolderSource
 from npgpt.checkpoints.source import Source
 
 
@@ -27,7 +26,9 @@ def open_source(
 ) -> Source:
     """Find a model and its adapter, with its config and its tensors in transformers' terms."""
     source, found = locate_with_adapter(model, revision, nibble_order, adapter, adapter_revision)
-    if isinstance(source, GGUFSource):
+    if not isinstance(source, FolderSource):  # a GGUF file, whose modules a warm start of any other does without
+        from npgpt.binding.gguf import translate
+
         translate(source)
     return source if found is None else AdaptedSource(os.fspath(model), source, found)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from npgpt.checkpoints.folder import FolderSource, NanoGPTSource
 from npgpt.checkpoints.hub import HubStore, parse_id
 from npgpt.checkpoints.mixlab import MixlabSource, holds_config
-from npgpt.checkpoints.per_tensor_int4 import Int4Source
 from npgpt.checkpoints.safetensors import read_table
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import CONFIG, INT4_MAP, QUANTISED, Store, find_int4_map
@@ -64,6 +63,8 @@ def choose_reader(name: str, store: Store, file: str | None, nibble_order: str |
 
         return GGUFSource(name, store, weights[0])
     if int4_map := file if file and file.endswith(INT4_MAP) else find_int4_map(store.sizes):
+        from npgpt.checkpoints.per_tensor_int4 import Int4Source
+
         return Int4Source(name, store, weights, int4_map, nibble_order)
     if weights and _is_native_mixlab(store, weights[0]):
         return MixlabSource(name, store, weights, store.folder / file if file and describes else None)

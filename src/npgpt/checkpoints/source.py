@@ -7,6 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
+from npgpt.errors import BadCheckpoint
+
+
+class UnsupportedVocabulary(BadCheckpoint):
+    """A source's tokenizer is of a kind that npgpt can't build. Its weights may still be used with another."""
 
 
 class Listed(NamedTuple):

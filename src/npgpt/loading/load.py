@@ -20,7 +20,6 @@ from npgpt.binding.heads import read_score_head
 from npgpt.binding.memory import check_weights_fit, count_pages, default_kv_memory
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec, open_spec
-from npgpt.binding.unmerged import load_unmerged
 from npgpt.engine.draft_model import DraftModel
 from npgpt.engine.engine import Engine
 from npgpt.engine.pooling import Pooler
@@ -62,6 +61,8 @@ def load_weights(spec: ModelSpec, options: LoadOptions, stage: Stage, draft_byte
     """Map a quantised folder, read weights as they were published, or quantise them and keep that for next time."""
     source, quant = spec.source, options.quant
     if isinstance(source, AdaptedSource) and (source.quantised or (quant is None and source.has_coded_base())):
+        from npgpt.binding.unmerged import load_unmerged
+
         return load_unmerged(
             spec, stage, lambda base: load_weights(base, options, stage, draft_bytes), options.progress
         )

@@ -10,8 +10,7 @@ from typing import Self
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.memory import parse_size
 from npgpt.binding.quantised_folder import QUANTS
-from npgpt.checkpoints.gguf.vocabulary import UnsupportedVocabulary
-from npgpt.checkpoints.source import Source
+from npgpt.checkpoints.source import Source, UnsupportedVocabulary
 from npgpt.checkpoints.store import CONFIG, POOLING_FILES
 from npgpt.errors import InvalidRequest
 from npgpt.kernels.registry import CACHE_FORMATS

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from npgpt.checkpoints.source import UnsupportedVocabulary
 from npgpt.errors import BadCheckpoint
 from npgpt.text.sentencepiece import SPACE, decoder, merges
 
@@ -71,10 +72,6 @@ _USUAL = {  # by architecture, for files from before that setting
     "bloom": "bloom",
     **dict.fromkeys(("gpt2", "gptj", "phi2"), "gpt-2"),
 }
-
-
-class UnsupportedVocabulary(BadCheckpoint):
-    """The file's tokenizer is of a kind that npgpt can't build. Its weights may still be used with another."""
 
 
 def has_vocabulary(settings: dict[str, Any]) -> bool:
