@@ -139,6 +139,8 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
                 (block, at), out = locate_group(weights, a.traits, g), matrix[3] + g * (GROUP // run) * RUN_FACTORS
                 read_factors(out, (block, matrix[1], 2), a.traits, (at, GROUP // run, run), midpoint)
             ahead = size + a.prefetch if count <= tile_tokens else ahead
+        elif has_factors:  # a lone token reads a block's scales, which end it, before its codes
+            ahead = max(ahead, a.traits[BLOCK_GROUPS] * size_in_panel(matrix, GROUP) + _LATENCY)
         ending = start + inputs == a.inputs and tap + 1 == a.taps
         token = first
         while token < last:
