@@ -43,20 +43,22 @@ def normalise(x: np.ndarray, norm: Norm, affine: Affine) -> np.ndarray:
     return x if affine.bias is None else x + affine.bias
 
 
+def _round_to_int8(x: np.ndarray, scale_type: type = np.float32) -> np.ndarray:
+    """x as int8 codes can hold it, with one scale along its last axis."""
+    peak = np.maximum(np.abs(x).max(-1, keepdims=True), np.float32(1e-30))
+    return np.rint(x * (127 / peak)) * (peak / 127).astype(scale_type)
+
+
 def quantise_activations(x: np.ndarray, group: int, scale_type: type = np.float32) -> np.ndarray:
     """x rotated, as int8 codes and a scale for each group can hold it."""
-    groups = hadamard(x).reshape(len(x), -1, group)
-    peak = np.maximum(np.abs(groups).max(-1, keepdims=True), np.float32(1e-30))
-    return (np.rint(groups * (127 / peak)) * (peak / 127).astype(scale_type)).reshape(len(x), -1)
+    return _round_to_int8(hadamard(x).reshape(len(x), -1, group), scale_type).reshape(len(x), -1)
 
 
 def round_activations(x: np.ndarray, run: int) -> np.ndarray:
     """x as int8 codes with a scale for each run can hold it. A group that has an outlier gets a second such term."""
 
     def rounded(groups: np.ndarray) -> np.ndarray:
-        runs = groups.reshape(len(x), -1, run)
-        peak = np.maximum(np.abs(runs).max(-1, keepdims=True), np.float32(1e-30))
-        return (np.rint(runs * (127 / peak)) * (peak / 127)).reshape(groups.shape)
+        return _round_to_int8(groups.reshape(len(x), -1, run)).reshape(groups.shape)
 
     groups = np.pad(x, ((0, 0), (0, -x.shape[1] % GROUP))).reshape(len(x), -1, GROUP)
     has_outlier = np.abs(groups).max(-1) > OUTLIER * np.abs(x).mean(-1, keepdims=True)
@@ -170,8 +172,7 @@ def round_for_cache(qkv: list[np.ndarray], format: Format, frames: np.ndarray) -
         offsets, axes = frames[..., : k.shape[2]].transpose(1, 0, 2)
         q = _round_off_axis(q, axes.repeat(q.shape[1] // len(axes), axis=0), np.float32)
         k = _round_off_axis(k - offsets, axes, np.float16)
-        peak = np.maximum(np.abs(v).max(-1, keepdims=True), np.float32(1e-30))
-        v = np.rint(v * (127 / peak)) * (peak / 127)
+        v = _round_to_int8(v)
     return [q, k, v]
 
 
