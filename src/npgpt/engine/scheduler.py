@@ -206,9 +206,9 @@ class Scheduler:
 
     def _grow(self, sequence: RunningSequence) -> None:
         """Give a sequence the pages for its next step, preempting the youngest until it can. That may be itself."""
-        while sequence.state in self._running and not self._allocator.extend(
-            sequence.table, sequence.filled, sequence.length
-        ):
+        while sequence.state in self._running:
+            if self._allocator.extend(sequence.table, sequence.filled, sequence.length):
+                return
             self._allocator.close(self._running.popitem()[1].table)
 
     def _admit(self) -> RunningSequence | None:

@@ -130,7 +130,9 @@ class _Pages:
         self.memory, self._page_bytes = _reserve(count * page_bytes), page_bytes
 
     def release(self, pages: Sequence[int]) -> None:
-        for page in pages if hasattr(mmap, "MADV_DONTNEED") else ():
+        if not hasattr(mmap, "MADV_DONTNEED"):
+            return
+        for page in pages:
             start = round_up(page * self._page_bytes, mmap.PAGESIZE)
             stop = (page + 1) * self._page_bytes // mmap.PAGESIZE * mmap.PAGESIZE
             if start < stop:

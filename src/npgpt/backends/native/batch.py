@@ -75,8 +75,9 @@ class Batch:
         self.ids[: len(ids)] = ids
         self.pieces[: len(pieces)] = pieces
         self.page_tables[0][: len(pages)] = pages
-        for span, table in zip(spans, tables, strict=True) if len(self.page_tables) > 1 else ():
-            window_pages = (span.window_pages or span.pages)[: pages_for(span.slot + len(span.inputs))]
-            self.page_tables[1][table : table + len(window_pages)] = window_pages
+        if len(self.page_tables) > 1:
+            for span, table in zip(spans, tables, strict=True):
+                window_pages = (span.window_pages or span.pages)[: pages_for(span.slot + len(span.inputs))]
+                self.page_tables[1][table : table + len(window_pages)] = window_pages
         self._counts[:] = len(ids), len(pieces) // PIECE_FIELDS, wanted, wanted_pieces
         return len(ids), wanted, reach

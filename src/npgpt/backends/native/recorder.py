@@ -155,15 +155,12 @@ class Recorder:
         )
         self._plan.add(Call(registry.ROUTE.variant(), route, fixed_count(1), label="route"))
 
-        rows, after_up, after_gate = (
-            Rows(routing.row_count, routing),
-            Epilogue(),
-            Epilogue(_ACTIVATIONS[experts.activation]),
-        )
-        if experts.limit is not None:
-            after_up, after_gate = (
-                Epilogue(each, limit=experts.limit) for each in (calls.CLAMPED_UP, calls.CLAMPED_GATE)
-            )
+        rows = Rows(routing.row_count, routing)
+        if experts.limit is None:
+            after_up, after_gate = Epilogue(), Epilogue(_ACTIVATIONS[experts.activation])
+        else:
+            after_up = Epilogue(calls.CLAMPED_UP, limit=experts.limit)
+            after_gate = Epilogue(calls.CLAMPED_GATE, limit=experts.limit)
         routed = self._matmuls.gather(x, rows)
         up = self._project(routed, experts.up, rows, after_up)
         hidden = self._project(routed, experts.gate, rows, after_gate._replace(times=up))
