@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from copy import copy
-from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -22,6 +21,7 @@ from npgpt.checkpoints.source import Listed, Listing, Source
 from npgpt.checkpoints.store import CONFIG, TOKENIZER_FILES
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
 from npgpt.errors import BadCheckpoint
+from npgpt.system.caching import cached_property
 from npgpt.system.files import read_json
 from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES
 from npgpt.weights.format import FLOAT_TYPES, FORMATS, all_finite, to_float32

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
 from npgpt.errors import BadCheckpoint
 from npgpt.system.arrays import round_up
+from npgpt.system.caching import cached_property
 from npgpt.system.progress import progress_bar
 from npgpt.weights.format import FLOAT32, FLOAT_TYPES, FORMATS, TILE, Format, all_finite, to_float32, widen_scales
 from npgpt.weights.matrix import Codes, InputMap, Matrix

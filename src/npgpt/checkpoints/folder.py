@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from npgpt.checkpoints.store import CONFIG, MIXLAB_MAP, QUANTISED, SMALL_FILES, 
 from npgpt.checkpoints.tensor import LazyTensor, peek
 from npgpt.checkpoints.trainers import undo_trainer
 from npgpt.errors import BadCheckpoint, NpgptError
+from npgpt.system.caching import cached_property
 from npgpt.system.files import read_json, read_json_object
 
 Tensors = dict[str, LazyTensor]

@@ -12,7 +12,6 @@ compressed-tensors  [N, K packed]           [N, G]    [N packed, G]           we
 import logging
 from abc import abstractmethod
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ import numpy as np
 from npgpt.checkpoints.tensor import FileTensor, LazyTensor, numpy_type
 from npgpt.errors import BadCheckpoint
 from npgpt.system.arrays import ceil_div
+from npgpt.system.caching import cached_property
 from npgpt.system.files import reading
 from npgpt.weights.format import FLOAT_TYPES, FORMATS, all_finite, grouped_format, to_float32
 from npgpt.weights.matrix import Codes, InputMap

@@ -8,7 +8,6 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from npgpt.checkpoints.store import CONFIG, Store
 from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import BadCheckpoint
 from npgpt.system.arrays import ceil_div
+from npgpt.system.caching import cached_property
 from npgpt.system.files import read_json
 from npgpt.weights.format import FORMATS, to_float32
 from npgpt.weights.matrix import Codes

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import MAX_JSON_BYTES, read_bytes, reading, refuse_lfs_pointer
-from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES, tokenizer_origin
+from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES, TOOL_TEMPLATE, tokenizer_origin
 
 CONFIG = "config.json"
 QUANTISED = "npgpt.json"
@@ -18,7 +18,7 @@ INT4_MAP = "int4_metadata.json"
 MIXLAB_MAP = "weight_map.json"
 SPEAKERS = "speakers_xtts.pth"
 SCORE_HEAD = "npgpt_score.json"
-NESTED_POOLING = "1_Pooling/config.json"  # the only file that is read from a subfolder
+NESTED_POOLING = "1_Pooling/config.json"
 POOLING = "pooling_config.json"  # the same among the small files, and in a quantised folder
 
 TOKENIZER_FILES = (
@@ -31,6 +31,7 @@ TOKENIZER_FILES = (
     *SENTENCEPIECE_FILES,
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE,
 )
 POOLING_FILES = (  # sentence-transformers'
     "modules.json",

@@ -3,13 +3,13 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from npgpt.errors import BadCheckpoint
+from npgpt.system.caching import cached_property
 from npgpt.system.files import reading, refuse_lfs_pointer
 from npgpt.weights.format import FORMATS
 from npgpt.weights.matrix import Codes, InputMap

@@ -12,6 +12,11 @@ from npgpt.backends.step import MAX_ROWS, Backend
 IDLE_BYTES = 64 << 20  # of pages that no request holds
 
 
+def root_key(salt: str, long: bool) -> bytes:
+    """What a sequence's chain of keys starts from: all but its tokens that decides whose pages it may share."""
+    return blake2b(bytes([long]) + salt.encode(), digest_size=20, person=b"root").digest()
+
+
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Hash a page's tokens, chained to the key of the page before it."""
     return blake2b(previous + array("q", tokens).tobytes(), digest_size=20).digest()

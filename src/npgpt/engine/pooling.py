@@ -1,7 +1,6 @@
 """Requests that make one vector of a text's last hidden states: an embedding, or a classifier's logits."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -11,6 +10,7 @@ from npgpt.checkpoints.store import POOLING
 from npgpt.engine.prompts import Prompt, Prompter
 from npgpt.engine.request import Limits, PromptReader, Request
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest
+from npgpt.system.caching import cached_property
 from npgpt.system.checks import check_choice
 from npgpt.system.files import decode_json
 from npgpt.text.tokenizer import check_text

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from npgpt.engine.request import CheckedRequest, Limits, Options, Request, sampling_of
 from npgpt.errors import ContextTooLong, InvalidRequest
+from npgpt.system.caching import cached_property
 from npgpt.system.checks import check_bool, check_int, id_sequence, short_repr, token_ids
 from npgpt.text.chat import load_chat_template
 from npgpt.text.constraints import Constraints
@@ -45,7 +46,7 @@ class Prompter:
 
     @cached_property
     def _constraints(self) -> Constraints:
-        return Constraints(self.tokenizer, self._vocab, self._special.chat_end)
+        return Constraints(self.tokenizer, self._vocab, self._special.chat_end, self._special.markers.values())
 
     @cached_property
     def _healer(self) -> Healer:
@@ -90,41 +91,54 @@ class Prompter:
         self._limits.room(len(given) + len(scored))  # before they are copied
         return [*given, *scored], len(given)
 
-    def request(self, prompt: Prompt, options: Mapping[str, Any]) -> CheckedRequest:
-        return next(self.requests([prompt], options))
+    def request(self, prompt: Prompt, options: Mapping[str, Any], extra: Sequence[int] = ()) -> CheckedRequest:
+        """`extra` has ids that go before the prompt and its infill markers. They are the first to be cut."""
+        return next(self.requests([prompt], options, extra=extra))
 
-    def requests(self, prompts: Iterable[Prompt], options: Mapping[str, Any]) -> Iterator[CheckedRequest]:
+    def requests(
+        self,
+        prompts: Iterable[Prompt],
+        options: Mapping[str, Any],
+        longest: int | None = None,
+        extra: Sequence[int] = (),
+    ) -> Iterator[CheckedRequest]:
         """A request for each prompt. They share what the options give, such as a compiled schema."""
         if chat_only := [name for name in _CHAT_ONLY if options.get(name) is not None]:
             raise InvalidRequest(f"{chat_only[0]} goes with messages, and not with a prompt to continue")
         given = self._given(options, {"max_tokens": DEFAULT_MAX_TOKENS})
-        budget = self._budget(given)
+        budget = self._budget(given, longest)
         infill, suffix = self._suffix(given.get("suffix"), budget)
         shared = self._without_prompt(given, (*self._special.end, *(infill.end if infill else ())), bool(infill))
         for prompt in prompts:
             start, ids = self._split_start(prompt, budget)
-            after = suffix
+            before, after, length = extra, suffix, len(extra) + len(ids) + len(suffix)
             if budget is not None:
                 markers = len(infill.prompt([], [])) if infill else 0
                 ids, after = _truncated(ids, suffix, max(1, budget - len(start) - markers))
-            self._limits.room(max(1, len(start) + len(ids) + len(after)))  # before they are copied
+                before = extra[max(0, len(start) + markers + len(extra) + len(ids) + len(after) - budget) :]
+            cut = length - len(before) - len(ids) - len(after)
+            self._limits.room(max(1, len(start) + len(before) + len(ids) + len(after)))  # before they are copied
             healed = b""
             if given.get("heal") and given.get("max_tokens") != 0:
                 ids, healed = self._heal(token_ids("the prompt", ids, self._vocab), given, alone=not (start or infill))
-            whole = self.ids([*start, *(infill.prompt(ids, after) if infill else ids)])
-            request = replace(shared, prompt=whole, continues=shared.continues or bool(len(prompt)))
+            whole = self.ids([*start, *before, *(infill.prompt(ids, after) if infill else ids)])
+            request = replace(
+                shared, prompt=whole, continues=shared.continues or bool(len(prompt)), truncated_tokens=cut
+            )
             if healed:
                 request = replace(request, healed_bytes=len(healed), constraint=partial(Healing, self._healer, healed))
             yield self._limits.check(request)
 
-    def chat_request(self, messages: Messages, options: Mapping[str, Any], parallel: bool = True) -> CheckedRequest:
+    def chat_request(
+        self, messages: Messages, options: Mapping[str, Any], parallel: bool = True, longest: int | None = None
+    ) -> CheckedRequest:
         """Without `parallel`, a reply has one tool call at most."""
         given = self._given(options, {})
         if given.get("heal") or "suffix" in given:
             raise InvalidRequest("heal and suffix go with a prompt to continue, and not with messages")
         tools = check_tools(given.get("tools"), given.get("tool_choice"), parallel)
         prompt = self.chat_template.prompt(messages, tools, given.get("template_options"))
-        budget = self._budget(given)
+        budget = self._budget(given, longest)
         start, ids = self._split_start(prompt.text, budget, add_special_tokens=False)
         if budget is not None:
             ids, _ = _truncated(ids, [], max(1, budget - len(start)))
@@ -145,13 +159,13 @@ class Prompter:
             check_int("min_tokens", chosen["min_tokens"], 0, check_int("max_tokens", given["max_tokens"], 0))
         return given
 
-    def _budget(self, given: Mapping[str, Any]) -> int | None:
+    def _budget(self, given: Mapping[str, Any], longest: int | None) -> int | None:
         """The most tokens that a prompt keeps, if it is to be truncated."""
         if not given.get("truncate"):
             return None
         wanted = check_int("max_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS), 0)
-        slots = min(self._context, self._limits.cache_slots)
-        return slots - wanted if wanted < slots else slots // 2
+        slots = self._limits.longest
+        return min(slots - wanted if wanted < slots else slots // 2, longest or slots)
 
     def _split_start(
         self, prompt: Prompt, budget: int | None, add_special_tokens: bool = True
@@ -218,6 +232,7 @@ class Prompter:
             continues=continues,
             constraint=constraint,
             reply_format=reply_format,
+            cache_salt=given.get("cache_salt", ""),
             logprobs=given.get("logprobs"),
             prompt_logprobs=given.get("prompt_logprobs"),
         )

@@ -52,6 +52,7 @@ class Options(TypedDict, total=False):
     json_schema: Mapping[str, Any] | str | type | None
     regex: str | None
     truncate: bool
+    cache_salt: str | None
     heal: bool  # these two are not for chat
     suffix: str | None
     tools: Sequence[Mapping[str, Any]] | None  # these three are for chat
@@ -132,6 +133,9 @@ class Constraint(Protocol):
 
     def forced_tokens(self) -> Sequence[int]: ...
 
+    def finish(self) -> None:
+        """Raise if the text, which has come to its own end, breaks a rule that no mask could enforce."""
+
 
 class PromptReader(NamedTuple):
     """Sees the model's output for each prompt token from `first` on, a few rows at a time."""
@@ -161,6 +165,8 @@ class Request:
     seen: Sequence[int] = ()  # the repetition penalty counts these as it counts the prompt
     keep_hidden: bool = False
     reuse: bool = True  # take pages from the prefix cache, and leave them there
+    cache_salt: str = ""  # only requests with the same one share pages
+    truncated_tokens: int = 0  # that were cut from the prompt
     reply_format: ReplyFormat | None = None  # splits reasoning and tool calls from the text
     packed: bool = False  # results hold tokens and logprobs in columns that are to be iterated, and not in lists
 
@@ -177,6 +183,11 @@ class Limits:
     cache_slots: int  # in the whole KV budget
     has_head: bool = True  # whether the model gives logits
 
+    @property
+    def longest(self) -> int:
+        """The most tokens in a sequence."""
+        return min(self.dims.context, self.cache_slots)
+
     def check(self, request: Request) -> CheckedRequest:
         """Return a checked copy, with no more `max_tokens` than there is room for."""
         if isinstance(request, CheckedRequest):
@@ -187,6 +198,7 @@ class Limits:
         reads_logits = request.prompt_logprobs is not None or (request.reader and Need.LOGITS in request.reader.need)
         if not self.has_head and (request.max_tokens or reads_logits):
             raise InvalidRequest("this checkpoint has no head (lm_head.weight), so it can only embed or classify texts")
+        check_text(request.cache_salt, "cache_salt")
         token_ids("logit_bias", list(request.sampling.logit_bias or ()), vocab)
         return replace(
             CheckedRequest(**vars(request)),
@@ -285,6 +297,7 @@ class Generation:
     accepted_tokens: int = field(default=0, compare=False)  # of those, the ones that each saved a step
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    truncated_tokens: int = 0  # that `truncate` cut from the prompt
 
 
 def as_plain_data(out: Generation) -> dict[str, Any]:
@@ -294,6 +307,8 @@ def as_plain_data(out: Generation) -> dict[str, Any]:
         entries: list[TokenLogprob | None] | None = getattr(out, name)
         if entries is not None:
             result[name] = [entry and entry._asdict() for entry in entries]
+    if out.truncated_tokens:
+        result["truncated_tokens"] = out.truncated_tokens
     if out.reasoning:
         result["reasoning"] = out.reasoning
     if out.tool_calls:

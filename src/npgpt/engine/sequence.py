@@ -8,7 +8,7 @@ import numpy as np
 
 from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.step import Need, Output, Span
-from npgpt.engine.pages import PageAllocator, PageTable, page_key
+from npgpt.engine.pages import PageAllocator, PageTable, page_key, root_key
 from npgpt.engine.request import Chunk, FinishReason, Generation, Request
 from npgpt.engine.sampling import Sampler, Scratch, token_logprob
 from npgpt.engine.transcript import Transcript
@@ -72,7 +72,7 @@ class RequestState:
         for start in range(len(keys) * PAGE, (index + 1) * PAGE, PAGE):
             new = self.transcript.tokens[max(0, start - len(prompt)) : max(0, start + PAGE - len(prompt))]
             tokens = [*prompt[start : start + PAGE], *new]
-            keys.append(page_key(keys[-1] if keys else bytes([long]), tokens))
+            keys.append(page_key(keys[-1] if keys else root_key(self.request.cache_salt, long), tokens))
         return keys[index]
 
     def fail(self, error: BaseException) -> None:
@@ -241,6 +241,8 @@ class RunningSequence:
                 reason = "stop"
             elif len(self.tokens) - len(request.prompt) == request.max_tokens:
                 reason = "length"
+        if reason == "stop" and self._constraint:
+            self._constraint.finish()
         if reason and decoder:
             piece += decoder.flush()
         if len(self.tokens) - len(request.prompt) <= request.sampling.min_tokens:

@@ -98,6 +98,7 @@ class Transcript:
             prompt_logprobs=None if request.prompt_logprobs is None else self._listed(self.prompt_logprobs),
             reasoning="".join(self._reasonings[:chunks]) or None,
             tool_calls=tool_calls,
+            truncated_tokens=request.truncated_tokens,
             **counts,
         )
 

@@ -153,6 +153,7 @@ class TextBody(Body):
     min_tokens: _Count | None = None
     stop_token_ids: list[int] | None = Field(None, fail_fast=True)
     no_repeat_ngram_size: _Count | None = None
+    cache_salt: str | None = None
     truncate: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)  # keep at most this many; -1: all that fit
 
@@ -190,6 +191,11 @@ class TextBody(Body):
         """Return the library's keywords, but for the seed, which each choice has to itself."""
         same = {name: value for name, value in self if name in _SAME_AS_KEYWORDS}
         return same | {"truncate": self.truncate or bool(self.truncate_prompt_tokens)} | self.response_format.options()
+
+    @property
+    def longest(self) -> int | None:
+        """The most tokens that the prompt may keep, if the body says."""
+        return max(0, self.truncate_prompt_tokens or 0) or None
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Put a model's own defaults in the place of OpenAI's."""

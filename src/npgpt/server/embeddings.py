@@ -24,6 +24,7 @@ class EmbeddingsBody(Body):
     inputs: list[Any] = Field(alias="input", max_length=MAX_INPUTS)  # of Prompt
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    cache_salt: str | None = None
 
     @field_validator("inputs", mode="before")
     @classmethod

@@ -35,7 +35,7 @@ class TextService:
 
     async def complete(self, body: CompletionBody, wire: Wire) -> None:
         def choices() -> Iterator[Choice]:
-            requests = self._model.runtime.prompter.requests(body.prompts, body.options())
+            requests = self._model.runtime.prompter.requests(body.prompts, body.options(), body.longest)
             for number, (prompt, request) in enumerate(zip(body.prompts, requests, strict=True)):
                 alike = variants(request, body)
                 text = _prompt_text(prompt, alike[0], body)
@@ -54,7 +54,9 @@ class TextService:
 
     def _chat_requests(self, body: ConversationBody) -> Iterator[Request]:
         prompter = self._model.runtime.prompter
-        yield from variants(prompter.chat_request(body.conversation(), body.options(), body.parallel_tool_calls), body)
+        yield from variants(
+            prompter.chat_request(body.conversation(), body.options(), body.parallel_tool_calls, body.longest), body
+        )
 
     async def _answer_choices(self, places: int, choices: Iterator[Choice], body: TextBody, wire: Wire) -> None:
         def reply(made: list[Choice]) -> Reply:
@@ -123,8 +125,6 @@ def _prompt_text(prompt: Prompt, request: Request, body: CompletionBody) -> Prom
 
 def variants(request: Request, body: TextBody) -> list[Request]:
     """Choice i of a prompt is what the prompt gives alone with `seed + i`."""
-    if (kept := body.truncate_prompt_tokens or 0) > 0:
-        request = replace(request, prompt=request.prompt[-kept:])
     if body.seed is None:
         return [request] * body.n
     seeds = ((body.seed + index) % 2**64 for index in range(body.n))

@@ -49,14 +49,14 @@ def read_bytes(path: str | Path, limit: int = MAX_FILE_BYTES, error_type: type[N
     raise error_type(f"{path} is larger than the limit of {limit:,} bytes")
 
 
-def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
-    return decode_text(read_bytes(path, limit, InvalidRequest), path)
+def read_text(path: str | Path, limit: int = MAX_FILE_BYTES, encoding: str | None = None) -> str:
+    return decode_text(read_bytes(path, limit, InvalidRequest), path, encoding)
 
 
-def decode_text(data: bytes, name: str | Path) -> str:
+def decode_text(data: bytes, name: str | Path, encoding: str | None = None) -> str:
     """Decode text that a person saved: UTF-8, UTF-16, UTF-32 or Windows-1252. Every line end becomes a newline."""
     with _decoding(name, InvalidRequest):
-        return _decoder(_detect_encoding(data, name)).decode(data, final=True)
+        return _decoder(encoding or _detect_encoding(data, name)).decode(data, final=True)
 
 
 def decode_lines(stream: Any, name: str) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Renders a conversation with the model's chat template, in Jinja's sandbox, as transformers does."""
 
-import functools
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -8,6 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
+from npgpt.system.caching import cached_property
 from npgpt.system.checks import json_copy, short_repr
 from npgpt.system.files import decode_model_file
 from npgpt.text.replies import CALL_FORMATS, HERMES, PLAIN, REASONING_FORMATS, CallFormat, ReplyFormat, ToolCall
@@ -64,6 +64,10 @@ class ChatTemplate:
     def available(self) -> bool:
         return self._source is not None
 
+    def writes(self, text: str) -> bool:
+        """Whether a text stands in the template's source, or is one of the tokens that it can name."""
+        return text in (self._source or "") or text in self._names.values()
+
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """Return the prompt for the assistant's next turn. It has its special tokens, so encode it without any."""
         return self.prompt(messages, Tools()).text
@@ -112,7 +116,7 @@ class ChatTemplate:
                     return ReplyFormat(reasoning, calls)
         return ReplyFormat(calls=calls) if calls else None
 
-    @functools.cached_property
+    @cached_property
     def _own_call_format(self) -> CallFormat | None:
         """The format in which the template writes a call, if it writes one and the format is known here."""
         call = ToolCall("123456789", "probe", {"a": 1})
@@ -127,7 +131,7 @@ class ChatTemplate:
                 return call_format
         return None
 
-    @functools.cached_property
+    @cached_property
     def _describes_tools(self) -> bool:
         """Whether the template tells the model of its tools, and asks for calls in the format that will be read."""
         written = self._probe([_HELLO], tools=[_PROBE_TOOL])
@@ -150,7 +154,7 @@ class ChatTemplate:
         except Exception as error:  # a template can cause any error that Python's operators can
             raise InvalidRequest(f"the model's chat template failed: {type(error).__name__}: {error!s:.200}") from error
 
-    @functools.cached_property
+    @cached_property
     def _compiled(self) -> "jinja2.Template":
         if self._source is None:
             raise InvalidRequest(

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npgpt.errors import BadCheckpoint, InvalidRequest, import_extra
+from npgpt.system.caching import cached_property
 from npgpt.system.checks import short_repr
 from npgpt.text.replies import ReplyFormat
 from npgpt.text.reply_grammar import ReplyGrammar
@@ -86,12 +87,15 @@ class GrammarMatcher:
         """Return the usual tokens of the text that must come next, if any must."""
         return [token for token in self._matcher.compute_ff_tokens() if token < self._size]
 
+    def finish(self) -> None:
+        """The masks leave nothing to check."""
+
     @property
     def done(self) -> bool:
         """Whether the text is complete, and nothing could follow it."""
         return self._matcher.is_stopped()
 
-    @functools.cached_property
+    @cached_property
     def _matcher(self) -> Any:
         """llguidance's, made on first use: a matcher that is only ever copied then keeps no old lexer alive."""
         self._start = self._grammar.start
@@ -114,7 +118,10 @@ class GrammarMatcher:
 class Constraints:
     """Makes the constraints of one model. Its vocabulary is indexed when the first is asked for."""
 
-    def __init__(self, tokenizer: Tokenizer | None, logits_size: int, end_ids: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, logits_size: int, end_ids: Sequence[int], markers: Collection[int] = ()
+    ) -> None:
+        self._markers = markers
         self._tokenizer = tokenizer
         self._size = logits_size
         self._end_ids = list(end_ids)
@@ -155,7 +162,7 @@ class Constraints:
             raise InvalidRequest(f"{what} can't be used: {_explained(matcher.get_error())}")
         return matcher
 
-    @functools.cached_property
+    @cached_property
     def _special(self) -> dict[str, int]:
         """The tokens that llguidance takes for special, by their text, but for those that end a reply."""
         is_special, tokenizer = self._vocabulary.is_special_token, self._tokenizer
@@ -163,7 +170,7 @@ class Constraints:
         ids = set(filter(is_special, range(tokenizer.vocab_size))).difference(self._end_ids)
         return {tokenizer.decode([token]): token for token in sorted(ids)}
 
-    @functools.cached_property
+    @cached_property
     def _vocabulary(self) -> Any:
         if self._tokenizer is None:
             raise InvalidRequest("json_schema, regex and tools need a tokenizer, and this model's folder has none")

@@ -78,3 +78,6 @@ class Healing:
 
     def forced_tokens(self) -> list[int]:
         return []
+
+    def finish(self) -> None:
+        """The masks leave nothing to check."""

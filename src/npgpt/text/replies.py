@@ -1,6 +1,5 @@
 """How models write reasoning and tool calls, and the parser that splits a reply into those and its text."""
 
-import functools
 import hashlib
 import json
 import re
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from npgpt.system.caching import cached_property
 from npgpt.text.stops import partial_start
 
 ID_LENGTH = 9  # Mistral's templates take no other
@@ -51,7 +51,7 @@ class CallFormat:
         )
         return self.marker + self.before + (self.separator or "").join(written) + self.after
 
-    @functools.cached_property
+    @cached_property
     def heads(self) -> re.Pattern[str]:
         """Matches a call up to its arguments. The last group that took part is its name."""
         heads = "|".join(re.escape(spelling.partition("$arguments")[0]) for spelling in self.spellings)
@@ -112,7 +112,7 @@ class ReplyFormat:
     calls: CallFormat | None = None
     first: Section = "start"  # where the prompt leaves off
 
-    @functools.cached_property
+    @cached_property
     def markers(self) -> dict[Section, dict[str, Section]]:
         """For each section, the markers that end it, and the section that each begins."""
         start: dict[str, Section] = {}

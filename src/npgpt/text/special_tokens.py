@@ -1,15 +1,18 @@
 """Decides which tokens start and end a text, where a model's config, tokenizer and chat template may disagree."""
 
-import functools
 import logging
+import re
 from collections.abc import Mapping
 
 from npgpt.errors import BadCheckpoint
+from npgpt.system.caching import cached_property
 from npgpt.text.chat import ChatTemplate
 from npgpt.text.tokenizer import Tokenizer
 from npgpt.text.tokenizer_files import END_OF_TEXT, json_object
 
 logger = logging.getLogger(__name__)
+
+_BRACKETED = re.compile(r"[<\[].+[>\]]")  # other added tokens, such as runs of spaces, are words like any other
 
 
 class SpecialTokens:
@@ -27,7 +30,7 @@ class SpecialTokens:
                 "the tokenizer ends each text with %r; prompts go without", tokenizer.decode(tokenizer.appended)
             )
 
-    @functools.cached_property
+    @cached_property
     def chat_end(self) -> tuple[int, ...]:
         """The end tokens, and the one that the chat template writes after a reply."""
         if self._tokenizer is None:
@@ -36,6 +39,22 @@ class SpecialTokens:
         first = [token for token in after_reply if self._tokenizer.token_bytes(token).strip()][:1]
         markers = [token for token in first if self._tokenizer.is_special(token) and token < self._vocab]
         return tuple(dict.fromkeys([*self.end, *markers]))
+
+    @cached_property
+    def markers(self) -> dict[str, int]:
+        """The added tokens that give a prompt its structure: the special ones, and those that the template writes."""
+        added = (
+            {entry["content"]: entry.get("special") for entry in self._tokenizer.added_tokens}
+            if self._tokenizer
+            else {}
+        )
+        return {
+            text: token
+            for text, special in added.items()
+            if (special or (_BRACKETED.fullmatch(text) and self._template.writes(text)))
+            and self._tokenizer
+            and (token := self._tokenizer.token_id(text)) is not None
+        }
 
     def _ids(self, role: str, log_level: int) -> tuple[int, ...]:
         """Return the config's tokens for a role, then the tokenizer's.

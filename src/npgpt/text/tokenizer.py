@@ -12,6 +12,7 @@ from typing import Any
 import tokenizers
 
 from npgpt.errors import BadCheckpoint, InvalidRequest
+from npgpt.system.caching import cached_property
 from npgpt.text.tokenizer_files import named_tokens, tokenizer_definition, tokenizer_origin
 
 MAX_TEXT_CHARACTERS = 16_000_000
@@ -106,13 +107,18 @@ class Tokenizer:
             return False
         return bool(_MARKER.fullmatch(piece)) or not self._inner.decode([token], skip_special_tokens=True)
 
-    @functools.cached_property
+    @cached_property
+    def added_tokens(self) -> list[dict[str, Any]]:
+        """The definition's entries for the tokens that are found in a text before the rest is split."""
+        return json.loads(self.definition).get("added_tokens") or []
+
+    @cached_property
     def prepended(self) -> list[int]:
         """The special tokens that `encode` puts before a text."""
         around = self.encode("")
         return around[: len(around) - len(self.appended)]
 
-    @functools.cached_property
+    @cached_property
     def appended(self) -> list[int]:
         """The special tokens that `encode` puts after a text. Most tokenizers put none."""
         try:
@@ -121,7 +127,7 @@ class Tokenizer:
             return []
         return whole[len(whole) - whole[::-1].index(bare[-1]) :] if bare else []
 
-    @functools.cached_property
+    @cached_property
     def longest_token(self) -> int:
         """An upper bound on the characters of one token, so a prompt that can't fit needn't be encoded."""
         return max(map(len, self._inner.get_vocab()), default=1)

@@ -10,6 +10,7 @@ from npgpt.text.sentencepiece import SentencePiece
 from npgpt.text.tokenizer_steps import QWEN_WORDS, SPACE, add_special_tokens, byte_level, metaspace, piece_decoder
 
 END_OF_TEXT = "<|endoftext|>"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
 
 _MATCH_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

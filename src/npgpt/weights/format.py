@@ -1,13 +1,13 @@
 """The formats that a matrix can have in memory. Loaders and kernels take them as data; matrix.py has the layout."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from npgpt.system.arrays import ceil_div, round_up
+from npgpt.system.caching import cached_property
 
 PANEL = 16  # lanes in a vector, and so rows in a panel of a matrix
 TILE = 2 * PANEL  # rows that a kernel multiplies together

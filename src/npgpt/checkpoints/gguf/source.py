@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from npgpt.checkpoints.gguf.blocks import is_widened, open_tensor
@@ -15,6 +15,7 @@ from npgpt.checkpoints.source import Listed, Listing, Source
 from npgpt.checkpoints.store import CONFIG, TOKENIZER_FILES, Store
 from npgpt.checkpoints.tensor import MAX_TENSORS, LazyTensor, truncated
 from npgpt.errors import BadCheckpoint, NpgptError
+from npgpt.system.caching import cached_property
 
 logger = logging.getLogger(__name__)
 

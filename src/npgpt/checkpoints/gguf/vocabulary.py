@@ -2,12 +2,12 @@
 
 import json
 import logging
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from npgpt.checkpoints.source import UnsupportedVocabulary
 from npgpt.errors import BadCheckpoint
+from npgpt.system.caching import cached_property
 from npgpt.text.sentencepiece import merges
 from npgpt.text.tokenizer_steps import (
     CONTRACTION,
