@@ -14,7 +14,7 @@ from npgpt.backends.ops import Linear, Norm, Stage, weights_used
 from npgpt.binding import digests
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.safetensors import read_table
-from npgpt.checkpoints.store import QUANTISED
+from npgpt.checkpoints.store import QUANTISED, list_files
 from npgpt.checkpoints.tensor import FileTensor
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import atomic_write, read_json, reading
@@ -77,7 +77,7 @@ def write_stage(path: Path, weights: Weights) -> None:
 
 def write_manifest(folder: Path, **fields: Any) -> None:
     """Write the file that makes a folder load. It must come last."""
-    files = sorted(path.name for path in folder.iterdir() if not path.name.startswith((".", QUANTISED)))
+    files = sorted(name for name in list_files(folder) if not name.startswith((".", QUANTISED)))
     manifest = {"version": VERSION, **fields, "files": files}
     manifest["digests"] = {name: digests.digest(folder / name) for name in files}
     with atomic_write(folder / QUANTISED) as file:

@@ -25,7 +25,7 @@ from npgpt.checkpoints.maps import is_file_name, parse_index
 from npgpt.checkpoints.store import (
     ADAPTER_CONFIG,
     CONFIG,
-    NESTED_POOLING,
+    NESTED_FILES,
     QUANTISED,
     SMALL_FILES,
     USUAL_WEIGHTS,
@@ -242,7 +242,7 @@ def _within(folder: str, paths: dict[str, int]) -> dict[str, int]:
 
 
 def _files_in(folder: str, paths: dict[str, int]) -> dict[str, int]:
-    return {name: size for name, size in _within(folder, paths).items() if "/" not in name or name == NESTED_POOLING}
+    return {name: size for name, size in _within(folder, paths).items() if "/" not in name or name in NESTED_FILES}
 
 
 def _gguf_files(paths: Collection[str]) -> list[str]:

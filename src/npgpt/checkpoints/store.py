@@ -41,6 +41,7 @@ POOLING_FILES = (  # sentence-transformers'
     POOLING,
 )
 SMALL_FILES = (CONFIG, "generation_config.json", QUANTISED, SCORE_HEAD, *TOKENIZER_FILES, *POOLING_FILES)
+NESTED_FILES = tuple(name for name in SMALL_FILES if "/" in name)
 _SETTINGS = (MIXLAB_MAP, ADAPTER_CONFIG, "quantize_config.json", "quant_config.json")  # of the weights
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".st", ".gguf")
 
@@ -113,8 +114,6 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.sizes = list_files(folder)  # of every file, here or not
-        if os.path.isfile(folder / NESTED_POOLING):
-            self.sizes[NESTED_POOLING] = os.path.getsize(folder / NESTED_POOLING)
 
     def fetch(self, names: Iterable[str], progress: bool = False) -> None:
         """Download those of these files that are absent."""
@@ -158,9 +157,12 @@ class Store:
 
 
 def list_files(folder: Path) -> dict[str, int]:
-    """Return the sizes of a folder's regular files. Reading a pipe with a model file's name would never end."""
+    """Return the sizes of a folder's files, with the nested ones that matter.
+
+    Only regular files count: reading a pipe with a model file's name would never end.
+    """
     try:
-        with os.scandir(folder) as entries:
-            return {each.name: os.path.getsize(each) for each in entries if os.path.isfile(each)}
+        names = *os.listdir(folder), *NESTED_FILES
+        return {name: os.path.getsize(folder / name) for name in names if os.path.isfile(folder / name)}
     except OSError as error:
         raise BadCheckpoint(f"can't read the folder {folder}: {error.strerror or error}") from error

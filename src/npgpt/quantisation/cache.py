@@ -105,7 +105,7 @@ def entries() -> list[CacheEntry]:
         with suppress(NpgptError):
             manifest |= read_manifest(folder)
         with suppress(FileNotFoundError):  # being replaced
-            size = sum(file.stat().st_size for file in folder.iterdir())
+            size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
             name = "+".join(str(manifest[key]) for key in ("source", "adapter") if key in manifest)
             found.append(CacheEntry(folder, name, manifest["precision"], size))
     return found

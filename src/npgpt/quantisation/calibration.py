@@ -35,7 +35,7 @@ class Sample(NamedTuple):
     held_out: np.ndarray  # empty where the model's predictions for them would mean nothing, or nobody will look
 
 
-def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool) -> Sample:
+def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool, encoding: str | None = None) -> Sample:
     """Sequences from places spread evenly over the text. Those to calibrate on don't depend on `hold_out`."""
     architecture = spec.architecture
     dims, positions = architecture.dims, architecture.positions
@@ -46,7 +46,9 @@ def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool) -> Sample:
         raise InvalidRequest(f"{spec.source.name} does not read text through a tokenizer: leave out --calibration")
     if tokenizer is not None:
         try:
-            sample = _from_text(recipe.text_file or BUILT_IN, tokenizer, dims.vocab, recipe.effort, length)
+            file = recipe.text_file or BUILT_IN
+            text = read_text(file, encoding=encoding if recipe.text_file else "utf-8")
+            sample = _from_text(text, file, tokenizer, dims.vocab, recipe.effort, length)
             return sample if hold_out and spec.source.has_head else sample._replace(held_out=sample.held_out[:0])
         except NpgptError:  # a tokenizer for notes or molecules may not read our text
             if recipe.text_file:
@@ -57,10 +59,10 @@ def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool) -> Sample:
     return Sample(ids, ids[:0])
 
 
-def _from_text(file: Path, tokenizer: Tokenizer, vocab: int, effort: Effort, length: int) -> Sample:
+def _from_text(text: str, file: Path, tokenizer: Tokenizer, vocab: int, effort: Effort, length: int) -> Sample:
     wanted = min(effort.tokens // length, _MOST_SEQUENCES)
     wanted_apart = min(_HELD_OUT_TOKENS // length, wanted)
-    text, piece = read_text(file), _MOST_CHARACTERS * length
+    piece = _MOST_CHARACTERS * length
     if len(text) > piece * (wanted + wanted_apart):
         text = "".join(text[start : start + piece] for start in _spread(len(text) - piece, wanted + wanted_apart))
     ids = np.array([token for token in tokenizer.encode(text, add_special_tokens=False) if token < vocab])

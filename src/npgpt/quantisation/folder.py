@@ -38,6 +38,7 @@ def make_folder(
     progress: bool = False,
     check: Callable[[Path], None] = lambda _: None,
     measure: bool = False,
+    encoding: str | None = None,
     **notes: Any,
 ) -> None:
     """Quantise a model into `folder`. The caller holds its lock file.
@@ -45,7 +46,7 @@ def make_folder(
     `check` raises if what is at `folder` must not be replaced. With `measure`, the result is compared with the
     source on held-out tokens. That and `notes` go into the manifest.
     """
-    sample, effort = take_sample(spec, recipe, hold_out=measure), recipe.effort
+    sample, effort = take_sample(spec, recipe, hold_out=measure, encoding=encoding), recipe.effort
     check_quantiser_fits(spec, recipe.quant, sample.calibration.size, effort.gptq_span, effort.optional_steps)
     draft = draft_folder(folder)
     progress_file = draft / f".{recipe.key(spec.source, *sample)}.npz"
@@ -75,6 +76,7 @@ def make_folder(
     source = spec.source
     config = json.dumps(dict(source.config), indent=1).encode()
     for name, content in {**source.small_files, **score_head_files(source), "config.json": config}.items():
+        (draft / name).parent.mkdir(exist_ok=True)
         with atomic_write(draft / name) as file:
             file.write(content)
     method = "thorough" if recipe.thorough else "quick"
@@ -141,8 +143,10 @@ def _keep_best(validator: Validator, files: list[Path]) -> Mapping[str, Any]:
     return choice
 
 
-def quantise_to(spec: ModelSpec, recipe: Recipe, output: Path, threads: int, progress: bool = False) -> None:
-    """Make a folder where the user asked for one."""
+def quantise_to(
+    spec: ModelSpec, recipe: Recipe, output: Path, threads: int, progress: bool = False, encoding: str | None = None
+) -> None:
+    """Make a folder where the user asked for one. `encoding` is that of the recipe's text file."""
     source, folder = spec.source, output.resolve()
     if source.quantised:
         raise InvalidRequest(f"{source.name} is already quantised; start from the original model")
@@ -157,7 +161,7 @@ def quantise_to(spec: ModelSpec, recipe: Recipe, output: Path, threads: int, pro
     folder.parent.mkdir(parents=True, exist_ok=True)
     try:
         with exclusive(lock_file(folder), wait=False, remove=True):
-            make_folder(spec, recipe, folder, threads, progress, _check_replaceable, measure=True)
+            make_folder(spec, recipe, folder, threads, progress, _check_replaceable, measure=True, encoding=encoding)
     except BlockingIOError:
         raise Unavailable(f"another process is writing {output}") from None
 
@@ -169,9 +173,10 @@ def _check_replaceable(folder: Path) -> None:
     if not folder.is_dir():
         raise InvalidRequest(f"{folder} is a file; quantize writes a folder")
     ours = [QUANTISED, *quantised_folder.read_manifest(folder)["files"]] if (folder / QUANTISED).is_file() else []
-    if others := sorted(path.name for path in folder.iterdir() if path.name not in ours):
+    expected = {folder / part for name in ours for part in (name, Path(name).parent)}
+    if other := next((path for path in folder.rglob("*") if path not in expected), None):
         raise InvalidRequest(
-            f"{folder} holds {others[0]!r}, which quantize did not write: choose a new or empty folder"
+            f"{folder} holds {str(other.relative_to(folder))!r}, which quantize did not write: choose a new or empty folder"
         )
 
 
