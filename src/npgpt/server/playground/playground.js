@@ -2,19 +2,31 @@
 "use strict";
 
 const ALTERNATIVES = 8;
-const NOT_TEXT = /^(bytes:\\x|token_id:)/; // how the server names a token that is no whole text
+const RATE_NEEDS = { tokens: 5, milliseconds: 100 }; // tokens arrive in bursts, so less than this measures no speed
 
 const $ = (id) => document.getElementById(id);
 const picked = (name) => document.querySelector(`input[name=${name}]:checked`).value;
-const chatting = () => picked("mode") === "chat";
 const percent = (logprob) => `${(100 * Math.exp(logprob)).toFixed(1)}%`;
+const randomSeed = () => Math.floor(Math.random() * 1e9);
+
+// A mode also holds its last run's `figures` and `error`, and the `request` and `inputs` that made its text.
+const modes = {
+  continue: { box: $("prompt"), view: $("output"), verb: "Generate", start: generate, nextRequest: completionRequest },
+  chat: { box: $("message"), view: $("transcript"), verb: "Send", start: sendMessage, nextRequest: chatRequest },
+};
+const currentMode = () => modes[picked("mode")];
 
 const state = {
   model: undefined,
   key: "",
+  connectError: null,
+  seed: randomSeed(), // of the next request, unless one is typed: with it, the copied request gives the same text
   running: null, // the AbortController of the request under way
-  prompt: "", // the text that the tokens follow
-  tokens: [], // each with its name, its text, its logprob, its alternatives and its element
+  finished: null, // a promise of that request's end
+  prompt: "", // the text that the continuation follows
+  promptInBox: "", // the prompt box at that time; anything else there is an edit
+  characters: [], // the continuation, by code point
+  pieces: [], // each is a token, or the few that make whole characters: { tokens, start, span }
   selected: -1,
   messages: [],
 };
@@ -26,9 +38,11 @@ function element(tag, className, ...children) {
   return made;
 }
 
-function showError(error) {
-  $("error").textContent = error?.message ?? "";
-  $("error").hidden = !error;
+// Makes a change to a scrolling view, and keeps its end in sight unless the reader has scrolled away.
+function following(view, change) {
+  const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 40;
+  change();
+  if (atEnd) view.scrollTop = view.scrollHeight;
 }
 
 // Requests
@@ -42,35 +56,47 @@ function sampling() {
   return settings;
 }
 
-function completionRequest(prompt) {
-  return { route: "completions", body: { model: state.model, prompt, max_tokens: -1, ...sampling() } };
+function completionRequest(prompt = $("prompt").value) {
+  return { route: "completions", body: { prompt, max_tokens: -1, seed: state.seed, ...sampling() } };
 }
 
-function chatRequest(messages) {
+function chatRequest() {
   const system = $("system").value ? [{ role: "system", content: $("system").value }] : [];
-  return { route: "chat/completions", body: { model: state.model, messages: [...system, ...messages], ...sampling() } };
+  const messages = [...system, ...state.messages, { role: "user", content: $("message").value }];
+  return { route: "chat/completions", body: { messages, seed: state.seed, ...sampling() } };
 }
 
 async function call(route, options = {}) {
-  const headers = { "Content-Type": "application/json", ...(state.key && { Authorization: `Bearer ${state.key}` }) };
-  const response = await fetch(`v1/${route}`, { ...options, headers }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error(`The request could not be sent: ${error.message}`);
+  // A header holds bytes, and no control characters.
+  const key = String.fromCharCode(...new TextEncoder().encode(state.key.replace(/\p{Cc}/gu, "\ufffd")));
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(`v1/${route}`, { ...options, headers }).catch(() => {
+    throw new Error("The server could not be reached. Check that it is running, and try again.");
   });
   if (response.ok) return response;
   if (response.status === 401) {
     $("key-form").hidden = false;
     $("key").focus();
-    throw new Error(state.key ? "The server refused this API key." : "This server needs its API key.");
+    throw new Error(key ? "Wrong key: the server refused it." : "This server needs its API key.");
   }
   const reply = await response.json().catch(() => null);
   throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
 }
 
+async function findModel(signal) {
+  const { data: [model] } = await (await call("models", { signal })).json();
+  state.model = model.id;
+  state.connectError = null;
+  $("model").textContent = `${model.id} · ${model.context_length.toLocaleString("en")} tokens of context`;
+  if ($("key-form").contains(document.activeElement)) currentMode().box.focus();
+  $("key-form").hidden = true;
+}
+
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection closed before the reply was finished.");
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new Error("The connection to the server was lost, so the reply is cut off.");
     const blocks = (rest + value).split("\n\n");
     rest = blocks.pop();
     for (const block of blocks) {
@@ -82,37 +108,49 @@ async function* events(response) {
   }
 }
 
-// Streams a request, and gives `onToken` each token's choice. Asking for logprobs makes every token an event.
-async function stream({ route, body }, logprobs, onToken) {
-  const began = performance.now();
-  let first = 0;
-  let count = 0;
-  let ending = "tokens";
-  setRunning(new AbortController());
-  showError(null);
-  $("figures").hidden = true;
+// Streams a request, and gives each choice to `onChoice`. `onStart` runs before the first, so not if the request fails.
+// Resolves to the run's figures.
+async function stream(mode, request, { logprobs, onStart, onChoice }) {
+  const { signal } = setRunning(new AbortController());
+  const inputs = inputsOf(mode);
+  const figures = { count: 0, ending: "" };
+  Object.assign(mode, { figures: null, error: null });
+  state.connectError = null;
+  state.seed = randomSeed();
+  showStatus();
+  mode.view.scrollIntoView({ block: "nearest" });
   try {
-    const options = { method: "POST", signal: state.running.signal };
-    const response = await call(route, { ...options, body: JSON.stringify({ ...body, ...logprobs, stream: true }) });
-    for await (const { choices: [choice] } of events(response)) {
-      if (!choice.logprobs) continue;
-      const now = performance.now();
-      first ||= now;
-      onToken(choice);
-      $("first-token").textContent = `${Math.round(first - began)} ms`;
-      $("speed").textContent = now > first ? ((1000 * count) / (now - first)).toFixed(1) : "–";
-      $("count").textContent = ++count;
-      $("ending").textContent = ending;
-      $("figures").hidden = false;
-      if (choice.finish_reason === "length") ending = "tokens, at the limit";
+    await findModel(signal); // the server may have been restarted with another
+    const streaming = { stream: true, stream_options: { include_usage: true } };
+    const body = JSON.stringify({ model: state.model, ...request.body, logprobs, ...streaming });
+    figures.began = performance.now();
+    for await (const event of events(await call(request.route, { method: "POST", body, signal }))) {
+      if (!mode.figures) {
+        Object.assign(mode, { figures, request, inputs });
+        onStart?.();
+        refresh();
+      }
+      event.choices.forEach(onChoice);
+      measure(figures, event);
+      showStatus();
     }
   } catch (error) {
-    if (error.name === "AbortError") ending = "tokens, stopped";
-    else showError(error);
+    figures.ending = signal.aborted ? "stopped" : "cut off";
+    if (!signal.aborted) mode.error = error;
   }
-  $("ending").textContent = ending;
   setRunning(null);
-  return count;
+  return figures;
+}
+
+// Asking for logprobs makes each token an event. Those of a model's thoughts have none, so `usage` has the last word.
+function measure(figures, { choices: [choice], usage }) {
+  const tokens = (choice?.logprobs?.tokens ?? choice?.logprobs?.content)?.length || (choice?.delta?.reasoning ? 1 : 0);
+  if (tokens) {
+    figures.last = performance.now();
+    figures.first ??= figures.last;
+  }
+  figures.count = usage?.completion_tokens ?? figures.count + tokens;
+  if (choice?.finish_reason === "length") figures.ending = "at the limit";
 }
 
 function setRunning(controller) {
@@ -120,67 +158,161 @@ function setRunning(controller) {
   state.running = controller;
   $("run").disabled = $("clear").disabled = Boolean(controller);
   $("halt").disabled = !controller;
-  if (focused === $("run") || focused === $("halt")) $(controller ? "halt" : "run").focus();
+  if (focused.disabled) focusControls();
+  return controller;
+}
+
+function focusControls() {
+  $(state.running ? "halt" : "run").focus({ preventScroll: true });
 }
 
 // Continuing a text
 
-async function continueText(prompt) {
-  state.prompt = prompt;
-  state.tokens = [];
-  $("output").replaceChildren(prompt);
-  select(-1);
-  await stream(completionRequest(prompt), { logprobs: ALTERNATIVES }, addToken);
+function generate() {
+  state.promptInBox = $("prompt").value;
+  return continueText(state.promptInBox);
 }
 
-function addToken({ text, logprobs: { tokens: [name], token_logprobs: [logprob], top_logprobs: [top] } }) {
-  if (name === undefined) return; // the prompt left room for no token
-  const index = state.tokens.length;
+async function continueText(prompt) {
+  const output = $("output");
+  let origin; // the first token's offset
+  output.dataset.state = "waiting";
+  const { ending } = await stream(modes.continue, completionRequest(prompt), {
+    logprobs: ALTERNATIVES,
+    onStart() {
+      resetOutput(prompt);
+      output.dataset.state = "streaming";
+    },
+    onChoice({ text, logprobs }) {
+      const change = () => {
+        logprobs?.tokens.forEach((name, n) => {
+          const offset = logprobs.text_offset?.[n] ?? state.characters.length;
+          origin ??= offset;
+          const token = { name, logprob: logprobs.token_logprobs[n], top: logprobs.top_logprobs[n] };
+          addToken(token, offset - origin);
+        });
+        addText(text);
+      };
+      if (state.selected < 0) following(output, change);
+      else change(); // the selected token stays where it is
+    },
+  });
+  following(output, () => {
+    if (output.dataset.state === "streaming") output.dataset.ending = ending;
+    delete output.dataset.state;
+  });
+}
+
+function resetOutput(prompt) {
+  if ($("result").contains(document.activeElement)) focusControls();
+  Object.assign(state, { prompt, characters: [], pieces: [] });
+  delete $("output").dataset.ending;
+  $("output").replaceChildren(prompt);
+  $("output").scrollTop = $("output").scrollHeight;
+  select(-1);
+}
+
+// The server names a token by its text, by its bytes if they are no text, or by its id if it has none.
+function tokenBytes({ name }) {
+  if (/^bytes:(\\x..)+$/.test(name)) return name.split("\\x").slice(1).map((hex) => parseInt(hex, 16));
+  return /^token_id:\d+$/.test(name) ? [] : [...new TextEncoder().encode(name)];
+}
+
+function decode(tokens, options) {
+  return new TextDecoder("utf-8", { ignoreBOM: true }).decode(new Uint8Array(tokens.flatMap(tokenBytes)), options);
+}
+
+const endsInCharacter = (tokens) => decode(tokens) !== decode(tokens, { stream: true });
+const jointLogprob = (tokens) => tokens.reduce((sum, token) => sum + token.logprob, 0);
+
+function addToken(token, start) {
+  if (!state.pieces.length || !endsInCharacter(state.pieces.at(-1).tokens)) addPiece(start, token.name.startsWith(" "));
+  const { tokens, span } = state.pieces.at(-1);
+  tokens.push(token);
+  span.style.setProperty("--p", Math.exp(jointLogprob(tokens)));
+  span.title = percent(jointLogprob(tokens));
+}
+
+function addPiece(start, beginsWord) {
+  const index = state.pieces.length;
   const span = element("span", "token");
-  span.textContent = text;
-  span.classList.toggle("newline", text.startsWith("\n"));
-  span.style.setProperty("--p", Math.exp(logprob));
-  span.title = percent(logprob);
   span.role = "button";
   span.tabIndex = index ? -1 : 0;
-  span.onfocus = () => select(index);
-  state.tokens.push({ name, text, top, span });
-  if (text.startsWith(" ")) $("output").append(document.createElement("wbr")); // a line breaks before a token, not in it
+  span.onfocus = span.onclick = () => {
+    select(index);
+    $("alternatives").scrollIntoView({ block: "nearest" });
+  };
+  state.pieces.push({ tokens: [], start, span });
+  if (beginsWord) $("output").append(document.createElement("wbr")); // a line breaks before a token, not in it
   $("output").append(span);
+}
+
+// An event's text may be that of earlier tokens: the server holds back part of a character, or of a stop text.
+function addText(text) {
+  const { characters, pieces } = state;
+  const first = Math.max(0, pieces.findLastIndex(({ start }) => start <= characters.length));
+  characters.push(...text);
+  pieces.slice(first).forEach(({ start, span }, n) => {
+    span.textContent = characters.slice(start, pieces[first + n + 1]?.start).join("");
+    span.classList.toggle("newline", span.textContent.startsWith("\n"));
+  });
 }
 
 function select(index) {
   state.selected = index;
-  state.tokens.forEach(({ span }, place) => {
+  state.pieces.forEach(({ span }, place) => {
     span.tabIndex = place === Math.max(index, 0) ? 0 : -1;
     span.ariaCurrent = place === index ? "true" : null;
   });
-  const token = state.tokens[index];
-  $("alternatives-hint").textContent = token ? "Choose one to go on from it." : "Click a token to see what else was likely.";
-  const ranked = Object.entries(token?.top ?? {}).sort((a, b) => b[1] - a[1]);
-  $("choices").replaceChildren(...ranked.map(([name, logprob]) => alternative(index, name, logprob)));
+  const piece = state.pieces[index];
+  $("alternatives-hint").textContent = piece ? "Choose one to go on from it." : "Click a token to see what else was likely.";
+  $("choices").replaceChildren(...(piece ? alternatives(piece.tokens) : []).map((other) => choiceButton(index, other)));
 }
 
-function alternative(index, name, logprob) {
-  const visible = name.replaceAll(" ", "␣").replaceAll("\n", "↵").replaceAll("\t", "⇥");
+// Lists the likeliest whole texts that differ from a piece at one of its tokens, and the piece itself.
+function alternatives(tokens) {
+  const describe = (path) => ({ text: decode(path), logprob: jointLogprob(path), chosen: path === tokens });
+  const others = tokens.flatMap((token, n) =>
+    Object.entries(token.top)
+      .filter(([name]) => name !== token.name)
+      .map(([name, logprob]) => describe([...tokens.slice(0, n), { name, logprob }])),
+  );
+  const likelierFirst = (a, b) => b.logprob - a.logprob;
+  const whole = others.filter(({ text }) => text && !text.includes("\ufffd")).sort(likelierFirst);
+  return [describe(tokens), ...whole.slice(0, ALTERNATIVES)].sort(likelierFirst);
+}
+
+function choiceButton(index, { text, logprob, chosen }) {
+  const visible = text.replaceAll(" ", "␣").replaceAll("\n", "↵").replaceAll("\t", "⇥");
   const button = element("button", "choice", element("span", "", visible), element("span", "", percent(logprob)));
-  button.classList.toggle("chosen", name === state.tokens[index].name);
+  button.classList.toggle("chosen", chosen);
   button.style.setProperty("--p", Math.exp(logprob));
-  button.disabled = NOT_TEXT.test(name);
-  button.onclick = () => {
-    if (state.running) return;
-    const before = state.tokens.slice(0, index).map((token) => token.text);
-    $("prompt").value = [state.prompt, ...before, name].join("");
-    $("run").focus();
-    run();
-  };
+  button.onclick = () => branch(index, text);
   return button;
 }
 
-function moveSelection(event) {
-  const places = { ArrowLeft: state.selected - 1, ArrowRight: state.selected + 1, Home: 0, End: state.tokens.length - 1 };
-  const target = event.key === "Enter" ? $("choices").querySelector(":enabled") : state.tokens[places[event.key]]?.span;
-  if (!target || event.ctrlKey || event.metaKey) return;
+async function branch(index, text) {
+  const before = decode(state.pieces.slice(0, index).flatMap((piece) => piece.tokens));
+  // Count from the end: a tokenizer may drop the space that begins a text.
+  const prompt = state.prompt + [...before].slice(-state.pieces[index].start).join("") + text;
+  state.running?.abort();
+  await state.finished;
+  run(() => {
+    if ($("prompt").value === state.promptInBox) { // an edit is never overwritten
+      $("prompt").value = prompt;
+      $("prompt").scrollTop = $("prompt").scrollHeight;
+      state.promptInBox = $("prompt").value;
+    }
+    return continueText(prompt);
+  });
+}
+
+// Moves the focus among `items` by the arrow keys, Home and End. Enter moves it to `inside`, if that is given.
+function moveFocus(event, items, inside) {
+  const at = items.indexOf(event.target);
+  const places = { ArrowLeft: at - 1, ArrowUp: at - 1, ArrowRight: at + 1, ArrowDown: at + 1, Home: 0, End: items.length - 1 };
+  const target = event.key === "Enter" ? inside : items[places[event.key]];
+  if (!target || event.ctrlKey || event.metaKey || event.altKey) return;
   event.preventDefault();
   target.focus();
 }
@@ -190,41 +322,46 @@ function moveSelection(event) {
 async function sendMessage() {
   const content = $("message").value;
   if (!content.trim()) return;
-  const messages = [...state.messages, { role: "user", content }];
+  const request = chatRequest();
   const reasoning = element("div", "reasoning");
   const text = element("div", "");
-  const turns = [element("div", "turn user", content), element("div", "turn assistant", reasoning, text)];
+  const question = element("div", "turn user", content);
+  const reply = element("div", "turn assistant", reasoning, text);
   const transcript = $("transcript");
-  transcript.append(...turns);
+  transcript.append(question, reply);
   transcript.scrollTop = transcript.scrollHeight;
   $("message").value = "";
-  const count = await stream(chatRequest(messages), { logprobs: true }, ({ delta }) => {
-    const following = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 40;
-    reasoning.append(delta.reasoning ?? "");
-    text.append(delta.content ?? "");
-    if (following) transcript.scrollTop = transcript.scrollHeight;
+  const { count, ending } = await stream(modes.chat, request, {
+    logprobs: true,
+    onChoice: ({ delta }) => following(transcript, () => {
+      reasoning.append(delta.reasoning ?? "");
+      text.append(delta.content ?? "");
+    }),
   });
   if (count) {
-    state.messages = [...messages, { role: "assistant", content: text.textContent }];
-  } else { // nothing came, so the message goes back to be sent again
-    turns.forEach((turn) => turn.remove());
-    $("message").value ||= content;
+    following(transcript, () => (reply.dataset.ending = ending));
+    state.messages.push({ role: "user", content }, { role: "assistant", content: text.textContent });
+  } else { // nothing came, so the message goes back to be sent again, before whatever was typed since
+    question.remove();
+    reply.remove();
+    $("message").value = [content, $("message").value].filter(Boolean).join("\n");
   }
 }
 
 // The request as code
 
-function currentRequest() {
-  if (!chatting()) return completionRequest($("prompt").value);
-  const content = $("message").value;
-  const asked = content || !state.messages.length ? [...state.messages, { role: "user", content }] : state.messages.slice(0, -1);
-  return chatRequest(asked);
+const inputsOf = (mode) => JSON.stringify([mode.box.value, sampling(), mode === modes.chat && $("system").value]);
+
+// The request that made the text on screen or, once an input differs, the one that would be sent next.
+function shownRequest(mode) {
+  const { route, body } = mode.inputs === inputsOf(mode) ? mode.request : mode.nextRequest();
+  return { route, body: { model: state.model, ...body } };
 }
 
 function asCurl({ route, body }, base) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const lines = [`curl ${quote(`${base}/${route}`)} -H 'Content-Type: application/json'`];
-  if (state.key) lines.push('-H "Authorization: Bearer $NPGPT_API_KEY"');
+  if (state.key) lines.push('-H "Authorization: Bearer ${NPGPT_API_KEY:?set it to the API key}"');
   return [...lines, `-d ${quote(JSON.stringify(body))}`].join(" \\\n  ");
 }
 
@@ -232,10 +369,11 @@ function asCurl({ route, body }, base) {
 function asPython({ route, body: { top_k, min_p, repetition_penalty, ...standard } }, base) {
   const keywords = Object.entries({ ...standard, extra_body: { top_k, min_p, repetition_penalty } });
   return [
-    ...(state.key ? ["import os"] : []),
+    ...(state.key ? ["import os", "import sys"] : []),
     "from openai import OpenAI",
     "",
-    `client = OpenAI(base_url=${JSON.stringify(base)}, api_key=${state.key ? 'os.environ["NPGPT_API_KEY"]' : '"none"'})`,
+    ...(state.key ? ['key = os.environ.get("NPGPT_API_KEY") or sys.exit("Set NPGPT_API_KEY to the API key.")'] : []),
+    `client = OpenAI(base_url=${JSON.stringify(base)}, api_key=${state.key ? "key" : '"none"'})`,
     `reply = client.${route.replace("/", ".")}.create(`,
     ...keywords.map(([name, value]) => `    ${name}=${JSON.stringify(value)},`),
     ")",
@@ -243,57 +381,66 @@ function asPython({ route, body: { top_k, min_p, repetition_penalty, ...standard
   ].join("\n");
 }
 
-async function copyCode() {
-  getSelection().selectAllChildren($("code")); // a page on plain HTTP has no clipboard, except at localhost
-  await navigator.clipboard?.writeText($("code").textContent);
+function copyCode() {
+  getSelection().selectAllChildren($("code"));
+  const copied = document.execCommand("copy"); // a page on plain HTTP has no navigator.clipboard, except at localhost
+  $("copied").textContent = copied ? "Copied" : "Selected: copy it with Ctrl+C";
+  if (copied) getSelection().removeAllRanges();
 }
 
 // The page
 
+function showStatus() {
+  const { figures, error } = currentMode();
+  const message = (state.connectError ?? error)?.message ?? "";
+  if ($("error").textContent !== message) $("error").textContent = message; // a screen reader speaks at each change
+  $("error").hidden = !message;
+  $("figures").hidden = !figures;
+  if (!figures) return;
+  const { began, first, last, count, ending } = figures;
+  const hasRate = count >= RATE_NEEDS.tokens && last - first >= RATE_NEEDS.milliseconds;
+  $("first-token").textContent = first ? `${Math.round(first - began)} ms` : "";
+  $("speed").textContent = hasRate ? ((1000 * (count - 1)) / (last - first)).toFixed(1) : "";
+  $("count").textContent = count;
+  $("ending").textContent = (count === 1 ? "token" : "tokens") + (ending && `, ${ending}`);
+}
+
 function refresh() {
   for (const part of document.querySelectorAll("[data-mode]")) part.hidden = part.dataset.mode !== picked("mode");
   for (const shown of document.querySelectorAll(".value")) shown.textContent = Number(shown.nextElementSibling.value).toFixed(2);
-  $("run").textContent = chatting() ? "Send" : "Generate";
+  $("run").textContent = currentMode().verb;
   const write = picked("language") === "curl" ? asCurl : asPython;
-  $("code").textContent = write(currentRequest(), new URL("v1", location.href).href);
+  $("code").textContent = write(shownRequest(currentMode()), new URL("v1", location.href).href);
+  $("key-hint").hidden = !state.key;
+  $("copied").textContent = "";
+  showStatus();
 }
 
-async function run() {
-  if (state.running || !$("settings").reportValidity()) return;
-  refresh();
-  await (chatting() ? sendMessage() : continueText($("prompt").value));
-  refresh();
+function run(start = currentMode().start) {
+  if (!state.running && $("settings").reportValidity()) state.finished = start().then(refresh);
 }
 
 function clear() {
-  if (chatting()) state.messages = [];
-  else state.tokens = [];
-  $(chatting() ? "transcript" : "output").replaceChildren();
-  $("figures").hidden = true;
-  showError(null);
-  select(-1);
+  const mode = currentMode();
+  if (mode === modes.chat) state.messages = [];
+  else resetOutput("");
+  mode.view.replaceChildren();
+  Object.assign(mode, { figures: null, error: null, inputs: null });
   refresh();
 }
 
 async function connect() {
-  try {
-    const { data: [model] } = await (await call("models")).json();
-    state.model = model.id;
-    $("model").textContent = `${model.id} · ${model.context_length.toLocaleString("en")} tokens of context`;
-    if (!$("key-form").hidden) $(chatting() ? "message" : "prompt").focus();
-    $("key-form").hidden = true;
-    showError(null);
-  } catch (error) {
-    showError(error);
-  }
+  for (const mode of Object.values(modes)) mode.error = null;
+  await findModel().catch((error) => (state.connectError = error));
   refresh();
 }
 
-$("run").onclick = run;
+$("run").onclick = () => run();
 $("halt").onclick = () => state.running?.abort();
 $("clear").onclick = clear;
 $("copy").onclick = copyCode;
-$("output").onkeydown = moveSelection;
+$("output").onkeydown = (event) => moveFocus(event, state.pieces.map((piece) => piece.span), $("choices").firstChild);
+$("choices").onkeydown = (event) => moveFocus(event, [...$("choices").children]);
 $("settings").onsubmit = (event) => event.preventDefault();
 $("key-form").onsubmit = (event) => {
   event.preventDefault();
