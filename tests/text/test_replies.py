@@ -73,7 +73,7 @@ def parse(reply_format, pieces):
     parser = ReplyParser(reply_format)
     parts = [*map(parser.push, pieces), parser.finish("", "context")]
     calls = [(call.name, call.arguments) for part in parts for call in part.tool_calls]
-    return "".join(part.text for part in parts), "".join(part.reasoning for part in parts), calls
+    return "".join(part.text + part.cut_call for part in parts), "".join(part.reasoning for part in parts), calls
 
 
 @pytest.mark.parametrize("case", REPLIES + CUT_SHORT, ids=lambda case: case[1][:30])

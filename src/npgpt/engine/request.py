@@ -11,7 +11,7 @@ from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import Need, Output
 from npgpt.errors import ContextTooLong, InvalidRequest
 from npgpt.system.checks import check_float, check_int, id_sequence, short_repr, token_ids
-from npgpt.text.replies import ReplyFormat, ToolCall
+from npgpt.text.replies import CallDelta, ReplyFormat, ToolCall
 from npgpt.text.tokenizer import Tokenizer, check_text
 
 _LARGEST = 1e6  # of a factor or an offset: adjusted logits then stay far inside float32
@@ -168,6 +168,9 @@ class Request:
     cache_salt: str = ""  # only requests with the same one share pages
     truncated_tokens: int = 0  # that were cut from the prompt
     reply_format: ReplyFormat | None = None  # splits reasoning and tool calls from the text
+    cut_call_as_text: bool = True  # an incomplete call ends the text, for a caller that reads no call deltas
+    min_indent: int = 0  # a new line with fewer spaces and tabs ends the text
+    soft_timeout: float | None = None  # seconds from the first new token, after which a line's end ends the text
     packed: bool = False  # results hold tokens and logprobs in columns that are to be iterated, and not in lists
 
 
@@ -282,6 +285,8 @@ class Chunk:
     hidden: np.ndarray | None = field(default=None, repr=False, compare=False)  # what the token was sampled from
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)  # in the last chunk
+    call_deltas: tuple[CallDelta, ...] = ()  # the calls as they are written
+    text_logprobs: list[TokenLogprob] | None = field(default=None, repr=False)  # of the tokens that `text` shows first
 
 
 @dataclass(frozen=True, slots=True)
@@ -298,6 +303,8 @@ class Generation:
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
     truncated_tokens: int = 0  # that `truncate` cut from the prompt
+    call_deltas: tuple[CallDelta, ...] = field(default=(), repr=False)  # one for each call, even an incomplete one
+    text_logprobs: list[TokenLogprob] | None = field(default=None, repr=False)  # without reasoning, calls and markers
 
 
 def as_plain_data(out: Generation) -> dict[str, Any]:

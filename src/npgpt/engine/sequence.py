@@ -1,6 +1,7 @@
 """A request's state in the engine: the part that lasts, and the part that exists only while it holds cache pages."""
 
 import os
+import time
 from array import array
 from collections.abc import Sequence
 
@@ -12,8 +13,8 @@ from npgpt.engine.pages import PageAllocator, PageTable, page_key, root_key
 from npgpt.engine.request import Chunk, FinishReason, Generation, Request
 from npgpt.engine.sampling import Sampler, Scratch, token_logprob
 from npgpt.engine.transcript import Transcript
-from npgpt.text.replies import ReplyParser
-from npgpt.text.stops import StopMatcher
+from npgpt.text.replies import Parsed, ReplyParser, TextTokens
+from npgpt.text.stops import IndentMatcher, StopMatcher
 
 
 class RequestState:
@@ -31,6 +32,7 @@ class RequestState:
         self.error: BaseException | None = None
         self.cancelled = False
         self.cached_tokens: int | None = None  # set when it first runs
+        self.first_token_time: float | None = None
         self.drafted_tokens = self.accepted_tokens = 0
         self.unread = request.reader.first if request.reader else len(request.prompt)  # the next prompt row to read
         if request.prompt_logprobs is not None:
@@ -128,6 +130,8 @@ class RunningSequence:
         self._decoder = tokenizer.stream(continues=request.continues, skip=request.healed_bytes) if tokenizer else None
         self._stops = StopMatcher(request.stop)
         self._parser = ReplyParser(request.reply_format) if request.reply_format else None
+        self._indent = IndentMatcher(request.min_indent) if request.min_indent else None
+        self._text_tokens = TextTokens() if self._parser and request.logprobs is not None else None
         for token in state.transcript.tokens[: state.generated]:  # it has run before
             self._chunk(token)
 
@@ -209,27 +213,34 @@ class RunningSequence:
         assert output.logits is not None
         request, logits = self._request, output.logits[row]
         token = self.sampler.choose(logits)
-        chunk = self._chunk(token)
+        chunk, text_tokens = self._chunk(token)
         if request.logprobs is not None:
             chunk.logprobs = [token_logprob(logits, token, request.logprobs, self._scratch.row)]
         if request.keep_hidden:
             chunk.hidden = output.hidden[row].copy()
-        self.state.transcript.add(chunk)
+        self.state.transcript.add(chunk, text_tokens)
         return token
 
-    def _chunk(self, token: int) -> Chunk:
-        """Add a token, and split the text that it releases into the parts of a reply."""
-        text, reason = self._append(token)
+    def _chunk(self, token: int) -> tuple[Chunk, Sequence[int]]:
+        """Add a token, and split what it releases into the parts of a reply. Also says which tokens its text shows."""
+        piece, reason = self._append(token)
         if self._parser is None:
-            return Chunk(text, [token], reason)
-        parsed = self._parser.finish(text, self.tokens.tolist()) if reason else self._parser.push(text)
-        if parsed.tool_calls and reason == "stop":
-            reason = "tool_calls"
-        return Chunk(parsed.text, [token], reason, reasoning=parsed.reasoning, tool_calls=parsed.tool_calls)
+            parsed = Parsed(piece)
+        else:
+            parsed = (self._parser.finish if reason else self._parser.push)(piece, self.tokens)
+        text, early = self._apply_stops(parsed.text, last=bool(reason or parsed.call_deltas))
+        chunk = Chunk(text, [token], early or reason, reasoning=parsed.reasoning)
+        if not early:  # calls come after the text
+            chunk.call_deltas, chunk.tool_calls = parsed.call_deltas, parsed.tool_calls
+            if parsed.cut_call and self._request.cut_call_as_text:
+                chunk.text += parsed.cut_call
+            if parsed.tool_calls and reason == "stop":
+                chunk.finish_reason = "tool_calls"
+        return chunk, self._text_tokens.push(piece, parsed.spans, text) if self._text_tokens else ()
 
     def _append(self, token: int) -> tuple[str, FinishReason | None]:
-        """Add a token and apply the stop rules. Returns the text that it releases, and why it is the last, if it is."""
-        request, decoder, stops = self._request, self._decoder, self._stops
+        """Add a token. Returns the piece of the reply that it releases, and why it is the last, if it is."""
+        request, decoder = self._request, self._decoder
         self.tokens.append(token)
         reason: FinishReason | None = None
         if token in request.stop_ids and not (decoder and decoder.skips(token)):  # a healed prompt's own is no stop
@@ -245,9 +256,25 @@ class RunningSequence:
             self._constraint.finish()
         if reason and decoder:
             piece += decoder.flush()
+        return piece, reason
+
+    def _apply_stops(self, text: str, last: bool) -> tuple[str, FinishReason | None]:
+        """Return what may be shown of a piece of text, and why the reply ends there, if it does."""
+        request, stops = self._request, self._stops
         if len(self.tokens) - len(request.prompt) <= request.sampling.min_tokens:
-            return piece, reason
-        text = stops.push(piece)
+            return text, None
+        limited = self._timed_out() and "\n" in text
+        if self._indent:
+            text = self._indent.push(text)
+            limited |= self._indent.stopped
+        text = stops.push(text)
         if stops.stopped:
             return text, "stop"
-        return (text + stops.flush() if reason else text), reason
+        return text + stops.flush() if last or limited else text, "length" if limited else None
+
+    def _timed_out(self) -> bool:
+        state, seconds = self.state, self._request.soft_timeout
+        if seconds is None or len(self.tokens) <= state.length:  # a token that it has run before came in time
+            return False
+        state.first_token_time = state.first_token_time or time.monotonic()
+        return time.monotonic() - state.first_token_time > seconds

@@ -2,14 +2,14 @@
 
 import functools
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from npgpt.engine.request import Chunk, FinishReason, Generation, Request, TokenLogprob
-from npgpt.text.replies import ToolCall
+from npgpt.text.replies import CallDelta, ToolCall, join_deltas
 
 
 class PackedLogprobs:
@@ -40,6 +40,19 @@ class PackedLogprobs:
         self._ends.append(len(self._numbers))
 
 
+class _Selection:
+    """Some entries of a list of logprobs, each made as it is read."""
+
+    def __init__(self, logprobs: PackedLogprobs, indices: Sequence[int]) -> None:
+        self._logprobs, self._indices = logprobs, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[TokenLogprob | None]:
+        return map(self._logprobs.__getitem__, self._indices)
+
+
 class _Progress(NamedTuple):
     chunks: int
     finish_reason: FinishReason | None
@@ -55,17 +68,24 @@ class Transcript:
         self.tokens = array("i")
         self._texts: list[str] = []
         self._reasonings: list[str] = []
+        self._call_deltas: list[tuple[CallDelta, ...]] = []
+        self._text_tokens = array("i")  # indices of the tokens that spell the text
+        self._text_ends = array("i", [0])  # how many of those there are after each chunk
         self._hidden: list[np.ndarray | None] = []
         self._logprobs = PackedLogprobs()
         self.prompt_logprobs = PackedLogprobs()
         self.prompt_logprobs.put(0, None)  # nothing predicts the first token
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk, text_tokens: Sequence[int] = ()) -> None:
+        """`text_tokens` has the indices of the tokens, perhaps earlier ones, that the chunk's text shows first."""
         index = self.progress.chunks
         self.tokens[index:] = array("i", chunk.tokens)
         self._texts[index:] = [_interned(chunk.text)]
         if self._request.reply_format:
             self._reasonings[index:] = [_interned(chunk.reasoning)]
+            self._call_deltas[index:] = [_interned(chunk.call_deltas)]
+            self._text_tokens[self._text_ends[index] :] = array("i", text_tokens)
+            self._text_ends[index + 1 :] = array("i", [len(self._text_tokens)])
         if self._request.keep_hidden:
             self._hidden[index:] = [chunk.hidden]
         if chunk.logprobs:
@@ -77,10 +97,12 @@ class Transcript:
         chunk = Chunk(self._texts[index], self.tokens[index : index + 1].tolist())
         if request.reply_format:
             chunk.reasoning = self._reasonings[index]
+            chunk.call_deltas = self._call_deltas[index]
         if request.keep_hidden:
             chunk.hidden = self._hidden[index]
         if request.logprobs is not None:
             chunk.logprobs = [entry] if chunk.tokens and (entry := self._logprobs[index]) else []
+            chunk.text_logprobs = self._text_logprobs(index, index + 1) if request.reply_format else chunk.logprobs
         if request.prompt_logprobs is not None and index == 0:
             chunk.prompt_logprobs = self._listed(self.prompt_logprobs)
         if index == progress.chunks - 1:
@@ -89,24 +111,34 @@ class Transcript:
 
     def generation(self, **counts: int) -> Generation:
         request, (chunks, finish_reason, tool_calls) = self._request, self.progress
+        logprobs = text_logprobs = None if request.logprobs is None else self._listed(self._logprobs, chunks)
+        if logprobs is not None and request.reply_format:
+            text_logprobs = self._text_logprobs(0, chunks)
         return Generation(
             text="".join(self._texts[:chunks]),
             tokens=self._listed(self.tokens, chunks),
             finish_reason=finish_reason,
             prompt_tokens=len(request.prompt),
-            logprobs=None if request.logprobs is None else self._listed(self._logprobs, chunks),
+            logprobs=logprobs,
             prompt_logprobs=None if request.prompt_logprobs is None else self._listed(self.prompt_logprobs),
             reasoning="".join(self._reasonings[:chunks]) or None,
             tool_calls=tool_calls,
             truncated_tokens=request.truncated_tokens,
+            call_deltas=tuple(join_deltas(chain.from_iterable(self._call_deltas[:chunks]))),
+            text_logprobs=text_logprobs,
             **counts,
         )
+
+    def _text_logprobs(self, start: int, stop: int) -> Any:
+        """The logprobs that go with the text of a range of chunks."""
+        indices = self._text_tokens[self._text_ends[start] : self._text_ends[stop]]
+        return self._listed(_Selection(self._logprobs, indices))
 
     def _listed(self, column: Iterable[Any], length: int | None = None) -> Any:
         return column if self._request.packed else list(islice(column, length))
 
 
 @functools.lru_cache(2**16)
-def _interned(text: str) -> str:
-    """One object for equal texts. In Python 3.12, `sys.intern` would keep each for good."""
-    return text
+def _interned(value: Hashable) -> Any:
+    """One object for equal values. In Python 3.12, `sys.intern` would keep each text for good."""
+    return value

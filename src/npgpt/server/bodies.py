@@ -30,6 +30,8 @@ _TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 MAX_CONTAINERS = 400_000  # arrays and objects in a body: each takes up to 200 bytes of memory
 MAX_TEMPLATE_DATA = 1_000_000  # characters of tools, of all calls, or of template options: templates indent them
 
+ANY_OBJECT = {"type": "object"}
+
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _SAME_AS_KEYWORDS = Options.__optional_keys__ - {"seed", "logprobs"}
 
@@ -95,10 +97,10 @@ class _StreamOptions(JsonObject):
 
 
 class _NamedSchema(JsonObject):
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: dict[str, Any] = Field(default=ANY_OBJECT, alias="schema")
     name: str | None = None
     description: str | None = None
-    strict: bool = True  # the output is always held to the schema
+    strict: bool = False
 
 
 class _ResponseFormat(JsonObject):
@@ -118,16 +120,19 @@ class _ResponseFormat(JsonObject):
 
     def options(self) -> dict[str, Any]:
         if self.type == "json_object":
-            return {"json_schema": self.definition or {"type": "object"}}
+            return {"json_schema": {"schema": self.definition or ANY_OBJECT, "strict": False}}
         if self.json_schema is not None:
-            return {"json_schema": self.json_schema.definition}
+            return {"json_schema": {"schema": self.json_schema.definition, "strict": self.json_schema.strict}}
         return {} if self.regex is None else {"regex": self.regex}
 
 
 class TextBody(Body):
     """What the text routes share. The defaults are OpenAI's, not the library's."""
 
-    ignored = {"metadata", "store", "service_tier", "prompt_cache_retention", "prediction", "cache_prompt"}
+    ignored = {
+        *("metadata", "client_metadata", "store", "storage_routing", "service_tier", "prediction", "verbosity"),
+        *("prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
+    }
 
     max_tokens: _Count | None = None  # None: to the end of the context
     n: int = Field(1, ge=1)
@@ -230,10 +235,6 @@ class CompletionBody(TextBody):
     def options(self) -> dict[str, Any]:
         if self.echo and (self.suffix or self.heal):
             raise ApiError("echo can't be combined with suffix or heal", param="echo")
-        if self.suffix and (self.truncate_prompt_tokens or 0) > 0:
-            raise ApiError(
-                'with a suffix, use "truncate": true, which keeps its markers', param="truncate_prompt_tokens"
-            )
         return super().options() | {
             "suffix": self.suffix or None,
             "logprobs": self.logprobs,
@@ -244,9 +245,10 @@ class CompletionBody(TextBody):
 def _joined_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+    texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else None for part in content]
+    if not all(isinstance(text, str) for text in texts):
         raise ValueError("only parts of text are supported")
-    return "\n".join(part["text"] for part in content)
+    return "\n".join(map(str, texts))
 
 
 def check_template_data(data: Any, what: str = "of JSON") -> Any:
@@ -265,6 +267,7 @@ class Message(JsonObject):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
+    refusal: str | None = None
     name: str | None = None
     tool_calls: list[Any] | None = None
     tool_call_id: str | None = None
@@ -272,7 +275,9 @@ class Message(JsonObject):
     reasoning_content: str | None = None
 
     def for_template(self) -> dict[str, Any]:
-        return dict(self) | {"role": "system" if self.role == "developer" else self.role}
+        message = dict(self) | {"role": "system" if self.role == "developer" else self.role}
+        refusal = message.pop("refusal")  # the assistant said it in place of an answer
+        return message | {"content": refusal} if refusal and not self.content else message
 
 
 def _calls_fit_a_template(messages: list[Message]) -> list[Message]:
@@ -312,7 +317,6 @@ class ChatBody(ConversationBody):
         "functions": ([],),
         "function_call": ("none", "auto"),  # with no functions, these mean the same
         "modalities": (["text"],),
-        "verbosity": ("medium",),
     }
 
     messages: Messages = Field(min_length=1)

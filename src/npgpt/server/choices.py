@@ -11,7 +11,8 @@ from typing import Any, ClassVar, NamedTuple
 from npgpt.engine.request import Chunk, Generation, Request, TokenLogprob
 from npgpt.engine.streams import BaseStream
 from npgpt.server.bodies import TextBody
-from npgpt.server.replies import Json, Reply, json_pieces
+from npgpt.server.replies import Json, Reply, json_pieces, prompt_details
+from npgpt.text.replies import CallDelta
 
 _MIN_LOGPROB = -9999.0  # OpenAI's logprob in place of minus infinity, which JSON lacks
 _FEW = 16  # tokens, whose logprobs are encoded in one call
@@ -48,18 +49,19 @@ class ChoicesReply(Reply):
         return (f"data: {json.dumps(total)}\n\n" if self._with_usage else "") + "data: [DONE]\n\n"
 
     def _usage(self, streams: Sequence[BaseStream]) -> Json:
-        prompt = cached = completion = 0
+        prompt = cached = truncated = completion = 0
         for index, stream in enumerate(streams):
             generation = stream.result()
             completion += len(generation.tokens)
             if index % self._n == 0:  # a prompt counts once
                 prompt += generation.prompt_tokens
                 cached += generation.cached_tokens
+                truncated += generation.truncated_tokens
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "prompt_tokens_details": prompt_details(cached, truncated),
         }
 
 
@@ -84,7 +86,7 @@ class Choice(ABC):
         if not self._started:
             self._started = True
             yield from map(json_pieces, self._opening(chunk))
-        if chunk.logprobs or chunk.finish_reason or chunk.reasoning:
+        if chunk.logprobs or chunk.finish_reason or chunk.reasoning or chunk.call_deltas:
             yield json_pieces(self._delta(chunk))
         elif chunk.text:  # nearly every token comes this way, so it builds no dict
             yield [f'{{"index":{self.index},{self._text_field(chunk.text)},"logprobs":null,"finish_reason":null}}']
@@ -200,20 +202,20 @@ class ChatChoice(Choice):
     id_prefix, reply_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def whole(self, generation: Generation) -> Json:
-        content = generation.text or (None if generation.tool_calls else "")
+        content = generation.text or (None if generation.call_deltas else "")
         message = {"role": "assistant", "content": content, "refusal": None, **_reasoning(generation.reasoning)}
-        if generation.tool_calls:
-            message["tool_calls"] = [call.for_openai() for call in generation.tool_calls]
-        return self._choice(self._logprobs(generation.logprobs), generation.finish_reason, message=message)
+        if generation.call_deltas:
+            message["tool_calls"] = [_call(call) for call in generation.call_deltas]
+        return self._choice(self._logprobs(generation.text_logprobs), generation.finish_reason, message=message)
 
     def _opening(self, first: Chunk) -> list[Json]:
         return [self._choice(None, None, delta={"role": "assistant", "content": ""})]
 
     def _delta(self, chunk: Chunk) -> Json:
         delta = {"content": chunk.text, **_reasoning(chunk.reasoning)}
-        if chunk.tool_calls:
-            delta["tool_calls"] = [{"index": index} | call.for_openai() for index, call in enumerate(chunk.tool_calls)]
-        return self._choice(self._logprobs(chunk.logprobs), chunk.finish_reason, delta=delta)
+        if chunk.call_deltas:
+            delta["tool_calls"] = [{"index": call.number} | _call(call) for call in chunk.call_deltas]
+        return self._choice(self._logprobs(chunk.text_logprobs), chunk.finish_reason, delta=delta)
 
     def _text_field(self, text: str) -> str:
         return f'"delta":{{"content":{json.dumps(text)}}}'
@@ -233,6 +235,12 @@ class ChatChoice(Choice):
             "logprob": max(_MIN_LOGPROB, logprob),
             "bytes": list(self._token_bytes(token)),
         }
+
+
+def _call(call: CallDelta) -> Json:
+    if not call.id:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _reasoning(text: str | None) -> Json:

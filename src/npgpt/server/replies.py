@@ -75,6 +75,11 @@ async def in_thread(items: Iterable[T]) -> list[T]:
         return await asyncio.to_thread(list, wanted)
 
 
+def prompt_details(cached: int, truncated: int) -> Json:
+    """The details of a prompt in OpenAI's `usage`, which has no count of the tokens that were cut."""
+    return {"cached_tokens": cached} | ({"truncated_tokens": truncated} if truncated else {})
+
+
 class Reply(ABC):
     """What a text route asks of the engine, and how it writes the results: whole, or as server-sent events.
 
@@ -93,6 +98,10 @@ class Reply(ABC):
     @abstractmethod
     def last_events(self, streams: Sequence[BaseStream]) -> str: ...
 
+    def error_events(self, error: ApiError) -> str:
+        """Return the events that end a stream that has failed."""
+        return f"data: {error.as_json()}\n\n"
+
 
 class Wire:
     """Writes a reply's body. Headers wait for the first bytes, so an error before then still gets its status code."""
@@ -101,6 +110,7 @@ class Wire:
         self._send = send
         self.media_type = "application/json"
         self.started = False
+        self.error_events: Callable[[ApiError], str] | None = None  # of a reply that has a place for an error
         self._writing = asyncio.Lock()  # choices stream side by side, and an event may take many writes
 
     async def write_json(self, value: Json) -> None:
@@ -168,10 +178,10 @@ class CancellableResponse(Response):
             return
         if not wire.started:
             await failure.response(scope)(scope, receive, send)
-        elif wire.media_type == EVENTS:
+        elif wire.error_events:
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):  # a client that doesn't read must not hold up a shutdown
-                    await wire.write(f"data: {failure.as_json()}\n\n".encode(), last=True)
+                    await wire.write(wire.error_events(failure).encode(), last=True)
         # Audio and JSON have no place for an error. Left unfinished, the connection is closed, and the client notices.
 
     async def _answer(self, wire: Wire) -> ApiError | None:

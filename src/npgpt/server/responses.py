@@ -10,15 +10,17 @@ from pydantic import Field, field_validator
 
 from npgpt.engine.request import Chunk, Generation, Request
 from npgpt.engine.streams import BaseStream
-from npgpt.server.bodies import Content, ConversationBody, JsonObject, TextBody, check_template_data
+from npgpt.server.bodies import ANY_OBJECT, Content, ConversationBody, JsonObject, TextBody, check_template_data
 from npgpt.server.errors import ApiError
-from npgpt.server.replies import Json, Reply
+from npgpt.server.replies import Json, Reply, prompt_details
 from npgpt.system.checks import json_copy
 from npgpt.text.chat import MAX_MESSAGES
+from npgpt.text.replies import CallDelta
 
 
 class _Item(JsonObject):
-    ignored = {"id", "status", "phase", "parsed_arguments", "encrypted_content"}  # a reply's items come back as input
+    # A reply's items come back as input.
+    ignored = {"id", "status", "phase", "parsed_arguments", "encrypted_content", "caller", "created_by"}
 
 
 class _MessageItem(_Item):
@@ -34,6 +36,8 @@ class _ReasoningItem(_Item):
 
 
 class _CallItem(_Item):
+    unimplemented = {"async": (False,)}
+
     type: Literal["function_call"]
     call_id: str
     name: str
@@ -41,25 +45,29 @@ class _CallItem(_Item):
 
 
 class _ResultItem(_Item):
+    ignored = _Item.ignored | {"name"}
+
     type: Literal["function_call_output"]
-    call_id: str
+    call_id: str | None = None
     output: Content
 
 
 class _Format(JsonObject):
-    ignored = {"name", "description", "strict"}
+    ignored = {"name", "description"}
 
     type: Literal["text", "json_object", "json_schema"]
-    definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+    definition: dict[str, Any] = Field(default=ANY_OBJECT, alias="schema")
+    strict: bool = False
 
 
 class _Text(JsonObject):
-    unimplemented = {"verbosity": ("medium",)}
+    ignored = {"verbosity"}
 
     format: _Format = _Format(type="text")
 
 
 class _Reasoning(JsonObject):
+    unimplemented = {"context": ("auto",), "mode": ("standard",)}
     ignored = {"summary", "generate_summary"}  # the reasoning is given in full
 
     effort: str | None = None
@@ -69,15 +77,12 @@ _AnyItem = Annotated[_MessageItem | _ReasoningItem | _CallItem | _ResultItem, Fi
 
 
 class ResponsesBody(ConversationBody):
-    unimplemented = {
-        "background": (False,),
-        "include": ([], ["reasoning.encrypted_content"]),
-        "top_logprobs": (0,),
-    }
+    unimplemented = {"background": (False,), "context_management": ([],), "top_logprobs": (0,)}
     ignored = TextBody.ignored | {"max_tool_calls"}  # that counts only built-in tools
 
     input: list[_AnyItem] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     instructions: str | None = None
+    include: list[str] = Field([], fail_fast=True)
     max_output_tokens: int | None = Field(None, ge=0)
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
@@ -99,6 +104,14 @@ class ResponsesBody(ConversationBody):
     def _calls_fit_a_template(cls, items: list[_AnyItem]) -> list[_AnyItem]:
         check_template_data([item.arguments for item in items if isinstance(item, _CallItem)], "of tool calls")
         return items
+
+    @field_validator("include")
+    @classmethod
+    def _no_logprobs(cls, include: list[str]) -> list[str]:
+        """The others are about built-in tools, images and encrypted reasoning, which no reply here has."""
+        if "message.output_text.logprobs" in include:
+            raise ValueError("logprobs are not supported on this route; use /v1/chat/completions")
+        return include
 
     @field_validator("previous_response_id", "conversation_id")
     @classmethod
@@ -129,12 +142,12 @@ class ResponsesBody(ConversationBody):
         options = super().options()
         options["tools"] = [_nested(tool) for tool in json_copy("tools", self.tools)]
         if isinstance(self.tool_choice, dict):
-            options["tool_choice"] = _nested(json_copy("tool_choice", self.tool_choice))
+            options["tool_choice"] = _nested_choice(json_copy("tool_choice", self.tool_choice))
         options["truncate"] |= self.truncation == "auto"
         if self.max_output_tokens is not None:
             options["max_tokens"] = self.max_output_tokens
         if self.text.format.type != "text":
-            options["json_schema"] = self.text.format.definition
+            options["json_schema"] = {"schema": self.text.format.definition, "strict": self.text.format.strict}
         if self.reasoning.effort:
             options["template_options"]["reasoning_effort"] = self.reasoning.effort
         return options
@@ -144,7 +157,18 @@ def _nested(tool: Json) -> Json:
     """Give a function the shape that it has in a chat."""
     if tool.get("type") != "function":
         raise ApiError(f"only tools of type 'function' are supported, not {tool.get('type')!r:.60}", param="tools")
-    return {"type": "function", "function": {key: tool.get(key) for key in ("name", "description", "parameters")}}
+    function = {key: tool[key] for key in ("name", "description", "parameters", "strict") if key in tool}
+    return {"type": "function", "function": function}
+
+
+def _nested_choice(choice: Json) -> Json:
+    """Give a `tool_choice` the shape that it has in a chat."""
+    if choice.get("type") != "allowed_tools":
+        return _nested(choice)
+    tools = choice.get("tools")
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise ApiError('allowed_tools needs "tools", a list of objects', param="tool_choice")
+    return {"type": "allowed_tools", "allowed_tools": {"mode": choice.get("mode"), "tools": list(map(_nested, tools))}}
 
 
 class ResponseReply(Reply):
@@ -155,7 +179,7 @@ class ResponseReply(Reply):
         self._id = uuid.uuid4().hex
         shown = {"instructions", "max_output_tokens", "temperature", "top_p", "text", "reasoning"}
         is_named = body.text.format.type == "json_schema"
-        hidden = {} if is_named else {"text": {"format": {"definition"}}}
+        hidden = {} if is_named else {"text": {"format": {"definition", "strict"}}}
         self._head: Json = {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -171,50 +195,53 @@ class ResponseReply(Reply):
         if is_named:
             self._head["text"]["format"]["name"] = "response"
         self._sent = 0  # events
-        self._open: str | None = None  # the kind of the item that is being streamed
-        self._pieces: list[str] = []  # its text so far
+        self._open: str | CallDelta | None = None  # the kind of text, or the call, that is being streamed
+        self._pieces: list[str] = []  # its text or its arguments so far
         self._output: list[Json] = []  # the items that have been streamed whole
 
     def whole(self, streams: Sequence[BaseStream]) -> Json:
         out = streams[0].result()
         output = [self._text_item("reasoning", 0, out.reasoning)] if out.reasoning else []
-        if out.text or not (output or out.tool_calls):
+        if out.text or not (output or out.call_deltas):
             output.append(self._text_item("output", len(output), out.text))
-        return self._response(out, output + self._call_items(out))
+        return self._response(out, output + [self._call_item(call) for call in out.call_deltas])
 
     def events(self, index: int, chunk: Chunk) -> Iterator[str]:
         if not self._sent:
             begun: Json = self._head | {"status": "in_progress", "output": [], "usage": None}
-            yield self._event("created", response=begun)
-            yield self._event("in_progress", response=begun)
+            yield self._event("response.created", response=begun)
+            yield self._event("response.in_progress", response=begun)
         for kind, text in (("reasoning", chunk.reasoning), ("output", chunk.text)):
             if text:
                 if kind != self._open:
-                    yield from self._close_item()
                     yield from self._open_item(kind)
                 self._pieces.append(text)
-                yield self._part_event(f"{kind}_text.delta", delta=text, logprobs=[])
+                yield self._part_event(f"{kind}_text.delta", kind, delta=text, logprobs=[])
+        for call in chunk.call_deltas:
+            if call.id:
+                yield from self._open_item(call)
+            if call.arguments:
+                self._pieces.append(call.arguments)
+                yield self._arguments_event("delta", delta=call.arguments)
 
     def last_events(self, streams: Sequence[BaseStream]) -> str:
-        out = streams[0].result()
-        events = [] if self._open or out.tool_calls else list(self._open_item("output"))
+        events = [] if self._open else list(self._open_item("output"))
         events += self._close_item()
-        for item in self._call_items(out):
-            place = {"item_id": item["id"], "output_index": len(self._output)}
-            events += [
-                self._item_event("added", item | {"arguments": "", "status": "in_progress"}),
-                self._event("function_call_arguments.delta", **place, delta=item["arguments"]),
-                self._event("function_call_arguments.done", **place, name=item["name"], arguments=item["arguments"]),
-                self._item_event("done", item),
-            ]
-            self._output.append(item)
-        response = self._response(out, self._output)
-        return "".join([*events, self._event(response["status"], response=response)])
+        response = self._response(streams[0].result(), self._output)
+        return "".join([*events, self._event(f"response.{response['status']}", response=response)])
+
+    def error_events(self, error: ApiError) -> str:
+        """Some clients read an error's fields in the event, and some in its `error`."""
+        fields = json.loads(error.as_json())["error"]
+        cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
+        failed = self._head | {"status": "failed", "error": cause, "output": self._output, "usage": None}
+        first = self._event("error", message=str(error), code=error.code, param=error.param, error=fields)
+        return first + self._event("response.failed", response=failed)
 
     def _response(self, out: Generation, output: list[Json]) -> Json:
         usage = {
             "input_tokens": out.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": out.cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": prompt_details(out.cached_tokens, out.truncated_tokens) | {"cache_write_tokens": 0},
             "output_tokens": len(out.tokens),
             "output_tokens_details": {"reasoning_tokens": self._count_tokens(out.reasoning)},
             "total_tokens": out.prompt_tokens + len(out.tokens),
@@ -228,7 +255,7 @@ class ResponseReply(Reply):
         tokenizer = self.requests[0].tokenizer
         return len(tokenizer.encode(text, add_special_tokens=False)) if tokenizer and text else 0
 
-    def _item_id(self, kind: str | None, index: int) -> str:
+    def _item_id(self, kind: str, index: int) -> str:
         return f"{'rs' if kind == 'reasoning' else 'msg'}_{self._id}_{index}"
 
     def _text_item(self, kind: str, index: int, text: str) -> Json:
@@ -237,39 +264,65 @@ class ResponseReply(Reply):
             return item | {"type": "reasoning", "summary": [], "content": [part]}
         return item | {"type": "message", "role": "assistant", "content": [part | {"annotations": [], "logprobs": []}]}
 
-    def _call_items(self, out: Generation) -> list[Json]:
-        return [
-            {"id": f"fc_{self._id}_{call.id}", "type": "function_call", "status": "completed", "call_id": call.id}
-            | call.for_openai()["function"]
-            for call in out.tool_calls
-        ]
+    def _call_item_id(self, call: CallDelta) -> str:
+        return f"fc_{self._id}_{call.id}"
 
-    def _open_item(self, kind: str) -> Iterator[str]:
-        self._open, self._pieces = kind, []
-        item = self._text_item(kind, len(self._output), "")
-        yield self._item_event("added", item | {"status": "in_progress", "content": []})
-        yield self._part_event("content_part.added", part=item["content"][0])
+    def _call_item(self, call: CallDelta) -> Json:
+        return {
+            "id": self._call_item_id(call),
+            "type": "function_call",
+            "status": "completed" if _is_json(call.arguments) else "incomplete",
+            "call_id": call.id,
+            "name": call.name,
+            "arguments": call.arguments,
+        }
+
+    def _open_item(self, new: str | CallDelta) -> Iterator[str]:
+        yield from self._close_item()
+        self._open, self._pieces = new, []
+        if isinstance(new, CallDelta):
+            yield self._item_event("added", self._call_item(new) | {"status": "in_progress", "arguments": ""})
+        else:
+            item = self._text_item(new, len(self._output), "")
+            yield self._item_event("added", item | {"status": "in_progress", "content": []})
+            yield self._part_event("content_part.added", new, part=item["content"][0])
 
     def _close_item(self) -> Iterator[str]:
-        if self._open:
-            text = "".join(self._pieces)
+        if self._open is None:
+            return
+        text = "".join(self._pieces)
+        if isinstance(self._open, CallDelta):
+            item = self._call_item(self._open._replace(arguments=text))
+            yield self._arguments_event("done", name=item["name"], arguments=text)
+        else:
             item = self._text_item(self._open, len(self._output), text)
-            yield self._part_event(f"{self._open}_text.done", text=text, logprobs=[])
-            yield self._part_event("content_part.done", part=item["content"][0])
-            yield self._item_event("done", item)
-            self._output.append(item)
-            self._open = None
+            yield self._part_event(f"{self._open}_text.done", self._open, text=text, logprobs=[])
+            yield self._part_event("content_part.done", self._open, part=item["content"][0])
+        yield self._item_event("done", item)
+        self._output.append(item)
 
     def _item_event(self, stage: str, item: Json) -> str:
-        return self._event(f"output_item.{stage}", output_index=len(self._output), item=item)
+        return self._event(f"response.output_item.{stage}", output_index=len(self._output), item=item)
 
-    def _part_event(self, kind: str, **fields: Any) -> str:
+    def _part_event(self, name: str, kind: str, **fields: Any) -> str:
         index = len(self._output)
-        return self._event(
-            kind, item_id=self._item_id(self._open, index), output_index=index, content_index=0, **fields
-        )
+        place = {"item_id": self._item_id(kind, index), "output_index": index, "content_index": 0}
+        return self._event(f"response.{name}", **place, **fields)
+
+    def _arguments_event(self, stage: str, **fields: Any) -> str:
+        assert isinstance(self._open, CallDelta)
+        place = {"item_id": self._call_item_id(self._open), "output_index": len(self._output)}
+        return self._event(f"response.function_call_arguments.{stage}", **place, **fields)
 
     def _event(self, kind: str, **fields: Any) -> str:
-        data = {"type": f"response.{kind}", "sequence_number": self._sent, **fields}
+        data = {"type": kind, "sequence_number": self._sent, **fields}
         self._sent += 1
-        return f"event: {data['type']}\ndata: {json.dumps(data)}\n\n"
+        return f"event: {kind}\ndata: {json.dumps(data)}\n\n"
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

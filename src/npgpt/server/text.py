@@ -74,10 +74,11 @@ class TextService:
             reply = make_reply(await in_thread(parts))  # tokenising, templates and schemas can be slow
             streams = []
             for request in reply.requests:
-                streams.append(self._model.runtime.engine.astream(replace(request, packed=True)))
+                served = replace(request, packed=True, cut_call_as_text=False)
+                streams.append(self._model.runtime.engine.astream(served))
                 running.callback(streams[-1].close)
             if streamed:
-                wire.media_type = EVENTS
+                wire.media_type, wire.error_events = EVENTS, reply.error_events
             async with asyncio.TaskGroup() as tasks:
                 for index, stream in enumerate(streams):
                     events = functools.partial(reply.events, index) if streamed else None

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from npgpt.system.caching import cached_property
@@ -13,6 +15,13 @@ from npgpt.text.stops import partial_start
 ID_LENGTH = 9  # Mistral's templates take no other
 ID_PATTERN = f"[a-zA-Z0-9]{{{ID_LENGTH}}}"
 NAME_PATTERN = "[a-zA-Z0-9_.:-]{1,128}"
+
+# A gpt-oss message's header has a channel, and may have a recipient and a content type, in any order.
+_HEADER_STARTS = ("<|channel|>", "to=", "<|constrain|>", "<|message|>")
+_HEADER_END = "<|message|>"
+_HEADER_LENGTH = 256  # at most
+_ANALYSIS = re.compile(r"<\|channel\|>\s*analysis")
+_RECIPIENT = re.compile(rf"to=functions\.({NAME_PATTERN})")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +33,21 @@ class ToolCall:
     def for_openai(self) -> dict[str, Any]:
         function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
         return {"id": self.id, "type": "function", "function": function}
+
+
+class CallDelta(NamedTuple):
+    """A piece of a call. The first has its id and name, and all together have its arguments as the model wrote them."""
+
+    number: int  # of the call in its reply, from 0
+    arguments: str  # JSON text
+    id: str = ""
+    name: str = ""
+
+
+def join_deltas(deltas: Iterable[CallDelta]) -> list[CallDelta]:
+    """Make one piece of each call."""
+    calls = (list(pieces) for _, pieces in groupby(deltas, lambda delta: delta.number))
+    return [pieces[0]._replace(arguments="".join(piece.arguments for piece in pieces)) for pieces in calls]
 
 
 def call_id(source: object) -> str:
@@ -87,6 +111,7 @@ class ReasoningFormat(NamedTuple):
     closing: str
     resumption: str = ""  # follows `closing`
     text_openings: tuple[str, ...] = ()  # if there are any, text also lies between one of them and `closing`
+    headers: bool = False  # the openings are only the usual spellings of gpt-oss's headers
 
 
 REASONING_FORMATS = (
@@ -95,6 +120,7 @@ REASONING_FORMATS = (
         closing="<|end|>",
         resumption="<|start|>assistant",
         text_openings=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+        headers=True,
     ),
     ReasoningFormat("<think>", "</think>"),
     ReasoningFormat("[THINK]", "[/THINK]"),
@@ -133,88 +159,210 @@ class ReplyFormat:
 class Parsed:
     text: str = ""
     reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
+    spans: tuple[range, ...] = ()  # where the characters of `text` are in the reply
+    call_deltas: tuple[CallDelta, ...] = ()
+    tool_calls: list[ToolCall] = field(default_factory=list)  # at the end: the complete ones
+    cut_call: str = ""  # at the end: what was written of one that is incomplete
 
 
 class ReplyParser:
     """Splits a reply that arrives in pieces. The result doesn't depend on where it was cut.
 
-    Markers are dropped, with the white space around them. Calls come last in a reply, and are given at its end.
+    Markers are dropped, with the white space around them. Calls come last in a reply.
     """
 
     def __init__(self, reply_format: ReplyFormat) -> None:
         self._format = reply_format
         self._section = reply_format.first
         self._after_marker = self._section == "reasoning"
+        self._length = 0  # of the reply so far
         self._space: list[str] = []  # white space that a marker may yet follow
         self._held = ""  # then, what may be the start of that marker
-        self._calls: list[str] = []
+        self._calls = _CallReader(reply_format.calls) if reply_format.calls else None
 
-    def push(self, piece: str) -> Parsed:
-        """Return the text and the reasoning that are now safe to show."""
+    def push(self, piece: str, context: object = None) -> Parsed:
+        """Return all that is now safe to show. `context` tells this reply from others, and goes into calls' ids."""
         parsed, rest = Parsed(), self._held + piece
+        self._length += len(piece)
         while self._section != "calls":
-            markers = self._format.markers[self._section]
-            if self._section == "start":
-                bare = rest.lstrip()
-                marker = next(filter(bare.startswith, markers), None)
-                place = len(rest) - len(bare)
-                if marker is None and not any(each.startswith(bare) for each in markers):
-                    self._section = "text"
-                    continue
-            else:
-                found = [(rest.find(each), each) for each in markers if each in rest]
-                partial = min((partial_start(rest, each) for each in markers), default=len(rest))
-                place, marker = min(found) if found else (partial, None)
-            self._release(rest[:place], parsed)
-            if marker is None:
+            place, marker, section = self._find_first(rest) if self._section == "start" else self._find(rest)
+            if section and not marker:
+                self._section = section
+                continue
+            self._release(rest[:place], self._length - len(rest) + place, parsed)
+            if not section:
                 self._held = rest[place:]
                 return parsed
-            self._section, self._after_marker = markers[marker], True
-            if self._section == "calls":
-                rest = rest[place:]
+            self._section, self._after_marker = section, True
+            if section == "calls":
+                rest = self._usual_spelling(marker) + rest[place + len(marker) :]
             else:
                 self._space, rest = [], rest[place + len(marker) :]
+        assert self._calls is not None
         self._held = ""
-        self._calls.append(rest)
+        parsed.call_deltas = self._calls.push(rest, context)
         return parsed
 
-    def finish(self, piece: str, context: object) -> Parsed:
-        """End the reply with a last piece. `context` tells this reply from others, and goes into the calls' ids."""
-        parsed = self.push(piece)
-        rest = self._held
-        if self._section == "calls":
-            parsed.tool_calls, rest = self._read_calls(call_id(context))
-            if not rest:
-                return parsed
-        self._add("".join(self._space) + rest, parsed)
+    def finish(self, piece: str, context: object = None) -> Parsed:
+        """End the reply with a last piece."""
+        parsed = self.push(piece, context)
+        rest = "".join(self._space) + self._held
+        if self._calls and self._section == "calls":
+            parsed.tool_calls, cut = self._calls.finish()
+            parsed.cut_call = cut and rest + cut
+        elif rest and not self._is_header(self._held):
+            self._add(rest, self._length, parsed)
         return parsed
 
-    def _release(self, text: str, parsed: Parsed) -> None:
-        """Pass text on, but for the white space at its end."""
+    def _find(self, text: str) -> tuple[int, str, Section | None]:
+        """Return the next marker's place, its text and the section that it begins, or where one may be starting."""
+        markers = self._format.markers[self._section]
+        if found := [(text.find(marker), marker, section) for marker, section in markers.items() if marker in text]:
+            return min(found)
+        return min((partial_start(text, marker) for marker in markers), default=len(text)), "", None
+
+    def _find_first(self, text: str) -> tuple[int, str, Section | None]:
+        """As `_find`, for a marker that only white space may precede. Without one, the text begins."""
+        bare, markers = text.lstrip(), self._format.markers["start"]
+        place = len(text) - len(bare)
+        if self._is_header(bare):
+            fields, end, _ = bare[:_HEADER_LENGTH].partition(_HEADER_END)
+            if end:
+                return place, fields + end, self._section_after(fields)
+            return place, "", None if len(bare) < _HEADER_LENGTH else "text"
+        if marker := next(filter(bare.startswith, markers), None):
+            return place, marker, markers[marker]
+        starts = [*markers, *(_HEADER_STARTS if self._has_headers else ())]
+        return place, "", None if any(start.startswith(bare) for start in starts) else "text"
+
+    @property
+    def _has_headers(self) -> bool:
+        return self._format.reasoning is not None and self._format.reasoning.headers
+
+    def _is_header(self, text: str) -> bool:
+        return self._section == "start" and self._has_headers and text.startswith(_HEADER_STARTS)
+
+    def _section_after(self, header: str) -> Section:
+        if self._format.calls == HARMONY and _RECIPIENT.search(header):
+            return "calls"
+        return "reasoning" if _ANALYSIS.search(header) else "text"
+
+    def _usual_spelling(self, marker: str) -> str:
+        """Spell the start of the calls as their format does."""
+        if self._has_headers and (recipient := _RECIPIENT.search(marker)):
+            return HARMONY.spellings[0].removesuffix("$arguments").replace("$name", recipient[1])
+        return marker
+
+    def _release(self, text: str, end: int, parsed: Parsed) -> None:
+        """Pass on text that ends at `end` in the reply, but for white space that a marker may follow."""
         if self._after_marker:
             text = text.lstrip()
-        if body := text.rstrip():
-            self._add("".join(self._space) + body, parsed)
+        body = text.rstrip() if self._section == "start" or self._format.markers[self._section] else text
+        if body:
+            self._add("".join(self._space) + body, end - len(text) + len(body), parsed)
             self._space, self._after_marker = [], False
         self._space.append(text[len(body) :])
 
-    def _add(self, text: str, parsed: Parsed) -> None:
+    def _add(self, text: str, end: int, parsed: Parsed) -> None:
         if self._section == "reasoning":
             parsed.reasoning += text
         else:
             parsed.text += text
+            parsed.spans += (range(end - len(text), end),)
 
-    def _read_calls(self, reply_id: str) -> tuple[list[ToolCall], str]:
+
+class _CallReader:
+    """Finds each call's name, and follows its arguments to their closing brace."""
+
+    def __init__(self, call_format: CallFormat) -> None:
+        self._format = call_format
+        self._written: list[str] = []
+        self._between = "" if call_format.marker else " "  # since the last arguments. A spelling may start with a space
+        self._heads: list[str] = []
+        self._deltas: list[CallDelta] = []
+        self._json: _JsonScanner | None = None  # while in the arguments
+
+    def push(self, text: str, context: object) -> tuple[CallDelta, ...]:
+        self._written.append(text)
+        known = len(self._deltas)
+        while text:
+            if self._json:
+                length = self._json.push(text)
+                self._deltas.append(CallDelta(len(self._heads) - 1, text[:length]))
+                text = text[length:]
+                if self._json.closed:
+                    self._json = None
+            elif head := self._format.heads.search(self._between + text):
+                number = len(self._heads)
+                self._deltas.append(CallDelta(number, "", call_id((context, number)), head[head.lastindex or 0]))
+                self._heads.append(head[0])
+                self._between, self._json = "", _JsonScanner()
+                text = head.string[head.end() :]
+            else:
+                self._between += text
+                break
+        return tuple(join_deltas(self._deltas[known:]))
+
+    def finish(self) -> tuple[list[ToolCall], str]:
         """Return the complete calls, and the text of one that was cut short."""
-        assert self._format.calls is not None
-        written, calls, end = "".join(self._calls), list[ToolCall](), 0
-        source = written if self._format.calls.marker else " " + written  # a spelling may start with a space
-        while head := self._format.calls.heads.search(source, end):
+        calls, cut = list[ToolCall](), ""
+        for head, call in zip(self._heads, join_deltas(self._deltas), strict=True):
             try:
-                arguments, end = json.JSONDecoder().raw_decode(source, head.end())
+                arguments = json.loads(call.arguments)
                 json.dumps(arguments, allow_nan=False)  # 1e999 is JSON, but reads as infinity
             except (ValueError, RecursionError):
-                return calls, source[head.start() :] if calls else written
-            calls.append(ToolCall(call_id((reply_id, len(calls))), head[head.lastindex or 0], arguments))
-        return calls, "" if calls else written
+                cut = head + call.arguments
+                break
+            calls.append(ToolCall(call.id, call.name, arguments))
+        return calls, cut if calls else "".join(self._written)
+
+
+class _JsonScanner:
+    """Finds the end of a JSON object that arrives in pieces."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._in_string = self._escaped = self.closed = False
+
+    def push(self, text: str) -> int:
+        """Return how many of these characters are the object's."""
+        for length, character in enumerate(text, 1):
+            if self._escaped:
+                self._escaped = False
+            elif character == '"':
+                self._in_string = not self._in_string
+            elif self._in_string:
+                self._escaped = character == "\\"
+            elif character in "{}":
+                self._depth += 1 if character == "{" else -1
+                if self._depth <= 0:
+                    self.closed = True
+                    return length
+        return len(text)
+
+
+class TextTokens:
+    """Tells which of a reply's tokens spell its text, and not its reasoning, calls, markers or stop string."""
+
+    def __init__(self) -> None:
+        self._tokens = self._written = self._parsed = self._shown = 0  # counts: of tokens, then of characters
+        self._unparsed = deque[tuple[int, int, int]]()  # a token's index, and its start and end in the reply
+        self._unshown = deque[tuple[int, int]]()  # a token's index, and its start in the text
+
+    def push(self, piece: str, spans: Iterable[range], shown: str) -> list[int]:
+        """Take a token's piece of the reply, and the text that was then parsed and shown. Returns tokens' indices."""
+        # A token with no piece has the first bytes of the next character.
+        self._unparsed.append((self._tokens, self._written, self._written + max(1, len(piece))))
+        self._tokens += 1
+        self._written += len(piece)
+        for span in spans:
+            while self._unparsed and self._unparsed[0][1] < span.stop:
+                index, start, end = self._unparsed.popleft()
+                if end > span.start:
+                    self._unshown.append((index, self._parsed + max(0, start - span.start)))
+            self._parsed += len(span)
+        self._shown += len(shown)
+        indices = []
+        while self._unshown and self._unshown[0][1] < self._shown:
+            indices.append(self._unshown.popleft()[0])
+        return indices

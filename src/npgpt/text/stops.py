@@ -1,4 +1,4 @@
-"""Finds stop strings in text that arrives in pieces."""
+"""Finds where text that arrives in pieces should end: at a stop string, or at a line with too little indentation."""
 
 from collections.abc import Sequence
 
@@ -29,6 +29,27 @@ class StopMatcher:
         """Return the tail that was held back, when the text ends for another reason."""
         held, self._held = self._held, ""
         return held
+
+
+class IndentMatcher:
+    """Lets text through, until a line after the first begins with fewer than `least` spaces and tabs."""
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+        self._missing = 0  # on this line
+        self.stopped = False
+
+    def push(self, piece: str) -> str:
+        """Return the text to show. Once `stopped` is set, it ends with that line's indentation, as in llama.cpp."""
+        for index, character in enumerate(piece):
+            if not self._missing:
+                self._missing = self._least if character == "\n" else 0
+            elif character in " \t":
+                self._missing -= 1
+            else:
+                self.stopped = True
+                return piece[:index]
+        return piece
 
 
 def partial_start(text: str, stop: str) -> int:
