@@ -1,5 +1,6 @@
 """`load`, and the model that it gives."""
 
+import logging
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from npgpt.system.checks import short_repr
 
 if TYPE_CHECKING:
     from npgpt.engine.aio import AsyncStream
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -127,21 +130,26 @@ class Model:
     def perplexity(self, text: Prompt, context: int | None = None, stride: int | None = None) -> Perplexity:
         """How well the model predicts a text, in windows of `context` tokens that start `stride` apart."""
         ids = self._prompter.encode(text, any_length=True)
-        return measure(self._engine, ids, Windows.checked(self.info.context_length, context, stride))
+        windows = Windows.checked(self.info.context_length, context, stride)
+        return measure(self._engine, ids, windows._replace(start=self.tokenizer.prepended if self.tokenizer else ()))
 
-    def embed(self, texts: Iterable[Prompt], pooling: Pooling | None = None) -> np.ndarray:
+    def embed(self, texts: Iterable[Prompt], pooling: Pooling | None = None, *, truncate: bool = False) -> np.ndarray:
         """float32 [texts, width]: a vector of length 1 for each text. By default, pooled as the model's config says."""
         pooler = self.runtime.pooler
         pooler.pooling(pooling)
-        return self._vectors([pooler.embedding(text, pooling) for text in _listed("embed", texts)], self.info.width)
+        jobs = [pooler.embedding(text, pooling, truncate) for text in _listed("embed", texts)]
+        return self._vectors(jobs, self.info.width)
 
-    def classify(self, texts: Iterable[Prompt]) -> np.ndarray:
+    def classify(self, texts: Iterable[Prompt], *, truncate: bool = False) -> np.ndarray:
         """float32 [texts, labels]: the logits of a checkpoint's score head."""
         pooler = self.runtime.pooler
         labels = len(pooler.score_head)
-        return self._vectors([pooler.classification(text) for text in _listed("classify", texts)], labels)
+        return self._vectors([pooler.classification(text, truncate) for text in _listed("classify", texts)], labels)
 
     def _vectors(self, jobs: list[Pooled], size: int) -> np.ndarray:
+        if cut := [index for index, job in enumerate(jobs) if job.request.truncated_tokens]:
+            message = "%d of %d texts were cut to their first %d tokens; the first of them is at index %d"
+            logger.warning(message, len(cut), len(jobs), len(jobs[cut[0]].request.prompt), cut[0])
         self._engine.run([job.request for job in jobs])
         return np.array([job.vector() for job in jobs], np.float32).reshape(len(jobs), size)
 

@@ -53,7 +53,8 @@ def test_a_sentence_transformers_folder(tmp_path, pooling):
 @pytest.mark.parametrize("name", ["texts", "messages"])
 def test_a_newer_sentence_transformers_folder(tmp_path, name):
     with npgpt.load(saved_anew(tmp_path / "model", name == "messages"), backend="numpy") as model:
-        assert_close(model.embed(TEXTS), name)
+        same = np.isclose(model.embed(TEXTS), EXPECTED[name], rtol=0, atol=1e-4).all(1)
+    assert same.tolist() == [name == "texts" or "<|" not in text for text in TEXTS]  # a message spells no token
 
 
 def test_the_same_bits_in_any_batch(tmp_path):

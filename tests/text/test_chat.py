@@ -4,10 +4,12 @@ import tracemalloc
 import pytest
 
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
-from npgpt.text import chat
+from npgpt.text import sandbox
 from npgpt.text.chat import MAX_MESSAGES, ChatTemplate, load_chat_template
 from tests.text.cases import MESSAGES, TEMPLATES
 from tests.text.recorded import GOLDEN
+
+DOUBLING = "{{% set n = namespace(v={}) %}}{{% for i in range(99) %}}{{% set n.v = {} %}}{{% endfor %}}"
 
 
 def config(template):
@@ -31,6 +33,12 @@ def test_where_a_template_is_found():
 def test_the_longest_conversation_is_within_the_limits():
     template = ChatTemplate("{% for m in messages %}{{ '<' + m.role + '>' + m.content | trim }}{% endfor %}")
     assert template.render([{"role": "user", "content": "x" * 94}] * MAX_MESSAGES).count("<user>") == MAX_MESSAGES
+
+
+def test_a_template_may_build_its_text_up_turn_by_turn():
+    source = "{% set n = namespace(text='', seen=[]) %}{% for m in messages %}{% set n.seen = n.seen + [m] %}"
+    source += "{% set n.text = n.text + m.content %}{% endfor %}{{ n.text }}{{ n.seen | length }}"
+    assert ChatTemplate(source).render([{"role": "user", "content": "x" * 500}] * 1000) == "x" * 500_000 + "1000"
 
 
 @pytest.mark.parametrize(
@@ -65,12 +73,51 @@ def test_errors_say_whether_the_model_or_the_request_is_at_fault():
         ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "seconds"),
         ("{% macro f(n) %}{{ n and f(n - 1) ~ f(n - 1) or '' }}{% endmacro %}{{ f(60) }}", "seconds"),
         ("{% for a in range(99999) %}" + "x" * 1000 + "{% endfor %}", "characters"),
+        ("{{ 9 ** 300000000 > 0 }}", "limit"),
+        (DOUBLING.format("2", "n.v * n.v"), "bits"),
+        (DOUBLING.format("'a'", "n.v ~ n.v"), "characters"),
+        (DOUBLING.format("'a'", "n.v + n.v"), "characters"),
+        (DOUBLING.format("[1]", "[n.v, n.v]"), "characters"),
+        (DOUBLING.format("(1,)", "(n.v, n.v)"), "characters"),
+        (DOUBLING.format("1", "dict(a=n.v, b=n.v)"), "characters"),
+        (DOUBLING.format("'aa'", "n.v.replace('a', n.v)"), "characters"),
+        (DOUBLING.format("'aa'", "n.v | join(n.v)"), "characters"),
+        (DOUBLING.format("'aa'", "n.v.join(n.v)"), "characters"),
+        (DOUBLING.format("'\"'", "n.v | tojson"), "characters"),
+        (DOUBLING.format("'a'", "'%s%s' % (n.v, n.v)"), "characters"),
+        (DOUBLING.format("0", "namespace(rest=n.v, text='a' * 150000 ~ i)"), "at once"),
+        *[
+            (f"{{{{ ({value}) | length }}}}", "limit")
+            for value in (
+                "'a' * 10**9",
+                "[0] * 10**9",
+                "'a' | center(10**9)",
+                "'a'.zfill(10**9)",
+                "'\\t'.expandtabs(10**9)",
+                "'a\\nb' | indent(10**9)",
+                "[1] | tojson(indent=10**9)",
+                "([[1]] * 999) | tojson(indent=99999)",
+                "([1] * 999) | tojson(separators=('a' * 99999, ':'))",
+                "[1] | batch(10**9, 0) | list",
+                "1 | round(10**9, 'ceil')",
+                "(1).to_bytes(10**9, 'big')",
+                "'%999999999d' % 1",
+                "'%*d' | format(10**9, 1)",
+                "'{:{}}'.format(1, 10**9)",
+                "'{a:{b}}'.format_map({'a': 1, 'b': 10**9})",
+                "range(9999) | map('string') | map('center', 400) | list",
+                "('a' * 99999).translate({97: 'b' * 99999})",
+                "('a' * 99999).strip('b' * 99999)",
+            )
+        ],
+        ("{% set big = 'a' * 99999 %}{% set x %}{% for i in range(99999) %}{{ big }}{% endfor %}{% endset %}", "limit"),
+        ("{{ '%999999999d' is odd }}", "TypeError"),
     ],
     ids=lambda value: value[-60:],
 )
 def test_a_bad_template_ends_soon_and_small(template, message, monkeypatch):
-    monkeypatch.setattr(chat, "MAX_SECONDS", 0.2)
-    monkeypatch.setattr(chat, "MAX_CHARACTERS", 200_000)
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 200_000)
     tracemalloc.start()
     try:
         with pytest.raises(NpgptError, match=message):

@@ -28,6 +28,7 @@ class Windows(NamedTuple):
 
     context: int
     stride: int
+    start: Sequence[int] = ()  # the tokenizer's start token. If a text begins with it, so does each window
 
     @classmethod
     def checked(cls, limit: int, context: int | None, stride: int | None) -> "Windows":
@@ -39,9 +40,11 @@ class Windows(NamedTuple):
         """Yield each window, and how many of its tokens the one before it held too."""
         if len(ids) < 2:
             raise InvalidRequest(f"perplexity needs a text of at least 2 tokens, and this one has {len(ids)}")
-        overlap = self.context - self.stride
-        for start in range(0, max(1, len(ids) - overlap), self.stride):
-            yield ids[start : start + self.context], overlap if start else 0
+        start = list(self.start) if list(ids[: len(self.start)]) == list(self.start) else []
+        size = check_int("context", self.context, len(start) + 1) - len(start)
+        overlap = max(0, size - self.stride)
+        for first in range(len(start), max(len(start) + 1, len(ids) - overlap), size - overlap):
+            yield [*start, *ids[first : first + size]], len(start) + overlap if first > len(start) else 0
 
 
 def measure(engine: Engine, ids: Sequence[int], windows: Windows, advance: Advance = lambda _: None) -> Perplexity:

@@ -11,11 +11,10 @@ from npgpt.engine.prompts import Prompt, Prompter
 from npgpt.engine.request import Limits, PromptReader, Request
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest
 from npgpt.system.caching import cached_property
-from npgpt.system.checks import check_choice
+from npgpt.system.checks import check_bool, check_choice
 from npgpt.system.files import decode_json
 from npgpt.text.tokenizer import check_text
 from npgpt.text.tokenizer_files import json_object
-from npgpt.text.tools import Tools
 
 Pooling = Literal["mean", "weighted_mean", "last"]
 
@@ -49,21 +48,24 @@ class Pooler:
         check_choice("pooling", given, (None, *POOLINGS))
         return given or self._own_pooling
 
-    def embedding(self, text: Prompt, pooling: Pooling | None) -> Pooled:
+    def embedding(self, text: Prompt, pooling: Pooling | None, truncate: bool = False, cache_salt: str = "") -> Pooled:
         """A caller that names a pooling also goes without the model's other sentence-transformers settings."""
         is_own, pooling = pooling is None, self.pooling(pooling)
-        ids = self._own_ids(text) if is_own and isinstance(text, str) else self._ids(text)
+        longest = self._longest(truncate, self._own_longest if is_own else None)
+        ids, cut = self._own_ids(text, longest) if is_own and isinstance(text, str) else self._ids(text, longest)
         weights = np.arange(1.0, len(ids) + 1) if pooling == "weighted_mean" else np.ones(len(ids))
         total = _Sum(weights, first=len(ids) - 1 if pooling == "last" else 0)
-        return Pooled(total.request(ids), lambda: _normalised(total.value))
+        return Pooled(total.request(ids, cut, cache_salt), lambda: _normalised(total.value))
 
-    def classification(self, text: Prompt) -> Pooled:
+    def classification(self, text: Prompt, truncate: bool = False, cache_salt: str = "") -> Pooled:
         """The score head reads the last token that is not padding, as in transformers."""
-        head, ids = self.score_head, list(self._ids(text))
+        head = self.score_head
+        ids, cut = self._ids(text, self._longest(truncate, None))
         while len(ids) > 1 and ids[-1] == self._padding:
             ids.pop()
         total = _Sum(np.ones(len(ids)), first=len(ids) - 1)
-        return Pooled(total.request(ids), lambda: (head * np.append(total.value, 1)).sum(1).astype(np.float32))
+        request = total.request(ids, cut, cache_salt)
+        return Pooled(request, lambda: (head * np.append(total.value, 1)).sum(1).astype(np.float32))
 
     @cached_property
     def score_head(self) -> np.ndarray:
@@ -71,29 +73,42 @@ class Pooler:
             raise InvalidRequest("this checkpoint has no score head (score.weight), so it is no classifier")
         return head
 
-    def _own_ids(self, text: str) -> Sequence[int]:
+    def _longest(self, truncate: bool, own: int | None) -> int | None:
+        """The tokens at which a text is cut. With None, one that is too long is refused."""
+        check_bool("truncate", truncate)
+        room = self._limits.longest
+        return own if own and own <= room else room if truncate else None
+
+    def _own_ids(self, text: str, longest: int | None) -> tuple[list[int], int]:
         """Prepare a text as sentence-transformers does: for some models, as a message in their chat template."""
         check_text(text)
         prompt, modalities = self._default_prompt, self._settings.get("modality_config")
         if not (isinstance(modalities, dict) and "message" in modalities):
             text = prompt + text
-            return self._ids(text.lower() if self._settings.get("do_lower_case") else text, self._longest)
+            return self._ids(text.lower() if self._settings.get("do_lower_case") else text, longest)
         messages = [{"role": "system", "content": prompt}] if prompt else []
         messages.append({"role": "user", "content": text})
-        chat = self._prompter.chat_template.prompt(messages, Tools(), {"add_generation_prompt": False})
-        ids = self._prompter.encode(chat.text, add_special_tokens=False)
-        if len(ids) > self._longest:
-            raise ContextTooLong(f"the text has {len(ids)} tokens, and the model embeds {self._longest}; shorten it")
-        return self._limits.check_ids(ids)
+        template = self._prompter.chat_template
+        _, ids, _ = self._prompter.encode_chat(template.conversation(messages, None, {"add_generation_prompt": False}))
+        if longest and len(ids) > longest:
+            raise ContextTooLong(f"the text has {len(ids)} tokens, and the model embeds {longest}; shorten it")
+        return list(self._limits.check_ids(ids)), 0
 
-    def _ids(self, text: Prompt, longest: int | None = None) -> Sequence[int]:
-        """A text keeps the end token that its tokenizer appends: such models are trained to pool at it."""
-        tokenizer = self._prompter.tokenizer
+    def _ids(self, text: Prompt, longest: int | None) -> tuple[list[int], int]:
+        """A text's first ids, and how many more it has.
+
+        It keeps the end token that its tokenizer appends: such models are trained to pool at it.
+        """
+        tokenizer, ends, unread = self._prompter.tokenizer, [], 0
         if isinstance(text, str) and tokenizer:
-            text = text[: longest and tokenizer.characters_for(longest)]
-            ids = self._prompter.encode(text, any_length=longest is not None)
-            text = [*ids[: longest and longest - len(tokenizer.appended)], *tokenizer.appended]
-        return self._limits.check_ids(self._prompter.ids(text))
+            ends = tokenizer.appended
+            if longest:
+                most = tokenizer.characters_for(longest)
+                text, unread = text[:most], tokenizer.count(text[most:])
+        ids = self._prompter.encode(text, any_length=longest is not None)
+        kept = ids[: longest and longest - len(ends)]
+        self._limits.room(max(1, len(kept)))  # before they are copied
+        return list(self._limits.check_ids(self._prompter.ids([*kept, *ends]))), len(ids) - len(kept) + unread
 
     @cached_property
     def _padding(self) -> object:
@@ -128,14 +143,14 @@ class Pooler:
         raise BadCheckpoint(f"the model pools by {modes!r:.80}, which npgpt does not implement: {way_out}")
 
     @cached_property
-    def _longest(self) -> int:
+    def _own_longest(self) -> int | None:
         """The tokens at which sentence-transformers cuts a text. Its newer versions keep that with the tokenizer."""
-        context = self._limits.dims.context
-        longest = json_object(self._files, "tokenizer_config.json").get("model_max_length") or context
-        longest = self._settings.get("max_seq_length") or longest
+        longest = json_object(self._files, "tokenizer_config.json").get("model_max_length")
+        if not (longest := self._settings.get("max_seq_length") or longest):
+            return None
         if not isinstance(longest, int | float) or not longest >= 1:
             raise BadCheckpoint(f"max_seq_length or model_max_length is {longest!r:.40}, and no number of tokens")
-        return int(min(longest, context))
+        return int(min(longest, 2**62))
 
     @cached_property
     def _default_prompt(self) -> str:
@@ -153,8 +168,9 @@ class _Sum:
         self._weights, self._first = weights, first
         self._state: tuple[int, np.ndarray] = first, np.zeros(1)  # the next token, and the sum so far
 
-    def request(self, ids: Sequence[int]) -> Request:
-        return Request(ids, 0, reader=PromptReader(self._take, self._first, Need.HIDDEN), reuse=self._first > 0)
+    def request(self, ids: Sequence[int], cut: int, cache_salt: str) -> Request:
+        reader = PromptReader(self._take, self._first, Need.HIDDEN)
+        return Request(ids, 0, reader=reader, reuse=self._first > 0, cache_salt=cache_salt, truncated_tokens=cut)
 
     @property
     def value(self) -> np.ndarray:

@@ -11,7 +11,8 @@ from npgpt.engine.request import CheckedRequest, Limits, Options, Request, sampl
 from npgpt.errors import ContextTooLong, InvalidRequest
 from npgpt.system.caching import cached_property
 from npgpt.system.checks import check_bool, check_int, id_sequence, short_repr, token_ids
-from npgpt.text.chat import load_chat_template
+from npgpt.text.chat import ChatPrompt, Conversation, load_chat_template
+from npgpt.text.chat_encoder import ChatEncoder
 from npgpt.text.constraints import Constraints
 from npgpt.text.healing import Healer, Healing
 from npgpt.text.infill import Infill, find_infill
@@ -19,6 +20,7 @@ from npgpt.text.replies import ReplyFormat
 from npgpt.text.special_tokens import SpecialTokens
 from npgpt.text.tokenizer import Tokenizer, check_text
 from npgpt.text.tools import Tools, check_tools
+from npgpt.text.truncation import shortened
 
 Prompt = str | Sequence[int] | np.ndarray
 Messages = Sequence[Mapping[str, Any]]
@@ -27,7 +29,6 @@ DEFAULT_MAX_TOKENS = 256
 
 _CHAT_ONLY = ("tools", "tool_choice", "template_options")
 _NO_TOOLS = Tools()
-_START_CHARACTERS = 100  # of a truncated text, which may spell its start token
 _ALWAYS_COUNTED = 200_000  # characters: the tokens of a longer text are counted only if it might fit
 
 
@@ -54,25 +55,39 @@ class Prompter:
             raise InvalidRequest("heal needs a tokenizer, and this model has none")
         return Healer(self.tokenizer, self._vocab)
 
-    def encode(self, text: Prompt, *, add_special_tokens: bool = True, any_length: bool = False) -> Sequence[int]:
-        if not isinstance(text, str):
-            if isinstance(text, list | tuple) and text and isinstance(text[0], str):
-                raise InvalidRequest("a prompt is one text, not a list of them: use generate_batch, or a call for each")
-            return id_sequence("the prompt", text)
+    @cached_property
+    def _chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.chat_template, self._text_tokenizer, self._special.turn_markers)
+
+    @property
+    def _text_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise InvalidRequest(
                 "this model has no tokenizer files, so it takes token ids and not text; or use --tokenizer"
             )
-        is_long = len(text) > _ALWAYS_COUNTED and not any_length
-        if is_long and (least := len(text) // self.tokenizer.longest_token) > self._context:
+        return self.tokenizer
+
+    def encode(self, text: Prompt, *, any_length: bool = False) -> Sequence[int]:
+        """The ids of a text that begins a sequence."""
+        if not isinstance(text, str):
+            if isinstance(text, list | tuple) and text and isinstance(text[0], str):
+                raise InvalidRequest("a prompt is one text, not a list of them: use generate_batch, or a call for each")
+            return id_sequence("the prompt", text)
+        if not any_length:
+            self._refuse_huge(text)
+        ids, ends = self._text_tokenizer.encode_document(text), self._text_tokenizer.appended
+        return ids[: len(ids) - len(ends)]  # a prompt is to be continued, and not ended
+
+    def _refuse_huge(self, text: str) -> None:
+        if (least := self._least_tokens(text)) > self._context:
             raise ContextTooLong(
                 f"the prompt has {len(text)} characters, which make {least} tokens or more, "
                 f"and the model's context is {self._context}; shorten it"
             )
-        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        if add_special_tokens and (ends := self.tokenizer.appended):  # a prompt is to be continued, and not ended
-            del ids[-len(ends) :]
-        return ids
+
+    def _least_tokens(self, text: str) -> int:
+        """A lower bound, which spares encoding a text that can't fit."""
+        return len(text) // self._text_tokenizer.longest_token if len(text) > _ALWAYS_COUNTED else 0
 
     def ids(self, prompt: Prompt) -> Sequence[int]:
         """The ids that a sequence starts with: never none."""
@@ -87,7 +102,14 @@ class Prompter:
         """The whole sequence to score, and how many of its first tokens are given and not scored."""
         if context is None:
             return self.ids(text), 1
-        given, scored = self.ids(context), self.encode(text, add_special_tokens=False)
+        given = self.ids(context)
+        if not isinstance(text, str):
+            scored = self.encode(text)
+        else:
+            self._refuse_huge(text)
+            tokenizer = self._text_tokenizer
+            begins = len(given) == 1 and given[0] in (self._special.start, *tokenizer.prepended)  # no text is before it
+            scored = tokenizer.encode(text, add_special_tokens=False) if begins else tokenizer.encode_continuation(text)
         self._limits.room(len(given) + len(scored))  # before they are copied
         return [*given, *scored], len(given)
 
@@ -107,11 +129,12 @@ class Prompter:
             raise InvalidRequest(f"{chat_only[0]} goes with messages, and not with a prompt to continue")
         given = self._given(options, {"max_tokens": DEFAULT_MAX_TOKENS})
         budget = self._budget(given, longest)
-        infill, suffix = self._suffix(given.get("suffix"), budget)
+        infill, suffix, unread = self._suffix(given.get("suffix"), budget)
         shared = self._without_prompt(given, (*self._special.end, *(infill.end if infill else ())), bool(infill))
         for prompt in prompts:
-            start, ids = self._split_start(prompt, budget)
-            before, after, length = extra, suffix, len(extra) + len(ids) + len(suffix)
+            start, ids, length = self._split_start(prompt, budget, plain=bool(infill))
+            before, after = extra, suffix
+            length += len(extra) + len(suffix) + unread
             if budget is not None:
                 markers = len(infill.prompt([], [])) if infill else 0
                 ids, after = _truncated(ids, suffix, max(1, budget - len(start) - markers))
@@ -137,13 +160,32 @@ class Prompter:
         if given.get("heal") or "suffix" in given:
             raise InvalidRequest("heal and suffix go with a prompt to continue, and not with messages")
         tools = check_tools(given.get("tools"), given.get("tool_choice"), parallel)
-        prompt = self.chat_template.prompt(messages, tools, given.get("template_options"))
-        budget = self._budget(given, longest)
-        start, ids = self._split_start(prompt.text, budget, add_special_tokens=False)
-        if budget is not None:
-            ids, _ = _truncated(ids, [], max(1, budget - len(start)))
+        conversation = self.chat_template.conversation(messages, tools, given.get("template_options"))
+        prompt, ids, cut = self.encode_chat(conversation, self._budget(given, longest))
+        if longest and len(ids) > longest:
+            raise ContextTooLong(f"the system messages, the tools and the last turn don't fit in {longest} tokens")
         request = self._without_prompt(given, self._special.chat_end, prompt.continues, prompt.reply_format, tools)
-        return self._limits.check(replace(request, prompt=[*start, *ids]))
+        return self._limits.check(replace(request, prompt=ids, truncated_tokens=cut))
+
+    def encode_chat(
+        self, conversation: Conversation, budget: int | None = None, *, any_length: bool = False
+    ) -> tuple[ChatPrompt, list[int], int]:
+        """A conversation's prompt and its ids, and how many tokens were cut to keep it within a `budget`."""
+        prompt = self.chat_template.apply(conversation)
+        if budget is None:
+            if not any_length:
+                self._refuse_huge(prompt.text)
+            return prompt, self._chat_encoder.encode(conversation, prompt), 0
+
+        def fitting(part: Conversation, rendered: ChatPrompt) -> list[int]:
+            ids = self._chat_encoder.encode(part, rendered) if self._least_tokens(rendered.text) <= budget else []
+            return ids if len(ids) <= budget else []
+
+        if ids := fitting(conversation, prompt):
+            return prompt, ids, 0
+        kept = shortened(conversation, lambda part: bool(fitting(part, self.chat_template.apply(part))))
+        shorter, ids, _ = self.encode_chat(kept)
+        return shorter, ids, 0 if kept == conversation else max(1, self._text_tokenizer.count(prompt.text) - len(ids))
 
     def _given(self, options: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords that have values, with the model's defaults. Only for `max_tokens` is None not the default."""
@@ -167,32 +209,41 @@ class Prompter:
         slots = self._limits.longest
         return min(slots - wanted if wanted < slots else slots // 2, longest or slots)
 
-    def _split_start(
-        self, prompt: Prompt, budget: int | None, add_special_tokens: bool = True
-    ) -> tuple[list[int], Sequence[int]]:
-        """The tokenizer's start token, if a prompt has it, and the rest. What is far beyond `budget` isn't encoded."""
-        if self.tokenizer is None:
-            return [], [] if isinstance(prompt, str) and not prompt else self.encode(prompt)
-        if isinstance(prompt, str) and budget and len(prompt) > 2 * (most := self.tokenizer.characters_for(budget)):
-            prompt = prompt[:_START_CHARACTERS] + prompt[-most:]
-        ids = self.encode(prompt, add_special_tokens=add_special_tokens, any_length=budget is not None)
-        start = self.tokenizer.prepended
-        has_start = token_ids("the prompt", ids[: len(start)], self._vocab) == start if start else False
-        return (start, ids[len(start) :]) if has_start else ([], ids)
+    def _split_start(self, prompt: Prompt, budget: int | None, plain: bool) -> tuple[list[int], Sequence[int], int]:
+        """The tokenizer's start token, if a prompt has it; the ids after it; and their number before any cut.
 
-    def _suffix(self, suffix: Any, budget: int | None) -> tuple[Infill | None, Sequence[int]]:
-        """The layout for a suffix, and its ids. An empty one needs no markers."""
-        if suffix is None:
-            return None, []
-        check_text(suffix, "suffix")
-        if self.infill and self.tokenizer:
-            most = self.tokenizer.characters_for(budget or self._context)
-            return self.infill, self.tokenizer.encode_continuation(suffix[:most])
+        What is far beyond `budget` is only counted. A `plain` text, such as the code before a gap, has no markers.
+        """
+        tokenizer, unread = self.tokenizer, 0
+        if tokenizer is None:
+            ids = [] if isinstance(prompt, str) and not prompt else self.encode(prompt)
+            return [], ids, len(ids)
+        if isinstance(prompt, str) and budget and len(prompt) > 2 * (most := tokenizer.characters_for(budget)):
+            prompt, unread = prompt[-most:], tokenizer.count(prompt[:-most])
+        start = tokenizer.prepended
+        if plain and isinstance(prompt, str):
+            if budget is None:
+                self._refuse_huge(prompt)
+            ids = tokenizer.encode_plain(prompt, continues=False)
+        else:
+            ids = self.encode(prompt, any_length=budget is not None)
+            start = start if token_ids("the prompt", ids[: len(start)], self._vocab) == start else []
+            ids = ids[len(start) :] if start else ids
+        return start, ids, len(ids) + unread
+
+    def _suffix(self, suffix: Any, budget: int | None) -> tuple[Infill | None, Sequence[int], int]:
+        """The layout for a suffix, its ids, and how many lie far beyond `budget`. An empty one needs no markers."""
+        if suffix is not None:
+            check_text(suffix, "suffix")
+            if self.infill and self.tokenizer:
+                most = self.tokenizer.characters_for(budget or self._context)
+                unread = self.tokenizer.count(suffix[most:]) if budget else 0
+                return self.infill, self.tokenizer.encode_plain(suffix[:most]), unread
         if suffix:
             raise InvalidRequest(
                 "suffix needs a model with fill-in-the-middle tokens, such as StarCoder or Qwen2.5-Coder"
             )
-        return None, []
+        return None, [], 0
 
     def _heal(self, ids: list[int], given: Mapping[str, Any], alone: bool) -> tuple[Sequence[int], bytes]:
         """Split off the end of a prompt. If no other token comes before it, something of it may have to stay."""

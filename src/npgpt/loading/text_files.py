@@ -1,6 +1,5 @@
 """What a caller may put in place of a model's own tokenizer and chat template, and the defaults that it may adopt."""
 
-import json
 import logging
 import os
 from collections.abc import Mapping
@@ -12,13 +11,12 @@ from npgpt.checkpoints.store import TOKENIZER_FILES
 from npgpt.engine.request import Options, sampling_of
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.system.checks import check_int
-from npgpt.system.files import MAX_JSON_BYTES, decode_json, read_bytes, read_text
-from npgpt.text.chat import load_chat_template
+from npgpt.system.files import MAX_JSON_BYTES, read_bytes, read_text
+from npgpt.text.chat import TEMPLATE_FILES, load_chat_template, template_files
 from npgpt.text.tokenizer_files import json_object, tokenizer_origin
 
 logger = logging.getLogger(__name__)
 
-_JINJA, _JSON = "chat_template.jinja", "chat_template.json"
 _SAME_NAMES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "no_repeat_ngram_size")
 _KEYWORDS = {name: name for name in _SAME_NAMES} | {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 _NOT_IMPLEMENTED = {  # with the value at which each does nothing
@@ -42,9 +40,7 @@ def with_tokenizer(files: Mapping[str, bytes], tokenizer: str | os.PathLike[str]
             "or tokenizer.model"
         )
     if not load_chat_template(new).available:
-        new |= {name: files[name] for name in (_JINJA, _JSON) if name in files}
-        if template := json_object(files, "tokenizer_config.json").get("chat_template"):
-            new[_JSON] = json.dumps({"chat_template": template}).encode()
+        new |= template_files(files)
     return {name: data for name, data in files.items() if name not in TOKENIZER_FILES} | new
 
 
@@ -53,18 +49,16 @@ def with_chat_template(files: Mapping[str, bytes], file: str | os.PathLike[str])
     path = Path(os.path.expanduser(file))
     if not os.path.isfile(path):
         raise InvalidRequest(f"chat_template must be the name of a file, and {os.fspath(file)!r:.200} is none")
-    template = read_text(path, MAX_JSON_BYTES)
-    if path.suffix.lower() == ".json":
-        settings = decode_json(template.encode(), str(path), InvalidRequest)
-        template = settings.get("chat_template", "") if isinstance(settings, dict) else ""
-    if not isinstance(template, str) or not template.strip():
-        raise InvalidRequest(f"{path} holds no chat template")
-    chosen = {_JINJA: template.encode(errors="replace")}
+    name = "chat_template.json" if path.suffix.lower() == ".json" else TEMPLATE_FILES["default"]
+    data = read_text(path, MAX_JSON_BYTES).encode()
     try:
+        chosen = template_files({name: data})
+        if not chosen.get(TEMPLATE_FILES["default"], b"").strip():
+            raise InvalidRequest(f"{path} holds no chat template")
         load_chat_template(chosen).check()
     except BadCheckpoint as error:
         raise InvalidRequest(f"{path}: {error}") from error
-    return {**files, **chosen}
+    return {name: data for name, data in files.items() if name not in TEMPLATE_FILES.values()} | chosen
 
 
 def generation_defaults(files: Mapping[str, bytes]) -> Options:

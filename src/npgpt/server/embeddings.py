@@ -25,6 +25,7 @@ class EmbeddingsBody(Body):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     cache_salt: str | None = None
+    truncate: bool = False  # not in OpenAI's API
 
     @field_validator("inputs", mode="before")
     @classmethod
@@ -43,7 +44,9 @@ class EmbeddingService:
         if body.dimensions not in (None, width):
             raise ApiError(f"this model's embeddings have {width} dimensions, and no other number", param="dimensions")
         with self._admission.places(min(len(body.inputs), self._at_once)):
-            jobs = await in_thread(runtime.pooler.embedding(text, self._pooling) for text in body.inputs)
+            settings = self._pooling, body.truncate, body.cache_salt or ""
+            jobs = await in_thread(runtime.pooler.embedding(text, *settings) for text in body.inputs)
+            cuts = [{"truncated_tokens": cut} if (cut := job.request.truncated_tokens) else {} for job in jobs]
             tokens = sum(len(job.request.prompt) for job in jobs)
             vectors: list[np.ndarray] = []
             while jobs:
@@ -58,6 +61,7 @@ class EmbeddingService:
                 vectors += [job.vector() for job in batch]
             data = (
                 {"object": "embedding", "index": index, "embedding": _encoded(vector, body.encoding_format)}
+                | cuts[index]
                 for index, vector in enumerate(vectors)
             )
             usage = {"prompt_tokens": tokens, "total_tokens": tokens}

@@ -29,16 +29,24 @@ async def tokenize(model: Model, body: TokenizeBody, wire: Wire) -> None:
     def work() -> list[int]:
         if (body.prompt is None) == (body.messages is None):
             raise ApiError('give either "prompt" or "messages"')
-        text = body.prompt
-        if text is None:
-            messages = [message.for_template() for message in body.messages or ()]
-            options = {"add_generation_prompt": body.add_generation_prompt} | body.chat_template_kwargs
-            text = model.runtime.prompter.chat_template.prompt(messages, check_tools(body.tools, None), options).text
-        special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-        return _tokenizer(model).encode(text, add_special_tokens=special)
+        tokenizer, prompter = _tokenizer(model), model.runtime.prompter
+        if body.prompt is not None:
+            bare = body.add_special_tokens is False
+            return (
+                tokenizer.encode(body.prompt, add_special_tokens=False)
+                if bare
+                else tokenizer.encode_document(body.prompt)
+            )
+        messages = [message.for_template() for message in body.messages or ()]
+        options = {"add_generation_prompt": body.add_generation_prompt} | body.chat_template_kwargs
+        conversation = prompter.chat_template.conversation(messages, check_tools(body.tools, None), options)
+        _, ids, _ = prompter.encode_chat(conversation, any_length=True)
+        return [*tokenizer.prepended, *ids, *tokenizer.appended] if body.add_special_tokens else ids
 
     tokens = await asyncio.to_thread(work)
-    await wire.write_json({"count": len(tokens), "max_model_len": model.info.context_length, "tokens": tokens})
+    await wire.write_json(
+        {"count": len(tokens), "max_model_len": model.runtime.engine.limits.longest, "tokens": tokens}
+    )
 
 
 async def detokenize(model: Model, body: DetokenizeBody, wire: Wire) -> None:

@@ -1,18 +1,17 @@
-"""Renders a conversation with the model's chat template, in Jinja's sandbox, as transformers does."""
+"""Renders a conversation with the model's chat template, as transformers does."""
 
-import json
-import time
+import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
+from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.system.caching import cached_property
 from npgpt.system.checks import json_copy, short_repr
 from npgpt.system.files import decode_model_file
 from npgpt.text.replies import CALL_FORMATS, HERMES, PLAIN, REASONING_FORMATS, CallFormat, ReplyFormat, ToolCall
 from npgpt.text.tokenizer import check_text
-from npgpt.text.tokenizer_files import json_object, named_tokens
+from npgpt.text.tokenizer_files import TOOL_TEMPLATE, json_object, named_tokens
 from npgpt.text.tools import (
     Message,
     Tools,
@@ -27,9 +26,8 @@ if TYPE_CHECKING:
     import jinja2
 
 MAX_MESSAGES = 10_000
-MAX_SECONDS = 2.0  # of this thread's processor time, so a busy machine doesn't fail a good template
-MAX_CHARACTERS = 16_000_000  # of the output
-MAX_TEMPLATE_CHARACTERS = 200_000
+SYSTEM_ROLES = ("system", "developer")
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE}  # by transformers' names for them
 
 _PROBE = "PROBE7f3a9c"  # shows where a template puts a text
 _HELLO = {"role": "user", "content": "Hello"}
@@ -47,6 +45,15 @@ _PROBE_TOOL = {
 }
 
 
+@dataclass(frozen=True)
+class Conversation:
+    """What a caller gives a template, checked. It holds none of the caller's objects."""
+
+    messages: list[Message]
+    tools: Tools = field(default_factory=Tools)
+    variables: dict[str, Any] = field(default_factory=dict)
+
+
 class ChatPrompt(NamedTuple):
     text: str
     reply_format: ReplyFormat | None  # None: the reply is all text
@@ -56,9 +63,12 @@ class ChatPrompt(NamedTuple):
 class ChatTemplate:
     """A model's chat template. It is compiled on first use, so a model with a broken one can still continue text."""
 
-    def __init__(self, source: str | None, names: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, source: str | None, names: Mapping[str, str] | None = None, tool_source: str | None = None
+    ) -> None:
         self._source = source
         self._names = dict(names or {})  # "eos_token" -> "<|im_end|>"
+        self._for_tools = ChatTemplate(tool_source, names) if tool_source else None
 
     @property
     def available(self) -> bool:
@@ -66,30 +76,40 @@ class ChatTemplate:
 
     def writes(self, text: str) -> bool:
         """Whether a text stands in the template's source, or is one of the tokens that it can name."""
-        return text in (self._source or "") or text in self._names.values()
+        own = text in (self._source or "") or text in self._names.values()
+        return own or bool(self._for_tools and self._for_tools.writes(text))
+
+    def conversation(self, messages: object, tools: Tools | None = None, options: object = None) -> Conversation:
+        """Check messages, and the `options` that go to the template."""
+        self.check()  # a missing template is the first thing to report
+        return Conversation(_checked(messages), tools or Tools(), _checked_options(options))
 
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        """Return the prompt for the assistant's next turn. It has its special tokens, so encode it without any."""
-        return self.prompt(messages, Tools()).text
+        """Render messages just as they are given, as transformers does."""
+        return self._render(self.conversation(messages).messages, {})
 
-    def prompt(self, messages: object, tools: Tools, options: object = None) -> ChatPrompt:
-        """Render a conversation with its tools, and say what the reply may hold. `options` go to the template."""
-        self.check()  # a missing template is the first thing to report
-        turns, variables = _checked(messages), _checked_options(options)
+    def prompt(self, messages: object, tools: Tools | None = None, options: object = None) -> ChatPrompt:
+        return self.apply(self.conversation(messages, tools, options))
+
+    def apply(self, conversation: Conversation) -> ChatPrompt:
+        """Render a conversation with its tools, and say what the reply may hold."""
+        turns, tools, variables = conversation.messages, conversation.tools, dict(conversation.variables)
+        if tools.definitions and self._for_tools and self._for_tools.describes_tools:
+            return self._for_tools.apply(conversation)
         call_format = None
         if tools.definitions or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
-            own_format = self._own_call_format if self._describes_tools else None
+            own_format = self._own_call_format if self.describes_tools else None
             turns = with_template_calls(turns, own_format) if own_format else with_plain_calls(turns)
-            call_format = (own_format or (HERMES if self._describes_tools else PLAIN)) if tools.definitions else None
-        if call_format and self._describes_tools:
+            call_format = (own_format or (HERMES if self.describes_tools else PLAIN)) if tools.definitions else None
+        if call_format and self.describes_tools:
             variables["tools"] = tools.definitions
         elif call_format:
-            takes_system = _PROBE in self._probe([{"role": "system", "content": _PROBE}, _HELLO])
-            turns = with_instructions(turns, tools, takes_system)
+            turns = with_instructions(turns, tools, self._takes_system)
 
         continues = bool(variables.pop("continue_final_message", False))
+        turns = self._with_system_shown(turns, variables)
         if continues:  # all that the template writes after the last message's text is cut off
-            turns[-1] = turns[-1] | {"content": turns[-1]["content"] + _PROBE}
+            turns = [*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + _PROBE}]
             text, found, _ = self._render(turns, variables | {"add_generation_prompt": False}).rpartition(_PROBE)
             if not found:
                 raise InvalidRequest("the model's chat template leaves the last message out, so it can't be continued")
@@ -105,6 +125,34 @@ class ChatTemplate:
         """Return what the template writes after the assistant's last reply: nothing, if it is absent or fails."""
         messages = [_HELLO, {"role": "assistant", "content": _PROBE}]
         return self._probe(messages, add_generation_prompt=False).partition(_PROBE)[2]
+
+    def plain_chat(self) -> str:
+        """Return a chat with no tools, which shows the markers of the template's turns."""
+        turns = [{"role": "system", "content": "Hello"}, _HELLO, {"role": "assistant", "content": "Hello"}, _HELLO]
+        return self._probe(turns if self._takes_system else turns[1:])
+
+    def _with_system_shown(self, turns: list[Message], variables: Mapping[str, Any]) -> list[Message]:
+        """Many templates refuse or drop a system message that isn't the first. Merge those into one that it shows."""
+        places = [index for index, turn in enumerate(turns) if turn["role"] in SYSTEM_ROLES]
+        if not places or (places == [0] and turns[0]["role"] == "system" and self._takes_system):
+            return turns
+        marks = {index: f"{_PROBE}x{index}x" for index in places}
+        marked = [turn | {"content": marks[index]} if index in marks else turn for index, turn in enumerate(turns)]
+        if set(re.findall(rf"{_PROBE}x\d+x", self._probe(marked, **variables))).issuperset(marks.values()):
+            return turns
+        text = "\n\n".join(turns[index]["content"] for index in places)
+        others = [turn for index, turn in enumerate(turns) if index not in marks]
+        if self._takes_system:
+            return [{"role": "system", "content": text}, *others]
+        if others and others[0]["role"] == "user":
+            return [others[0] | {"content": f"{text}\n\n{others[0]['content']}"}, *others[1:]]
+        return [{"role": "user", "content": text}, *others]
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        """Whether it shows a system message that comes first. One that is only for tools is tried with some."""
+        messages = [{"role": "system", "content": f"{_PROBE}x"}, _HELLO]
+        return f"{_PROBE}x" in (self._probe(messages) or self._probe(messages, tools=[_PROBE_TOOL]))
 
     def _reply_format(self, prompt: str, calls: CallFormat | None, continues: bool) -> ReplyFormat | None:
         source = self._source or ""
@@ -132,12 +180,12 @@ class ChatTemplate:
         return None
 
     @cached_property
-    def _describes_tools(self) -> bool:
+    def describes_tools(self) -> bool:
         """Whether the template tells the model of its tools, and asks for calls in the format that will be read."""
         written = self._probe([_HELLO], tools=[_PROBE_TOOL])
         return _PROBE in written and (self._own_call_format is not None or '<tool_call>\n{"name": ' in written)
 
-    def _probe(self, messages: list[Message], **variables: Any) -> str:
+    def _probe(self, messages: list[Message], /, **variables: Any) -> str:
         """Render a sample, to learn the template's ways. A failure gives nothing: a real prompt will report it."""
         try:
             return self._render(messages, variables)
@@ -145,14 +193,10 @@ class ChatTemplate:
             return ""
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        template = self._compiled
+        from npgpt.text.sandbox import render_template
+
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        try:
-            return _render(template, {**self._names, **defaults, **variables, "messages": messages})
-        except InvalidRequest:
-            raise
-        except Exception as error:  # a template can cause any error that Python's operators can
-            raise InvalidRequest(f"the model's chat template failed: {type(error).__name__}: {error!s:.200}") from error
+        return render_template(self._compiled, {**self._names, **defaults, **variables, "messages": messages})
 
     @cached_property
     def _compiled(self) -> "jinja2.Template":
@@ -161,20 +205,29 @@ class ChatTemplate:
                 "this model has no chat template, so it only continues text: use generate or /v1/completions, "
                 "give it one with --chat-template, or use a chat model such as HuggingFaceTB/SmolLM2-135M-Instruct"
             )
-        return _compile(self._source)
+        from npgpt.text.sandbox import compile_template
+
+        return compile_template(self._source)
+
+
+def template_files(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Find a model's chat templates, wherever they are kept, and return them as files of their own."""
+    own = {name: files[name] for name in TEMPLATE_FILES.values() if name in files}
+    if TEMPLATE_FILES["default"] in own:
+        return own
+    source = json_object(files, "tokenizer_config.json").get("chat_template")
+    source = source or json_object(files, "chat_template.json").get("chat_template")
+    if isinstance(source, list):
+        source = {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
+    named = source if isinstance(source, dict) else {"default": source}
+    texts = {file: named.get(name) for name, file in TEMPLATE_FILES.items()}
+    return {file: text.encode(errors="replace") for file, text in texts.items() if isinstance(text, str)} | own
 
 
 def load_chat_template(files: Mapping[str, bytes]) -> ChatTemplate:
-    """Find the chat template in a model's small files."""
-    if "chat_template.jinja" in files:
-        source: Any = decode_model_file(files["chat_template.jinja"], "chat_template.jinja")
-    else:
-        source = json_object(files, "tokenizer_config.json").get("chat_template")
-        source = source or json_object(files, "chat_template.json").get("chat_template")
-    if isinstance(source, list):  # several, by name
-        defaults = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-        source = next(defaults, {}).get("template")
-    return ChatTemplate(source if isinstance(source, str) and source else None, named_tokens(files))
+    found = template_files(files)
+    default, for_tools = (decode_model_file(found.get(name, b""), name) or None for name in TEMPLATE_FILES.values())
+    return ChatTemplate(default, named_tokens(files), for_tools)
 
 
 def _checked(messages: object) -> list[Message]:
@@ -216,64 +269,3 @@ def _checked_options(options: object) -> dict[str, Any]:
         if name in ("messages", "tools") or name.startswith("_"):
             raise InvalidRequest(f"template_options can't set {short_repr(name)}")
     return variables
-
-
-def _compile(source: str) -> "jinja2.Template":
-    """Compile a template so that each turn of a loop, and each call of a macro, first calls `_check_deadline`."""
-    from jinja2 import TemplateError, ext, nodes, sandbox
-
-    class Generation(ext.Extension):
-        """`{% generation %}` marks the assistant's words for training. Here it only holds them."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: "jinja2.parser.Parser") -> list[nodes.Node]:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    if len(source) > MAX_TEMPLATE_CHARACTERS:
-        raise BadCheckpoint(f"the chat template is longer than the limit of {MAX_TEMPLATE_CHARACTERS:,} characters")
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
-    try:
-        check = environment.parse("{% set _checked = _check_deadline() %}").body
-        tree = environment.parse(source)
-        for node in list(tree.find_all((nodes.For, nodes.Macro))):
-            node.body[:0] = check  # type: ignore[attr-defined]
-        return environment.from_string(tree)
-    except (TemplateError, SyntaxError, RecursionError, ValueError) as error:
-        raise BadCheckpoint(f"the model's chat template is not valid: {error!s:.200}") from error
-
-
-def _render(template: "jinja2.Template", variables: Mapping[str, Any]) -> str:
-    deadline = time.thread_time() + MAX_SECONDS
-
-    def check_deadline() -> None:
-        if time.thread_time() > deadline:
-            raise InvalidRequest(f"the chat template ran for more than its limit of {MAX_SECONDS:g} seconds")
-
-    pieces, length = [], 0
-    for piece in template.generate(variables, _check_deadline=check_deadline):
-        pieces.append(piece)
-        length += len(piece)
-        if length > MAX_CHARACTERS:
-            raise InvalidRequest(f"the chat template writes more than its limit of {MAX_CHARACTERS:,} characters")
-    return "".join(pieces)
-
-
-def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    """Write JSON as transformers' `tojson` does: with no HTML escapes, and keys in their own order."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _raise_exception(message: Any) -> NoReturn:
-    raise InvalidRequest(f"the model's chat template refuses these messages: {message!s:.300}")
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)

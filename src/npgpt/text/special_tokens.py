@@ -1,18 +1,16 @@
 """Decides which tokens start and end a text, where a model's config, tokenizer and chat template may disagree."""
 
 import logging
-import re
 from collections.abc import Mapping
 
 from npgpt.errors import BadCheckpoint
 from npgpt.system.caching import cached_property
 from npgpt.text.chat import ChatTemplate
+from npgpt.text.replies import REASONING_FORMATS
 from npgpt.text.tokenizer import Tokenizer
 from npgpt.text.tokenizer_files import END_OF_TEXT, json_object
 
 logger = logging.getLogger(__name__)
-
-_BRACKETED = re.compile(r"[<\[].+[>\]]")  # other added tokens, such as runs of spaces, are words like any other
 
 
 class SpecialTokens:
@@ -43,18 +41,26 @@ class SpecialTokens:
     @cached_property
     def markers(self) -> dict[str, int]:
         """The added tokens that give a prompt its structure: the special ones, and those that the template writes."""
-        added = (
-            {entry["content"]: entry.get("special") for entry in self._tokenizer.added_tokens}
-            if self._tokenizer
-            else {}
-        )
-        return {
-            text: token
-            for text, special in added.items()
-            if (special or (_BRACKETED.fullmatch(text) and self._template.writes(text)))
-            and self._tokenizer
-            and (token := self._tokenizer.token_id(text)) is not None
+        if self._tokenizer is None:
+            return {}
+        bracketed = self._tokenizer.bracketed_tokens.items()
+        return self._tokenizer.special_tokens | {
+            text: token for text, token in bracketed if self._template.writes(text)
         }
+
+    @cached_property
+    def turn_markers(self) -> dict[str, int]:
+        """The tokens that no message may spell: the special ones, and any other that marks a turn.
+
+        Reasoning and calls are left out, unless they are special: a model's own replies hold them, and come back.
+        """
+        if self._tokenizer is None:
+            return {}
+        chat = self._template.plain_chat()
+        reasoning = {text for each in REASONING_FORMATS if not each.resumption for text in (each.opening, each.closing)}
+        bracketed = self._tokenizer.bracketed_tokens.items()
+        written = {text: token for text, token in bracketed if text in chat and text not in reasoning}
+        return self._tokenizer.special_tokens | written
 
     def _ids(self, role: str, log_level: int) -> tuple[int, ...]:
         """Return the config's tokens for a role, then the tokenizer's.

@@ -6,7 +6,8 @@ import json
 import numbers
 import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import tokenizers
@@ -18,6 +19,8 @@ from npgpt.text.tokenizer_files import named_tokens, tokenizer_definition, token
 MAX_TEXT_CHARACTERS = 16_000_000
 MAX_TOKEN_ID = 9_999_999
 
+_COUNTED_AT_ONCE = 200_000  # characters
+_BRACKETED = re.compile(r"▁?[<\[].+[>\]]")
 _FALLBACK_BYTE = re.compile(r"<0x([89A-Fa-f][0-9A-Fa-f])>")  # only a byte above ASCII can be part of a character
 _LARGE_NUMBER = re.compile(r":\s*[0-9]{8}")
 _MARKER = re.compile(r"<(?!0x)[^<>\s]{2,}>")  # such as <|im_end|>, which fine-tunes often add as a plain token
@@ -65,10 +68,30 @@ class Tokenizer:
     def encode_continuation(self, text: str) -> list[int]:
         """Return the ids of a text that follows another: with no special tokens, and no space put before it."""
         encode = functools.partial(self.encode, add_special_tokens=False)
-        if not any(self.token_bytes(token).startswith(b" ") for token in encode("a")):
+        if not self._prepends_space:
             return encode(text)
         lead, ids = encode("\0"), encode("\0" + text)  # no token joins that character with another
         return ids[len(lead) :] if ids[: len(lead)] == lead else encode(text)
+
+    def encode_plain(self, text: str, *, continues: bool = True) -> list[int]:
+        """Return the ids of a text in which a marker's spelling is only text. With `continues`, it follows another."""
+        return self.encode_apart(text, [start for start, _ in self._all_markers.find(text)], continues=continues)
+
+    def encode_apart(self, text: str, markers: Sequence[int], *, continues: bool = False) -> list[int]:
+        """Return a text's ids, breaking up the markers that start at these places, so that they stay text."""
+        first, *rest = (text[start:stop] for start, stop in pairwise([0, *(at + 1 for at in markers), len(text)]))
+        ids = self.encode_continuation(first) if continues else self.encode(first, add_special_tokens=False)
+        return ids + [token for piece in rest for token in self.encode_continuation(piece)]
+
+    def encode_document(self, text: str) -> list[int]:
+        """As `encode`, but a text that spells its start token doesn't get a second one."""
+        ids, start = self.encode(text), self.prepended
+        return ids[len(start) :] if start and ids[len(start) : 2 * len(start)] == start else ids
+
+    def count(self, text: str) -> int:
+        """Count a text's tokens in little memory. Each place where a long one is split may add one."""
+        pieces = (text[start : start + _COUNTED_AT_ONCE] for start in range(0, len(text), _COUNTED_AT_ONCE))
+        return sum(len(self.encode(piece, add_special_tokens=False)) for piece in pieces)
 
     def decode(self, ids: Iterable[int] | int) -> str:
         """Return the text of `ids`, special tokens included. An id that only the model's head has gives no text."""
@@ -108,9 +131,28 @@ class Tokenizer:
         return bool(_MARKER.fullmatch(piece)) or not self._inner.decode([token], skip_special_tokens=True)
 
     @cached_property
-    def added_tokens(self) -> list[dict[str, Any]]:
-        """The definition's entries for the tokens that are found in a text before the rest is split."""
-        return json.loads(self.definition).get("added_tokens") or []
+    def special_tokens(self) -> dict[str, int]:
+        """The added tokens that are marked as special, by their text."""
+        return {token.content: index for index, token in self._added_tokens.items() if token.special}
+
+    @cached_property
+    def bracketed_tokens(self) -> dict[str, int]:
+        """The added tokens that are shaped like markers. The others, such as runs of spaces, are ordinary words."""
+        added = {token.content: index for index, token in self._added_tokens.items()}
+        return {text: index for text, index in added.items() if _BRACKETED.fullmatch(text)}
+
+    @property
+    def _added_tokens(self) -> Mapping[int, Any]:
+        inner = self._inner
+        return inner.added_tokens if hasattr(inner, "added_tokens") else inner.get_added_tokens_decoder()
+
+    @cached_property
+    def _all_markers(self) -> "Markers":
+        return Markers(self, self.special_tokens | self.bracketed_tokens)
+
+    @cached_property
+    def _prepends_space(self) -> bool:
+        return any(self.token_bytes(token).startswith(b" ") for token in self.encode("a", add_special_tokens=False))
 
     @cached_property
     def prepended(self) -> list[int]:
@@ -150,6 +192,23 @@ class Tokenizer:
         # The decoder treats a text's first token apart. A token after itself shows the other case.
         once = self._inner.decode([token], skip_special_tokens=False)
         return (once if first else self._inner.decode([token, token], skip_special_tokens=False)[len(once) :]).encode()
+
+
+class Markers:
+    """Finds some tokens' spellings in a text. There may be thousands, which is too many for one regex."""
+
+    def __init__(self, tokenizer: Tokenizer, tokens: Mapping[str, int]) -> None:
+        decoded = {tokenizer.token_bytes(token).decode(errors="ignore"): token for token in tokens.values()}
+        self.ids = {text: token for text, token in (decoded | dict(tokens)).items() if len(text.strip()) > 1}
+        self._lengths = sorted({len(text) for text in self.ids}, reverse=True)
+        self._starts = re.compile("|".join({f"(?={re.escape(text[:2])})" for text in self.ids}) or "(?!)")
+
+    def find(self, text: str) -> Iterator[tuple[int, str]]:
+        """Yield the start and the spelling of each. Where several start at one place, it is the longest."""
+        for found in self._starts.finditer(text):
+            start = found.start()
+            if marker := next((each for n in self._lengths if (each := text[start : start + n]) in self.ids), None):
+                yield start, marker
 
 
 class StreamDecoder:
