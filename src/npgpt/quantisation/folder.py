@@ -174,10 +174,8 @@ def _check_replaceable(folder: Path) -> None:
         raise InvalidRequest(f"{folder} is a file; quantize writes a folder")
     ours = [QUANTISED, *quantised_folder.read_manifest(folder)["files"]] if (folder / QUANTISED).is_file() else []
     expected = {folder / part for name in ours for part in (name, Path(name).parent)}
-    if other := next((path for path in folder.rglob("*") if path not in expected), None):
-        raise InvalidRequest(
-            f"{folder} holds {str(other.relative_to(folder))!r}, which quantize did not write: choose a new or empty folder"
-        )
+    if other := next((str(path.relative_to(folder)) for path in folder.rglob("*") if path not in expected), None):
+        raise InvalidRequest(f"{folder} holds {other!r}, which quantize did not write: choose a new or empty folder")
 
 
 def _public_name(source: Source) -> str:
