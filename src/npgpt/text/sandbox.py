@@ -156,7 +156,7 @@ def _bounded_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     return bounded
 
 
-def _of_numbers(test: Callable[..., bool]) -> Callable[..., bool]:
+def _of_numbers(test: Any) -> Callable[..., bool]:
     """These tests use `%`, which would format a text. A text has no unary plus."""
     return lambda value, *rest: test(+value, *rest)
 
@@ -188,7 +188,7 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
             budget.allow(_cost("format", [str(left), *(right if isinstance(right, tuple) else [right])]))
         return budget.keep(super().call_binop(context, operator, left, right))
 
-    def call(self, context: runtime.Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def call(self, context: runtime.Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         budget, arguments = _budget.get(), tuple(map(_listed, arguments))
         given = [*arguments, *(value for key, value in keywords.items() if key not in ("_loop_vars", "_block_vars"))]
         budget.allow(sum(map(budget.size, given)))  # a macro may keep them all, as `varargs`
