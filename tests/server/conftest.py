@@ -18,7 +18,7 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "NPG
 def _started(*flags, model=MODEL, env=None):
     with serve(model, "--backend", BACKEND, "--threads", 1, *flags, env=ENVIRONMENT | (env or {})) as server:
         transport = openai.DefaultHttpxClient(trust_env=False)  # no proxy, whatever the environment says
-        key = (env or {}).get("NPGPT_API_KEY", "none")
+        key = (env or {}).get("NPGPT_API_KEY", "none").splitlines()[0]
         with openai.OpenAI(base_url=server.url, api_key=key, max_retries=0, http_client=transport) as server.client:
             yield server
         assert "Traceback" not in server.log()

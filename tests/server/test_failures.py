@@ -10,15 +10,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from starlette.requests import Request as HttpRequest
 
 import npgpt
 from npgpt.cluster import StageLost
 from npgpt.engine.transcript import Transcript
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest, NpgptError, Unavailable
-from npgpt.server import Settings, replies, text
-from npgpt.server.admission import read_body
-from npgpt.server.errors import ApiError
+from npgpt.server import replies, text
 from npgpt.server.replies import EVENTS, CancellableResponse, in_thread, json_pieces
 from npgpt.text.constraints import Constraints
 from tests.server.raw import peak_memory, post, run_app, silence
@@ -138,13 +135,6 @@ def test_what_a_cancelled_request_holds_is_freed_without_a_collection():
         assert held[0]() is None
     finally:
         gc.enable()
-
-
-def test_a_body_that_never_arrives():
-    request = HttpRequest({"type": "http", "headers": [(b"content-length", b"5")]}, silence)
-    with pytest.raises(ApiError) as caught:
-        asyncio.run(read_body(request, Settings(body_seconds=0.01)))
-    assert caught.value.status == 408
 
 
 def test_too_many_logprobs(model, monkeypatch):

@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing
 import openai
 import pytest
 
+from tests.server.conftest import ENVIRONMENT
 from tests.server.raw import begin, call
 from tests.support.server_process import Server, running, wait_until
 from tests.support.tiny import TINY
@@ -82,12 +83,13 @@ def test_a_full_queue_gets_429(guarded):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
-def test_sigterm_finishes_what_is_running(start_server):
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_finishes_what_is_running(start_server, name):
     with start_server() as server:
         waiting = begin(server, HEAVY | {"n": 16})
         wait_until(lambda: server.metrics()["npgpt_sequences_running"], "the request to start")
         streamed = begin(server, HEAVY | {"n": 2, "stream": True}).getresponse()
-        server.process.send_signal(signal.SIGTERM)
+        server.process.send_signal(getattr(signal, name))
         events = streamed.read()
         assert events.count(b'"length"') == 2
         assert events.endswith(b"data: [DONE]\n\n")
@@ -103,6 +105,25 @@ def test_a_request_that_outlasts_the_shutdown_gets_503(start_server):
         server.process.send_signal(signal.SIGTERM)
         assert max(connection.getresponse().status for connection in connections) == 503
         assert server.process.wait(60) == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGHUP")
+def test_under_nohup_a_hangup_changes_nothing():
+    command = ["nohup", sys.executable, "-m", "npgpt", "serve", "-m", TINY / "llama", "--port", 0, "--backend", "numpy"]
+    with running(command, ENVIRONMENT) as child:
+        server = Server(*child)
+        server.process.send_signal(signal.SIGHUP)
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(2)
+        assert call(server, {"max_tokens": 1})[0] == 200
+
+
+def test_the_listed_context_is_what_the_kv_cache_holds(start_server):
+    with start_server("--kv-memory", "100kB") as server:
+        card = call(server, None, "/v1/models", method="GET")[1]["data"][0]
+        longest = card["max_model_len"]
+        assert card["context_length"] == longest
+        assert [call(server, {"prompt": [5] * n, "max_tokens": 0})[0] for n in (longest, longest + 1)] == [200, 400]
 
 
 IMPATIENT_SERVER = """

@@ -41,10 +41,10 @@ class Server:
         connection.request("POST", path, json.dumps(body))
         return connection
 
-    def metrics(self):
+    def metrics(self, headers=None):
         """Each sample's name, with its labels, and its value."""
         connection = self.connect()
-        connection.request("GET", "/metrics")
+        connection.request("GET", "/metrics", headers=headers or {})
         lines = connection.getresponse().read().decode().splitlines()
         connection.close()
         samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))

@@ -1,6 +1,7 @@
 """npgpt serve"""
 
 import ipaddress
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,14 @@ if TYPE_CHECKING:
     from npgpt.server.app import Served
     from npgpt.speech.model import SpeechModel
 
+_LIMITS = ("max_body", "max_choices", "max_queue", "max_idle_connections", "shutdown_seconds")
+
+
+class _Keys(click.types.StringParamType):
+    def split_envvar_value(self, rv: str) -> list[str]:
+        """One key a line. A value that is all blank is kept, to be refused: it must not leave the server open."""
+        return [line for line in rv.splitlines() if line.strip()] or [rv]
+
 
 def _limit(flag: str, default: int, meaning: str) -> Callable[[Function], Function]:
     return click.option(flag, type=click.IntRange(1), default=default, show_default=True, metavar="N", help=meaning)
@@ -40,27 +49,46 @@ def _limit(flag: str, default: int, meaning: str) -> Callable[[Function], Functi
 @click.option("--name", "names", multiple=True, help="A name that clients ask for the model by. May be repeated.")
 @click.option("--speech-model", metavar="MODEL", help="A speech model to serve beside the text model.")
 @click.option("--base", metavar="MODEL", help="The full XTTS model, if the speech model holds only its GPT.")
-@click.option("--api-key", envvar="NPGPT_API_KEY", show_envvar=True, help="Refuse requests without this key.")
+@click.option(
+    "--api-key",
+    "api_keys",
+    type=_Keys(),
+    multiple=True,
+    envvar="NPGPT_API_KEY",
+    show_envvar=True,
+    help="Refuse requests without this key. May be repeated, with a key for each client.",
+)
+@click.option(
+    "--allow-host",
+    "allowed_hosts",
+    multiple=True,
+    metavar="NAME",
+    help="A host name to answer to, beside localhost and IP addresses; * for any. May be repeated.",
+)
 @pooling_option
 @_limit("--max-body", Settings.max_body, "Bytes in a request's body.")
 @_limit("--max-choices", Settings.max_choices, "Prompts times n, in one request.")
 @_limit("--max-queue", Settings.max_queue, "Choices running or waiting, over all requests.")
+@_limit("--max-idle-connections", Settings.max_idle_connections, "Connections that wait for their clients.")
 @_limit("--shutdown-seconds", Settings.shutdown_seconds, "How long SIGTERM waits for running requests.")
-def command(host: str, port: int, api_key: str | None, **flags: Any) -> None:
+def command(host: str, port: int, api_keys: tuple[str, ...], allowed_hosts: tuple[str, ...], **flags: Any) -> None:
     """Serve a model through OpenAI's HTTP API."""
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         import_extra(module, "server")
     from npgpt.server import process
     from npgpt.server.app import create_app
 
-    if api_key is not None and (not api_key or api_key != api_key.strip()):
-        raise InvalidRequest("the API key is empty, or has white space around it, so no client could send it")
-    limits = {name: flags.pop(name) for name in ("max_body", "max_choices", "max_queue", "shutdown_seconds")}
-    settings = Settings(api_key, flags.pop("pooling"), **limits)
+    if not all(key and key == key.strip() and key.isprintable() for key in api_keys):
+        raise InvalidRequest(
+            "an API key is empty, or has white space around it or a control character, so no client could send it"
+        )
     with ExitStack() as stack:
         listener = stack.enter_context(process.bind(host, port))
-        if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        if not api_keys and not is_local:
             note("Warning: anyone who can reach this port can use the server; set NPGPT_API_KEY to restrict it")
+        hosts = _host_names(host, allowed_hosts) if allowed_hosts or (is_local and not api_keys) else None
+        settings = Settings(api_keys, hosts, flags.pop("pooling"), **{name: flags.pop(name) for name in _LIMITS})
         text, speech = _load(stack, **flags)
         names = " and ".join(served.names[0] for served in (text, speech) if served)
 
@@ -68,6 +96,14 @@ def command(host: str, port: int, api_key: str | None, **flags: Any) -> None:
             note(f"Serving {names} at {address}/v1" + (f"\nThe playground is at {address}/" if text else ""))
 
         process.run(create_app(text, speech, settings), listener, settings, announce)
+
+
+def _host_names(listening_on: str, allowed: tuple[str, ...]) -> frozenset[str] | None:
+    """The names that a request's Host header may have, or None for any."""
+    for name in allowed:
+        if not re.fullmatch(r"\*|[\w.-]+", name, re.ASCII):
+            raise InvalidRequest(f"--allow-host takes a name with no scheme or port, such as llm.lan, not {name!r}")
+    return None if "*" in allowed else frozenset(name.lower().removesuffix(".") for name in (listening_on, *allowed))
 
 
 def _load(

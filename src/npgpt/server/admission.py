@@ -1,68 +1,65 @@
-"""Decides which requests the server takes on: by their API key, their size, and the room in the queue."""
+"""Decides which requests the server takes on: by their host and API key, and by the room in the queue."""
 
-import asyncio
+import hashlib
 import hmac
 import ipaddress
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from urllib.parse import urlsplit
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from npgpt.server import Settings
-from npgpt.server.errors import CLIENT_LEFT, ApiError
+from npgpt.server.errors import ApiError
 from npgpt.server.playground import PLAYGROUND_FILES
 
-
-def check_access(request: Request, settings: Settings) -> None:
-    """Refuse a request with a wrong API key, or one from another web page if the server has no key."""
-    if request.scope["path"] == "/health":
-        return
-    if not settings.api_key:
-        # Any web page can make a browser post to localhost. Browsers say which page did; other clients don't.
-        if "origin" in request.headers and not _from_own_page(request):
-            raise ApiError(
-                "without an API key, this server answers no web page but its own, at localhost or an IP address", 403
-            )
-        return
-    if request.scope["path"] in PLAYGROUND_FILES:
-        return
-    scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode("latin-1"), settings.api_key.encode()):
-        message = 'the API key is missing or wrong; send it as "Authorization: Bearer KEY"'
-        raise ApiError(message, 401, code="invalid_api_key")
+_HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[^:]+?)\.?)(?::[0-9]*)?")
 
 
-def _from_own_page(request: Request) -> bool:
-    """Any name but localhost could be another site's, which its DNS has pointed at this server."""
-    origin = request.headers["origin"]
-    if origin != f"{request.scope['scheme']}://{request.headers.get('host')}":
+def check_access(request: Request, settings: Settings) -> str:
+    """Refuse a request for another host, with a wrong API key, or from another web page if the server has no key.
+
+    Returns the client, which is its API key, or "" where it needs none.
+    """
+    path, host = request.scope["path"], request.headers.get("host")
+    if settings.hosts is not None and host and not _is_own_host(host, settings.hosts):
+        raise ApiError(f"this server doesn't answer to the host {host!r:.100}; start it with --allow-host NAME", 403)
+    if path == "/health":
+        return ""
+    if settings.api_keys:
+        return "" if path in PLAYGROUND_FILES else _checked_key(request, settings.api_keys)
+    # Any web page can make a browser post to localhost. Browsers say which page did; other clients don't.
+    origin = request.headers.get("origin")
+    if origin is None or (origin == f"{request.scope['scheme']}://{host}" and _is_own_host(host, settings.hosts or ())):
+        return ""
+    message = "without an API key, this server answers no web page but its own"
+    raise ApiError(f"{message}, at localhost, an IP address or a name given to --allow-host", 403)
+
+
+def _is_own_host(host: str | None, allowed: Collection[str]) -> bool:
+    """Check a Host header. Any other name could be another site's, which its DNS has pointed at this server."""
+    if not (match := _HOST.fullmatch((host or "").lower())):
         return False
+    name = match["ipv6"] or match["name"]
     try:
-        name = urlsplit(origin).hostname or ""
-        return name == "localhost" or bool(ipaddress.ip_address(name))
+        return name == "localhost" or name in allowed or bool(ipaddress.ip_address(name))
     except ValueError:
         return False
 
 
-async def read_body(request: Request, settings: Settings) -> bytes:
-    """Read a request's body. Refuse it as soon as its header, or what has arrived of it, is over the limit."""
-    body = bytearray()
-    size = int(request.headers.get("content-length", 0))
-    try:
-        if size <= settings.max_body:
-            async with asyncio.timeout(settings.body_seconds):
-                async for piece in request.stream():
-                    body += piece
-                    if len(body) > settings.max_body:
-                        break
-    except TimeoutError:
-        raise ApiError(f"the body didn't arrive within {settings.body_seconds:g} seconds", 408) from None
-    except ClientDisconnect:
-        raise ApiError("the client left before it had sent the body", CLIENT_LEFT) from None
-    if max(size, len(body)) > settings.max_body:
-        raise ApiError(f"the body is over the limit of {settings.max_body:,} bytes", 413, code="request_too_large")
-    return bytes(body)
+def _checked_key(request: Request, keys: Collection[str]) -> str:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    matches = [key for key in keys if hmac.compare_digest(given.encode("latin-1").strip(), key.encode())]
+    if scheme.lower() != "bearer" or not matches:
+        message = 'the API key is missing or wrong; send it as "Authorization: Bearer KEY"'
+        raise ApiError(message, 401, code="invalid_api_key")
+    return matches[0]
+
+
+def client_salt(client: str, cache_salt: str | None) -> str:
+    """Join a client and the salt that it asked for, so that no other pair gives the same salt."""
+    return hashlib.sha256(json.dumps([client, cache_salt or ""]).encode()).hexdigest()
 
 
 class Admission:

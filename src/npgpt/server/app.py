@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from npgpt.errors import NpgptError
 from npgpt.model import Model
 from npgpt.server import Settings
-from npgpt.server.admission import Admission, check_access, read_body
+from npgpt.server.admission import Admission, check_access, client_salt
 from npgpt.server.bodies import Body, ChatBody, CompletionBody, SpeechBody, TextBody
 from npgpt.server.editors import EditorService, EngineBody, InfillBody
 from npgpt.server.embeddings import EmbeddingsBody, EmbeddingService
@@ -27,14 +27,13 @@ from npgpt.server.replies import CancellableResponse, Wire
 from npgpt.server.responses import ResponsesBody
 from npgpt.server.text import TextService
 from npgpt.server.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from npgpt.server.uploads import SMALL_BODY, Uploads
 
 if TYPE_CHECKING:
     from npgpt.speech import SpeechModel
 
 M = TypeVar("M")
 B = TypeVar("B", bound=Body)
-
-_LARGE_BODY = 2**16  # bytes: parsing one would hold up other requests
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,9 @@ def create_app(text: Served[Model] | None, speech: "Served[SpeechModel] | None",
     # No documentation pages, which load scripts from the internet, and no exporter that the environment could set up.
     app = FastAPI(title="npgpt", openapi_url=None, telemetry={"auto_configure": False})
     admission = Admission(settings)
-    metrics = Metrics(text.model if text else None, admission)
-    app.add_middleware(_Middleware, settings=settings, metrics=metrics)
+    uploads = Uploads(settings)
+    metrics = Metrics(text.model if text else None, admission, uploads)
+    app.add_middleware(_Middleware, settings=settings, metrics=metrics, uploads=uploads)
     app.add_exception_handler(NpgptError, _error_response)
     app.add_exception_handler(HTTPException, _error_response)
     _add_status_routes(app, [served for served in (text, speech) if served], metrics)
@@ -64,12 +64,16 @@ def create_app(text: Served[Model] | None, speech: "Served[SpeechModel] | None",
     ) -> None:
         @app.post(path)
         async def route(request: Request) -> Response:
-            content = await read_body(request, settings)
-            body = kind.parse(content) if len(content) < _LARGE_BODY else await asyncio.to_thread(kind.parse, content)
+            upload = request.state.upload
+            content = await uploads.read(request, upload)
+            # Parsing a large body here would hold up other requests.
+            body = kind.parse(content) if len(content) < SMALL_BODY else await asyncio.to_thread(kind.parse, content)
             if not served.answers_to(body.model):
                 raise _unknown_model(body.model, [served])
             if isinstance(body, TextBody):
                 body = body.with_defaults(served.model.runtime.prompter.defaults)
+            if "cache_salt" in kind.model_fields:
+                body = body.model_copy(update={"cache_salt": client_salt(upload.client, dict(body)["cache_salt"])})
             return CancellableResponse(functools.partial(answer, body))
 
     if text:
@@ -98,12 +102,16 @@ def create_app(text: Served[Model] | None, speech: "Served[SpeechModel] | None",
 
 
 class _Middleware:
-    """Checks a request's access, and records its status and time. It is plain ASGI, which adds one call to a token."""
+    """Checks a request's access, counts its body, and records its status and time.
 
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+    It is plain ASGI, which adds one call to a token.
+    """
+
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics, uploads: Uploads) -> None:
         self._app = app
         self._settings = settings
         self._metrics = metrics
+        self._uploads = uploads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         arrived = time.perf_counter()
@@ -117,12 +125,14 @@ class _Middleware:
                 status = sent_status
             await send(message)
 
+        request = Request(scope)
         try:
-            check_access(Request(scope), self._settings)
+            client = check_access(request, self._settings)
         except ApiError as refusal:
             await refusal.response(scope)(scope, receive, observed_send)
         else:
-            await self._app(scope, receive, observed_send)
+            with self._uploads.open(client) as request.state.upload:
+                await self._app(scope, receive, observed_send)
         finally:
             route = getattr(scope.get("route"), "path", "other")  # never the client's own text
             self._metrics.requests.labels(route, status).inc()
@@ -135,7 +145,7 @@ def _add_status_routes(app: FastAPI, models: list[Served[Any]], metrics: Metrics
     def card(served: Served[Any]) -> dict[str, Any]:
         fields = {"id": served.names[0], "object": "model", "created": started, "owned_by": "npgpt"}
         if isinstance(served.model, Model):  # vLLM's name for it, and OpenRouter's
-            fields |= dict.fromkeys(("max_model_len", "context_length"), served.model.info.context_length)
+            fields |= dict.fromkeys(("max_model_len", "context_length"), served.model.runtime.engine.limits.longest)
         return fields
 
     @app.get("/v1/models")

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from npgpt.model import Model
 from npgpt.server.admission import Admission
+from npgpt.server.uploads import Uploads
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
@@ -30,8 +31,10 @@ _ENGINE = {
 class Metrics(Collector):
     """The engine's figures are read when they are asked for, so a token costs nothing here."""
 
-    def __init__(self, model: Model | None, admission: Admission) -> None:
-        self._model, self._admission = model, admission
+    def __init__(self, model: Model | None, admission: Admission, uploads: Uploads) -> None:
+        self._model = model
+        self._admission = admission
+        self._uploads = uploads
         self.registry = registry = CollectorRegistry()
         self.requests = Counter("npgpt_requests", "Finished requests", ("route", "status"), registry=registry)
         self.seconds = Histogram(
@@ -45,6 +48,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("npgpt_queue_places", "Choices that count against --max-queue", self._admission.taken)
+        yield GaugeMetricFamily("npgpt_body_bytes", "Bytes of the large request bodies being held", self._uploads.held)
         if self._model is not None:
             stats = self._model.runtime.engine.stats()
             for field, (family, name, meaning) in _ENGINE.items():

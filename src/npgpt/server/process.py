@@ -1,21 +1,24 @@
 """Binds the listening socket, and runs uvicorn on it until a signal stops it."""
 
-import asyncio
 import gc
-import logging
 import signal
 import socket
 from collections.abc import Callable
-from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from npgpt.errors import NpgptError
 from npgpt.server import Settings
+from npgpt.server.connections import guarded_protocol
+from npgpt.system.host import allow_open_files
 
-logger = logging.getLogger(__name__)
+
+class _Listener(socket.socket):
+    """Keeps the system's queue of new connections long. asyncio would cut it to what it accepts in a turn."""
+
+    def listen(self, _backlog: int = 0, /) -> None:
+        super().listen(2048)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -24,7 +27,7 @@ def bind(host: str, port: int) -> socket.socket:
         # asyncio turns Nagle's delay off only if the socket names its protocol, as this one does.
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
         family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        listener = socket.socket(family, kind, protocol)
+        listener = _Listener(family, kind, protocol)
         try:
             if not hasattr(socket, "SO_EXCLUSIVEADDRUSE"):  # on Windows, this would share a port that is in use
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -38,10 +41,15 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def run(app: FastAPI, listener: socket.socket, settings: Settings, announce: Callable[[str], None]) -> None:
-    """Serve until SIGTERM or Ctrl-C, then finish the requests that have been taken on."""
+    """Serve until SIGTERM, SIGHUP or Ctrl-C, then finish the requests that have been taken on."""
+    # Idle connections get at most half of the open files. The rest are for running requests and the model.
+    files = allow_open_files(2 * (settings.max_idle_connections + settings.max_queue))
+    max_idle = min(settings.max_idle_connections, files // 2)
     config = uvicorn.Config(
         app,
-        http=_with_write_timeout(settings.read_seconds),
+        http=guarded_protocol(settings, max_idle),
+        loop="asyncio",
+        backlog=1 + max_idle // 16,  # accepted in a turn: few, so that each is read before newer ones push it out
         lifespan="off",
         ws="none",
         log_level="warning",
@@ -59,41 +67,10 @@ def run(app: FastAPI, listener: socket.socket, settings: Settings, announce: Cal
     # uvicorn raises a signal again when it has shut down. With these in place, the process goes on to a clean exit.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        signal.signal(signal.SIGHUP, stop)
     gc.freeze()  # else a full collection walks all that Numba and the imports left, and stalls every stream
-    listener.listen(config.backlog)
+    listener.listen()
     host, port = listener.getsockname()[:2]
     announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
     server.run([listener])
-
-
-def _with_write_timeout(seconds: float) -> type[asyncio.Protocol]:
-    """uvicorn waits for good on a client that doesn't read, even to close its connection. This protocol drops it."""
-
-    class Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-        _deadline: asyncio.TimerHandle | None = None
-
-        def connection_made(self, transport: Any) -> None:
-            transport.set_write_buffer_limits(0)  # any byte that the system has no room for pauses writing
-            super().connection_made(transport)
-
-        def pause_writing(self) -> None:
-            self._deadline = asyncio.get_running_loop().call_later(seconds, self._drop)
-            super().pause_writing()
-
-        def resume_writing(self) -> None:
-            self._cancel_deadline()
-            super().resume_writing()
-
-        def connection_lost(self, error: Exception | None) -> None:
-            self._cancel_deadline()
-            super().connection_lost(None)  # given an error, uvicorn holds all its state until the keep-alive ends
-
-        def _cancel_deadline(self) -> None:
-            if self._deadline:
-                self._deadline.cancel()
-
-        def _drop(self) -> None:
-            logger.warning("dropped a client that didn't read its reply for %g seconds", seconds)
-            self.transport.abort()
-
-    return Protocol
