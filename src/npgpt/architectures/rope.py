@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from npgpt.architectures.config import Config
+from npgpt.architectures.config import MAX_SIZE, Config
 from npgpt.backends.ops import Rotary
 from npgpt.errors import BadCheckpoint
+
+
+@dataclass(frozen=True)
+class YarnRotary(Rotary):
+    context: int = 0  # the original one, stretched: a config's max_position_embeddings may be either
 
 
 def read_rotary(
@@ -100,7 +105,9 @@ def _yarn(rotary: Rotary, scaling: _Scaling) -> Rotary:
         "attention_factor", sharpening(over) / sharpening(under) if over and under else sharpening(1)
     )
     slowed = (np.arange(rotary.dims // 2) - first) / (last - first or 0.001)
-    return replace(_blended(rotary, scaling.stretch, slowed), gain=gain)
+    divisors = _blended(rotary, scaling.stretch, slowed).divisors
+    context = min(round(scaling.original_context * scaling.stretch), MAX_SIZE)
+    return YarnRotary(rotary.dims, rotary.base, rotary.adjacent, divisors, gain=gain, context=context)
 
 
 def _long_rope(rotary: Rotary, scaling: _Scaling) -> Rotary:
