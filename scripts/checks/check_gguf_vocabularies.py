@@ -20,8 +20,15 @@ from npgpt.checkpoints.locating import locate
 from npgpt.text.tokenizer import load_tokenizer
 from tests.support.gguf_writer import add_settings
 
-WITH_VECTORS = ("gpt-2", "mpt", "falcon", "starcoder", "refact", "llama-spm", "llama-bpe", "phi-3", "qwen2")
-WITHOUT_VECTORS = ("gpt-4o", "tekken", "bloom", "dbrx", "smaug-bpe", "deepseek-r1-qwen", "smollm")
+WITH_VECTORS = (
+    *("gpt-2", "mpt", "falcon", "starcoder", "refact", "llama-spm", "llama-bpe", "phi-3", "qwen2"),
+    *("deepseek-coder", "deepseek-llm"),
+)
+WITHOUT_VECTORS = (
+    *("gpt-4o", "tekken", "bloom", "dbrx", "smaug-bpe", "deepseek-r1-qwen", "smollm", "falcon3", "midm-2.0", "mellum"),
+    *("a.x-4.0", "trillion", "f2llmv2", "kormo", "megrez", "seed-coder", "minerva-7b", "minicpm5", "poro-chat"),
+    "gpt3-finnish",
+)
 # These models' own tokenizers keep a word that is in the vocabulary whole, as npgpt does. llama.cpp applies the merges
 # to it, so a text where that matters is left out.
 WHOLE_WORDS = ("gpt-4o", "smaug-bpe")

@@ -13,7 +13,7 @@ from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
 from npgpt.text.tokenizer import load_tokenizer
 from tests.checkpoints.writers import save, save_gguf, tiny
-from tests.support.gguf_writer import add_settings, dequantised, vocabulary_settings, write_gguf
+from tests.support.gguf_writer import add_settings, architecture_of, dequantised, shift, vocabulary_settings, write_gguf
 from tests.support.tiny import TINY, assert_close, assert_golden, golden
 
 LAYOUTS = (
@@ -49,6 +49,38 @@ def test_yarns_optional_settings(tmp_path):
     gain = (1 + 0.2 * np.log(4)) / (1 + 0.05 * np.log(4))  # from its mscale and mscale_all_dim
     path = save_gguf(tmp_path, "qwen3_yarn", settings={"qwen3.rope.scaling.yarn_attn_factor": float(gain)})
     assert_golden(path, "qwen3_yarn")
+
+
+@pytest.mark.parametrize("factor", [0.878, 1.0])
+def test_vllms_factor_does_not_replace_yarns_gain(tmp_path, factor, caplog):
+    path = save_gguf(tmp_path, "gpt_oss_mxfp4", settings={"gpt-oss.rope.scaling.yarn_attn_factor": factor})
+    assert_golden(path, "gpt_oss_mxfp4")
+    assert "yarn_attn_factor" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["llama", "llama_linear", "llama3", "qwen3_yarn", "gemma3_text"])
+def test_attn_factor_multiplies_queries_and_keys_under_any_scaling(tmp_path, name):
+    config, tensors = tiny(name)
+    key = f"{architecture_of(config)}.rope.scaling.attn_factor"
+    path = write_gguf(tmp_path / "factor.gguf", config, tensors, settings={key: 1.5})
+    last = "_norm" if any("q_norm" in each for each in tensors) else "_proj"
+    for each in [each for each in tensors if f"q{last}" in each or f"k{last}" in each]:
+        tensors[each] = (np.float32(tensors[each]) + shift(config, each)) * 1.5 - shift(config, each)
+    scaled = write_gguf(tmp_path / "scaled.gguf", config, tensors)
+    with npgpt.load(path, backend="numpy") as ours, npgpt.load(scaled, backend="numpy") as theirs:
+        assert_close(*(model.logits(golden(name).ids) for model in (ours, theirs)))
+
+
+@pytest.mark.parametrize(("recorded", "context"), [(48, 192), (60, 192), (192, 192), (256, 256)])
+def test_yarn_stretches_the_original_context_once(tmp_path, recorded, context):
+    config, tensors = tiny("qwen2_yarn")
+    config |= {"max_position_embeddings": recorded}
+    folder = save(tmp_path / "folder", config, tensors)
+    assert_golden(folder, "qwen2_yarn")
+    for path in folder, write_gguf(tmp_path / "yarn.gguf", config, tensors):
+        with npgpt.load(path, backend="numpy") as model:
+            assert model.info.context_length == context
+            assert len(model.logits(list(range(context)))) == context
 
 
 def test_gpt_oss_keeps_its_mxfp4_and_its_own_kind_of_yarn(tmp_path, backend):
@@ -106,7 +138,9 @@ def test_a_quantised_folder_keeps_the_files_architecture(tmp_path, name):
 )
 def test_the_config_and_tokenizer_are_those_that_the_releases_bulk_jobs_recorded(tmp_path, name, digest):
     path = save_gguf(tmp_path, name, settings=vocabulary_settings(TINY / "llama", "smollm"))
-    assert small_files_digest(open_source(path)).startswith(digest)
+    source = open_source(path)
+    del source.small_files["generation_config.json"]
+    assert small_files_digest(source).startswith(digest)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "llama"])
@@ -186,6 +220,14 @@ def words(folder, pre, text, special="<s>"):
         ("qwen2", "It·'S· aB· ·1·2·3·4·;\n·/"),
         ("gpt-4o", "It'S· a·B· ·123·4·;\n/"),
         ("tekken", "It·'S· a·B· ·1·2·3·4·;\n/"),
+        ("falcon3", "It·'S· aB· ·123·4·;\n·/"),
+        ("mellum", "It·'·S· aB· 1234·;·\n·/"),
+        ("megrez", "It·'S· aB· ·1·2·3·4·;\n·/"),
+        ("minerva-7b", "It·'·S· aB· ·1·2·3·4·;·\n·/"),
+        ("minicpm5", "It·'S· aB· ·123·4·;\n·/"),
+        ("seed-coder", "It·'S· aB· ·1·2·3·4·;·\n·/"),
+        ("deepseek-coder", "It·'·S· aB· ·1·2·3·4·;·\n·/"),
+        ("deepseek-llm", "It·'·S· aB· ·1234·;·\n·/"),
         ("bloom", "It'S· aB· 1234;·\n·/"),
     ],
 )
@@ -220,7 +262,7 @@ def test_phi3s_special_tokens_swallow_white_space(tmp_path, name, expected):
         ({"general.architecture": "mamba"}, "architecture 'mamba'"),
         ({"llama.rope.scaling.type": "dynamic"}, "llama.rope.scaling.type"),
         ({"llama.rope.scaling.type": "longrope"}, "needs a tensor rope_factors_short"),
-        ({"llama.rope.scaling.attn_factor": 2.0}, "llama.rope.scaling.attn_factor"),
+        ({"llama.rope.scaling.attn_factor": -2.0}, "llama.rope.scaling.attn_factor"),
         ({"llama.rope.dimension_count": 2}, "llama.rope.dimension_count"),
         ({"llama.attention.causal": False}, "llama.attention.causal"),
         ({"llama.final_logit_softcapping": 30.0}, "llama.final_logit_softcapping"),

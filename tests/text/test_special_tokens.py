@@ -100,10 +100,10 @@ def test_a_tokenizer_with_no_letters_still_loads(tiny_copy):
 
 def test_a_ggufs_template_shows_what_ends_a_turn(tmp_path):
     vocab = json.loads((TINY / "llama/tokenizer.json").read_text())["model"]["vocab"]
-    tokens = sorted(vocab, key=vocab.get)
+    tokens = [token.replace("im_end", "over") for token in sorted(vocab, key=vocab.get)]  # no name that is known
     own = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": [3] * 3 + [1] * (len(tokens) - 3)}
     settings = {f"tokenizer.ggml.{key}": value for key, value in (own | {"eos_token_id": TEXT_END}).items()}
-    settings["tokenizer.chat_template"] = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    settings["tokenizer.chat_template"] = "{% for m in messages %}{{ m.content }}<|over|>{% endfor %}"
     with npgpt.load(save_gguf(tmp_path, "llama", settings=settings), backend="numpy") as model:
         assert model.chat(HELLO, max_tokens=2, logit_bias={TURN_END: 100}).tokens == [TURN_END]
         assert model.generate("the", max_tokens=2, logit_bias={TURN_END: 100}).tokens == [TURN_END] * 2

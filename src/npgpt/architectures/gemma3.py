@@ -87,7 +87,10 @@ class Gemma3(Llama):
         is_27b = file.size("block_count") == 62  # GGUF doesn't record the scale, which differs in that size alone
         scalar = file.size("embedding_length") // file.size("attention.head_count") if is_27b else file.head_size
         window = file.get("attention.sliding_window")
-        return super().gguf_config(file) | {
+        config = super().gguf_config(file)
+        if local := file.linear_rope():  # the local layers have the file's gain, but none of its scaling
+            config["rope_parameters"] = {"sliding_attention": local}
+        return config | {
             "model_type": "gemma3_text",
             "query_pre_attn_scalar": scalar,
             "final_logit_softcapping": file.get("final_logit_softcapping"),

@@ -1,5 +1,7 @@
 """Checked access to a GGUF file's settings, and those parts of a transformers config that all families share."""
 
+import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,8 @@ import numpy as np
 
 from npgpt.checkpoints.gguf.header import Header, TensorInfo
 from npgpt.errors import BadCheckpoint
+
+logger = logging.getLogger(__name__)
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")  # these are settings
 
@@ -34,11 +38,12 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {  # settings that change the maths, and 
 }
 _YARN = {  # transformers' names, and GGUF's
     "original_max_position_embeddings": "original_context_length",
-    "attention_factor": "yarn_attn_factor",
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
     "truncate": "yarn_truncate",
 }
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}  # where transformers' names differ
+_POOLINGS = {"1": "mean", "2": "cls", "3": "lasttoken", "4": "rank"}  # sentence-transformers' names
 
 
 class GGUFSettings:
@@ -89,11 +94,16 @@ class GGUFSettings:
         """The share of each head that RoPE turns. It is cut back to whole dimensions, so it must not fall short."""
         return min((self.size("rope.dimension_count", self.head_size) + 1e-6) / self.head_size, 1.0)
 
+    @property
+    def end_tokens(self) -> list[int]:
+        """The ids that are recorded for the end of a text, of a turn, and of a tool call."""
+        ends = (self._values.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom"))
+        return list(dict.fromkeys(end for end in ends if type(end) is int))
+
     def common(self) -> dict[str, Any]:
         """The settings that every family has."""
         learned = self.has("position_embd.weight")
-        start, *ends = (self._values.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos", "eot", "eom"))
-        stops = list(dict.fromkeys(end for end in ends if type(end) is int))  # of the text, a turn, and a tool call
+        end = self._values.get("tokenizer.ggml.eos_token_id")
         return {
             "num_hidden_layers": self.size("block_count"),
             "hidden_size": self.size("embedding_length"),
@@ -101,14 +111,35 @@ class GGUFSettings:
             "max_position_embeddings": self.rows("position_embd") if learned else self.size("context_length", 2048),
             "vocab_size": self.rows("token_embd"),
             "tie_word_embeddings": not self.has("output.weight"),
-            "bos_token_id": start,
-            "eos_token_id": ends[0] if stops in ([], ends[:1]) else stops,
+            "bos_token_id": self._values.get("tokenizer.ggml.bos_token_id"),
+            "eos_token_id": end if self.end_tokens in ([], [end]) else self.end_tokens,
         }
+
+    def sampling(self) -> dict[str, Any]:
+        """The model's own sampling settings, as a generation config. A float32 becomes the decimal that it rounds."""
+        config = {}
+        for key, value in self._values.items():
+            if (name := key.removeprefix("general.sampling.")) != key and type(value) in (int, float, str):
+                config[_SAMPLING.get(name, name)] = float(f"{value:.7g}") if type(value) is float else value
+        return config
+
+    def pooling(self) -> dict[str, Any]:
+        """An embedding model's pooling config."""
+        kind = str(self.get("pooling_type", 0))
+        return {} if kind == "0" else {"pooling_mode": _POOLINGS.get(kind, f"pooling_type {kind}")}
 
     def rope(self) -> dict[str, Any]:
         """RoPE's base and its scaling."""
         scaling = self._rope_scaling()
         return {"rope_theta": self.get("rope.freq_base", 1e4)} | ({"rope_scaling": scaling} if scaling else {})
+
+    def linear_rope(self, factor: Any = 1) -> dict[str, Any] | None:
+        """Scaling that slows all pairs alike. If the file has a gain too, only LongRoPE's settings can say so."""
+        if self._gain == 1:
+            return None if factor == 1 else {"rope_type": "linear", "factor": factor}
+        divisors = [factor] * (self.size("rope.dimension_count", self.head_size) // 2)
+        context = self.size("context_length", 2048)
+        return self._long_rope(divisors, divisors) | {"original_max_position_embeddings": context}
 
     def refuse_unused(self) -> None:
         """Refuse a setting that changes the maths, if the family has not asked for it."""
@@ -127,18 +158,52 @@ class GGUFSettings:
         if kind not in ("none", "linear", "yarn", "longrope"):
             raise self._unsupported("rope.scaling.type")
         if kind in ("linear", "yarn") and factor not in (None, 0, 1):
-            yarn = {name: self.get(f"rope.scaling.{key}") for name, key in _YARN.items()} if kind == "yarn" else {}
-            return {"rope_type": kind, "factor": factor} | {name: v for name, v in yarn.items() if v is not None}
+            return self._yarn(factor) if kind == "yarn" else self.linear_rope(factor)
         if kind != "longrope" and not any(map(self.has, ROPE_TENSORS)):
-            return None
+            return self.linear_rope()
         short, long = ROPE_TENSORS[:1] * 2 if self.has(ROPE_TENSORS[0]) else ROPE_TENSORS[1:]
+        return self._long_rope(self._divisors(short), self._divisors(long))
+
+    @property
+    def _gain(self) -> float:
+        """What multiplies RoPE's cosines and sines, under any scaling."""
+        return self._positive("rope.scaling.attn_factor", 1.0)
+
+    def _yarn(self, factor: Any) -> dict[str, Any]:
+        """The converter writes either of two settings as yarn_attn_factor, and llama.cpp uses neither.
+
+        transformers' `attention_factor` is YaRN's whole gain, which is over 1. vLLM's `attn_factor`, which transformers
+        ignores, is there to lessen that gain.
+        """
+        factor = self._positive("rope.scaling.factor", factor)
+        yarn = {name: self.get(f"rope.scaling.{key}") for name, key in _YARN.items()}
+        usual = 1 + 0.1 * math.log(max(factor, 1))
+        gain = self._positive("rope.scaling.yarn_attn_factor", usual)
+        if gain <= 1 and gain != usual:
+            logger.warning(
+                "%s: leaving rope.scaling.yarn_attn_factor (%.4g) unused, as llama.cpp does", self.path, gain
+            )
+            gain = usual
+        if gain * self._gain != usual:
+            yarn["attention_factor"] = gain * self._gain
+        return {"rope_type": "yarn", "factor": factor} | {name: v for name, v in yarn.items() if v is not None}
+
+    def _long_rope(self, short: list[float], long: list[float]) -> dict[str, Any]:
         return {
             "rope_type": "longrope",
-            "short_factor": self._divisors(short),
-            "long_factor": self._divisors(long),
-            "attention_factor": self.get("rope.scaling.attn_factor", 1.0),
+            "short_factor": short,
+            "long_factor": long,
+            "attention_factor": self._gain,
             "original_max_position_embeddings": self.get("rope.scaling.original_context_length"),
         }
+
+    def _positive(self, key: str, default: Any) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise BadCheckpoint(
+                f"{self.path}: {self.architecture}.{key} is {value!r:.80}; it must be a positive number"
+            )
+        return value
 
     def _divisors(self, name: str) -> list[float]:
         self._used.add(name)

@@ -10,9 +10,9 @@ from typing import Any
 from npgpt.checkpoints.gguf.blocks import is_widened, open_tensor
 from npgpt.checkpoints.gguf.header import Header, TensorInfo, read_header
 from npgpt.checkpoints.gguf.settings import ROPE_TENSORS, GGUFSettings
-from npgpt.checkpoints.gguf.vocabulary import has_vocabulary, tokenizer_files
+from npgpt.checkpoints.gguf.vocabulary import Vocabulary, has_vocabulary
 from npgpt.checkpoints.source import Listed, Listing, Source
-from npgpt.checkpoints.store import CONFIG, TOKENIZER_FILES, Store
+from npgpt.checkpoints.store import CONFIG, POOLING, TOKENIZER_FILES, Store
 from npgpt.checkpoints.tensor import MAX_TENSORS, LazyTensor, truncated
 from npgpt.errors import BadCheckpoint, NpgptError
 from npgpt.system.caching import cached_property
@@ -49,15 +49,19 @@ class GGUFSource(Source):
 
     @cached_property
     def small_files(self) -> dict[str, bytes]:
-        """Build the config and tokenizer from the header. A tokenizer beside the file is used if that fails."""
-        settings, files = self._header.settings, None
+        """Build the configs and tokenizer from the header. A tokenizer beside the file is used if that fails."""
+        vocabulary = files = None
         try:
-            files = tokenizer_files(settings, self.settings.path) if has_vocabulary(settings) else None
+            if vocabulary := self._vocabulary():
+                files = vocabulary.files()
         except NpgptError:
             if "tokenizer.json" not in self._store.sizes:
                 raise
-        files = files or self._store.contents(TOKENIZER_FILES)
-        return files | {CONFIG: json.dumps(self.config, indent=2).encode()}
+        return (files or self._store.contents(TOKENIZER_FILES)) | self._configs(vocabulary)
+
+    def configs(self) -> dict[str, bytes]:
+        """The small files that hold whichever tokenizer is used."""
+        return self._configs(self._vocabulary())
 
     def fingerprint(self) -> str:
         return self._store.fingerprint(list(self._parts))
@@ -87,6 +91,17 @@ class GGUFSource(Source):
             return Listing({name: Listed.of(tensor) for name, tensor in self._presented().items()}, [], size)
         except NpgptError as error:
             return Listing({}, [str(error)], size)
+
+    def _vocabulary(self) -> Vocabulary | None:
+        settings = self._header.settings
+        return Vocabulary(settings, self.settings.path) if has_vocabulary(settings) else None
+
+    def _configs(self, vocabulary: Vocabulary | None) -> dict[str, bytes]:
+        generation, recorded = self.settings.sampling(), self.settings.end_tokens
+        if vocabulary and (others := [end for end in vocabulary.end_tokens() if end not in recorded]):
+            generation["eos_token_id"] = recorded + others
+        configs = {CONFIG: self.config, "generation_config.json": generation, POOLING: self.settings.pooling()}
+        return {name: json.dumps(config, indent=2).encode() for name, config in configs.items() if config}
 
     def _read(self, tensor: str) -> bytes:
         part, entry = self._holders[tensor], self._header.entries[tensor]

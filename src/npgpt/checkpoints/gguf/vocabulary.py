@@ -2,65 +2,39 @@
 
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
+from npgpt.checkpoints.gguf.splitters import SPLITTERS, Splitter
 from npgpt.checkpoints.source import UnsupportedVocabulary
 from npgpt.errors import BadCheckpoint
 from npgpt.system.caching import cached_property
 from npgpt.text.sentencepiece import merges
+from npgpt.text.tokenizer_files import TOOL_TEMPLATE
 from npgpt.text.tokenizer_steps import (
-    CONTRACTION,
     CONTROL,
-    LEAD,
     NORMAL,
-    QWEN_WORDS,
     SPACE,
     UNKNOWN,
     UNUSED,
     USER_DEFINED,
-    WORD,
     add_special_tokens,
     byte_level,
     piece_decoder,
-    split,
-    split_words,
 )
 
 logger = logging.getLogger(__name__)
 
-
-def _cased_word(ending: str = "") -> str:
-    """A word that ends where a capital follows a small letter."""
-    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-    return f"{LEAD}{upper}*{lower}+{ending}|{LEAD}{upper}+{lower}*{ending}"
-
-
-_DIGITS = {"type": "Digits", "individual_digits": True}
-
-# Groups of values of tokenizer.ggml.pre.
-_NEOX = ("olmo", "mpt")
-_QWEN = ("qwen2", "deepseek-r1-qwen")
-_LLAMA3 = ("llama3", "llama-v3", "llama-bpe")
-_TEKKEN = ("tekken", "pixtral")
-_SPLITTERS = {
-    **dict.fromkeys(("gpt-2", "phi-2", "jais", *_NEOX), (byte_level(),)),
-    **dict.fromkeys(("starcoder", "refact", "smollm", "codeshell"), (_DIGITS, byte_level())),
-    **dict.fromkeys((*_LLAMA3, "smaug-bpe", "dbrx"), split_words(WORD, r"\p{N}{1,3}")),  # also SmolLM3's and Phi-4's
-    **dict.fromkeys(_QWEN, QWEN_WORDS),
-    **dict.fromkeys(_TEKKEN, split_words(_cased_word(), r"\p{N}", r"\r\n/")),
-    "gpt-4o": split_words(_cased_word(f"{CONTRACTION}?"), r"\p{N}{1,3}", r"\r\n/"),
-    "bloom": (split(r" ?[^(\s|.,!?…。，、।۔،)]+"), byte_level(use_regex=False)),
-    "falcon": (
-        {"type": "Punctuation", "behavior": "Contiguous"},
-        byte_level(),
-        {"type": "Digits", "individual_digits": False},
-        split("[0-9][0-9][0-9]"),
-    ),
-}
-_NFC = (*_NEOX, *_QWEN)
-_WHOLE_WORDS = (*_LLAMA3, *_TEKKEN, "smaug-bpe", "gpt-4o")  # a word that is in the vocabulary needs no merges
-_ADDS_START = (*_LLAMA3, *_TEKKEN)  # unless the file says
+_END_TOKENS = (  # the converter records one id of a model's list, so the others are known by their text
+    *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<｜end▁of▁sentence｜>"),  # of a text
+    *("<|im_end|>", "<|eot_id|>", "<|eot|>", "<|end|>", "<|return|>", "<end_of_turn>", "<end_of_utterance>"),  # a turn
+    *("<EOT>", "▁<EOT>", "[EOT]"),
+    *("<|eom_id|>", "<|call|>"),  # of a tool call
+)
+_SYMBOL = re.compile(rf"[^\w\s{SPACE}]|_")
+_BRACKETED = re.compile(r"[<\[].+[>\]]")
+_ROLE = re.compile("system|user|assistant|tool", re.IGNORECASE)
 _USUAL = {  # by architecture, for files from before that setting
     "gptneox": "olmo",
     "falcon": "falcon",
@@ -76,16 +50,7 @@ def has_vocabulary(settings: dict[str, Any]) -> bool:
     return "tokenizer.ggml.tokens" in settings and settings.get("tokenizer.ggml.model") not in ("no_vocab", "none")
 
 
-def tokenizer_files(settings: dict[str, Any], path: Path) -> dict[str, bytes]:
-    vocabulary = _Vocabulary(settings, path)
-    config = {f"{end}_token": vocabulary.named(end) for end in ("bos", "eos")}
-    if isinstance(template := settings.get("tokenizer.chat_template"), str):
-        config["chat_template"] = template
-    files = {"tokenizer.json": vocabulary.definition(), "tokenizer_config.json": config}
-    return {name: json.dumps(content, ensure_ascii=False).encode() for name, content in files.items()}
-
-
-class _Vocabulary:
+class Vocabulary:
     def __init__(self, settings: dict[str, Any], path: Path) -> None:
         self._settings, self._path = settings, path
         tokens = self._list("tokens", str)
@@ -94,6 +59,51 @@ class _Vocabulary:
             tokens.pop()  # they fill the list to the embedding's rows
         self._tokens, self._types = tokens, types[: len(tokens)]
         self._ids = {token: number for number, token in reversed(list(enumerate(tokens)))}
+        self._merges = self._piece_merges() if self._get("model") == "llama" else self._list("merges", str)
+        for token in self._mistyped_markers():
+            self._types[self._ids[token]] = CONTROL
+
+    def files(self) -> dict[str, bytes]:
+        config = {f"{end}_token": self._named(end) for end in ("bos", "eos")}
+        if template := self._template():
+            config["chat_template"] = template
+        contents = {"tokenizer.json": self._definition(), "tokenizer_config.json": config}
+        files = {name: json.dumps(content, ensure_ascii=False).encode() for name, content in contents.items()}
+        if template := self._template(".tool_use"):
+            files[TOOL_TEMPLATE] = template.encode()
+        return files
+
+    def end_tokens(self) -> list[int]:
+        """The ids of the control tokens whose text shows that they end a generation."""
+        ends = {token: self._ids[token] for token in _END_TOKENS if self._has_type(token, CONTROL)}
+        if {"<|return|>", "<|call|>"} <= ends.keys():
+            ends.pop("<|end|>", None)  # in gpt-oss it ends the reasoning, and the answer follows
+        return sorted(ends.values())
+
+    def _mistyped_markers(self) -> list[str]:
+        """Find the start, end and chat template's markers that an exporter typed as normal or unused.
+
+        A marker has a letter and a symbol, and no merge makes it. A template may build it around a role, too.
+        """
+        named = {token for role in ("bos", "eos", "eot", "eom") if (token := self._named(role))}
+        templates = self._template() + self._template(".tool_use")
+        merged = (pair.replace(" ", "") if isinstance(pair, str) else "".join(pair) for pair in self._merges)
+        unmerged = (set(self._ids) if templates else set(named)).difference(merged)
+        return [
+            token
+            for token in unmerged.union(filter(_BRACKETED.fullmatch, named))
+            if self._has_type(token, NORMAL, UNUSED)
+            and any(map(str.isalpha, token))
+            and _SYMBOL.search(token)
+            and (token in named or all(part in templates for part in _ROLE.split(token)))
+        ]
+
+    def _has_type(self, token: str, *types: int) -> bool:
+        return token in self._ids and self._types[self._ids[token]] in types
+
+    def _template(self, suffix: str = "") -> str:
+        template = self._settings.get(f"tokenizer.chat_template{suffix}")
+        return template if isinstance(template, str) else ""
 
     def _get(self, key: str, default: Any = None) -> Any:
         return self._settings.get(f"tokenizer.ggml.{key}", default)
@@ -110,11 +120,11 @@ class _Vocabulary:
             "put the model's tokenizer.json beside the file"
         )
 
-    def named(self, role: str) -> str | None:
+    def _named(self, role: str) -> str | None:
         number = self._get(f"{role}_token_id")
         return self._tokens[number] if type(number) is int and 0 <= number < len(self._tokens) else None
 
-    def definition(self) -> dict[str, Any]:
+    def _definition(self) -> dict[str, Any]:
         if (kind := self._get("model")) not in ("gpt2", "llama"):
             raise self._unsupported("model")
         steps, model = self._bytes() if kind == "gpt2" else self._sentence_piece()
@@ -123,13 +133,14 @@ class _Vocabulary:
             for number, token in enumerate(self._tokens)
             if self._types[number] in (UNKNOWN, CONTROL, USER_DEFINED) and self._ids[token] == number
         ]
-        start = self.named("bos")
-        adds_start = self._get("add_bos_token", kind == "llama" or self._splitting in _ADDS_START)
+        adds_start = self._get("add_bos_token", kind == "llama" or self._splitter.adds_start)
+        before = [start] if adds_start and (start := self._named("bos")) else []
+        after = [end] if self._get("add_eos_token") and (end := self._named("eos")) else []
         return {
             "version": "1.0",
             "added_tokens": added,
             **steps,
-            "post_processor": add_special_tokens([start], [], self._ids) if adds_start and start is not None else None,
+            "post_processor": add_special_tokens(before, after, self._ids) if before or after else None,
             "model": {"type": "BPE", "vocab": self._ids, **model},
         }
 
@@ -141,8 +152,8 @@ class _Vocabulary:
         return {"id": number, "content": token, "special": self._types[number] != USER_DEFINED, **flags}
 
     @cached_property
-    def _splitting(self) -> str:
-        """The name of the rule that splits text into words. Files from before April 2024 record none."""
+    def _splitter(self) -> Splitter:
+        """The rule that splits text into words. Files from before April 2024 record none."""
         name = self._get("pre", "default")
         if name == "default":
             name = (
@@ -154,23 +165,24 @@ class _Vocabulary:
                 "other tokens than the model's own. Convert the model again, or give its tokenizer",
                 self._path,
             )
-            return "gpt-2"
-        if not isinstance(name, str) or name not in _SPLITTERS:
+            return SPLITTERS["gpt-2"]
+        if not isinstance(name, str) or name not in SPLITTERS:
             raise self._unsupported("pre")
-        return name
+        return SPLITTERS[name]
 
     def _bytes(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        name = self._splitting
         steps = {
-            "normalizer": {"type": "NFC"} if name in _NFC else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": _SPLITTERS[name]},
+            "normalizer": {"type": "NFC"} if self._splitter.nfc else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": self._splitter.steps},
             "decoder": byte_level(),
         }
-        return steps, {"merges": self._list("merges", str), "ignore_merges": name in _WHOLE_WORDS}
+        return steps, {"merges": self._merges, "ignore_merges": self._splitter.whole_words}
+
+    def _piece_merges(self) -> list[list[str]]:
+        scores = self._list("scores", float, len(self._tokens)) or [0.0] * len(self._tokens)
+        return merges({token: scores[n] for n, token in enumerate(self._tokens) if self._types[n] == NORMAL})
 
     def _sentence_piece(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        scores = self._list("scores", float, len(self._tokens)) or [0.0] * len(self._tokens)
-        pieces = {token: scores[n] for n, token in enumerate(self._tokens) if self._types[n] == NORMAL}
         normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
         if dummy_prefix := self._get("add_space_prefix", True):
             normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
@@ -179,5 +191,5 @@ class _Vocabulary:
             "pre_tokenizer": None,
             "decoder": piece_decoder(dummy_prefix),
         }
-        model = {"merges": merges(pieces), "byte_fallback": True, "fuse_unk": True, "unk_token": self.named("unknown")}
+        model = {"merges": self._merges, "byte_fallback": True, "fuse_unk": True, "unk_token": self._named("unknown")}
         return steps, model

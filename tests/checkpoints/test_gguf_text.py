@@ -1,0 +1,113 @@
+"""What a GGUF header says of text: its markers, end tokens, templates, sampling and pooling."""
+
+import numpy as np
+import pytest
+
+import npgpt
+from npgpt import NpgptError
+from npgpt.binding.spec import open_source
+from npgpt.text.tokenizer import load_tokenizer
+from npgpt.text.tokenizer_files import TOOL_TEMPLATE
+from tests.checkpoints.writers import save_gguf
+from tests.support.chats import ASK, prompt_ids
+from tests.support.gguf_writer import vocabulary_settings
+from tests.support.tiny import TINY, assert_close
+
+NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
+TEXT_END = 0
+
+
+def save_with(folder, added=None, kind="gpt2", template=None, settings=None):
+    """A tiny Llama whose tokens from 300 on are `added`, each with its type. Merges make `<b>`, `</s>` and `user`."""
+    header, added = vocabulary_settings(TINY / "llama", "gpt-2"), added or {}
+    merges = ["< b", "<b >", "< /", "</ s", "</s >", "u s", "e r", "us er"]
+    words = ["<|endoftext|>", "▁", *map(chr, range(33, 127)), *(merge.replace(" ", "") for merge in merges)]
+    tokens = [*words, *(f"w{n}" for n in range(len(words), 300)), *added]
+    types = [CONTROL] + [NORMAL] * 299 + list(added.values())
+    header |= {f"tokenizer.ggml.{role}_token_id": TEXT_END for role in ("bos", "eos")}
+    own = {"model": kind, "tokens": tokens, "token_type": types, "merges": merges, "add_space_prefix": False}
+    header |= {f"tokenizer.ggml.{key}": value for key, value in (own | {"add_bos_token": False}).items()}
+    return save_gguf(folder, "llama", settings=header | {"tokenizer.chat_template": template} | (settings or {}))
+
+
+def load(path, **options):
+    return npgpt.load(path, backend="numpy", **options)
+
+
+def stops_at(model, token):
+    return model.generate([5], max_tokens=2, temperature=0, logit_bias={token: 100}).finish_reason == "stop"
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("mistyped", [NORMAL, UNUSED])
+@pytest.mark.parametrize("end", ["<|im_end|>", "[/TURN]", "◁over▷", "END_OF_TURN"])
+def test_mistyped_markers_are_whole_and_end_the_turn(tmp_path, kind, mistyped, end):
+    template = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}" + end + "{% endfor %}"
+    with load(save_with(tmp_path, dict.fromkeys(("<|user|>", end), mistyped), kind, template)) as model:
+        assert prompt_ids(model, [ASK]) == [300, *model.tokenizer.encode(ASK["content"]), 301]
+        reply = model.chat([ASK], max_tokens=3, temperature=0, logit_bias={301: 100})
+    assert (reply.finish_reason, reply.text) == ("stop", "")
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_ordinary_tokens_stay_text_though_the_template_writes_them(tmp_path, kind):
+    added = dict.fromkeys(("content", "```", "<unwritten>"), NORMAL)
+    path = save_with(tmp_path, added, kind, "<b>user: ```{{ messages[0].content }}</s>")
+    tokenizer = load_tokenizer(open_source(path).small_files)
+    assert [each["content"] for each in tokenizer.added_tokens] == ["<|endoftext|>"]
+
+
+def test_a_mistyped_end_token_is_whole_though_merges_make_it(tmp_path):
+    end = load_tokenizer(open_source(save_with(tmp_path)).small_files).token_id("</s>")
+    path = save_with(tmp_path, template="{{ eos_token }}", settings={"tokenizer.ggml.eos_token_id": end})
+    assert load_tokenizer(open_source(path).small_files).encode("</s>") == [end]
+
+
+def test_the_template_for_tools_is_kept_and_has_markers_too(tmp_path):
+    settings = {"tokenizer.chat_template.tool_use": "[TOOLS]{{ tools }}"}
+    files = open_source(save_with(tmp_path, {"[TOOLS]": NORMAL}, template="plain", settings=settings)).small_files
+    assert files[TOOL_TEMPLATE] == b"[TOOLS]{{ tools }}"
+    assert load_tokenizer(files).encode("[TOOLS]") == [300]
+
+
+@pytest.mark.parametrize(
+    ("added", "ends"),
+    [
+        (dict.fromkeys(("<|im_start|>", "<|im_end|>", "<|eom_id|>", "<|end|>"), CONTROL), [301, 302, 303]),
+        (dict.fromkeys(("<|end|>", "<|return|>", "<|call|>"), CONTROL), [301, 302]),
+        ({"<eos>": USER_DEFINED, "<EOT>": NORMAL, "<end_of_turn>": CONTROL}, [302]),
+    ],
+)
+def test_control_tokens_with_known_names_end_a_generation(tmp_path, added, ends):
+    with load(save_with(tmp_path, added)) as model:
+        tried = [TEXT_END, model.tokenizer.token_id("</s>"), *range(300, 300 + len(added))]
+        assert [token for token in tried if stops_at(model, token)] == [TEXT_END, *ends]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize(("number", "pooling"), [(1, "mean"), (3, "last")])
+def test_an_embedder_pools_its_own_way_over_the_end_token(tmp_path, kind, number, pooling):
+    settings = {"tokenizer.ggml.add_eos_token": True, "llama.pooling_type": number}
+    with load(save_with(tmp_path, kind=kind, settings=settings)) as model:
+        ids = [model.tokenizer.token_id(letter) for letter in "cat"]
+        expected = model.embed([[*ids, TEXT_END]], pooling=pooling)
+        assert_close(model.embed(["cat"]), expected)
+        assert_close(model.embed(["cat"], pooling=pooling), expected)
+        assert np.array_equal(model.logits("cat"), model.logits(ids))
+
+
+@pytest.mark.parametrize(("number", "message"), [(0, "no pooling config"), (2, "cls"), (9, "pooling_type 9")])
+def test_other_poolings_are_refused_by_name(tmp_path, number, message):
+    path = save_with(tmp_path, settings={"llama.pooling_type": number})
+    with load(path) as model, pytest.raises(NpgptError, match=message):
+        model.embed(["cat"])
+
+
+def test_the_files_sampling_settings_are_the_models_defaults(tmp_path):
+    own = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "penalty_repeat": 1.5}
+    ours = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.5}
+    path = save_with(tmp_path, settings={f"general.sampling.{key}": value for key, value in own.items()})
+    with load(path, model_defaults=True) as adopting, load(path) as plain:
+        tokens = adopting.generate("cat", max_tokens=24, seed=1).tokens
+        assert tokens == plain.generate("cat", max_tokens=24, seed=1, **ours).tokens
+        assert tokens != plain.generate("cat", max_tokens=24, seed=1).tokens
