@@ -1,5 +1,7 @@
 """What a GGUF header says of text: its markers, end tokens, templates, sampling and pooling."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -53,8 +55,8 @@ def test_mistyped_markers_are_whole_and_end_the_turn(tmp_path, kind, mistyped, e
 def test_ordinary_tokens_stay_text_though_the_template_writes_them(tmp_path, kind):
     added = dict.fromkeys(("content", "```", "<unwritten>"), NORMAL)
     path = save_with(tmp_path, added, kind, "<b>user: ```{{ messages[0].content }}</s>")
-    tokenizer = load_tokenizer(open_source(path).small_files)
-    assert [each["content"] for each in tokenizer.added_tokens] == ["<|endoftext|>"]
+    definition = json.loads(open_source(path).small_files["tokenizer.json"])
+    assert [each["content"] for each in definition["added_tokens"]] == ["<|endoftext|>"]
 
 
 def test_a_mistyped_end_token_is_whole_though_merges_make_it(tmp_path):
