@@ -35,9 +35,7 @@ def test_the_models_template_stays_if_the_tokenizer_brings_none(caplog):
     assert "has 400 tokens" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r\n")]
-)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_a_template_as_people_save_it(tmp_path, encoding, newline):
     (tmp_path / "chat.jinja").write_text(TEMPLATE, encoding, newline=newline)
     (tmp_path / "config.json").write_text(json.dumps({"chat_template": TEMPLATE}), encoding)

@@ -57,12 +57,26 @@ def test_scores_are_the_bits_of_model_score(model):
         ({"prompt": "a", "score": 1}, "score must be"),
         ({"prompt": "a", "context": "b"}, "for scoring"),
         ({"prompt": "\ud800"}, "surrogate"),
+        ({"prompt": "a", "regex": "x{50}"}, "cut off after 6 tokens"),
+        ({"messages": [{"role": "user", "content": "a"}], "json_schema": {"const": "x" * 50}}, "cut off after 6"),
+        ({"prompt": "a", "json_schema": {"const": "axb"}, "stop": "x"}, "cut off by a stop"),
+        ({"prompt": "a", "score": True, "cache_salt": 5}, "cache_salt must be"),
     ],
 )
 def test_a_bad_row_gets_an_error_and_the_rest_go_on(model, row, message):
     bad, good = answer(model, [{"id": "x", **row}, {"prompt": "a"}])
     assert bad.keys() == {"id", "line", "error"} and bad["id"] == "x" and message in bad["error"]
     assert good["text"] == model.generate("a", **SEEDED).text
+
+
+@pytest.mark.parametrize("row", [{"prompt": [7] * 70}, {"score": True, "context": [8] * 70, "prompt": [8]}])
+def test_only_rows_with_the_same_salt_share_a_prefix(model, row):
+    def reused(salt):
+        before = model.runtime.engine.stats().cached_tokens
+        answer(model, [row | {"cache_salt": salt}])
+        return model.runtime.engine.stats().cached_tokens > before
+
+    assert [reused(salt) for salt in "aab"] == [False, True, False]
 
 
 @pytest.mark.parametrize("row", [{"prompt": "a"}, {"prompt": 5}])

@@ -22,9 +22,9 @@ EUROPEAN = (
 PADDED = 'id, prompt, top_p, max_tokens, ignore_eos, stop\n007, "Café, ""the""\ncat", .5, , True\nb, " 12", , 3, , "[""a"",""b""]"'  # noqa: E501
 
 
-def read(tmp_path, data):
+def read(tmp_path, data, encoding=None):
     (path := tmp_path / "input").write_bytes(data if isinstance(data, bytes) else data.encode())
-    (input := Input(path)).check_shape()
+    (input := Input(path, encoding)).check_shape()
     return list(input.rows())
 
 
@@ -47,9 +47,28 @@ FILES = {
 def test_every_kind_of_file_gives_the_same_rows(tmp_path, kind, encoding):
     data = FILES[kind].replace("\n", "\n" if encoding == "utf-8" else "\r\n").encode(encoding)
     for content in (data, gzip.compress(data)):
-        found = read(tmp_path, content)
+        found = read(tmp_path, content, encoding if encoding == "cp1252" else None)
         assert [{"id": row.id, **row.fields} for row in found] == ROWS
         assert not any(row.error for row in found)
+
+
+@pytest.mark.parametrize("text", ["prompt\nПривет\n", '["Привет"]', '{"prompt": "Привет"}\n'])
+@pytest.mark.parametrize("encoding", ["cp1251", "iso2022_jp"])
+def test_a_file_that_is_not_unicode_needs_its_encoding(tmp_path, text, encoding):
+    with pytest.raises(InvalidRequest, match="--encoding"):
+        read(tmp_path, text.encode(encoding))
+    assert [row.fields for row in read(tmp_path, text.encode(encoding), encoding)] == [{"prompt": "Привет"}]
+
+
+@pytest.mark.parametrize("start", ["prompt\n", "\ufeffprompt\n", "Title\nprompt\n", '"Title\n{}\n"\nprompt\n'])
+def test_no_cell_makes_a_table_json_lines(tmp_path, start):
+    found = read(tmp_path, start + '"What is\n{}\nfor?"\n{"prompt": "a"}\n')
+    assert [row.fields for row in found] == [{"prompt": "What is\n{}\nfor?"}, {"prompt": '{"prompt": "a"}'}]
+
+
+@pytest.mark.parametrize("start", ["", "a broken line\n"])
+def test_no_value_makes_json_lines_a_table(tmp_path, start):
+    assert read(tmp_path, start + '{"prompt": "a, prompt, b"}\n')[-1].fields == {"prompt": "a, prompt, b"}
 
 
 def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path, caplog):

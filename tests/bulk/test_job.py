@@ -225,6 +225,14 @@ def test_a_small_kv_cache_gives_the_same_result_or_says_so(tmp_path, output, cap
     assert "too small for 7 rows" in caplog.text
 
 
+def test_an_encoding_and_flags_that_a_task_does_not_use(tmp_path, output):
+    (input := tmp_path / "in.csv").write_text("prompt\nПривет", "cp1251")
+    words = ["batch", str(input), "-o", str(output), "-m", str(GPT2), "--score", "--seed=1", "--encoding=cp1251"]
+    assert "ignoring --seed in the rows that --score applies to" in CliRunner().invoke(main, words).stderr
+    expected = results_of(write_rows(tmp_path / "in.jsonl", ["", {"prompt": "Привет"}]), {"score": True})
+    assert read_results(output) == expected
+
+
 @pytest.mark.parametrize("quant", ["int4", "int8"])
 def test_a_job_resumes_under_a_newer_quantiser_with_a_warning(input, output, quant, monkeypatch, caplog):
     def resume():

@@ -36,7 +36,7 @@ def test_joined_files_have_a_mark_each(tmp_path):
         (b'"Hello"', "must be an object"),
         (b'{"id": [1]}', "the id must be"),
         (b'{"id": NaN}', "the id must be"),
-        (b'{"prompt": "caf\xe9"}', "save it as UTF-8"),
+        (b'{"prompt": "caf\xe9"}', "--encoding"),
         (b"[" * 9000, "nested"),
         (b" " * 25_000 + b"{}", "longer than the limit of 10,000"),
     ],
@@ -53,6 +53,12 @@ def test_a_bad_line_spoils_only_itself(tmp_path, monkeypatch, line, message):
 def test_an_unknown_field_is_ignored_with_one_warning(tmp_path, caplog):
     assert [row.fields for row in read(tmp_path, b'{"prompt": "a", "temprature": 0}\n' * 3)] == [{"prompt": "a"}] * 3
     assert caplog.messages == ["ignoring the field 'temprature', first seen on line 1"]
+
+
+def test_a_field_that_a_task_does_not_use_is_ignored_with_a_warning(tmp_path, caplog):
+    (path := tmp_path / "in.jsonl").write_text('{"prompt": "a", "seed": 1}\n{"prompt": "a", "seed": 1, "score": false}')
+    assert ["seed" in row.fields for row in Input(path).rows((), {"score": True})] == [False, True]
+    assert caplog.messages == ["ignoring the field 'seed', first seen on line 1"]
 
 
 def test_an_input_that_changes_stops_the_job(tmp_path):

@@ -44,6 +44,37 @@ def test_turns_build_on_each_other_until_a_reset(model, encoding):
     assert converse(typed, "--system", "Be brief.").stdout.splitlines() == [*expected, expected[0]]
 
 
+def test_a_pipe_in_another_encoding():
+    typed = "Привет\n".encode("cp1251")
+    assert converse(typed, "--encoding", "cp1251").stdout == converse("Привет\n").stdout
+    with pytest.raises(npgpt.NpgptError, match="--encoding"):
+        converse(typed)
+
+
+def test_a_system_message_that_could_not_be_decoded_is_refused():
+    assert "'--system': it is not" in converse("Hello\n", "--system=caf\udce9").stderr
+
+
+def test_logprobs_follow_each_reply(model):
+    out = model.chat([{"role": "user", "content": "Hello"}], logprobs=1, **OPTIONS)
+    text, line = converse("Hello\n", "--logprobs", "1").stdout.splitlines()
+    assert text == out.text
+    assert [entry["logprob"] for entry in json.loads(line)["logprobs"]] == [entry.logprob for entry in out.logprobs]
+
+
+def test_a_held_reply_that_is_cut_off_ends_a_piped_chat(monkeypatch):
+    monkeypatch.setitem(OPTIONS, "regex", "x{50}")
+    with pytest.raises(npgpt.NpgptError, match="cut off after 8 tokens"):
+        converse("Hello\n")
+
+
+def test_truncate_cuts_a_long_message_and_says_how_much(model):
+    out = model.chat([{"role": "user", "content": "x" * 300}], truncate=True, **OPTIONS)
+    result = converse("x" * 300, "--truncate")
+    assert result.stdout == out.text + "\n"
+    assert (f"cut {out.truncated_tokens} tokens" in result.stderr) == bool(out.truncated_tokens)
+
+
 def test_clear_and_bye():
     assert converse("Hello\n/clear\nHello\n/bye\nunread\n").stdout == converse("Hello\n").stdout * 2
 

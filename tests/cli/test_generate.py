@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import signal
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -21,9 +22,9 @@ def run(*arguments, stdin=None):
     return CliRunner().invoke(main, [*GENERATE, *map(str, arguments)], input=stdin, catch_exceptions=False)
 
 
-def spawn(*arguments, stdout):
+def spawn(*arguments, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL):
     command = [sys.executable, "-m", "npgpt", *GENERATE, *arguments]
-    return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True, timeout=120)
+    return subprocess.run(command, stdin=stdin, stdout=stdout, stderr=subprocess.PIPE, text=True, timeout=120)
 
 
 @pytest.fixture(scope="module")
@@ -39,12 +40,13 @@ def test_text_on_stdout_and_the_ending_on_stderr(expected):
     assert "--kv-memory" in run("--ids", "1 " * 30, "--kv-memory", "80kB").stderr
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp850"])
 def test_a_prompt_from_a_file_or_stdin(expected, encoding, tmp_path):
     data = PROMPT.replace("\n", "\r\n").encode(encoding)
     (tmp_path / "prompt").write_bytes(data)
+    named = ["--encoding", encoding] if encoding == "cp850" else []
     for source in (["--prompt-file", tmp_path / "prompt"], [], ["-"]):
-        out = json.loads(run(*source, "--json", "--logprobs", 0, stdin=data).stdout)
+        out = json.loads(run(*source, *named, "--json", "--logprobs", 0, stdin=data).stdout)
         assert (out["text"], out["tokens"], out["finish_reason"]) == (expected.text, expected.tokens, "length")
         assert out["logprobs"][0]["logprob"] == expected.logprobs[0].logprob
 
@@ -67,18 +69,84 @@ def test_a_schema_from_a_file_or_inline(tmp_path):
         (["a", "--temperature", "nan"], None, "temperature"),
         (["a", "--max-tokens", "-1"], None, "max_tokens"),
         (["a", "--threads", "0"], None, "threads"),
-        (["a\udcff"], None, "surrogate"),
+        (["a\udcff"], None, "--encoding"),
+        (["a", "--stop", "\udcff"], None, "--encoding"),
+        (["a", "--json-schema", '{"const": "\udcff"}'], None, "--encoding"),
+        (["--encoding", "rot13"], b"a", "no text encoding"),
+        (["a", "--encoding", "cp1252"], None, "--encoding would do nothing"),
+        (["a", "--logprobs", "0"], None, "--logprobs would do nothing without --json"),
+        (["a", "--draft", "b", "--no-speculate"], None, "--draft would do nothing"),
+        (["a", "--cache-salt", "\udcff"], None, "'--cache-salt': it is not"),
         (["--ids", "1,x"], None, "whole numbers"),
         (["--ids", "999"], None, "0 to 306"),
         (["--prompt-file", "./\x1b[2Jmissing"], None, r"\x1b[2Jmissing"),
         (["a", "--prompt-file", "b"], None, "not both"),
-        ([], b"caf\x81", "UTF-8"),
+        ([], b"caf\xe9", "--encoding"),
         pytest.param([], b"a" * (generate.MAX_PROMPT_BYTES + 1), "16,000,000", id="huge"),
     ],
 )
 def test_bad_input_is_a_short_message(arguments, stdin, message):
     result = run(*arguments, stdin=stdin)
     assert result.exit_code and not result.stdout and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"), [(r"\n", "a\tb\\nc\\d\n"), (r"\t", "a\n"), (r"\\n", "a\tb\n"), (r"\d", "a\tb\\nc\n")]
+)
+def test_a_stop_has_escapes(stop, text):
+    result = run("a", "--regex", r"a\tb\\nc\\d\ne", "--stop", stop, "--max-tokens", 20)
+    assert (result.exit_code, result.stdout) == (0, text)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--json-schema", json.dumps({"const": "x" * 50})],
+        ["--json-schema", '{"const": "axb"}', "--stop", "x"],
+        ["--regex", "x{50}", "--json"],
+    ],
+)
+def test_a_held_reply_that_is_cut_off_is_an_error(flags):
+    result = run("a", *flags)
+    assert result.exit_code == 1 and result.stdout and "error: the reply was cut off" in result.stderr
+
+
+def test_truncate_says_how_much_it_cut():
+    result = run("--ids", "1 " * 200, "--truncate", "--json")
+    assert json.loads(result.stdout)["truncated_tokens"] == 200 - (192 - 9)
+    assert "cut 17 tokens" in result.stderr and "cut 0" not in run("a", "--truncate").stderr
+
+
+@pytest.mark.parametrize(("model", "advice"), [("llama", "npgpt chat"), ("gpt2", "--min-tokens")])
+def test_no_text_is_explained(model, advice):
+    flags = "a", "-m", TINY / model
+    first = json.loads(run(*flags, "--json").stdout)["tokens"][0]
+    assert advice in run(*flags, "--stop-token-ids", first).stderr
+    assert advice not in run(*flags).stderr
+
+
+def test_stdin_that_is_not_used_is_named_and_left_unread(tmp_path):
+    (path := tmp_path / "prompt").write_text("a")
+    reader, writer = os.pipe()
+    os.write(writer, b"the loop's next line")
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        for source in (["a"], ["--prompt-file", path]):
+            assert "stdin is no part of the prompt" in spawn(*source, stdin=pipe).stderr
+        assert pipe.read() == b"the loop's next line"
+    with path.open() as file:
+        assert "stdin" not in spawn("--prompt-file", path, stdin=file).stderr + spawn("a").stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_ctrl_c_ends_the_process_by_the_signal():
+    code = """import signal
+from npgpt.cli import generate, main
+signal.signal(signal.SIGINT, signal.default_int_handler)
+generate.open_model = lambda _: signal.raise_signal(signal.SIGINT)
+main(["generate", "a"])"""
+    done = subprocess.run([sys.executable, "-c", code], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, "\nnpgpt: interrupted\n")
 
 
 def test_a_speech_model_is_sent_to_speak(tmp_path):

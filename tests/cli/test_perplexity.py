@@ -33,6 +33,12 @@ def test_alone(run, newline, encoding):
     assert figures == pytest.approx({name: EXPECTED[name] for name in ("perplexity", "tokens", "context")}, rel=1e-4)
 
 
+def test_text_in_another_encoding(run):
+    saved = {"text": "Привет, как дела?", "encoding": "cp1251"}
+    assert "--encoding" in run(**saved).stderr
+    assert run("--encoding", "cp1251", **saved).stdout == run(text=saved["text"]).stdout != ""
+
+
 def test_overlapping_windows_as_transformers_computes_them(run):
     expected = GOLDEN["strided"]
     with npgpt.load(TINY / "llama") as model:

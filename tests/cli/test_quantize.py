@@ -131,6 +131,17 @@ def test_it_replaces_only_its_own_folders(tiny_copy, tmp_path):
     assert "notes.txt" in quantize(source, "-o", out).stderr
 
 
+def test_calibration_text_in_another_encoding(tmp_path):
+    text, made = "Привет, как дела? " * 200, []
+    flags = LLAMA, "-o", tmp_path / "out", "--fast", "--calibration", tmp_path / "text"
+    for encoding in "utf-8", "cp1251":
+        (tmp_path / "text").write_text(text, encoding)
+        assert quantize(*flags, "--encoding", encoding).exit_code == 0
+        made.append(contents(tmp_path / "out"))
+    assert made[0] == made[1]
+    assert "--encoding" in quantize(*flags).stderr
+
+
 def test_calibration_text_as_people_save_it(tmp_path):
     text, made = BUILT_IN.read_text(encoding="utf-8")[5000:9000], []
     for encoding, newline in ("utf-8", "\n"), ("utf-16", "\r\n"):

@@ -90,6 +90,7 @@ def finished_job(choose):
 def text_file(*_):
     def use(data):
         decode_text(data, "the file")
+        decode_text(data, "the file", "utf-16")
         list(decode_lines(io.BytesIO(data), "the pipe"))
 
     return in_memory("Un café\r\nnoir\n".encode("utf-16"), use)

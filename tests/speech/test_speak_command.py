@@ -33,6 +33,19 @@ def test_text_from_an_argument_a_file_or_stdin(speak, tts, tmp_path):
         assert (tmp_path / f"{number}.wav").read_bytes() == expected.wav()
 
 
+def test_text_in_another_encoding(speak, tts, tmp_path):
+    data = "Grüße".encode("cp1252")
+    with pytest.raises(NpgptError, match="--encoding"):
+        speak("-o", "out.wav", input=data)
+    speak("-o", "out.wav", "--encoding", "cp1252", input=data)
+    assert (tmp_path / "out.wav").read_bytes() == tts.speak("Grüße", max_tokens=9, seed=5).wav()
+
+
+@pytest.mark.parametrize("flags", [["--list-voices", "--save-voice=a"], ["--save-voice=a", "--text-file=b"]])
+def test_a_flag_that_would_do_nothing_is_refused(speak, flags):
+    assert f"{flags[1].partition('=')[0]} would do nothing" in speak(*flags).stderr
+
+
 def test_a_saved_voice_speaks_as_its_recording_does(speak, reference_wav, tmp_path):
     speak("Hi.", "-o", "cloned.wav", "--voice", reference_wav, "--save-voice", "mine")
     speak("--voice", "mine", "--save-voice", "copy")

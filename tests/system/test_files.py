@@ -27,11 +27,11 @@ JAPANESE = "こんにちは\n元気ですか\n"
         (RUSSIAN, "utf-16-be"),
         (JAPANESE, "utf-16-le"),
         (JAPANESE, "utf-16-be"),
-        ("“Café au lait” costs 3 €", "cp1252"),
+        ("一个人在家\n一起去吧\n", "utf-16-le"),
+        ("\x1b[31mred\x1b(B\x1b[m\f\a\x1a", "utf-8"),
         ("¿Qué?", "utf-8"),
         ("", "utf-8"),
         ("plain words " * 50_000 + "café 日本", "utf-8"),
-        ("plain words " * 50_000 + "café au lait", "cp1252"),
     ],
     ids=lambda value: value[-20:],
 )
@@ -39,9 +39,39 @@ def test_text_with_no_byte_order_mark(text, encoding):
     assert decode_text(text.encode(encoding), "x") == text
 
 
-def test_text_whose_encoding_is_not_found_is_refused():
-    with pytest.raises(InvalidRequest, match="save it as UTF-8"):
-        decode_text("こんにちは世界".encode("utf-16-le"), "x")
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("“Café au lait” costs 3 €", "cp1252"),
+        ("plain words " * 50_000 + "café au lait", "cp1252"),
+        (RUSSIAN, "cp1251"),
+        (JAPANESE, "shift_jis"),
+        (JAPANESE, "iso2022_jp"),
+        ("안녕하세요", "iso2022_kr"),
+        ("Hi", "utf-16-le"),
+        ("Привет", "utf-16-be"),
+        ("مرحبا", "utf-16-le"),
+        ("こんにちは世界", "utf-16-le"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_other_text_is_refused_unless_its_encoding_is_named(text, encoding):
+    data = text.encode(encoding)
+    for read in (decode_text, lambda data, *rest: "\n".join(decode_lines(Pipe(data), *rest))):
+        with pytest.raises(InvalidRequest, match=r"x is not UTF-8 text .*--encoding"):
+            read(data, "x")
+        assert read(data, "x", encoding).splitlines() == text.splitlines()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_a_named_encoding_drops_the_mark_and_takes_any_character(encoding):
+    assert decode_text("\ufeffa\0b\r\n".encode(encoding), "x", encoding) == "a\0b\n"
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "ascii"])
+def test_a_named_encoding_that_is_wrong_is_refused(encoding):
+    with pytest.raises(InvalidRequest, match="--encoding"):
+        decode_text(b"caf\x81", "x", encoding)
 
 
 class Pipe:
@@ -66,10 +96,6 @@ def test_piped_lines_come_as_they_are_written(encoding):
 def test_a_pipe_that_changes_its_encoding_is_refused():
     with pytest.raises(InvalidRequest, match="the input is not UTF-8"):
         list(decode_lines(Pipe("café\n".encode(), "café\n".encode("cp1252")), "the input"))
-
-
-def test_a_stray_zero_is_still_utf8():
-    assert decode_text(b"a\0bcdefg", "x") == "a\0bcdefg"
 
 
 def test_errors_name_the_file(tmp_path):
@@ -118,9 +144,3 @@ def test_a_lock_that_is_removed_has_one_holder_at_a_time(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(hold, range(100))) == {1}
     assert not list(tmp_path.iterdir())
-
-
-def test_text_that_is_not_unicode_gets_a_warning(caplog):
-    decode_text("Привет".encode(), "good.txt")
-    decode_text("Привет, как дела?".encode("cp1251"), "old.txt")
-    assert [message[:55] for message in caplog.messages] == ["old.txt is not Unicode, so it is read as Windows-1252; "]

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from npgpt.binding.heads import read_score_head
 from npgpt.binding.spec import ModelSpec
 from npgpt.bulk.rows import INPUTS, TASKS, Row
 from npgpt.engine import scoring
+from npgpt.engine.endings import why_incomplete
 from npgpt.engine.pooling import Pooler
 from npgpt.engine.prompts import DEFAULT_MAX_TOKENS, Prompter
 from npgpt.engine.request import Generation, Limits, Options, Request, as_plain_data
@@ -143,27 +145,21 @@ def _generation(prompter: Prompter, fields: Mapping[str, Any]) -> Request:
 
 
 def _describe_generation(model: Model, fields: Mapping[str, Any], out: Generation) -> Result:
-    """Say so in a result that a larger KV cache would have changed."""
-    result, limits, prompter = as_plain_data(out), model.runtime.engine.limits, model.runtime.prompter
+    """Give a row's result, which says so if a larger KV cache would have changed it."""
+    limits, prompter = model.runtime.engine.limits, model.runtime.prompter
+    result = {"error": why} if (why := why_incomplete(out, fields)) else as_plain_data(out)
     if limits.cache_slots < limits.dims.context:
         wanted = {**prompter.defaults, **fields}.get("max_tokens", None if "messages" in fields else DEFAULT_MAX_TOKENS)
-        is_full = out.finish_reason == "length" and len(out.tokens) != wanted
-        if is_full or (fields.get("truncate") and _whole_length(prompter, fields) != out.prompt_tokens):
+        if out.truncated_tokens or (out.finish_reason == "length" and len(out.tokens) != wanted):
             result["cut_short"] = f"the KV cache holds only {limits.cache_slots} tokens; raise --kv-memory"
     return result
-
-
-def _whole_length(prompter: Prompter, fields: Mapping[str, Any]) -> int | None:
-    """Count the tokens of a prompt that isn't truncated, if it fits."""
-    with suppress(NpgptError):
-        return len(_generation(prompter, {**fields, "truncate": False}).prompt)
-    return None
 
 
 def _scoring(model: Model, fields: dict[str, Any]) -> tuple[Request, Describe]:
     ids, given = model.runtime.prompter.scored_ids(fields["prompt"], fields.get("context"))
     request, scores = scoring.score_request(model.runtime.engine, ids, given)
     tokens = list(ids[given:])
+    request = model.runtime.engine.limits.check(replace(request, cache_salt=fields.get("cache_salt", "")))
     return request, lambda _: {"tokens": tokens, "scores": scores.tolist(), "score": sum(scores.tolist(), 0.0)}
 
 

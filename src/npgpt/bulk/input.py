@@ -2,11 +2,12 @@
 
 import hashlib
 import logging
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from npgpt.bulk.formats import choose_reader
-from npgpt.bulk.rows import FIELDS, INPUTS, Row, parse_row
+from npgpt.bulk.rows import INPUTS, Row, parse_row, unused_fields
 from npgpt.errors import InvalidRequest
 from npgpt.system.checks import short_repr
 
@@ -18,12 +19,12 @@ logger = logging.getLogger(__name__)
 class Input:
     """It is read through once at the start: to check it, to count its rows and to take its digest."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
         if path.exists() and not path.is_file():
             raise InvalidRequest(f"{path} is not a regular file; a job that can resume must be able to read it again")
         self.path, self.count, self.last_line = path, 0, 0
         self._stamp = self._read_stamp()
-        self._records = choose_reader(path)
+        self._records = choose_reader(path, encoding)
         self._ignored = set[str]()
         digest = hashlib.sha256()
         for line, text, _ in self._records():
@@ -43,15 +44,15 @@ class Input:
             found = first.error or f"it has {names or 'no fields'}"
             raise InvalidRequest(f'no row of {self.path} has a usable "prompt" or "messages". The first: {found}')
 
-    def rows(self, done: Container[int] = ()) -> Iterator[Row]:
-        """Yield the rows whose line numbers are not in `done`, with only the fields that are known."""
+    def rows(self, done: Container[int] = (), defaults: Mapping[str, Any] | None = None) -> Iterator[Row]:
+        """Yield the rows whose line numbers are not in `done`, with only the fields that their tasks use."""
         for record in self._records():
             if self._read_stamp() != self._stamp:
                 break
             if record.line in done:
                 continue
             row = parse_row(*record)
-            for name in sorted(row.fields.keys() - FIELDS):
+            for name in sorted(row.fields.keys() & unused_fields({**(defaults or {}), **row.fields})):
                 del row.fields[name]
                 if name not in self._ignored and len(self._ignored) < _MAX_WARNINGS:
                     self._ignored.add(name)

@@ -36,18 +36,23 @@ def answer_here(
 
 
 def run_job(
-    input: Path, output: Path, options: LoadOptions, defaults: Mapping[str, Any], answer: Answerer = answer_here
+    input: Path,
+    output: Path,
+    options: LoadOptions,
+    defaults: Mapping[str, Any],
+    answer: Answerer = answer_here,
+    encoding: str | None = None,
 ) -> Summary:
     """Run a job, or resume it. A finished one loads no weights.
 
     `defaults` are the fields of a row that gives none of its own.
     """
-    lines = Input(input)
+    lines = Input(input, encoding)
     if output.exists() and output.samefile(input):
         raise InvalidRequest(f"{output} is the input; write to another file")
     lines.check_shape()
     spec = open_text_model(options)
-    check_flags(spec, options, lines.rows(), defaults)
+    check_flags(spec, options, lines.rows((), defaults), defaults)
     source = spec.source
     state = describe_job(lines.digest, source, options, defaults)
     with open_journal(output, state, lines.last_line) as journal:
@@ -55,7 +60,7 @@ def run_job(
         if resumed < lines.count:
             warn_of_other_weights(output, state)
             with (
-                closing(answer(options.pinned(source), lines.rows(journal), defaults)) as results,
+                closing(answer(options.pinned(source), lines.rows(journal, defaults), defaults)) as results,
                 progress_bar(options.progress, "rows", lines.count - resumed, "row") as advance,
             ):
                 for result in results:

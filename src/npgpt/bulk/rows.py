@@ -1,18 +1,24 @@
 """A row of the input: the JSON text that a file gives for it, and the fields that are parsed from that."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from npgpt.bulk.openai_rows import fields_of_request
 from npgpt.engine.request import Options
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.system.checks import short_repr
-from npgpt.system.files import decode_json
+from npgpt.system.files import check_decoded, decode_json
 
 MAX_LINE = 4_000_000  # characters
 TASKS = ("score", "embed", "classify")  # a row that asks for none of these generates
 INPUTS = frozenset({"prompt", "messages"})  # a row has one of these
 FIELDS = frozenset({"id", *INPUTS, *TASKS, "context", "pooling", *Options.__optional_keys__})
+_TASK_FIELDS = {
+    "score": {"context", "cache_salt"},
+    "embed": {"pooling", "truncate", "cache_salt"},
+    "classify": {"truncate", "cache_salt"},
+}
 
 
 class Record(NamedTuple):
@@ -26,6 +32,13 @@ class Row(NamedTuple):
     id: str | float | None
     fields: dict[str, Any]  # those that aren't null, unchecked
     error: str | None = None  # why it can't be run
+
+
+def unused_fields(fields: Mapping[str, Any]) -> set[str]:
+    """Return the fields that mean nothing to the task that `fields` ask for."""
+    task = next((name for name in TASKS if fields.get(name)), None)
+    used = _TASK_FIELDS[task] if task else FIELDS - {"pooling"}
+    return fields.keys() - used - {*INPUTS, *TASKS}
 
 
 def parse_row(line: int, text: str, error: str | None = None) -> Row:
@@ -54,7 +67,7 @@ def _int_if_whole(value: object) -> object:
 def _parse_object(name: str, text: str) -> dict[str, Any]:
     if len(text) > MAX_LINE:
         raise InvalidRequest(f"{name} is longer than the limit of {MAX_LINE:,} characters")
-    fields = decode_json(text.encode(errors="surrogateescape"), name, InvalidRequest)
+    fields = decode_json(check_decoded(text, name).encode(), name, InvalidRequest)
     if not isinstance(fields, dict):
         raise InvalidRequest(
             f'{name} must be an object such as {{"id": 1, "prompt": "Hello"}}, not {short_repr(fields)}'

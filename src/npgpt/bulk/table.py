@@ -19,8 +19,9 @@ MAX_TITLE_ROWS = 30  # above the header
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
-_TEXTS = ("id", "custom_id", "prompt", "context", "suffix", "regex")
+_TEXTS = ("id", "custom_id", "prompt", "context", "suffix", "regex", "cache_salt")
 _FRACTIONS = frozenset(name for name, kind in Options.__annotations__.items() if kind is float)
+_OBJECT_START = re.compile(r"""\s*\{\s*["'}]""")
 _THOUSANDS = re.compile(r"\d{1,3}\.\d{3}")  # in much of the world, 1.000 is a thousand
 
 logger = logging.getLogger(__name__)
@@ -58,11 +59,14 @@ class Table(NamedTuple):
         return csv.reader(lines, delimiter=self.separator, skipinitialspace=self.padded, strict=strict)
 
 
+def has_header(start: str, path: Path) -> bool:
+    """Whether the start of a file shows it to be a table, whatever the cells below its header hold."""
+    return _first_header(start.removeprefix("\ufeff"), path) is not None
+
+
 def find_table(text: str, path: Path) -> Table | None:
-    """Find the header, which is the first row that names a prompt or messages, and the separator that it uses."""
-    csv.field_size_limit(MAX_FILE_BYTES)
-    tables = (_with_header(Table(text, path, separator)) for separator in _SEPARATORS)
-    table = min(filter(None, tables), key=lambda table: (table.header, -len(table.names)), default=None)
+    """Find a file's table, and check its header."""
+    table = _first_header(text, path)
     if table is None:
         return None
     if repeated := [name for name in sorted(FIELDS) if table.names.count(name) > 1]:
@@ -72,8 +76,17 @@ def find_table(text: str, path: Path) -> Table | None:
     return table
 
 
+def _first_header(text: str, path: Path) -> Table | None:
+    """Find the header, which is the first row that names a prompt or messages, and the separator that it uses."""
+    csv.field_size_limit(MAX_FILE_BYTES)
+    tables = (_with_header(Table(text, path, separator)) for separator in _SEPARATORS)
+    return min(filter(None, tables), key=lambda table: (table.header, -len(table.names)), default=None)
+
+
 def _with_header(table: Table) -> Table | None:
     for number, cells in enumerate(islice(table.cells(), MAX_TITLE_ROWS + 1), 1):
+        if cells and _OBJECT_START.match(cells[0]):  # JSON Lines, which may have "prompt" between commas
+            return None
         names = [re.sub(r"[\s-]+", "_", cell.strip().strip('"').lower()) for cell in cells]
         if INPUTS.isdisjoint(names):
             continue

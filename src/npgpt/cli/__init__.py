@@ -14,9 +14,20 @@ from npgpt.errors import NpgptError
 
 _COMMANDS = ("generate", "chat", "serve", "speak", "batch", "inspect", "quantize", "perplexity", "bench")
 _UPKEEP = ("cache", "compile", "tune")
+_INTERRUPTED = 130
 
 
 class _Commands(click.Group):
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        """Run as the process's entry point. After Ctrl-C it ends by SIGINT, or a shell's loop would go on."""
+        try:
+            return self.main(*args, **keywords)
+        except SystemExit as end:
+            if end.code != _INTERRUPTED:
+                raise
+        sys.excepthook = lambda *_: None
+        raise KeyboardInterrupt  # Python cleans up, then sends itself the signal
+
     def main(self, *args: Any, **keywords: Any) -> Any:
         """On Windows, click would expand `*`, `~` and `%NAME%` in every argument, a prompt too."""
         return super().main(*args, windows_expand_args=False, **keywords)
@@ -40,7 +51,7 @@ class _Commands(click.Group):
             status = 141  # the reader has what it wanted; this is how a shell reports SIGPIPE
         except KeyboardInterrupt:
             note("\nnpgpt: interrupted")
-            status = 130
+            status = _INTERRUPTED
         except (NpgptError, OSError) as error:
             note(f"npgpt: error: {error}")
             status = 1

@@ -11,6 +11,7 @@ from npgpt.cli.options import (
     chat_options,
     cluster_options,
     completion_options,
+    encoding_option,
     json_option,
     load_keywords,
     model_options,
@@ -18,6 +19,7 @@ from npgpt.cli.options import (
     sampling_from,
     sampling_options,
     speculation_options,
+    spell_flags,
     wants_pipeline,
 )
 from npgpt.cli.terminal import note, print_json
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 @click.option(
     "-o", "--output", metavar="OUT.jsonl", type=click.Path(path_type=Path), required=True, help="The results."
 )
+@encoding_option
 @click.option("--score", is_flag=True, help="Score each prompt, and generate nothing.")
 @click.option("--embed", is_flag=True, help="Give each prompt's embedding, and generate nothing.")
 @click.option("--classify", is_flag=True, help="Give a classifier's logits for each prompt, and generate nothing.")
@@ -51,15 +54,17 @@ def command(input: Path, output: Path, as_json: bool, **flags: Any) -> None:
     If the job is stopped, the same command resumes it.
     """
     from npgpt.bulk.job import run_job
-    from npgpt.bulk.rows import TASKS
+    from npgpt.bulk.rows import TASKS, unused_fields
     from npgpt.loading.options import LoadOptions
 
     tasks = {name: True for name in TASKS if flags[name]}
     if len(tasks) > 1 or (flags["pooling"] and tasks.keys() - {"embed"}):
         raise click.UsageError("give at most one of --score, --embed and --classify; --pooling is for embeddings")
     defaults = {**sampling_from(flags), **tasks, **({"pooling": flags["pooling"]} if flags["pooling"] else {})}
+    if tasks and (unused := sorted(unused_fields(defaults))):  # no error: a row may ask for another task
+        note(f"npgpt: warning: ignoring {spell_flags(unused)} in the rows that {spell_flags(tasks)} applies to")
     began, options = time.monotonic(), LoadOptions(flags["model"], **load_keywords(flags))
-    summary = run_job(input, output, options, defaults, _answerer(flags))
+    summary = run_job(input, output, options, defaults, _answerer(flags), flags["encoding"])
     if as_json:
         print_json(summary._asdict())
     rows, resumed, errors = summary

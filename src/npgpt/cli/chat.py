@@ -5,23 +5,27 @@ import select
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from npgpt.cli.options import (
     chat_options,
+    encoding_option,
     model_options_for,
     open_model,
     sampling_from,
     sampling_options,
     speculation_options,
+    text_argument,
 )
-from npgpt.cli.terminal import note, write
+from npgpt.cli.terminal import note, note_truncation, print_json, write
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.system.files import decode_lines
 
 if TYPE_CHECKING:
+    from io import TextIOWrapper
+
     from npgpt.engine.request import Chunk, Options
     from npgpt.model import Model
     from npgpt.text.replies import ToolCall
@@ -35,11 +39,14 @@ _PASTE_SECONDS = 0.05  # a line that follows another this soon wasn't typed
 
 @click.command()
 @model_options_for(None)
-@click.option("--system", metavar="TEXT", help="The system message, in place of the template's own.")
+@click.option(
+    "--system", type=text_argument, metavar="TEXT", help="The system message, in place of the template's own."
+)
+@encoding_option
 @speculation_options
 @sampling_options
 @chat_options
-def command(system: str | None, **flags: Any) -> None:
+def command(system: str | None, encoding: str | None, **flags: Any) -> None:
     """Hold a conversation with a model that has a chat template."""
     interactive = sys.stdin.isatty()
     options = sampling_from(flags)
@@ -48,8 +55,9 @@ def command(system: str | None, **flags: Any) -> None:
         if interactive:
             with suppress(ImportError):  # Windows's console edits lines by itself
                 import readline  # noqa: F401
+            cast("TextIOWrapper", sys.stdin).reconfigure(encoding=encoding, errors="strict")
             note(_HELP)
-        piped = decode_lines(sys.stdin.buffer, "the input")
+        piped = decode_lines(sys.stdin.buffer, "the input", encoding)
         for message in _messages(_typed_lines if interactive else lambda _: next(piped, None)):
             if message in _LEAVE:
                 break
@@ -97,7 +105,10 @@ class _Conversation:
 
     def _reply(self, turns: "list[Message]") -> "Message":
         """Show a reply as it comes: its reasoning on stderr, then its text, and a line of JSON for each call."""
+        from npgpt.engine.endings import why_incomplete
+
         chunks: list[Chunk] = []
+        out = None  # unless it comes to its end
         reasoning = False  # whether a line of it is open
         try:
             with self._model.stream_chat(self._system + turns, **self._options) as stream:
@@ -110,6 +121,7 @@ class _Conversation:
                         note("\n")
                         reasoning = False
                     write(chunk.text)
+                out = stream.result()
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
@@ -119,6 +131,12 @@ class _Conversation:
             write("\n")
         for call in calls:
             write(json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) + "\n")
+        if out:
+            if out.logprobs is not None:
+                print_json({"logprobs": [entry._asdict() for entry in out.logprobs]})
+            note_truncation(out.truncated_tokens)
+            if why := why_incomplete(out, self._options):
+                raise NpgptError(why)
         if reason in (None, "length"):
             note("[stopped]" if reason is None else "[cut short by --max-tokens or the model's context]")
         return {"role": "assistant", "content": text, **({"tool_calls": calls} if calls else {})}
@@ -134,7 +152,7 @@ class _Conversation:
                 if self._request(self._system + kept, options | {"max_tokens": wanted}).max_tokens == wanted:
                     break
             kept = kept[starts[max(1, (len(starts) - 1) // 2)] :]
-        self._request(self._system + kept, options)  # a message that is too long by itself forgets nothing
+        self._request(self._system + kept, self._options)  # a message that is refused forgets nothing
         if len(kept) < len(turns):
             note(f"[the context is full: the oldest {len(turns) - len(kept)} messages are forgotten]")
         return kept
@@ -171,7 +189,9 @@ def _typed_lines(prompt: str) -> str | None:
     except EOFError:
         write("\n")
     except UnicodeDecodeError as error:
-        raise InvalidRequest(f"the terminal sent bytes that are not {error.encoding}; check its settings") from error
+        raise InvalidRequest(
+            f"the terminal sent bytes that are not {error.encoding}; name its encoding with --encoding"
+        ) from error
     return "\n".join(lines) if lines else None
 
 

@@ -8,16 +8,19 @@ import click
 from npgpt.cli.options import (
     cluster_options,
     completion_options,
+    encoding_option,
     json_option,
     model_options,
     open_model,
     read_input,
+    refuse_unused,
     sampling_from,
     sampling_options,
     speculation_options,
+    text_argument,
 )
-from npgpt.cli.terminal import note, print_json, write
-from npgpt.errors import InvalidRequest
+from npgpt.cli.terminal import note, note_truncation, print_json, write
+from npgpt.errors import InvalidRequest, NpgptError
 
 if TYPE_CHECKING:
     from npgpt.engine.request import Generation
@@ -25,10 +28,13 @@ if TYPE_CHECKING:
 
 MAX_PROMPT_BYTES = 16_000_000
 
+_EXAMPLE = 'npgpt generate "Once upon a time"'
+
 
 @click.command("generate")
-@click.argument("prompt", required=False)
+@click.argument("prompt", required=False, type=text_argument)
 @click.option("--prompt-file", metavar="FILE", help="Read the prompt from a file.")
+@encoding_option
 @click.option("--ids", "as_ids", is_flag=True, help="The prompt is token ids, between commas or spaces.")
 @model_options
 @speculation_options
@@ -41,10 +47,13 @@ def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: 
 
     The text is PROMPT; without one, or if it is "-", it comes from --prompt-file or stdin.
     """
+    from npgpt.engine.endings import why_incomplete
     from npgpt.engine.request import as_plain_data
 
+    if not as_json:
+        refuse_unused(["logprobs"], "without --json")
     options = sampling_from(flags)
-    text = read_input(prompt, prompt_file, "prompt", MAX_PROMPT_BYTES, 'npgpt generate "Once upon a time"')
+    text = read_input(prompt, prompt_file, flags["encoding"], "prompt", MAX_PROMPT_BYTES, _EXAMPLE)
     start = _parse_ids(text) if as_ids else text
     with open_model(flags) as model, model.stream(start, **options) as stream:
         times = [time.perf_counter()]
@@ -57,7 +66,19 @@ def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: 
         print_json(as_plain_data(out) | {"drafted_tokens": out.drafted_tokens, "accepted_tokens": out.accepted_tokens})
     elif not out.text.endswith("\n"):
         write("\n")
+    note_truncation(out.truncated_tokens)
     note(f"[{_figures(out, times)}; {_ending(out, model, flags['max_tokens'])}]")
+    if why := why_incomplete(out, options):
+        raise NpgptError(why)
+    if model.tokenizer and out.finish_reason == "stop" and not out.text.strip():
+        note(_why_no_text(model, stops=bool(flags["stop"] or flags["stop_token_ids"])))
+
+
+def _why_no_text(model: "Model", stops: bool) -> str:
+    why = f"There is no text: the model wrote {'a stop or ' * stops}its end token at once."
+    if model.runtime.prompter.chat_template.available:
+        return f"{why} It is a chat model, so ask it questions with `npgpt chat`."
+    return f"{why} Give it a text that is unfinished, or use --min-tokens."
 
 
 def _parse_ids(text: str) -> list[int]:

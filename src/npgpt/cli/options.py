@@ -1,14 +1,19 @@
 """The flags and arguments that commands share. A flag that isn't given is left to the library's default."""
 
+import os
+import re
+import stat
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
+from click.core import ParameterSource
 
-from npgpt.cli.terminal import show_progress
+from npgpt.cli.terminal import note, show_progress
 from npgpt.errors import InvalidRequest
-from npgpt.system.files import decode_json, decode_text, read_text
+from npgpt.system.files import check_decoded, decode_json, decode_text, read_text
 from npgpt.system.host import MAX_THREADS
 
 if TYPE_CHECKING:
@@ -19,6 +24,32 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 DEFAULT_MODEL = "openai-community/gpt2"
 
+_ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
+
+
+def text_argument(value: str) -> str:
+    """Refuse an argument whose bytes Python could not decode. A file's name may have those, but a text may not."""
+    if re.search(r"[\udc80-\udcff]", value):
+        kind = sys.getfilesystemencoding().upper()
+        raise click.BadParameter(f"it is not {kind} text: convert it, or give the input in a file, with --encoding")
+    return value
+
+
+def _stop_text(value: str) -> str:
+    return re.sub(r"\\[nt\\]", lambda found: _ESCAPES[found[0]], text_argument(value))
+
+
+def _encoding_name(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise click.BadParameter(
+            f"{name!r} is no text encoding; try one such as cp1252, shift_jis or utf-16-le"
+        ) from None
+    return name
+
+
+_TEXT = {"type": text_argument, "metavar": "TEXT"}
 _LOADING: dict[str, dict[str, Any]] = {
     "quant": {
         "type": click.Choice(["int8", "int4"]),
@@ -65,16 +96,22 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "presence_penalty": {"type": float, "help": "Taken from the logit of a token that was generated."},
     "no_repeat_ngram_size": {"type": int, "metavar": "N", "help": "Never repeat a run of N tokens."},
     "seed": {"type": int, "help": "Makes the output repeatable."},
-    "stop": {"multiple": True, "help": "End just before this text. May be repeated."},
+    "stop": {
+        "type": _stop_text,
+        "metavar": "TEXT",
+        "multiple": True,
+        "help": r"End just before this text, in which \n, \t and \\ are escapes. May be repeated.",
+    },
     "stop_token_ids": {"type": int, "multiple": True, "metavar": "ID", "help": "End at this token. May be repeated."},
-    "logprobs": {"type": int, "metavar": "K", "help": "Add log probabilities, with the K likeliest tokens, to JSON."},
+    "logprobs": {"type": int, "metavar": "K", "help": "Give log probabilities, with the K likeliest tokens, as JSON."},
     "ignore_eos": {"is_flag": True, "help": "Go on past the end token."},
     "json_schema": {"metavar": "FILE|JSON", "help": "Hold the output to this JSON Schema."},
-    "regex": {"help": "Hold the output to this regular expression."},
+    "regex": {**_TEXT, "help": "Hold the output to this regular expression."},
+    "cache_salt": {**_TEXT, "help": "Share cached prefixes only with requests that have the same text here."},
 }
 _COMPLETION: dict[str, dict[str, Any]] = {
     "heal": {"is_flag": True, "help": "The prompt may end inside a token."},
-    "suffix": {"help": "Fill in the middle: the text that follows the output."},
+    "suffix": {**_TEXT, "help": "Fill in the middle: the text that follows the output."},
 }
 _CHAT: dict[str, dict[str, Any]] = {
     "tools": {"metavar": "FILE|JSON", "help": "Functions that the model may call, as a list in OpenAI's shape."},
@@ -88,6 +125,12 @@ _CLUSTER: dict[str, dict[str, Any]] = {
 
 threads_option = click.option("--threads", type=click.IntRange(1, MAX_THREADS), help=_LOADING["threads"]["help"])
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+encoding_option = click.option(
+    "--encoding",
+    type=_encoding_name,
+    metavar="NAME",
+    help="Of the text in a file or on stdin, such as cp1252.  [default: UTF-8, UTF-16 or UTF-32]",
+)
 pooling_option = click.option(
     "--pooling",
     type=click.Choice(["mean", "weighted_mean", "last"]),
@@ -131,6 +174,8 @@ def wants_pipeline(flags: Mapping[str, Any]) -> bool:
 
 
 def load_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
+    if flags.get("draft") and not flags["speculate"]:
+        refuse_unused(["draft"], "with --no-speculate")
     given = {name: flags[name] for name in (*_TEXT_LOADING, *_SPECULATION) if flags.get(name) is not None}
     return speech_keywords(flags) | given
 
@@ -139,11 +184,23 @@ def speech_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {name: flags[name] for name in _LOADING if name in flags} | {"progress": show_progress()}
 
 
+def spell_flags(names: Iterable[str]) -> str:
+    return ", ".join(f"--{name.replace('_', '-')}" for name in names)
+
+
+def refuse_unused(names: Iterable[str], why: str) -> None:
+    """Refuse those of these flags that were given, since they would do nothing."""
+    source = click.get_current_context().get_parameter_source
+    if given := [name for name in names if source(name) is ParameterSource.COMMANDLINE]:
+        raise click.UsageError(f"{spell_flags(given)} would do nothing {why}")
+
+
 def refuse_text_flags(flags: Mapping[str, Any]) -> None:
     """For a speech model that `-m` names."""
     if given := [name for name in (*_TEXT_LOADING, "draft", *_CLUSTER) if flags.get(name)]:
-        spellings = ", ".join(f"--{name.replace('_', '-')}" for name in given)
-        raise InvalidRequest(f"{flags['model']} is a speech model, which runs by itself; leave out {spellings}")
+        raise InvalidRequest(
+            f"{flags['model']} is a speech model, which runs by itself; leave out {spell_flags(given)}"
+        )
 
 
 def open_model(flags: Mapping[str, Any]) -> "Model":
@@ -164,12 +221,12 @@ def sampling_from(flags: Mapping[str, Any]) -> "Options":
     given: dict[str, Any] = {
         name: value for name, value in values.items() if value not in (None, ()) and value is not False
     }
-    if "json_schema" in given and not given["json_schema"].lstrip().startswith("{"):
-        given["json_schema"] = read_text(given["json_schema"])
+    if "json_schema" in given:
+        given["json_schema"] = _json_text(given["json_schema"], "--json-schema", "{")
     for name in ("tools", "template_options"):
         if (text := flags.get(name)) is not None:
-            text = text if text.lstrip().startswith(("[", "{")) else read_text(text)
-            given[name] = decode_json(text.encode(errors="replace"), f"--{name.replace('_', '-')}", InvalidRequest)
+            flag = spell_flags([name])
+            given[name] = decode_json(_json_text(text, flag, "[{").encode(), flag, InvalidRequest)
     if (choice := flags.get("tool_choice")) is not None:
         named = {"type": "function", "function": {"name": choice}}
         given["tool_choice"] = choice if choice in ("auto", "none", "required") else named
@@ -177,16 +234,32 @@ def sampling_from(flags: Mapping[str, Any]) -> "Options":
     return cast("Options", given)
 
 
-def read_input(text: str | None, path: str | None, noun: str, limit: int, example: str) -> str:
+def _json_text(value: str, flag: str, openings: str) -> str:
+    """Return the JSON that a flag holds, or that of the file that it names."""
+    return check_decoded(value, flag) if value.lstrip().startswith(tuple(openings)) else read_text(value)
+
+
+def read_input(text: str | None, path: str | None, encoding: str | None, noun: str, limit: int, example: str) -> str:
     """Return the text of a command's NOUN argument or of its --noun-file. Either may be "-", for stdin."""
     if text is not None and path is not None:
         raise click.UsageError(f"give {noun.upper()} or --{noun}-file, not both")
     if text is not None and text != "-":
+        refuse_unused(["encoding"], f"to an argument: give the {noun} in a file or on stdin")
+        _warn_of_unread_stdin(noun)
         return text
     if path is not None and path != "-":
-        return read_text(path, limit)
+        _warn_of_unread_stdin(noun, path)
+        return read_text(path, limit, encoding)
     if not sys.stdin or (sys.stdin.isatty() and "-" not in (text, path)):
         raise click.UsageError(f"give a {noun}: {example}")
     if len(data := sys.stdin.buffer.read(limit + 1)) > limit:
         raise InvalidRequest(f"the {noun} on stdin is larger than the limit of {limit:,} bytes")
-    return decode_text(data, f"the {noun} on stdin")
+    return decode_text(data, f"the {noun} on stdin", encoding)
+
+
+def _warn_of_unread_stdin(noun: str, path: str | None = None) -> None:
+    """Say that a pipe or a file on stdin is not used. It stays unread, since a shell's loop may own it."""
+    with suppress(AttributeError, OSError, ValueError):  # there is no stdin, or no file behind it
+        status = os.fstat(sys.stdin.fileno())
+        if not stat.S_ISCHR(status.st_mode) and not (path and os.path.samestat(status, os.stat(path))):
+            note(f'npgpt: warning: stdin is no part of the {noun}; to use it, give "-" in place of the {noun}')

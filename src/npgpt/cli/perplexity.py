@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.options import json_option, model_options, open_model
+from npgpt.cli.options import encoding_option, json_option, model_options, open_model, read_input
 from npgpt.cli.terminal import print_json, show_progress, write
 from npgpt.errors import InvalidRequest
-from npgpt.system.files import read_text
+from npgpt.system.files import MAX_FILE_BYTES
 from npgpt.system.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ _LINES = {
 
 @click.command("perplexity")
 @click.argument("file")
+@encoding_option
 @click.option("--context", type=click.IntRange(2), help="Tokens in a window.  [default: the model's context]")
 @click.option("--stride", type=click.IntRange(1), help="Tokens between windows' starts.  [default: --context]")
 @click.option("--max-tokens", type=click.IntRange(2), help="Use only this many of the file's first tokens.")
@@ -44,10 +45,10 @@ def command(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Measure how well a model predicts a text file."""
+    """Measure how well a model predicts a text file, or stdin if FILE is "-"."""
     from npgpt.engine.perplexity import Windows, compare, measure
 
-    text = read_text(file)
+    text = read_input(None, file, flags["encoding"], "text", MAX_FILE_BYTES, "npgpt perplexity book.txt")
     with ExitStack() as stack:
         model = stack.enter_context(open_model(flags))
         ids, window = _encode(model, text, max_tokens), _window(model, context)

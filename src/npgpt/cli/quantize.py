@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from npgpt.cli.options import json_option, source_options, threads_option
+from npgpt.cli.options import encoding_option, json_option, refuse_unused, source_options, threads_option
 from npgpt.cli.terminal import note, print_json, show_progress, write
 
 _POOR_KL = 0.1  # which costs about 10% in perplexity
@@ -21,6 +21,7 @@ _POOR_KL = 0.1  # which costs about 10% in perplexity
 @click.option(
     "--calibration", metavar="FILE", type=click.Path(path_type=Path), help="Text like that which you will use."
 )
+@encoding_option
 @source_options
 @threads_option
 @json_option
@@ -30,6 +31,7 @@ def command(
     quant: str,
     fast: bool,
     calibration: Path | None,
+    encoding: str | None,
     adapter: str | None,
     revision: str | None,
     threads: int | None,
@@ -47,8 +49,11 @@ def command(
     from npgpt.quantisation.recipe import Recipe
     from npgpt.system.host import default_threads
 
+    if calibration is None:
+        refuse_unused(["encoding"], "without --calibration")
     start, spec = time.perf_counter(), open_spec(model, revision, nibble_order, adapter)
-    quantise_to(spec, Recipe(quant, not fast, calibration), output, threads or default_threads(), show_progress())
+    recipe = Recipe(quant, not fast, calibration)
+    quantise_to(spec, recipe, output, threads or default_threads(), show_progress(), encoding)
     size, seconds = sum(file.stat().st_size for file in output.iterdir()), time.perf_counter() - start
     held_out = read_held_out(output)
     if as_json:

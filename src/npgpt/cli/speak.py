@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.options import json_option, model_options_for, read_input, speech_keywords
+from npgpt.cli.options import (
+    encoding_option,
+    json_option,
+    model_options_for,
+    read_input,
+    refuse_unused,
+    speech_keywords,
+    text_argument,
+)
 from npgpt.cli.terminal import note, print_json, printable, show_progress, write
 from npgpt.system.files import atomic_write
 from npgpt.system.progress import progress_bar
@@ -22,8 +30,9 @@ _SPEAKING = "language", "speed", "temperature", "top_k", "top_p", "repetition_pe
 
 
 @click.command("speak")
-@click.argument("text", required=False)
+@click.argument("text", required=False, type=text_argument)
 @click.option("--text-file", metavar="FILE", help="Read the text from a file.")
+@encoding_option
 @click.option("-o", "--output", metavar="FILE", help="A WAV file; or FLAC, MP3, Ogg, Opus or PCM, by its ending.")
 @click.option(
     "--voice", metavar="NAME|FILE", help="A preset, a recording or a saved voice.  [default: the first preset]"
@@ -50,10 +59,14 @@ def command(text: str | None, output: str | None, as_json: bool, **flags: Any) -
     from npgpt.speech.languages import find_language
     from npgpt.speech.loading import load_preset
 
+    if flags["list_voices"]:
+        refuse_unused(["output", "voice", "save_voice"], "with --list-voices")
     if output is not None:
-        text = read_input(text, flags["text_file"], "text", _MAX_TEXT_BYTES, _EXAMPLE)
+        text = read_input(text, flags["text_file"], flags["encoding"], "text", _MAX_TEXT_BYTES, _EXAMPLE)
     elif text is not None or not (flags["list_voices"] or flags["save_voice"]):
         raise click.UsageError("say where the audio goes: -o OUT.wav")
+    else:
+        refuse_unused(["text_file", "encoding"], "without -o OUT.wav")
     find_language(flags["language"])
     with load_speech(flags["model"], base=flags["base"], **speech_keywords(flags)) as model:
         if flags["list_voices"] and as_json:

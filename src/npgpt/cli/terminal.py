@@ -43,5 +43,10 @@ def note(text: str, end: str = "\n") -> None:
             print(printable(text), end=end, file=sys.stderr, flush=True)
 
 
+def note_truncation(tokens: int) -> None:
+    if tokens:
+        note(f"[--truncate cut {tokens:,} tokens from the prompt]")
+
+
 def show_progress() -> bool:
     return bool(sys.stderr and sys.stderr.isatty())

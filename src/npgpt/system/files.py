@@ -3,10 +3,11 @@
 import codecs
 import io
 import json
-import logging
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,8 +19,11 @@ MAX_JSON_DEPTH = 64  # `json.loads` accepts values that are too deep to pickle o
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-
-logger = logging.getLogger(__name__)
+_NOT_TEXT = re.compile(
+    r"[\0-\x06\x0e\udc80-\udcff]|\x1b\$"
+)  # what UTF-16, ISO 2022 or bad bytes give when read as UTF-8
+_SAVE = "save it as UTF-8"
+_SAVE_OR_NAME = f"{_SAVE} or, if it is a command's input, name its encoding with --encoding"
 
 
 @contextmanager
@@ -54,57 +58,65 @@ def read_text(path: str | Path, limit: int = MAX_FILE_BYTES, encoding: str | Non
 
 
 def decode_text(data: bytes, name: str | Path, encoding: str | None = None) -> str:
-    """Decode text that a person saved: UTF-8, UTF-16, UTF-32 or Windows-1252. Every line end becomes a newline."""
-    with _decoding(name, InvalidRequest):
-        return _decoder(encoding or _detect_encoding(data, name)).decode(data, final=True)
+    """Decode text that a person saved, which is Unicode unless `encoding` says otherwise. Line ends become newlines."""
+    return "".join(_decode([data], name, encoding))
 
 
-def decode_lines(stream: Any, name: str) -> Iterator[str]:
-    """Yield each line of a pipe as soon as it is whole. What arrives first decides the encoding."""
-    data = stream.read1(MAX_FILE_BYTES)
-    decoder = _decoder(_detect_encoding(data, name))
+def decode_lines(stream: Any, name: str, encoding: str | None = None) -> Iterator[str]:
+    """Yield each line of a pipe as soon as it is whole."""
     unfinished = ""
-    with _decoding(name, InvalidRequest):
-        while data:
-            *lines, unfinished = (unfinished + decoder.decode(data)).split("\n")
-            yield from lines
-            data = stream.read1()
-        if last := unfinished + decoder.decode(b"", final=True):
-            yield last.removesuffix("\n")
+    for text in _decode(iter(lambda: stream.read1(1 << 20), b""), name, encoding):
+        *lines, unfinished = (unfinished + text).split("\n")
+        yield from lines
+    if unfinished:
+        yield unfinished
+
+
+def _decode(pieces: Iterable[bytes], name: str | Path, encoding: str | None) -> Iterator[str]:
+    """Decode a text piece by piece. The first one shows which form of Unicode it has."""
+    pieces = iter(pieces)
+    first = next(pieces, b"")
+    codec = codecs.getincrementaldecoder(encoding or unicode_encoding(first))
+    decoder = io.IncrementalNewlineDecoder(codec(), translate=True)
+    with decoding(name):
+        for text in chain([decoder.decode(first).removeprefix("\ufeff")], map(decoder.decode, pieces)):
+            yield text if encoding else check_decoded(text, name)
+        yield decoder.decode(b"", final=True)
+
+
+def unicode_encoding(start: bytes) -> str:
+    """Name the form of Unicode that a text has, given its first bytes."""
+    import chardet
+
+    return chardet.detect(start, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"] or "utf-8"
+
+
+def check_decoded(text: str, name: str | Path) -> str:
+    """Refuse a text that was decoded without an error, but has characters that no text holds."""
+    if found := _NOT_TEXT.search(text):
+        data = found[0].encode(errors="surrogateescape")
+        raise InvalidRequest(f"{name} is not UTF-8 text (it holds {data!r}): {_SAVE_OR_NAME}")
+    return text
 
 
 def decode_model_file(data: bytes, name: str) -> str:
     """Decode a tokenizer or template file. Like JSON it is Unicode, and its first bytes say which form."""
-    with _decoding(name, BadCheckpoint):
-        return _decoder(json.detect_encoding(data)).decode(data, final=True)
-
-
-def _detect_encoding(data: bytes, name: str | Path) -> str:
-    import chardet
-
-    encoding = chardet.detect(
-        data,
-        max_bytes=len(data) or 1,  # with fewer, text that follows a long ASCII start is misread
-        include_encodings=("ascii", *_UNICODE, "cp1252"),
-        no_match_encoding="utf-8",
-    )["encoding"]
-    if encoding == "Windows-1252":  # the other code pages can't be told from it in a short text
-        logger.warning("%s is not Unicode, so it is read as Windows-1252; if it is not that, save it as UTF-8", name)
-    return encoding if encoding and encoding != "ascii" else "utf-8"  # a pipe may go on beyond ASCII
-
-
-def _decoder(encoding: str) -> io.IncrementalNewlineDecoder:
-    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    with decoding(name, BadCheckpoint, _SAVE):
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
 
 
 @contextmanager
-def _decoding(name: str | Path, error_type: type[NpgptError]) -> Iterator[None]:
+def decoding(
+    name: str | Path, error_type: type[NpgptError] = InvalidRequest, way_out: str = _SAVE_OR_NAME
+) -> Iterator[None]:
+    """Turn a failure to decode a text into an error that says what to do."""
     try:
         yield
     except UnicodeDecodeError as error:
-        raise error_type(
-            f"{name} is not {error.encoding.upper()} text (at byte {error.start:,}): save it as UTF-8"
-        ) from error
+        kind = "in that encoding" if error.encoding == "charmap" else f"{error.encoding.upper()} text"
+        raise error_type(f"{name} is not {kind} (at byte {error.start:,}): {way_out}") from error
+    except UnicodeError as error:
+        raise error_type(f"{name} can't be decoded ({error}): {way_out}") from error
 
 
 def read_json(path: str | Path, error_type: type[NpgptError] = BadCheckpoint) -> Any:
@@ -122,7 +134,7 @@ def decode_json(data: bytes, name: str | Path, error_type: type[NpgptError] = Ba
     refuse_lfs_pointer(data, name)
     too_deep = error_type(f"{name} is nested more than {MAX_JSON_DEPTH} levels deep")
     try:
-        with _decoding(name, error_type):
+        with decoding(name, error_type, _SAVE):
             value = json.loads(data)
     except ValueError as error:
         raise error_type(f"{name} is not valid JSON: {error}") from error
