@@ -61,12 +61,22 @@ def test_scores_are_the_bits_of_model_score(model):
         ({"messages": [{"role": "user", "content": "a"}], "json_schema": {"const": "x" * 50}}, "cut off after 6"),
         ({"prompt": "a", "json_schema": {"const": "axb"}, "stop": "x"}, "cut off by a stop"),
         ({"prompt": "a", "score": True, "cache_salt": 5}, "cache_salt must be"),
+        ({"prompt": "a", "embed": True, "pooling": "last", "cache_salt": 5}, "cache_salt must be"),
+        ({"prompt": "a", "embed": True, "pooling": "last", "truncate": "no"}, "truncate must be"),
     ],
 )
 def test_a_bad_row_gets_an_error_and_the_rest_go_on(model, row, message):
     bad, good = answer(model, [{"id": "x", **row}, {"prompt": "a"}])
     assert bad.keys() == {"id", "line", "error"} and bad["id"] == "x" and message in bad["error"]
     assert good["text"] == model.generate("a", **SEEDED).text
+
+
+def test_a_long_text_is_embedded_only_if_it_may_be_cut(model):
+    rows = [{"prompt": [5] * 200}, {"prompt": [5] * 200, "truncate": True}, {"prompt": [5] * 192, "truncate": True}]
+    refused, cut, whole = answer(model, rows, {"embed": True, "pooling": "mean"})
+    assert "192" in refused["error"]
+    assert cut["embedding"] == whole["embedding"]
+    assert (cut["truncated_tokens"], whole.get("truncated_tokens")) == (8, None)
 
 
 @pytest.mark.parametrize("row", [{"prompt": [7] * 70}, {"score": True, "context": [8] * 70, "prompt": [8]}])

@@ -72,7 +72,7 @@ def test_truncate_cuts_a_long_message_and_says_how_much(model):
     out = model.chat([{"role": "user", "content": "x" * 300}], truncate=True, **OPTIONS)
     result = converse("x" * 300, "--truncate")
     assert result.stdout == out.text + "\n"
-    assert (f"cut {out.truncated_tokens} tokens" in result.stderr) == bool(out.truncated_tokens)
+    assert f"cut {out.truncated_tokens} tokens" in result.stderr
 
 
 def test_clear_and_bye():

@@ -20,10 +20,15 @@ ROWS = [
     {"id": 3, "messages": [{"role": "user", "content": "Hi"}], "repetition_penalty": 1.2},
     {"id": 4, "prompt": " sat", "context": "The cat", "score": True},
 ]
+_ONE_TOKEN = {"name": "a", "schema": {"const": 1}}
 _CHAT = {"messages": [{"role": "developer", "content": [{"type": "text", "text": "Hi"}]}], "logprobs": True, "n": 1}
 _RESPONSE = {"input": "Hi", "instructions": "Hm", "text": {"format": {"type": "text"}}, "reasoning": {"effort": "low"}}
 BODIES = {
-    "completions": {"prompt": ["a"], "response_format": {"type": "json_object"}, "max_tokens": 1},
+    "completions": {
+        "prompt": ["a"],
+        "response_format": {"type": "json_schema", "json_schema": _ONE_TOKEN},
+        "max_tokens": 2,
+    },
     "chat/completions": _CHAT | {"top_logprobs": 1, "chat_template_kwargs": {"a": 1}, "max_completion_tokens": 1},
     "embeddings": {"input": [[1, 2]], "pooling": "mean"},
     "responses": _RESPONSE | {"tools": [{"type": "function", "name": "f"}], "tool_choice": "none"},

@@ -18,8 +18,8 @@ from npgpt.engine.request import Generation, Limits, Options, Request, as_plain_
 from npgpt.errors import InvalidRequest, NpgptError, Unavailable
 from npgpt.loading.options import LoadOptions
 from npgpt.model import Model
-from npgpt.system.checks import short_repr
-from npgpt.text.tokenizer import load_tokenizer
+from npgpt.system.checks import check_bool, short_repr
+from npgpt.text.tokenizer import check_text, load_tokenizer
 from npgpt.text.tools import check_tools
 
 Result = dict[str, Any]
@@ -164,8 +164,12 @@ def _scoring(model: Model, fields: dict[str, Any]) -> tuple[Request, Describe]:
 
 
 def _pooled(pooler: Pooler, task: str, fields: Mapping[str, Any]) -> tuple[Request, Describe]:
+    truncate, salt = fields.get("truncate", False), fields.get("cache_salt", "")
+    check_bool("truncate", truncate)
+    check_text(salt, "cache_salt")
     if task == "embed":
-        name, job = "embedding", pooler.embedding(fields["prompt"], fields.get("pooling"))
+        name, job = "embedding", pooler.embedding(fields["prompt"], fields.get("pooling"), truncate, salt)
     else:
-        name, job = "logits", pooler.classification(fields["prompt"])
-    return job.request, lambda out: {name: job.vector().tolist(), "prompt_tokens": out.prompt_tokens}
+        name, job = "logits", pooler.classification(fields["prompt"], truncate, salt)
+    cut = {"truncated_tokens": job.request.truncated_tokens} if job.request.truncated_tokens else {}
+    return job.request, lambda out: {name: job.vector().tolist(), "prompt_tokens": out.prompt_tokens, **cut}

@@ -86,7 +86,7 @@ _SPECULATION: dict[str, dict[str, Any]] = {
 _SAMPLING: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "help": "[default: 256; in chat, the rest of the context]"},
     "min_tokens": {"type": int, "help": "Don't end before this many tokens."},
-    "truncate": {"is_flag": True, "help": "Drop the start of a prompt that leaves no room for --max-tokens."},
+    "truncate": {"is_flag": True, "help": "Cut a prompt that is too long, and say by how much."},
     "temperature": {"type": float, "help": "0 is greedy.  [default: 0.8]"},
     "top_p": {"type": float, "help": "Keep the likeliest tokens that make up this share.  [default: 0.95]"},
     "top_k": {"type": int, "help": "Keep this many of the likeliest tokens."},
