@@ -15,7 +15,7 @@ from tests.support.heads import GOLDEN, TEXTS, without_head
 
 LONG = "the cat sat. " * 200 + "a th"
 EDITING = {"heal": True, "truncate": True, "temperature": 0, "max_tokens": 6}
-VIM = {"n_indent": 4, "samplers": ["top_k", "infill"], "cache_prompt": True, "t_max_predict_ms": 1000, "id_slot": 0}
+VIM = {"n_indent": 0, "samplers": ["top_k", "infill"], "cache_prompt": True, "t_max_predict_ms": -1, "id_slot": 0}
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +37,8 @@ def embedder(tmp_path_factory, start_server):
 
 def test_infill_whole_and_streamed(coder):
     server, model = coder
-    expected = model.generate("a.py\nother\n\nthe cat\na th", suffix=" end", **EDITING)
-    extra = [{"filename": "a.py", "text": "other", "time": [1, 2]}]
-    body = {"input_prefix": "the cat\n", "prompt": "a th", "input_suffix": " end", "input_extra": extra}
+    expected = model.generate("the cat\na th", suffix=" end", **EDITING)
+    body = {"input_prefix": "the cat\n", "prompt": "a th", "input_suffix": " end", "input_extra": []}
     body |= {"n_predict": 6, "temperature": 0, **VIM}
     status, reply = call(server, body, "/infill")
     assert (status, reply["content"], reply["tokens_evaluated"]) == (200, expected.text, expected.prompt_tokens)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -13,6 +14,7 @@ from npgpt.server.bodies import CompletionBody, JsonObject, TextBody
 from npgpt.server.errors import ApiError
 from npgpt.server.replies import Json, Reply, Wire
 from npgpt.server.text import TextService, variants
+from npgpt.text.infill import encode_other_files
 
 
 class EngineBody(CompletionBody):
@@ -35,7 +37,7 @@ class EngineBody(CompletionBody):
 class _OtherFile(JsonObject):
     ignored = {"time"}
 
-    filename: str = ""
+    filename: str = "tmp"
     text: str = ""
 
 
@@ -45,7 +47,7 @@ class InfillBody(TextBody):
     unimplemented = {"n_cmpl": (1,), "n_probs": (0,)}
     ignored = TextBody.ignored | {
         *("id_slot", "response_fields", "return_tokens", "timings_per_token"),
-        *("samplers", "n_indent", "t_max_prompt_ms", "t_max_predict_ms"),  # editors always send these
+        *("samplers", "t_max_prompt_ms"),  # editors always send these
     }
 
     input_prefix: str = ""
@@ -60,11 +62,8 @@ class InfillBody(TextBody):
     min_p: float = Field(0.05, ge=0, le=1)
     truncate: bool = True
     heal: bool = True
-
-    def prefix(self) -> str:
-        """Other files come first, so they are the first to be cut."""
-        others = "".join(f"{file.filename}\n{file.text}\n\n" for file in self.input_extra)
-        return others + self.input_prefix + self.prompt
+    n_indent: int = Field(0, ge=0)
+    t_max_predict_ms: float = Field(0, le=2**63)  # 0 or less: no limit
 
 
 class InfillReply(Reply):
@@ -81,6 +80,7 @@ class InfillReply(Reply):
             "tokens_predicted": len(out.tokens),
             "tokens_evaluated": out.prompt_tokens,
             "tokens_cached": out.cached_tokens,
+            "truncated": out.truncated_tokens > 0,
         }
 
     def events(self, index: int, chunk: Chunk) -> Iterator[str]:
@@ -99,17 +99,24 @@ class InfillReply(Reply):
 class EditorService:
     def __init__(self, model: Model, name: str, text: TextService) -> None:
         self._prompter, self._name, self._text = model.runtime.prompter, name, text
+        self._info = model.info
 
     async def complete(self, body: EngineBody, wire: Wire) -> None:
         """Copilot sends a suffix to any model. One that can't use it goes without, as in FauxPilot."""
         await self._text.complete(body if self._prompter.infill else body.model_copy(update={"suffix": None}), wire)
 
     async def infill(self, body: InfillBody, wire: Wire) -> None:
-        if body.truncate_prompt_tokens not in (None, -1):
-            raise ApiError("/infill cuts a prompt to fit by itself", param="truncate_prompt_tokens")
+        await self._text.answer(
+            1, self._requests(body), lambda made: InfillReply(made[0], self._name), body.stream, wire
+        )
 
-        def requests() -> Iterator[Request]:
-            options = body.options() | {"suffix": body.input_suffix}
-            yield from variants(self._prompter.request(body.prefix(), options), body)
-
-        await self._text.answer(1, requests(), lambda made: InfillReply(made[0], self._name), body.stream, wire)
+    def _requests(self, body: InfillBody) -> Iterator[Request]:
+        tokenizer, info = self._prompter.tokenizer, self._info
+        files = [(file.filename, file.text) for file in body.input_extra]
+        if files and tokenizer is None:
+            raise ApiError("input_extra needs a tokenizer, and this model has none", param="input_extra")
+        extra = encode_other_files(files, tokenizer, info.vocab, info.context_length) if tokenizer else []
+        options = body.options() | {"suffix": body.input_suffix}
+        (request,) = self._prompter.requests([body.input_prefix + body.prompt], options, body.longest, extra)
+        timeout = body.t_max_predict_ms / 1000 if body.t_max_predict_ms > 0 else None
+        yield from variants(replace(request, min_indent=body.n_indent, soft_timeout=timeout), body)

@@ -100,7 +100,11 @@ class Reply(ABC):
 
     def error_events(self, error: ApiError) -> str:
         """Return the events that end a stream that has failed."""
-        return f"data: {error.as_json()}\n\n"
+        return _error_event(error)
+
+
+def _error_event(error: ApiError) -> str:
+    return f"data: {error.as_json()}\n\n"
 
 
 class Wire:
@@ -110,7 +114,7 @@ class Wire:
         self._send = send
         self.media_type = "application/json"
         self.started = False
-        self.error_events: Callable[[ApiError], str] | None = None  # of a reply that has a place for an error
+        self.error_events: Callable[[ApiError], str] = _error_event
         self._writing = asyncio.Lock()  # choices stream side by side, and an event may take many writes
 
     async def write_json(self, value: Json) -> None:
@@ -178,7 +182,7 @@ class CancellableResponse(Response):
             return
         if not wire.started:
             await failure.response(scope)(scope, receive, send)
-        elif wire.error_events:
+        elif wire.media_type == EVENTS:
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):  # a client that doesn't read must not hold up a shutdown
                     await wire.write(wire.error_events(failure).encode(), last=True)

@@ -19,6 +19,11 @@ _ENDS = (
     *("<fim_pad>", "<fim-pad>", "<|fim_pad|>"),
     *("<file_sep>", "<|file_sep|>", "<|file_separator|>", "<|repo_name|>"),  # another file begins
 )
+_REPOSITORY_MARKERS = ("<|repo_name|>", "<repo_name>", "<reponame>")
+_FILE_MARKERS = ("<|file_sep|>", "<file_sep>", "<|file_separator|>")
+
+# llama.cpp's stand-ins, for the names that no request gives, and for a file marker that a model lacks.
+_REPOSITORY_NAME, _EDITED_NAME, _DIVIDER = "myproject", "filename", "\n\n--- snippet ---\n\n"
 
 
 class Infill(NamedTuple):
@@ -32,12 +37,36 @@ class Infill(NamedTuple):
 
 def find_infill(tokenizer: Tokenizer, vocab: int) -> Infill | None:
     """Return the first layout whose markers are all tokens of a model."""
-
-    def find(names: Sequence[str]) -> dict[str, int]:
-        return {name: token for name in names if (token := tokenizer.token_id(name)) is not None and token < vocab}
-
     for parts in map(str.split, _LAYOUTS):
         markers = [part for part in parts if part not in ("PREFIX", "SUFFIX")]
-        if (ids := find(markers)).keys() == set(markers):
-            return Infill(tuple(ids.get(part, part) for part in parts), tuple((ids | find(_ENDS)).values()))
+        if (ids := _find(markers, tokenizer, vocab)).keys() == set(markers):
+            ends = ids | _find(_ENDS, tokenizer, vocab)
+            return Infill(tuple(ids.get(part, part) for part in parts), tuple(ends.values()))
     return None
+
+
+def encode_other_files(files: Sequence[tuple[str, str]], tokenizer: Tokenizer, vocab: int, context: int) -> list[int]:
+    """Return the ids that go before the edited file's, for other files' names and texts.
+
+    The start of what is far beyond `context` tokens isn't encoded.
+    """
+    if not files:
+        return []
+    repository, separator = (
+        list(_find(markers, tokenizer, vocab).values())[:1] for markers in (_REPOSITORY_MARKERS, _FILE_MARKERS)
+    )
+    parts = [(repository, f"{_REPOSITORY_NAME}\n")] if repository else []
+    for name, text in files:
+        parts += [(separator, f"{name}\n" if separator else _DIVIDER), ([], text)]
+    if separator:
+        parts.append((separator, f"{_EDITED_NAME}\n"))
+    ids, room = list[int](), tokenizer.characters_for(context)
+    for marker, text in reversed(parts):
+        ids[:0] = [*marker, *tokenizer.encode_plain(text[-room:])]
+        if (room := room - len(text)) <= 0:
+            break
+    return ids
+
+
+def _find(names: Sequence[str], tokenizer: Tokenizer, vocab: int) -> dict[str, int]:
+    return {name: token for name in names if (token := tokenizer.token_id(name)) is not None and token < vocab}
