@@ -433,8 +433,11 @@ def test_with_a_key_the_code_makes_the_same_request_or_asks_for_the_key(visit, k
 
 def test_without_a_seed_each_run_differs_and_its_code_gives_the_text_on_screen(visit, server):
     page, seeds = visit(server), set()
+    page.evaluate("() => { let draws = 0; Math.random = () => ++draws / 100; }")
+    generate(page)  # this uses up the seed that the page drew as it loaded
+    finished(page)
     page.get_by_label("Temperature").fill("1.5")
-    for start in (generate, generate, lambda page: say(page, "Hello"), lambda page: say(page, "More")):
+    for start in (generate, lambda page: say(page, "Hello"), lambda page: say(page, "More")):
         start(page)
         finished(page)
         code = copied(page, "curl")
@@ -444,7 +447,7 @@ def test_without_a_seed_each_run_differs_and_its_code_gives_the_text_on_screen(v
             assert page.locator("#output").text_content() == PROMPT + choice["text"]
         else:
             assert page.locator(".turn").last.text_content() == choice["message"]["content"]
-    assert len(seeds) == 4
+    assert len(seeds) == 3
 
 
 def test_on_plain_http_copy_works_and_the_settings_start_as_the_librarys(context, server):
@@ -456,7 +459,8 @@ def test_on_plain_http_copy_works_and_the_settings_start_as_the_librarys(context
         )
         page.goto(site)
         assert page.evaluate("navigator.clipboard") is None
-        expect(page.locator("#code")).to_contain_text("curl")
+        page.get_by_label("Prompt").fill("Oui\u00a0!")
+        expect(page.locator("#model")).to_contain_text("tiny")
         code = page.locator("#code").text_content()
         page.get_by_role("button", name="Copy").click()
         expect(page.get_by_text("Copied")).to_be_visible()

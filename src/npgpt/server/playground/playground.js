@@ -144,7 +144,8 @@ async function stream(mode, request, { logprobs, onStart, onChoice }) {
 
 // Asking for logprobs makes each token an event. Those of a model's thoughts have none, so `usage` has the last word.
 function measure(figures, { choices: [choice], usage }) {
-  const tokens = (choice?.logprobs?.tokens ?? choice?.logprobs?.content)?.length || (choice?.delta?.reasoning ? 1 : 0);
+  const listed = choice?.logprobs?.tokens ?? choice?.logprobs?.content;
+  const tokens = listed?.length || (choice?.delta?.reasoning || choice?.delta?.content ? 1 : 0);
   if (tokens) {
     figures.last = performance.now();
     figures.first ??= figures.last;
@@ -383,7 +384,12 @@ function asPython({ route, body: { top_k, min_p, repetition_penalty, ...standard
 
 function copyCode() {
   getSelection().selectAllChildren($("code"));
+  document.oncopy = (event) => { // the selection's own text would turn no-break spaces into plain ones
+    event.clipboardData.setData("text/plain", $("code").textContent);
+    event.preventDefault();
+  };
   const copied = document.execCommand("copy"); // a page on plain HTTP has no navigator.clipboard, except at localhost
+  document.oncopy = null;
   $("copied").textContent = copied ? "Copied" : "Selected: copy it with Ctrl+C";
   if (copied) getSelection().removeAllRanges();
 }
