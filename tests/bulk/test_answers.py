@@ -79,6 +79,12 @@ def test_a_long_text_is_embedded_only_if_it_may_be_cut(model):
     assert (cut["truncated_tokens"], whole.get("truncated_tokens")) == (8, None)
 
 
+def test_an_embedding_that_a_small_kv_cache_cut_says_so():
+    with npgpt.load(TINY / "gpt2", backend="numpy", kv_memory="150KB") as small:
+        (result,) = answer(small, [{"prompt": [5] * 190}], {"embed": True, "pooling": "mean", "truncate": True})
+    assert f"holds only {190 - result['truncated_tokens']} tokens" in result["cut_short"]
+
+
 @pytest.mark.parametrize("row", [{"prompt": [7] * 70}, {"score": True, "context": [8] * 70, "prompt": [8]}])
 def test_only_rows_with_the_same_salt_share_a_prefix(model, row):
     def reused(salt):

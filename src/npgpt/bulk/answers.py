@@ -12,13 +12,13 @@ from npgpt.binding.spec import ModelSpec
 from npgpt.bulk.rows import INPUTS, TASKS, Row
 from npgpt.engine import scoring
 from npgpt.engine.endings import why_incomplete
-from npgpt.engine.pooling import Pooler
+from npgpt.engine.pooling import Pooled, Pooler
 from npgpt.engine.prompts import DEFAULT_MAX_TOKENS, Prompter
 from npgpt.engine.request import Generation, Limits, Options, Request, as_plain_data
 from npgpt.errors import InvalidRequest, NpgptError, Unavailable
 from npgpt.loading.options import LoadOptions
 from npgpt.model import Model
-from npgpt.system.checks import check_bool, short_repr
+from npgpt.system.checks import short_repr
 from npgpt.text.tokenizer import check_text, load_tokenizer
 from npgpt.text.tools import check_tools
 
@@ -26,6 +26,7 @@ Result = dict[str, Any]
 Describe = Callable[[Generation], Result]
 
 _ATTEMPTS = 3
+_CUT_SHORT = "the KV cache holds only {} tokens; raise --kv-memory"
 _HELLO = {"role": "user", "content": "Hello"}
 _NOTHING = Request([0], 0)  # ends at once, without a step
 
@@ -126,7 +127,8 @@ def _prepare(model: Model, row: Row, defaults: Mapping[str, Any]) -> tuple[Reque
         if task == "score":
             return _scoring(model, fields)
         if task:
-            return _pooled(model.runtime.pooler, task, fields)
+            job = _pooled(model.runtime.pooler, task, fields)
+            return job.request, partial(_describe_pooled, model.runtime.engine.limits, task, job)
         return _generation(model.runtime.prompter, fields), partial(_describe_generation, model, fields)
     except NpgptError as error:
         message = str(error)
@@ -151,7 +153,7 @@ def _describe_generation(model: Model, fields: Mapping[str, Any], out: Generatio
     if limits.cache_slots < limits.dims.context:
         wanted = {**prompter.defaults, **fields}.get("max_tokens", None if "messages" in fields else DEFAULT_MAX_TOKENS)
         if out.truncated_tokens or (out.finish_reason == "length" and len(out.tokens) != wanted):
-            result["cut_short"] = f"the KV cache holds only {limits.cache_slots} tokens; raise --kv-memory"
+            result["cut_short"] = _CUT_SHORT.format(limits.cache_slots)
     return result
 
 
@@ -163,13 +165,18 @@ def _scoring(model: Model, fields: dict[str, Any]) -> tuple[Request, Describe]:
     return request, lambda _: {"tokens": tokens, "scores": scores.tolist(), "score": sum(scores.tolist(), 0.0)}
 
 
-def _pooled(pooler: Pooler, task: str, fields: Mapping[str, Any]) -> tuple[Request, Describe]:
+def _pooled(pooler: Pooler, task: str, fields: Mapping[str, Any]) -> Pooled:
     truncate, salt = fields.get("truncate", False), fields.get("cache_salt", "")
-    check_bool("truncate", truncate)
     check_text(salt, "cache_salt")
     if task == "embed":
-        name, job = "embedding", pooler.embedding(fields["prompt"], fields.get("pooling"), truncate, salt)
-    else:
-        name, job = "logits", pooler.classification(fields["prompt"], truncate, salt)
-    cut = {"truncated_tokens": job.request.truncated_tokens} if job.request.truncated_tokens else {}
-    return job.request, lambda out: {name: job.vector().tolist(), "prompt_tokens": out.prompt_tokens, **cut}
+        return pooler.embedding(fields["prompt"], fields.get("pooling"), truncate, salt)
+    return pooler.classification(fields["prompt"], truncate, salt)
+
+
+def _describe_pooled(limits: Limits, task: str, job: Pooled, out: Generation) -> Result:
+    result = {"embedding" if task == "embed" else "logits": job.vector().tolist(), "prompt_tokens": out.prompt_tokens}
+    if out.truncated_tokens:
+        result["truncated_tokens"] = out.truncated_tokens
+        if out.prompt_tokens == limits.cache_slots < limits.dims.context:
+            result["cut_short"] = _CUT_SHORT.format(limits.cache_slots)
+    return result
