@@ -1,5 +1,6 @@
 import shutil
-import tracemalloc
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -83,25 +84,59 @@ def test_weights_that_would_fit_are_refused_if_one_layer_cant_be_quantised(large
 def test_without_a_cache_the_weights_and_the_quantiser_need_room_together(large, set_memory, monkeypatch):
     monkeypatch.setenv("NPGPT_CACHE", str(large / "config.json" / "cache"))
     set_memory(10 * GB)
-    with pytest.raises(NpgptError, match=r"quantising .* 10\.9 GB of memory"):
+    with pytest.raises(NpgptError, match=r"quantising .* 11\.3 GB of memory"):
         npgpt.load(large, quant="int4")
 
 
-def test_the_estimates_are_what_quantising_takes(tmp_path):
-    RandomCheckpoint("neox-80", layers=2, narrow=4).write(tmp_path / "model")
-    spec = open_spec(tmp_path / "model")
-    tracemalloc.start()
-    try:
-        quantise_to(spec, recipe := Recipe("int4"), tmp_path / "out", 2)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    effort = recipe.effort
-    estimate = memory.quantiser_bytes(spec.architecture, {"float16": 1}, "int4", effort.tokens, effort.gptq_span)
-    assert 1 < peak / estimate < 1.3
+QUANTISE = """
+import re, sys
+from pathlib import Path
+from npgpt.binding.spec import open_spec
+from npgpt.quantisation.folder import quantise_to
+from npgpt.quantisation.recipe import Recipe
+
+def resident(field):
+    return 1024 * int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
+
+spec, before = open_spec(sys.argv[1]), resident("VmRSS")
+quantise_to(spec, Recipe("int4", thorough=sys.argv[3] == "True"), Path(sys.argv[2]), 2)
+print(resident("VmHWM") - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="resident memory is read from /proc")
+@pytest.mark.parametrize(("thorough", "layers", "narrow"), [(False, 2, 4), (False, 1, 16), (True, 1, 16)])
+def test_quantising_takes_no_more_than_the_check_allows(tmp_path, set_memory, thorough, layers, narrow):
+    RandomCheckpoint("neox-80", layers=layers, narrow=narrow).write(tmp_path / "model")
+    spec, effort = open_spec(tmp_path / "model"), Recipe("int4", thorough).effort
+    command = [sys.executable, "-c", QUANTISE, tmp_path / "model", tmp_path / "out", str(thorough)]
+    peak = int(subprocess.check_output(command))
+
+    def check(available):
+        set_memory(available)
+        memory.check_quantiser_fits(spec, "int4", effort.tokens, effort.gptq_span, effort.optional_steps)
+
+    with pytest.raises(NpgptError, match="quantising"):
+        check(peak)
+    check(1.5 * peak + 200e6)  # nor does it refuse what would fit with ease
     written = sum(file.stat().st_size for file in (tmp_path / "out").iterdir())
-    assert 0.9 < written / packed_bytes(spec.architecture, "int4") < 1.01
+    assert 0.9 < written / packed_bytes(spec.architecture, "int4") < 1.05
     shutil.rmtree(tmp_path / "model")
+
+
+def test_a_model_that_fits_only_under_pressure_gets_a_warning(large, monkeypatch, caplog):
+    monkeypatch.setattr(memory, "available_memory", lambda under_pressure=False: (20 if under_pressure else 4) * GB)
+    memory.check_weights_fit(open_spec(large), "int8")
+    assert "only 4.0 GB is free" in caplog.text
+    with pytest.raises(NpgptError, match=r"only 20\.0 GB is available.*NPGPT_MEMORY"):
+        memory.check_weights_fit(open_spec(large), None)
+
+
+def test_a_kv_budget_beyond_the_machine_is_refused(monkeypatch):
+    monkeypatch.setenv("NPGPT_MEMORY", "24GB")
+    memory.check_kv_fits("24GB")
+    with pytest.raises(NpgptError, match=r"kv_memory is 500\.0 GB, but .* 24\.0 GB"):
+        memory.check_kv_fits("500GB")
 
 
 def test_the_thorough_method_needs_more_and_points_to_the_quick_one(large, set_memory):

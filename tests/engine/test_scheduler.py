@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from npgpt import NpgptError
 from npgpt.backends.step import MAX_ROWS
+from npgpt.engine import pages as paging
 from npgpt.engine.engine import Engine
 from npgpt.engine.request import PromptReader, Request, Sampling
 from npgpt.engine.scheduler import PREFILL_BESIDE_DECODING
@@ -45,6 +46,21 @@ def test_the_youngest_gives_way_when_pages_run_out():
     assert engine.run(batch) == [alone(request) for request in batch]
     assert len(backend.steps[0]) == 3
     assert any(tokens > 10 for step in backend.steps[1:] for _, _, tokens in step)  # one was computed again
+
+
+@pytest.mark.parametrize("prompt", [10, 100])
+@pytest.mark.parametrize(("machine_pages", "most"), [(0, 7), (12, 12)])
+def test_the_cache_stops_growing_when_the_machine_runs_short(monkeypatch, prompt, machine_pages, most):
+    """The budget would hold them all. With no memory to spare, they still run, one at a time."""
+    batch = [toy_request(prompt, 200 - prompt, seed) for seed in range(6)]
+    expected = [alone(request) for request in batch]
+    engine, backend = toy_engine(page_bytes=(page := 64 << 20))
+    monkeypatch.setattr(paging, "spare_memory", lambda: (1 + machine_pages - engine.stats().pages_used) * page)
+    used = []
+    backend.before_step = lambda _: used.append(engine.stats().pages_used)
+    assert engine.run(batch) == expected
+    assert max(used) == most
+    assert is_idle(engine)
 
 
 def test_more_requests_than_a_step_holds():

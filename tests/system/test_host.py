@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from npgpt.errors import InvalidRequest
 from npgpt.system import host
 
 GB = 10**9
@@ -28,6 +29,7 @@ V1 = {
     "proc/self/cgroup": "5:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n",
     "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100",
 }
+ARC = "proc/spl/kstat/zfs/arcstats"
 V2 = {"proc/self/cgroup": "0::/pod/app\n"}
 
 
@@ -66,6 +68,10 @@ def test_threads(machine, files, threads):
             | {"sys/fs/cgroup/memory/memory.stat": f"active_file 0\ntotal_active_file {GB}\ntotal_inactive_file {GB}"},
             3 * GB,
         ),
+        (V2 | {"sys/fs/cgroup/pod/memory.max": "max", "sys/fs/cgroup/pod/memory.high": f"{2 * GB}"}, 2 * GB),
+        (V2 | {"sys/fs/cgroup/pod/memory.max": f"{GB}", "sys/fs/cgroup/pod/memory.high": f"{2 * GB}"}, GB),
+        ({ARC: f"name type data\nc_min   4   {GB}\ndata_size   4   7\nsize   4   {9 * GB}\n"}, 72 * GB),
+        ({ARC: f"c_min   4   {GB}\nsize   4   1000\n"}, 64 * GB),
         (
             {"proc/self/limits": f"Max address space  {3 * GB}  unlimited", "proc/self/status": "VmSize:\t1953125 kB"},
             GB,
@@ -81,3 +87,30 @@ def test_a_system_without_proc_or_affinity(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 12 if logical else 6)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=8 * GB, available=3 * GB))
     assert (host.default_threads(tmp_path), host.available_memory(tmp_path)) == (6, 3 * GB)
+
+
+def test_macos_can_find_all_that_is_not_wired(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        psutil, "virtual_memory", lambda: SimpleNamespace(total=16 * GB, available=3 * GB, wired=2 * GB)
+    )
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=GB))
+    assert host.available_memory(tmp_path) == 3 * GB
+    assert host.available_memory(tmp_path, under_pressure=True) == 13 * GB
+
+
+def test_spare_memory_leaves_mapped_files_in_place(machine):
+    assert host.spare_memory(machine({"proc/self/status": "RssFile:\t1953125 kB"})) == 62 * GB
+
+
+def test_the_total_is_within_a_containers_limit(machine):
+    files = V2 | {"sys/fs/cgroup/pod/memory.high": f"{GB}", "sys/fs/cgroup/pod/memory.current": "5000"}
+    assert host.total_memory(machine(files)) == GB
+
+
+def test_the_user_can_say_how_much_memory_there_is(machine, monkeypatch):
+    root = machine({"proc/self/status": "RssAnon:\t1953125 kB"})
+    monkeypatch.setenv("NPGPT_MEMORY", "100GB")
+    assert (host.available_memory(root), host.total_memory(root)) == (98 * GB, 100 * GB)
+    monkeypatch.setenv("NPGPT_MEMORY", "lots")
+    with pytest.raises(InvalidRequest, match="NPGPT_MEMORY"):
+        host.available_memory(root)

@@ -1,7 +1,7 @@
 """Will it fit? What weights, the quantiser and the KV cache take, worked out before any weight is read."""
 
+import logging
 import math
-import re
 import shutil
 from collections import Counter
 from collections.abc import Mapping
@@ -16,16 +16,22 @@ from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.source import Listing
 from npgpt.engine.scheduler import MAX_SEQUENCES
 from npgpt.errors import InvalidRequest, Unavailable, WriteError
-from npgpt.system.checks import check_int, short_repr
-from npgpt.system.host import available_memory
+from npgpt.system.host import available_memory, default_threads, total_memory
+from npgpt.system.sizes import size_in_bytes
 from npgpt.weights.format import FLOAT_TYPES, FORMATS, INT4, INT8
 from npgpt.weights.projection import Weights
+
+logger = logging.getLogger(__name__)
 
 MOST_WIDENED = 0.1  # the share of an int4 model's weights that may be int8
 
 _WORKING_BYTES = 200_000_000  # kernels, buffers and the first cache pages
 _LEAST_PAGE_COST = 4096 * PAGE  # backends reserve tables and scratch for each slot too, which can outweigh a tiny page
-_SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_SERVER_BYTES = 300_000_000  # a server's process without its weights, with what a first load leaves behind
+_COMPILER_BYTES = 320_000_000  # each of the processes that compile kernels on a first start
+_MOST_COMPILERS = 4
+_QUANTISER_SLACK = 1.3  # for temporaries, and the stage that is still being written
+_OVERRIDE = "If the system reports too little, set NPGPT_MEMORY to what npgpt may use."
 
 
 def in_units(size: float) -> str:
@@ -34,15 +40,7 @@ def in_units(size: float) -> str:
 
 
 def parse_size(size: int | float | str) -> int:
-    """Bytes, from a number of them or from text such as "512MB" or "1.5GiB"."""
-    if not isinstance(size, str):
-        return check_int("kv_memory", int(size) if isinstance(size, float) and size.is_integer() else size, 1)
-    if not (match := _SIZE.fullmatch(size)):
-        raise InvalidRequest(
-            f'kv_memory must be a number of bytes or a size such as "512MB" or "2GiB", not {short_repr(size)}'
-        )
-    number, unit, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index((unit or " ").lower()))
+    return size_in_bytes("kv_memory", size)
 
 
 def packed_bytes(architecture: Architecture, format: str, stage: Stage | None = None) -> int:
@@ -96,19 +94,38 @@ def published_formats(spec: ModelSpec, listing: Listing) -> dict[str, float]:
 
 
 def memory_needed(weight_bytes: int) -> int:
-    """What a process needs to run weights of this size."""
+    """What a process that is already running must still be able to take, to run weights of this size."""
     return weight_bytes + min(weight_bytes, _WORKING_BYTES)
+
+
+def compilers_memory() -> int:
+    """What the first start on this machine takes for a while, to compile its kernels."""
+    return _COMPILER_BYTES * min(default_threads(), _MOST_COMPILERS)
+
+
+def process_memory(weight_bytes: int) -> int:
+    """All that a server takes for weights of this size, at the peak of its first start. Its KV cache comes on top."""
+    return weight_bytes + _SERVER_BYTES + compilers_memory()
+
+
+def _fits(needed: int, what: str) -> bool:
+    """Whether so much memory can be had. Warns if other programs would have to give way."""
+    if needed <= (free := available_memory()):
+        return True
+    if fits := needed <= available_memory(under_pressure=True):
+        message = "%s needs about %s of memory, and only %s is free, so other programs may slow down"
+        logger.warning(message, what, in_units(needed), in_units(free))
+    return fits
 
 
 def check_weights_fit(spec: ModelSpec, quant: str | None, stage: Stage | None = None, draft_bytes: int = 0) -> None:
     """Refuse a model whose weights can't fit in memory beside its draft model's, and say what would."""
     source, architecture = spec
-    available = available_memory()
 
     def needs(quant: str) -> int:
         return memory_needed(quantised_bytes(spec, quant, stage) + draft_bytes)
 
-    if memory_needed(packed_bytes(architecture, "float32", stage) + draft_bytes) <= available:
+    if memory_needed(packed_bytes(architecture, "float32", stage) + draft_bytes) <= available_memory():
         return  # the usual case, and it reads no tables
     if source.quantised:
         share = packed_bytes(architecture, "int8", stage) / packed_bytes(architecture, "int8")
@@ -117,8 +134,9 @@ def check_weights_fit(spec: ModelSpec, quant: str | None, stage: Stage | None = 
     else:
         needed = needs(quant) if quant else memory_needed(published_bytes(spec, source.listing(), stage) + draft_bytes)
         precision, choices = f"with --quant {quant}" if quant else "at its own precision", list(QUANTS)
-    if needed <= available:
+    if _fits(needed, source.name):
         return
+    available = available_memory(under_pressure=True)
     if draft_bytes:
         precision += f", {in_units(draft_bytes)} of it for the draft model"
     fitting = [f"--quant {each} ({in_units(needs(each))})" for each in choices if needs(each) <= available]
@@ -129,7 +147,7 @@ def check_weights_fit(spec: ModelSpec, quant: str | None, stage: Stage | None = 
         way_out = f"Even --quant int4 would need {in_units(needs('int4'))}. {way_out}"
     raise Unavailable(
         f"{source.name} needs about {in_units(needed)} of memory {precision}, "
-        f"but only {in_units(available)} is available. {way_out}"
+        f"but only {in_units(available)} is available. {way_out} {_OVERRIDE}"
     )
 
 
@@ -156,7 +174,7 @@ def quantiser_bytes(
             solving += 4 * widest * (tokens + 3 * architecture.dims.width)
         return weights + rows + covariances + max(4 * tokens * inputs, solving)
 
-    return int(max(map(held, smallest_stages(architecture.dims))))
+    return int(_QUANTISER_SLACK * max(map(held, smallest_stages(architecture.dims))))
 
 
 def check_quantiser_fits(
@@ -164,18 +182,18 @@ def check_quantiser_fits(
 ) -> None:
     """Refuse to quantise if a stage can't fit in memory, beside `kept` bytes of finished ones."""
     source, architecture = spec
-    available = available_memory()
 
     def needs(formats: Mapping[str, float]) -> int:
-        return memory_needed(kept + quantiser_bytes(architecture, formats, quant, tokens, gptq_span, refit))
+        return kept + quantiser_bytes(architecture, formats, quant, tokens, gptq_span, refit) + _WORKING_BYTES
 
-    if needs({"float32": 1}) <= available:  # the usual case, and it reads no tables
+    if needs({"float32": 1}) <= available_memory():  # the usual case, and it reads no tables
         return
-    if (needed := needs(published_formats(spec, source.listing()))) > available:
+    if not _fits(needed := needs(published_formats(spec, source.listing())), f"quantising {source.name}"):
+        available = available_memory(under_pressure=True)
         raise Unavailable(
             f"quantising {source.name} needs about {in_units(needed)} of memory, but only {in_units(available)} is "
             f"available. Free some memory, {'try --fast, ' if refit else ''}"
-            "or run `npgpt quantize` on a larger machine and load the folder that it makes."
+            f"or run `npgpt quantize` on a larger machine and load the folder that it makes. {_OVERRIDE}"
         )
 
 
@@ -195,9 +213,19 @@ def _nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.absolute().parents) if each.exists())
 
 
+def check_kv_fits(kv_memory: int | str | None) -> None:
+    """Refuse a budget that this machine could never give."""
+    if kv_memory is not None and (budget := parse_size(kv_memory)) > (total := total_memory()):
+        raise InvalidRequest(
+            f"kv_memory is {in_units(budget)}, but this process can have only {in_units(total)} of memory in all; "
+            "lower it, or leave it out"
+        )
+
+
 def default_kv_memory(weights: Weights, engines: int = 1, draft_bytes: int = 0) -> int:
     """Half of the memory that the loaded weights leave, shared among the engines on this machine."""
-    return available_memory(mapped=draft_bytes + (weights.nbytes if weights.mapped else 0)) // (2 * engines)
+    mapped = draft_bytes + (weights.nbytes if weights.mapped else 0)
+    return available_memory(mapped=mapped, under_pressure=True) // (2 * engines)
 
 
 def count_pages(

@@ -55,7 +55,7 @@ def command(
 
 
 def _lines(report: "Report") -> Iterator[tuple[str, object]]:
-    from npgpt.binding.memory import in_units
+    from npgpt.binding.memory import compilers_memory, in_units
 
     yield "model", report.model
     yield "base", report.base
@@ -81,6 +81,8 @@ def _lines(report: "Report") -> Iterator[tuple[str, object]]:
     yield "memory", report.memory and f"{in_units(report.available_memory)} available"
     for precision, size in report.memory.items():
         yield f"  {precision}", f"{in_units(size):>9}  {'fits' if size <= report.available_memory else 'too large'}"
+    compiling = f"each includes {in_units(compilers_memory())} for a first start's compilers; the KV cache comes on top"
+    yield "", report.memory and compiling
     yield "verified", report.verified
     yield from (("note", note) for note in report.notes)
     yield from (("problem", problem) for problem in report.problems)

@@ -8,8 +8,11 @@ from hashlib import blake2b
 
 from npgpt.backends.cache_layout import PAGE, first_visible_page, pages_for, pages_in_window
 from npgpt.backends.step import MAX_ROWS, Backend
+from npgpt.system.host import spare_memory
 
 IDLE_BYTES = 64 << 20  # of pages that no request holds
+_RESERVE_BYTES = 64 << 20  # of the machine's memory, which the cache leaves free
+_UNCHECKED_BYTES = 16 << 20  # of pages that may be taken between two looks at that memory
 
 
 def root_key(salt: str, long: bool) -> bytes:
@@ -20,6 +23,23 @@ def root_key(salt: str, long: bool) -> bytes:
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Hash a page's tokens, chained to the key of the page before it."""
     return blake2b(previous + array("q", tokens).tobytes(), digest_size=20).digest()
+
+
+class MemoryGuard:
+    """Stops the cache's growth when the machine runs short, as it can within the budget if other processes grow too."""
+
+    def __init__(self, page_bytes: int) -> None:
+        self._page_bytes = page_bytes
+        self._unchecked = _UNCHECKED_BYTES
+
+    def allows(self, pages: int) -> bool:
+        """Whether the machine has the memory for this many more pages."""
+        if pages <= 0:
+            return True
+        self._unchecked -= pages * self._page_bytes
+        if self._unchecked < 0:
+            self._unchecked = min(spare_memory() - _RESERVE_BYTES - pages * self._page_bytes, _UNCHECKED_BYTES)
+        return self._unchecked >= 0
 
 
 class PagePool:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from npgpt.backends.cache_layout import PAGE
+from npgpt.backends.cache_layout import PAGE, pages_for
 from npgpt.backends.step import MAX_ROWS, Backend, Output, Pause, Span
-from npgpt.engine.pages import PageAllocator
+from npgpt.engine.pages import MemoryGuard, PageAllocator
 from npgpt.engine.sampling import Scratch
 from npgpt.engine.sequence import RequestState, RunningSequence
 from npgpt.engine.speculation import Speculator
@@ -38,8 +38,8 @@ class _Unwanted(Exception):
 class Scheduler:
     """Decides what each step runs, and runs it.
 
-    Requests start in order of arrival. When pages run out, the youngest is preempted: it gives its own up and waits to
-    be computed again, which gives the same bits. The oldest always fits, so it always ends.
+    Requests start in order of arrival. When pages or the machine's memory run out, the youngest is preempted: it gives
+    its own up and waits to be computed again, which gives the same bits. The oldest always fits, so it always ends.
 
     Any thread may `add` and call `stats`. The rest is for the one that holds the step lock.
     """
@@ -49,7 +49,9 @@ class Scheduler:
     ) -> None:
         self.backend, self._speculator, self._window = backend, speculator, window
         self._draft_model = speculator.model if speculator else None
+        self._page_bytes = backend.page_bytes + (self._draft_model.backend.page_bytes if self._draft_model else 0)
         self._allocator = self._new_allocator()
+        self._memory = MemoryGuard(self._page_bytes)
         self._scratch = scratch
         self._requests: dict[RequestState, None] = {}  # oldest first
         self._running: dict[RequestState, RunningSequence] = {}
@@ -146,8 +148,7 @@ class Scheduler:
             if draft:
                 draft.release(pages)
 
-        page_bytes = backend.page_bytes + (draft.backend.page_bytes if draft else 0)
-        return PageAllocator(backend, self._window, page_bytes, release)
+        return PageAllocator(backend, self._window, self._page_bytes, release)
 
     def _run(self, batch: dict[RunningSequence, Span], pause: Pause) -> Output:
         """Run a step. Drafts join it only if all its sequences are generating: beside a prompt, no row is cheap."""
@@ -169,9 +170,7 @@ class Scheduler:
         if sequence.state.is_long(drafted) != sequence.long:
             return False
         self._dirty = True
-        has_room = self._allocator.extend(
-            sequence.table, sequence.filled, sequence.length + drafted, len(self._running) - 1
-        )
+        has_room = self._extend(sequence, sequence.length + drafted, len(self._running) - 1)
         self._dirty = False
         return has_room
 
@@ -209,9 +208,15 @@ class Scheduler:
     def _grow(self, sequence: RunningSequence) -> None:
         """Give a sequence the pages for its next step, preempting the youngest until it can. That may be itself."""
         while sequence.state in self._running:
-            if self._allocator.extend(sequence.table, sequence.filled, sequence.length):
+            if self._extend(sequence, sequence.length):
                 return
             self._allocator.close(self._running.popitem()[1].table)
+
+    def _extend(self, sequence: RunningSequence, length: int, spare: int = 0) -> bool:
+        """Give a sequence the pages for `length` slots, if the budget and the machine have them."""
+        if len(self._running) > 1 and not self._memory.allows(pages_for(length) - len(sequence.table.pages)):
+            return False
+        return self._allocator.extend(sequence.table, sequence.filled, length, spare)
 
     def _admit(self) -> RunningSequence | None:
         """Start the oldest request that waits, if it fits."""
@@ -231,6 +236,9 @@ class Scheduler:
         reusable = state.first_wanted // PAGE if state.request.reuse else 0
         table = allocator.open(partial(state.page_key, long=state.is_long()), reusable, length, len(self._running))
         if table is None:
+            return None
+        if self._running and not self._memory.allows(pages_for(length) - len(table.pages)):
+            allocator.close(table)
             return None
         try:
             sequence = self._running[state] = RunningSequence(state, allocator, table, self._scratch)

@@ -11,12 +11,14 @@ from npgpt.backends.cache_layout import PAGE, CacheLayout, cache_format
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.memory import (
     bytes_per_weight,
+    compilers_memory,
     in_units,
-    memory_needed,
     packed_bytes,
+    process_memory,
     published_bytes,
     published_formats,
     quantised_bytes,
+    quantiser_bytes,
 )
 from npgpt.binding.names import bind_tensors, count_parameters
 from npgpt.binding.quantised_folder import QUANTS, HeldOut, map_folder, read_held_out, read_manifest
@@ -28,6 +30,7 @@ from npgpt.checkpoints.store import ADAPTER_CONFIG, CONFIG, QUANTISED, WEIGHT_SU
 from npgpt.errors import NpgptError
 from npgpt.inspection.recognise import recognise
 from npgpt.inspection.verify import verify_weights
+from npgpt.quantisation.recipe import Recipe
 from npgpt.system.checks import short_repr
 from npgpt.system.host import available_memory
 from npgpt.text.chat import load_chat_template
@@ -64,9 +67,11 @@ class Report:
     shards: int | None = None
     weight_bytes: int | None = None
     download_bytes: int | None = None
-    memory: dict[str, int] = field(default_factory=dict)  # to load it, by precision; "stored" is its own
+    memory: dict[str, int] = field(
+        default_factory=dict
+    )  # to serve it, first start included, by precision; "stored" is its own
     kv_bytes_per_token: int | None = None
-    available_memory: int = field(default_factory=available_memory)
+    available_memory: int = field(default_factory=lambda: available_memory(under_pressure=True))
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
@@ -138,8 +143,11 @@ def _inspect_source(report: Report, source: Source) -> None:
     report.precision = FORMATS[next(iter(formats))].precision
     if coded := [name.upper() for name in formats if FORMATS[name].foreign]:
         report.quantised_with = report.quantised_with or ", ".join(coded)
-    report.memory = {"stored": memory_needed(published_bytes(spec, listing)), **report.memory}
-    report.memory |= {quant: memory_needed(quantised_bytes(spec, quant)) for quant in QUANTS}
+    report.memory = {"stored": process_memory(published_bytes(spec, listing)), **report.memory}
+    for quant in QUANTS:  # a first load quantises, which for a model of few layers takes more than the result
+        effort = Recipe(quant).effort
+        quantising = quantiser_bytes(architecture, formats, quant, effort.tokens, effort.gptq_span)
+        report.memory[quant] = process_memory(max(quantised_bytes(spec, quant), quantising - compilers_memory()))
     if listing.tensors:
         report.problems += bind_tensors(architecture, listing.tensors).problems
     if not report.problems and not (
@@ -149,7 +157,7 @@ def _inspect_source(report: Report, source: Source) -> None:
 
 
 def _inspect_quantised(report: Report, spec: ModelSpec, listing: Listing) -> None:
-    report.memory = {"stored": memory_needed(listing.weight_bytes)}
+    report.memory = {"stored": process_memory(listing.weight_bytes)}
     folder = spec.source.folder
     manifest = read_manifest(folder)
     report.precision, report.held_out = manifest["precision"], read_held_out(folder)
@@ -169,7 +177,7 @@ def _inspect_map(report: Report, listing: Listing) -> None:
         _note_sizes(report, found.architecture)
     elif listing.weight_bytes and not any(name.endswith("_blocks") for name in listing.tensors):  # MXFP4 isn't 16-bit
         report.memory = {
-            each: memory_needed(int(listing.weight_bytes / 2 * bytes_per_weight(each))) for each in _PRECISIONS
+            each: process_memory(int(listing.weight_bytes / 2 * bytes_per_weight(each))) for each in _PRECISIONS
         }
         report.notes.append("Memory is estimated from the map's total size, taking the weights to be 16-bit.")
 
@@ -179,7 +187,7 @@ def _note_sizes(report: Report, architecture: Architecture) -> None:
     report.layers, report.width, report.vocab = dims.layers, dims.width, dims.vocab
     report.context_length = architecture.positions.outputs if architecture.positions else dims.context
     report.parameters = count_parameters(architecture)
-    report.memory = {each: memory_needed(packed_bytes(architecture, each)) for each in _PRECISIONS}
+    report.memory = {each: process_memory(packed_bytes(architecture, each)) for each in _PRECISIONS}
     if architecture.modality == "speech":
         report.notes.append("A speech model, for `npgpt speak`. These figures are of its GPT alone.")
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from npgpt.system.sizes import size_in_bytes
+
 MAX_THREADS = 256  # that a caller may ask for
 
 _ROOT = Path("/")
@@ -19,13 +21,30 @@ def default_threads(root: Path = _ROOT) -> int:
     return max(1, min([_physical_cores(root), *_cpu_quotas(root)]))
 
 
-def available_memory(root: Path = _ROOT, mapped: int = 0) -> int:
+def available_memory(root: Path = _ROOT, mapped: int = 0, *, under_pressure: bool = False) -> int:
     """Return the bytes that this process can still take without swapping or being killed.
 
     The system counts mapped files as free memory, so name the bytes of those that must stay resident.
+    `under_pressure` adds what macOS would find by compressing other programs' memory and dropping their files.
     """
-    resident = min([_free_memory(root), *_memory_allowances(root)]) - mapped
-    return max(0, min([resident, *_address_space_left(root)]))
+    if stated := _stated_memory():
+        resident = stated - _private_memory(root)
+    else:
+        free = max(_free_memory(root), _unwired_memory(root) if under_pressure else 0)
+        resident = min([free, *(limit - used for limit, used in _memory_limits(root))])
+    return max(0, min([resident - mapped, *_address_space_left(root)]))
+
+
+def spare_memory(root: Path = _ROOT) -> int:
+    """Return the bytes that this process can take without pushing out the files that it has mapped, such as weights."""
+    return available_memory(root, 1024 * _field(_read(root / "proc/self/status"), "RssFile:"), under_pressure=True)
+
+
+def total_memory(root: Path = _ROOT) -> int:
+    """Return the bytes that this process could have if nothing else ran."""
+    import psutil
+
+    return _stated_memory() or min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits(root))])
 
 
 def peak_memory() -> int:
@@ -81,15 +100,21 @@ def _cpu_quotas(root: Path) -> Iterator[int]:
             yield int(match[1]) // int(match[2])
 
 
-def _memory_allowances(root: Path) -> Iterator[int]:
+def _stated_memory() -> int:
+    """What the user says that this process may have in all, in place of what the system says; 0 if they don't."""
+    return size_in_bytes("NPGPT_MEMORY", os.environ.get("NPGPT_MEMORY") or "0")
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """Yield each cgroup's limits, with the bytes that it can't reclaim. Above memory.high, a process crawls."""
     for group in _control_groups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
-        if limit.isdigit():
+        limits = (_read(group / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
+        if numbers := [int(limit) for limit in limits if limit.isdigit()]:
+            used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
             stat = _read(group / "memory.stat")
             scope = "total_" if "total_active_file" in stat else ""
             file_cache = _field(stat, f"{scope}active_file") + _field(stat, f"{scope}inactive_file")  # reclaimable
-            yield int(limit) - max(0, int(used or 0) - file_cache)
+            yield min(numbers), max(0, int(used or 0) - file_cache)
 
 
 def _address_space_left(root: Path) -> Iterator[int]:
@@ -110,10 +135,30 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 
 def _free_memory(root: Path) -> int:
     if kilobytes := _field(_read(root / "proc/meminfo"), "MemAvailable:"):
-        return 1024 * kilobytes
+        arc = _read(root / "proc/spl/kstat/zfs/arcstats")  # ZFS's cache, which Linux counts as taken: name, type, value
+        return 1024 * kilobytes + max(0, _field(arc, r"size\s+\d+") - _field(arc, r"c_min\s+\d+"))
     import psutil
 
     return psutil.virtual_memory().available
+
+
+def _unwired_memory(root: Path) -> int:
+    """All that macOS doesn't pin and this process doesn't hold; 0 on a system that has no wired pages."""
+    if (root / "proc/meminfo").exists():
+        return 0
+    import psutil
+
+    memory = psutil.virtual_memory()
+    return memory.total - memory.wired - _private_memory(root) if hasattr(memory, "wired") else 0
+
+
+def _private_memory(root: Path) -> int:
+    """This process's resident bytes, without its mapped files where the system tells them apart."""
+    if kilobytes := _field(_read(root / "proc/self/status"), "RssAnon:"):
+        return 1024 * kilobytes
+    import psutil
+
+    return psutil.Process().memory_info().rss
 
 
 def _field(text: str, name: str) -> int:
