@@ -87,7 +87,7 @@ def test_noise_is_held_to_a_regex(constraints):
         ({"regex": 3}, "must be a string"),
         ({"json_schema": "{"}, "Schema can't be used"),
         ({"json_schema": "[" * 100_000}, "Schema can't be used"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"schema": {"type": "array", "uniqueItems": True}, "strict": True}}, "uniqueItems"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Schema can't be used"),
         ({"json_schema": {"$ref": "other.json"}}, "Schema can't be used"),
         ({"json_schema": {"const": object()}}, "not JSON"),

@@ -172,8 +172,9 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(calls, special):
             jsonschema.validate(arguments, schemas[name])
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused_with_its_tools_name():
-    tools = check_tools([SWITCH, tool("tag", "", [], tags={"type": "array", "uniqueItems": True})], None)
+def test_a_strict_schema_that_cannot_be_enforced_is_refused_with_its_tools_name():
+    tag = tool("tag", "", [], tags={"type": "array", "uniqueItems": True})
+    tools = check_tools([SWITCH, {"function": tag["function"] | {"strict": True}}], None)
     with pytest.raises(InvalidRequest, match=r"the parameters of 'tag' can't be used.*uniqueItems"):
         constraints_of(tiny_tokenizer(True)).start_reply(QWEN, tools)
 

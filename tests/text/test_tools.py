@@ -70,6 +70,14 @@ def test_with_no_choice_of_tools_the_history_keeps_its_calls():
     assert prompt.text.startswith(f"[user]On![assistant]{WRITTEN}") and prompt.reply_format is None
 
 
+@pytest.mark.parametrize("source", [TURNS, LIKE_LLAMA])
+@pytest.mark.parametrize("text", ['{"on": tr', "[1]", '{"on": NaN}', r'{"on": "\ud83d"}', "[" * 5000])
+def test_an_earlier_calls_broken_arguments_are_shown_as_text(source, text):
+    call = CALL | {"function": {"name": "switch", "arguments": text}}
+    prompt = ChatTemplate(source).prompt([ASK, HISTORY[1] | {"tool_calls": [call]}, HISTORY[2]], TOOLS)
+    assert json.dumps({"invalid_arguments": text}) in prompt.text and "Done" in prompt.text
+
+
 def test_template_options_decide_whether_a_reply_may_reason():
     formats = [ChatTemplate(THINKING).prompt([ASK], Tools(), {"think": v}).reply_format for v in ("always", "never", 0)]
     assert [each and each.first for each in formats] == ["reasoning", None, "start"]
@@ -130,7 +138,12 @@ def test_reasoning_is_apart_from_the_text(model):
         ({"tool_choice": "required"}, "needs tools"),
         ({"template_options": [1]}, "must be a mapping"),
         ({"template_options": {"_check_deadline": 1}}, "can't set"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"name": "a", "arguments": "{"}]}]}, "not valid JSON"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"name": "a", "arguments": [1]}]}]}, "must be an object"),
+        ({"tools": [{"function": {"name": "a", "strict": "yes"}}]}, "strict, in 'a', must be True or False"),
+        ({"tools": [SWITCH], "tool_choice": {"type": "allowed_tools", "tools": [WEATHER]}}, "not among the tools"),
+        ({"tools": [SWITCH], "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": []}}, "no tool"),
+        ({"tools": [SWITCH], "tool_choice": {"type": "allowed_tools", "mode": "any", "tools": []}}, "mode must be"),
+        ({"tools": [SWITCH], "tool_choice": {"type": "allowed_tools"}}, "list of"),
     ],
 )
 def test_bad_tools_are_refused(model, options, message):

@@ -4,28 +4,29 @@ import functools
 import json
 import re
 from array import array
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from npgpt.errors import BadCheckpoint, InvalidRequest, import_extra
 from npgpt.system.caching import cached_property
-from npgpt.system.checks import short_repr
-from npgpt.text.replies import ReplyFormat
+from npgpt.text.arguments_grammar import ArgumentsGrammar
+from npgpt.text.number_limit import TAIL_BYTES, NumberLimit
+from npgpt.text.replies import ReplyFormat, ReplyParser
 from npgpt.text.reply_grammar import ReplyGrammar
+from npgpt.text.schema_check import SchemaCheck
+from npgpt.text.schemas import Schema, schema_text, simplified, unwrapped
 from npgpt.text.tokenizer import Tokenizer, check_text
 from npgpt.text.tools import Tools
-
-Schema = Mapping[str, Any] | str | type  # the last is a pydantic class
 
 MAX_PATTERN_CHARACTERS = 200_000
 
 # llguidance's limits, by its names, at its defaults: the value, how its error reads, and what that means to a user.
 _LIMITS = {
-    "max_items_in_row": (2_000, "items; max is", "alternatives at one place (an optional property makes four)"),
+    "max_items_in_row": (2_000, "items; max is", "alternatives at one place (an optional property makes up to four)"),
     "step_max_items": (50_000, "Too many items", "parser steps for one token"),
     "step_lexer_fuel": (200_000, "too many expressions", "lexer steps for one token"),
     "max_lexer_states": (250_000, "too many states", "lexer states"),
@@ -40,55 +41,89 @@ _FIXED_LIMITS = (
 
 # Left free, a model may write whitespace without end.
 _JSON_LAYOUT = {"whitespace_flexible": False}
+_FORCED_AHEAD = 64  # tokens
 
-# What APIs put around a schema. JSON Schema would ignore an object under these keys, and so allow any JSON.
-_WRAPPER_KEYS = ("response_format", "format", "json_schema", "schema", "function", "parameters", "input_schema")
-_WRAPPER_TYPES = (None, "json_schema", "json_object", "function")
-_SCHEMA_KEYS = frozenset({"properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"})  # in no wrapper
+
+class _Pattern(NamedTuple):
+    """A schema or a regex, for a reply's text."""
+
+    what: str  # a message calls it
+    grammar: dict[str, Any]
+    check: SchemaCheck | None = None  # of what the masks can't enforce
 
 
 class _Grammar:
     """A compiled pattern. All copies of `start` share one lexer, which makes its states as texts reach them."""
 
-    def __init__(self, compile: Callable[[], Any]) -> None:
-        self.compile = compile
-        self.start = compile()
+    def __init__(self, what: str, source: str, vocabulary: Any, size: int) -> None:
+        self._what, self._source, self.vocabulary, self.size = what, source, vocabulary, size
+        self.limit_number: Callable[[NDArray[np.bool_], bytes], None] | None = None
+        self.reply_format = ReplyFormat()
+        self.text_check: SchemaCheck | None = None
+        self.call_checks: dict[str, SchemaCheck] = {}  # by the rule for a tool's arguments
+        self.compile()
+        self.start.compute_bitmask()  # often the slowest, and here it is outside the shared step
+        self.forced = _forced(self.start, vocabulary)
+        _refuse_if_failed(what, self.start)
+
+    def compile(self) -> None:
+        with _refusing(self._what):
+            self.start = _refuse_if_failed(self._what, _compile(self._source, self.vocabulary))
 
 
 class GrammarMatcher:
     """The state of one generation: `mask` its logits, choose a token, `accept` it, until `done`."""
 
-    def __init__(self, grammar: _Grammar, size: int, tokens: Sequence[int] = ()) -> None:
+    def __init__(self, grammar: _Grammar) -> None:
         self._grammar = grammar
-        self._size = size
-        self._tokens = array("i", tokens)
+        self._tokens = array("i")
+        self._forced = grammar.forced  # kept, since llguidance would encode all the rest of them again for each
         self._compiled_at: int | None = None  # how many tokens it had when it last compiled the grammar itself
         self._start: Any = None  # what `_matcher` is a copy of
 
     def copy(self) -> "GrammarMatcher":
         """Return a matcher in the same state, without compiling the pattern again."""
-        return GrammarMatcher(self._grammar, self._size, self._tokens)
+        copy = GrammarMatcher(self._grammar)
+        for token in self._tokens:
+            copy.accept(token)
+        return copy
 
     def mask(self, logits: NDArray[np.float32]) -> None:
         """Set the logit of each token that can't come next to minus infinity."""
-        bits = self._matcher.compute_bitmask()
-        while self._matcher.is_error():
-            self._recover()
-            bits = self._matcher.compute_bitmask()
-        logits[np.unpackbits(np.frombuffer(bits, np.uint8), count=self._size, bitorder="little") == 0] = -np.inf
+        grammar = self._grammar
+        if self._forced:
+            allowed = np.arange(grammar.size) == self._forced[0]
+        else:
+            bits = np.frombuffer(self._ask(lambda matcher: matcher.compute_bitmask()), np.uint8)
+            allowed = np.unpackbits(bits, count=grammar.size, bitorder="little").view(bool)
+            if grammar.limit_number:
+                tail = grammar.vocabulary.decode_bytes(self._tokens[-TAIL_BYTES:].tolist())
+                grammar.limit_number(allowed, tail[-TAIL_BYTES:])
+        logits[~allowed] = -np.inf
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._ask(lambda matcher: matcher.consume_token(token))
         self._tokens.append(token)
-        while self._matcher.is_error():
-            self._recover()
+        self._forced = self._forced[1:] or self._ask(lambda matcher: _forced(matcher, self._grammar.vocabulary))
 
     def forced_tokens(self) -> list[int]:
-        """Return the usual tokens of the text that must come next, if any must."""
-        return [token for token in self._matcher.compute_ff_tokens() if token < self._size]
+        """Return the first of the usual tokens of the text that must come next, if any must."""
+        return [token for token in self._forced[:_FORCED_AHEAD] if token < self._grammar.size]
 
     def finish(self) -> None:
-        """The masks leave nothing to check."""
+        """Raise if a complete value breaks a part of its schema that no mask enforces."""
+        grammar = self._grammar
+        calls = self._matcher.get_captures()
+        for rule, arguments in calls:
+            if check := grammar.call_checks.get(rule):
+                check(arguments.decode())
+        if calls or not (grammar.text_check or grammar.reply_format.calls):
+            return
+        reply = ReplyParser(grammar.reply_format).finish(grammar.vocabulary.decode_str(self._tokens.tolist()))
+        if reply.tool_calls:
+            raise InvalidRequest("the output matches its pattern, but reads as a tool call; bar that in the pattern")
+        if grammar.text_check and self._matcher.is_accepting():
+            grammar.text_check(reply.text)
 
     @property
     def done(self) -> bool:
@@ -104,19 +139,26 @@ class GrammarMatcher:
             matcher.consume_tokens(self._tokens.tolist())
         return matcher
 
-    def _recover(self) -> None:
-        """Move to a new lexer if the shared one is full, so that no text fails because of others. Or else raise."""
-        error = self._matcher.get_error()
-        if _LIMITS["max_lexer_states"][1] not in _summary(error) or self._compiled_at == len(self._tokens):
-            raise InvalidRequest(f"the output can't be held to its pattern: {_explained(error)}")
-        if self._start is self._grammar.start:
-            self._grammar.start = self._grammar.compile()
-            self._compiled_at = len(self._tokens)
-        del self._matcher
+    def _ask(self, question: Callable[[Any], Any]) -> Any:
+        """Use `_matcher`. If the shared lexer is full, move to a new one, so that no text fails because of others."""
+        while True:
+            answer = question(self._matcher)
+            if not self._matcher.is_error():
+                return answer
+            error = self._matcher.get_error()
+            if _LIMITS["max_lexer_states"][1] not in _summary(error) or self._compiled_at == len(self._tokens):
+                raise InvalidRequest(f"the output can't be held to its pattern: {_explained(error)}")
+            if self._start is self._grammar.start:
+                self._grammar.compile()
+                self._compiled_at = len(self._tokens)
+            del self._matcher
 
 
 class Constraints:
-    """Makes the constraints of one model. Its vocabulary is indexed when the first is asked for."""
+    """Makes the constraints of one model. Its vocabulary is indexed when the first is asked for.
+
+    `markers` are the added tokens that give a chat its structure. Any other that is not special is text.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer | None, logits_size: int, end_ids: Sequence[int], markers: Collection[int] = ()
@@ -128,39 +170,40 @@ class Constraints:
 
     def start(self, json_schema: Schema | None = None, regex: str | None = None) -> GrammarMatcher:
         """Compile a schema or a regex into a matcher."""
-        return self._matcher(*_pattern(json_schema, regex))
+        pattern = _pattern(json_schema, regex)
+        grammar = self._grammar(pattern.what, [pattern.grammar], has_json=regex is None, ends_in_json=True)
+        grammar.text_check = pattern.check
+        return GrammarMatcher(grammar)
 
     def start_reply(
         self, reply_format: ReplyFormat, tools: Tools, json_schema: Schema | None = None, regex: str | None = None
     ) -> GrammarMatcher:
         """Compile a matcher for a reply's reasoning and calls. A schema or a regex holds its text."""
-        patterns = []
-        if json_schema is not None or regex is not None:
-            patterns = [json.loads(_pattern(json_schema, regex)[1])["grammars"][0] | {"name": "pattern"}]
+        pattern = None if json_schema is None and regex is None else _pattern(json_schema, regex)
         _check_size("the tools' parameters", json.dumps(tools.schemas))
-        lark = ReplyGrammar(reply_format, self._special).write(tools, "@pattern" if patterns else None)
-        try:
-            return self._matcher("the tools", json.dumps({"grammars": [{"lark_grammar": lark}, *patterns]}))
-        except InvalidRequest:  # find the part that is at fault, to name it
-            for name, schema in tools.schemas.items():
-                self._matcher(f"the parameters of {name!r}", _pattern(schema, None)[1])
-            if patterns:
-                self.start(json_schema, regex)
-            raise
+        names = {name: f"tool_{index}" for index, name in enumerate(tools.schemas)}
+        rules, checks = _argument_rules(tools, names)
+        lark = ReplyGrammar(reply_format, self._special).write(tools, names, "@pattern" if pattern else None)
+        grammars = [{"lark_grammar": "\n".join([lark, *rules])}]
+        if pattern:
+            grammars.append(pattern.grammar | {"name": "pattern"})
+        what = " with ".join(["the tools"] * bool(names) + ([pattern.what] if pattern else []))
+        has_schema = json_schema is not None
+        grammar = self._grammar(what, grammars, has_json=has_schema or bool(names), ends_in_json=has_schema)
+        grammar.reply_format = reply_format
+        grammar.text_check = pattern.check if pattern else None
+        grammar.call_checks = checks
+        return GrammarMatcher(grammar)
 
-    def _matcher(self, what: str, grammar: str) -> GrammarMatcher:
-        return GrammarMatcher(_Grammar(functools.partial(self._compile, what, grammar)), self._size)
+    def _grammar(self, what: str, parts: list[dict[str, Any]], has_json: bool, ends_in_json: bool) -> _Grammar:
+        grammar = _Grammar(what, json.dumps({"grammars": parts}), self._vocabulary, self._size)
+        if has_json:
+            grammar.limit_number = functools.partial(self._number_limit.narrow, may_be_last=ends_in_json)
+        return grammar
 
-    def _compile(self, what: str, grammar: str) -> Any:
-        llguidance = import_extra("llguidance", "json")
-        limits = llguidance.LLParserLimits(**{name: limit for name, (limit, _, _) in _LIMITS.items()})
-        try:
-            matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
-        except ValueError as error:
-            raise InvalidRequest(f"{what} can't be used: {_explained(str(error))}") from error
-        if matcher.is_error():  # llguidance raises nothing for most bad patterns
-            raise InvalidRequest(f"{what} can't be used: {_explained(matcher.get_error())}")
-        return matcher
+    @cached_property
+    def _number_limit(self) -> NumberLimit:
+        return NumberLimit([self._vocabulary.decode_bytes([token]) for token in range(self._size)], self._end_ids)
 
     @cached_property
     def _special(self) -> dict[str, int]:
@@ -175,67 +218,141 @@ class Constraints:
         if self._tokenizer is None:
             raise InvalidRequest("json_schema, regex and tools need a tokenizer, and this model's folder has none")
         size = max(self._size, self._tokenizer.vocab_size)
-        end_ids = [token for token in self._end_ids if token < size]
+        end_ids = [token for token in self._end_ids if token < size] or None
+        index = functools.partial(import_extra("llguidance", "json").LLTokenizer, n_vocab=size, eos_token=end_ids)
         try:
-            return import_extra("llguidance", "json").LLTokenizer(
-                self._tokenizer.definition, n_vocab=size, eos_token=end_ids or None
-            )
+            vocabulary = index(self._tokenizer.definition)
         except ValueError as error:
             raise BadCheckpoint(f"llguidance can't use this model's tokenizer: {_summary(str(error))}") from error
+        # llguidance takes any added token like <b> for special.
+        tags = set(filter(vocabulary.is_special_token, self._tokenizer.bracketed_tokens.values()))
+        plain = tags.difference(self._tokenizer.special_tokens.values(), self._markers, vocabulary.eos_tokens)
+        return index(_with_text_tokens(vocabulary, plain)) if plain else vocabulary
 
 
-def _pattern(json_schema: Schema | None, regex: str | None) -> tuple[str, str]:
-    """Return what a message calls the pattern, and its grammar."""
+def _with_text_tokens(vocabulary: Any, plain: Collection[int]) -> Any:
+    """Describe a vocabulary as llguidance's `TokenizerWrapper` does, but with some special tokens as text.
+
+    That class is not used, since it would call Python from Rust, where Ctrl-C becomes a panic.
+    """
+    ids = range(vocabulary.vocab_size)
+    wrapper = functools.partial(vocabulary.tokenize_str)
+    vars(wrapper).update(
+        is_tokenizer_wrapper=True,
+        tokens=[vocabulary.decode_bytes([token]) for token in ids],
+        special_token_ids=[token for token in filter(vocabulary.is_special_token, ids) if token not in plain],
+        eos_token_id=vocabulary.eos_token,
+        bos_token_id=None,
+    )
+    return wrapper
+
+
+def _forced(matcher: Any, vocabulary: Any) -> memoryview:
+    """Return the tokens that must come next. Text that spells a special token gets ordinary ones."""
+    tokens = [] if matcher.is_stopped() else matcher.compute_ff_tokens()
+    if any(map(vocabulary.is_special_token, tokens)):
+        valid = matcher.validate_tokens(tokens)
+        tokens = tokens[:valid] or vocabulary.greedy_tokenize(vocabulary.decode_str(tokens[:1]))
+    return memoryview(array("i", tokens))
+
+
+def _pattern(json_schema: Schema | None, regex: str | None) -> _Pattern:
     if (json_schema is None) == (regex is None):
         raise InvalidRequest("give either json_schema or regex, not both")
-    what, pattern = ("the regex", regex) if regex is not None else ("the JSON Schema", _schema_text(json_schema))
-    _check_size(what, pattern)
-    matchers = import_extra("llguidance", "json").LLMatcher
-    try:
+    what, text = ("the regex", regex) if regex is not None else ("the JSON Schema", schema_text(json_schema))
+    _check_size(what, text)
+    with _refusing(what):
         if regex is not None:
-            return what, matchers.grammar_from_regex(pattern)
-        return what, matchers.grammar_from_json_schema(_unwrapped(pattern), overrides=_JSON_LAYOUT)
-    except ValueError as error:
+            grammar = import_extra("llguidance", "json").LLMatcher.grammar_from_regex(text)
+            return _Pattern(what, json.loads(grammar)["grammars"][0])
+        given, strict = unwrapped(json.loads(text))
+        schema = simplified(given)
+        exact = _is_enforceable(what, schema, strict)
+        grammar = json.loads(_schema_grammar(schema, lenient=True))["grammars"][0]
+        return _Pattern(what, grammar, None if exact else _schema_check(what, schema))
+
+
+def _argument_rules(tools: Tools, names: Mapping[str, str]) -> tuple[list[str], dict[str, SchemaCheck]]:
+    """Return the rules for the tools' arguments, under these names, and checks of what they can't enforce."""
+    writer = ArgumentsGrammar(lambda lark: not _compile(lark).is_error())
+    rules, checks = [], {}
+    for tool, name in names.items():
+        what, schema = f"the parameters of {tool!r}", simplified(tools.schemas[tool])
+        with _refusing(what):
+            enforceable = _is_enforceable(what, schema, tool in tools.strict)
+        written, exact = writer.write(schema, name)
+        rules += written
+        if not (enforceable and exact):
+            checks[name] = _schema_check(what, schema)
+    return rules, checks
+
+
+def _is_enforceable(what: str, schema: Any, strict: bool) -> bool:
+    """Whether masks can enforce all of a schema. Raises if they can't and it is `strict`, or if it is invalid."""
+    matcher = _compile(_schema_grammar(schema, lenient=False))
+    if not matcher.is_error():
+        return True
+    _refuse_if_failed(what, matcher if strict else _compile(_schema_grammar(schema, lenient=True)))
+    return False
+
+
+def _schema_grammar(schema: Any, lenient: bool) -> str:
+    """A `lenient` grammar ignores the keywords and formats that llguidance lacks, and takes oneOf for anyOf."""
+    options = _JSON_LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
+    return import_extra("llguidance", "json").LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=options)
+
+
+def _schema_check(what: str, schema: Any) -> SchemaCheck:
+    """Make a check whose regexes llguidance matches: as in the masks, and within the same limits."""
+
+    @functools.cache
+    def matcher_of(pattern: str) -> Any:
+        grammar = _schema_grammar({"type": "string", "pattern": pattern}, lenient=False)
+        return _refuse_if_failed(f"the pattern {pattern!r:.60}", _compile(grammar))
+
+    def search(pattern: str, text: str) -> bool:
+        spelling = list(json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f").encode())
+        matcher = matcher_of(pattern).deep_copy()
+        matched = matcher.validate_tokens(spelling)
+        _refuse_if_failed(f"the pattern {pattern!r:.60}", matcher)
+        return matched == len(spelling)
+
+    return SchemaCheck(what, schema, search)
+
+
+def _compile(grammar: str, vocabulary: Any = None) -> Any:
+    """Return llguidance's matcher, for bytes if there is no vocabulary. A bad grammar leaves it with an error."""
+    llguidance = import_extra("llguidance", "json")
+    limits = llguidance.LLParserLimits(**{name: limit for name, (limit, _, _) in _LIMITS.items()})
+    return llguidance.LLMatcher(vocabulary or _byte_vocabulary(), grammar, log_level=0, limits=limits)
+
+
+@functools.cache
+def _byte_vocabulary() -> Any:
+    return import_extra("llguidance", "json").LLTokenizer("byte", slices=[])
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    """Turn the errors of malformed JSON into a refusal."""
+    try:
+        yield
+    except InvalidRequest:
+        raise
+    except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{what} can't be used: {_explained(str(error))}") from error
+
+
+def _refuse_if_failed(what: str, matcher: Any) -> Any:
+    if matcher.is_error():
+        raise InvalidRequest(f"{what} can't be used: {_explained(matcher.get_error())}")
+    return matcher
 
 
 def _check_size(what: str, pattern: str) -> None:
     check_text(pattern, what)
     if len(pattern) > MAX_PATTERN_CHARACTERS:
         raise InvalidRequest(f"{what}: {len(pattern):,} characters, and the limit is {MAX_PATTERN_CHARACTERS:,}")
-
-
-def _schema_text(schema: Any) -> str:
-    if isinstance(schema, str):
-        return schema
-    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
-    if not isinstance(schema, Mapping):
-        raise InvalidRequest(
-            f"json_schema must be a mapping, JSON text or a pydantic class, not {type(schema).__name__}"
-        )
-    try:
-        return json.dumps(dict(schema), allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"the JSON Schema is not JSON: {error!s:.200}") from error
-
-
-def _unwrapped(text: str) -> str:
-    """Take a schema out of a `response_format`, a `{name, schema}` or a function. Other text stays as it is."""
-    with suppress(ValueError, RecursionError):  # llguidance will say what is wrong
-        given = schema = json.loads(text)
-        while isinstance(schema, dict) and schema.get("type") in _WRAPPER_TYPES and _SCHEMA_KEYS.isdisjoint(schema):
-            if inner := [schema[key] for key in _WRAPPER_KEYS if isinstance(schema.get(key), dict)]:
-                schema = inner[0]
-            elif schema.get("type") == "json_object":
-                schema = {"type": "object"}
-            elif wrong := [key for key in ("json_schema", "schema") if key in schema]:
-                raise InvalidRequest(f'"{wrong[0]}" must hold a JSON Schema, not {short_repr(schema[wrong[0]])}')
-            else:
-                break
-        if schema is not given:
-            return json.dumps(schema)
-    return text
 
 
 def _explained(error: str) -> str:

@@ -10,9 +10,9 @@ from collections.abc import Collection, Mapping
 from npgpt.text.replies import ID_PATTERN, CallFormat, ReplyFormat
 from npgpt.text.tools import Tools
 
-_TOKEN_OR_FIELD = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\]|\$arguments|\$id)")
+_TOKEN_OR_FIELD = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\]|\$arguments|\$id|\$type)")
 _FIRST_KEY = re.compile(r'^(\{)("\w+")(:)')
-_ARGUMENTS_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # as templates write
+_HEADER_END = re.compile(r"( (<\|constrain\|>)?json)?<\|message\|>")  # in gpt-oss's format
 
 
 class ReplyGrammar:
@@ -21,19 +21,30 @@ class ReplyGrammar:
     def __init__(self, reply_format: ReplyFormat, special: Mapping[str, int]) -> None:
         self._format, self._special = reply_format, special
         self._rules = ["ANY: /(?s:.*)/"]
+        self._content_type = ""
+        if reply_format.reasoning and reply_format.reasoning.headers:
+            constrain = self._literal("<|constrain|>")
+            self._content_type = self._define("type", f'((" "? {constrain} " "? | " ") /json|JSON/)?')
 
-    def write(self, tools: Tools, pattern: str | None) -> str:
-        """Return the grammar. `pattern` names the grammar that the reply's text must match, if it isn't free."""
+    def write(self, tools: Tools, arguments: Mapping[str, str], pattern: str | None) -> str:
+        """Return the grammar, but for the rules that `arguments` names for each tool.
+
+        `pattern` names the grammar that the reply's text must match, if it isn't free.
+        """
         reasoning, calls, markers = self._format.reasoning, self._format.calls, self._format.markers
         free = pattern is None and not tools.required
         answers = []
         if not tools.required:
             text = pattern or self._text(markers["text"], markers["start"]) + "?"
             opening = reasoning.text_openings[0] if reasoning and reasoning.text_openings else ""
-            answers.append(f"{self._literal(opening)} {text}")
-        if calls:
+            answers.append(f"{self._literal(self._with_content_type(opening))} {text}")
+        if calls and arguments:
             lead = self._until(calls.marker, markers["start"]) if free and calls.marker else self._literal(calls.marker)
-            answers.append(f"{lead} {self._calls(calls, tools, beside_json=bool(pattern) and not calls.marker)}")
+            if free and reasoning and reasoning.headers:  # a remark to the user may come before the call
+                opening, ending = map(self._literal, (reasoning.text_openings[1], reasoning.resumption))
+                lead = f"({opening} {self._until(reasoning.closing)} {ending})? {lead}"
+            beside_json = bool(pattern) and not calls.marker
+            answers.append(f"{lead} {self._calls(calls, arguments, tools.parallel, beside_json)}")
         thought = ""
         if reasoning:
             gap = "" if free else r"/\n{1,2}/?"
@@ -50,22 +61,25 @@ class ReplyGrammar:
         text = self._text([closing], ())
         return f"({text}? <[{others}]>)* {text}? {self._literal(closing)}"
 
-    def _calls(self, calls: CallFormat, tools: Tools, beside_json: bool) -> str:
+    def _calls(self, calls: CallFormat, rules: Mapping[str, str], parallel: bool, beside_json: bool) -> str:
         choices = []
-        for name, schema in tools.schemas.items():
-            arguments = self._define("arguments", "%json " + json.dumps(schema | {"x-guidance": _ARGUMENTS_LAYOUT}))
-            for spelling in calls.spellings:
+        for name, arguments in rules.items():
+            for spelling in map(self._with_content_type, calls.spellings):
                 # The lexer takes the longest match and never goes back. So where JSON text may begin as a call does,
                 # the call must begin with the lexemes that JSON has.
                 pieces = _FIRST_KEY.split(spelling) if beside_json else [spelling]
                 choices.append(" ".join(self._literal(piece.replace("$name", name), arguments) for piece in pieces))
         call = self._define("call", " | ".join(choices))
-        more = f"({self._literal(calls.separator)} {call})*" if calls.separator and tools.parallel else ""
+        more = f"({self._literal(calls.separator)} {call})*" if calls.separator and parallel else ""
         return f"{self._literal(calls.before)} {call} {more} {self._literal(calls.after)}"
+
+    def _with_content_type(self, spelling: str) -> str:
+        """Let a gpt-oss header end with any usual spelling of its content type, or none."""
+        return _HEADER_END.sub("$type<|message|>", spelling) if self._content_type else spelling
 
     def _literal(self, text: str, arguments: str = "") -> str:
         """Match fixed text, with its special tokens and its fields."""
-        fields = {"$arguments": arguments, "$id": f"/{ID_PATTERN}/"}
+        fields = {"$arguments": arguments, "$id": f"/{ID_PATTERN}/", "$type": self._content_type}
         parts, plain = [], ""
         for piece in _TOKEN_OR_FIELD.split(text):
             token = self._special.get(piece)

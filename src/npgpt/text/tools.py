@@ -3,13 +3,15 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from npgpt.errors import InvalidRequest
-from npgpt.system.checks import json_copy, short_repr
+from npgpt.system.checks import check_bool, check_choice, json_copy, short_repr
 from npgpt.system.files import decode_json
 from npgpt.text.replies import HERMES, ID_PATTERN, NAME_PATTERN, CallFormat, ToolCall, call_id
+from npgpt.text.schemas import closed
 from npgpt.text.tokenizer import check_text
 
 Message = dict[str, Any]
@@ -35,6 +37,7 @@ class Tools:
     schemas: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the arguments of those that it may call
     required: bool = False
     parallel: bool = True
+    strict: frozenset[str] = frozenset()  # the names of those whose schemas the masks must enforce in full
 
 
 def check_tools(tools: object, choice: Any, parallel: bool = True) -> Tools:
@@ -42,34 +45,56 @@ def check_tools(tools: object, choice: Any, parallel: bool = True) -> Tools:
     definitions = json_copy("tools", [] if tools is None else tools)
     if not isinstance(definitions, list) or len(definitions) > MAX_TOOLS:
         raise InvalidRequest(f"tools must be a list of at most {MAX_TOOLS}, each like {_EXAMPLE}")
-    schemas = {}
+    schemas, strict = {}, set()
     for index, tool in enumerate(definitions):
         name = _function_name(tool, f"tools[{index}]")
         if name in schemas:
             raise InvalidRequest(f"two tools are named {name!r}")
         function = tool["function"] = {key: value for key, value in tool["function"].items() if value is not None}
-        function.pop("strict", None)  # arguments are always held to the schema
+        check_bool(f"strict, in {name!r},", function.get("strict", False))
+        if function.pop("strict", False):
+            strict.add(name)
         check_text(function.setdefault("description", ""), f"the description of {name!r}")
         schema = function.get("parameters", {})
         if not isinstance(schema, dict) or schema.get("type", "object") != "object":
             raise InvalidRequest(f'the parameters of {name!r} must be a JSON Schema with "type": "object"')
-        schemas[name] = _closed({"type": "object", "properties": {}} | schema)
+        schemas[name] = closed({"type": "object"} | (schema or {"properties": {}}))
+    return _chosen(Tools(definitions, schemas, parallel=parallel, strict=frozenset(strict)), choice)
+
+
+def _chosen(tools: Tools, choice: Any) -> Tools:
+    """Apply `tool_choice`."""
     if choice is None or choice == "auto":
-        return Tools(definitions, schemas, parallel=parallel)
+        return tools
     if choice == "none":
         return Tools()
-    if not definitions:
+    if not tools.definitions:
         raise InvalidRequest('this tool_choice needs tools; give some, or choose "auto" or "none"')
     if choice == "required":
-        return Tools(definitions, schemas, required=True, parallel=parallel)
+        return replace(tools, required=True)
     if not isinstance(choice, Mapping):
         raise InvalidRequest(
             'tool_choice must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}, '
             f"not {short_repr(choice)}"
         )
-    if (name := _function_name(choice, "tool_choice")) not in schemas:
-        raise InvalidRequest(f"tool_choice names {name!r}, which is not among the tools")
-    return Tools(definitions, {name: schemas[name]}, required=True, parallel=False)
+    if choice.get("type") != "allowed_tools":
+        return replace(tools, schemas=_named(tools, [choice]), required=True, parallel=False)
+    allowed = choice.get("allowed_tools", choice)  # the Responses API nests neither this nor a function's name
+    if not isinstance(allowed, Mapping) or not isinstance(allowed.get("tools"), list | tuple):
+        raise InvalidRequest('a tool_choice of type "allowed_tools" needs a "mode" and a list of "tools"')
+    check_choice("tool_choice's mode", mode := allowed.get("mode", "auto"), ("auto", "required"))
+    if mode == "required" and not allowed["tools"]:
+        raise InvalidRequest("tool_choice requires a call, but allows no tool")
+    entries = [{"function": each, **each} if isinstance(each, Mapping) else each for each in allowed["tools"]]
+    return replace(tools, schemas=_named(tools, entries), required=mode == "required")
+
+
+def _named(tools: Tools, entries: Sequence[object]) -> dict[str, dict[str, Any]]:
+    """Return the schemas of the functions that `tool_choice` names."""
+    names = [_function_name(entry, "tool_choice") for entry in entries]
+    if unknown := [name for name in names if name not in tools.schemas]:
+        raise InvalidRequest(f"tool_choice names {unknown[0]!r}, which is not among the tools")
+    return {name: tools.schemas[name] for name in names}
 
 
 def _function_name(entry: object, what: str) -> str:
@@ -80,26 +105,6 @@ def _function_name(entry: object, what: str) -> str:
     if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name):
         raise InvalidRequest(f"{what} needs a name of 1 to 128 letters, digits, _, -, . or :, not {short_repr(name)}")
     return name
-
-
-def _closed(schema: Any) -> Any:
-    """Allow an object only the properties that it lists, unless it says otherwise: a function takes no others."""
-    if not isinstance(schema, dict) or "allOf" in schema:
-        return schema
-    closed = dict(schema)
-    if "properties" in schema and schema.keys() & {"$ref", "anyOf", "oneOf"}:
-        return closed  # its properties are listed in several places
-    for key in ("properties", "$defs", "definitions"):
-        if isinstance(schema.get(key), dict):
-            closed[key] = {name: _closed(each) for name, each in schema[key].items()}
-    if isinstance(schema.get("anyOf"), list):
-        closed["anyOf"] = [_closed(each) for each in schema["anyOf"]]
-    if "items" in schema:
-        closed["items"] = _closed(schema["items"])
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required):
-        closed.setdefault("additionalProperties", False)
-    return closed
 
 
 def check_calls(calls: object, what: str) -> list[ToolCall]:
@@ -114,11 +119,20 @@ def check_calls(calls: object, what: str) -> list[ToolCall]:
             call = {"id": call.get("id"), "function": call}
         name, arguments = _function_name(call, place), call["function"].get("arguments") or {}
         if isinstance(arguments, str):
-            arguments = decode_json(arguments.encode(), f"{place}.function.arguments", InvalidRequest)
+            arguments = _past_arguments(arguments)
         if not isinstance(arguments, dict):
             raise InvalidRequest(f"{place}.function.arguments must be an object, or its JSON text")
         checked.append(ToolCall(portable_id(call.get("id")), name, arguments))
     return checked
+
+
+def _past_arguments(text: str) -> dict[str, Any]:
+    """Read an earlier call's arguments. Templates take only an object, so any other text is put in one."""
+    with suppress(InvalidRequest):
+        arguments = json_copy("arguments", decode_json(text.encode(), "arguments", InvalidRequest))
+        if isinstance(arguments, dict):
+            return arguments
+    return {"invalid_arguments": text}
 
 
 def portable_id(given: object) -> str:

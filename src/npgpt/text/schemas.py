@@ -1,0 +1,96 @@
+"""JSON Schemas as callers give them: taken out of their wrappings, and tidied for llguidance."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from npgpt.errors import InvalidRequest
+from npgpt.system.checks import short_repr
+
+Schema = Mapping[str, Any] | str | type  # the last is a pydantic class
+
+# What APIs put around a schema. JSON Schema would ignore an object under these keys, and so allow any JSON.
+_WRAPPER_KEYS = ("response_format", "format", "json_schema", "schema", "function", "parameters", "input_schema")
+_WRAPPER_TYPES = (None, "json_schema", "json_object", "function")
+_SCHEMA_KEYS = frozenset({"properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"})  # in no wrapper
+
+# Keywords that hold schemas: by name, or else one or a list.
+_NAMED = frozenset({"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"})
+_UNNAMED = frozenset(
+    {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "allOf", "anyOf", "oneOf", "not"}
+    | {"additionalProperties", "unevaluatedProperties", "propertyNames", "if", "then", "else"}
+)
+# Beside `properties`, these may list more of the same object's.
+_MORE_PROPERTIES = frozenset(
+    {"$ref", "anyOf", "oneOf", "if", "dependentSchemas", "dependentRequired", "dependencies", "unevaluatedProperties"}
+)
+_OWN_VALUES = frozenset({"properties", "additionalProperties", "items", "prefixItems", "$defs", "definitions"})
+
+
+def schema_text(schema: Any) -> str:
+    """Return a schema as JSON. A pydantic class gets only its own fields, unless it allows extra ones."""
+    if isinstance(schema, str):
+        return schema
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = closed(schema.model_json_schema())
+    if not isinstance(schema, Mapping):
+        raise InvalidRequest(
+            f"json_schema must be a mapping, JSON text or a pydantic class, not {type(schema).__name__}"
+        )
+    try:
+        return json.dumps(dict(schema), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the JSON Schema is not JSON: {error!s:.200}") from error
+
+
+def unwrapped(schema: Any) -> tuple[Any, bool]:
+    """Take a schema out of a `response_format`, a `{name, schema}` or a function, and say if that was `strict`."""
+    strict = False
+    while isinstance(schema, dict) and schema.get("type") in _WRAPPER_TYPES and _SCHEMA_KEYS.isdisjoint(schema):
+        strict |= schema.get("strict") is True
+        if inner := [schema[key] for key in _WRAPPER_KEYS if isinstance(schema.get(key), dict)]:
+            schema = inner[0]
+        elif schema.get("type") == "json_object":
+            schema = {"type": "object"}
+        elif wrong := [key for key in ("json_schema", "schema") if key in schema]:
+            raise InvalidRequest(f'"{wrong[0]}" must hold a JSON Schema, not {short_repr(schema[wrong[0]])}')
+        else:
+            break
+    return schema, strict
+
+
+def map_subschemas(schema: dict[str, Any], change: Callable[[Any], Any], keywords: frozenset[str]) -> dict[str, Any]:
+    """Return a schema with `change` applied to each schema directly under one of `keywords`."""
+    changed = dict(schema)
+    for key in keywords.intersection(schema):
+        value = schema[key]
+        if key in _NAMED and isinstance(value, dict):
+            changed[key] = {name: change(each) for name, each in value.items()}
+        else:
+            changed[key] = list(map(change, value)) if isinstance(value, list) else change(value)
+    return changed
+
+
+def closed(schema: Any) -> Any:
+    """Allow each object only the properties that it lists, unless it says otherwise."""
+    if not isinstance(schema, dict) or "allOf" in schema:
+        return schema
+    if "properties" in schema and not _MORE_PROPERTIES.isdisjoint(schema):
+        return schema
+    schema = map_subschemas(schema, closed, _OWN_VALUES | {"anyOf"})
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required):
+        schema.setdefault("additionalProperties", False)
+    return schema
+
+
+def simplified(schema: Any) -> Any:
+    """Drop each keyword that llguidance refuses although it limits nothing, such as zod's `propertyNames`."""
+    if not isinstance(schema, dict):
+        return schema
+    schema = map_subschemas(schema, simplified, _NAMED | _UNNAMED)
+    if schema.get("propertyNames") in (True, {}, {"type": "string"}):
+        del schema["propertyNames"]
+    if schema.get("uniqueItems") is False:
+        del schema["uniqueItems"]
+    return schema
