@@ -130,8 +130,8 @@ class Model:
     def perplexity(self, text: Prompt, context: int | None = None, stride: int | None = None) -> Perplexity:
         """How well the model predicts a text, in windows of `context` tokens that start `stride` apart."""
         ids = self._prompter.encode(text, any_length=True)
-        windows = Windows.checked(self.info.context_length, context, stride)
-        return measure(self._engine, ids, windows._replace(start=self.tokenizer.prepended if self.tokenizer else ()))
+        start = self.tokenizer.prepended if self.tokenizer else ()
+        return measure(self._engine, ids, Windows.checked(self.info.context_length, context, stride, start))
 
     def embed(self, texts: Iterable[Prompt], pooling: Pooling | None = None, *, truncate: bool = False) -> np.ndarray:
         """float32 [texts, width]: a vector of length 1 for each text. By default, pooled as the model's config says."""

@@ -56,7 +56,7 @@ def test_offsets_and_tokens_of_split_characters(complete):
     [
         ("the cat", ["", "the", " cat"]),
         ("", [""]),
-        ("<s>the</s>the cat", ["", "<s>", "the", "</s>", "the", " cat"]),  # each "the" is encoded with a space
+        ("<s>the</s>the cat", ["<s>", "the", "</s>", "the", " cat"]),  # each "the" is encoded with a space
         ("a\u0301 cat the", ["", "", "", "a\u0301", " cat", " the"]),  # the accent is joined to its letter
     ],
 )

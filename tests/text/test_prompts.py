@@ -186,7 +186,7 @@ def test_a_continuation_is_scored_without_a_space_before_it(tmp_path):
 
 @pytest.mark.parametrize("stride", [None, 1, 3, 4])
 def test_each_window_has_the_start_token_and_each_token_is_scored_once(stride):
-    windows = list(Windows.checked(5, None, stride)._replace(start=[0]).over(range(15)))
+    windows = list(Windows.checked(5, None, stride, [0]).over(range(15)))
     assert all(window[0] == 0 and len(window) <= 5 for window, _ in windows)
     assert [token for window, seen in windows for token in window[max(1, seen) :]] == list(range(1, 15))
 

@@ -61,7 +61,7 @@ def command(
                 raise InvalidRequest(
                     f"{against} has another vocabulary than {model.info.name}, so they can't be compared"
                 )
-        windows = Windows.checked(window, None, stride)
+        windows = Windows.checked(window, None, stride, model.tokenizer.prepended if model.tokenizer else ())
         with progress_bar(show_progress(), "perplexity", len(ids), "token") as advance:
             if reference:
                 figures = compare(model.runtime.engine, reference.runtime.engine, ids, windows, advance)

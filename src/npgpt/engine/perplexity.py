@@ -28,13 +28,13 @@ class Windows(NamedTuple):
 
     context: int
     stride: int
-    start: Sequence[int] = ()  # the tokenizer's start token. If a text begins with it, so does each window
+    start: Sequence[int]  # the tokenizer's start token. If a text begins with it, so does each window
 
     @classmethod
-    def checked(cls, limit: int, context: int | None, stride: int | None) -> "Windows":
+    def checked(cls, limit: int, context: int | None, stride: int | None, start: Sequence[int]) -> "Windows":
         """By default they are as long as `limit`, and lie back to back."""
         context = limit if context is None else check_int("context", context, 2, limit)
-        return cls(context, context if stride is None else check_int("stride", stride, 1, context))
+        return cls(context, context if stride is None else check_int("stride", stride, 1, context), start)
 
     def over(self, ids: Sequence[int]) -> Iterator[tuple[Sequence[int], int]]:
         """Yield each window, and how many of its tokens the one before it held too."""

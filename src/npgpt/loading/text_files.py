@@ -21,8 +21,9 @@ _SAME_NAMES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "
 _KEYWORDS = {name: name for name in _SAME_NAMES} | {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 _NOT_IMPLEMENTED = {  # with the value at which each does nothing
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "min_length"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "min_length", "mirostat", "xtc_probability"), 0),
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("penalty_last_n", "sequence")),
 }
 
 

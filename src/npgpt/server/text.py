@@ -120,7 +120,8 @@ def _prompt_text(prompt: Prompt, request: Request, body: CompletionBody) -> Prom
     if body.echo and body.options()["truncate"]:
         return PromptText(tokenizer.decode(request.prompt))
     if isinstance(prompt, str):
-        return PromptText(prompt, added=len(tokenizer.prepended))
+        start = tokenizer.prepended
+        return PromptText(prompt, added=0 if prompt.startswith(tokenizer.decode(start)) else len(start))
     return PromptText(tokenizer.decode(prompt))
 
 
