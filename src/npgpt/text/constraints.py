@@ -68,7 +68,7 @@ class _Grammar:
 
     def compile(self) -> None:
         with _refusing(self._what):
-            self.start = _refuse_if_failed(self._what, _compile(self._source, self.vocabulary))
+            self.start = _refuse_if_failed(self._what, _new_matcher(self._source, self.vocabulary))
 
 
 class GrammarMatcher:
@@ -171,7 +171,7 @@ class Constraints:
     def start(self, json_schema: Schema | None = None, regex: str | None = None) -> GrammarMatcher:
         """Compile a schema or a regex into a matcher."""
         pattern = _pattern(json_schema, regex)
-        grammar = self._grammar(pattern.what, [pattern.grammar], has_json=regex is None, ends_in_json=True)
+        grammar = self._compile(pattern.what, [pattern.grammar], json_schema is not None)
         grammar.text_check = pattern.check
         return GrammarMatcher(grammar)
 
@@ -188,17 +188,16 @@ class Constraints:
         if pattern:
             grammars.append(pattern.grammar | {"name": "pattern"})
         what = " with ".join(["the tools"] * bool(names) + ([pattern.what] if pattern else []))
-        has_schema = json_schema is not None
-        grammar = self._grammar(what, grammars, has_json=has_schema or bool(names), ends_in_json=has_schema)
+        grammar = self._compile(what, grammars, json_schema is not None, bool(names))
         grammar.reply_format = reply_format
         grammar.text_check = pattern.check if pattern else None
         grammar.call_checks = checks
         return GrammarMatcher(grammar)
 
-    def _grammar(self, what: str, parts: list[dict[str, Any]], has_json: bool, ends_in_json: bool) -> _Grammar:
+    def _compile(self, what: str, parts: list[dict[str, Any]], has_schema: bool, has_calls: bool = False) -> _Grammar:
         grammar = _Grammar(what, json.dumps({"grammars": parts}), self._vocabulary, self._size)
-        if has_json:
-            grammar.limit_number = functools.partial(self._number_limit.narrow, may_be_last=ends_in_json)
+        if has_schema or has_calls:
+            grammar.limit_number = functools.partial(self._number_limit.narrow, may_be_last=has_schema)
         return grammar
 
     @cached_property
@@ -274,7 +273,7 @@ def _pattern(json_schema: Schema | None, regex: str | None) -> _Pattern:
 
 def _argument_rules(tools: Tools, names: Mapping[str, str]) -> tuple[list[str], dict[str, SchemaCheck]]:
     """Return the rules for the tools' arguments, under these names, and checks of what they can't enforce."""
-    writer = ArgumentsGrammar(lambda lark: not _compile(lark).is_error())
+    writer = ArgumentsGrammar(lambda lark: not _new_matcher(lark).is_error())
     rules, checks = [], {}
     for tool, name in names.items():
         what, schema = f"the parameters of {tool!r}", simplified(tools.schemas[tool])
@@ -289,10 +288,10 @@ def _argument_rules(tools: Tools, names: Mapping[str, str]) -> tuple[list[str], 
 
 def _is_enforceable(what: str, schema: Any, strict: bool) -> bool:
     """Whether masks can enforce all of a schema. Raises if they can't and it is `strict`, or if it is invalid."""
-    matcher = _compile(_schema_grammar(schema, lenient=False))
+    matcher = _new_matcher(_schema_grammar(schema, lenient=False))
     if not matcher.is_error():
         return True
-    _refuse_if_failed(what, matcher if strict else _compile(_schema_grammar(schema, lenient=True)))
+    _refuse_if_failed(what, matcher if strict else _new_matcher(_schema_grammar(schema, lenient=True)))
     return False
 
 
@@ -308,7 +307,7 @@ def _schema_check(what: str, schema: Any) -> SchemaCheck:
     @functools.cache
     def matcher_of(pattern: str) -> Any:
         grammar = _schema_grammar({"type": "string", "pattern": pattern}, lenient=False)
-        return _refuse_if_failed(f"the pattern {pattern!r:.60}", _compile(grammar))
+        return _refuse_if_failed(f"the pattern {pattern!r:.60}", _new_matcher(grammar))
 
     def search(pattern: str, text: str) -> bool:
         spelling = list(json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f").encode())
@@ -320,7 +319,7 @@ def _schema_check(what: str, schema: Any) -> SchemaCheck:
     return SchemaCheck(what, schema, search)
 
 
-def _compile(grammar: str, vocabulary: Any = None) -> Any:
+def _new_matcher(grammar: str, vocabulary: Any = None) -> Any:
     """Return llguidance's matcher, for bytes if there is no vocabulary. A bad grammar leaves it with an error."""
     llguidance = import_extra("llguidance", "json")
     limits = llguidance.LLParserLimits(**{name: limit for name, (limit, _, _) in _LIMITS.items()})
