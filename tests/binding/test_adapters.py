@@ -25,7 +25,7 @@ from tests.support.adapters import (
     divergence,
     logits_and_golden,
 )
-from tests.support.tiny import TINY, assert_close, assert_golden, edit_config, edit_tensors
+from tests.support.tiny import TINY, assert_close, assert_golden, edit_tensors
 
 LLAMA = TINY / "llama"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -103,12 +103,34 @@ def test_an_adapter_among_a_models_files_is_applied_once_or_named(tiny_copy, cap
     assert caplog.text.count("adapter_config.json describes is not applied") == 3
 
 
-def test_an_adapters_own_rope_settings_are_named(tmp_path, caplog):
-    shutil.copy(LLAMA / "config.json", copy_adapter("lora", tmp_path))
-    load(tmp_path).close()
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rope_parameters": {"rope_theta": 1e5, "rope_type": "linear", "factor": 2.0}},
+        {"rope_parameters": {"rope_theta": 1e5, "rope_type": "dynamic", "factor": 2.0}},
+        {"rope_scaling": {"type": "linear", "factor": 4.0}},
+        {"rope_theta": 5e5},
+        {"rms_norm_eps": 0.01},
+        {"hidden_act": "relu"},
+    ],
+)
+def test_an_adapters_own_config_is_refused_if_it_changes_the_maths(tmp_path, settings, whole):
+    config = json.loads((LLAMA / "config.json").read_text()) if whole else {}
+    (copy_adapter("lora", tmp_path) / "config.json").write_text(json.dumps(config | {"use_cache": 0} | settings))
+    with pytest.raises(npgpt.BadCheckpoint, match=f"sets {next(iter(settings))} otherwise"):
+        load(tmp_path)
+
+
+def test_an_adapters_own_config_may_say_the_same_in_other_words(tmp_path, caplog):
+    config = json.loads((LLAMA / "config.json").read_text())
+    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "rope_scaling": None, "use_cache": False}
+    config |= {"vocab_size": 999, "quantization_config": {"load_in_4bit": True}, "max_position_embeddings": 99}
+    config["rms_norm_eps"] = float(np.float32(config["rms_norm_eps"]))
+    (copy_adapter("lora", tmp_path) / "config.json").write_text(json.dumps(config))
+    with load(tmp_path) as model:
+        assert_agrees(model, "lora")
     assert not caplog.text
-    load(edit_config(tmp_path, rope_parameters={"rope_type": "linear", "factor": 2.0})).close()
-    assert "its config.json is not used" in caplog.text
 
 
 def test_names_of_older_versions_of_peft(tmp_path):

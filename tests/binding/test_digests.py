@@ -3,15 +3,19 @@
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import npgpt
-from npgpt.binding import digests
+from npgpt.binding.spec import open_spec
+from npgpt.checkpoints import identity
 from npgpt.cli import main
 from npgpt.quantisation import cache
+from npgpt.quantisation.folder import quantise_to
+from npgpt.quantisation.recipe import Recipe
 from tests.support.tiny import MODELS, TINY, edit_tensors, read_tensors
 
 IDS = [5, 9, 2, 7]
@@ -62,7 +66,7 @@ def test_no_flipped_bit_changes_the_logits_without_an_error(folder):
 
 def test_a_warm_start_reads_no_file_again(folder, monkeypatch):
     logits(folder)
-    monkeypatch.setattr(digests, "digest", lambda path: pytest.fail(f"{path} was read"))
+    monkeypatch.setattr(identity, "digest", lambda path: pytest.fail(f"{path} was read"))
     logits(folder)
     with open(folder / BLOCK, "ab") as file:
         file.write(b" ")
@@ -70,13 +74,46 @@ def test_a_warm_start_reads_no_file_again(folder, monkeypatch):
         logits(folder)
 
 
-def test_where_the_check_cant_be_recorded_only_verify_makes_it(folder, monkeypatch):
+def test_damage_is_found_where_the_check_cant_be_recorded(folder, monkeypatch):
     monkeypatch.setenv("NPGPT_CACHE", str(folder / "config.json" / "cache"))
     assert inspect(folder, "--verify")["verified"] == "8 files match their digests"
-    flip(folder / BLOCK)
     logits(folder)
-    assert not inspect(folder)["problems"]
+    flip(folder / BLOCK)
+    with pytest.raises(npgpt.BadCheckpoint, match=BLOCK):
+        logits(folder)
     assert BLOCK in inspect(folder, "--verify")["problems"][0]
+
+
+def as_image(folder, monkeypatch):
+    """Give the files new inodes and times in whole seconds, as a layer does, and have every mount look read-only."""
+    shutil.copytree(folder.rename(folder.with_name("build")), folder)
+    for file in folder.iterdir():
+        os.utime(file, (0, file.stat().st_mtime_ns // 10**9))
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_flag=os.ST_RDONLY))
+
+
+@pytest.mark.skipif(not hasattr(os, "statvfs"), reason="Windows has no read-only mounts")
+@pytest.mark.parametrize("record", ["in the folder", "in the cache"])
+def test_on_a_read_only_mount_the_builds_record_is_trusted_where_size_and_time_match(folder, monkeypatch, record):
+    if record == "in the folder":
+        quantise_to(open_spec(TINY / "gpt2"), Recipe("int8"), folder, 1)
+        monkeypatch.setenv("NPGPT_CACHE", str(folder / "config.json" / "cache"))
+    expected = logits(folder)
+    as_image(folder, monkeypatch)
+    with monkeypatch.context() as patch:
+        patch.setattr(identity, "digest", lambda path: pytest.fail(f"{path} was read"))
+        np.testing.assert_array_equal(logits(folder), expected)
+    flip(folder / BLOCK)
+    os.utime(folder / BLOCK)
+    with pytest.raises(npgpt.BadCheckpoint, match=BLOCK):
+        logits(folder)
+
+
+def test_on_a_writable_mount_size_and_time_are_not_enough(folder):
+    quantise_to(open_spec(TINY / "gpt2"), Recipe("int8"), folder, 1)
+    flip(folder / BLOCK)
+    with pytest.raises(npgpt.BadCheckpoint, match=BLOCK):
+        logits(folder)
 
 
 def test_line_ends_may_change_and_an_edit_can_be_owned_up_to(folder):
@@ -103,7 +140,7 @@ def test_inspect_names_a_listed_file_that_is_gone(version, tmp_path):
 @pytest.mark.parametrize("looks_unchanged", [False, True])
 def test_a_damaged_cache_entry_is_made_again(folder, monkeypatch, looks_unchanged):
     if looks_unchanged:  # as when the disk itself fails
-        monkeypatch.setattr(digests, "_state", lambda *_: b"same")
+        monkeypatch.setattr(identity.Identity, "of", lambda status: identity.Identity(status.st_size, 0, 0, 0))
     expected = logits(TINY / "gpt2", quant="int4")
     (entry,) = cache.entries()
     whole = (entry.folder / BLOCK).read_bytes()

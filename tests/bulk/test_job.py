@@ -266,6 +266,9 @@ class SampleSource:
     def fingerprint(self):
         return "0123"
 
+    def configs(self):
+        return {}
+
     @property
     def small_files(self):
         return {"config.json": b"{}"}

@@ -11,13 +11,13 @@ from tokenizers import Tokenizer, models
 
 import npgpt
 from npgpt.binding import quantised_folder
-from npgpt.binding.memory import packed_bytes
 from npgpt.binding.spec import open_spec
 from npgpt.cli import main
 from npgpt.errors import WriteError
-from npgpt.quantisation.calibration import BUILT_IN
-from npgpt.quantisation.folder import draft_folder
+from npgpt.quantisation.calibration import BUILT_IN, take_sample
+from npgpt.quantisation.folder import _peak_bytes, draft_folder
 from npgpt.quantisation.layerwise import LayerwiseQuantiser
+from npgpt.quantisation.recipe import Recipe
 from npgpt.system.files import exclusive, lock_file
 from tests.support.tiny import TINY
 
@@ -107,7 +107,8 @@ def test_a_stopped_job_needs_disk_only_for_what_is_left(tmp_path, monkeypatch):
     def disk_usage(_):
         return SimpleNamespace(free=disk - sum(file.stat().st_size for file in draft_folder(out).glob("npgpt-*")))
 
-    out, disk = tmp_path / "out", packed_bytes(open_spec(LLAMA).architecture, "int4") - 1
+    spec, recipe = open_spec(LLAMA), Recipe("int4")
+    out, disk = tmp_path / "out", _peak_bytes(spec, recipe, take_sample(spec, recipe, hold_out=True)) - 1
     monkeypatch.setattr(shutil, "disk_usage", disk_usage)
     assert "of disk" in quantize(LLAMA, "-o", out, "--fast").stderr
     disk += 1

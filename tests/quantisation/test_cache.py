@@ -11,10 +11,12 @@ from click.testing import CliRunner
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import npgpt
+from npgpt.checkpoints import identity
 from npgpt.checkpoints.locating import locate
 from npgpt.cli import main
 from npgpt.quantisation import cache, layerwise
 from npgpt.system.files import exclusive, lock_file
+from tests.support.changes import retrain
 from tests.support.tiny import MODELS, TINY
 
 IDS = [5, 9, 2, 7]
@@ -30,16 +32,67 @@ def logits(folder, quant="int4"):
         return model.logits(IDS)
 
 
-def test_a_hit_reads_no_source_weights_and_a_changed_file_misses(tiny_copy):
+def test_a_hit_reads_no_source_weights_and_new_ones_miss_whatever_their_time(tiny_copy, monkeypatch):
     folder = tiny_copy("gpt2")
     first, file = logits(folder), folder / "model.safetensors"
-    before = file.stat()
-    file.write_bytes(bytes(before.st_size))
-    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    np.testing.assert_array_equal(logits(folder), first)
-    os.utime(file, ns=(0, before.st_mtime_ns + 1000))
-    with pytest.raises(npgpt.NpgptError, match=r"model\.safetensors"):
+    with monkeypatch.context() as patch:
+        patch.delattr(layerwise.LayerwiseQuantiser, "quantise")
+        file.chmod(0o640)  # which has it hashed once more
         logits(folder)
+        patch.setattr(identity, "digest", lambda path: pytest.fail(f"{path} was read"))
+        np.testing.assert_array_equal(logits(folder), first)
+    retrain(file)
+    assert not np.array_equal(logits(folder), first)
+    assert len(cache.entries()) == 1
+
+
+def test_the_least_recently_used_entry_goes_when_the_cache_is_full(tmp_path, monkeypatch):
+    a, b, c = (shutil.copytree(TINY / "gpt2", tmp_path / name) for name in "abc")
+    logits(a), logits(b)
+    for age, entry in enumerate(sorted(cache.entries(), key=lambda each: each.source)):
+        os.utime(entry.folder, (age, age))
+    logits(a)
+    monkeypatch.setenv("NPGPT_CACHE_LIMIT", str(entry.bytes * 5 // 2))
+    logits(c)
+    assert sorted(entry.source for entry in cache.entries()) == ["a", "c"]
+    monkeypatch.setenv("NPGPT_CACHE_LIMIT", "1")
+    logits(b)
+    assert [entry.source for entry in cache.entries()] == ["b"]
+    monkeypatch.setenv("NPGPT_CACHE_LIMIT", "plenty")
+    with pytest.raises(npgpt.InvalidRequest, match="NPGPT_CACHE_LIMIT"):
+        logits(b)
+
+
+def test_deleted_checkpoints_leave_no_entries_locks_or_records(tmp_path):
+    for name in "abc":
+        logits(folder := shutil.copytree(TINY / "gpt2", tmp_path / name))
+        shutil.rmtree(folder)
+    (entry,) = cache.entries()
+    assert list(cache.cache_folder().iterdir()) == [entry.folder]
+    assert len(list((tmp_path / "cache" / "verified").iterdir())) == 2  # the last checkpoint's, and its entry's
+    CliRunner().invoke(main, ["cache", "clear"])
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no modes")
+@pytest.mark.parametrize("private", [None, "gpt2/model.safetensors", "gpt2/tokenizer.json", "gpt2", "."])
+def test_an_entry_is_no_more_readable_than_its_source(tmp_path, private):
+    folder = shutil.copytree(TINY / "gpt2", tmp_path / "models" / "gpt2")
+    for path in folder.parent, *folder.parent.rglob("*"):
+        path.chmod(0o755)
+    (made_here := tmp_path / "usual").touch()
+    if private:
+        (folder.parent / private).chmod(0o700)
+    logits(folder)
+    (entry,) = cache.entries()
+    modes = {path.stat().st_mode & 0o044 for path in (entry.folder, *entry.folder.iterdir())}
+    assert modes == {0 if private else made_here.stat().st_mode & 0o044}
+
+
+def test_clearing_a_name_that_is_not_there_fails():
+    logits(TINY / "gpt2")
+    result = CliRunner().invoke(main, ["cache", "clear", "gtp2"])
+    assert result.exit_code and "'gtp2'" in result.stderr and len(cache.entries()) == 1
 
 
 def test_the_quick_method_keeps_blas_to_one_thread_only_while_it_runs(monkeypatch):

@@ -1,32 +1,29 @@
 """A base model with a LoRA adapter, as one checkpoint whose matrices are merged as they are read."""
 
 import json
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from copy import copy
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
-from npgpt.backends.ops import list_stage, matrices_used
+from npgpt.backends.ops import matrices_used
+from npgpt.binding.adapter_config import check_own_config, with_settings
 from npgpt.binding.heads import score_head_files
 from npgpt.binding.names import Shape, expected_shapes, listed, our_name, spare_heads
 from npgpt.checkpoints.adapter import Adapter
 from npgpt.checkpoints.folder import FolderSource
 from npgpt.checkpoints.source import Listed, Listing, Source
-from npgpt.checkpoints.store import CONFIG, TOKENIZER_FILES
+from npgpt.checkpoints.store import CHAT_TEMPLATE_FILES, CONFIG, TOKENIZER_FILES
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
 from npgpt.errors import BadCheckpoint
 from npgpt.system.caching import cached_property
-from npgpt.system.files import read_json
-from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES
+from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES, TOOL_TEMPLATE
 from npgpt.weights.format import FLOAT_TYPES, FORMATS, all_finite, to_float32
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T", LazyTensor, Listed)
 
@@ -80,14 +77,14 @@ class AdaptedSource(Source):
         replaced = self._reloaded | self._saved
         tables = [shapes[replaced[name]] for name in self._tables if name in replaced]
         vocab = tables[0][0] if tables and len(tables[0]) == 2 else network.dims.vocab
-        untied = build_architecture(_changed(base.config, vocab_size=vocab, tie_word_embeddings=False))
+        untied = build_architecture(with_settings(base.config, vocab_size=vocab, tie_word_embeddings=False))
         self._check(untied, shapes, factors)
-        self._warn_of_own_config()
+        check_own_config(adapter, base)
 
-        self.config = base.config if vocab == network.dims.vocab else _changed(base.config, vocab_size=vocab)
+        self.config = base.config if vocab == network.dims.vocab else with_settings(base.config, vocab_size=vocab)
         self._unties = self._base_tied and self._changes_one_table()
         if self._unties:
-            self.config = _changed(self.config, tie_word_embeddings=False)
+            self.config = with_settings(self.config, tie_word_embeddings=False)
 
     def _sort_tensors(self, shapes: Mapping[str, Shape]) -> dict[str, dict[str, str]]:
         """Note the tensors that replace the base's. Return the others' names, by PEFT's module and by role."""
@@ -149,18 +146,6 @@ class AdaptedSource(Source):
             found = "\n  ".join(problems or ["it has no tensor for this model"])
             raise BadCheckpoint(f"the adapter {self.adapter.name} doesn't fit {self.base.name}:\n  {found}")
 
-    def _warn_of_own_config(self) -> None:
-        """Some trainers save a config.json with the adapter, which matters if they stretched the context."""
-        try:
-            own = build_architecture(read_json(self.adapter.folder / CONFIG))
-        except (BadCheckpoint, AttributeError):  # there is none, or it is no model's
-            return
-        if list_stage(own).attentions != list_stage(self._network).attentions:
-            logger.warning(
-                "%s: its config.json is not used, and has other RoPE or attention settings than the base's",
-                self.adapter.name,
-            )
-
     def _changes_one_table(self) -> bool:
         """Whether the embedding and the head were trained apart."""
         apart = () if self.adapter.config.get("ensure_weight_tying") else self._saved
@@ -174,11 +159,16 @@ class AdaptedSource(Source):
         if any(name in own for name in _VOCABULARIES):
             outdated = TOKENIZER_FILES
         elif b'"chat_template"' in own.get("tokenizer_config.json", b""):
-            outdated = ("chat_template.jinja", "chat_template.json")
+            outdated = CHAT_TEMPLATE_FILES
+        elif "chat_template.jinja" in own:
+            outdated = (TOOL_TEMPLATE,)
         files = {name: data for name, data in self.base.small_files.items() if name not in outdated}
         if self.quantised and self._heads:
             own |= score_head_files(self)
         return files | own | {CONFIG: json.dumps(dict(self.config), indent=2).encode()}
+
+    def configs(self) -> dict[str, bytes]:
+        return self.base.configs()
 
     def fingerprint(self) -> str:
         return f"{self.base.fingerprint()}+{self.adapter.fingerprint()}"
@@ -327,9 +317,3 @@ def _shapes(adapter: Adapter) -> dict[str, Shape]:
         raise BadCheckpoint(listing.problems[0])
     tensors: Mapping[str, Listed | LazyTensor] = listing.tensors or adapter.tensors()
     return {name: tensor.shape or () for name, tensor in tensors.items()}
-
-
-def _changed(config: Mapping[str, Any], **settings: Any) -> dict[str, Any]:
-    """A config with other settings, also in the part that a multimodal model has for its text."""
-    text = config.get("text_config")
-    return {**config, **settings, **({"text_config": {**text, **settings}} if isinstance(text, Mapping) else {})}

@@ -1,64 +1,53 @@
-"""Finds damage in a quantised folder by its files' SHA-256 digests, and remembers the folders that were whole."""
+"""Finds damage in a quantised folder by the SHA-256 digests in its manifest."""
 
-import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from npgpt.checkpoints.identity import SECOND, current_digests, forget_digests, identify, is_on_read_only_mount
 from npgpt.checkpoints.store import QUANTISED, list_files
-from npgpt.errors import BadCheckpoint, WriteError
+from npgpt.errors import BadCheckpoint
 from npgpt.system.checks import short_repr
-from npgpt.system.files import atomic_write, cache_home, read_bytes, reading
 
-_TEXT_FILES = ".json", ".txt", ".jinja"  # whose line ends git may change
-
-
-def digest(path: Path) -> str:
-    if path.suffix in _TEXT_FILES:
-        return hashlib.sha256(read_bytes(path, error_type=BadCheckpoint).replace(b"\r\n", b"\n")).hexdigest()
-    with reading(path, BadCheckpoint) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+_SEAL_NS = 60 * SECOND  # by which a sealed file is older than its manifest
 
 
-def verify(folder: Path, digests: Mapping[str, str]) -> None:
-    """Read every file. After a failure, the next load checks again, even if no file's time has changed."""
-    present = list_files(folder)
+def verify(folder: Path, digests: Mapping[str, str], *, read_all: bool = True) -> None:
+    """Check each file. Without `read_all`, read only those that are new to this machine or have changed."""
+    found = current_digests(folder, digests.keys() & list_files(folder), read_all=read_all)
     for name, expected in digests.items():
-        if name not in present or digest(folder / name) != expected:
-            with suppress(OSError):
-                _record_file(folder).unlink()
-            fault = "has changed" if name in present else "is missing"
+        if found.get(name) != expected:
+            forget_digests(folder)  # the fault may have been in reading
+            fault = "has changed" if name in found else "is missing"
             raise BadCheckpoint(
                 f"{folder} is damaged: {short_repr(name)} {fault}. Copy or make the folder again. "
                 f'If you changed it on purpose, set its entry under "digests" in {QUANTISED} to null'
             )
 
 
-def verify_once(folder: Path, digests: Mapping[str, str]) -> None:
-    """Verify files that are new to this machine or have changed. Where that can't be recorded, trust them."""
-    if not digests:
-        return
-    record, state = _record_file(folder), _state(folder, digests)
-    with suppress(OSError):
-        if record.read_bytes() == state:
-            return
-    with suppress(OSError, WriteError):
-        record.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(record) as file:
-            verify(folder, digests)
-            file.write(state)
+def verify_on_load(folder: Path, manifest: Mapping[str, Any]) -> None:
+    """Check each file, but for those on a read-only mount whose size and time are as the quantiser left them."""
+    unsealed = {name: each for name, each in manifest["digests"].items() if not _is_sealed(folder, name, manifest)}
+    verify(folder, unsealed, read_all=False)
 
 
-def _record_file(folder: Path) -> Path:
-    return cache_home() / "verified" / hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:20]
+def seal(folder: Path, names: Iterable[str]) -> None:
+    """Record in the files' times that they have just been hashed: date each a fixed span before the manifest.
+
+    Such a record goes with the folder into an image, needs no cache, and leaves the folder's bytes reproducible.
+    A write breaks it, as does a copy that doesn't keep times.
+    """
+    with suppress(OSError):  # an unsealed file is just hashed
+        made = (folder / QUANTISED).stat().st_mtime_ns // SECOND * SECOND
+        os.utime(folder / QUANTISED, ns=(made, made))
+        for name in names:
+            os.utime(folder / name, ns=(made, made - _SEAL_NS))
 
 
-def _state(folder: Path, digests: Mapping[str, str]) -> bytes:
-    """A hash that changes whenever a file is written to, replaced or removed."""
-    facts: list[object] = [digests]
-    for name in sorted(list_files(folder).keys() & digests.keys()):
-        with suppress(OSError):
-            status = (folder / name).stat()
-            facts.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
-    return hashlib.sha256(ascii(facts).encode()).hexdigest().encode()
+def _is_sealed(folder: Path, name: str, manifest: Mapping[str, Any]) -> bool:
+    if name not in manifest["sizes"] or not is_on_read_only_mount(folder / name):
+        return False
+    file, made = identify(folder / name), identify(folder / QUANTISED)
+    return bool(file and made and file.size == manifest["sizes"][name] and file.mtime_ns == made.mtime_ns - _SEAL_NS)

@@ -25,7 +25,6 @@ from npgpt.weights.projection import Affine, Projection, Weights
 logger = logging.getLogger(__name__)
 
 _SLAB_BYTES = 1 << 20  # read, checked and packed while it is in the processor's cache
-_COMPARED_SLABS = 64  # of a head that should be a copy
 _MOST_THREADS = 4  # more only wait for memory
 
 Map = Callable[[Callable[[int], None], range], Iterable[None]]
@@ -188,21 +187,23 @@ class PublishedWeights:
         return values
 
     def _check_copy(self, name: str, head: LazyTensor) -> None:
-        """Refuse a stored head that is not the tied embedding, going by rows spread over the whole matrix."""
+        """Refuse a stored head that is not the tied embedding, in every row."""
         tokens = self._tensors[f"{self._architecture.tokens.key}.weight"]
-        if head.shape == tokens.shape:
-            starts = np.unique(np.linspace(0, max(0, head.shape[0] - TILE), _COMPARED_SLABS).astype(int)).tolist()
-            ours, theirs = (
-                np.concatenate([to_float32(tensor.rows(start, min(start + TILE, head.shape[0]))) for start in starts])
-                for tensor in (tokens, head)
+        step = round_up(max(1, _SLAB_BYTES // (4 * tokens.shape[1])), TILE)
+        tolerance = _rounding_error(tokens, head)
+
+        def differs(start: int) -> bool:
+            ours, theirs = (each.rows(start, min(start + step, head.shape[0])) for each in (tokens, head))
+            if ours.dtype == theirs.dtype and ours.tobytes() == theirs.tobytes():
+                return False
+            ours, theirs = to_float32(ours), to_float32(theirs)
+            return not (np.abs(ours - theirs) <= tolerance * np.abs(ours).max(1, keepdims=True)).all()
+
+        if head.shape != tokens.shape or any(map(differs, range(0, head.shape[0], step))):
+            raise BadCheckpoint(
+                f"config.json ties the head to the embedding, but tensor {name} is not a copy of it; "
+                'to use that tensor, set "tie_word_embeddings": false'
             )
-            tolerance = _rounding_error(tokens, head) * np.abs(ours).max(1, keepdims=True)
-            if not (np.abs(ours - theirs) > tolerance).any():
-                return
-        raise BadCheckpoint(
-            f"config.json ties the head to the embedding, but tensor {name} is not a copy of it; "
-            'to use that tensor, set "tie_word_embeddings": false'
-        )
 
 
 def _storage(tensor: LazyTensor, transposed: bool) -> _Storage:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import mmap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,14 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npgpt.architectures.base import Architecture
+from npgpt.backends.mapped import MappedFile, MappedWeights
 from npgpt.backends.ops import Linear, Norm, Stage, weights_used
 from npgpt.binding import digests
 from npgpt.binding.spec import ModelSpec
+from npgpt.checkpoints.folder import FolderSource
+from npgpt.checkpoints.identity import check_unchanged, digest, identify
 from npgpt.checkpoints.safetensors import read_table
 from npgpt.checkpoints.store import QUANTISED, list_files
 from npgpt.checkpoints.tensor import FileTensor
 from npgpt.errors import BadCheckpoint
-from npgpt.system.files import atomic_write, read_json, reading
+from npgpt.system.files import atomic_write, read_json
 from npgpt.weights.format import EVEN_INT4, FORMATS, PANEL, all_finite
 from npgpt.weights.matrix import Matrix
 from npgpt.weights.projection import Affine, Projection, Weights
@@ -51,6 +53,10 @@ def draft_folder(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.npgpt-draft")
 
 
+def folder_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
 def write_stage(path: Path, weights: Weights) -> None:
     """Write a stage's weights as safetensors. The library can't align its data to cache lines, and would copy it."""
     tensors = {
@@ -79,13 +85,15 @@ def write_manifest(folder: Path, **fields: Any) -> None:
     """Write the file that makes a folder load. It must come last."""
     files = sorted(name for name in list_files(folder) if not name.startswith((".", QUANTISED)))
     manifest = {"version": VERSION, **fields, "files": files}
-    manifest["digests"] = {name: digests.digest(folder / name) for name in files}
+    manifest["sizes"] = {name: (folder / name).stat().st_size for name in files}
+    manifest["digests"] = {name: digest(folder / name) for name in files}
     with atomic_write(folder / QUANTISED) as file:
         file.write(json.dumps(manifest, indent=1).encode() + b"\n")
+    digests.seal(folder, files)
 
 
 def read_manifest(folder: Path) -> Mapping[str, Any]:
-    """Its `files` and `digests` may be empty."""
+    """Its `files`, `sizes` and `digests` may be empty."""
     path = folder / QUANTISED
     manifest = read_json(path)
     version = manifest.get("version") if isinstance(manifest, dict) else None
@@ -97,7 +105,9 @@ def read_manifest(folder: Path) -> Mapping[str, Any]:
     if not isinstance(stated, dict):
         raise BadCheckpoint(f"{path} is damaged: its digests must be an object")
     names = [name for name in files if isinstance(name, str)] if isinstance(files, list) else []
-    return {**manifest, "files": names, "digests": {name: each for name, each in stated.items() if each is not None}}
+    sizes = manifest["sizes"] if isinstance(manifest.get("sizes"), dict) else {}
+    stated = {name: each for name, each in stated.items() if each is not None}
+    return {**manifest, "files": names, "sizes": sizes, "digests": stated}
 
 
 def read_held_out(folder: Path) -> HeldOut | None:
@@ -115,24 +125,35 @@ def map_weights(spec: ModelSpec, stage: Stage | None = None, progress: bool = Fa
     read_manifest(spec.source.folder)
     if spec.source.download_bytes():
         spec.source.tensors(progress)
-    return map_folder(spec.source.folder, spec.architecture, stage)
+    weights = map_folder(spec.source.folder, spec.architecture, stage)
+    if isinstance(spec.source, FolderSource):
+        spec.source.check_unchanged()
+    return weights
 
 
 def map_folder(folder: Path, architecture: Architecture, stage: Stage | None = None, verify: bool = True) -> Weights:
     """Check every tensor's name and shape, and map those of `stage`. Matrices are read only to verify new files."""
+    files = [folder / stage_file(number) for number in range(architecture.dims.layers + 2)]
+    identities = {file: identify(file) for file in files}
     manifest = read_manifest(folder)
     if verify:
-        digests.verify_once(folder, manifest["digests"])
-    files = [folder / stage_file(number) for number in range(architecture.dims.layers + 2)]
-    return map_files(files, manifest["precision"], architecture, stage, manifest["version"])
+        digests.verify_on_load(folder, manifest)
+    weights = map_files(files, manifest["precision"], architecture, stage, manifest)
+    for file, identity in identities.items():
+        check_unchanged(file, identity)
+    return weights
 
 
 def map_files(
-    files: list[Path], precision: str, architecture: Architecture, stage: Stage | None, version: int = VERSION
+    files: list[Path],
+    precision: str,
+    architecture: Architecture,
+    stage: Stage | None,
+    manifest: Mapping[str, Any] | None = None,
 ) -> Weights:
     """The same for some of a folder's files, which must hold that stage."""
-    weights = Weights(precision, quantised=True, mapped=True)
-    tensors, folder = _Tensors(files, version), files[0].parent
+    weights = MappedWeights(precision, quantised=True, mapped=True)
+    tensors, folder = _Tensors(files, manifest or {}), files[0].parent
     tables = architecture.tokens, architecture.positions
     wanted = weights_used(architecture, stage)
     tensors.skip({each.key for each in weights_used(architecture)} - {each.key for each in wanted})
@@ -148,15 +169,17 @@ def map_files(
         raise BadCheckpoint(
             f"{folder} holds tensor {min(tensors.left)!r:.200}, which its config.json doesn't account for"
         )
+    weights.files = list(tensors.maps.values())
     return weights
 
 
 class _Tensors:
     """A folder's tensors. Taking one checks it, and strikes it off."""
 
-    def __init__(self, files: list[Path], version: int) -> None:
-        self._folder, self._maps = files[0].parent, dict[Path, np.ndarray]()
-        self._formats = FORMATS | {"int4": EVEN_INT4} if version == 1 else FORMATS
+    def __init__(self, files: list[Path], manifest: Mapping[str, Any]) -> None:
+        self._folder, self._digests = files[0].parent, manifest.get("digests", {})
+        self.maps: dict[Path, MappedFile] = {}
+        self._formats = FORMATS | {"int4": EVEN_INT4} if manifest.get("version") == 1 else FORMATS
         self.left: dict[str, FileTensor] = {}
         for file in files:
             self.left |= read_table(file)
@@ -206,7 +229,7 @@ class _Tensors:
         return tensor
 
     def _mapped(self, tensor: FileTensor) -> np.ndarray:
-        if tensor.file not in self._maps:
-            with reading(tensor.file, BadCheckpoint) as file:
-                self._maps[tensor.file] = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        return self._maps[tensor.file][tensor.offset :][: tensor.nbytes].reshape(tensor.shape)
+        if tensor.file not in self.maps:
+            self.maps[tensor.file] = MappedFile(tensor.file, self._digests.get(tensor.file.name))
+            check_unchanged(tensor.file, tensor.identity)
+        return self.maps[tensor.file].bytes[tensor.offset :][: tensor.nbytes].reshape(tensor.shape)

@@ -4,16 +4,18 @@ import hashlib
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.checkpoints.source import Source
-from npgpt.checkpoints.store import POOLING_FILES
-from npgpt.errors import InvalidRequest
+from npgpt.checkpoints.store import POOLING_FILES, without_content
+from npgpt.errors import InvalidRequest, WriteError
 from npgpt.loading.options import LoadOptions, small_files_digest
 from npgpt.quantisation import recipe
 from npgpt.system.files import atomic_write, read_json
+from npgpt.text.tokenizer_files import TOOL_TEMPLATE
 
 FORMAT, VERSION = "npgpt-batch", 1
 
@@ -34,17 +36,19 @@ def describe_job(
         "format": FORMAT,
         "version": VERSION,
         "input": input_digest,
-        "model": {"name": source.name, "weights": source.fingerprint(), "files": small_files_digest(source, options)},
+        "model": {"name": source.name, "weights": source.fingerprint(), "files": small_files_digest(source)},
         "options": {"quant": options.quant, "backend": options.backend, "kv_cache": options.kv_cache, **defaults},
     }
     if options.quant and not source.quantised:
-        state["quantiser"] = recipe.METHOD
+        state["quantiser"] = recipe.METHOD if options.tokenizer is None else f"{recipe.METHOD}, with a given tokenizer"
     if options.activations != "auto":
         state["options"]["activations"] = options.activations
     if options.model_defaults:
         state["options"]["model_defaults"] = True
     if pooling := [source.small_files[name] for name in POOLING_FILES if name in source.small_files]:
         state["model"]["pooling"] = hashlib.sha256(b"\0".join(pooling)).hexdigest()
+    if TOOL_TEMPLATE in source.small_files:
+        state["model"]["tool_template"] = hashlib.sha256(source.small_files[TOOL_TEMPLATE]).hexdigest()
     if isinstance(source, AdaptedSource):  # without one, the state is as npgpt 0.1 wrote it
         state["model"] |= {"name": source.base.name, "adapter": source.adapter.name}
     return json.loads(json.dumps(state))  # as it will be read back
@@ -69,8 +73,15 @@ def check_state(output: Path, state: Mapping[str, Any]) -> None:
         )
     if not all(isinstance(old.get(part), dict) for part in ("model", "options")):
         raise InvalidRequest(f"{path} is damaged; {_WAY_OUT}")
+    weights = state["model"]["weights"]
+    lacks_content = weights != old["model"].get("weights") == without_content(weights)  # an earlier release began it
+    if lacks_content:
+        old["model"]["weights"] = weights
     if changes := _changes(old, state):
         raise InvalidRequest(f"{output} was begun with {', '.join(changes)}; to keep results from mixing, {_WAY_OUT}")
+    if lacks_content:
+        with suppress(WriteError):  # a finished job needs no writable folder
+            write_state(output, old)
 
 
 def warn_of_other_weights(output: Path, state: Mapping[str, Any]) -> None:
@@ -96,8 +107,10 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
             name += " with no adapter"
         files = ", tokenizer or chat template" if old["model"].get("weights") == new["model"]["weights"] else ""
         changes.append(f"another model ({name}, as it was then){files}")
-    elif "pooling" in old["model"] and old["model"]["pooling"] != new["model"].get("pooling"):
-        changes.append("another pooling config")
+    else:
+        for key, what in {"pooling": "pooling config", "tool_template": "chat template for tools"}.items():
+            if key in old["model"] and old["model"][key] != new["model"].get(key):
+                changes.append(f"another {what}")
     for name in sorted(old["options"].keys() | new["options"].keys()):
         if (then := old["options"].get(name)) != (now := new["options"].get(name)):
             changes.append(f"--{name.replace('_', '-'):.40} {_quoted(then)} (now {_quoted(now)})")

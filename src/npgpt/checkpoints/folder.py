@@ -67,6 +67,10 @@ class FolderSource(Source):
     def fingerprint(self) -> str:
         return self._store.fingerprint({*self._described_by, *self._weights, *self._files})
 
+    def check_unchanged(self) -> None:
+        """Refuse to go on if the weights' files are no longer those that were there when the config was read."""
+        self._store.check_unchanged({*self._weights, *self._files})
+
     def _downloads(self) -> list[str]:
         return [name for name in (*self._files, SPEAKERS) if name in self._store.sizes]
 
@@ -78,6 +82,7 @@ class FolderSource(Source):
             raise BadCheckpoint(problems[0])
         self._store.fetch(self._downloads(), progress)
         tables = {name: read_container(self.folder / name) for name in self._files}
+        self.check_unchanged()
         if problems := self._misplaced(tables):
             raise BadCheckpoint(problems[0])
         return self.unstack(self._present(self._merge(tables)))

@@ -92,6 +92,7 @@ class HubStore(Store):
         self._home = cache_root() / "--".join(("models", *hub_id.repository.split("/")))
         self._paths: dict[str, int] = {}  # the sizes of all files of the commit
         self._cached: dict[str, int] = {}  # the sizes of the folder's files that have been downloaded
+        self._identities = {}  # a commit's files never change
         self._subfolder, self.file, self.commit = "", None, ""
         ref = self._home / "refs" / revision
         self._revision = read_bytes(ref, 1024).decode(errors="replace").strip() if os.path.isfile(ref) else revision

@@ -9,6 +9,7 @@ from npgpt.checkpoints.mixlab import MixlabSource, holds_config
 from npgpt.checkpoints.safetensors import read_table
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import CONFIG, INT4_MAP, QUANTISED, Store, find_int4_map
+from npgpt.checkpoints.tensor import refuse_old_ggml
 from npgpt.checkpoints.trainers import nanogpt_config
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
 from npgpt.system.checks import check_choice
@@ -58,7 +59,10 @@ def choose_reader(name: str, store: Store, file: str | None, nibble_order: str |
         raise BadCheckpoint(f"{name} holds no single model: add to it a slash, and one of {', '.join(choices):.2000}")
     if QUANTISED in store.sizes and (file is None or file.startswith("npgpt")):
         return FolderSource(name, store, store.weights())
-    if weights and (weights[0].lower().endswith(".gguf") or _starts(store, weights[0], b"GGUF")):
+    magic = store.read(weights[0], 0, 4) if weights and not store.absent(weights[:1]) else b""
+    if magic:
+        refuse_old_ggml(magic, store.folder / weights[0])
+    if weights and (weights[0].lower().endswith(".gguf") or magic == b"GGUF"):
         from npgpt.checkpoints.gguf.source import GGUFSource
 
         return GGUFSource(name, store, weights[0])
@@ -81,10 +85,6 @@ def _is_index(store: Store, file: str) -> bool:
         return "weight_map" in read_json(store.folder / file)
     except (NpgptError, TypeError):
         return False
-
-
-def _starts(store: Store, name: str, magic: bytes) -> bool:
-    return not store.absent([name]) and store.read(name, 0, len(magic)) == magic
 
 
 def _is_native_mixlab(store: Store, name: str) -> bool:

@@ -16,6 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from npgpt.checkpoints.identity import check_unchanged
 from npgpt.checkpoints.tensor import FileTensor, LazyTensor, numpy_type
 from npgpt.errors import BadCheckpoint
 from npgpt.system.arrays import ceil_div
@@ -365,4 +366,6 @@ def _columns(tensor: LazyTensor, start: int, stop: int) -> np.ndarray:
             values = np.memmap(file, numpy_type(tensor.dtype), "r", tensor.offset, tensor.shape)
         except ValueError:
             raise BadCheckpoint(f"{tensor.file} was cut short while it was being read") from None
-    return np.array(values[:, start:stop])
+    columns = np.array(values[:, start:stop])
+    check_unchanged(tensor.file, tensor.identity)
+    return columns

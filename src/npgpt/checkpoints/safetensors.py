@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from npgpt.checkpoints.identity import check_unchanged, identify
 from npgpt.checkpoints.tensor import MAX_TENSORS, FileTensor, is_count, is_shape, peek, read_array, truncated
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import decode_json
@@ -26,6 +27,7 @@ DTYPES = {
 
 def read_table(path: Path) -> dict[str, FileTensor]:
     """Read a file's tensors by name. Each lies within the file, and overlaps no other."""
+    identity = identify(path)
     start, size = peek(path)
     length = int.from_bytes(start[:8], "little")
     if start[8:9] != b"{":
@@ -35,6 +37,7 @@ def read_table(path: Path) -> dict[str, FileTensor]:
     if 8 + length > size:
         raise truncated(path, 8 + length, size)
     table = parse_header(path, read_array(path, 8, np.dtype(np.uint8), length).tobytes())
+    check_unchanged(path, identity)
     end = max((entry.offset + entry.nbytes for entry in table.values()), default=0)
     if end > size:
         raise truncated(path, end, size)

@@ -51,9 +51,13 @@ class Source(ABC):
     def small_files(self) -> Mapping[str, bytes]:
         """The config, generation config, tokenizer and chat template files by name: read, or built from a header."""
 
+    def configs(self) -> dict[str, bytes]:
+        """The small files that are made from the weights' header, whichever tokenizer is used."""
+        return {}
+
     @abstractmethod
     def fingerprint(self) -> str:
-        """Identify the weights without reading them: by the Hub commit, or the files' paths, sizes and times."""
+        """Identify the weights: by the Hub commit, or by the files and their digests, which are computed only once."""
 
     @abstractmethod
     def download_bytes(self) -> int:

@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from npgpt.checkpoints.identity import check_unchanged, current_digests, identify
 from npgpt.errors import BadCheckpoint
-from npgpt.system.files import MAX_JSON_BYTES, read_bytes, reading, refuse_lfs_pointer
+from npgpt.system.files import MAX_JSON_BYTES, read_bytes, read_json_object, reading, refuse_lfs_pointer
 from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES, TOOL_TEMPLATE, tokenizer_origin
 
 CONFIG = "config.json"
@@ -21,6 +22,7 @@ SCORE_HEAD = "npgpt_score.json"
 NESTED_POOLING = "1_Pooling/config.json"
 POOLING = "pooling_config.json"  # the same among the small files, and in a quantised folder
 
+CHAT_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", TOOL_TEMPLATE)
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -29,9 +31,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     *SENTENCEPIECE_FILES,
-    "chat_template.jinja",
-    "chat_template.json",
-    TOOL_TEMPLATE,
+    *CHAT_TEMPLATE_FILES,
 )
 POOLING_FILES = (  # sentence-transformers'
     "modules.json",
@@ -55,6 +55,7 @@ USUAL_WEIGHTS = (
 _AURALIS = ("gpt2_model.safetensors", "xtts-v2.safetensors")
 _NOT_A_MODEL = ("training_args.bin", "optimizer.*", "scheduler.*", "rng_state*", "adapter_model.*", "*mmproj*")
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\..*)")
+_CONTENT_HASH = re.compile(r"@[0-9a-f]{40}")  # in a fingerprint
 _XTTS_EXTRAS = (SPEAKERS, "dvae.pth", "mel_stats.pth")
 
 
@@ -114,9 +115,16 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.sizes = list_files(folder)  # of every file, here or not
+        self._identities = {name: identify(folder / name) for name in self.sizes}
 
     def fetch(self, names: Iterable[str], progress: bool = False) -> None:
-        """Download those of these files that are absent."""
+        """Download those of these files that are absent. In a local folder, check that they are unchanged."""
+        self.check_unchanged(names)
+
+    def check_unchanged(self, names: Iterable[str]) -> None:
+        """Refuse files that have changed since the folder was listed, so that no model mixes two versions."""
+        for name in names:
+            check_unchanged(self.folder / name, self._identities.get(name))
 
     def absent(self, names: Iterable[str]) -> list[str]:
         """List those of these files that `fetch` would download."""
@@ -133,6 +141,7 @@ class Store:
         wanted = [name for name in names if name in self.sizes and not _is_spare(name, self.sizes)]
         here = [name for name in wanted if not self.absent([name])]
         files = {name: read_bytes(self.folder / name, MAX_JSON_BYTES, BadCheckpoint) for name in here}
+        self.check_unchanged(files)
         for name, data in files.items():
             refuse_lfs_pointer(data, self.folder / name)
         return {POOLING if name == NESTED_POOLING else name: data for name, data in files.items()}
@@ -145,15 +154,26 @@ class Store:
         return [name for name in weight_candidates(self.sizes) if name.endswith(".gguf")]
 
     def fingerprint(self, names: Collection[str]) -> str:
-        digest = hashlib.sha256()
-        for name in sorted(names):
-            path = self.folder / name
-            try:
-                status = path.stat()
-            except OSError:
-                continue  # reading the tables will say so
-            digest.update(os.fsencode(f"{path.resolve()}\0{status.st_size}\0{status.st_mtime_ns}\0"))
-        return digest.hexdigest()[:40]
+        """Hash these files' paths, sizes and times, and after an "@" their content. One that is missing is left out."""
+        present = {name: identity for name in sorted(names) if (identity := self._identities.get(name))}
+        places = "".join(
+            f"{(self.folder / name).resolve()}\0{each.size}\0{each.mtime_ns}\0" for name, each in present.items()
+        )
+        digests = self._stated_digests()
+        digests |= current_digests(self.folder, [name for name in present if not digests.get(name)])
+        self.check_unchanged(present)
+        content = str([digests[name] for name in present])
+        return "@".join(hashlib.sha256(os.fsencode(text)).hexdigest()[:40] for text in (places, content))
+
+    def _stated_digests(self) -> dict[str, str]:
+        """Those in a quantised folder's manifest, to which a load holds the files."""
+        stated = read_json_object(self.folder / QUANTISED).get("digests") if QUANTISED in self.sizes else None
+        return stated if isinstance(stated, dict) else {}
+
+
+def without_content(fingerprint: str) -> str:
+    """Return a source's fingerprint as stored jobs may have it: of paths, sizes and times alone."""
+    return _CONTENT_HASH.sub("", fingerprint)
 
 
 def list_files(folder: Path) -> dict[str, int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from npgpt.checkpoints.identity import check_unchanged, identify
 from npgpt.errors import BadCheckpoint
 from npgpt.system.caching import cached_property
 from npgpt.system.files import reading, refuse_lfs_pointer
@@ -16,6 +17,8 @@ from npgpt.weights.matrix import Codes, InputMap
 
 MAX_RANK = 8
 MAX_TENSORS = 100_000  # in one file or index
+
+_BEFORE_GGUF = b"ggml", b"ggmf", b"ggjt", b"ggla"  # magic numbers, which are stored little-endian
 
 
 class LazyTensor(ABC):
@@ -49,10 +52,14 @@ class LazyTensor(ABC):
 
 
 class FileTensor(LazyTensor):
-    """Little-endian values in row-major order, from a byte offset on. Its maker has checked that they are there."""
+    """Little-endian values in row-major order, from a byte offset on. Its maker has checked that they are there.
+
+    Once its file has changed, a read is refused.
+    """
 
     def __init__(self, file: Path, dtype: str, shape: tuple[int, ...], offset: int) -> None:
         self.file, self.dtype, self.shape, self.offset = file, dtype, shape, offset
+        self.identity = identify(file)
 
     @property
     def nbytes(self) -> int:
@@ -62,6 +69,7 @@ class FileTensor(LazyTensor):
         wanted = range(self.shape[0] if self.shape else 1)[start:stop]
         dtype, row = numpy_type(self.dtype), math.prod(self.shape[1:])
         values = read_array(self.file, self.offset + wanted.start * row * dtype.itemsize, dtype, len(wanted) * row)
+        check_unchanged(self.file, self.identity)
         return values.reshape(len(wanted), *self.shape[1:])
 
 
@@ -118,9 +126,18 @@ def peek(path: Path) -> tuple[bytes, int]:
     with reading(path, BadCheckpoint) as file:
         start, size = file.read(64), os.fstat(file.fileno()).st_size
     refuse_lfs_pointer(start, path)
+    refuse_old_ggml(start, path)
     if not start:
         raise BadCheckpoint(f"{path} is empty: download it again")
     return start, size
+
+
+def refuse_old_ggml(start: bytes, path: Path) -> None:
+    if (magic := start[:4][::-1]) in _BEFORE_GGUF:
+        raise BadCheckpoint(
+            f"{path} is in {magic.decode()}, an old GGML format that GGUF replaced, and that npgpt does not read: "
+            "get the model as GGUF or safetensors, or convert it with llama.cpp's convert_llama_ggml_to_gguf.py"
+        )
 
 
 def truncated(path: Path, needed: int, size: int) -> BadCheckpoint:

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from npgpt.checkpoints.identity import Identity, check_unchanged, identify
 from npgpt.checkpoints.tensor import LazyTensor, is_count, is_shape, numpy_type, peek, read_array, truncated
 from npgpt.checkpoints.unpickle import BadPickle, unpickle
 from npgpt.errors import BadCheckpoint
@@ -25,6 +26,7 @@ _WRAPPERS = ("model", "state_dict", "model_state_dict", "module")  # keys under 
 @dataclass(eq=False)
 class _Storage:
     file: Path
+    identity: Identity | None
     dtype: np.dtype
     type_name: str
     elements: int
@@ -59,6 +61,7 @@ class _View(LazyTensor):
             return np.empty(shape, dtype)
         if span <= max(math.prod(shape), _SPAN_BYTES // dtype.itemsize):
             values = read_array(self.file, self._storage.offset + first * dtype.itemsize, dtype, span)
+            check_unchanged(self.file, self._storage.identity)
             return np.ascontiguousarray(np.ndarray(shape, dtype, values, 0, [s * dtype.itemsize for s in strides]))
         axis = max(range(len(shape)), key=lambda at: (shape[at] - 1) * strides[at])
         half = shape[axis] // 2
@@ -128,14 +131,14 @@ class _Storages(dict[str, _Storage]):
     """The storages that a pickle refers to, by key."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._identity = path, identify(path)
 
     def refer(self, identity: Any) -> _Storage:
         match identity:
             case ("storage", _StorageType(name), str(key), _, elements, *view) if (
                 is_count(elements) and view in ([], [None]) and len(key) < 256
             ):
-                storage = self.setdefault(key, _Storage(self._path, numpy_type(name), name, elements))
+                storage = self.setdefault(key, _Storage(self._path, self._identity, numpy_type(name), name, elements))
                 if (storage.type_name, storage.elements) == (name, elements):
                     return storage
         raise BadPickle("it describes a storage in a way that is not valid")
@@ -143,12 +146,15 @@ class _Storages(dict[str, _Storage]):
 
 def read_pickle(path: Path) -> Any:
     """Read what was saved, with a LazyTensor for each tensor. A hostile file's containers may contain themselves."""
+    identity = identify(path)
     start, size = peek(path)
     try:
         with reading(path, BadCheckpoint) as file:
-            return (_read_zip if start.startswith(b"PK") else _read_legacy)(file, path, size)
+            saved = (_read_zip if start.startswith(b"PK") else _read_legacy)(file, path, size)
     except BadPickle as error:
         raise BadCheckpoint(f"{path} can't be read as a PyTorch checkpoint: {error}") from error
+    check_unchanged(path, identity)
+    return saved
 
 
 def read_state_dict(path: Path) -> dict[str, LazyTensor]:

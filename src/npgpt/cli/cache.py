@@ -4,6 +4,7 @@ import click
 
 from npgpt.cli.options import json_option
 from npgpt.cli.terminal import note, print_json, write
+from npgpt.errors import InvalidRequest
 
 
 @click.command("cache")
@@ -20,10 +21,13 @@ def command(action: str, model: str | None, as_json: bool) -> None:
 
     entries = [entry for entry in cache.entries() if model in (None, entry.source)]
     if action == "clear":
+        if model is not None and not entries:
+            raise InvalidRequest(f"the cache has no entry named {model!r:.200}; `npgpt cache list` shows the names")
         in_use = [entry for entry in entries if not cache.remove(entry)]
         for entry in in_use:
             note(f"npgpt: warning: kept {entry.folder.name} ({entry.source}), which another process is using")
             entries.remove(entry)
+        cache.remove_leftovers()
     if as_json:
         print_json({"entries": [entry._asdict() | {"folder": str(entry.folder)} for entry in entries]})
         return

@@ -6,9 +6,11 @@ from typing import NamedTuple
 from npgpt.backends.cache_layout import CacheLayout, cache_format
 from npgpt.binding.memory import packed_bytes
 from npgpt.binding.spec import ModelSpec, open_spec
+from npgpt.checkpoints.source import Source, UnsupportedVocabulary
 from npgpt.errors import InvalidRequest
 from npgpt.loading.options import LoadOptions
 from npgpt.text.tokenizer import load_tokenizer
+from npgpt.text.tokenizer_files import tokenizer_origin
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,9 @@ def open_draft(main: ModelSpec, options: LoadOptions) -> DraftSpec | None:
     source, network = spec = open_spec(options.draft)
     if network.modality != "text":
         raise InvalidRequest(f"the draft model {source.name} is a speech model; give a text model")
-    if difference := _vocabulary_difference(main, spec):
+    if options.tokenizer is not None and not _has_tokenizer(source):
+        source.small_files = options.small_files(source)
+    if difference := _vocabulary_difference(main, spec, borrowed=options.tokenizer is not None):
         raise InvalidRequest(
             f"the draft model {source.name} needs the vocabulary of {main.source.name}, but {difference}"
         )
@@ -46,18 +50,29 @@ def open_draft(main: ModelSpec, options: LoadOptions) -> DraftSpec | None:
     return DraftSpec(spec, own, weight_bytes, CacheLayout.of(network, cache_format(options.kv_cache, True)).page_bytes)
 
 
-def _vocabulary_difference(main: ModelSpec, draft: ModelSpec) -> str | None:
-    """Say how the two models' tokens differ, if they do. Their heads may have different numbers of spare rows."""
+def _has_tokenizer(source: Source) -> bool:
+    try:
+        return tokenizer_origin(source.small_files) is not None
+    except UnsupportedVocabulary:
+        return False
+
+
+def _vocabulary_difference(main: ModelSpec, draft: ModelSpec, borrowed: bool) -> str | None:
+    """Say how the two models' tokens differ, if they do. Their heads may have different numbers of spare rows.
+
+    A `borrowed` tokenizer says nothing of how many tokens a model has.
+    """
     files = main.source.small_files, draft.source.small_files
-    if "tokenizer.json" in files[0] and files[0]["tokenizer.json"] == files[1].get("tokenizer.json"):
+    if not borrowed and "tokenizer.json" in files[0] and files[0]["tokenizer.json"] == files[1].get("tokenizer.json"):
         return None
     ours, theirs = map(load_tokenizer, files)
     sizes = main.architecture.dims.vocab, draft.architecture.dims.vocab
     padding = max(128, sizes[0] // 100)  # without both tokenizers, the heads' sizes are all that there is to go by
     if ours and theirs:
-        padding = 0
-        sizes = ours.vocab_size, theirs.vocab_size
-        for token in range(min(sizes)):
+        if not borrowed:
+            padding = 0
+            sizes = ours.vocab_size, theirs.vocab_size
+        for token in range(min(ours.vocab_size, theirs.vocab_size)):
             if (expected := ours.token_bytes(token)) != (found := theirs.token_bytes(token)):
                 return f"its token {token} is {found[:40]!r}, and not {expected[:40]!r}"
     return None if abs(sizes[0] - sizes[1]) <= padding else f"it has {sizes[1]:,} tokens, and not {sizes[0]:,}"

@@ -47,12 +47,13 @@ class Runtime(NamedTuple):
 
 
 def open_text_model(options: LoadOptions) -> ModelSpec:
-    """Find a text model and read its small files."""
+    """Find a text model and read its small files. From here on, they have the options' tokenizer and template."""
     spec = open_spec(options.model, options.revision, options.nibble_order, options.adapter, options.adapter_revision)
     source, architecture = spec
     if architecture.modality != "text":
         raise InvalidRequest(f"{source.name} is a speech model: use `npgpt speak`, or npgpt.load_speech()")
-    if options.digest is not None and options.digest != small_files_digest(source, options):
+    source.small_files = options.small_files(source)
+    if options.digest is not None and options.digest != small_files_digest(source):
         raise BadCheckpoint(f"the config or the tokenizer of {options.model} is not the one that the job began with")
     return spec
 
@@ -138,7 +139,7 @@ def load_text_model(options: LoadOptions, backend: BuildBackend = build_backend)
     """Load the weights, and meanwhile the tokenizer, on another thread."""
     spec = open_text_model(options)
     dims = spec.architecture.dims
-    files = options.small_files(spec.source)
+    files = spec.source.small_files
     defaults = generation_defaults(files) if options.model_defaults else None
     with ThreadPoolExecutor(1, "npgpt-tokenizer") as pool, ExitStack() as on_error:
         try:

@@ -17,6 +17,7 @@ from npgpt.kernels.registry import CACHE_FORMATS
 from npgpt.loading.text_files import with_chat_template, with_tokenizer
 from npgpt.system.checks import check_bool, check_choice, check_int, short_repr
 from npgpt.system.host import MAX_THREADS, default_threads
+from npgpt.text.tokenizer_files import TOOL_TEMPLATE
 
 BACKENDS = ("native", "numpy")
 
@@ -70,14 +71,14 @@ class LoadOptions:
         except UnsupportedVocabulary:
             if self.tokenizer is None:
                 raise
-            files = {CONFIG: json.dumps(dict(source.config)).encode()}
+            files = source.configs() | {CONFIG: json.dumps(dict(source.config)).encode()}
         if self.tokenizer is not None:
             files = with_tokenizer(files, self.tokenizer)
         return files if self.chat_template is None else with_chat_template(files, self.chat_template)
 
     def pinned(self, source: Source) -> Self:
         """Options that give the same model from any working directory, and whatever is pushed to the Hub meanwhile."""
-        pinned = replace(self, revision=source.commit, digest=small_files_digest(source, self))
+        pinned = replace(self, revision=source.commit, digest=small_files_digest(source))
         for name in ("draft", "tokenizer", "chat_template"):
             if (path := getattr(self, name)) is not None and os.path.exists(path):
                 pinned = replace(pinned, **{name: os.path.abspath(path)})
@@ -91,10 +92,14 @@ def _pinned_name(source: Source) -> str:
     return source.name if source.commit else os.path.abspath(os.path.expanduser(source.name))
 
 
-def small_files_digest(source: Source, options: LoadOptions | None = None) -> str:
-    """Hash the config, the tokenizer and the chat template, wherever they are kept."""
-    digest = hashlib.sha256()
-    for name, data in sorted((options.small_files(source) if options else source.small_files).items()):
-        if name not in POOLING_FILES:  # so that a job that npgpt 0.1 began has the same digest
+def small_files_digest(source: Source) -> str:
+    """Hash the config, the tokenizer and the chat template, wherever they are kept.
+
+    Stored jobs hold this digest, so it leaves out the files that npgpt has come to read since they began. A job's
+    state covers those in other ways.
+    """
+    digest, from_header = hashlib.sha256(), source.configs().get("generation_config.json")
+    for name, data in sorted(source.small_files.items()):
+        if name not in (*POOLING_FILES, TOOL_TEMPLATE) and data != from_header:
             digest.update(f"{name} {len(data)}\n".encode() + data)
     return digest.hexdigest()

@@ -4,22 +4,28 @@ import hashlib
 import logging
 import os
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from npgpt.backends.ops import Stage, weights_used
 from npgpt.binding.adapted import AdaptedSource
-from npgpt.binding.memory import check_quantiser_fits, quantised_bytes
-from npgpt.binding.quantised_folder import draft_folder, map_folder, read_manifest
+from npgpt.binding.memory import check_quantiser_fits, parse_size, quantised_bytes
+from npgpt.binding.quantised_folder import draft_folder, folder_bytes, map_folder, read_manifest
 from npgpt.binding.spec import ModelSpec
+from npgpt.checkpoints.identity import identify, prune_records
 from npgpt.checkpoints.source import Source
-from npgpt.errors import NpgptError, WriteError
+from npgpt.errors import InvalidRequest, NpgptError, WriteError
+from npgpt.quantisation.privacy import parts_of
 from npgpt.quantisation.recipe import Recipe
+from npgpt.system.checks import short_repr
 from npgpt.system.files import cache_home, exclusive, lock_file
 from npgpt.weights.projection import Weights
 
 logger = logging.getLogger(__name__)
+
+DEFAULT_LIMIT = "32GB"
 
 _SHARING_VIOLATION = 32  # Windows's error for a file that is in use
 
@@ -41,24 +47,43 @@ def entry_folder(source: Source, quant: str) -> Path:
 
 def quantised_weights(spec: ModelSpec, quant: str, stage: Stage, threads: int, progress: bool) -> Weights:
     """Map a model's cached weights, quantising it first if they are not there."""
-    recipe, folder = Recipe(quant), entry_folder(spec.source, quant)
+    source, recipe = spec.source, Recipe(quant)
+    folder, limit = entry_folder(source, quant), _size_limit()
     with suppress(NpgptError, OSError):  # absent or damaged
-        return map_folder(folder, spec.architecture, stage)
+        weights = map_folder(folder, spec.architecture, stage)
+        with suppress(OSError):
+            os.utime(folder)  # which says when it was last used
+        return weights
     from npgpt.quantisation.folder import make_folder
 
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with exclusive(lock_file(folder)):
+        with exclusive(lock_file(folder), remove=True):
             with suppress(NpgptError):  # another process may have made it meanwhile
                 return map_folder(folder, spec.architecture, stage)
-            origin = _origin(spec.source)
-            make_folder(spec, recipe, folder, threads, progress, origin=origin)
-            _remove_outdated(folder)
+            notes: dict[str, Any] = {"origin": _origin(source), "fingerprint": source.fingerprint()}
+            notes["paths"] = _local_paths(source)
+            make_folder(spec, recipe, folder, threads, progress, guarded=True, **notes)
+            _evict(folder, limit)
             return map_folder(folder, spec.architecture, stage)
     except (OSError, WriteError) as error:
         shutil.rmtree(draft_folder(folder), ignore_errors=True)
         logger.warning("can't keep the quantised model in %s (%s); set NPGPT_CACHE", folder.parent, error)
     return _quantise_in_memory(spec, recipe, stage, threads, progress)
+
+
+def _size_limit() -> int:
+    text = os.environ.get("NPGPT_CACHE_LIMIT") or DEFAULT_LIMIT
+    try:
+        return parse_size(text)
+    except InvalidRequest:
+        raise InvalidRequest(f'NPGPT_CACHE_LIMIT must be a size such as "50GB", not {short_repr(text)}') from None
+
+
+def _local_paths(source: Source) -> list[str]:
+    """The weight files that are not from the Hub. Without them, nothing can ask for the entry again."""
+    local = (part for part in parts_of(source) if not part.commit)
+    return sorted({str(part.folder / each.file) for part in local for each in part.listing().tensors.values()})
 
 
 def _origin(source: Source) -> str:
@@ -69,15 +94,43 @@ def _origin(source: Source) -> str:
     return hashlib.sha256(os.fsencode(place)).hexdigest()[:20]
 
 
-def _remove_outdated(current: Path) -> None:
-    """Delete the entries for earlier contents of the same checkpoint, or a training loop would fill the disk."""
-    ours = read_manifest(current)
-    for entry in entries():
-        with suppress(NpgptError, OSError):
-            theirs = read_manifest(entry.folder)
-            place = "origin" if "origin" in theirs else "source"  # the first release wrote no origin
-            if all(theirs.get(key) == ours[key] for key in (place, "precision")) and entry.folder != current:
-                remove(entry)
+def _evict(current: Path, limit: int) -> None:
+    """Delete outdated entries, then the least recently used until the cache is within its limit. `current` stays."""
+    ours, found = read_manifest(current), entries()
+    size = sum(entry.bytes for entry in found)
+    others = [entry for entry in found if entry.folder != current]
+    outdated = [entry for entry in others if _is_outdated(entry, ours)]
+    for entry in sorted(others, key=lambda each: (each not in outdated, _last_used(each))):
+        with suppress(OSError):
+            if (entry in outdated or size > limit) and remove(entry):
+                size -= entry.bytes
+    remove_leftovers()
+
+
+def _is_outdated(entry: CacheEntry, newest: Mapping[str, Any]) -> bool:
+    """Whether an entry's checkpoint was deleted, or has other contents now, as in a training loop."""
+    try:
+        theirs = read_manifest(entry.folder)
+        if not all(map(os.path.exists, theirs.get("paths", ()))):
+            return True
+    except (NpgptError, TypeError):
+        return False
+    place = "origin" if "origin" in theirs else "source"  # the first release wrote no origin
+    is_same_model = all(theirs.get(key) == newest[key] for key in (place, "precision"))
+    return is_same_model and theirs.get("fingerprint") != newest["fingerprint"]
+
+
+def _last_used(entry: CacheEntry) -> int:
+    identity = identify(entry.folder)
+    return identity.mtime_ns if identity else 0
+
+
+def remove_leftovers() -> None:
+    """Delete the locks that nobody holds, and the records of folders that are gone."""
+    for lock in cache_folder().glob(lock_file(Path("*")).name):
+        with suppress(OSError), exclusive(lock, wait=False, remove=True):
+            pass
+    prune_records()
 
 
 def _quantise_in_memory(spec: ModelSpec, recipe: Recipe, stage: Stage, threads: int, progress: bool) -> Weights:
@@ -105,9 +158,8 @@ def entries() -> list[CacheEntry]:
         with suppress(NpgptError):
             manifest |= read_manifest(folder)
         with suppress(FileNotFoundError):  # being replaced
-            size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
             name = "+".join(str(manifest[key]) for key in ("source", "adapter") if key in manifest)
-            found.append(CacheEntry(folder, name, manifest["precision"], size))
+            found.append(CacheEntry(folder, name, manifest["precision"], folder_bytes(folder)))
     return found
 
 
@@ -118,7 +170,7 @@ def remove(entry: CacheEntry) -> bool:
     """
     folder = entry.folder.with_name(entry.folder.name.lstrip(".").partition(".")[0])
     try:
-        with exclusive(lock_file(folder), wait=False):
+        with exclusive(lock_file(folder), wait=False, remove=True):
             for file in entry.folder.iterdir():
                 file.rename(file)  # fails where deleting would, so the entry stays whole
             shutil.rmtree(entry.folder)

@@ -56,7 +56,15 @@ def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool, encoding: str |
     ids = np.random.default_rng(0).integers(
         0, dims.vocab, (min(recipe.effort.tokens // length, _MOST_SEQUENCES), length)
     )
+    if tokenizer is not None:
+        _start_each(ids, tokenizer, dims.vocab)
     return Sample(ids, ids[:0])
+
+
+def _start_each(sequences: np.ndarray, tokenizer: Tokenizer, vocab: int) -> None:
+    """Put the tokenizer's start token first in each sequence, as every prompt has it."""
+    start = [token for token in tokenizer.prepended if token < vocab][: sequences.shape[1] - 1]
+    sequences[:, : len(start)] = start
 
 
 def _from_text(text: str, file: Path, tokenizer: Tokenizer, vocab: int, effort: Effort, length: int) -> Sample:
@@ -70,8 +78,7 @@ def _from_text(text: str, file: Path, tokenizer: Tokenizer, vocab: int, effort: 
         raise InvalidRequest(f"{file} has {len(ids)} tokens; calibration needs at least {least}")
     length = min(length, max(1, len(ids) // _LEAST_SEQUENCES))
     sequences = ids[: len(ids) // length * length].reshape(-1, length)
-    start = [token for token in tokenizer.prepended if token < vocab][: length - 1]
-    sequences[:, : len(start)] = start  # as every prompt has
+    _start_each(sequences, tokenizer, vocab)
     apart = _spread(len(sequences), min(wanted_apart, len(sequences) // _LEAST_SEQUENCES))
     others = np.delete(sequences, apart, axis=0)
     return Sample(others[_spread(len(others), wanted)], sequences[apart])

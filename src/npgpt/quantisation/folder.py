@@ -13,21 +13,25 @@ from zipfile import BadZipFile
 import numpy as np
 
 from npgpt.architectures.base import Architecture
-from npgpt.backends.ops import Stage, last_matrix
+from npgpt.backends.ops import Norm, Stage, last_matrix, list_stage, weights_used
 from npgpt.binding import quantised_folder
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.heads import score_head_files
 from npgpt.binding.memory import check_disk, check_quantiser_fits, packed_bytes, quantised_bytes
-from npgpt.binding.quantised_folder import draft_folder, stage_file
+from npgpt.binding.quantised_folder import draft_folder, folder_bytes, stage_file
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import QUANTISED
 from npgpt.errors import InvalidRequest, Unavailable
-from npgpt.quantisation.calibration import take_sample
+from npgpt.quantisation.calibration import Sample, take_sample
 from npgpt.quantisation.layerwise import Progress, QuantisedStage, quantise_stages
-from npgpt.quantisation.recipe import Recipe
+from npgpt.quantisation.privacy import check_links, is_public
+from npgpt.quantisation.recipe import Recipe, used_files
 from npgpt.quantisation.validation import Validator
 from npgpt.system.files import atomic_write, exclusive, lock_file, read_json
+from npgpt.weights.format import FLOAT16
+
+_TABLE_BYTES = 1024
 
 
 def make_folder(
@@ -39,26 +43,26 @@ def make_folder(
     check: Callable[[Path], None] = lambda _: None,
     measure: bool = False,
     encoding: str | None = None,
+    guarded: bool = False,
     **notes: Any,
 ) -> None:
     """Quantise a model into `folder`. The caller holds its lock file.
 
     `check` raises if what is at `folder` must not be replaced. With `measure`, the result is compared with the
-    source on held-out tokens. That and `notes` go into the manifest.
+    source on held-out tokens. That and `notes` go into the manifest. A `guarded` folder is no more readable than the
+    source.
     """
     sample, effort = take_sample(spec, recipe, hold_out=measure, encoding=encoding), recipe.effort
     check_quantiser_fits(spec, recipe.quant, sample.calibration.size, effort.gptq_span, effort.optional_steps)
     draft = draft_folder(folder)
     progress_file = draft / f".{recipe.key(spec.source, *sample)}.npz"
     resumed = _read_progress(progress_file)
-    written = sum(file.stat().st_size for file in draft.glob("*"))  # it is either kept or removed
-    spare = (
-        _alternatives_bytes(spec.architecture, recipe.quant) if effort.optional_steps and sample.held_out.size else 0
-    )
-    check_disk(spec, quantised_bytes(spec, recipe.quant) + spare - written, folder)
+    check_disk(spec, _peak_bytes(spec, recipe, sample) - folder_bytes(draft), folder)  # a draft is kept or removed
     if resumed is None:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
+    if is_private := guarded and not is_public(spec.source, folder.parent, progress):
+        draft.chmod(0o700)
 
     def write(stage: QuantisedStage) -> None:
         path = draft / stage_file(stage.progress.stages - 1)
@@ -75,7 +79,7 @@ def make_folder(
         notes |= _keep_best(validator, [draft / stage_file(number) for number in range(end.stages)])
     source = spec.source
     config = json.dumps(dict(source.config), indent=1).encode()
-    for name, content in {**source.small_files, **score_head_files(source), "config.json": config}.items():
+    for name, content in {**used_files(source), **score_head_files(source), "config.json": config}.items():
         (draft / name).parent.mkdir(exist_ok=True)
         with atomic_write(draft / name) as file:
             file.write(content)
@@ -86,6 +90,9 @@ def make_folder(
     quantised_folder.write_manifest(
         draft, precision=recipe.quant, method=method, source=_public_name(source), commit=source.commit, **notes
     )
+    if is_private:
+        for path in draft.rglob("*"):
+            path.chmod(path.stat().st_mode & 0o700)
     replaced = draft.with_suffix(".npgpt-old")
     shutil.rmtree(replaced, ignore_errors=True)
     if folder.exists():
@@ -114,6 +121,22 @@ def _in_background(write: Callable[[QuantisedStage], None]) -> Iterator[Callable
 
 def _alternative(file: Path) -> Path:
     return file.with_name(f".{file.name}")
+
+
+def _peak_bytes(spec: ModelSpec, recipe: Recipe, sample: Sample) -> int:
+    """Count the most that the draft folder holds at once."""
+    architecture = spec.architecture
+    size = quantised_bytes(spec, recipe.quant) + sum(map(len, used_files(spec.source).values()))
+    for each in weights_used(architecture):  # float32 vectors, and an entry in a file's table
+        values = 2 * each.width if isinstance(each, Norm) else each.rows + 3 * each.inputs * (each.experts or 1)
+        size += 4 * values + _TABLE_BYTES
+    floats = [architecture.positions, *(experts.router for experts in list_stage(architecture).mixtures)]
+    size += sum(FLOAT16.nbytes(each.rows, each.inputs) for each in floats if each)
+    rows = sample.calibration.size + sample.held_out.size
+    if recipe.effort.optional_steps and sample.held_out.size:
+        size += _alternatives_bytes(architecture, recipe.quant)
+        rows += sample.calibration.size
+    return size + 2 * 4 * rows * architecture.dims.width  # the resume file, and the one that replaces it
 
 
 def _alternatives_bytes(architecture: Architecture, quant: str) -> int:
@@ -152,6 +175,7 @@ def quantise_to(
         raise InvalidRequest(f"{source.name} is already quantised; start from the original model")
     if source.folder.resolve().is_relative_to(folder):
         raise InvalidRequest(f"{output} holds the model to be quantised: choose a new or empty folder")
+    check_links(source, used_files(source))
     _check_replaceable(folder)
     if folder.exists() and (os.path.ismount(folder) or folder.samefile(".")):
         raise InvalidRequest(

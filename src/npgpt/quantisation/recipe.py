@@ -10,6 +10,8 @@ import numpy as np
 
 from npgpt.binding import quantised_folder
 from npgpt.checkpoints.source import Source
+from npgpt.checkpoints.store import CHAT_TEMPLATE_FILES, TOKENIZER_FILES
+from npgpt.text.tokenizer_files import tokenizer_origin
 
 METHOD = 2  # raise it when the same recipe comes to give other weights
 
@@ -47,5 +49,19 @@ class Recipe:
     def key(self, source: Source, *ids: np.ndarray) -> str:
         """A hash of all that decides the quantised weights."""
         facts = [source.fingerprint(), dict(source.config), self.quant, self.thorough, quantised_folder.VERSION, METHOD]
-        text = json.dumps([facts, [each.tolist() for each in ids]], default=str)
+        tokenizer = {
+            name: hashlib.sha256(data).hexdigest()
+            for name, data in sorted(used_files(source).items())
+            if name in TOKENIZER_FILES and name not in CHAT_TEMPLATE_FILES
+        }
+        text = json.dumps([facts, tokenizer, [each.tolist() for each in ids]], default=str)
         return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def used_files(source: Source) -> dict[str, bytes]:
+    """A source's small files, without those that its tokenizer has no use for."""
+    origin = tokenizer_origin(source.small_files)
+    spare = {"vocab.json": (), None: ("merges.txt",)}.get(origin, ("vocab.json", "merges.txt"))
+    if source.config.get("model_type") == "xtts":  # whose vocab.json is a whole tokenizer
+        spare = ("merges.txt",)
+    return {name: data for name, data in source.small_files.items() if name not in spare}

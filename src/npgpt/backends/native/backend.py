@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from npgpt.backends.cache_layout import PAGE, CacheLayout
+from npgpt.backends.mapped import checking_mapped_files
 from npgpt.backends.native.batch import Batch
 from npgpt.backends.native.plan import Buffer, Plan, activations, allocate
 from npgpt.backends.native.recorder import Recorder, rope_lanes
@@ -65,6 +66,7 @@ class NativeBackend:
         self._work = np.cumsum([(0, 0), *((call.work, call.work_by_slot) for call in ops.calls)], axis=0)[1:]
         self._all_work, self._all_work_by_slot = self._work.max(0, initial=0).tolist()
 
+    @checking_mapped_files
     def step(self, spans: Sequence[Span], pause: Pause = None) -> Output:
         need = joint_need(spans)
         rows, wanted, reach = self.prepare(spans)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from npgpt.backends.cache_layout import PAGE, CacheLayout, first_visible_page, key_frames, pages_for
+from npgpt.backends.mapped import checking_mapped_files
 from npgpt.backends.numpy import ops
 from npgpt.backends.ops import Activation, AttentionSpec, Experts, Linear, Network, Norm, SoftCap, Stage
 from npgpt.backends.step import Need, Output, Pause, Span, joint_need
@@ -24,6 +25,7 @@ class NumpyBackend:
         self._network, self._stage, self._layout = network, stage, layout
         self._cache: Pages = {}
 
+    @checking_mapped_files
     def step(self, spans: Sequence[Span], pause: Pause = None) -> Output:
         network, need = self._network, joint_need(spans)
         step = _StepOps(self.weights, self._layout, self._cache, spans)

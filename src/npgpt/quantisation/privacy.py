@@ -1,0 +1,50 @@
+"""Keeps the quantiser from showing a file to people who could not read it."""
+
+import os
+import stat
+from collections.abc import Collection
+from pathlib import Path
+
+from npgpt.binding.adapted import AdaptedSource
+from npgpt.checkpoints.source import Source
+from npgpt.checkpoints.store import CONFIG, NESTED_POOLING, POOLING, SMALL_FILES
+from npgpt.errors import InvalidRequest
+
+
+def parts_of(source: Source) -> list[Source]:
+    """The sources that each have a folder of their own."""
+    return [source.base, source.adapter] if isinstance(source, AdaptedSource) else [source]
+
+
+def is_public(source: Source, destination: Path, progress: bool) -> bool:
+    """Whether anybody who can reach `destination` can read all of a model's files. It downloads the weights."""
+    shared = {destination.resolve(), *destination.resolve().parents}
+    for part in parts_of(source):
+        files = {tensor.file for tensor in part.tensors(progress).values()}
+        files |= {part.folder / name for name in SMALL_FILES}
+        for file in (each.resolve() for each in files if os.path.isfile(each)):
+            folders = set(file.parents) - shared
+            if not file.stat().st_mode & stat.S_IROTH or not all(
+                each.stat().st_mode & stat.S_IXOTH for each in folders
+            ):
+                return False
+    return True
+
+
+def check_links(source: Source, copied: Collection[str]) -> None:
+    """Refuse to copy a small file that is a link to something else, as one in a cloned repository may be.
+
+    A link to a file of the same name is followed, and so are those of a snapshot in the Hub's cache.
+    """
+    for part in parts_of(source):
+        folder = part.folder.resolve()
+        blobs = [each.parent / "blobs" for each in folder.parents if each.name == "snapshots"]
+        for name in SMALL_FILES:
+            if name == CONFIG or (POOLING if name == NESTED_POOLING else name) not in copied:
+                continue
+            target = Path(os.path.realpath(folder / name))
+            if target.is_file() and not target.match(name) and target.parent not in map(Path.resolve, blobs):
+                raise InvalidRequest(
+                    f"{part.folder / name} is a link to {target}, which quantize would copy into its output. "
+                    "If that file is the model's own, put a copy in the link's place; if not, delete the link"
+                )
