@@ -321,3 +321,12 @@ def test_a_long_forced_text_is_encoded_once(monkeypatch):
         tokens.append(int(logits.argmax()))
         matcher.accept(tokens[-1])
     assert len(asked) == 1 and set(tokenizer.decode(tokens)) == {"a"}
+
+
+def test_a_complete_call_is_checked_though_the_token_limit_ends_the_reply(model):
+    options = wanting(model, call({"v": 3}), tools=function(record(v={})))
+    options["max_tokens"] = len(model.chat(**options).tokens) - 2
+    assert model.chat(**options).finish_reason == "length"
+    tools = function(record(v={"not": {"const": 3}}))
+    with pytest.raises(InvalidRequest, match="breaks not"):
+        model.chat(**wanting(model, call({"v": 3}), tools=tools) | {"max_tokens": options["max_tokens"]})

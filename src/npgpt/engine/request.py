@@ -134,7 +134,7 @@ class Constraint(Protocol):
     def forced_tokens(self) -> Sequence[int]: ...
 
     def finish(self) -> None:
-        """Raise if the text, which has come to its own end, breaks a rule that no mask could enforce."""
+        """Raise if a complete value in the text, which has ended, breaks a rule that no mask could enforce."""
 
 
 class PromptReader(NamedTuple):

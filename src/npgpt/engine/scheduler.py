@@ -1,11 +1,13 @@
 """Continuous batching: each step advances every decoding request, and prompts share the rows that are left."""
 
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 from npgpt.backends.cache_layout import PAGE, pages_for
 from npgpt.backends.step import MAX_ROWS, Backend, Output, Pause, Span
+from npgpt.engine.constraint_budget import ConstraintBudget
 from npgpt.engine.pages import MemoryGuard, PageAllocator
 from npgpt.engine.sampling import Scratch
 from npgpt.engine.sequence import RequestState, RunningSequence
@@ -53,6 +55,7 @@ class Scheduler:
         self._allocator = self._new_allocator()
         self._memory = MemoryGuard(self._page_bytes)
         self._scratch = scratch
+        self._budget = ConstraintBudget()
         self._requests: dict[RequestState, None] = {}  # oldest first
         self._running: dict[RequestState, RunningSequence] = {}
         self._dirty = False  # an exception, such as Ctrl-C, may have left the sequences or the pool half changed
@@ -90,6 +93,7 @@ class Scheduler:
             if all(sequence.state.done for sequence in batch):
                 raise _Unwanted
 
+        start = time.perf_counter()
         try:
             output = self._run(batch, pause)
         except _Unwanted:
@@ -100,13 +104,16 @@ class Scheduler:
                 sequence.state.fail(error)
             return
 
+        self._budget.pay(time.perf_counter() - start)
         self._begin_changes()
         row = 0
         for sequence, span in batch.items():
             state = sequence.state
             generated, drafted, accepted = state.generated, state.drafted_tokens, state.accepted_tokens
             try:
-                sequence.commit(span, output, row)
+                if not self._budget.is_spent(state):  # or else a later step runs these rows again
+                    with self._budget.charging(state):
+                        sequence.commit(span, output, row)
             except BaseException as error:
                 state.fail_alone(error)
             row += span.wanted
@@ -167,7 +174,7 @@ class Scheduler:
         """Make room for a draft of this length, if the request can use it and no other would have to give way."""
         if sequence.state.generated + drafted >= sequence.state.request.max_tokens:
             return False
-        if sequence.state.is_long(drafted) != sequence.long:
+        if sequence.state.is_long(drafted) != sequence.long or not self._budget.book(sequence.state):
             return False
         self._dirty = True
         has_room = self._extend(sequence, sequence.length + drafted, len(self._running) - 1)
@@ -190,10 +197,12 @@ class Scheduler:
                 self._allocator.close(self._running.pop(sequence.state).table)
             else:
                 self._grow(sequence)
-        batch = {sequence: sequence.span(1, 1) for sequence in self._running.values() if sequence.decoding}
+        self._budget.begin_step(self._running)
+        due = [sequence for state, sequence in self._running.items() if self._budget.book(state)]
+        batch = {sequence: sequence.span(1, 1) for sequence in due if sequence.decoding}
         rows = PREFILL_BESIDE_DECODING if batch else MAX_ROWS
         wanted = MAX_OUTPUTS - len(batch)
-        prefilling = (sequence for sequence in list(self._running.values()) if sequence not in batch)
+        prefilling = (sequence for sequence in due if sequence not in batch)
         headless = not batch  # while no span needs logits, outputs are small, and any number may be wanted
         while rows and (wanted > 0 or headless) and (prompt := next(prefilling, None) or self._admit()):
             reader = prompt.state.request.reader
@@ -241,7 +250,8 @@ class Scheduler:
             allocator.close(table)
             return None
         try:
-            sequence = self._running[state] = RunningSequence(state, allocator, table, self._scratch)
+            with self._budget.charging(state):  # one that was preempted takes all its tokens again
+                sequence = self._running[state] = RunningSequence(state, allocator, table, self._scratch)
         except BaseException as error:
             state.fail_alone(error)
             allocator.close(table)

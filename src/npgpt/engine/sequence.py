@@ -252,7 +252,7 @@ class RunningSequence:
                 reason = "stop"
             elif len(self.tokens) - len(request.prompt) == request.max_tokens:
                 reason = "length"
-        if reason == "stop" and self._constraint:
+        if reason and self._constraint:
             self._constraint.finish()
         if reason and decoder:
             piece += decoder.flush()
