@@ -61,7 +61,7 @@ def test_the_reference_is_not_quantised(run):
 
 def test_no_token_is_computed_twice():
     model, reference = (npgpt.load(TINY / "gpt2", backend="numpy") for _ in range(2))
-    compare(model.runtime.engine, reference.runtime.engine, list(range(300)), Windows(192, 192), lambda _: None)
+    compare(model.runtime.engine, reference.runtime.engine, list(range(300)), Windows(192, 192, ()), lambda _: None)
     stats = reference.runtime.engine.stats()
     assert stats.prompt_tokens - stats.cached_tokens == 300
 
