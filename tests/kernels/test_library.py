@@ -108,6 +108,25 @@ def test_a_host_without_a_python_to_start_is_told_the_way_out(monkeypatch):
         list(library._compile(sets.chosen_set(), ["read_memory"], []))
 
 
+@pytest.mark.parametrize(("name", "frozen"), [("python", True), ("python-tutor.exe", False), ("uwsgi", False)])
+def test_an_app_is_not_started_again_as_the_compiler(monkeypatch, tmp_path, name, frozen):
+    app = str(tmp_path / name)
+    monkeypatch.setattr("multiprocessing.spawn.get_executable", lambda: os.fsencode(app))
+    monkeypatch.setattr(sys, "executable", app)
+    monkeypatch.setattr(sys, "frozen", frozen, raising=False)
+    monkeypatch.setattr(subprocess, "Popen", lambda command, **_: pytest.fail(f"started {command}"))
+    with pytest.raises(Unavailable, match=r"npgpt compile.*NUMBA_CACHE_DIR"):
+        list(library._compile(sets.chosen_set(), ["read_memory"], []))
+
+
+def test_a_frozen_app_compiles_with_the_python_that_it_names(monkeypatch):
+    python = sys.executable
+    monkeypatch.setattr("multiprocessing.spawn.get_executable", lambda: python)
+    monkeypatch.setattr(sys, "executable", "/opt/app")
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    assert dict(library._compile(sets.chosen_set(), ["read_memory"], []))["read_memory"]
+
+
 def test_a_set_that_the_cpu_lacks_is_refused(monkeypatch):
     monkeypatch.setattr(sets, "_host_features", set)
     monkeypatch.setenv("NPGPT_ISA", "avx2")

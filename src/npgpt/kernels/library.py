@@ -8,6 +8,7 @@ import hashlib
 import logging
 import os
 import platform
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,6 +26,7 @@ from npgpt.system.progress import progress_bar
 logger = logging.getLogger(__name__)
 
 _MOST_JOBS = 4
+_INTERPRETER = re.compile(r"(platform-)?(python|pypy)[\d._dmtw]*(\.exe)?", re.IGNORECASE)
 _DIGEST = hashlib.sha256().digest_size
 _loaded: dict[tuple[str, str], int] = {}  # code is never unloaded: a thread may still be in it at exit
 _unwritable: dict[Path, str] = {}  # the first kernel that each folder refused, which alone is warned of
@@ -133,16 +135,29 @@ def write_cached(kernel_set: KernelSet, name: str, code: bytes) -> None:
             logger.warning("can't write to %s, so each start compiles; point NUMBA_CACHE_DIR elsewhere", folder)
 
 
+def _python() -> str:
+    """Find a Python to compile with. Where sys.executable is an app, running it would start the app again."""
+    from multiprocessing.spawn import get_executable
+
+    program = os.fsdecode(get_executable() or "python3")
+    if program == sys.executable and (getattr(sys, "frozen", False) or not _INTERPRETER.fullmatch(Path(program).name)):
+        raise Unavailable(
+            f"kernels are missing from {cache_folder()}, and {program} is no Python that could compile them. Ship them "
+            "with the app: run `npgpt compile` with NUMBA_CACHE_DIR set to a folder, and have the app set it to its "
+            "copy of that folder. Or name a Python with multiprocessing.set_executable, or use the numpy backend"
+        )
+    return program
+
+
 def _compile(
     kernel_set: KernelSet, names: Sequence[str], kills: list[Callable[[], None]]
 ) -> Iterator[tuple[str, bytes]]:
     """Numba's target and LLVM's options are global settings, so they get a process of their own."""
     import subprocess
-    from multiprocessing.spawn import get_executable
 
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*sys.path, str(Path(__file__).parents[2])]))
-    command = [os.fsdecode(get_executable() or "python3"), "-P", "-m", "npgpt.kernels.compiler", kernel_set.name]
+    command = [_python(), "-P", "-m", "npgpt.kernels.compiler", kernel_set.name]
     waiting, complaint = set(names), ""
     try:
         with subprocess.Popen(
