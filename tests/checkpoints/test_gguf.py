@@ -139,7 +139,6 @@ def test_a_quantised_folder_keeps_the_files_architecture(tmp_path, name):
 def test_the_config_and_tokenizer_are_those_that_the_releases_bulk_jobs_recorded(tmp_path, name, digest):
     path = save_gguf(tmp_path, name, settings=vocabulary_settings(TINY / "llama", "smollm"))
     source = open_source(path)
-    del source.small_files["generation_config.json"]
     assert small_files_digest(source).startswith(digest)
 
 

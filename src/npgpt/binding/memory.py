@@ -16,6 +16,7 @@ from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.source import Listing
 from npgpt.engine.scheduler import MAX_SEQUENCES
 from npgpt.errors import InvalidRequest, Unavailable, WriteError
+from npgpt.kernels.library import MOST_COMPILERS
 from npgpt.system.host import available_memory, default_threads, total_memory
 from npgpt.system.sizes import size_in_bytes
 from npgpt.weights.format import FLOAT_TYPES, FORMATS, INT4, INT8
@@ -29,7 +30,6 @@ _WORKING_BYTES = 200_000_000  # kernels, buffers and the first cache pages
 _LEAST_PAGE_COST = 4096 * PAGE  # backends reserve tables and scratch for each slot too, which can outweigh a tiny page
 _SERVER_BYTES = 300_000_000  # a server's process without its weights, with what a first load leaves behind
 _COMPILER_BYTES = 320_000_000  # each of the processes that compile kernels on a first start
-_MOST_COMPILERS = 4
 _QUANTISER_SLACK = 1.3  # for temporaries, and the stage that is still being written
 _OVERRIDE = "If the system reports too little, set NPGPT_MEMORY to what npgpt may use."
 
@@ -100,7 +100,7 @@ def memory_needed(weight_bytes: int) -> int:
 
 def compilers_memory() -> int:
     """What the first start on this machine takes for a while, to compile its kernels."""
-    return _COMPILER_BYTES * min(default_threads(), _MOST_COMPILERS)
+    return _COMPILER_BYTES * min(default_threads(), MOST_COMPILERS)
 
 
 def process_memory(weight_bytes: int) -> int:

@@ -71,7 +71,7 @@ def answer_rows(
 def check_flags(spec: ModelSpec, options: LoadOptions, rows: Iterable[Row], defaults: Mapping[str, Any]) -> None:
     """Refuse a job whose flags or model would fail every row. It reads no weights, and usually only one row."""
     source, dims = spec.source, spec.architecture.dims
-    files, limits = options.small_files(source), Limits(dims, dims.context, source.has_head)
+    files, limits = source.small_files, Limits(dims, dims.context, source.has_head)
     prompter = Prompter(files, load_tokenizer(files), limits)
     pooler = Pooler(files, prompter, limits, partial(read_score_head, source, dims.width))
 

@@ -25,7 +25,8 @@ from npgpt.system.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
-_MOST_JOBS = 4
+MOST_COMPILERS = 4  # processes at once
+
 _INTERPRETER = re.compile(r"(platform-)?(python|pypy)[\d._dmtw]*(\.exe)?", re.IGNORECASE)
 _DIGEST = hashlib.sha256().digest_size
 _loaded: dict[tuple[str, str], int] = {}  # code is never unloaded: a thread may still be in it at exit
@@ -92,7 +93,7 @@ def machine_code(kernel_set: KernelSet, names: Sequence[str], progress: bool = F
             write_cached(kernel_set, name, code)
             advance(1)
 
-    jobs = min(default_threads(), _MOST_JOBS, ceil_div(len(missing), _MOST_JOBS))
+    jobs = min(default_threads(), MOST_COMPILERS, ceil_div(len(missing), MOST_COMPILERS))
     missing.sort(key=list(VARIANTS).index)  # deal the slow ones out evenly
     with (
         progress_bar(progress, f"Compiling {kernel_set.name} kernels", len(missing), "kernel") as advance,

@@ -17,7 +17,7 @@ from npgpt.backends.step import Backend
 from npgpt.binding import quantised_folder
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.heads import read_score_head
-from npgpt.binding.memory import check_weights_fit, count_pages, default_kv_memory
+from npgpt.binding.memory import check_kv_fits, check_weights_fit, count_pages, default_kv_memory
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec, open_spec
 from npgpt.engine.draft_model import DraftModel
@@ -98,6 +98,7 @@ def build_backend(
     network = spec.architecture
     stage = stage or Stage.whole(network.dims)
     draft_bytes, draft_page_bytes = (draft.weight_bytes, draft.page_bytes) if draft else (0, 0)
+    check_kv_fits(options.kv_memory)
     weights = load_weights(spec, options, stage, draft_bytes)
     weights.float_activations = options.activations == "float32"
     layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised), stage)
