@@ -134,9 +134,9 @@ def test_a_model_that_fits_only_under_pressure_gets_a_warning(large, monkeypatch
 
 def test_a_kv_budget_beyond_the_machine_is_refused(monkeypatch):
     monkeypatch.setenv("NPGPT_MEMORY", "24GB")
-    memory.check_kv_fits("24GB")
+    npgpt.load(TINY / "gpt2", backend="numpy", kv_memory="24GB").close()
     with pytest.raises(NpgptError, match=r"kv_memory is 500\.0 GB, but .* 24\.0 GB"):
-        memory.check_kv_fits("500GB")
+        npgpt.load(TINY / "gpt2", backend="numpy", kv_memory="500GB")
 
 
 def test_the_thorough_method_needs_more_and_points_to_the_quick_one(large, set_memory):
