@@ -9,8 +9,8 @@ from click.testing import CliRunner
 import npgpt
 from npgpt.binding import memory
 from npgpt.cli import main
-from npgpt.engine import speculation
-from tests.support.tiny import TINY, edit_config, edit_tensors, read_tensors
+from tests.support.drafts import draft_eagerly
+from tests.support.tiny import TINY, backend_of, edit_config, edit_tensors, page_bytes, read_tensors
 
 GPT2 = TINY / "gpt2"
 PROMPTS = ["the cat sat on the mat, and the cat sat on the", "a", "one two three " * 6]
@@ -34,8 +34,7 @@ CASES = {
 @pytest.fixture(autouse=True)
 def eager(monkeypatch):
     """Every guess is drafted, whatever this machine's timings say."""
-    monkeypatch.setattr(speculation.Costs, "row_cost", 0)
-    monkeypatch.setattr(speculation.Costs, "model_cost", 0)
+    draft_eagerly(monkeypatch)
 
 
 @pytest.fixture(scope="module", params=[{}, {"quant": "int4", "kv_cache": "int8"}], ids=["float16", "int4"])
@@ -98,14 +97,10 @@ def test_bad_keywords(keywords, message):
 
 def test_the_draft_model_counts_in_memory_and_shares_the_threads(monkeypatch):
     with npgpt.load(GPT2, kv_memory="1MB") as plain, npgpt.load(GPT2, kv_memory="1MB", draft=GPT2) as drafted:
-        scheduler = drafted.runtime.engine._driver.scheduler
-        main, draft = scheduler.backend, scheduler._draft_model.backend
+        main, draft = drafted.runtime.engine._driver.scheduler._backends
         assert main.team is draft.team
-        assert (
-            main.pages * (main.page_bytes + draft.page_bytes)
-            <= 10**6
-            < plain.runtime.engine.backend.pages * (main.page_bytes + draft.page_bytes)
-        )
+        both = page_bytes(drafted) + draft.groups[0].page_bytes
+        assert main.groups[0].pages * both <= 10**6 < backend_of(plain).groups[0].pages * both
         enough = memory.memory_needed(main.weight_bytes)
     monkeypatch.setattr(memory, "available_memory", lambda **_: enough)
     npgpt.load(GPT2).close()

@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 
+from npgpt.backends.cache_layout import CacheGroup
 from npgpt.backends.native.draw import NativeDraw
 from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import Output
@@ -27,7 +28,7 @@ CASES = {
 class IdleBackend:
     """Its logits follow Zipf's law, as a language model's roughly do."""
 
-    pages, page_bytes = 1024, 1 << 20
+    groups, budget = (CacheGroup("full", page_bytes=1 << 20, pages=1024),), 1 << 30
 
     def __init__(self):
         row = -1.1 * np.log(np.random.default_rng(0).permutation(GPT2.vocab) + 1, dtype=np.float32)
@@ -36,7 +37,7 @@ class IdleBackend:
     def step(self, spans, pause=None):
         return self.output
 
-    def release(self, pages):
+    def release(self, group, pages):
         pass
 
     def close(self):

@@ -24,7 +24,7 @@ def main():
             ids = np.array(exact.tokenizer.encode(read_text(options.text))[: options.windows * 1024]).reshape(-1, 1024)
             rounded = {kind: npgpt.load(MODELS[name], quant="int4", kv_cache=kind) for kind in ("float16", "int8")}
             kl = divergences(exact, rounded, ids)
-        wide, narrow = (model.runtime.engine.backend.page_bytes for model in rounded.values())
+        wide, narrow = (model.runtime.engine.backend.groups[0].page_bytes for model in rounded.values())
         print(f"| {name} | {kl['float16']:.4f} | {kl['int8']:.4f} | {narrow / wide:.0%} |", flush=True)
 
 

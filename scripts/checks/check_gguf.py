@@ -74,7 +74,7 @@ def check(options, folder):
         folder / "F32.gguf", config, tensors, settings=options.pre and vocabulary_settings(source.folder, options.pre)
     )
     del tensors
-    tokenizer = load_tokenizer(source.small_files)
+    tokenizer = load_tokenizer(source.metadata_files)
     ids = (
         tokenizer.encode(TEXT) if tokenizer else np.random.default_rng(0).integers(0, config["vocab_size"], 48).tolist()
     )

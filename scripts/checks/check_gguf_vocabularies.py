@@ -15,8 +15,8 @@ from pathlib import Path
 
 import gguf
 
-from npgpt.checkpoints.gguf.header import read_header
 from npgpt.checkpoints.locating import locate
+from npgpt.checkpoints.readers.gguf.header import read_header
 from npgpt.text.tokenizer import load_tokenizer
 from tests.support.gguf_writer import add_settings
 
@@ -74,7 +74,7 @@ def llama_ids(options, path, texts):
 
 
 def compare(label, path, texts, expected):
-    tokenizer = load_tokenizer(locate(path).small_files)
+    tokenizer = load_tokenizer(locate(path).metadata_files)
     wrong = [t for t, ids in zip(texts, expected, strict=True) if tokenizer.encode(t, add_special_tokens=False) != ids]
     print(f"{label}: {len(texts) - len(wrong)} of {len(texts)}", *(f"{text!r:.100}" for text in wrong), flush=True)
     return bool(texts) and not wrong

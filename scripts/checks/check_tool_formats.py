@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from npgpt.errors import NpgptError
 from npgpt.text.chat import ChatTemplate
-from npgpt.text.replies import ReplyParser
+from npgpt.text.reply_parser import ReplyParser
 from npgpt.text.tools import check_tools
 from tests.text.tool_cases import WEATHER, allows, tiny_tokenizer
 

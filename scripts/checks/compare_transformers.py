@@ -73,7 +73,7 @@ def compare(name, arguments):
     from npgpt.binding.spec import open_source
     from npgpt.text.tokenizer import load_tokenizer
 
-    prompt = load_tokenizer(open_source(name).small_files).encode(TEXT * arguments.repeats)
+    prompt = load_tokenizer(open_source(name).metadata_files).encode(TEXT * arguments.repeats)
     ids, logits = run_reference(arguments.reference_python, name, prompt)  # first, so that the two don't share memory
     agreed = True
     for backend in arguments.backends:

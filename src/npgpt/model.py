@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Literal, Self, Unpack
 
 import numpy as np
 
-from npgpt.engine import scoring
-from npgpt.engine.perplexity import Perplexity, Windows, measure
-from npgpt.engine.pooling import Pooled, Pooling
-from npgpt.engine.prompts import Messages, Prompt
 from npgpt.engine.request import Generation, Options
 from npgpt.engine.streams import Stream
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.loading.load import Runtime, load_text_model
 from npgpt.loading.options import LoadOptions
 from npgpt.system.checks import short_repr
+from npgpt.tasks import scoring
+from npgpt.tasks.perplexity import Perplexity, Windows, measure
+from npgpt.tasks.pooling import Pooled, Pooling
+from npgpt.tasks.prompts import Messages, Prompt
 
 if TYPE_CHECKING:
     from npgpt.engine.aio import AsyncStream

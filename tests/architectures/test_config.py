@@ -88,8 +88,8 @@ def test_other_spellings(tiny_copy, name, changes):
 
 def test_mistral_has_a_window_unless_its_config_says_null():
     config = {key: value for key, value in CONFIGS["mistral"].items() if key != "sliding_window"}
-    assert build_architecture(config).layers[0].heads.window == 4096
-    assert build_architecture(config | {"sliding_window": None}).layers[0].heads.window is None
+    assert build_architecture(config).layers[0].attention.window == 4096
+    assert build_architecture(config | {"sliding_window": None}).layers[0].attention.window is None
 
 
 def test_parameters_of_gpt2():
@@ -113,7 +113,7 @@ def test_any_config_is_consistent_or_refused(name, data):
         return
     assert all(size > 0 for shape in expected_shapes(architecture).values() for size in shape)
     for layer in architecture.layers:
-        heads = layer.heads
-        assert layer.qkv.sections == (heads.count * heads.size, *[heads.kv_count * heads.size] * 2)
+        heads = layer.attention
+        assert layer.qkv.sections == (heads.heads * heads.head_size, *[heads.kv_heads * heads.head_size] * 2)
         assert layer.qkv.outputs == sum(layer.qkv.sections)
-        assert layer.out.inputs == heads.count * heads.size
+        assert layer.out.inputs == heads.heads * heads.head_size

@@ -30,22 +30,21 @@ def test_prefill_and_greedy_decode(name, backend):
 def test_logits_of_cached_decode(name, backend):
     expected, spec = golden(name), open_spec(TINY / name)
     pages = list(range(len(expected.ids) // PAGE + 1))[::-1]
-    runner = build_backend(
-        spec, LoadOptions(TINY / name, backend=backend, threads=1, activations="float32"), pages=len(pages)
-    )
+    runner = build_backend(spec, LoadOptions(TINY / name, backend=backend, threads=1, activations="float32"))
+    tables = [pages] * len(runner.groups)
     done, long = 0, len(expected.ids) > (spec.architecture.dims.short_context or 10**9)
     for row, logits in zip(expected.rows, expected.logits, strict=True):
         if row > done:
-            runner.step([Span(expected.ids[done:row], done, done, pages, wanted=0, long=long)])
-        assert_close(runner.step([Span([expected.ids[row]], row, row, pages, wanted=1, long=long)]).logits[0], logits)
+            runner.step([Span(expected.ids[done:row], done, done, tables, wanted=0, long=long)])
+        assert_close(runner.step([Span([expected.ids[row]], row, row, tables, wanted=1, long=long)]).logits[0], logits)
         done = row + 1
     runner.close()
 
 
 def test_a_span_gets_only_what_it_needs(backend):
     expected, spec = golden("llama"), open_spec(TINY / "llama")
-    runner = build_backend(spec, LoadOptions(TINY / "llama", backend=backend), pages=8)
-    span = Span(expected.ids[: expected.rows[0] + 1], 0, 0, range(8), wanted=1, need=Need.HIDDEN)
+    runner = build_backend(spec, LoadOptions(TINY / "llama", backend=backend))
+    span = Span(expected.ids[: expected.rows[0] + 1], 0, 0, [range(8)], wanted=1, need=Need.HIDDEN)
     output = runner.step([span])
     assert output.logits is output.layers is output.matrix_inputs is None
     assert_close(output.hidden[0], expected.hidden_states[-1, 0])

@@ -6,17 +6,16 @@ from types import SimpleNamespace
 import pytest
 
 import npgpt
-from npgpt.backends.cache_layout import CacheLayout
-from npgpt.backends.ops import AttentionSpec, Stage
+from npgpt.backends.ops import Stage
 from npgpt.binding import memory
 from npgpt.binding.memory import packed_bytes, published_bytes
 from npgpt.binding.spec import open_spec
 from npgpt.errors import NpgptError
+from npgpt.kernels.calls import PageLayout
 from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
 from npgpt.system import host
 from npgpt.weights.format import FLOAT16, INT8
-from tests.engine.toy import DIMS
 from tests.support.random_checkpoint import RandomCheckpoint
 from tests.support.tiny import TINY, edit_config, published_weights
 
@@ -157,16 +156,16 @@ def test_the_default_kv_budget_leaves_room_for_mapped_weights(monkeypatch, quant
 
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_an_int8_cache_takes_little_more_than_half_of_float16s_memory(size):
-    int8, float16 = (CacheLayout(each, (AttentionSpec(8, 2, size, 1),)).page_bytes for each in (INT8, FLOAT16))
+    int8, float16 = (PageLayout.of(each, size).head_entries * each.element_bytes for each in (INT8, FLOAT16))
     assert 0.5 < int8 / float16 <= 0.55
 
 
-@pytest.mark.parametrize(("size", "pages"), [(2500, 2), (3e3, 3), ("4kB", 4), ("0.1 MiB", 104), ("9T", 2048)])
-def test_sizes(size, pages):
-    assert memory.count_pages(DIMS, 1000, 0, size) == (pages, pages)
+@pytest.mark.parametrize(("size", "budget"), [(2500, 2500), (3e3, 3000), ("4kB", 4000), ("0.1 MiB", 104857)])
+def test_sizes(size, budget):
+    assert memory.kv_budget(1000, size, 0) == budget
 
 
 @pytest.mark.parametrize("size", [0, -1, 999, "lots", "", "1e9", float("nan"), True])
 def test_bad_sizes(size):
     with pytest.raises(NpgptError, match="kv_memory"):
-        memory.count_pages(DIMS, 1000, 0, size)
+        memory.kv_budget(1000, size, 0)

@@ -212,7 +212,7 @@ def test_rows_that_are_all_bad_by_their_own_fault_are_no_error(tmp_path, output)
 
 def test_a_small_kv_cache_gives_the_same_result_or_says_so(tmp_path, output, caplog):
     with npgpt.load(GPT2, threads=1, kv_memory="150KB") as model:
-        slots = model.runtime.engine.limits.cache_slots
+        slots = model.runtime.engine.limits.longest
     sizes = [(3, 2), (3, slots - 3), (3, slots - 2), (slots - 2, 2), (slots - 1, 2), (slots + 1, 2), (3, 999)]
     rows = [{"prompt": [5] * size, "max_tokens": new, "truncate": cut} for size, new in sizes for cut in (False, True)]
     input, defaults = write_rows(tmp_path / "in.jsonl", rows), {"seed": 1, "ignore_eos": True}
@@ -270,7 +270,7 @@ class SampleSource:
         return {}
 
     @property
-    def small_files(self):
+    def metadata_files(self):
         return {"config.json": b"{}"}
 
 

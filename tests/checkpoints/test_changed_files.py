@@ -15,7 +15,7 @@ from npgpt.binding import quantised_folder
 from npgpt.binding.spec import open_source
 from npgpt.bulk.state import state_path
 from npgpt.checkpoints.store import without_content
-from npgpt.loading.options import small_files_digest
+from npgpt.loading.options import metadata_files_digest
 from npgpt.quantisation import cache
 from tests.bulk.jobs import prompts, run, write_rows
 from tests.checkpoints.writers import tiny
@@ -127,9 +127,9 @@ def test_a_job_resumes_on_the_same_weights_and_on_no_others(tiny_copy, tmp_path,
 def test_a_headers_end_tokens_leave_a_stored_jobs_digest_alone(tmp_path):
     settings = vocabulary_settings(TINY / "llama", "smollm")
     source = open_source(write_gguf(tmp_path / "model.gguf", *tiny("llama"), settings=settings))
-    digest = small_files_digest(source)
-    del source.small_files["generation_config.json"]
-    assert small_files_digest(source) == digest
+    digest = metadata_files_digest(source)
+    del source.metadata_files["generation_config.json"]
+    assert metadata_files_digest(source) == digest
 
 
 @pytest.mark.parametrize("row", [0, 4100, 7920, 7999])

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from npgpt import NpgptError
 from npgpt.checkpoints.locating import locate
 from npgpt.checkpoints.maps import list_map
-from npgpt.checkpoints.safetensors import read_table
+from npgpt.checkpoints.readers.safetensors import read_table
 from tests.checkpoints.writers import save, save_sharded, tiny, write_safetensors
 from tests.support.tiny import MODELS, assert_golden, edit_config
 

@@ -7,8 +7,8 @@ import pytest
 import npgpt
 from npgpt import NpgptError
 from npgpt.binding.spec import open_source, open_spec
-from npgpt.checkpoints.gguf import blocks
-from npgpt.loading.options import small_files_digest
+from npgpt.checkpoints.readers.gguf import blocks
+from npgpt.loading.options import metadata_files_digest
 from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
 from npgpt.text.tokenizer import load_tokenizer
@@ -139,7 +139,7 @@ def test_a_quantised_folder_keeps_the_files_architecture(tmp_path, name):
 def test_the_config_and_tokenizer_are_those_that_the_releases_bulk_jobs_recorded(tmp_path, name, digest):
     path = save_gguf(tmp_path, name, settings=vocabulary_settings(TINY / "llama", "smollm"))
     source = open_source(path)
-    assert small_files_digest(source).startswith(digest)
+    assert metadata_files_digest(source).startswith(digest)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "llama"])
@@ -191,7 +191,7 @@ def test_sentence_piece_joins_the_best_piece_first(tmp_path):
         "scores": [0.0] * 259 + [float(score) for score in pieces.values()],
     }
     path = save_gguf(tmp_path, "llama", settings={f"tokenizer.ggml.{key}": each for key, each in settings.items()})
-    tokenizer = load_tokenizer(open_source(path).small_files)
+    tokenizer = load_tokenizer(open_source(path).metadata_files)
     ids = tokenizer.encode("abc abé")
     assert [tokens[each] for each in ids] == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
     assert tokenizer.decode(ids[1:]) == "abc abé"
@@ -205,7 +205,7 @@ def words(folder, pre, text, special="<s>"):
     merges = [f"{piece[:cut]} {piece[cut:]}" for piece in pieces for cut in range(1, len(piece))]
     settings = {"model": "gpt2", "pre": pre, "tokens": [special, *letters, *pieces], "merges": merges}
     path = save_gguf(folder, "llama", settings={f"tokenizer.ggml.{key}": each for key, each in settings.items()})
-    tokenizer = load_tokenizer(open_source(path).small_files)
+    tokenizer = load_tokenizer(open_source(path).metadata_files)
     return "·".join(tokenizer.decode([each]) for each in tokenizer.encode(text))
 
 
@@ -252,7 +252,7 @@ def test_phi3s_special_tokens_swallow_white_space(tmp_path, name, expected):
     tokens = ["<|end|>", "▁", "a", "▁a", "\n"]
     settings = {"model": "llama", "tokens": tokens, "token_type": [3, 1, 1, 1, 1]}
     path = save_gguf(tmp_path, name, settings={f"tokenizer.ggml.{key}": each for key, each in settings.items()})
-    assert [tokens[each] for each in load_tokenizer(open_source(path).small_files).encode("<|end|>\na")] == expected
+    assert [tokens[each] for each in load_tokenizer(open_source(path).metadata_files).encode("<|end|>\na")] == expected
 
 
 @pytest.mark.parametrize(

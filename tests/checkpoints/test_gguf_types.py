@@ -4,8 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-from npgpt.checkpoints.gguf import blocks
-from npgpt.checkpoints.gguf.header import TensorInfo
+from npgpt.checkpoints.readers.gguf import blocks
+from npgpt.checkpoints.readers.gguf.header import TensorInfo
 from npgpt.weights.format import FORMATS
 from npgpt.weights.matrix import Matrix
 

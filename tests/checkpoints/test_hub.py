@@ -245,7 +245,7 @@ def test_our_own_quantised_folder(hub):
     (hub.files / "npgpt.json").write_text("{}")
     save(hub.files, *tiny("gpt2"), "npgpt-00001-of-00001.safetensors")
     source = locate(MODEL)
-    assert source.quantised and source.small_files["npgpt.json"] == b"{}"
+    assert source.quantised and source.metadata_files["npgpt.json"] == b"{}"
     assert {each.file.name for each in source.tensors().values()} == {"npgpt-00001-of-00001.safetensors"}
 
 

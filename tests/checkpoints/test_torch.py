@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from npgpt import NpgptError
-from npgpt.checkpoints import torch
+from npgpt.checkpoints.readers import torch
 from npgpt.weights.format import to_float32
 from tests.checkpoints.writers import save, save_sharded, tiny
 from tests.support.tiny import assert_golden

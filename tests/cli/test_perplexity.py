@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 import npgpt
 from npgpt.cli import main
-from npgpt.engine.perplexity import Windows, compare
+from npgpt.tasks.perplexity import Windows, compare
 from tests.engine.toy import GOLDEN
 from tests.support.tiny import TINY
 

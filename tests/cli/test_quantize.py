@@ -15,7 +15,7 @@ from npgpt.binding.spec import open_spec
 from npgpt.cli import main
 from npgpt.errors import WriteError
 from npgpt.quantisation.calibration import BUILT_IN, take_sample
-from npgpt.quantisation.folder import _peak_bytes, draft_folder
+from npgpt.quantisation.folder import _peak_bytes, partial_folder
 from npgpt.quantisation.layerwise import LayerwiseQuantiser
 from npgpt.quantisation.recipe import Recipe
 from npgpt.system.files import exclusive, lock_file
@@ -105,7 +105,7 @@ def test_a_job_that_fails_as_it_ends_keeps_its_work(tmp_path, monkeypatch, metho
 
 def test_a_stopped_job_needs_disk_only_for_what_is_left(tmp_path, monkeypatch):
     def disk_usage(_):
-        return SimpleNamespace(free=disk - sum(file.stat().st_size for file in draft_folder(out).glob("npgpt-*")))
+        return SimpleNamespace(free=disk - sum(file.stat().st_size for file in partial_folder(out).glob("npgpt-*")))
 
     spec, recipe = open_spec(LLAMA), Recipe("int4")
     out, disk = tmp_path / "out", _peak_bytes(spec, recipe, take_sample(spec, recipe, hold_out=True)) - 1

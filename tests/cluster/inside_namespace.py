@@ -23,11 +23,11 @@ from npgpt.cluster import pipeline, workers
 from npgpt.cluster.connection import connect
 from npgpt.cluster.loader import answer_on_stages
 from npgpt.cluster.nodes import Share
-from npgpt.engine import speculation
 from npgpt.kernels.sets import chosen_set
 from npgpt.loading.options import LoadOptions
 from tests.bulk.jobs import GPT2, SEEDED, prompts, read_results, results_of, write_rows
 from tests.support import loopback
+from tests.support.drafts import draft_eagerly
 from tests.support.server_process import serve, wait_until
 from tests.support.tiny import TINY, edit_config, golden
 
@@ -166,7 +166,7 @@ def test_a_pipeline_gives_the_same_bits_and_outlives_its_stages(nodes, alone):
 
 
 def test_a_pipeline_checks_drafts_from_a_model_in_this_process(nodes, alone, monkeypatch):
-    monkeypatch.setattr(speculation.Costs, "row_cost", 0)
+    draft_eagerly(monkeypatch)
     with cluster.load(GPT2, stages=2, draft=GPT2) as model:
         out = model.generate([1, 2, 3], logprobs=1, **LONG)
     assert out == alone.generate([1, 2, 3], logprobs=1, **LONG) and out.accepted_tokens > 0

@@ -13,7 +13,7 @@ from tests.support.tiny import TINY
 
 def tokens_of(spans):
     return [
-        (token, span.slot + n, span.position + n, span.pages, n >= len(span.inputs) - span.wanted)
+        (token, span.slot + n, span.position + n, span.tables, n >= len(span.inputs) - span.wanted)
         for span in spans
         for n, token in enumerate(span.inputs)
     ]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import npgpt
-from npgpt.text.replies import (
+from npgpt.text.reply_parser import (
     CALL_FORMATS,
     HARMONY,
     REASONING_FORMATS,

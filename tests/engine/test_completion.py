@@ -128,7 +128,7 @@ def test_truncation_keeps_the_end_and_leaves_room(model):
 
 def test_truncation_fits_a_cache_that_is_smaller_than_the_context():
     with npgpt.load(TINY / "llama", backend="numpy", kv_memory=100_000) as model:
-        slots = model.runtime.engine.limits.cache_slots
+        slots = model.runtime.engine.limits.longest
         out = model.generate("a " * 500, truncate=True, max_tokens=5, ignore_eos=True)
         assert out.prompt_tokens + len(out.tokens) == slots < model.info.context_length
 

@@ -3,8 +3,8 @@
 import pytest
 
 import npgpt
-from npgpt.engine import speculation
-from tests.support.tiny import TINY, golden
+from tests.support.drafts import draft_eagerly
+from tests.support.tiny import TINY, golden, page_bytes
 
 MODEL, EXPECTED = TINY / "phi3_long", golden("phi3_long")
 GREEDY = {"temperature": 0, "logprobs": 1}
@@ -19,12 +19,11 @@ def test_short_and_long_sequences_share_no_page():
 
 @pytest.mark.parametrize("pages", [6, 11, 40])
 def test_crossing_gives_the_same_bits_in_a_batch_and_with_drafts(pages, monkeypatch):
-    monkeypatch.setattr(speculation.Costs, "row_cost", 0)
-    monkeypatch.setattr(speculation.Costs, "model_cost", 0)
+    draft_eagerly(monkeypatch)
     prompts = [EXPECTED.ids[start:stop] for start, stop in [(0, 137), (0, 150), (2, 151), (5, 30), (0, 151)]]
     with npgpt.load(MODEL, speculate=False) as plain:
         expected = [plain.generate(prompt, max_tokens=24, **GREEDY) for prompt in prompts]
-        budget = pages * plain.runtime.engine.backend.page_bytes * 3 // 2  # the draft model's pages are half as large
+        budget = pages * page_bytes(plain) * 3 // 2  # the draft model's pages are half as large
     with npgpt.load(MODEL, draft=MODEL, kv_memory=budget) as model:
         assert model.generate_batch(prompts, max_tokens=24, **GREEDY) == expected
         assert model.runtime.engine.stats().accepted_tokens

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import npgpt
-from npgpt.engine import scheduler, scoring
+from npgpt.engine import scheduler
 from npgpt.engine.request import PromptReader, Request
-from tests.support.tiny import TINY
+from npgpt.tasks import scoring
+from tests.support.tiny import TINY, page_bytes
 
 PRECISIONS = [
     ("gpt2_scaled_by_depth", None, "float32"),
@@ -81,7 +82,7 @@ def test_samples_and_logprobs_alone_in_a_batch_and_under_pressure(load):
     model = load(threads=3)
     together = model.generate_batch(prompts, **SAMPLED)
     assert together[:6] == lone
-    cramped = load(kv_memory=6 * model.runtime.engine.backend.page_bytes)
+    cramped = load(kv_memory=6 * page_bytes(model))
     assert cramped.generate_batch(prompts, **SAMPLED) == together
     scores = model.score(lone[4].tokens, context=prompts[4])
     assert scores.tolist() == np.float32([entry.logprob for entry in lone[4].logprobs]).tolist()

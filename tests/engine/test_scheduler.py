@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from npgpt import NpgptError
 from npgpt.backends.step import MAX_ROWS
-from npgpt.engine import pages as paging
+from npgpt.engine.cache import coordinator
 from npgpt.engine.engine import Engine
 from npgpt.engine.request import PromptReader, Request, Sampling
 from npgpt.engine.scheduler import PREFILL_BESIDE_DECODING
@@ -55,7 +55,7 @@ def test_the_cache_stops_growing_when_the_machine_runs_short(monkeypatch, prompt
     batch = [toy_request(prompt, 200 - prompt, seed) for seed in range(6)]
     expected = [alone(request) for request in batch]
     engine, backend = toy_engine(page_bytes=(page := 64 << 20))
-    monkeypatch.setattr(paging, "spare_memory", lambda: (1 + machine_pages - engine.stats().pages_used) * page)
+    monkeypatch.setattr(coordinator, "spare_memory", lambda: (1 + machine_pages - engine.stats().pages_used) * page)
     used = []
     backend.before_step = lambda _: used.append(engine.stats().pages_used)
     assert engine.run(batch) == expected
@@ -102,11 +102,11 @@ def test_idle_memory_is_bounded_and_the_longest_prompt_stays():
     engine, backend = toy_engine(page_bytes=16 << 20)  # four pages may idle
     for seed in range(40):
         engine.run([toy_request(70, 1, seed)])
-        assert len(backend.committed) <= 4
+        assert len(backend.committed[0]) <= 4
     engine.run([toy_request(900, 1)])
     assert engine.run([toy_request(900, 1)])[0].cached_tokens == 896
     peaks = []
-    backend.before_step = lambda _: peaks.append(len(backend.committed))
+    backend.before_step = lambda _: peaks.append(len(backend.committed[0]))
     engine.run([toy_request(900, 2, seed=1)])
     assert max(peaks) <= 29 + 4
 
@@ -114,10 +114,10 @@ def test_idle_memory_is_bounded_and_the_longest_prompt_stays():
 def test_a_steady_flow_of_prompts_commits_no_new_memory():
     engine, backend = toy_engine(page_bytes=4 << 20)  # sixteen pages may idle
     released = []
-    backend.release = released.extend
+    backend.release = lambda _, pages: released.extend(pages)
     for seed in range(20):
         engine.run([toy_request(160, 1, seed)])
-    assert len(backend.committed) == 16 and not released
+    assert len(backend.committed[0]) == 16 and not released
     assert engine.run([toy_request(161, 1, seed=18)])[0].cached_tokens == 160
 
 
@@ -175,7 +175,7 @@ def test_nothing_unchecked_reaches_the_backend(fields, message):
 def test_as_completed_reads_lazily_and_reports_errors_by_key():
     engine, _ = toy_engine()
     source = ((n, toy_request(1 - (n == 1), 20 if n == 0 else 2)) for n in itertools.count())
-    outcomes = engine.as_completed(source, window=2)
+    outcomes = engine.as_completed(source, max_pending=2)
     first = dict(itertools.islice(outcomes, 3))
     assert list(first) == [1, 2, 3] and isinstance(first[1], NpgptError) and next(source)[0] == 4
     outcomes.close()
@@ -196,7 +196,7 @@ def test_a_failed_step_fails_its_requests_and_no_later_one():
     engine.run([toy_request(100)])
 
     def lose_the_cache(_):
-        backend.cache[:], backend.before_step = 0, lambda _: None
+        backend.caches[0][:], backend.before_step = 0, lambda _: None
         raise NpgptError("a stage died")
 
     backend.before_step = lose_the_cache

@@ -6,7 +6,8 @@ import pytest
 
 from npgpt.engine import scheduler
 from npgpt.engine.constraint_budget import ConstraintBudget
-from npgpt.engine.speculation import Speculator
+from npgpt.engine.drafts.lookup import LookupDrafter
+from npgpt.engine.drafts.speculator import Speculator
 from tests.engine.toy import alone, is_idle, toy_engine, toy_request
 
 STEP_SECONDS = 0.01
@@ -26,7 +27,7 @@ def test_another_request_keeps_half_its_rate(monkeypatch, choices, pages, own_se
 
     monkeypatch.setattr(scheduler, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(scheduler, "ConstraintBudget", lambda: ConstraintBudget(lambda: now[0]))
-    engine, backend = toy_engine(pages, speculator=Speculator(clock=lambda: now[0]))
+    engine, backend = toy_engine(pages, speculator=Speculator([LookupDrafter()], clock=lambda: now[0]))
     backend.before_step = lambda pause: spend(STEP_SECONDS)
     slow = toy_request(5, max_tokens=40, seed=1, constraint=constraint(0.05))
     other = toy_request(5, max_tokens=100, constraint=own_seconds and constraint(own_seconds))

@@ -8,18 +8,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npgpt.engine import speculation
-from npgpt.engine.draft_model import DraftModel
+from npgpt.engine.drafts.drafter import MAX_DRAFT
+from npgpt.engine.drafts.lookup import Lookup, LookupDrafter
+from npgpt.engine.drafts.model import ModelDrafter
+from npgpt.engine.drafts.speculator import Speculator
 from npgpt.engine.request import Sampling
-from npgpt.engine.speculation import Lookup, Speculator
 from tests.engine.toy import DIMS, LOGITS, ToyBackend, alone, check_ctrl_c, is_idle, toy_engine, toy_request
+from tests.support.drafts import draft_eagerly
 
 GREEDY = Sampling(temperature=0)
 
 
 def speculating(right=None, pages=256, row_cost=0.01, draft_cost=0.01, **dims):
     """An engine whose steps take made-up times. Its draft model, if it has one, is `right` that often."""
-    now, model = [0.0], None
+    now, model, drafters = [0.0], None, [LookupDrafter()]
 
     def timed(backend, cost):
         step = backend.step
@@ -33,9 +35,10 @@ def speculating(right=None, pages=256, row_cost=0.01, draft_cost=0.01, **dims):
     if right is not None:
         rng = np.random.default_rng(1)
         logits = np.where(rng.random((len(LOGITS), 1)) < right, LOGITS, rng.permutation(LOGITS))
-        model = DraftModel(ToyBackend(pages, 1, logits), replace(DIMS, **dims), share=draft_cost)
-        timed(model.backend, lambda rows: draft_cost)
-    engine, backend = toy_engine(pages, 16 << 20, Speculator(model, clock=lambda: now[0]))
+        model = ToyBackend(pages, 1, logits, kind="draft")
+        drafters.append(ModelDrafter(model, replace(DIMS, **dims), draft_cost, lambda: now[0]))
+        timed(model, lambda rows: draft_cost)
+    engine, backend = toy_engine(pages, 16 << 20, Speculator(drafters, lambda: now[0]), draft=model)
     timed(backend, lambda rows: 1 + row_cost * (rows - 1))
     return engine, backend, model
 
@@ -43,8 +46,7 @@ def speculating(right=None, pages=256, row_cost=0.01, draft_cost=0.01, **dims):
 @pytest.fixture
 def eager(monkeypatch):
     """Every guess is drafted, however unlikely."""
-    monkeypatch.setattr(speculation.Costs, "row_cost", 0)
-    monkeypatch.setattr(speculation.Costs, "model_cost", 0)
+    draft_eagerly(monkeypatch)
 
 
 def varied(length, max_tokens, seed, greedy, stop_ids, prompt_logprobs):
@@ -94,7 +96,7 @@ def test_any_drafts_under_any_load_give_each_request_its_plain_answer(right):
 def test_a_model_that_is_always_right_gives_whole_drafts_and_counts_them():
     engine, backend, _ = speculating(right=1)
     (out,) = engine.run([replace(toy_request(10, 300), sampling=Sampling(seed=3))])
-    assert len(backend.steps) < 60 and backend.steps[-2][0][2] == 1 + speculation.MAX_DRAFT
+    assert len(backend.steps) < 60 and backend.steps[-2][0][2] == 1 + MAX_DRAFT
     assert out.accepted_tokens == out.drafted_tokens == 300 - len(backend.steps) == engine.stats().accepted_tokens
 
 
@@ -120,21 +122,21 @@ def test_drafts_follow_acceptance_and_cost():
 def test_a_full_batch_gets_no_drafts_and_the_draft_model_rests():
     engine, _, model = speculating(right=1)
     outs = engine.run([toy_request(1, 10, seed) for seed in range(64)])
-    assert not any(out.drafted_tokens for out in outs) and not model.backend.steps
+    assert not any(out.drafted_tokens for out in outs) and not model.steps
 
 
 def test_the_draft_model_reuses_a_prefix_and_keeps_within_its_context():
     engine, _, model = speculating(right=1, context=700)
     engine.run([toy_request(600, 10)])
-    model.backend.steps.clear()
+    model.steps.clear()
     assert engine.run([toy_request(640, 200)]) == [alone(toy_request(640, 200))]
-    assert model.backend.steps[0][0][0] == 576
-    assert max(slot + tokens for step in model.backend.steps for slot, _, tokens in step) == 700
+    assert model.steps[0][0][0] == 576
+    assert max(slot + tokens for step in model.steps for slot, _, tokens in step) == 700
 
 
 def test_a_draft_model_whose_logits_are_not_finite_only_fails_to_help():
     engine, _, model = speculating(right=1)
-    model.backend._logits = np.full_like(LOGITS, np.nan)
+    model._logits = np.full_like(LOGITS, np.nan)
     assert engine.run([toy_request(5, 20)]) == [alone(toy_request(5, 20))]
 
 

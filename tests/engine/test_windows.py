@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npgpt
-from npgpt.backends.cache_layout import PAGE, pages_in_window
-from npgpt.engine import speculation
+from npgpt.backends.cache_layout import PAGE, CacheGroup, pages_for
 from tests.engine.toy import alone, is_idle, toy_engine, toy_request
-from tests.support.tiny import assert_close, edit_config
+from tests.support.drafts import draft_eagerly
+from tests.support.tiny import assert_close, backend_of, edit_config, page_bytes
 
 IDS = np.random.default_rng(0).integers(300, size=1500).tolist()
 SAMPLED = {"max_tokens": 40, "seed": 1, "logprobs": 1, "ignore_eos": True}
@@ -34,7 +34,7 @@ def test_any_mix_of_requests_keeps_its_windows_within_the_budget(shapes, window,
 def test_a_long_sequence_commits_two_windows_at_most():
     engine, backend = toy_engine(page_bytes=16 << 20, window=40)
     engine.run([toy_request(900, 100)])
-    assert len(backend.committed) == 999 // PAGE and len(backend.committed_windows) <= 2 * pages_in_window(40)
+    assert backend.committed_bytes <= (4 << 20) * pages_for(1000) + (12 << 20) * 2 * backend.groups[1].most_pages(1000)
 
 
 def test_a_prefix_is_reused_as_far_as_its_window_is_cached():
@@ -51,12 +51,12 @@ def with_context(folder, context=131072):
 def test_windows_change_no_result(tiny_copy, name, backend, monkeypatch):
     folder = with_context(tiny_copy(name))
     with npgpt.load(folder, backend=backend) as model:
-        dims, page_bytes = model.runtime.spec.architecture.dims, model.runtime.engine.backend.page_bytes
-    with npgpt.load(folder, backend=backend, kv_memory=36 * page_bytes) as model:  # 1,152 tokens in every layer
+        groups, size = backend_of(model).groups, page_bytes(model)
+    with npgpt.load(folder, backend=backend, kv_memory=36 * size) as model:  # 1,152 tokens in every layer
         logits, outputs = model.logits(IDS), model.generate_batch([IDS[:1400], IDS[:700], IDS[:1400]], **SAMPLED)
-    monkeypatch.setattr("npgpt.architectures.pages_in_window", lambda window: 10**9)
+    monkeypatch.setattr("npgpt.backends.cache_layout._group_for", lambda *_: CacheGroup("full"))
     with npgpt.load(folder, backend=backend) as whole:
-        assert dims.window and not whole.runtime.spec.architecture.dims.window
+        assert groups[-1].window and not backend_of(whole).groups[-1].window
         assert_close(logits, whole.logits(IDS))
         if backend == "native":
             assert logits.tobytes() == whole.logits(IDS).tobytes()
@@ -64,8 +64,7 @@ def test_windows_change_no_result(tiny_copy, name, backend, monkeypatch):
 
 
 def test_drafts_beside_windows(tiny_copy, monkeypatch):
-    monkeypatch.setattr(speculation.Costs, "row_cost", 0)
-    monkeypatch.setattr(speculation.Costs, "model_cost", 0)
+    draft_eagerly(monkeypatch)
     folder, options = with_context(tiny_copy("gemma3_text")), SAMPLED | {"max_tokens": 150}
     with npgpt.load(folder, speculate=False) as plain, npgpt.load(folder, draft=folder) as model:
         assert model.generate(IDS[:600], **options) == plain.generate(IDS[:600], **options)
@@ -75,6 +74,6 @@ def test_drafts_beside_windows(tiny_copy, monkeypatch):
 def test_a_model_whose_layers_all_slide_needs_memory_only_for_its_window(tiny_copy):
     folder = with_context(tiny_copy("mistral"))
     with npgpt.load(folder) as model:
-        budget = (pages_in_window(45) + 1) * model.runtime.engine.backend.page_bytes
+        budget = backend_of(model).groups[0].most_pages(10**6) * page_bytes(model)
     with npgpt.load(folder, kv_memory=budget) as model:
         assert len(model.generate(IDS * 8, max_tokens=PAGE, ignore_eos=True).tokens) == PAGE

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npgpt.backends.cache_layout import PAGE, pages_in_window
+from npgpt.backends.cache_layout import PAGE, CacheGroup, CacheLayout
 from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import MAX_ROWS, Output
 from npgpt.engine.engine import Engine
@@ -22,14 +22,16 @@ LOGITS = np.random.default_rng(0).normal(size=(997, DIMS.vocab)).astype(np.float
 
 
 class ToyBackend:
-    def __init__(self, pages, page_bytes, logits=LOGITS, window=None):
-        """With a `window`, the budget is for `pages` of both kinds, and a window page is thrice the other's size."""
+    def __init__(self, pages, page_bytes, logits=LOGITS, window=None, kind="full", beside=()):
+        """The budget is for `pages` of each group. With a `window`, its group takes three quarters of the bytes."""
+        groups = [CacheGroup(kind, 0, page_bytes)]
+        if window:
+            groups = [CacheGroup(kind, 0, page_bytes // 4), CacheGroup("sliding", window, page_bytes * 3 // 4)]
+        self.budget = pages * (page_bytes + sum(group.page_bytes for group in beside))
+        self.groups = CacheLayout(None, tuple(groups), {}).within(self.budget, DIMS.context, beside).groups
         self._logits = logits
-        self._window, self.window_pages, self.window_bytes = window, pages, page_bytes * 3 // 4
-        self.pages = pages + 3 * max(0, pages - pages_in_window(window)) if window else pages
-        self.page_bytes = page_bytes
-        self.cache, self._window_cache = np.zeros((self.pages, PAGE), np.int64), np.zeros((pages, PAGE), np.int64)
-        self.committed, self.committed_windows = set(), set()
+        self.caches = [np.zeros((group.pages, PAGE), np.int64) for group in self.groups]
+        self.committed = [set() for _ in groups]
         self.steps = []  # of each span: slot, position, tokens
         self.before_step = lambda pause: None
         self.closed = False
@@ -42,45 +44,41 @@ class ToyBackend:
         self.steps.append([(span.slot, span.position, len(span.inputs)) for span in spans])
         hashes = []
         for span in spans:
-            end, pages = span.slot + len(span.inputs), np.array(span.pages)
-            assert 0 <= span.wanted <= len(span.inputs) > 0 and end <= DIMS.context and pages.min() >= 0
-            slots = np.arange(span.slot, end)
+            end = span.slot + len(span.inputs)
+            assert 0 <= span.wanted <= len(span.inputs) > 0 and end <= DIMS.context
             entries = np.sum(span.inputs, axis=1) if isinstance(span.inputs, np.ndarray) else span.inputs
-            self.cache[pages[slots // PAGE], slots % PAGE] = entries
-            self.committed.update(pages[slots // PAGE].tolist())
-            history = self.cache[pages].reshape(-1)
-            if self._window:
-                self._check_window(span, history)
-            hashes += [zlib.crc32(history[: slot + 1]) % len(LOGITS) for slot in range(end - span.wanted, end)]
+            slots, seen = np.arange(span.slot, end), []
+            for cache, committed, table in zip(self.caches, self.committed, span.tables, strict=False):
+                pages = np.array(table)
+                cache[pages[slots // PAGE], slots % PAGE] = entries
+                committed.update(pages[slots // PAGE].tolist())
+                seen.append(cache[pages].reshape(-1)[:end])
+            visible = max(0, span.slot + 1 - self.groups[-1].window) if self.groups[-1].window else 0
+            assert (seen[-1][visible:] == seen[0][visible:]).all()
+            assert self.committed_bytes <= self.budget
+            hashes += [zlib.crc32(seen[0][: slot + 1]) % len(LOGITS) for slot in range(end - span.wanted, end)]
         return Output(self._logits[hashes, : DIMS.width], self._logits[hashes])
 
-    def _check_window(self, span, history):
-        end, pages = span.slot + len(span.inputs), np.array(span.window_pages)
-        new, seen = np.arange(span.slot, end), np.arange(max(0, span.slot + 1 - self._window), end)
-        self._window_cache[pages[new // PAGE], new % PAGE] = history[new]
-        self.committed_windows.update(pages[new // PAGE].tolist())
-        assert (self._window_cache[pages[seen // PAGE], seen % PAGE] == history[seen]).all()
-        assert len(self.committed) + 3 * len(self.committed_windows) <= 4 * self.window_pages
+    @property
+    def committed_bytes(self):
+        return sum(group.page_bytes * len(pages) for group, pages in zip(self.groups, self.committed, strict=True))
 
-    def release(self, pages, window_pages=()):
-        if self._window:
-            self._window_cache[list(window_pages)] = -1
-            self.committed_windows -= set(window_pages)
-        self.cache[list(pages)] = -1
-        self.committed -= set(pages)
+    def release(self, group, pages):
+        self.caches[group][list(pages)] = -1
+        self.committed[group] -= set(pages)
 
     def close(self):
         self.closed = True
 
 
-def toy_engine(pages=256, page_bytes=1 << 20, speculator=None, **dims):
-    backend = ToyBackend(pages, page_bytes, window=dims.get("window"))
-    return Engine(backend, replace(DIMS, **dims), speculator=speculator), backend
+def toy_engine(pages=256, page_bytes=1 << 20, speculator=None, window=None, draft=None, **dims):
+    backend = ToyBackend(pages, page_bytes, window=window, beside=draft.groups if draft else ())
+    return Engine(backend, replace(DIMS, **dims), speculator=speculator, draft=draft), backend
 
 
 def is_idle(engine):
     stats = engine.stats()
-    return not (stats.running or stats.waiting or stats.pages_used or engine._driver.scheduler._allocator._windows.used)
+    return not (stats.running or stats.waiting or stats.pages_used)
 
 
 def toy_request(length, max_tokens=8, seed=0, **fields):

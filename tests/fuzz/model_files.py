@@ -11,16 +11,14 @@ from unittest import mock
 import numpy as np
 
 import npgpt
-from npgpt.backends.native import tuning
 from npgpt.binding.memory import parse_size
 from npgpt.binding.quantised_folder import stage_file
 from npgpt.binding.spec import open_source, open_spec
 from npgpt.checkpoints import hub, hub_client
-from npgpt.checkpoints.gguf.header import read_header
-from npgpt.checkpoints.safetensors import read_table
-from npgpt.checkpoints.torch import read_pickle
+from npgpt.checkpoints.readers.gguf.header import read_header
+from npgpt.checkpoints.readers.safetensors import read_table
+from npgpt.checkpoints.readers.torch import read_pickle
 from npgpt.inspection.report import inspect_model
-from npgpt.kernels.sets import chosen_set
 from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
 from tests.checkpoints.writers import save, save_gguf, save_int4, save_mixlab, save_sharded, tiny
@@ -203,18 +201,6 @@ def embedder(file):
     return pooled(lambda folder: sentence_transformer(folder, "mean"), file, "embed")
 
 
-def stored_tuning(folder, _):
-    path, kernel_set = folder / "tuning.json", chosen_set()
-    path.write_text(json.dumps(kernel_set.tuning._asdict()))
-
-    def run():
-        with mock.patch.object(tuning, "tuning_file", lambda _: path):
-            if tuning.read_tuning(kernel_set) is None:
-                raise npgpt.NpgptError("not used")
-
-    return whole(path, run)
-
-
 def hub_cache(folder, part):
     """A model in a cache of the Hub's. Whatever would ask the Hub itself is told that there is no network."""
     home, commit = folder / "models--owner--name", "a" * 40
@@ -285,7 +271,6 @@ STORED = {
     "quantised-manifest": lambda folder, use: quantised(folder, "npgpt.json", whole, use),
     "quantised-table": lambda folder, use: quantised(folder, stage_file(1), table_of, use),
     "quantised-config": lambda folder, use: quantised(folder, "config.json", whole, use),
-    "tuning": stored_tuning,
     "hub-listing": lambda folder, _: hub_cache(folder, "listing"),
     "hub-id": lambda folder, _: hub_cache(folder, "id"),
     "retry-after": retry_after,

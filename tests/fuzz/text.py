@@ -14,7 +14,7 @@ from npgpt.server.app import Served, create_app
 from npgpt.text.chat import ChatTemplate
 from npgpt.text.healing import Healer
 from npgpt.text.infill import find_infill
-from npgpt.text.replies import CALL_FORMATS, REASONING_FORMATS, ReplyFormat, ReplyParser, ToolCall
+from npgpt.text.reply_parser import CALL_FORMATS, REASONING_FORMATS, ReplyFormat, ReplyParser, ToolCall
 from npgpt.text.special_tokens import SpecialTokens
 from npgpt.text.tokenizer import load_tokenizer
 from npgpt.text.tools import check_tools

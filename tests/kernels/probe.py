@@ -56,6 +56,11 @@ def random_matrix(rng, name, rows, columns):
     return matrix
 
 
+def attend(ops, qkv, attention, entry=0):
+    ops.store_kv(qkv, attention, entry)
+    return ops.attend(qkv, attention, entry)
+
+
 def run(
     kind,
     block,
@@ -77,14 +82,16 @@ def run(
     dims = ModelDims(blocks, 0 if embed else inputs.shape[1], 1, 1, 2, vocab=1, context=PAGE * len(PAGES))
     numbered = block if blocks > 1 else lambda ops, x, _: block(ops, x)
     network, stage = SimpleNamespace(dims=dims, embed=embed, block=numbered), Stage(range(blocks), embed=bool(embed))
-    arguments = network, weights, stage, CacheLayout.of(network, FORMATS[cache], stage), max(PAGES) + 1
+    arguments = network, weights, stage, CacheLayout.of(network, FORMATS[cache], stage).with_pages(max(PAGES) + 1)
+    team = Team(threads)
+    team.kernel_set = team.kernel_set._replace(tuning=tuning or team.kernel_set.tuning)
     outputs, start = [], 0
-    with closing(
-        NativeBackend(*arguments, Team(threads), tuning) if kind == "native" else NumpyBackend(*arguments)
-    ) as backend:
+    with closing(NativeBackend(*arguments, team) if kind == "native" else NumpyBackend(*arguments)) as backend:
         for size in chunks or [min(MAX_ROWS, len(inputs) - at) for at in range(0, len(inputs), MAX_ROWS)]:
             outputs.append(
-                backend.step([Span(inputs[start : start + size], start, start, PAGES, wanted or size)]).hidden.copy()
+                backend.step(
+                    [Span(inputs[start : start + size], start, start, [PAGES] * 3, wanted or size)]
+                ).hidden.copy()
             )
             start += size
     return np.concatenate(outputs)

@@ -7,7 +7,7 @@ from npgpt.kernels.calls import KEY_BLOCK
 from npgpt.weights.format import FLOAT32
 from npgpt.weights.matrix import Matrix
 from npgpt.weights.projection import Projection, Weights
-from tests.kernels.probe import assert_backends_agree, normal, run
+from tests.kernels.probe import assert_backends_agree, attend, normal, run
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
 
@@ -26,9 +26,9 @@ HEADS = {
 @pytest.mark.parametrize("heads", HEADS.values(), ids=HEADS)
 @pytest.mark.parametrize("cache", ["float32", "float16", "int8"])
 def test_awkward_heads(heads, cache):
-    qkv = normal(np.random.default_rng(0), 131, (heads.count + 2 * heads.kv_count) * heads.size)
+    qkv = normal(np.random.default_rng(0), 131, (heads.heads + 2 * heads.kv_heads) * heads.head_size)
     assert_backends_agree(
-        lambda ops, x: ops.attention(x, heads),
+        lambda ops, x: attend(ops, x, heads),
         Weights("float32"),
         qkv,
         chunks=[1, 30, 1, 1, 2, 63, 32, 1],
@@ -49,7 +49,7 @@ def test_several_blocks_of_keys_whose_peak_keeps_rising(cache, window):
 
 
 def attending(heads):
-    return lambda ops, x: ops.attention(x, heads)
+    return lambda ops, x: attend(ops, x, heads)
 
 
 def test_an_int8_cache_stays_close_where_queries_are_huge_along_their_bias(backend):
@@ -65,7 +65,7 @@ def test_an_int8_cache_stays_close_where_queries_are_huge_along_their_bias(backe
     weights = Weights("float32", projections={"qkv": Projection((identity,), bias)})
 
     def block(ops, x):
-        return ops.attention(ops.linear(x, linear("qkv", 192, 192)), heads)
+        return attend(ops, ops.linear(x, linear("qkv", 192, 192)), heads)
 
     exact, rounded = (run(backend, block, weights, x, cache=cache) for cache in ("float32", "int8"))
     assert np.abs(rounded - exact).max() < 0.03 * np.abs(exact).max()
@@ -85,5 +85,5 @@ def test_no_cache_hides_a_nan(cache, column, kernel_set):
 def test_a_float16_cache_rounds_to_nearest_and_saturates():
     values = np.array([1e9, -1e9, 65519, 1 + 2**-11, 1 + 3 * 2**-11, 3e-6, -1e-9, 0.1], np.float32)
     heads, qkv = AttentionSpec(1, 1, 8, 1.0), np.concatenate([np.zeros(16, np.float32), values])[None]
-    out = run("native", lambda ops, x: ops.attention(x, heads), Weights("int4"), qkv, cache="float16")
+    out = run("native", lambda ops, x: attend(ops, x, heads), Weights("int4"), qkv, cache="float16")
     np.testing.assert_array_equal(out[0], values.clip(-65504, 65504).astype(np.float16))

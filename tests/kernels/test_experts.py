@@ -8,7 +8,7 @@ from npgpt.backends.ops import AttentionSpec, Experts, Linear, Norm, RowRange
 from npgpt.kernels.sets import Tuning
 from npgpt.weights.format import FORMATS
 from npgpt.weights.projection import Affine, Projection, Weights
-from tests.kernels.probe import assert_backends_agree, normal, random_matrix, run
+from tests.kernels.probe import assert_backends_agree, attend, normal, random_matrix, run
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
 WIDTH, INNER, COUNT = 100, 70, 19
@@ -70,5 +70,5 @@ def test_attention_sinks(cache):
     weights = Weights("float32", norms={"sinks": Affine(np.float32([-200, -3, -1, 0, 1, 3, 9, 200]), None)})
     qkv, tolerance = normal(np.random.default_rng(3), 300, 160), 2e-2 if cache == "int8" else 2e-5
     assert_backends_agree(
-        lambda ops, x: ops.attention(x, heads), weights, qkv, chunks=[1, 250, 49], cache=cache, tolerance=tolerance
+        lambda ops, x: attend(ops, x, heads), weights, qkv, chunks=[1, 250, 49], cache=cache, tolerance=tolerance
     )

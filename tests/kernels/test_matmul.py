@@ -78,7 +78,7 @@ def multiplying(outputs, inputs):
     return lambda ops, x: ops.linear(x, linear("w", outputs, inputs))
 
 
-@pytest.mark.parametrize("format", [name for name in TRIED_FORMATS if FORMATS[name].foreign])
+@pytest.mark.parametrize("format", [name for name in TRIED_FORMATS if FORMATS[name].unrotated_codes])
 def test_float_activations_are_exact(format):
     rng = np.random.default_rng(5)
     matrix, x = random_matrix(rng, format, 70, 1100), normal(rng, 21, 1100)

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from npgpt.architectures.base import linear
-from npgpt.backends.native import backend, tuning
+from npgpt.backends.native import backend
 from npgpt.backends.native.plan import Plan
 from npgpt.backends.ops import AttentionSpec, Norm, Rotary
 from npgpt.kernels.registry import CACHE_FORMATS
 from npgpt.kernels.sets import Tuning, runnable_sets
 from npgpt.weights.projection import Affine, Projection, Weights
-from tests.kernels.probe import assert_backends_agree, normal, random_matrix, run
+from tests.kernels.probe import assert_backends_agree, attend, normal, random_matrix, run
 
 WIDTH = 48
 
@@ -40,7 +40,7 @@ def test_layers_with_different_heads_share_a_page():
     weights = random_weights(rng, qkv0=(144, WIDTH), qkv1=(64, WIDTH))
 
     def block(ops, x, index):
-        return ops.attention(ops.linear(x, linear(f"qkv{index}", (144, 64)[index], WIDTH)), heads[index])
+        return attend(ops, ops.linear(x, linear(f"qkv{index}", (144, 64)[index], WIDTH)), heads[index], index)
 
     assert_backends_agree(block, weights, normal(rng, 70, WIDTH), chunks=[33, 1, 36], blocks=2)
 
@@ -87,10 +87,10 @@ def test_fused_calls_agree_with_numpy(gated_mlp, kernel_set, monkeypatch):
 
 def test_no_tuning_changes_a_bit(gated_mlp, kernel_set):
     expected = run("native", *gated_mlp).tobytes()
-    for trial in tuning._TRIALS:
-        for values in trial.values:
-            chosen = Tuning(**dict(zip(trial.fields, values, strict=True)))
-            assert run("native", *gated_mlp, chunks=[1, 2, 138], tuning=chosen).tobytes() == expected, chosen
+    choices = {"prefetch": 4096, "streams": 1, "tile_tokens": 3, "pass_bytes": 6144, "block": 64, "chunks": 16}
+    for field, value in choices.items():
+        chosen = Tuning(**{field: value})
+        assert run("native", *gated_mlp, chunks=[1, 2, 138], tuning=chosen).tobytes() == expected, chosen
 
 
 def test_the_x86_sets_with_fma_agree(gated_mlp, monkeypatch):
@@ -100,7 +100,7 @@ def test_the_x86_sets_with_fma_agree(gated_mlp, monkeypatch):
         pytest.skip("needs a CPU that runs two of them")
 
     def block(ops, x):
-        return ops.attention(mlp(ops, x), AttentionSpec(3, 1, 40, 1e-6, Rotary(20)))
+        return attend(ops, mlp(ops, x), AttentionSpec(3, 1, 40, 1e-6, Rotary(20)))
 
     for cache in CACHE_FORMATS:
         outputs = set()
@@ -116,7 +116,7 @@ def test_a_matmul_before_the_last_attention_may_feed_one_after_it(gated_mlp):
 
     def block(ops, x):
         hidden = ops.linear(x, linear("up", 2048, 200))
-        ops.attention(x, AttentionSpec(3, 1, 40, 0.1))
+        attend(ops, x, AttentionSpec(3, 1, 40, 0.1))
         return ops.linear(hidden, linear("down", 200, 2048))
 
     options = {"tuning": Tuning(streams=1)}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import npgpt
-from npgpt.binding.quantised_folder import draft_folder, folder_bytes
+from npgpt.binding.quantised_folder import folder_bytes, partial_folder
 from npgpt.binding.spec import open_spec
 from npgpt.checkpoints.locating import locate
 from npgpt.quantisation import cache, calibration
@@ -38,7 +38,7 @@ def test_a_nested_file_is_kept_and_checked(tiny_copy, tmp_path):
     template.write_bytes(b"{{ tools }}")
     for _ in range(2):  # the second replaces the first
         output = quantise(tmp_path / "llama", tmp_path / "out")
-    assert locate(output).small_files[TOOL_TEMPLATE] == b"{{ tools }}"
+    assert locate(output).metadata_files[TOOL_TEMPLATE] == b"{{ tools }}"
     (output / TOOL_TEMPLATE).write_bytes(b"{{ fools }}")
     with pytest.raises(npgpt.BadCheckpoint, match="has changed"):
         npgpt.load(output, backend="numpy")
@@ -81,7 +81,7 @@ def test_the_disk_check_counts_all_that_is_written(tmp_path, monkeypatch, name, 
     def measured(*arguments, **keywords):
         savez(*arguments, **keywords)
         arguments[0].flush()
-        sizes.append(folder_bytes(draft_folder(tmp_path / "out")))
+        sizes.append(folder_bytes(partial_folder(tmp_path / "out")))
 
     savez, sizes, needs = np.savez, [], []
     monkeypatch.setattr(np, "savez", measured)

@@ -15,8 +15,8 @@ import npgpt
 from npgpt.cluster import StageLost
 from npgpt.engine.transcript import Transcript
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest, NpgptError, Unavailable
-from npgpt.server import replies, text
-from npgpt.server.replies import EVENTS, CancellableResponse, in_thread, json_pieces
+from npgpt.server import text, wire
+from npgpt.server.wire import EVENTS, CancellableResponse, in_thread, json_pieces
 from npgpt.text.constraints import Constraints
 from tests.server.raw import peak_memory, post, run_app, silence
 from tests.support.tiny import TINY
@@ -160,7 +160,7 @@ def test_a_chat_with_no_max_tokens_ends_at_the_logprob_limit(model, monkeypatch)
 
 
 def test_a_logprob_takes_few_bytes(model, monkeypatch):
-    monkeypatch.setattr(replies, "_WRITE_BYTES", 1000)
+    monkeypatch.setattr(wire, "_WRITE_BYTES", 1000)
     body = {"prompt": [5] * 100, "echo": True, "max_tokens": 0, "logprobs": 20}
     peaks = [peak_memory(model, "/v1/completions", body | {"n": n}) for n in (1, 2, 12)]  # the first warms up
     assert (peaks[2] - peaks[1]) / (10 * 100 * 21) < 50
@@ -177,7 +177,7 @@ def test_a_reply_holds_one_choices_text_at_a_time(model, monkeypatch, streamed):
 def test_events_that_take_many_writes_stay_whole(model, monkeypatch):
     body = {"prompt": ["a b c " * 9, "日本"], "n": 2, "echo": True, "max_tokens": 3, "logprobs": 2, "seed": 1}
     whole = post(model, "/v1/completions", body)[1]["choices"]
-    monkeypatch.setattr(replies, "_WRITE_BYTES", 50)
+    monkeypatch.setattr(wire, "_WRITE_BYTES", 50)
     written = []
     run_app(model, "/v1/completions", body | {"stream": True}, lambda message: written.append(message.get("body", b"")))
     assert max(map(len, written)) == 50
@@ -188,7 +188,7 @@ def test_events_that_take_many_writes_stay_whole(model, monkeypatch):
 
 
 def test_json_in_pieces_is_the_same_json(monkeypatch):
-    monkeypatch.setattr(replies, "_SLICE", 3)
+    monkeypatch.setattr(wire, "_SLICE", 3)
     plain = {
         "text": 'a"🙂\n日本語',
         "ids": [1, [2], {}, None, 5, 6, 7],

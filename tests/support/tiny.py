@@ -61,6 +61,15 @@ def copy_with_tools(folder):
     return edit_config(folder, max_position_embeddings=16384)
 
 
+def backend_of(model):
+    return model.runtime.engine.backend
+
+
+def page_bytes(model):
+    """Of a page of each cache group."""
+    return sum(group.page_bytes for group in backend_of(model).groups)
+
+
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -39,6 +39,6 @@ def test_windows_commits_only_the_kv_pages_in_use():
         cache = backend._caches[0].memory.bytes
         assert committed_bytes(cache) == 0
         model.generate([5, 9], max_tokens=100, ignore_eos=True)
-        assert committed_bytes(cache) == 4 * backend.page_bytes < cache.nbytes
-        backend.release(range(4))
+        assert committed_bytes(cache) == 4 * backend.groups[0].page_bytes < cache.nbytes
+        backend.release(0, range(4))
         assert committed_bytes(cache) == 0

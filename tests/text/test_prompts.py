@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import npgpt
-from npgpt.engine.perplexity import Windows
 from npgpt.system.caching import cached_property
+from npgpt.tasks.perplexity import Windows
 from npgpt.text.chat import ChatTemplate
 from npgpt.text.chat_encoder import ChatEncoder
 from npgpt.text.tokenizer import load_tokenizer

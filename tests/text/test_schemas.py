@@ -12,7 +12,7 @@ import pytest
 import npgpt
 from npgpt import InvalidRequest
 from npgpt.text import constraints, schema_check
-from npgpt.text.replies import CALL_FORMATS, HARMONY, HERMES, REASONING_FORMATS, ReplyFormat, ReplyParser, ToolCall
+from npgpt.text.reply_parser import CALL_FORMATS, HARMONY, HERMES, REASONING_FORMATS, ReplyFormat, ReplyParser, ToolCall
 from npgpt.text.tools import check_tools
 from tests.support.chats import CHATML, chat_llama, wanting
 from tests.text.tool_cases import SWITCH, WEATHER, allows, constraints_of, tiny_tokenizer

@@ -11,7 +11,7 @@ import npgpt
 from npgpt import InvalidRequest
 from npgpt.cli import main
 from npgpt.text.chat import ChatTemplate
-from npgpt.text.replies import HERMES, LLAMA, PLAIN
+from npgpt.text.reply_parser import HERMES, LLAMA, PLAIN
 from npgpt.text.tools import Tools, check_tools
 from tests.support.tiny import TINY, edit_config
 from tests.text.tool_cases import SWITCH, WEATHER

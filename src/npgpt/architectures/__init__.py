@@ -27,7 +27,6 @@ from npgpt.architectures.rope import YarnRotary
 from npgpt.architectures.smollm3 import SmolLM3
 from npgpt.architectures.starcoder2 import StarCoder2
 from npgpt.architectures.xtts import XTTS
-from npgpt.backends.cache_layout import pages_for, pages_in_window
 from npgpt.backends.ops import list_stage
 from npgpt.errors import BadCheckpoint
 
@@ -88,13 +87,9 @@ def build_architecture(values: Mapping[str, Any]) -> Architecture:
     config.require("pruned_heads", {})
     is_santacoder = family == "gpt2" and values.get("attention_head_type") == "multiquery"
     architecture = (SantaCoder if is_santacoder else FAMILIES[family])(config)
-    attentions = list_stage(architecture).attentions
-    rotaries = [heads.rotary for heads in attentions if heads.rotary]
+    rotaries = [attention.rotary for attention in list_stage(architecture).stored.values() if attention.rotary]
     if stretched := [rotary.context for rotary in rotaries if isinstance(rotary, YarnRotary)]:
         architecture.dims = replace(architecture.dims, context=max(architecture.dims.context, *stretched))
-    all_pages = pages_for(architecture.dims.context)
-    if windows := [heads.window for heads in attentions if heads.window and pages_in_window(heads.window) < all_pages]:
-        architecture.dims = replace(architecture.dims, window=max(windows))
     if short_contexts := {rotary.short_context for rotary in rotaries if rotary.short_context}:
         if len(short_contexts) > 1:
             raise BadCheckpoint("config.json gives its layers different original_max_position_embeddings")

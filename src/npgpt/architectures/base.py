@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 
 from npgpt.architectures.config import Config
 from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, RowRange, Tensor
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Layer:
 
     attention_norm: Norm
     qkv: Linear
-    heads: AttentionSpec
+    attention: AttentionSpec
     out: Linear
     mlp_norm: Norm
     up: Linear
@@ -56,6 +56,12 @@ class Architecture(ABC):
     @abstractmethod
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor: ...
 
+    def _attend(self, ops: Ops, qkv: Tensor, index: int) -> Tensor:
+        """A block's self-attention: it stores its keys and values, and attends to them and the earlier tokens'."""
+        attention = self.layers[index].attention
+        ops.store_kv(qkv, attention, index)
+        return ops.attend(qkv, attention, index)
+
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
         hidden = ops.norm(x, self.final_norm)
         return hidden, ops.linear(hidden, self.output)
@@ -88,7 +94,7 @@ class Architecture(ABC):
         if len({rows.name for rows in layer.qkv.ranges}) == 3:
             for part, rows in zip("qkv", layer.qkv.ranges, strict=True):
                 weights[f"attn_{part}"] = replace(layer.qkv, ranges=(rows,), sections=())
-        return weights | dict(zip(("attn_q_norm", "attn_k_norm"), layer.heads.qk_norms or (), strict=False))
+        return weights | dict(zip(("attn_q_norm", "attn_k_norm"), layer.attention.qk_norms or (), strict=False))
 
     def _vocabulary(
         self, config: Config, embedding: str, *, tied: bool, bias: bool = False, width: int | None = None

@@ -5,7 +5,7 @@ from typing import Any
 from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
 from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class Bloom(Architecture):
@@ -25,7 +25,7 @@ class Bloom(Architecture):
                 qkv=fused_qkv(
                     linear(f"h.{n}.self_attention.query_key_value", 3 * width, width, bias=True), (size, size, size)
                 ),
-                heads=AttentionSpec(heads, heads, size, size**-0.5, alibi="plain"),
+                attention=AttentionSpec(heads, heads, size, size**-0.5, alibi="plain"),
                 out=linear(f"h.{n}.self_attention.dense", width, width, bias=True),
                 mlp_norm=Norm(f"h.{n}.post_attention_layernorm", width, epsilon),
                 up=linear(f"h.{n}.mlp.dense_h_to_4h", 4 * width, width, bias=True),
@@ -41,7 +41,7 @@ class Bloom(Architecture):
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer = self.layers[index]
         h = ops.norm(x, layer.attention_norm)
-        attended = ops.attention(ops.linear(h, layer.qkv), layer.heads)
+        attended = self._attend(ops, ops.linear(h, layer.qkv), index)
         x = ops.linear(attended, layer.out, add=h if self.normed_residual else x)
         h = ops.norm(x, layer.mlp_norm)
         hidden = ops.linear(h, layer.up, activation="gelu_tanh")

@@ -6,7 +6,7 @@ from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import whole_rotary
 from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class Falcon(Architecture):
@@ -41,7 +41,7 @@ class Falcon(Architecture):
                     linear(f"h.{n}.self_attention.query_key_value", width + 2 * kv_heads * size, width, bias=bias),
                     (width // kv_heads, size, size),
                 ),
-                heads=AttentionSpec(
+                attention=AttentionSpec(
                     self.dims.heads, kv_heads, size, size**-0.5, rotary, alibi="falcon" if alibi else None
                 ),
                 out=linear(f"h.{n}.self_attention.dense", width, width, bias=bias),
@@ -56,7 +56,7 @@ class Falcon(Architecture):
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer = self.layers[index]
         h = ops.norm(x, layer.attention_norm)
-        mixed = ops.linear(ops.attention(ops.linear(h, layer.qkv), layer.heads), layer.out, add=x)
+        mixed = ops.linear(self._attend(ops, ops.linear(h, layer.qkv), index), layer.out, add=x)
         if layer.mlp_norm != layer.attention_norm:
             h = ops.norm(x if self.parallel else mixed, layer.mlp_norm)
         return ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=mixed)

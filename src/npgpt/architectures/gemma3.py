@@ -8,7 +8,7 @@ from npgpt.architectures.config import Config
 from npgpt.architectures.llama import GatedLayer, Llama
 from npgpt.architectures.rope import whole_rotary
 from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, SoftCap, Tensor
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 _VISION = "vision_tower.", "multi_modal_projector."
 
@@ -49,7 +49,7 @@ class Gemma3(Llama):
 
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer, (after_attention, after_mlp) = self.layers[index], self.branch_norms[index]
-        attended = ops.attention(ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), layer.heads)
+        attended = self._attend(ops, ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), index)
         x = ops.norm(ops.linear(attended, layer.out), after_attention, add=x)
         h = ops.norm(x, layer.mlp_norm)
         hidden = ops.linear(h, layer.gate, activation=self.activation, times=ops.linear(h, layer.up))
@@ -59,9 +59,9 @@ class Gemma3(Llama):
         hidden = ops.norm(x, self.final_norm)
         return hidden, ops.linear(hidden, self.output, activation=self.logit_cap)
 
-    def _layer(self, config: Config, n: int, heads: AttentionSpec) -> GatedLayer:
+    def _layer(self, config: Config, n: int, attention: AttentionSpec) -> GatedLayer:
         mlp_norm = self._norm(config, f"layers.{n}.pre_feedforward_layernorm")
-        return replace(super()._layer(config, n, heads), mlp_norm=mlp_norm)
+        return replace(super()._layer(config, n, attention), mlp_norm=mlp_norm)
 
     def _attentions(self, config: Config) -> list[AttentionSpec]:
         dims, period = self.dims, config.size("sliding_window_pattern", default=6)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
 from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, Tensor
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class GPT2(Architecture):
@@ -35,7 +35,7 @@ class GPT2(Architecture):
 
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer = self.layers[index]
-        attended = ops.attention(ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), layer.heads)
+        attended = self._attend(ops, ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), index)
         x = ops.linear(attended, layer.out, add=x)
         hidden = ops.linear(ops.norm(x, layer.mlp_norm), layer.up, activation=self.activation)
         return ops.linear(hidden, layer.down, add=x)

@@ -7,7 +7,7 @@ from npgpt.architectures.base import fused_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.gpt2 import GPT2
 from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, RowRange
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class GPTBigCode(GPT2):
@@ -35,7 +35,7 @@ class SantaCoder(GPTBigCode):
     transposed = True
 
     def _attention(self, config: Config, n: int) -> tuple[Linear, AttentionSpec, Linear]:
-        qkv, heads, out = super()._attention(config, n)
-        sizes = {"q_attn": self.dims.width, "kv_attn": 2 * heads.size}
+        qkv, attention, out = super()._attention(config, n)
+        sizes = {"q_attn": self.dims.width, "kv_attn": 2 * attention.head_size}
         ranges = tuple(RowRange(f"h.{n}.attn.{name}", 0, size, size) for name, size in sizes.items())
-        return replace(qkv, ranges=ranges), heads, out
+        return replace(qkv, ranges=ranges), attention, out

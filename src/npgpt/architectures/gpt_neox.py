@@ -7,7 +7,7 @@ from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import read_rotary, rotary_share
 from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class GPTNeoX(Architecture):
@@ -32,7 +32,7 @@ class GPTNeoX(Architecture):
                 qkv=fused_qkv(
                     linear(f"layers.{n}.attention.query_key_value", 3 * width, width, bias=bias), (size, size, size)
                 ),
-                heads=attention,
+                attention=attention,
                 out=linear(f"layers.{n}.attention.dense", width, width, bias=bias),
                 mlp_norm=Norm(f"layers.{n}.post_attention_layernorm", width, epsilon),
                 up=linear(f"layers.{n}.mlp.dense_h_to_4h", inner, width, bias=True),
@@ -44,7 +44,7 @@ class GPTNeoX(Architecture):
 
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer = self.layers[index]
-        attended = ops.attention(ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), layer.heads)
+        attended = self._attend(ops, ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), index)
         mixed = ops.linear(attended, layer.out, add=x)
         h = ops.norm(x if self.parallel else mixed, layer.mlp_norm)
         return ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=mixed)

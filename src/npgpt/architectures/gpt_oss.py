@@ -8,7 +8,7 @@ from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Biases
 from npgpt.architectures.moe import MixtureLlama
 from npgpt.backends.ops import AttentionSpec, Experts, Linear, Norm
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 
@@ -34,11 +34,11 @@ class GPTOSS(MixtureLlama):
         sliding = config.sliding_layers(self.dims.layers, lambda n: n % 2 == 0)
         return [
             replace(
-                heads,
+                attention,
                 window=window if sliding[n] else None,
-                sinks=Norm(f"layers.{n}.self_attn.sinks", heads.count, epsilon=0, rms=True),
+                sinks=Norm(f"layers.{n}.self_attn.sinks", attention.heads, epsilon=0, rms=True),
             )
-            for n, heads in enumerate(super()._attentions(config))
+            for n, attention in enumerate(super()._attentions(config))
         ]
 
     def _biases(self, config: Config) -> Biases:
@@ -62,5 +62,5 @@ class GPTOSS(MixtureLlama):
 
     def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
         layer = self.layers[index]
-        assert layer.heads.sinks
-        return super().gguf_block(index) | {"post_attention_norm": layer.mlp_norm, "attn_sinks": layer.heads.sinks}
+        assert layer.attention.sinks
+        return super().gguf_block(index) | {"post_attention_norm": layer.mlp_norm, "attn_sinks": layer.attention.sinks}

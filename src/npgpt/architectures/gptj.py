@@ -6,7 +6,7 @@ from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import read_rotary
 from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class GPTJ(Architecture):
@@ -31,7 +31,7 @@ class GPTJ(Architecture):
             Layer(
                 attention_norm=norm,
                 qkv=self._qkv(config, f"h.{n}.attn"),
-                heads=AttentionSpec(heads, heads, size, size**-0.5, rotary),
+                attention=AttentionSpec(heads, heads, size, size**-0.5, rotary),
                 out=linear(f"h.{n}.attn.out_proj", width, width),
                 mlp_norm=norm,
                 up=linear(f"h.{n}.mlp.fc_in", inner, width, bias=True),
@@ -44,7 +44,7 @@ class GPTJ(Architecture):
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer = self.layers[index]
         h = ops.norm(x, layer.attention_norm)
-        attended = ops.attention(ops.linear(h, layer.qkv), layer.heads)
+        attended = self._attend(ops, ops.linear(h, layer.qkv), index)
         hidden = ops.linear(h, layer.up, activation=self.activation)
         x = ops.linear(attended, layer.out, add=x)
         return ops.linear(hidden, layer.down, add=x)

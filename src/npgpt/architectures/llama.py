@@ -11,7 +11,7 @@ from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import whole_rotary
 from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Rotary, Tensor
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 @dataclass(frozen=True)
@@ -41,24 +41,24 @@ class Llama(Architecture):
         )
         self.activation = config.activation(self.activation_setting, default="silu")
         self.tokens, self.output = self._vocabulary(config, "embed_tokens", tied=False)
-        self.layers = [self._layer(config, n, heads) for n, heads in enumerate(self._attentions(config))]
+        self.layers = [self._layer(config, n, attention) for n, attention in enumerate(self._attentions(config))]
         self.final_norm = self._norm(config, "norm")
 
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer = self.layers[index]
-        attended = ops.attention(ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), layer.heads)
+        attended = self._attend(ops, ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), index)
         x = ops.linear(attended, layer.out, add=x)
         h = ops.norm(x, layer.mlp_norm)
         hidden = ops.linear(h, layer.gate, activation=self.activation, times=ops.linear(h, layer.up))
         return ops.linear(hidden, layer.down, add=x)
 
-    def _layer(self, config: Config, n: int, heads: AttentionSpec) -> GatedLayer:
+    def _layer(self, config: Config, n: int, attention: AttentionSpec) -> GatedLayer:
         width, inner, biases = self.dims.width, config.size("intermediate_size"), self._biases(config)
-        queries, keys = heads.count * heads.size, heads.kv_count * heads.size
+        queries, keys = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
         return GatedLayer(
             attention_norm=self._norm(config, f"layers.{n}.input_layernorm"),
             qkv=separate_qkv(f"layers.{n}.self_attn", queries, keys, width, bias=biases.qkv),
-            heads=heads,
+            attention=attention,
             out=linear(f"layers.{n}.self_attn.o_proj", width, queries, bias=biases.out),
             mlp_norm=self._norm(config, f"layers.{n}.post_attention_layernorm"),
             up=linear(f"layers.{n}.mlp.up_proj", inner, width, bias=biases.mlp),
@@ -68,8 +68,8 @@ class Llama(Architecture):
 
     def _attentions(self, config: Config) -> list[AttentionSpec]:
         dims = self.dims
-        heads = AttentionSpec(dims.heads, dims.kv_heads, dims.head_size, dims.head_size**-0.5, self._rotary(config))
-        return [heads] * dims.layers
+        attention = AttentionSpec(dims.heads, dims.kv_heads, dims.head_size, dims.head_size**-0.5, self._rotary(config))
+        return [attention] * dims.layers
 
     def _rotary(self, config: Config) -> Rotary | None:
         return whole_rotary(config, self.dims.head_size)

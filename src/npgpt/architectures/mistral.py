@@ -14,7 +14,10 @@ class Mistral(Llama):
 
     def _attentions(self, config: Config) -> list[AttentionSpec]:
         config.require("layer_types")
-        return [replace(heads, window=config.optional_size("sliding_window")) for heads in super()._attentions(config)]
+        return [
+            replace(attention, window=config.optional_size("sliding_window"))
+            for attention in super()._attentions(config)
+        ]
 
     def _biases(self, config: Config) -> Biases:
         return Biases()

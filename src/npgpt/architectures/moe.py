@@ -8,7 +8,7 @@ from npgpt.architectures.base import linear
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Llama
 from npgpt.backends.ops import Experts, Linear, Norm, Ops, RowRange, Tensor
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 from npgpt.errors import BadCheckpoint
 
 MAX_EXPERTS, MAX_CHOSEN = 1024, 32  # in a layer, and for a token
@@ -31,7 +31,7 @@ class MixtureLlama(Llama):
         layer, mixture = self.layers[index], self.mixtures[index]
         if mixture is None:
             return super().block(ops, x, index)
-        attended = ops.attention(ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), layer.heads)
+        attended = self._attend(ops, ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), index)
         x = ops.linear(attended, layer.out, add=x)
         return ops.experts(ops.norm(x, layer.mlp_norm), mixture, add=x)
 

@@ -32,7 +32,7 @@ class OPT(Architecture):
             Layer(
                 attention_norm=Norm(f"layers.{n}.self_attn_layer_norm", width, 1e-5),
                 qkv=separate_qkv(f"layers.{n}.self_attn", width, width, width, bias=bias),
-                heads=AttentionSpec(heads, heads, size, size**-0.5),
+                attention=AttentionSpec(heads, heads, size, size**-0.5),
                 out=linear(f"layers.{n}.self_attn.out_proj", width, width, bias=bias),
                 mlp_norm=Norm(f"layers.{n}.final_layer_norm", width, 1e-5),
                 up=linear(f"layers.{n}.fc1", inner, width, bias=bias),
@@ -53,7 +53,7 @@ class OPT(Architecture):
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer = self.layers[index]
         h = ops.norm(x, layer.attention_norm) if self.pre_norm else x
-        x = ops.linear(ops.attention(ops.linear(h, layer.qkv), layer.heads), layer.out, add=x)
+        x = ops.linear(self._attend(ops, ops.linear(h, layer.qkv), index), layer.out, add=x)
         x = x if self.pre_norm else ops.norm(x, layer.attention_norm)
         h = ops.norm(x, layer.mlp_norm) if self.pre_norm else x
         x = ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=x)

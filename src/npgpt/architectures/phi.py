@@ -6,7 +6,7 @@ from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import read_rotary, rotary_share
 from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class Phi(Architecture):
@@ -32,7 +32,7 @@ class Phi(Architecture):
             Layer(
                 attention_norm=Norm(f"layers.{n}.input_layernorm", width, epsilon),
                 qkv=separate_qkv(f"layers.{n}.self_attn", heads * size, kv_heads * size, width, bias=True),
-                heads=attention(n),
+                attention=attention(n),
                 out=linear(f"layers.{n}.self_attn.dense", width, heads * size, bias=True),
                 mlp_norm=Norm(f"layers.{n}.input_layernorm", width, epsilon),
                 up=linear(f"layers.{n}.mlp.fc1", inner, width, bias=True),
@@ -45,7 +45,7 @@ class Phi(Architecture):
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer = self.layers[index]
         h = ops.norm(x, layer.attention_norm)
-        mixed = ops.linear(ops.attention(ops.linear(h, layer.qkv), layer.heads), layer.out, add=x)
+        mixed = ops.linear(self._attend(ops, ops.linear(h, layer.qkv), index), layer.out, add=x)
         return ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=mixed)
 
     @classmethod

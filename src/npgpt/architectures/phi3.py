@@ -10,15 +10,15 @@ from npgpt.architectures.llama import GatedLayer
 from npgpt.architectures.mistral import Mistral
 from npgpt.architectures.rope import read_rotary, rotary_share
 from npgpt.backends.ops import AttentionSpec, Linear, Norm, Rotary, RowRange
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class Phi3(Mistral):
     defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}
     gguf_adjacent_pairs = False
 
-    def _layer(self, config: Config, n: int, heads: AttentionSpec) -> GatedLayer:
-        layer, width = super()._layer(config, n, heads), self.dims.width
+    def _layer(self, config: Config, n: int, attention: AttentionSpec) -> GatedLayer:
+        layer, width = super()._layer(config, n, attention), self.dims.width
         inner, (queries, keys, _) = layer.up.outputs, layer.qkv.sections
         both = f"layers.{n}.mlp.gate_up_proj"
         return replace(

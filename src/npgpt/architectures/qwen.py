@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Biases, Llama
 from npgpt.backends.ops import AttentionSpec
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class Qwen2(Llama):
@@ -19,7 +19,8 @@ class Qwen2(Llama):
         first = config.number("max_window_layers", default=28)
         sliding = config.sliding_layers(self.dims.layers, lambda n: n >= first)
         return [
-            replace(heads, window=window if sliding[n] else None) for n, heads in enumerate(super()._attentions(config))
+            replace(attention, window=window if sliding[n] else None)
+            for n, attention in enumerate(super()._attentions(config))
         ]
 
     def _biases(self, config: Config) -> Biases:
@@ -35,7 +36,8 @@ class Qwen3(Qwen2):
 
     def _attentions(self, config: Config) -> list[AttentionSpec]:
         return [
-            replace(heads, qk_norms=self._qk_norms(config, n)) for n, heads in enumerate(super()._attentions(config))
+            replace(attention, qk_norms=self._qk_norms(config, n))
+            for n, attention in enumerate(super()._attentions(config))
         ]
 
     def _biases(self, config: Config) -> Biases:

@@ -8,7 +8,7 @@ from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Biases
 from npgpt.architectures.moe import MixtureLlama
 from npgpt.backends.ops import AttentionSpec, Experts
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 from npgpt.errors import BadCheckpoint
 
 
@@ -24,8 +24,8 @@ class Qwen3MoE(MixtureLlama):
     def _attentions(self, config: Config) -> list[AttentionSpec]:
         window = config.optional_size("sliding_window") if config.flag("use_sliding_window", default=False) else None
         return [
-            replace(heads, window=window, qk_norms=self._qk_norms(config, n))
-            for n, heads in enumerate(super()._attentions(config))
+            replace(attention, window=window, qk_norms=self._qk_norms(config, n))
+            for n, attention in enumerate(super()._attentions(config))
         ]
 
     def _biases(self, config: Config) -> Biases:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Llama
 from npgpt.backends.ops import AttentionSpec
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class SmolLM3(Llama):
@@ -19,8 +19,8 @@ class SmolLM3(Llama):
         window = config.optional_size("sliding_window") if config.flag("use_sliding_window", default=False) else None
         sliding = config.sliding_layers(layers, lambda n: not rotates[n])
         return [
-            replace(heads, rotary=heads.rotary if rotates[n] else None, window=window if sliding[n] else None)
-            for n, heads in enumerate(super()._attentions(config))
+            replace(attention, rotary=attention.rotary if rotates[n] else None, window=window if sliding[n] else None)
+            for n, attention in enumerate(super()._attentions(config))
         ]
 
     @classmethod

@@ -6,7 +6,7 @@ from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import whole_rotary
 from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
-from npgpt.checkpoints.gguf.settings import GGUFSettings
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class StarCoder2(Architecture):
@@ -27,7 +27,7 @@ class StarCoder2(Architecture):
             Layer(
                 attention_norm=Norm(f"layers.{n}.input_layernorm", width, epsilon),
                 qkv=separate_qkv(f"layers.{n}.self_attn", heads * size, kv_heads * size, width, bias=bias),
-                heads=attention,
+                attention=attention,
                 out=linear(f"layers.{n}.self_attn.o_proj", width, heads * size, bias=bias),
                 mlp_norm=Norm(f"layers.{n}.post_attention_layernorm", width, epsilon),
                 up=linear(f"layers.{n}.mlp.c_fc", inner, width, bias=bias),
@@ -39,7 +39,7 @@ class StarCoder2(Architecture):
 
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer = self.layers[index]
-        attended = ops.attention(ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), layer.heads)
+        attended = self._attend(ops, ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), index)
         x = ops.linear(attended, layer.out, add=x)
         hidden = ops.linear(ops.norm(x, layer.mlp_norm), layer.up, activation=self.activation)
         return ops.linear(hidden, layer.down, add=x)

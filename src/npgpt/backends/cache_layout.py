@@ -1,11 +1,14 @@
-"""What a page of the KV cache holds. The memory check, the page budget and both backends go by this one value."""
+"""What the pages of the KV cache hold, and how many there are. The engine and both backends go by these values."""
 
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from npgpt.backends.ops import AttentionSpec, Network, Stage, list_stage
-from npgpt.backends.step import MAX_ROWS
+from npgpt.backends.step import MAX_ROWS, MAX_SEQUENCES
 from npgpt.kernels.calls import PAGE as PAGE  # cache slots in a page
 from npgpt.kernels.calls import PageLayout
 from npgpt.kernels.registry import CACHE_FORMATS
@@ -13,40 +16,83 @@ from npgpt.system.arrays import ceil_div, round_up
 from npgpt.weights.format import GROUP, Format
 
 
+class CacheGroup(NamedTuple):
+    """Layers whose entries lie in the same pages. A sequence has a page table for each group."""
+
+    kind: str  # a key of KINDS, in engine/cache/kinds.py
+    window: int = 0  # the slots that its layers see, if not all
+    page_bytes: int = 0
+    pages: int = 0  # spans may name pages 0 to pages - 1, whose memory is committed on use
+
+    def most_pages(self, slots: int) -> int:
+        """The most that a sequence of this length holds at once."""
+        return pages_for(min(slots, self.window + MAX_ROWS + PAGE - 1) if self.window else slots)
+
+
+class CacheEntry(NamedTuple):
+    """Where one layer keeps its keys and values."""
+
+    group: int
+    start: int  # bytes into a page
+
+
 @dataclass(frozen=True)
 class CacheLayout:
-    """A page holds the keys and values of PAGE tokens, layer after layer. Each layer has its own heads and window.
-
-    Windowed layers have pages of their own, which a sequence gives up as it moves on.
-    """
+    """A page holds the keys and values of PAGE tokens, for each layer of its group in turn."""
 
     format: Format
-    layers: tuple[AttentionSpec, ...]
-    window: int | None = None  # the model's
+    groups: tuple[CacheGroup, ...]
+    entries: Mapping[int, CacheEntry]  # by the number that a family gives `store_kv`
+    budget: int = 0  # bytes, for the pages of all groups
 
     @classmethod
-    def of(cls, network: Network, format: Format, stage: Stage | None = None) -> "CacheLayout":
-        return cls(format, tuple(list_stage(network, stage).attentions), network.dims.window)
-
-    def is_windowed(self, layer: AttentionSpec) -> bool:
-        return bool(layer.window and self.window and layer.window <= self.window)
-
-    def size(self, windowed: bool, layers: int | None = None) -> int:
-        """The bytes that the first so many layers, or all, take in a page of one kind."""
-        alike = (layer for layer in self.layers[:layers] if self.is_windowed(layer) == windowed)
-        return self.format.element_bytes * sum(
-            layer.kv_count * PageLayout.of(self.format, layer.size).head_entries for layer in alike
-        )
+    def of(cls, network: Network, format: Format, stage: Stage | None = None, kind: str | None = None) -> "CacheLayout":
+        """A stage's layout. Every stage has the whole network's groups. With a `kind`, all layers share one group."""
+        whole, context = list_stage(network).stored, network.dims.context
+        group_of = {entry: CacheGroup(kind) if kind else _group_for(each, context) for entry, each in whole.items()}
+        sizes, entries = dict.fromkeys(sorted(set(group_of.values())), 0), {}
+        for entry, attention in (list_stage(network, stage).stored if stage else whole).items():
+            group, head = group_of[entry], PageLayout.of(format, attention.head_size).head_entries
+            entries[entry] = CacheEntry(list(sizes).index(group), sizes[group])
+            sizes[group] += attention.kv_heads * head * format.element_bytes
+        return cls(format, tuple(group._replace(page_bytes=size) for group, size in sizes.items()), entries)
 
     @property
     def page_bytes(self) -> int:
-        """Of a page of each kind."""
-        return self.size(False) + self.size(True)
+        """Of a page of each group."""
+        return sum(group.page_bytes for group in self.groups)
+
+    def with_pages(self, count: int) -> "CacheLayout":
+        return replace(
+            self, groups=tuple(group._replace(pages=count) for group in self.groups), budget=count * self.page_bytes
+        )
+
+    def within(self, budget: int, context: int, beside: Sequence[CacheGroup] = ()) -> "CacheLayout":
+        """This layout with the pages that a budget can fill, which it shares with a draft model's groups."""
+        groups = [*self.groups, *beside]
+        alike = budget // max(1, sum(group.page_bytes for group in groups))  # short sequences have as many in each
+        longest = longest_sequence(groups, budget, MAX_SEQUENCES * round_up(context, PAGE))
+        counts = (min(max(alike, group.most_pages(longest)), pages_for(longest)) for group in self.groups)
+        sized = tuple(group._replace(pages=count) for group, count in zip(self.groups, counts, strict=True))
+        return replace(self, groups=sized, budget=budget)
 
 
-def pages_in_window(window: int) -> int:
-    """The most window pages that a sequence needs for a step."""
-    return pages_for(window - 1 + MAX_ROWS) + 1
+def _group_for(attention: AttentionSpec, context: int) -> CacheGroup:
+    sliding = CacheGroup("sliding", attention.window or 0)
+    return sliding if sliding.most_pages(context) < pages_for(context) else CacheGroup("full")
+
+
+def longest_sequence(groups: Sequence[CacheGroup], budget: int, most: int) -> int:
+    """The slots of the longest sequence that fits in a budget, up to `most`."""
+
+    def needs(slots: int) -> int:
+        return sum(group.page_bytes * group.most_pages(slots) for group in groups)
+
+    return bisect_right(range(1, most + 1), budget, key=needs)
+
+
+def pages_for(slots: int) -> int:
+    return ceil_div(slots, PAGE)
 
 
 def first_visible_page(slot: int, window: int) -> int:
@@ -58,22 +104,19 @@ def cache_format(name: str | None, quantised: bool) -> Format:
     return CACHE_FORMATS[name or ("float16" if quantised else "float32")]
 
 
-def key_frames(heads: AttentionSpec, qkv_bias: np.ndarray | None) -> np.ndarray:
+def key_frames(attention: AttentionSpec, qkv_bias: np.ndarray | None) -> np.ndarray:
     """[KV heads, 2, size in whole groups]: an offset and an axis of length 1, by which an int8 cache keeps its keys.
 
     Some models' keys are a large constant plus a small signal, and their queries are huge along one direction, which
     would magnify any rounding error there. The biases show both. So a key loses its offset, which the softmax ignores,
     and its coordinate along the axis is kept as a float. This holds only where RoPE leaves the dimensions alone.
     """
-    frames = np.zeros((heads.kv_count, 2, round_up(heads.size, GROUP)), np.float32)
-    if qkv_bias is not None and not heads.qk_norms:
-        queries, keys, _ = np.split(qkv_bias.reshape(-1, heads.size), [heads.count, heads.count + heads.kv_count])
-        still = slice(heads.rotary.dims if heads.rotary else 0, heads.size)
-        axes = queries.reshape(heads.kv_count, -1, heads.size)[..., still].mean(1, dtype=np.float64)
+    heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_size
+    frames = np.zeros((kv_heads, 2, round_up(size, GROUP)), np.float32)
+    if qkv_bias is not None and not attention.qk_norms:
+        queries, keys, _ = np.split(qkv_bias.reshape(-1, size), [heads, heads + kv_heads])
+        still = slice(attention.rotary.dims if attention.rotary else 0, size)
+        axes = queries.reshape(kv_heads, -1, size)[..., still].mean(1, dtype=np.float64)
         frames[:, 0, still] = keys[:, still]
         frames[:, 1, still] = axes / (np.sqrt(np.square(axes).sum(1, keepdims=True)) + 1e-30)
     return frames
-
-
-def pages_for(slots: int) -> int:
-    return ceil_div(slots, PAGE)

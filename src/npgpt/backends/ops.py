@@ -113,9 +113,9 @@ class Rotary:
 class AttentionSpec:
     """Causal attention over rows laid out as all queries, all keys, all values."""
 
-    count: int
-    kv_count: int
-    size: int
+    heads: int
+    kv_heads: int
+    head_size: int
     scale: float
     rotary: Rotary | None = None
     window: int | None = None  # how many tokens a query sees, its own included
@@ -129,8 +129,8 @@ class AttentionSpec:
         def rounded(values: np.ndarray) -> np.ndarray:
             return to_float32(to_bfloat16(values))
 
-        power = 2 ** (self.count.bit_length() - 1)
-        exponents = np.concatenate([8 * np.arange(1, power + 1), 4 * np.arange(1, 2 * (self.count - power), 2)])
+        power = 2 ** (self.heads.bit_length() - 1)
+        exponents = np.concatenate([8 * np.arange(1, power + 1), 4 * np.arange(1, 2 * (self.heads - power), 2)])
         slopes = (2.0 ** (-exponents / power)).astype(np.float32)
         if self.alibi == "plain":
             return np.outer(slopes, slots.astype(np.float32))
@@ -150,7 +150,6 @@ class ModelDims:
     context: int  # cache slots that one sequence may fill
     max_ids: int | None = None  # of those, how many may be ids and not given rows, if not all
     short_context: int | None = None  # a longer sequence is computed anew, with LongRoPE's long divisors
-    window: int | None = None  # layers whose window is no longer than this keep only that much in the KV cache
     experts: int = 0  # in each layer that has them
 
 
@@ -177,8 +176,11 @@ class Ops(Protocol):
     def experts(self, x: Tensor, experts: Experts, *, add: Tensor | None = None) -> Tensor:
         """The weighted sum of each token's chosen experts, + add"""
 
-    def attention(self, qkv: Tensor, heads: AttentionSpec) -> Tensor:
-        """Store this block's keys and values in the cache, and attend."""
+    def store_kv(self, qkv: Tensor, attention: AttentionSpec, entry: int) -> None:
+        """Keep these rows' keys and values in the cache. `entry` names their place there: it is the block's index."""
+
+    def attend(self, queries: Tensor, attention: AttentionSpec, entry: int) -> Tensor:
+        """Attend to what an entry holds, which may be an earlier block's. Columns after the queries are ignored."""
 
 
 class Network(Protocol):
@@ -218,11 +220,11 @@ def smallest_stages(dims: ModelDims) -> list[Stage]:
 
 
 class WeightLister:
-    """Operations that compute nothing, and only list the weights and the attention layers that they meet."""
+    """Operations that compute nothing, and only list the weights and the cache entries that they meet."""
 
     def __init__(self) -> None:
         self.weights: dict[str, Linear | Norm] = {}
-        self.attentions: list[AttentionSpec] = []
+        self.stored: dict[int, AttentionSpec] = {}  # by cache entry
         self.mixtures: list[Experts] = []
 
     def embed(self, tokens: Linear | None, positions: Linear | None = None, *, gain: float = 1) -> Any:
@@ -240,9 +242,11 @@ class WeightLister:
         self.weights.update({each.key: each for each in (experts.router, experts.gate, experts.up, experts.down)})
         self.mixtures.append(experts)
 
-    def attention(self, qkv: Tensor, heads: AttentionSpec) -> Any:
-        self.weights.update({norm.key: norm for norm in (*(heads.qk_norms or ()), heads.sinks) if norm})
-        self.attentions.append(heads)
+    def store_kv(self, qkv: Tensor, attention: AttentionSpec, entry: int) -> None:
+        self.stored[entry] = attention
+
+    def attend(self, queries: Tensor, attention: AttentionSpec, entry: int) -> Any:
+        self.weights.update({norm.key: norm for norm in (*(attention.qk_norms or ()), attention.sinks) if norm})
 
 
 def list_stage(network: Network, stage: Stage | None = None) -> WeightLister:

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Flag, auto
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from npgpt.backends.cache_layout import CacheGroup
+
 MAX_ROWS = 256  # tokens in a step
+MAX_SEQUENCES = 64  # that run at once
 
 
 class Need(Flag):
@@ -24,11 +28,10 @@ class Span(NamedTuple):
     inputs: Sequence[int] | np.ndarray  # a list of ids, or float32 [tokens, width] to use in place of embeddings
     slot: int  # the first token's place in its sequence, for the cache and the causal mask
     position: int  # the first token's position, for RoPE or a learned table; for text it equals `slot`
-    pages: Sequence[int]  # the sequence's cache pages, covering at least slots 0 to slot + tokens - 1
+    tables: Sequence[Sequence[int]]  # its pages in each cache group, to its last token. One out of sight may be any
     wanted: int  # how many of the last tokens get an output row
     need: Need = Need.LOGITS
     long: bool = False  # whether its sequence is past the model's short context
-    window_pages: Sequence[int] = ()  # for windowed layers, if not `pages`; any number may stand for an unseen one
 
 
 class Output(NamedTuple):
@@ -49,10 +52,8 @@ class Backend(Protocol):
     One thread at a time may use it. In a forked child it works with a new thread team.
     """
 
-    pages: int  # spans may name cache pages 0 to pages - 1, whose memory is committed on use
-    page_bytes: int  # of all its layers
-    window_pages: int  # the same for the layers within the model's window, which have pages of their own
-    window_bytes: int  # their share of `page_bytes`
+    groups: tuple["CacheGroup", ...]
+    budget: int  # bytes, for the pages of all groups, and of a draft model's
     precision: str
     weight_bytes: int
 
@@ -63,7 +64,7 @@ class Backend(Protocol):
         Ctrl-C arrives, the step is abandoned and may be run again.
         """
 
-    def release(self, pages: Sequence[int], window_pages: Sequence[int] = ()) -> None:
+    def release(self, group: int, pages: Sequence[int]) -> None:
         """Give the memory of these pages back to the system. They may be used again."""
 
     def close(self) -> None: ...

@@ -40,7 +40,7 @@ _ROLES = {
     "lora_B.bias": "bias",
 }
 _VOCABULARIES = ("tokenizer.json", "vocab.json", *SENTENCEPIECE_FILES)
-_CODED = {name for name, format in FORMATS.items() if format.foreign}
+_CODED = {name for name, format in FORMATS.items() if format.unrotated_codes}
 _SLAB_VALUES = 1 << 18
 
 
@@ -152,9 +152,9 @@ class AdaptedSource(Source):
         return any(name in apart or name.removesuffix(".weight") in self.loras for name in self._tables)
 
     @cached_property
-    def small_files(self) -> dict[str, bytes]:
+    def metadata_files(self) -> dict[str, bytes]:
         """The base's, under the adapter's own tokenizer and generation config."""
-        own = {name: data for name, data in self.adapter.small_files.items() if name != CONFIG}
+        own = {name: data for name, data in self.adapter.metadata_files.items() if name != CONFIG}
         outdated: tuple[str, ...] = ()
         if any(name in own for name in _VOCABULARIES):
             outdated = TOKENIZER_FILES
@@ -162,7 +162,7 @@ class AdaptedSource(Source):
             outdated = CHAT_TEMPLATE_FILES
         elif "chat_template.jinja" in own:
             outdated = (TOOL_TEMPLATE,)
-        files = {name: data for name, data in self.base.small_files.items() if name not in outdated}
+        files = {name: data for name, data in self.base.metadata_files.items() if name not in outdated}
         if self.quantised and self._heads:
             own |= score_head_files(self)
         return files | own | {CONFIG: json.dumps(dict(self.config), indent=2).encode()}

@@ -14,8 +14,8 @@ import numpy as np
 from npgpt.architectures import GGUF_FAMILIES, build_architecture
 from npgpt.architectures.base import Architecture
 from npgpt.backends.ops import Linear, Norm
-from npgpt.checkpoints.gguf.blocks import Reordered
-from npgpt.checkpoints.gguf.source import GGUFSource
+from npgpt.checkpoints.readers.gguf.blocks import Reordered
+from npgpt.checkpoints.readers.gguf.source import GGUFSource
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import BadCheckpoint

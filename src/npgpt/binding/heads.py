@@ -23,7 +23,7 @@ def lacks_head(source: Source, architecture: Architecture) -> bool:
     if architecture.modality != "text" or architecture.output is architecture.tokens:
         return False
     classes = source.config.get("architectures")
-    if not classes or (_LANGUAGE_MODEL.search(str(classes)) and "modules.json" not in source.small_files):
+    if not classes or (_LANGUAGE_MODEL.search(str(classes)) and "modules.json" not in source.metadata_files):
         return False
     listing = source.listing()
     names = (our_name(architecture, name) or "" for name in listing.tensors)
@@ -35,7 +35,7 @@ def read_score_head(source: Source, width: int) -> np.ndarray | None:
     """Return a classifier's head as float32 [labels, width + 1], whose last column is the bias."""
     parts: dict[str, np.ndarray]
     if source.quantised:
-        saved = json_object(source.small_files, SCORE_HEAD)
+        saved = json_object(source.metadata_files, SCORE_HEAD)
         parts = {name: _array(saved[name], source) for name in ("weight", "bias") if name in saved}
     else:
         parts = _stored_parts(source.tensors())

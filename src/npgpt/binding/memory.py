@@ -8,13 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from npgpt.architectures.base import Architecture
-from npgpt.backends.cache_layout import PAGE, pages_for, pages_in_window
-from npgpt.backends.ops import ModelDims, Stage, matrices_used, smallest_stages
+from npgpt.backends.cache_layout import PAGE
+from npgpt.backends.ops import Stage, matrices_used, smallest_stages
 from npgpt.binding.names import count_parameters, our_name
 from npgpt.binding.quantised_folder import QUANTS
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.source import Listing
-from npgpt.engine.scheduler import MAX_SEQUENCES
 from npgpt.errors import InvalidRequest, Unavailable, WriteError
 from npgpt.kernels.library import MOST_COMPILERS
 from npgpt.system.host import available_memory, default_threads, total_memory
@@ -55,7 +54,7 @@ def quantised_bytes(spec: ModelSpec, quant: str, stage: Stage | None = None) -> 
     if not spec.architecture.dims.experts:
         return size
     published, target = (FORMATS[name] for name in published_formats(spec, spec.source.listing())), FORMATS[quant]
-    kept = next((format for format in published if format.foreign), target)
+    kept = next((format for format in published if format.unrotated_codes), target)
     kept = kept if kept.is_as_short_as(target) else target
     stacks = [(each.rows, each.inputs) for each in matrices_used(spec.architecture, stage) if each.experts]
     return size + sum(kept.nbytes(*shape) - target.nbytes(*shape) for shape in stacks)
@@ -228,18 +227,10 @@ def default_kv_memory(weights: Weights, engines: int = 1, draft_bytes: int = 0) 
     return available_memory(mapped=mapped, under_pressure=True) // (2 * engines)
 
 
-def count_pages(
-    dims: ModelDims, page_bytes: int, window_bytes: int, kv_memory: int | str | None, default: int = 0
-) -> tuple[int, int]:
-    """The most pages, and the most window pages, that `kv_memory` buys, or else the default budget.
-
-    Short sequences have as many of each kind. One long sequence has only its window's, which leaves more for the rest.
-    """
-    budget, least_cost = (default, _LEAST_PAGE_COST) if kv_memory is None else (parse_size(kv_memory), PAGE)
-    if kv_memory is not None and budget < page_bytes:
+def kv_budget(page_bytes: int, kv_memory: int | str | None, default: int) -> int:
+    """The bytes that the KV cache may take: `kv_memory`, or else the default, less for a model with tiny pages."""
+    if kv_memory is None:
+        return max(1, default // max(page_bytes, _LEAST_PAGE_COST)) * page_bytes
+    if (budget := parse_size(kv_memory)) < page_bytes:
         raise InvalidRequest(f"kv_memory must be at least {page_bytes} bytes, which hold {PAGE} tokens of this model")
-    pages = pairs = max(1, budget // max(page_bytes, least_cost))
-    if dims.window and pairs > (in_window := pages_in_window(dims.window)):
-        pages = max(pairs, (budget - in_window * window_bytes) // max(page_bytes - window_bytes, least_cost))
-    most = MAX_SEQUENCES * pages_for(dims.context)
-    return min(pages, most), min(pairs, most)
+    return budget

@@ -15,7 +15,7 @@ from npgpt.binding import digests
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.folder import FolderSource
 from npgpt.checkpoints.identity import check_unchanged, digest, identify
-from npgpt.checkpoints.safetensors import read_table
+from npgpt.checkpoints.readers.safetensors import read_table
 from npgpt.checkpoints.store import QUANTISED, list_files
 from npgpt.checkpoints.tensor import FileTensor
 from npgpt.errors import BadCheckpoint
@@ -28,7 +28,10 @@ VERSION = 2
 QUANTS = ("int8", "int4")
 _VECTORS = {"bias": "bias", "shift": "shift", "scale": "scale", "common": "mean_row"}  # in the file -> in a Projection
 _PART_FORMATS = *QUANTS, "float16"
-_EXPERT_FORMATS = *QUANTS, *(name for name, format in FORMATS.items() if format.foreign)  # which stay as published
+_EXPERT_FORMATS = (
+    *QUANTS,
+    *(name for name, format in FORMATS.items() if format.unrotated_codes),
+)  # which stay as published
 _ALIGNMENT = 64
 
 
@@ -48,7 +51,7 @@ def stage_file(stage: int) -> str:
     return f"npgpt-{stage:05}.safetensors"
 
 
-def draft_folder(folder: Path) -> Path:
+def partial_folder(folder: Path) -> Path:
     """Where a folder is written until it is whole."""
     return folder.with_name(f".{folder.name}.npgpt-draft")
 

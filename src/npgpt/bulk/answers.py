@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 from npgpt.binding.heads import read_score_head
 from npgpt.binding.spec import ModelSpec
 from npgpt.bulk.rows import INPUTS, TASKS, Row
-from npgpt.engine import scoring
-from npgpt.engine.endings import why_incomplete
-from npgpt.engine.pooling import Pooled, Pooler
-from npgpt.engine.prompts import DEFAULT_MAX_TOKENS, Prompter
 from npgpt.engine.request import Generation, Limits, Options, Request, as_plain_data
 from npgpt.errors import InvalidRequest, NpgptError, Unavailable
 from npgpt.loading.options import LoadOptions
 from npgpt.model import Model
 from npgpt.system.checks import short_repr
+from npgpt.tasks import scoring
+from npgpt.tasks.endings import why_incomplete
+from npgpt.tasks.pooling import Pooled, Pooler
+from npgpt.tasks.prompts import DEFAULT_MAX_TOKENS, Prompter
 from npgpt.text.tokenizer import check_text, load_tokenizer
 from npgpt.text.tools import check_tools
 
@@ -71,7 +71,7 @@ def answer_rows(
 def check_flags(spec: ModelSpec, options: LoadOptions, rows: Iterable[Row], defaults: Mapping[str, Any]) -> None:
     """Refuse a job whose flags or model would fail every row. It reads no weights, and usually only one row."""
     source, dims = spec.source, spec.architecture.dims
-    files, limits = source.small_files, Limits(dims, dims.context, source.has_head)
+    files, limits = source.metadata_files, Limits(dims, dims.context, source.has_head)
     prompter = Prompter(files, load_tokenizer(files), limits)
     pooler = Pooler(files, prompter, limits, partial(read_score_head, source, dims.width))
 
@@ -150,10 +150,10 @@ def _describe_generation(model: Model, fields: Mapping[str, Any], out: Generatio
     """Give a row's result, which says so if a larger KV cache would have changed it."""
     limits, prompter = model.runtime.engine.limits, model.runtime.prompter
     result = {"error": why} if (why := why_incomplete(out, fields)) else as_plain_data(out)
-    if limits.cache_slots < limits.dims.context:
+    if limits.longest < limits.dims.context:
         wanted = {**prompter.defaults, **fields}.get("max_tokens", None if "messages" in fields else DEFAULT_MAX_TOKENS)
         if out.truncated_tokens or (out.finish_reason == "length" and len(out.tokens) != wanted):
-            result["cut_short"] = _CUT_SHORT.format(limits.cache_slots)
+            result["cut_short"] = _CUT_SHORT.format(limits.longest)
     return result
 
 
@@ -177,6 +177,6 @@ def _describe_pooled(limits: Limits, task: str, job: Pooled, out: Generation) ->
     result = {"embedding" if task == "embed" else "logits": job.vector().tolist(), "prompt_tokens": out.prompt_tokens}
     if out.truncated_tokens:
         result["truncated_tokens"] = out.truncated_tokens
-        if out.prompt_tokens == limits.cache_slots < limits.dims.context:
-            result["cut_short"] = _CUT_SHORT.format(limits.cache_slots)
+        if out.prompt_tokens == limits.longest < limits.dims.context:
+            result["cut_short"] = _CUT_SHORT.format(limits.longest)
     return result

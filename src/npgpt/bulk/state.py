@@ -12,7 +12,7 @@ from npgpt.binding.adapted import AdaptedSource
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import POOLING_FILES, without_content
 from npgpt.errors import InvalidRequest, WriteError
-from npgpt.loading.options import LoadOptions, small_files_digest
+from npgpt.loading.options import LoadOptions, metadata_files_digest
 from npgpt.quantisation import recipe
 from npgpt.system.files import atomic_write, read_json
 from npgpt.text.tokenizer_files import TOOL_TEMPLATE
@@ -36,7 +36,7 @@ def describe_job(
         "format": FORMAT,
         "version": VERSION,
         "input": input_digest,
-        "model": {"name": source.name, "weights": source.fingerprint(), "files": small_files_digest(source)},
+        "model": {"name": source.name, "weights": source.fingerprint(), "files": metadata_files_digest(source)},
         "options": {"quant": options.quant, "backend": options.backend, "kv_cache": options.kv_cache, **defaults},
     }
     if options.quant and not source.quantised:
@@ -45,10 +45,10 @@ def describe_job(
         state["options"]["activations"] = options.activations
     if options.model_defaults:
         state["options"]["model_defaults"] = True
-    if pooling := [source.small_files[name] for name in POOLING_FILES if name in source.small_files]:
+    if pooling := [source.metadata_files[name] for name in POOLING_FILES if name in source.metadata_files]:
         state["model"]["pooling"] = hashlib.sha256(b"\0".join(pooling)).hexdigest()
-    if TOOL_TEMPLATE in source.small_files:
-        state["model"]["tool_template"] = hashlib.sha256(source.small_files[TOOL_TEMPLATE]).hexdigest()
+    if TOOL_TEMPLATE in source.metadata_files:
+        state["model"]["tool_template"] = hashlib.sha256(source.metadata_files[TOOL_TEMPLATE]).hexdigest()
     if isinstance(source, AdaptedSource):  # without one, the state is as npgpt 0.1 wrote it
         state["model"] |= {"name": source.base.name, "adapter": source.adapter.name}
     return json.loads(json.dumps(state))  # as it will be read back

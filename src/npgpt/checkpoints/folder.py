@@ -1,4 +1,4 @@
-"""A model as a config, some small files, and safetensors or torch files."""
+"""A model as a config, some metadata files, and safetensors or torch files."""
 
 import json
 from collections.abc import Callable
@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from npgpt.checkpoints.maps import parse_index, parse_mixlab_map
-from npgpt.checkpoints.packed import SETTINGS_FILES, Packing, parse_packing
-from npgpt.checkpoints.safetensors import MAX_HEADER_BYTES, parse_header, read_table
+from npgpt.checkpoints.readers.gptq_awq import SETTINGS_FILES, Packing, parse_packing
+from npgpt.checkpoints.readers.safetensors import MAX_HEADER_BYTES, parse_header, read_table
+from npgpt.checkpoints.readers.trainers import undo_trainer
 from npgpt.checkpoints.source import Listed, Listing, Source
-from npgpt.checkpoints.store import CONFIG, MIXLAB_MAP, QUANTISED, SMALL_FILES, SPEAKERS, Store, weight_candidates
+from npgpt.checkpoints.store import CONFIG, METADATA_FILES, MIXLAB_MAP, QUANTISED, SPEAKERS, Store, weight_candidates
 from npgpt.checkpoints.tensor import LazyTensor, peek
-from npgpt.checkpoints.trainers import undo_trainer
 from npgpt.errors import BadCheckpoint, NpgptError
 from npgpt.system.caching import cached_property
 from npgpt.system.files import read_json, read_json_object
@@ -58,8 +58,8 @@ class FolderSource(Source):
         return parse_packing(settings, self.name) if settings else None
 
     @cached_property
-    def small_files(self) -> dict[str, bytes]:
-        files = self._store.contents(SMALL_FILES)
+    def metadata_files(self) -> dict[str, bytes]:
+        files = self._store.contents(METADATA_FILES)
         if CONFIG not in files or self._translates_config:
             files[CONFIG] = json.dumps(self.config, indent=2).encode()
         return files
@@ -190,7 +190,7 @@ def read_container(path: Path) -> Tensors:
     start, _ = peek(path)
     if not start.startswith(b"PK\3\4") and (start[8:9] == b"{" or start[0] != 0x80):
         return dict(read_table(path))
-    from npgpt.checkpoints.torch import read_state_dict
+    from npgpt.checkpoints.readers.torch import read_state_dict
 
     return read_state_dict(path)
 

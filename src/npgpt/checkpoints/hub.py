@@ -25,9 +25,9 @@ from npgpt.checkpoints.maps import is_file_name, parse_index
 from npgpt.checkpoints.store import (
     ADAPTER_CONFIG,
     CONFIG,
+    METADATA_FILES,
     NESTED_FILES,
     QUANTISED,
-    SMALL_FILES,
     USUAL_WEIGHTS,
     Store,
     choose_weights,
@@ -47,7 +47,7 @@ _ID = re.compile(rf"{_REPOSITORY}(?:/(?P<path>[^:]*))?(?::(?P<tag>[\w.-]+))?", r
 _SITE = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://", re.IGNORECASE)
 _PAGE = re.compile(rf"{_REPOSITORY}/(?:tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/]+)(?:/(?P<path>.*))?", re.ASCII)
 _REVISION = re.compile(r"\w[\w.+@=-]*(/\w[\w.+@=-]*)*")
-_STAND_FOR_FOLDER = ("README.md", ADAPTER_CONFIG, *(name for name in SMALL_FILES if name.endswith(".json")))
+_STAND_FOR_FOLDER = ("README.md", ADAPTER_CONFIG, *(name for name in METADATA_FILES if name.endswith(".json")))
 
 
 class HubId(NamedTuple):
@@ -79,7 +79,7 @@ def cache_root() -> Path:
 
 
 class HubStore(Store):
-    """One folder of one commit of a repository. Making one downloads the small files that the cache lacks."""
+    """One folder of one commit of a repository. Making one downloads the metadata files that the cache lacks."""
 
     commit: str
     file: str | None  # that the id names, in the folder
@@ -103,12 +103,12 @@ class HubStore(Store):
         try:
             self._open(*hub_client.list_repository(self._repository, self._revision))
             # Naming the cached files too has the client record the revision and its listing, even if none is absent.
-            self._download([*self._small_files(), *self._cached])
+            self._download([*self._metadata_files(), *self._cached])
         except NpgptError as error:
             if not self._is_usable():
                 raise self._explained(error) from error.__cause__
             logger.warning("going on with the files in the cache, which may not be all: %s", error)
-            for name in self.absent(self._small_files()):
+            for name in self.absent(self._metadata_files()):
                 self.sizes.pop(name, None)
 
     def weights(self) -> list[str]:
@@ -157,7 +157,7 @@ class HubStore(Store):
             with suppress(NpgptError, KeyError, TypeError, AttributeError):
                 files = read_json(self._home / folder / f"{commit}.json")["files"]
                 self._open(commit, {name: each["size"] for name, each in files.items() if is_count(each["size"])})
-                return not self.absent(self._small_files())
+                return not self.absent(self._metadata_files())
         try:
             self._open(commit, {})  # older clients keep no listing
         except BadCheckpoint:
@@ -167,7 +167,7 @@ class HubStore(Store):
         described = CONFIG in self._cached and ("vocab.json" in self._cached or bool(tokenizer_origin(self._cached)))
         return self._is_usable() and (described or ADAPTER_CONFIG in self._cached or str(self.file).endswith(".gguf"))
 
-    def _small_files(self) -> list[str]:
+    def _metadata_files(self) -> list[str]:
         is_checked = QUANTISED in self.sizes  # against digests of all its files
         spare = ("vocab.json", "merges.txt") if "tokenizer.json" in self.sizes and not is_checked else ()
         return [name for name in descriptive_files(self.sizes, self.weights()) if name not in spare]

@@ -5,19 +5,19 @@ from pathlib import Path
 
 from npgpt.checkpoints.folder import FolderSource, NanoGPTSource
 from npgpt.checkpoints.hub import HubStore, parse_id
-from npgpt.checkpoints.mixlab import MixlabSource, holds_config
-from npgpt.checkpoints.safetensors import read_table
+from npgpt.checkpoints.readers.mixlab import MixlabSource, holds_config
+from npgpt.checkpoints.readers.safetensors import read_table
+from npgpt.checkpoints.readers.trainers import nanogpt_config
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import CONFIG, INT4_MAP, QUANTISED, Store, find_int4_map
 from npgpt.checkpoints.tensor import refuse_old_ggml
-from npgpt.checkpoints.trainers import nanogpt_config
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
 from npgpt.system.checks import check_choice
 from npgpt.system.files import read_json
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None, nibble_order: str | None = None) -> Source:
-    """Find a folder, a file in one, or else a Hub model. Only small files are downloaded."""
+    """Find a folder, a file in one, or else a Hub model. Only metadata files are downloaded."""
     store, file = find_files(model, revision)
     return choose_reader(os.fspath(model), store, file, nibble_order)
 
@@ -63,11 +63,11 @@ def choose_reader(name: str, store: Store, file: str | None, nibble_order: str |
     if magic:
         refuse_old_ggml(magic, store.folder / weights[0])
     if weights and (weights[0].lower().endswith(".gguf") or magic == b"GGUF"):
-        from npgpt.checkpoints.gguf.source import GGUFSource
+        from npgpt.checkpoints.readers.gguf.source import GGUFSource
 
         return GGUFSource(name, store, weights[0])
     if int4_map := file if file and file.endswith(INT4_MAP) else find_int4_map(store.sizes):
-        from npgpt.checkpoints.per_tensor_int4 import Int4Source
+        from npgpt.checkpoints.readers.per_tensor_int4 import Int4Source
 
         return Int4Source(name, store, weights, int4_map, nibble_order)
     if weights and _is_native_mixlab(store, weights[0]):

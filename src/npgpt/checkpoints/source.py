@@ -34,13 +34,13 @@ class Listing(NamedTuple):
 
 
 class Source(ABC):
-    """A model's config, small files and tensors. Making one reads or downloads only the small files.
+    """A model's config, metadata files and tensors. Making one reads or downloads only the metadata files.
 
     The weights wait for `tensors`.
     """
 
     name: str  # as the user gave it
-    folder: Path  # holds the small files
+    folder: Path  # holds the metadata files
     config: Mapping[str, Any]  # in transformers' terms, whatever the container
     commit: str | None  # on the Hub
     quantised: bool = False  # whether it is a folder that npgpt has quantised
@@ -48,11 +48,11 @@ class Source(ABC):
 
     @cached_property
     @abstractmethod
-    def small_files(self) -> Mapping[str, bytes]:
+    def metadata_files(self) -> Mapping[str, bytes]:
         """The config, generation config, tokenizer and chat template files by name: read, or built from a header."""
 
     def configs(self) -> dict[str, bytes]:
-        """The small files that are made from the weights' header, whichever tokenizer is used."""
+        """The metadata files that are made from the weights' header, whichever tokenizer is used."""
         return {}
 
     @abstractmethod

@@ -10,7 +10,7 @@ from pathlib import Path
 from npgpt.checkpoints.identity import check_unchanged, current_digests, identify
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import MAX_JSON_BYTES, read_bytes, read_json_object, reading, refuse_lfs_pointer
-from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES, TOOL_TEMPLATE, tokenizer_origin
+from npgpt.text.tokenizer_files import POOLING, SENTENCEPIECE_FILES, TOOL_TEMPLATE, tokenizer_origin
 
 CONFIG = "config.json"
 QUANTISED = "npgpt.json"
@@ -20,7 +20,6 @@ MIXLAB_MAP = "weight_map.json"
 SPEAKERS = "speakers_xtts.pth"
 SCORE_HEAD = "npgpt_score.json"
 NESTED_POOLING = "1_Pooling/config.json"
-POOLING = "pooling_config.json"  # the same among the small files, and in a quantised folder
 
 CHAT_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", TOOL_TEMPLATE)
 TOKENIZER_FILES = (
@@ -40,8 +39,8 @@ POOLING_FILES = (  # sentence-transformers'
     NESTED_POOLING,
     POOLING,
 )
-SMALL_FILES = (CONFIG, "generation_config.json", QUANTISED, SCORE_HEAD, *TOKENIZER_FILES, *POOLING_FILES)
-NESTED_FILES = tuple(name for name in SMALL_FILES if "/" in name)
+METADATA_FILES = (CONFIG, "generation_config.json", QUANTISED, SCORE_HEAD, *TOKENIZER_FILES, *POOLING_FILES)
+NESTED_FILES = tuple(name for name in METADATA_FILES if "/" in name)
 _SETTINGS = (MIXLAB_MAP, ADAPTER_CONFIG, "quantize_config.json", "quant_config.json")  # of the weights
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".st", ".gguf")
 
@@ -96,9 +95,9 @@ def find_int4_map(names: Collection[str]) -> str | None:
 
 
 def descriptive_files(names: Collection[str], weights: list[str]) -> list[str]:
-    """List the small files that describe a model, and the maps of its weights."""
+    """List the metadata files that describe a model, and the maps of its weights."""
     maps = [name for name in weights if name.endswith(".json")]
-    wanted = (*SMALL_FILES, *_SETTINGS, find_int4_map(names), *maps)
+    wanted = (*METADATA_FILES, *_SETTINGS, find_int4_map(names), *maps)
     return [name for name in wanted if name is not None and name in names and not _is_spare(name, names)]
 
 
@@ -137,7 +136,7 @@ class Store:
             return file.read(count)
 
     def contents(self, names: Iterable[str]) -> dict[str, bytes]:
-        """Read those of these small files that are in the folder."""
+        """Read those of these metadata files that are in the folder."""
         wanted = [name for name in names if name in self.sizes and not _is_spare(name, self.sizes)]
         here = [name for name in wanted if not self.absent([name])]
         files = {name: read_bytes(self.folder / name, MAX_JSON_BYTES, BadCheckpoint) for name in here}

@@ -13,7 +13,7 @@ from npgpt.cli.terminal import note
 from npgpt.errors import NpgptError
 
 _COMMANDS = ("generate", "chat", "serve", "speak", "batch", "inspect", "quantize", "perplexity", "bench")
-_UPKEEP = ("cache", "compile", "tune")
+_UPKEEP = ("cache", "compile")
 _INTERRUPTED = 130
 
 

@@ -107,9 +107,13 @@ def _time_operations(model: "Model", prompt: int, slot: int, sequences: int) -> 
     from npgpt.backends.step import MAX_ROWS, Span
 
     backend = cast("NativeBackend", model.runtime.engine.backend)
-    rows, pages, each = min(prompt, MAX_ROWS), backend.pages, slot // PAGE + 1
-    decode = [Span([1], slot, slot, [(n * each + k) % pages for k in range(each)], 1) for n in range(sequences)]
-    prefill = [Span([1] * rows, prompt - rows, prompt - rows, [k % pages for k in range(prompt // PAGE + 1)], 1)]
+    rows, each = min(prompt, MAX_ROWS), slot // PAGE + 1
+
+    def tables(first: int, count: int) -> list[list[int]]:
+        return [[page % group.pages for page in range(first, first + count)] for group in backend.groups]
+
+    decode = [Span([1], slot, slot, tables(n * each, each), 1) for n in range(sequences)]
+    prefill = [Span([1] * rows, prompt - rows, prompt - rows, tables(0, prompt // PAGE + 1), 1)]
     return {
         name: {label: 1e3 * seconds for label, seconds in seconds_by_operation(backend, *step).items()}
         for name, step in {"decode": (decode, 15), "prefill": (prefill, 3)}.items()

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
     from npgpt.engine.request import Chunk, Options
     from npgpt.model import Model
-    from npgpt.text.replies import ToolCall
+    from npgpt.text.reply_parser import ToolCall
     from npgpt.text.tools import Message
 
 _HELP = "Ctrl-C stops an answer. /clear starts again; /bye or Ctrl-D leaves. End a line with \\ to go on to the next."
@@ -105,7 +105,7 @@ class _Conversation:
 
     def _reply(self, turns: "list[Message]") -> "Message":
         """Show a reply as it comes: its reasoning on stderr, then its text, and a line of JSON for each call."""
-        from npgpt.engine.endings import why_incomplete
+        from npgpt.tasks.endings import why_incomplete
 
         chunks: list[Chunk] = []
         out = None  # unless it comes to its end

@@ -47,8 +47,8 @@ def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: 
 
     The text is PROMPT; without one, or if it is "-", it comes from --prompt-file or stdin.
     """
-    from npgpt.engine.endings import why_incomplete
     from npgpt.engine.request import as_plain_data
+    from npgpt.tasks.endings import why_incomplete
 
     if not as_json:
         refuse_unused(["logprobs"], "without --json")
@@ -99,7 +99,7 @@ def _figures(out: "Generation", times: list[float]) -> str:
 
 
 def _ending(out: "Generation", model: "Model", max_tokens: int | None) -> str:
-    from npgpt.engine.prompts import DEFAULT_MAX_TOKENS
+    from npgpt.tasks.prompts import DEFAULT_MAX_TOKENS
 
     if out.finish_reason == "stop":
         return "reached the end token or a stop"

@@ -46,7 +46,7 @@ def command(
     **flags: Any,
 ) -> None:
     """Measure how well a model predicts a text file, or stdin if FILE is "-"."""
-    from npgpt.engine.perplexity import Windows, compare, measure
+    from npgpt.tasks.perplexity import Windows, compare, measure
 
     text = read_input(None, file, flags["encoding"], "text", MAX_FILE_BYTES, "npgpt perplexity book.txt")
     with ExitStack() as stack:

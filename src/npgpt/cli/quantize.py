@@ -54,7 +54,10 @@ def command(
     start, spec = time.perf_counter(), open_spec(model, revision, nibble_order, adapter)
     recipe = Recipe(quant, not fast, calibration)
     quantise_to(spec, recipe, output, threads or default_threads(), show_progress(), encoding)
-    size, seconds = sum(file.stat().st_size for file in output.rglob("*") if file.is_file()), time.perf_counter() - start
+    size, seconds = (
+        sum(file.stat().st_size for file in output.rglob("*") if file.is_file()),
+        time.perf_counter() - start,
+    )
     held_out = read_held_out(output)
     if as_json:
         result = {"folder": str(output), "precision": quant, "bytes": size, "seconds": seconds}

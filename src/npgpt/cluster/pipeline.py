@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -37,7 +38,6 @@ class Pipeline:
 
     def __init__(self, address: str | None, options: LoadOptions, layers: list[range], step_timeout: float) -> None:
         self.layers, self._options, self._step_timeout = layers, options, step_timeout
-        self.pages = self.window_pages = 0  # until the first load has ended
         self.infos: list[StageInfo] = []
         self._process, self._ending = os.getpid(), ExitStack()
         self._actors: list[Any] = [None] * len(layers)
@@ -49,10 +49,13 @@ class Pipeline:
         except BaseException:
             self.close()
             raise
-        self.pages = min(info.pages for info in self.infos)
-        self.page_bytes = max(info.page_bytes for info in self.infos)
-        self.window_pages = min(info.window_pages for info in self.infos)
-        self.window_bytes = max(info.window_bytes for info in self.infos)
+        self.budget = min(info.budget for info in self.infos)  # what fits in it at the largest sizes fits each stage
+        self.groups = tuple(
+            alike[0]._replace(
+                page_bytes=max(each.page_bytes for each in alike), pages=min(each.pages for each in alike)
+            )
+            for alike in zip(*(info.groups for info in self.infos), strict=True)
+        )
         self.precision = self.infos[0].precision
         self.weight_bytes = sum(info.weight_bytes for info in self.infos)
 
@@ -89,10 +92,10 @@ class Pipeline:
             layers=np.concatenate(layers, axis=1) if layers else None,
         )
 
-    def release(self, pages: Sequence[int], window_pages: Sequence[int] = ()) -> None:
+    def release(self, group: int, pages: Sequence[int]) -> None:
         if self._connected:
             for actor in filter(None, self._actors):
-                actor.release.options(num_returns=0).remote(list(pages), list(window_pages))
+                actor.release.options(num_returns=0).remote(group, list(pages))
 
     def close(self) -> None:
         if self._process == os.getpid():
@@ -124,7 +127,7 @@ class Pipeline:
             self.infos = self._get(answers, pause, None)
         except self._ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
-            if not self.pages:  # the first load
+            if not self.infos:  # the first load
                 failure = Unavailable(f"a stage failed to load: {_summary(error)}")
                 raise (cause if isinstance(cause, NpgptError) else failure) from error
             raise StageLost(f"a lost stage of the pipeline can't be started again: {_summary(error)}") from error
@@ -145,7 +148,8 @@ class Pipeline:
             .options(num_cpus=self._share.cpus, max_restarts=0, scheduling_strategy=place)
             .remote()
         )
-        answer = actor.load.remote(self._options, self.layers[stage], self._share, self.pages, self.window_pages)
+        options = replace(self._options, kv_memory=self.infos[stage].budget) if self.infos else self._options
+        answer = actor.load.remote(options, self.layers[stage], self._share)  # a new stage has a lost one's pages
         self._actors[stage] = actor
         return answer
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npgpt.backends.cache_layout import CacheGroup
 from npgpt.backends.ops import Stage
 from npgpt.backends.step import Output, Span
 from npgpt.cluster.nodes import Share, WorkerInfo, on_this_node
@@ -24,32 +25,20 @@ class StageInfo(NamedTuple):
     worker: WorkerInfo
     precision: str
     weight_bytes: int
-    pages: int
-    page_bytes: int
-    window_pages: int
-    window_bytes: int
+    groups: Sequence[CacheGroup]
+    budget: int
 
 
 class StageActor:
-    def load(self, options: LoadOptions, blocks: range, share: Share, pages: int, window_pages: int) -> StageInfo:
-        """Load these blocks. The counts of pages are 0, unless this stage takes a lost one's place."""
+    def load(self, options: LoadOptions, blocks: range, share: Share) -> StageInfo:
         try:
             spec = open_text_model(options)
             self._stage = Stage.of_blocks(blocks, spec.architecture.dims)
-            self._backend = backend = build_backend(
-                spec, share.fit(options), stage=self._stage, pages=pages, window_pages=window_pages
-            )
+            self._backend = backend = build_backend(spec, share.fit(options), stage=self._stage)
         except NpgptError as error:
             raise on_this_node(error) from None
-        self._info = StageInfo(
-            WorkerInfo.of(backend),
-            backend.precision,
-            backend.weight_bytes,
-            backend.pages,
-            backend.page_bytes,
-            backend.window_pages,
-            backend.window_bytes,
-        )
+        worker = WorkerInfo.of(backend)
+        self._info = StageInfo(worker, backend.precision, backend.weight_bytes, backend.groups, backend.budget)
         return self._info
 
     def info(self) -> StageInfo:
@@ -74,6 +63,6 @@ class StageActor:
         rows = np.split(output.hidden.copy(), ends[:-1])
         return Packet([span._replace(inputs=each) for span, each in zip(spans, rows, strict=True)], earlier)
 
-    def release(self, pages: Sequence[int], window_pages: Sequence[int]) -> None:
+    def release(self, group: int, pages: Sequence[int]) -> None:
         if hasattr(self, "_backend"):
-            self._backend.release(pages, window_pages)
+            self._backend.release(group, pages)

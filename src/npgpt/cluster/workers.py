@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npgpt.backends.step import MAX_SEQUENCES
 from npgpt.bulk.answers import Result, answer_rows
 from npgpt.bulk.rows import Row
 from npgpt.cluster.connection import connect
 from npgpt.cluster.nodes import Share, WorkerInfo, node_cpus, on_this_node, warn_of_mixed_kernels
-from npgpt.engine.scheduler import MAX_SEQUENCES
 from npgpt.errors import NpgptError, Unavailable, import_extra
 from npgpt.loading.load import load_text_model
 from npgpt.loading.options import LoadOptions

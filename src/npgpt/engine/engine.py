@@ -6,15 +6,15 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import TYPE_CHECKING, TypeVar
 
-from npgpt.backends.cache_layout import PAGE
+from npgpt.backends.cache_layout import longest_sequence
 from npgpt.backends.ops import ModelDims
-from npgpt.backends.step import Backend
+from npgpt.backends.step import MAX_SEQUENCES, Backend
 from npgpt.engine import sampling
+from npgpt.engine.drafts.speculator import Speculator
 from npgpt.engine.driver import Driver
 from npgpt.engine.request import Generation, Limits, Request
-from npgpt.engine.scheduler import MAX_SEQUENCES, Scheduler, Stats
+from npgpt.engine.scheduler import Scheduler, Stats
 from npgpt.engine.sequence import RequestState
-from npgpt.engine.speculation import Speculator
 from npgpt.engine.streams import Stream
 from npgpt.errors import NpgptError
 
@@ -34,9 +34,13 @@ class Engine:
         draw: sampling.Draw = sampling.draw,
         speculator: Speculator | None = None,
         has_head: bool = True,
+        draft: Backend | None = None,
     ) -> None:
-        self.limits = Limits(dims, backend.pages * PAGE, has_head)
-        self._driver = Driver(Scheduler(backend, sampling.Scratch(dims.vocab, draw), speculator, dims.window))
+        """`draft` is the backend of a draft model that the speculator uses. Its pages share the budget."""
+        backends = [backend, draft] if draft else [backend]
+        groups = [group for each in backends for group in each.groups]
+        self.limits = Limits(dims, longest_sequence(groups, backend.budget, dims.context), has_head)
+        self._driver = Driver(Scheduler(backends, sampling.Scratch(dims.vocab, draw), speculator))
         self._bridges: dict[int, AsyncBridge] = {}  # by process: a forked child has none of its parent's threads
         self._finalizer = weakref.finalize(self, self._driver.close)
 
@@ -72,13 +76,13 @@ class Engine:
         return [results[index] for index in range(len(results))]
 
     def as_completed(
-        self, requests: Iterable[tuple[Key, Request]], window: int = MAX_SEQUENCES
+        self, requests: Iterable[tuple[Key, Request]], max_pending: int = MAX_SEQUENCES
     ) -> Generator[tuple[Key, Generation | NpgptError], None, None]:
-        """Yield each result, or error, as it comes. Reads only as far ahead as keeps `window` requests queued."""
+        """Yield each result, or error, as it comes. Reads only as far ahead as keeps `max_pending` requests queued."""
         queue, live = iter(requests), dict[RequestState, Key]()
         try:
             while True:
-                while len(live) < window and (entry := next(queue, None)):
+                while len(live) < max_pending and (entry := next(queue, None)):
                     key, request = entry
                     try:
                         state = self._new_state(request)

@@ -11,7 +11,7 @@ from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import Need, Output
 from npgpt.errors import ContextTooLong, InvalidRequest
 from npgpt.system.checks import check_float, check_int, id_sequence, short_repr, token_ids
-from npgpt.text.replies import CallDelta, ReplyFormat, ToolCall
+from npgpt.text.reply_parser import CallDelta, ReplyFormat, ToolCall
 from npgpt.text.tokenizer import Tokenizer, check_text
 
 _LARGEST = 1e6  # of a factor or an offset: adjusted logits then stay far inside float32
@@ -171,7 +171,7 @@ class Request:
     cut_call_as_text: bool = True  # an incomplete call ends the text, for a caller that reads no call deltas
     min_indent: int = 0  # a new line with fewer spaces and tabs ends the text
     soft_timeout: float | None = None  # seconds from the first new token, after which a line's end ends the text
-    packed: bool = False  # results hold tokens and logprobs in columns that are to be iterated, and not in lists
+    columnar: bool = False  # results hold tokens and logprobs in columns that are to be iterated, and not in lists
 
 
 class CheckedRequest(Request):
@@ -183,13 +183,8 @@ class Limits:
     """What one sequence may hold."""
 
     dims: ModelDims
-    cache_slots: int  # in the whole KV budget
+    longest: int  # the most slots that a sequence may fill: the context, or what the KV budget holds
     has_head: bool = True  # whether the model gives logits
-
-    @property
-    def longest(self) -> int:
-        """The most tokens in a sequence."""
-        return min(self.dims.context, self.cache_slots)
 
     def check(self, request: Request) -> CheckedRequest:
         """Return a checked copy, with no more `max_tokens` than there is room for."""
@@ -228,11 +223,11 @@ class Limits:
             raise ContextTooLong(
                 f"the prompt has {rows + ids} tokens, and the model's context is {context}; shorten it"
             )
-        if rows + ids > self.cache_slots:
+        if rows + ids > self.longest:
             raise ContextTooLong(
-                f"the prompt has {rows + ids} tokens, and the KV cache holds {self.cache_slots}; raise kv_memory"
+                f"the prompt has {rows + ids} tokens, and the KV cache holds {self.longest}; raise kv_memory"
             )
-        return min(context, self.cache_slots) - rows - ids
+        return min(context, self.longest) - rows - ids
 
     def _checked_prefix(self, prefix: np.ndarray | None) -> np.ndarray | None:
         if prefix is None:

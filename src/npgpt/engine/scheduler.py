@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from npgpt.backends.cache_layout import PAGE, pages_for
-from npgpt.backends.step import MAX_ROWS, Backend, Output, Pause, Span
+from npgpt.backends.cache_layout import PAGE
+from npgpt.backends.step import MAX_ROWS, MAX_SEQUENCES, Backend, Output, Pause, Span
+from npgpt.engine.cache.coordinator import CacheCoordinator
 from npgpt.engine.constraint_budget import ConstraintBudget
-from npgpt.engine.pages import MemoryGuard, PageAllocator
+from npgpt.engine.drafts.speculator import Speculator
 from npgpt.engine.sampling import Scratch
 from npgpt.engine.sequence import RequestState, RunningSequence
-from npgpt.engine.speculation import Speculator
 from npgpt.errors import NpgptError, Unavailable
 
-MAX_SEQUENCES = 64  # that run at once
+IDLE_BYTES = 64 << 20  # of pages that no request holds
 MAX_OUTPUTS = 64  # rows of logits in a step: the memory that they take stays small
 PREFILL_BESIDE_DECODING = 64  # rows a step, so that a long prompt slows other streams and doesn't stall them
 
@@ -46,14 +46,10 @@ class Scheduler:
     Any thread may `add` and call `stats`. The rest is for the one that holds the step lock.
     """
 
-    def __init__(
-        self, backend: Backend, scratch: Scratch, speculator: Speculator | None = None, window: int | None = None
-    ) -> None:
-        self.backend, self._speculator, self._window = backend, speculator, window
-        self._draft_model = speculator.model if speculator else None
-        self._page_bytes = backend.page_bytes + (self._draft_model.backend.page_bytes if self._draft_model else 0)
-        self._allocator = self._new_allocator()
-        self._memory = MemoryGuard(self._page_bytes)
+    def __init__(self, backends: Sequence[Backend], scratch: Scratch, speculator: Speculator | None = None) -> None:
+        """`backends` has the model's, and then its draft model's, if there is one."""
+        self.backend, self._backends, self._speculator = backends[0], backends, speculator
+        self._cache = self._new_cache()
         self._scratch = scratch
         self._budget = ConstraintBudget()
         self._requests: dict[RequestState, None] = {}  # oldest first
@@ -66,12 +62,12 @@ class Scheduler:
         self._requests[state] = None
 
     def stats(self) -> Stats:
-        pool, running = self._allocator.pool, len(self._running)
+        pool, running = self._cache.pool, len(self._running)
         return Stats(
             running=running,
             waiting=max(0, len(self._requests) - running),
-            pages=pool.size,
-            pages_used=pool.used,
+            pages=sum(group.pages for group in self._cache.groups),
+            pages_used=sum(pool.held),
             pages_cached=pool.cached,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
@@ -140,22 +136,14 @@ class Scheduler:
     def forget_pages(self) -> None:
         """Start again with an empty cache. Each running sequence is made anew from its request's tokens."""
         self._running = {}
-        self._allocator = self._new_allocator()
+        self._cache = self._new_cache()
 
     def close(self) -> None:
-        self.backend.close()
-        if self._draft_model:
-            self._draft_model.backend.close()
+        for backend in self._backends:
+            backend.close()
 
-    def _new_allocator(self) -> PageAllocator:
-        backend, draft = self.backend, self._draft_model
-
-        def release(pages: Sequence[int]) -> None:
-            backend.release(pages)
-            if draft:
-                draft.release(pages)
-
-        return PageAllocator(backend, self._window, self._page_bytes, release)
+    def _new_cache(self) -> CacheCoordinator:
+        return CacheCoordinator(self._backends, IDLE_BYTES, keeps_longest=True)
 
     def _run(self, batch: dict[RunningSequence, Span], pause: Pause) -> Output:
         """Run a step. Drafts join it only if all its sequences are generating: beside a prompt, no row is cheap."""
@@ -183,7 +171,7 @@ class Scheduler:
 
     def _begin_changes(self) -> None:
         if self._dirty:
-            self._allocator.discard()
+            self._cache.pool.discard()
             self.forget_pages()
         self._dirty = True
 
@@ -194,7 +182,7 @@ class Scheduler:
             if sequence.state.done:
                 self._remove(sequence.state)
             elif sequence.long != sequence.state.is_long():  # all its keys change, so it starts again
-                self._allocator.close(self._running.pop(sequence.state).table)
+                self._cache.close(self._running.pop(sequence.state).tables)
             else:
                 self._grow(sequence)
         self._budget.begin_step(self._running)
@@ -219,13 +207,11 @@ class Scheduler:
         while sequence.state in self._running:
             if self._extend(sequence, sequence.length):
                 return
-            self._allocator.close(self._running.popitem()[1].table)
+            self._cache.close(self._running.popitem()[1].tables)
 
     def _extend(self, sequence: RunningSequence, length: int, spare: int = 0) -> bool:
         """Give a sequence the pages for `length` slots, if the budget and the machine have them."""
-        if len(self._running) > 1 and not self._memory.allows(pages_for(length) - len(sequence.table.pages)):
-            return False
-        return self._allocator.extend(sequence.table, sequence.filled, length, spare)
+        return self._cache.extend(sequence.tables, sequence.filled, length, spare, alone=len(self._running) == 1)
 
     def _admit(self) -> RunningSequence | None:
         """Start the oldest request that waits, if it fits."""
@@ -241,22 +227,21 @@ class Scheduler:
 
     def _start(self, state: RequestState) -> RunningSequence | None:
         """Give a request pages for all its tokens, cached ones first, if each running one can still grow a page."""
-        allocator, length = self._allocator, state.prefix_rows + state.length
+        cache, length = self._cache, state.prefix_rows + state.length
         reusable = state.first_wanted // PAGE if state.request.reuse else 0
-        table = allocator.open(partial(state.page_key, long=state.is_long()), reusable, length, len(self._running))
-        if table is None:
+        tables = cache.open(partial(state.page_key, long=state.is_long()), reusable, length, len(self._running))
+        if tables is None:
             return None
-        if self._running and not self._memory.allows(pages_for(length) - len(table.pages)):
-            allocator.close(table)
-            return None
+        sequence = None
         try:
-            with self._budget.charging(state):  # one that was preempted takes all its tokens again
-                sequence = self._running[state] = RunningSequence(state, allocator, table, self._scratch)
+            if cache.extend(tables, tables.cached[0], length, alone=not self._running):
+                with self._budget.charging(state):  # one that was preempted takes all its tokens again
+                    sequence = self._running[state] = RunningSequence(state, cache, tables, self._scratch)
         except BaseException as error:
             state.fail_alone(error)
-            allocator.close(table)
+        if sequence is None:
+            cache.close(tables)
             return None
-        allocator.extend(table, sequence.filled, length)
         if self._speculator:
             self._speculator.wake()
         if state.cached_tokens is None:
@@ -268,4 +253,4 @@ class Scheduler:
     def _remove(self, state: RequestState) -> None:
         del self._requests[state]
         if sequence := self._running.pop(state, None):
-            self._allocator.close(sequence.table)
+            self._cache.close(sequence.tables)

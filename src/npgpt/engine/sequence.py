@@ -9,11 +9,12 @@ import numpy as np
 
 from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.step import Need, Output, Span
-from npgpt.engine.pages import PageAllocator, PageTable, page_key, root_key
+from npgpt.engine.cache.coordinator import CacheCoordinator, PageTables
+from npgpt.engine.cache.keys import page_key, root_key
 from npgpt.engine.request import Chunk, FinishReason, Generation, Request
 from npgpt.engine.sampling import Sampler, Scratch, token_logprob
 from npgpt.engine.transcript import Transcript
-from npgpt.text.replies import Parsed, ReplyParser, TextTokens
+from npgpt.text.reply_parser import Parsed, ReplyParser, TextTokens
 from npgpt.text.stops import IndentMatcher, StopMatcher
 
 
@@ -108,12 +109,12 @@ class RunningSequence:
     The sequence is the request's prefix rows, then `tokens`. The cache holds its first `filled` slots.
     """
 
-    def __init__(self, state: RequestState, allocator: PageAllocator, table: PageTable, scratch: Scratch) -> None:
-        """`table` holds the cached pages that it starts from."""
-        self.state, self._allocator, self._scratch = state, allocator, scratch
+    def __init__(self, state: RequestState, cache: CacheCoordinator, tables: PageTables, scratch: Scratch) -> None:
+        """`tables` hold the cached pages that it starts from."""
+        self.state, self._cache, self._scratch = state, cache, scratch
         self._request = request = state.request
         self.tokens = array("i", request.prompt)  # in a list, an id takes up to 40 bytes
-        self.table, self.pages, self.filled = table, table.pages, len(table.pages) * PAGE
+        self.tables, self.filled = tables, tables.cached[0]
         self.long = state.is_long()  # when that changes, the sequence is made anew
 
         tokenizer = request.tokenizer
@@ -157,7 +158,7 @@ class RunningSequence:
         return self._span(self.tokens[start:stop], start, max(0, stop - first), need)
 
     def _span(self, inputs: Sequence[int] | np.ndarray, position: int, wanted: int, need: Need = Need.LOGITS) -> Span:
-        return Span(inputs, self.filled, position, self.pages, wanted, need, self.long, self.table.window_pages)
+        return Span(inputs, self.filled, position, self.tables.pages, wanted, need, self.long)
 
     def forced_tokens(self) -> Sequence[int]:
         """The tokens that should come next, if its constraint leaves no choice of text."""
@@ -192,9 +193,12 @@ class RunningSequence:
                 state.accepted_tokens += 1
                 self.filled += 1  # the guess was right, so its cache entry and its output are too
                 token = self._sample(output, next_row)
-        if request.reuse:
-            for index in range(span.slot // PAGE, self.filled // PAGE):
-                self._allocator.publish(self.table, index, state.page_key(index, self.long))
+        self.publish(range(span.slot // PAGE, self.filled // PAGE))
+
+    def publish(self, places: range, draft: bool = False) -> None:
+        """Offer for reuse the pages that a step has filled."""
+        for place in places if self._request.reuse else ():
+            self._cache.publish(self.tables, place, self.state.page_key(place, self.long), draft)
 
     def _read_prompt(self, output: Output, rows: slice) -> None:
         state, request = self.state, self._request

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npgpt.engine.request import Chunk, FinishReason, Generation, Request, TokenLogprob
-from npgpt.text.replies import CallDelta, ToolCall, join_deltas
+from npgpt.text.reply_parser import CallDelta, ToolCall, join_deltas
 
 
 class PackedLogprobs:
@@ -135,7 +135,7 @@ class Transcript:
         return self._listed(_Selection(self._logprobs, indices))
 
     def _listed(self, column: Iterable[Any], length: int | None = None) -> Any:
-        return column if self._request.packed else list(islice(column, length))
+        return column if self._request.columnar else list(islice(column, length))
 
 
 @functools.lru_cache(2**16)

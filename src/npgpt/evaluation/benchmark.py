@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.backends.cache_layout import PAGE, pages_for
+from npgpt.backends.cache_layout import longest_sequence
 from npgpt.engine.streams import Stream
 from npgpt.errors import InvalidRequest
 from npgpt.model import Model
@@ -18,9 +18,10 @@ def _prompt(model: Model, tokens: int) -> list[int]:
 
 def check_room(model: Model, sequences: int, tokens: int) -> None:
     """Sequences that waited for the cache, or were cut short by it, would give another workload's figure."""
-    if (pages := model.runtime.engine.stats().pages) < sequences * pages_for(tokens):
+    backend = model.runtime.engine.backend
+    if (room := longest_sequence(backend.groups, backend.budget // sequences, tokens)) < tokens:
         raise InvalidRequest(
-            f"timing needs room for {sequences} x {tokens} tokens, and the KV cache holds {pages * PAGE}: "
+            f"timing needs room for {sequences} x {tokens} tokens, and the KV cache holds {sequences} x {room}: "
             "raise --kv-memory, or lower --sequences or --max-tokens"
         )
 

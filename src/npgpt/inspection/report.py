@@ -128,12 +128,12 @@ def _inspect_source(report: Report, source: Source) -> None:
     report.download_bytes = source.download_bytes()
     layout = CacheLayout.of(architecture, cache_format(None, quantised))
     report.kv_bytes_per_token = layout.page_bytes // PAGE
-    if dims.window:
-        later = in_units(layout.size(windowed=False) // PAGE)
-        report.notes.append(f"Past its window of {dims.window:,} tokens, a token adds only {later} to the KV cache.")
+    if window := max(group.window for group in layout.groups):
+        later = in_units(sum(group.page_bytes for group in layout.groups if not group.window) // PAGE)
+        report.notes.append(f"Past its window of {window:,} tokens, a token adds only {later} to the KV cache.")
     if architecture.modality == "text":
         with _noting_problems(report):
-            files = source.small_files
+            files = source.metadata_files
             report.tokenizer = load_tokenizer(files) is not None
             report.chat_template = load_chat_template(files).available
     if quantised:
@@ -141,7 +141,7 @@ def _inspect_source(report: Report, source: Source) -> None:
         return
     formats = published_formats(spec, listing)
     report.precision = FORMATS[next(iter(formats))].precision
-    if coded := [name.upper() for name in formats if FORMATS[name].foreign]:
+    if coded := [name.upper() for name in formats if FORMATS[name].unrotated_codes]:
         report.quantised_with = report.quantised_with or ", ".join(coded)
     report.memory = {"stored": process_memory(published_bytes(spec, listing)), **report.memory}
     for quant in QUANTS:  # a first load quantises, which for a model of few layers takes more than the result

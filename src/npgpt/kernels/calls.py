@@ -16,7 +16,7 @@ from npgpt.weights.format import GROUP, PANEL, SCALE_TYPES, TILE, Format
 PAGE = TILE  # cache slots in a page
 PIECE = 24  # the most tokens in a piece, and queries that attend together
 KEY_BLOCK = 8 * PAGE  # slots that attention takes at a time. Unlike the tuning, it decides the order of sums
-LONGEST_TURN = 1024  # inputs of foreign codes whose scales a matmul reads at once; the last turn may be half more
+LONGEST_TURN = 1024  # inputs of unrotated codes whose scales a matmul reads at once; the last turn may be half more
 MATMUL_ROOM = 3 * LONGEST_TURN // 16 * TILE  # floats of scratch memory for those, or for unpacked weights
 TRIALS_AT_ONCE = 4  # of a group's scales, so that their latencies overlap
 DRAW_BLOCK = 256  # tokens whose weights are summed together, for sampling
@@ -130,7 +130,7 @@ class Route(NamedTuple):
     segments: Longs
     sources: Longs  # each row's token
     row_experts: Longs
-    places: Longs  # [token][choice]: its row
+    expert_rows: Longs  # [token][choice]: its row
     shares: Floats  # [token][choice]: its weight in the token's output
     logits: Floats
     logits_stride: int
@@ -147,7 +147,7 @@ class Combine(NamedTuple):
     x: Floats
     stride: int
     width: int
-    places: Longs
+    expert_rows: Longs
     shares: Floats
     chosen: int
     add: Floats

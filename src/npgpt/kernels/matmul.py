@@ -82,7 +82,7 @@ def matmul_kernel(format: Format) -> Any:
 
 
 def unpacking_matmul_kernel() -> Any:
-    """Multiplies float activations with any foreign codes, a group at a time."""
+    """Multiplies float activations with any unrotated codes, a group at a time."""
     unpack, add_floats, size_in_panel = unpacker(_ANY_CODES), accumulator(FLOAT32), size_of(_ANY_CODES)
 
     @inline
@@ -103,16 +103,16 @@ def unpacking_matmul_kernel() -> Any:
 
 def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
     """`quantised` says whether the activations are."""
-    rotated, foreign, run, midpoint = format.rotated, format.foreign, format.run, format.midpoint
+    rotated, unrotated, run, midpoint = format.rotated, format.unrotated_codes, format.run, format.midpoint
     element_bytes, size_in_panel = format.element_bytes, size_of(format)
-    words, terms = group_stride(format) if quantised else 0, 2 if foreign else 1
+    words, terms = group_stride(format) if quantised else 0, 2 if unrotated else 1
     largest_tile = (isa().INTEGER_TILES if quantised else isa().FLOAT_TILES)[0][0]
-    has_factors, tiles_at_once = foreign and quantised, _ALL_TILES if foreign and not quantised else _TILES_AT_ONCE
+    has_factors, tiles_at_once = unrotated and quantised, _ALL_TILES if unrotated and not quantised else _TILES_AT_ONCE
     # A small tile of registers shares each look-up among too few tokens. A large one is faster with its weights packed.
     expands = rotated and bool(format.table) and largest_tile <= _SMALL_TILE
     expand: Any = expands and expander(format)
     accumulate_expanded: Any = expands and accumulator(format, expanded=True)
-    room = MATMUL_ROOM if foreign or expands else 0  # in scratch memory, before the sums: for factors, or for weights
+    room = MATMUL_ROOM if unrotated or expands else 0  # in scratch memory, before the sums: for factors, or for weights
 
     @inline
     def finish(a: Any, biases: Pointer, first: int, last: int, panel: int, sums: Pointer) -> None:
@@ -173,7 +173,7 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
         chunk = _find_chunk(a, first, last)
         count, sums = chunk.last - chunk.first, scratch + room
         matrix = chunk.weights, a.tiles * a.panel_stride, a.traits, scratch
-        block = GROUP * (a.traits[BLOCK_GROUPS] if foreign else 1)
+        block = GROUP * (a.traits[BLOCK_GROUPS] if unrotated else 1)
         for part in range(number * a.parts_in_chunk, (number + 1) * a.parts_in_chunk):
             tiles = (a.tiles - part + a.parts - 1) // a.parts
             turn_bytes = _SHORT_TURN if count <= _FEW_TOKENS and tiles > 1 else a.pass_bytes

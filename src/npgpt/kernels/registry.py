@@ -31,7 +31,7 @@ def _register(name: str, module: str, formats: Iterable[Format | None] = (None,)
 
 
 _ROTATED = [format for format in FORMATS.values() if format.rotated]
-_FOREIGN = [format for format in FORMATS.values() if format.foreign]
+_UNROTATED = [format for format in FORMATS.values() if format.unrotated_codes]
 
 MATMUL = _register("matmul", "matmul", FORMATS.values())
 UNPACKING_MATMUL = _register("unpacking_matmul", "matmul")
@@ -43,7 +43,7 @@ GATHER = _register("gather", "rows")
 ROUTE = _register("route", "experts")
 COMBINE = _register("combine", "experts")
 QUANTISE_ACTIVATIONS = _register("quantise_activations", "quantise", _ROTATED)
-ROUND_ACTIVATIONS = _register("round_activations", "quantise", _FOREIGN)
+ROUND_ACTIVATIONS = _register("round_activations", "quantise", _UNROTATED)
 QUANTISE_WEIGHTS = _register("quantise_weights", "gptq", FORMATS.values(), any_codes=True)
 DRAW = _register("draw", "sampling")
 LEAD = _register("lead", "team")

@@ -25,7 +25,7 @@ class KernelSet(NamedTuple):
     machine: str | None
     cpu: str  # a baseline, never this CPU: compiled code serves every CPU that has the features
     features: tuple[str, ...]
-    tuning: Tuning = Tuning()  # until this CPU's is measured
+    tuning: Tuning = Tuning()
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
@@ -57,13 +57,6 @@ def chosen_set() -> KernelSet:
     if name not in runnable:
         raise NpgptError(f"NPGPT_ISA is {name!r}, but this CPU runs only: {', '.join(runnable)}")
     return runnable[name]
-
-
-def cpu_name() -> str:
-    """LLVM's name for this CPU's design, such as "znver2"."""
-    from llvmlite import binding
-
-    return binding.get_host_cpu_name()
 
 
 def _host_features() -> set[str]:

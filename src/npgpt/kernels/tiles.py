@@ -40,7 +40,7 @@ from npgpt.kernels.weights import RUN_FACTORS, locate_group, read_codes, read_fa
 from npgpt.weights.format import GROUP, PANEL, TILE, Format
 
 Strided = tuple[Pointer, int]  # the first row or panel, and the stride to the next
-Panels = Any  # strided; then, for foreign or looked-up codes, their traits, and what `read_factors` or `expand` wrote
+Panels = Any  # strided; then, for unrotated or looked-up codes, their traits, and what `read_factors` or `expand` wrote
 Activations = tuple[Pointer, int, int]  # the first, the stride of tokens, and that of groups of inputs
 Shape = tuple[int, int]  # tokens and panels
 Ahead = tuple[int, int]  # where prefetching starts, from the weights; and each token's share of it, out of WHOLE
@@ -57,7 +57,7 @@ WHOLE = 1 << _SHARE_BITS
 def size_of(format: Format) -> Callable[[Panels, int], int]:
     """`size(weights, inputs)` gives the elements that so many inputs take in a panel."""
     block, block_size = format.block, format.block_bytes // format.element_bytes
-    if format.foreign:
+    if format.unrotated_codes:
         return inline(lambda weights, inputs: inputs // GROUP * weights[2][GROUP_BYTES])
     return inline(lambda weights, inputs: inputs // block * block_size)
 
@@ -66,7 +66,7 @@ def tiled(add_inputs: Callable[..., None], shapes: tuple[Shape, ...], format: Fo
     """`add_inputs(shape, totals, weights, x, inputs, ahead)` adds to one shape's totals, which are in registers."""
     size_in_panel = size_of(format)
     from_panel: Callable[[Panels, int], Panels]
-    if format.foreign or format.table:
+    if format.unrotated_codes or format.table:
         from_panel = inline(
             lambda weights, p: (weights[0] + p * weights[1], weights[1], weights[2], weights[3] + p * PANEL)
         )
@@ -103,7 +103,7 @@ def tiled(add_inputs: Callable[..., None], shapes: tuple[Shape, ...], format: Fo
 def accumulator(format: Format, expanded: bool = False) -> Accumulate:
     """`expanded` says that `expand` has looked the codes up."""
     if format.coded:
-        add_inputs = _add_rotated(format, expanded) if format.rotated else _add_foreign(format)
+        add_inputs = _add_rotated(format, expanded) if format.rotated else _add_unrotated(format)
         return tiled(add_inputs, isa().INTEGER_TILES, format)
     return tiled(_add_floats(format), isa().FLOAT_TILES, format)
 
@@ -265,7 +265,7 @@ def _add_rotated(format: Format, expanded: bool) -> Callable[..., None]:
     return add_inputs
 
 
-def _add_foreign(format: Format) -> Callable[..., None]:
+def _add_unrotated(format: Format) -> Callable[..., None]:
     """Another program's codes. A token that has no second term for a group has one that adds exactly nothing."""
     multiply_run, words, runs_start = _run_multiplier(format), group_stride(format), code_words(format)
     runs, input_bytes = GROUP // format.run, PANEL * format.bits // 8

@@ -21,7 +21,7 @@ class DraftSpec(NamedTuple):
     spec: ModelSpec
     options: LoadOptions
     weight_bytes: int
-    page_bytes: int
+    layout: CacheLayout
 
 
 def open_draft(main: ModelSpec, options: LoadOptions) -> DraftSpec | None:
@@ -34,7 +34,7 @@ def open_draft(main: ModelSpec, options: LoadOptions) -> DraftSpec | None:
     if network.modality != "text":
         raise InvalidRequest(f"the draft model {source.name} is a speech model; give a text model")
     if options.tokenizer is not None and not _has_tokenizer(source):
-        source.small_files = options.small_files(source)
+        source.metadata_files = options.metadata_files(source)
     if difference := _vocabulary_difference(main, spec, borrowed=options.tokenizer is not None):
         raise InvalidRequest(
             f"the draft model {source.name} needs the vocabulary of {main.source.name}, but {difference}"
@@ -47,12 +47,14 @@ def open_draft(main: ModelSpec, options: LoadOptions) -> DraftSpec | None:
         progress=options.progress,
     )
     weight_bytes = source.listing().weight_bytes if source.quantised else packed_bytes(network, "int4")
-    return DraftSpec(spec, own, weight_bytes, CacheLayout.of(network, cache_format(options.kv_cache, True)).page_bytes)
+    return DraftSpec(
+        spec, own, weight_bytes, CacheLayout.of(network, cache_format(options.kv_cache, True), kind="draft")
+    )
 
 
 def _has_tokenizer(source: Source) -> bool:
     try:
-        return tokenizer_origin(source.small_files) is not None
+        return tokenizer_origin(source.metadata_files) is not None
     except UnsupportedVocabulary:
         return False
 
@@ -62,7 +64,7 @@ def _vocabulary_difference(main: ModelSpec, draft: ModelSpec, borrowed: bool) ->
 
     A `borrowed` tokenizer says nothing of how many tokens a model has.
     """
-    files = main.source.small_files, draft.source.small_files
+    files = main.source.metadata_files, draft.source.metadata_files
     if not borrowed and "tokenizer.json" in files[0] and files[0]["tokenizer.json"] == files[1].get("tokenizer.json"):
         return None
     ours, theirs = map(load_tokenizer, files)

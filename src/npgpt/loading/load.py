@@ -11,24 +11,25 @@ from npgpt.backends.cache_layout import CacheLayout, cache_format
 from npgpt.backends.native.backend import NativeBackend
 from npgpt.backends.native.draw import NativeDraw
 from npgpt.backends.native.team import Team
-from npgpt.backends.native.tuning import tuning_for
 from npgpt.backends.ops import Stage, weights_used
 from npgpt.backends.step import Backend
 from npgpt.binding import quantised_folder
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.heads import read_score_head
-from npgpt.binding.memory import check_kv_fits, check_weights_fit, count_pages, default_kv_memory
+from npgpt.binding.memory import check_kv_fits, check_weights_fit, default_kv_memory, kv_budget
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec, open_spec
-from npgpt.engine.draft_model import DraftModel
+from npgpt.engine.drafts.drafter import Drafter
+from npgpt.engine.drafts.lookup import LookupDrafter
+from npgpt.engine.drafts.model import ModelDrafter
+from npgpt.engine.drafts.speculator import Speculator
 from npgpt.engine.engine import Engine
-from npgpt.engine.pooling import Pooler
-from npgpt.engine.prompts import Prompter
-from npgpt.engine.speculation import Speculator
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.loading.draft import DraftSpec, open_draft
-from npgpt.loading.options import LoadOptions, small_files_digest
+from npgpt.loading.options import LoadOptions, metadata_files_digest
 from npgpt.loading.text_files import generation_defaults
+from npgpt.tasks.pooling import Pooler
+from npgpt.tasks.prompts import Prompter
 from npgpt.text.tokenizer import load_tokenizer
 from npgpt.weights.projection import Weights
 
@@ -47,13 +48,13 @@ class Runtime(NamedTuple):
 
 
 def open_text_model(options: LoadOptions) -> ModelSpec:
-    """Find a text model and read its small files. From here on, they have the options' tokenizer and template."""
+    """Find a text model and read its metadata files. From here on, they have the options' tokenizer and template."""
     spec = open_spec(options.model, options.revision, options.nibble_order, options.adapter, options.adapter_revision)
     source, architecture = spec
     if architecture.modality != "text":
         raise InvalidRequest(f"{source.name} is a speech model: use `npgpt speak`, or npgpt.load_speech()")
-    source.small_files = options.small_files(source)
-    if options.digest is not None and options.digest != small_files_digest(source):
+    source.metadata_files = options.metadata_files(source)
+    if options.digest is not None and options.digest != metadata_files_digest(source):
         raise BadCheckpoint(f"the config or the tokenizer of {options.model} is not the one that the job began with")
     return spec
 
@@ -87,60 +88,61 @@ def build_backend(
     draft: DraftSpec | None = None,
     *,
     stage: Stage | None = None,
-    pages: int = 0,
-    window_pages: int = 0,
+    layout: CacheLayout | None = None,
     team: Team | None = None,
 ) -> Backend:
-    """Load a stage (by default, the whole model), with `pages` of KV cache or as many as the budget buys.
+    """Load a stage (by default, the whole model), with a KV cache of this `layout` or as large as the budget allows.
 
     It leaves room for a `draft` model's weights and pages.
     """
     network = spec.architecture
     stage = stage or Stage.whole(network.dims)
-    draft_bytes, draft_page_bytes = (draft.weight_bytes, draft.page_bytes) if draft else (0, 0)
+    draft_bytes, draft_groups = (draft.weight_bytes, draft.layout.groups) if draft else (0, ())
     check_kv_fits(options.kv_memory)
     weights = load_weights(spec, options, stage, draft_bytes)
     weights.float_activations = options.activations == "float32"
-    layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised), stage)
-    if not pages:
-        default = default_kv_memory(weights, options.engines, draft_bytes)
-        sizes = layout.page_bytes + draft_page_bytes, layout.size(windowed=True)
-        pages, window_pages = count_pages(network.dims, *sizes, options.kv_memory, default)
+    if layout is None:
+        layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised), stage)
+        page_bytes = sum(group.page_bytes for group in (*layout.groups, *draft_groups))
+        budget = kv_budget(page_bytes, options.kv_memory, default_kv_memory(weights, options.engines, draft_bytes))
+        layout = layout.within(budget, network.dims.context, draft_groups)
     if options.backend == "numpy":
         from npgpt.backends.numpy.backend import NumpyBackend
 
-        return NumpyBackend(network, weights, stage, layout, pages, window_pages)
-    team = team or Team(options.thread_count)
-    tuning = tuning_for(team, weights.nbytes, options.progress)
-    return NativeBackend(network, weights, stage, layout, pages, team, tuning, options.progress, window_pages)
+        return NumpyBackend(network, weights, stage, layout)
+    return NativeBackend(network, weights, stage, layout, team or Team(options.thread_count), options.progress)
 
 
 def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend = build_backend) -> Engine:
     """Build the engine of any model. A pipeline brings a `backend` of its own."""
     dims, draft = spec.architecture.dims, open_draft(spec, options)
     with ExitStack() as on_error:
-        runner = on_error.enter_context(closing(backend(spec, options, draft)))
+        main = on_error.enter_context(closing(backend(spec, options, draft)))
         if options.backend == "numpy":  # its bits depend on the rows in a step, so a draft could change an output
-            engine = Engine(runner, dims, has_head=spec.source.has_head)
+            engine = Engine(main, dims, has_head=spec.source.has_head)
         else:
-            speculator = Speculator(_build_draft_model(draft, runner) if draft else None) if options.speculate else None
-            engine = Engine(runner, dims, NativeDraw(dims.vocab, options.progress), speculator, spec.source.has_head)
+            drafters: list[Drafter] = [LookupDrafter()]
+            small = None
+            if draft:  # it runs in this process, on the main model's threads if those are here too
+                layout = draft.layout.within(main.budget, dims.context, main.groups)
+                team = main.team if isinstance(main, NativeBackend) else None
+                small = build_backend(draft.spec, draft.options, layout=layout, team=team)
+                drafters.append(
+                    ModelDrafter(small, draft.spec.architecture.dims, small.weight_bytes / main.weight_bytes)
+                )
+            speculator = Speculator(drafters) if options.speculate else None
+            engine = Engine(
+                main, dims, NativeDraw(dims.vocab, options.progress), speculator, spec.source.has_head, small
+            )
         on_error.pop_all()
     return engine
-
-
-def _build_draft_model(draft: DraftSpec, main: Backend) -> DraftModel:
-    """Load it in this process, on the main model's threads if those are here too."""
-    team = main.team if isinstance(main, NativeBackend) else None
-    backend = build_backend(draft.spec, draft.options, pages=main.pages, team=team)
-    return DraftModel(backend, draft.spec.architecture.dims, share=backend.weight_bytes / main.weight_bytes)
 
 
 def load_text_model(options: LoadOptions, backend: BuildBackend = build_backend) -> Runtime:
     """Load the weights, and meanwhile the tokenizer, on another thread."""
     spec = open_text_model(options)
     dims = spec.architecture.dims
-    files = spec.source.small_files
+    files = spec.source.metadata_files
     defaults = generation_defaults(files) if options.model_defaults else None
     with ThreadPoolExecutor(1, "npgpt-tokenizer") as pool, ExitStack() as on_error:
         try:

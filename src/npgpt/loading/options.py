@@ -42,7 +42,7 @@ class LoadOptions:
     activations: str = "auto"
 
     # Set by bulk jobs and clusters, and not by users.
-    digest: str | None = None  # that the small files must have
+    digest: str | None = None  # that the metadata files must have
     adapter_revision: str | None = None
     engines: int = 1  # that share this machine's memory
 
@@ -64,10 +64,10 @@ class LoadOptions:
     def thread_count(self) -> int:
         return int(self.threads or default_threads())
 
-    def small_files(self, source: Source) -> Mapping[str, bytes]:
-        """The model's small files, with the tokenizer and the chat template that these options choose."""
+    def metadata_files(self, source: Source) -> Mapping[str, bytes]:
+        """The model's metadata files, with the tokenizer and the chat template that these options choose."""
         try:
-            files = source.small_files
+            files = source.metadata_files
         except UnsupportedVocabulary:
             if self.tokenizer is None:
                 raise
@@ -78,7 +78,7 @@ class LoadOptions:
 
     def pinned(self, source: Source) -> Self:
         """Options that give the same model from any working directory, and whatever is pushed to the Hub meanwhile."""
-        pinned = replace(self, revision=source.commit, digest=small_files_digest(source))
+        pinned = replace(self, revision=source.commit, digest=metadata_files_digest(source))
         for name in ("draft", "tokenizer", "chat_template"):
             if (path := getattr(self, name)) is not None and os.path.exists(path):
                 pinned = replace(pinned, **{name: os.path.abspath(path)})
@@ -92,14 +92,14 @@ def _pinned_name(source: Source) -> str:
     return source.name if source.commit else os.path.abspath(os.path.expanduser(source.name))
 
 
-def small_files_digest(source: Source) -> str:
+def metadata_files_digest(source: Source) -> str:
     """Hash the config, the tokenizer and the chat template, wherever they are kept.
 
     Stored jobs hold this digest, so it leaves out the files that npgpt has come to read since they began. A job's
     state covers those in other ways.
     """
     digest, from_header = hashlib.sha256(), source.configs().get("generation_config.json")
-    for name, data in sorted(source.small_files.items()):
+    for name, data in sorted(source.metadata_files.items()):
         if name not in (*POOLING_FILES, TOOL_TEMPLATE) and data != from_header:
             digest.update(f"{name} {len(data)}\n".encode() + data)
     return digest.hexdigest()

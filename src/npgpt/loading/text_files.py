@@ -28,7 +28,7 @@ _NOT_IMPLEMENTED = {  # with the value at which each does nothing
 
 
 def with_tokenizer(files: Mapping[str, bytes], tokenizer: str | os.PathLike[str]) -> dict[str, bytes]:
-    """Return a model's small files with another's tokenizer. The chat template stays, if that one brings none."""
+    """Return a model's metadata files with another's tokenizer. The chat template stays, if that one brings none."""
     store, file = find_files(tokenizer, tokenizer_only=True)
     new = store.contents(TOKENIZER_FILES)
     if file and file.endswith((".json", ".model")) and "config" not in file and file != "vocab.json":
@@ -46,7 +46,7 @@ def with_tokenizer(files: Mapping[str, bytes], tokenizer: str | os.PathLike[str]
 
 
 def with_chat_template(files: Mapping[str, bytes], file: str | os.PathLike[str]) -> dict[str, bytes]:
-    """Return a model's small files with the template in a Jinja file, or in the "chat_template" of a JSON file."""
+    """Return a model's metadata files with the template in a Jinja file, or in the "chat_template" of a JSON file."""
     path = Path(os.path.expanduser(file))
     if not os.path.isfile(path):
         raise InvalidRequest(f"chat_template must be the name of a file, and {os.fspath(file)!r:.200} is none")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from npgpt.backends.ops import Stage, weights_used
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.memory import check_quantiser_fits, parse_size, quantised_bytes
-from npgpt.binding.quantised_folder import draft_folder, folder_bytes, map_folder, read_manifest
+from npgpt.binding.quantised_folder import folder_bytes, map_folder, partial_folder, read_manifest
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.identity import identify, prune_records
 from npgpt.checkpoints.source import Source
@@ -67,7 +67,7 @@ def quantised_weights(spec: ModelSpec, quant: str, stage: Stage, threads: int, p
             _evict(folder, limit)
             return map_folder(folder, spec.architecture, stage)
     except (OSError, WriteError) as error:
-        shutil.rmtree(draft_folder(folder), ignore_errors=True)
+        shutil.rmtree(partial_folder(folder), ignore_errors=True)
         logger.warning("can't keep the quantised model in %s (%s); set NPGPT_CACHE", folder.parent, error)
     return _quantise_in_memory(spec, recipe, stage, threads, progress)
 

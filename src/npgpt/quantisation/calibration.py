@@ -41,7 +41,7 @@ def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool, encoding: str |
     dims, positions = architecture.dims, architecture.positions
     context = positions.outputs if positions else dims.short_context or dims.context
     length = min(recipe.effort.sequence_length, dims.context, context)
-    tokenizer = load_tokenizer(spec.source.small_files) if architecture.modality == "text" else None
+    tokenizer = load_tokenizer(spec.source.metadata_files) if architecture.modality == "text" else None
     if tokenizer is None and recipe.text_file:
         raise InvalidRequest(f"{spec.source.name} does not read text through a tokenizer: leave out --calibration")
     if tokenizer is not None:
@@ -94,18 +94,19 @@ def steps(
     architecture: Architecture, stage: Stage, weights: Weights, inputs: np.ndarray, threads: int, need: Need
 ) -> Iterator[Output]:
     """Yield the output of each step of a stage, on ids [sequences, tokens] or rows [sequences, tokens, width]."""
-    layout = CacheLayout.of(architecture, cache_format(None, weights.quantised), stage)
-    pages = range(pages_for(inputs.shape[1]))
+    pages = pages_for(inputs.shape[1])
+    layout = CacheLayout.of(architecture, cache_format(None, weights.quantised), stage, kind="full").with_pages(pages)
+    tables = [range(pages)]
     backend: Backend
     if stage.blocks or Need.LOGITS in need:
-        backend = NativeBackend(architecture, weights, stage, layout, len(pages), Team(threads))
+        backend = NativeBackend(architecture, weights, stage, layout, Team(threads))
     else:  # too little work to be worth compiling kernels for
-        backend = NumpyBackend(architecture, weights, stage, layout, len(pages))
+        backend = NumpyBackend(architecture, weights, stage, layout)
     with closing(backend):
         for sequence in inputs:
             for slot in range(0, len(sequence), MAX_ROWS):
                 rows = sequence[slot : slot + MAX_ROWS]
-                yield backend.step([Span(rows.tolist() if stage.embed else rows, slot, slot, pages, len(rows), need)])
+                yield backend.step([Span(rows.tolist() if stage.embed else rows, slot, slot, tables, len(rows), need)])
 
 
 def run_stage(

@@ -18,7 +18,7 @@ from npgpt.binding import quantised_folder
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.heads import score_head_files
 from npgpt.binding.memory import check_disk, check_quantiser_fits, packed_bytes, quantised_bytes
-from npgpt.binding.quantised_folder import draft_folder, folder_bytes, stage_file
+from npgpt.binding.quantised_folder import folder_bytes, partial_folder, stage_file
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import QUANTISED
@@ -54,18 +54,20 @@ def make_folder(
     """
     sample, effort = take_sample(spec, recipe, hold_out=measure, encoding=encoding), recipe.effort
     check_quantiser_fits(spec, recipe.quant, sample.calibration.size, effort.gptq_span, effort.optional_steps)
-    draft = draft_folder(folder)
-    progress_file = draft / f".{recipe.key(spec.source, *sample)}.npz"
+    unfinished = partial_folder(folder)
+    progress_file = unfinished / f".{recipe.key(spec.source, *sample)}.npz"
     resumed = _read_progress(progress_file)
-    check_disk(spec, _peak_bytes(spec, recipe, sample) - folder_bytes(draft), folder)  # a draft is kept or removed
+    check_disk(
+        spec, _peak_bytes(spec, recipe, sample) - folder_bytes(unfinished), folder
+    )  # a partial folder is kept or removed
     if resumed is None:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir()
     if is_private := guarded and not is_public(spec.source, folder.parent, progress):
-        draft.chmod(0o700)
+        unfinished.chmod(0o700)
 
     def write(stage: QuantisedStage) -> None:
-        path = draft / stage_file(stage.progress.stages - 1)
+        path = unfinished / stage_file(stage.progress.stages - 1)
         quantised_folder.write_stage(path, stage.weights)
         if stage.alternative:
             quantised_folder.write_stage(_alternative(path), stage.alternative)
@@ -76,31 +78,31 @@ def make_folder(
         end = quantise_stages(spec, recipe, resumed or Progress.start(sample), threads, progress, keep)
     if sample.held_out.size:
         validator = Validator(spec, recipe.quant, sample.held_out, end.held_out, threads)
-        notes |= _keep_best(validator, [draft / stage_file(number) for number in range(end.stages)])
+        notes |= _keep_best(validator, [unfinished / stage_file(number) for number in range(end.stages)])
     source = spec.source
     config = json.dumps(dict(source.config), indent=1).encode()
     for name, content in {**used_files(source), **score_head_files(source), "config.json": config}.items():
-        (draft / name).parent.mkdir(exist_ok=True)
-        with atomic_write(draft / name) as file:
+        (unfinished / name).parent.mkdir(exist_ok=True)
+        with atomic_write(unfinished / name) as file:
             file.write(content)
     method = "thorough" if recipe.thorough else "quick"
     if isinstance(source, AdaptedSource):
         notes["adapter"] = _public_name(source.adapter)
         source = source.base
     quantised_folder.write_manifest(
-        draft, precision=recipe.quant, method=method, source=_public_name(source), commit=source.commit, **notes
+        unfinished, precision=recipe.quant, method=method, source=_public_name(source), commit=source.commit, **notes
     )
     if is_private:
-        for path in draft.rglob("*"):
+        for path in unfinished.rglob("*"):
             path.chmod(path.stat().st_mode & 0o700)
-    replaced = draft.with_suffix(".npgpt-old")
+    replaced = unfinished.with_suffix(".npgpt-old")
     shutil.rmtree(replaced, ignore_errors=True)
     if folder.exists():
         check(folder)  # again, for the job may have taken hours
         folder.rename(replaced)
-    for leftover in draft.glob(".*"):  # last, so that a job which fails before this can resume
+    for leftover in unfinished.glob(".*"):  # last, so that a job which fails before this can resume
         leftover.unlink()
-    draft.rename(folder)
+    unfinished.rename(folder)
     shutil.rmtree(replaced, ignore_errors=True)
 
 
@@ -124,7 +126,7 @@ def _alternative(file: Path) -> Path:
 
 
 def _peak_bytes(spec: ModelSpec, recipe: Recipe, sample: Sample) -> int:
-    """Count the most that the draft folder holds at once."""
+    """Count the most that the partial folder holds at once."""
     architecture = spec.architecture
     size = quantised_bytes(spec, recipe.quant) + sum(map(len, used_files(spec.source).values()))
     for each in weights_used(architecture):  # float32 vectors, and an entry in a file's table

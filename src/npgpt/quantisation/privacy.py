@@ -7,8 +7,9 @@ from pathlib import Path
 
 from npgpt.binding.adapted import AdaptedSource
 from npgpt.checkpoints.source import Source
-from npgpt.checkpoints.store import CONFIG, NESTED_POOLING, POOLING, SMALL_FILES
+from npgpt.checkpoints.store import CONFIG, METADATA_FILES, NESTED_POOLING
 from npgpt.errors import InvalidRequest
+from npgpt.text.tokenizer_files import POOLING
 
 
 def parts_of(source: Source) -> list[Source]:
@@ -21,7 +22,7 @@ def is_public(source: Source, destination: Path, progress: bool) -> bool:
     shared = {destination.resolve(), *destination.resolve().parents}
     for part in parts_of(source):
         files = {tensor.file for tensor in part.tensors(progress).values()}
-        files |= {part.folder / name for name in SMALL_FILES}
+        files |= {part.folder / name for name in METADATA_FILES}
         for file in (each.resolve() for each in files if os.path.isfile(each)):
             folders = set(file.parents) - shared
             if not file.stat().st_mode & stat.S_IROTH or not all(
@@ -39,7 +40,7 @@ def check_links(source: Source, copied: Collection[str]) -> None:
     for part in parts_of(source):
         folder = part.folder.resolve()
         blobs = [each.parent / "blobs" for each in folder.parents if each.name == "snapshots"]
-        for name in SMALL_FILES:
+        for name in METADATA_FILES:
             if name == CONFIG or (POOLING if name == NESTED_POOLING else name) not in copied:
                 continue
             target = Path(os.path.realpath(folder / name))

@@ -59,9 +59,9 @@ class Recipe:
 
 
 def used_files(source: Source) -> dict[str, bytes]:
-    """A source's small files, without those that its tokenizer has no use for."""
-    origin = tokenizer_origin(source.small_files)
+    """A source's metadata files, without those that its tokenizer has no use for."""
+    origin = tokenizer_origin(source.metadata_files)
     spare = {"vocab.json": (), None: ("merges.txt",)}.get(origin, ("vocab.json", "merges.txt"))
     if source.config.get("model_type") == "xtts":  # whose vocab.json is a whole tokenizer
         spare = ("merges.txt",)
-    return {name: data for name, data in source.small_files.items() if name not in spare}
+    return {name: data for name, data in source.metadata_files.items() if name not in spare}

@@ -23,11 +23,11 @@ from npgpt.server.embeddings import EmbeddingsBody, EmbeddingService
 from npgpt.server.errors import CLIENT_LEFT, ApiError, as_api_error
 from npgpt.server.metrics import Metrics
 from npgpt.server.playground import PLAYGROUND_FILES, add_playground
-from npgpt.server.replies import CancellableResponse, Wire
 from npgpt.server.responses import ResponsesBody
 from npgpt.server.text import TextService
 from npgpt.server.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from npgpt.server.uploads import SMALL_BODY, Uploads
+from npgpt.server.wire import CancellableResponse, Wire
 
 if TYPE_CHECKING:
     from npgpt.speech import SpeechModel

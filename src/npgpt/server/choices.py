@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NamedTuple
 from npgpt.engine.request import Chunk, Generation, Request, TokenLogprob
 from npgpt.engine.streams import BaseStream
 from npgpt.server.bodies import TextBody
-from npgpt.server.replies import Json, Reply, json_pieces, prompt_details
-from npgpt.text.replies import CallDelta
+from npgpt.server.wire import Json, Reply, json_pieces, prompt_details
+from npgpt.text.reply_parser import CallDelta
 
 _MIN_LOGPROB = -9999.0  # OpenAI's logprob in place of minus infinity, which JSON lacks
 _FEW = 16  # tokens, whose logprobs are encoded in one call

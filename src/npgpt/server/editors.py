@@ -12,8 +12,8 @@ from npgpt.engine.streams import BaseStream
 from npgpt.model import Model
 from npgpt.server.bodies import CompletionBody, JsonObject, TextBody
 from npgpt.server.errors import ApiError
-from npgpt.server.replies import Json, Reply, Wire
 from npgpt.server.text import TextService, variants
+from npgpt.server.wire import Json, Reply, Wire
 from npgpt.text.infill import encode_other_files
 
 

@@ -12,7 +12,7 @@ from npgpt.server import Settings
 from npgpt.server.admission import Admission
 from npgpt.server.bodies import Body, Prompt, one_or_many_prompts
 from npgpt.server.errors import ApiError
-from npgpt.server.replies import Wire, in_thread
+from npgpt.server.wire import Wire, in_thread
 
 MAX_INPUTS = 2048  # as OpenAI's
 _AT_ONCE = 32  # of one request's inputs, so that other clients get their turns

@@ -12,10 +12,10 @@ from npgpt.engine.request import Chunk, Generation, Request
 from npgpt.engine.streams import BaseStream
 from npgpt.server.bodies import ANY_OBJECT, Content, ConversationBody, JsonObject, TextBody, check_template_data
 from npgpt.server.errors import ApiError
-from npgpt.server.replies import Json, Reply, prompt_details
+from npgpt.server.wire import Json, Reply, prompt_details
 from npgpt.system.checks import json_copy
 from npgpt.text.chat import MAX_MESSAGES
-from npgpt.text.replies import CallDelta
+from npgpt.text.reply_parser import CallDelta
 
 
 class _Item(JsonObject):

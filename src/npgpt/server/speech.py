@@ -7,7 +7,7 @@ from tempfile import SpooledTemporaryFile
 
 from npgpt.server.admission import Admission
 from npgpt.server.bodies import SpeechBody
-from npgpt.server.replies import Wire, cancellable
+from npgpt.server.wire import Wire, cancellable
 from npgpt.speech import Audio, SpeechModel
 from npgpt.speech.audio import write_audio
 

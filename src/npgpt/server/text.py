@@ -17,8 +17,8 @@ from npgpt.server.bodies import ChatBody, CompletionBody, ConversationBody, Prom
 from npgpt.server.choices import ChatChoice, Choice, ChoicesReply, CompletionChoice, PromptText
 from npgpt.server.errors import ApiError
 from npgpt.server.metrics import Metrics
-from npgpt.server.replies import EVENTS, Reply, Wire, in_thread
 from npgpt.server.responses import ResponseReply, ResponsesBody
+from npgpt.server.wire import EVENTS, Reply, Wire, in_thread
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class TextService:
             reply = make_reply(await in_thread(parts))  # tokenising, templates and schemas can be slow
             streams = []
             for request in reply.requests:
-                served = replace(request, packed=True, cut_call_as_text=False)
+                served = replace(request, columnar=True, cut_call_as_text=False)
                 streams.append(self._model.runtime.engine.astream(served))
                 running.callback(streams[-1].close)
             if streamed:

@@ -7,7 +7,7 @@ from pydantic import Field
 from npgpt.model import Model
 from npgpt.server.bodies import Body, Messages, TemplateOptions, ToolList
 from npgpt.server.errors import ApiError
-from npgpt.server.replies import Wire
+from npgpt.server.wire import Wire
 from npgpt.text.tokenizer import Tokenizer
 from npgpt.text.tools import check_tools
 

@@ -83,7 +83,7 @@ class SpeechTokenizer:
 def find_tokenizer(sources: Sequence[Source]) -> Tokenizer:
     """Load the vocabulary of the first source that has one."""
     for source in sources:
-        files = source.small_files
+        files = source.metadata_files
         for name in "vocab.json", "tokenizer.json":
             if name in files:
                 return Tokenizer(decode_model_file(files[name], name), origin=str(source.folder / name))

@@ -10,10 +10,10 @@ import safetensors
 import safetensors.numpy
 
 from npgpt.architectures.xtts import VOICE_LATENTS
+from npgpt.checkpoints.readers.torch import read_pickle
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import SPEAKERS
 from npgpt.checkpoints.tensor import LazyTensor
-from npgpt.checkpoints.torch import read_pickle
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.speech.weights import read_floats
 from npgpt.system.files import atomic_write, read_bytes, reading

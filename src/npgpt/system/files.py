@@ -157,18 +157,18 @@ def atomic_write(path: str | Path) -> Iterator[BinaryIO]:
                 yield file
             return
         target = Path(os.path.realpath(path))
-        draft = target.with_name(f".{target.name[:64]}.{os.urandom(4).hex()}.tmp")
+        temporary = target.with_name(f".{target.name[:64]}.{os.urandom(4).hex()}.tmp")
         try:
-            with open(draft, "xb") as file:
+            with open(temporary, "xb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             with suppress(OSError):
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
+                temporary.chmod(target.stat().st_mode)
+            temporary.replace(target)
         finally:
             with suppress(OSError):
-                draft.unlink()
+                temporary.unlink()
     except BrokenPipeError:
         raise
     except OSError as error:

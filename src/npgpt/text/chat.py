@@ -9,7 +9,7 @@ from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.system.caching import cached_property
 from npgpt.system.checks import json_copy, short_repr
 from npgpt.system.files import decode_model_file
-from npgpt.text.replies import CALL_FORMATS, HERMES, PLAIN, REASONING_FORMATS, CallFormat, ReplyFormat, ToolCall
+from npgpt.text.reply_parser import CALL_FORMATS, HERMES, PLAIN, REASONING_FORMATS, CallFormat, ReplyFormat, ToolCall
 from npgpt.text.tokenizer import check_text
 from npgpt.text.tokenizer_files import TOOL_TEMPLATE, json_object, named_tokens
 from npgpt.text.tools import (

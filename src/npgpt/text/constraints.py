@@ -15,8 +15,8 @@ from npgpt.errors import BadCheckpoint, InvalidRequest, import_extra
 from npgpt.system.caching import cached_property
 from npgpt.text.arguments_grammar import ArgumentsGrammar
 from npgpt.text.number_limit import TAIL_BYTES, NumberLimit
-from npgpt.text.replies import ReplyFormat, ReplyParser
 from npgpt.text.reply_grammar import ReplyGrammar
+from npgpt.text.reply_parser import ReplyFormat, ReplyParser
 from npgpt.text.schema_check import SchemaCheck
 from npgpt.text.schemas import Schema, schema_text, simplified, unwrapped
 from npgpt.text.tokenizer import Tokenizer, check_text

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Collection, Mapping
 
-from npgpt.text.replies import ID_PATTERN, CallFormat, ReplyFormat
+from npgpt.text.reply_parser import ID_PATTERN, CallFormat, ReplyFormat
 from npgpt.text.tools import Tools
 
 _TOKEN_OR_FIELD = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\]|\$arguments|\$id|\$type)")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from npgpt.errors import BadCheckpoint
 from npgpt.system.caching import cached_property
 from npgpt.text.chat import ChatTemplate
-from npgpt.text.replies import REASONING_FORMATS
+from npgpt.text.reply_parser import REASONING_FORMATS
 from npgpt.text.tokenizer import Tokenizer
 from npgpt.text.tokenizer_files import END_OF_TEXT, json_object
 

@@ -238,7 +238,7 @@ class StreamDecoder:
 
 
 def load_tokenizer(files: Mapping[str, bytes]) -> Tokenizer | None:
-    """Build the tokenizer from a model's small files, or return None if they hold none."""
+    """Build the tokenizer from a model's metadata files, or return None if they hold none."""
     if (origin := tokenizer_origin(files)) is None:
         return None
     described = "vocab.json with merges.txt" if origin == "vocab.json" else origin

@@ -11,6 +11,7 @@ from npgpt.text.tokenizer_steps import QWEN_WORDS, SPACE, add_special_tokens, by
 
 END_OF_TEXT = "<|endoftext|>"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+POOLING = "pooling_config.json"  # what 1_Pooling/config.json is called among the metadata files
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
 
 _MATCH_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -10,7 +10,7 @@ from typing import Any
 from npgpt.errors import InvalidRequest
 from npgpt.system.checks import check_bool, check_choice, json_copy, short_repr
 from npgpt.system.files import decode_json
-from npgpt.text.replies import HERMES, ID_PATTERN, NAME_PATTERN, CallFormat, ToolCall, call_id
+from npgpt.text.reply_parser import HERMES, ID_PATTERN, NAME_PATTERN, CallFormat, ToolCall, call_id
 from npgpt.text.schemas import closed
 from npgpt.text.tokenizer import check_text
 

@@ -50,7 +50,7 @@ class Format:
         return self.group > 1
 
     @property
-    def foreign(self) -> bool:
+    def unrotated_codes(self) -> bool:
         """Whether another program chose the codes, so that nothing is rotated."""
         return self.coded and not self.rotated
 
@@ -84,7 +84,11 @@ class Format:
     @property
     def coding(self) -> str:
         """Formats that differ only in their scales or tables have this in common, and share compiled kernels."""
-        return f"q{self.bits}{f'_table{self.value_bits}' if self.table else ''}" if self.foreign else self.precision
+        return (
+            f"q{self.bits}{f'_table{self.value_bits}' if self.table else ''}"
+            if self.unrotated_codes
+            else self.precision
+        )
 
     @property
     def precision(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.backends.cache_layout import PAGE, CacheLayout
+from npgpt.backends.cache_layout import CacheLayout, longest_sequence
 from npgpt.backends.mapped import checking_mapped_files
 from npgpt.backends.native.batch import Batch
 from npgpt.backends.native.plan import Buffer, Plan, activations, allocate
@@ -15,7 +15,6 @@ from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Network, Stage
 from npgpt.backends.step import Need, Output, Pause, Span, joint_need
 from npgpt.errors import Unavailable
-from npgpt.kernels.sets import Tuning
 from npgpt.system.reserved import ReservedMemory
 from npgpt.weights.projection import Weights
 
@@ -32,21 +31,17 @@ class NativeBackend:
         weights: Weights,
         stage: Stage,
         layout: CacheLayout,
-        pages: int,
         team: Team,
-        tuning: Tuning | None = None,
         progress: bool = False,
-        window_pages: int = 0,
     ) -> None:
         self.weights, self.precision, self.weight_bytes = weights, weights.precision, weights.nbytes
-        self.pages, self.page_bytes = pages, layout.page_bytes
-        self.window_pages, self.window_bytes = window_pages or pages, layout.size(windowed=True)
-        self._caches = _Pages(pages, layout.size(windowed=False)), _Pages(self.window_pages, self.window_bytes)
-        self._batch = Batch(min(network.dims.context, pages * PAGE), has_windows=bool(self.window_bytes))
+        self.groups, self.budget = layout.groups, layout.budget
+        self._caches = [_Pages(group.pages, group.page_bytes) for group in self.groups]
+        self._batch = Batch(longest_sequence(self.groups, self.budget, network.dims.context), len(self.groups))
         self._slots_ready = 0  # of the position tables
 
         caches = [cache.memory.bytes for cache in self._caches]
-        self._ops = ops = Recorder(weights, self._batch, layout, caches, team.threads, tuning or team.kernel_set.tuning)
+        self._ops = ops = Recorder(weights, self._batch, layout, caches, team.threads, team.kernel_set.tuning)
         x: Any = network.embed(ops) if stage.embed else activations(network.dims.width)
         inputs = ops.embedded[0] if stage.embed else x
         self._block_inputs: list[Tap] = []
@@ -105,22 +100,21 @@ class NativeBackend:
         rows, wanted, reach = self._batch.fill(spans, self._inputs)
         if ReservedMemory.needs_commit:
             for span in spans:
-                self._caches[0].commit(span.pages)
-                self._caches[1].commit(span.window_pages or span.pages)
+                for cache, pages in zip(self._caches, span.tables, strict=False):
+                    cache.commit(pages)
         while self._slots_ready < reach:
             slots = np.arange(self._slots_ready, min(self._slots_ready + _SLOTS_AT_ONCE, self._batch.slots))
             for rotary, table in self._ops.rope.items():
                 table[slots] = rope_lanes(rotary, slots)
                 if rotary.long_divisors:
                     table[self._batch.slots + slots] = rope_lanes(rotary, slots, long=True)
-            for heads, table in self._ops.alibi.items():
-                table[:, slots] = heads.alibi_bias(slots)
+            for attention, table in self._ops.alibi.items():
+                table[:, slots] = attention.alibi_bias(slots)
             self._slots_ready += _SLOTS_AT_ONCE
         return rows, wanted, reach
 
-    def release(self, pages: Sequence[int], window_pages: Sequence[int] = ()) -> None:
-        for cache, numbers in zip(self._caches, (pages, window_pages), strict=True):
-            cache.release(numbers)
+    def release(self, group: int, pages: Sequence[int]) -> None:
+        self._caches[group].release(pages)
 
     def close(self) -> None:
         """End the threads. The memory goes with the last reference to this backend."""
@@ -128,7 +122,7 @@ class NativeBackend:
 
 
 class _Pages:
-    """The KV cache's memory for one kind of page."""
+    """The KV cache's memory for one group."""
 
     def __init__(self, count: int, page_bytes: int) -> None:
         size, self._page_bytes = count * page_bytes, page_bytes

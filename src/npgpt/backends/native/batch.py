@@ -1,6 +1,6 @@
 """Describes one step's tokens to the kernels.
 
-Tokens whose outputs are wanted take the first rows. Once the last block has stored its keys and values, the plan
+Tokens whose outputs are wanted take the first rows. After the last operation that writes to the cache, the plan
 goes on with those rows alone, and nothing needs gathering.
 """
 
@@ -29,16 +29,16 @@ class Routing:
         self.counts = np.zeros(2, np.int64)
         self.row_count, self.segment_count = self.counts[0:], self.counts[1:]
         self.segments = np.zeros(self.most_rows * SEGMENT_FIELDS, np.int64)
-        self.sources, self.row_experts, self.places = np.zeros((3, self.most_rows), np.int64)
+        self.sources, self.row_experts, self.expert_rows = np.zeros((3, self.most_rows), np.int64)
         self.shares = np.zeros(self.most_rows, np.float32)
 
 
 class Batch:
-    def __init__(self, slots: int, has_windows: bool) -> None:
+    def __init__(self, slots: int, groups: int) -> None:
         self.slots = slots  # the most that one sequence may fill
         self.ids = np.zeros(MAX_ROWS, np.int64)
         self.pieces = np.zeros(MAX_ROWS * PIECE_FIELDS, np.int64)
-        self.page_tables = [np.zeros(MAX_ROWS * pages_for(slots), np.int64) for _ in range(1 + has_windows)]  # by kind
+        self.page_tables = [np.zeros(MAX_ROWS * pages_for(slots), np.int64) for _ in range(groups)]
         self._counts = np.zeros(4, np.int64)
         self.all = Counts(self._counts[0:], self._counts[1:])
         self.wanted = Counts(self._counts[2:], self._counts[3:])
@@ -64,9 +64,8 @@ class Batch:
         for span in spans:
             count = len(span.inputs)
             pages = pages_for(span.slot + count)
-            self.page_tables[0][table : table + pages] = span.pages[:pages]
-            if len(self.page_tables) > 1:
-                self.page_tables[1][table : table + pages] = (span.window_pages or span.pages)[:pages]
+            for ours, own in zip(self.page_tables, span.tables, strict=False):  # a draft model's may follow
+                ours[table : table + pages] = own[:pages]
             add(span, table, count - span.wanted, count)
             tables.append(table)
             reach, table = max(reach, span.slot + count), table + pages

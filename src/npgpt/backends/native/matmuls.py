@@ -58,7 +58,7 @@ class Matmuls:
             experts, chosen = (routing.experts, routing.chosen) if routing else (1, 1)
             tiles, ready = ceil_div(part.rows // experts, TILE), inputs[part.format, part.input_map]
             parts = max(ceil_div(tiles, tuning.streams), min(tiles, self._least_chunks))
-            unpacks = part.format.foreign and self._float_activations
+            unpacks = part.format.unrotated_codes and self._float_activations
             arguments = calls.Matmul(
                 out=Columns(out, first),
                 out_stride=out.stride,

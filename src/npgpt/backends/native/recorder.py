@@ -50,10 +50,10 @@ class Recorder:
         self._weights, self._batch = weights, batch
         self._plan, self._tuning = CallList(), tuning
         self._matmuls = Matmuls(self._plan, threads, tuning, weights.float_activations)
-        self._layout, self._caches = layout, caches  # of each kind of page
-        self._layer = 0  # the next to attend
+        self._layout, self._caches = layout, caches  # of each group
+        self._key_frames: dict[int, np.ndarray | None] = {}  # of each entry that has been stored
         self._slots = round_up(batch.slots, PAGE)
-        self._tokens = batch.all if layout.layers else batch.wanted
+        self._tokens = batch.all if layout.entries else batch.wanted
         self._biases: dict[Buffer, np.ndarray | None] = {}  # of the matmuls that made them
         self._routings: dict[tuple[int, int], Routing] = {}
 
@@ -144,7 +144,7 @@ class Recorder:
             segments=routing.segments,
             sources=routing.sources,
             row_experts=routing.row_experts,
-            places=routing.places,
+            expert_rows=routing.expert_rows,
             shares=routing.shares,
             logits=logits,
             logits_stride=logits.stride,
@@ -169,65 +169,74 @@ class Recorder:
         each = self._project(hidden, experts.down, rows, Epilogue())
 
         out = activations(each.width)
-        combine = calls.Combine(out, each, out.stride, out.width, routing.places, routing.shares, routing.chosen, add)
+        combine = calls.Combine(
+            out, each, out.stride, out.width, routing.expert_rows, routing.shares, routing.chosen, add
+        )
         self._plan.add(Call(registry.COMBINE.variant(), combine, self._tokens.rows, ROWS_IN_CHUNK, label="route"), out)
         return out
 
-    def attention(self, qkv: Any, heads: AttentionSpec) -> Buffer:
-        out, layout, rotary = activations(heads.count * heads.size), self._layout, heads.rotary
-        splits, windowed = ceil_div(heads.count // heads.kv_count, _HEADS_IN_CHUNK), layout.is_windowed(heads)
-        if rotary and rotary not in self.rope:
-            self.rope[rotary] = aligned_zeros(
-                (2 * self._slots if rotary.long_divisors else self._slots, *rope_lanes(rotary, np.arange(1)).shape[1:])
-            )
-        if heads.alibi and heads not in self.alibi:
-            self.alibi[heads] = aligned_zeros((heads.count, self._slots))
-        arguments = calls.Attend(
-            out=out,
-            out_stride=out.stride,
-            qkv=qkv,
-            qkv_stride=qkv.stride,
-            pieces=self._batch.pieces,
-            page_tables=self._batch.page_tables[windowed],
-            cache=self._caches[windowed][layout.size(windowed, self._layer) :],
-            page_stride=layout.size(windowed) // layout.format.element_bytes,
-            **calls.PageLayout.of(layout.format, heads.size)._asdict(),
-            heads=heads.count,
-            kv_heads=heads.kv_count,
-            size=heads.size,
-            splits=splits,
-            scale=heads.scale,
-            window=heads.window or self._slots,
-            qk_norms=self._qk_norms(heads.qk_norms) if heads.qk_norms else None,
-            centred=bool(heads.qk_norms and not heads.qk_norms[0].rms),
-            epsilon=heads.qk_norms[0].epsilon if heads.qk_norms else 0,
-            rope=self.rope[rotary] if rotary else None,
-            rope_width=self.rope[rotary].shape[2] if rotary else 0,
-            partner=rotary.dims // 2 if rotary and not rotary.adjacent else 1,
-            key_frames=key_frames(heads, self._biases.get(qkv)) if layout.format.coded else None,
-            alibi=self.alibi.get(heads),
-            alibi_stride=self._slots,
-            sinks=self._weights.norms[heads.sinks.key].weight if heads.sinks else None,
-        )
-        kernel = registry.STORE_KV.variant(layout.format)
+    def store_kv(self, qkv: Any, attention: AttentionSpec, entry: int) -> None:
+        format = self._layout.format
+        self._key_frames[entry] = key_frames(attention, self._biases.get(qkv)) if format.coded else None
+        arguments, kernel = self._attention_arguments(qkv, attention, entry), registry.STORE_KV.variant(format)
         self.calls.append(
-            Call(kernel, arguments, self._tokens.pieces, parts=heads.kv_count, by_part=True, label="KV store")
+            Call(kernel, arguments, self._tokens.pieces, parts=attention.kv_heads, by_part=True, label="KV store")
         )
-        self._layer += 1
-        if self._layer == len(layout.layers):  # no later layer needs the other tokens' keys
+        if len(self._key_frames) == len(self._layout.entries):  # nothing later needs the tokens that have no output
             self._tokens, self.prefill_work = self._batch.wanted, sum(call.work for call in self.calls)
+
+    def attend(self, queries: Any, attention: AttentionSpec, entry: int) -> Buffer:
+        out = activations(attention.heads * attention.head_size)
+        arguments = self._attention_arguments(queries, attention, entry)._replace(out=out, out_stride=out.stride)
         call = Call(
-            registry.ATTEND.variant(layout.format),
+            registry.ATTEND.variant(self._layout.format),
             arguments,
             self._tokens.pieces,
-            parts=heads.kv_count * splits,
+            parts=attention.kv_heads * arguments.splits,
             by_part=True,
             label="attention",
             work_by_slot=2 * out.width,
         )
         self._plan.add(call, out)
-        self.scratch_floats = max(self.scratch_floats, calls.attention_scratch(heads.size))
+        self.scratch_floats = max(self.scratch_floats, calls.attention_scratch(attention.head_size))
         return out
+
+    def _attention_arguments(self, qkv: Buffer, attention: AttentionSpec, entry: int) -> calls.Attend:
+        layout, rotary, norms = self._layout, attention.rotary, attention.qk_norms
+        group, start = layout.entries[entry]
+        if rotary and rotary not in self.rope:
+            self.rope[rotary] = aligned_zeros(
+                (2 * self._slots if rotary.long_divisors else self._slots, *rope_lanes(rotary, np.arange(1)).shape[1:])
+            )
+        if attention.alibi and attention not in self.alibi:
+            self.alibi[attention] = aligned_zeros((attention.heads, self._slots))
+        return calls.Attend(
+            out=None,
+            out_stride=0,
+            qkv=qkv,
+            qkv_stride=qkv.stride,
+            pieces=self._batch.pieces,
+            page_tables=self._batch.page_tables[group],
+            cache=self._caches[group][start:],
+            page_stride=layout.groups[group].page_bytes // layout.format.element_bytes,
+            **calls.PageLayout.of(layout.format, attention.head_size)._asdict(),
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            size=attention.head_size,
+            splits=ceil_div(attention.heads // attention.kv_heads, _HEADS_IN_CHUNK),
+            scale=attention.scale,
+            window=attention.window or self._slots,
+            qk_norms=self._qk_norms(norms) if norms else None,
+            centred=bool(norms and not norms[0].rms),
+            epsilon=norms[0].epsilon if norms else 0,
+            rope=self.rope[rotary] if rotary else None,
+            rope_width=self.rope[rotary].shape[2] if rotary else 0,
+            partner=rotary.dims // 2 if rotary and not rotary.adjacent else 1,
+            key_frames=self._key_frames[entry],
+            alibi=self.alibi.get(attention),
+            alibi_stride=self._slots,
+            sinks=self._weights.norms[attention.sinks.key].weight if attention.sinks else None,
+        )
 
     def _qk_norms(self, norms: tuple[Norm, Norm]) -> np.ndarray:
         vectors = np.zeros((2, 2, round_up(norms[0].width, GROUP)), np.float32)

@@ -1,6 +1,6 @@
 """Runs steps eagerly in NumPy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,13 @@ from npgpt.backends.ops import Activation, AttentionSpec, Experts, Linear, Netwo
 from npgpt.backends.step import Need, Output, Pause, Span, joint_need
 from npgpt.weights.projection import Weights
 
-Pages = dict[tuple[bool, int], dict[int, np.ndarray]]  # (windowed, page) -> layer -> [slot, head, key then value]
+Pages = dict[tuple[int, int], dict[int, np.ndarray]]  # (group, page) -> entry -> [slot, head, key then value]
 
 
 class NumpyBackend:
-    def __init__(
-        self, network: Network, weights: Weights, stage: Stage, layout: CacheLayout, pages: int, window_pages: int = 0
-    ) -> None:
+    def __init__(self, network: Network, weights: Weights, stage: Stage, layout: CacheLayout) -> None:
         self.weights, self.precision, self.weight_bytes = weights, weights.precision, weights.nbytes
-        self.pages, self.page_bytes = pages, layout.page_bytes
-        self.window_pages, self.window_bytes = window_pages or pages, layout.size(windowed=True)
+        self.groups, self.budget = layout.groups, layout.budget
         self._network, self._stage, self._layout = network, stage, layout
         self._cache: Pages = {}
 
@@ -49,10 +46,9 @@ class NumpyBackend:
             matrix_inputs=matrix_inputs | step.take_matrix_inputs() if Need.MATRIX_INPUTS in need else None,
         )
 
-    def release(self, pages: Sequence[int], window_pages: Sequence[int] = ()) -> None:
-        for windowed, numbers in (False, pages), (True, window_pages):
-            for page in numbers:
-                self._cache.pop((windowed, page), None)
+    def release(self, group: int, pages: Sequence[int]) -> None:
+        for page in pages:
+            self._cache.pop((group, page), None)
 
     def close(self) -> None:
         self._cache.clear()
@@ -63,7 +59,7 @@ class _StepOps:
 
     def __init__(self, weights: Weights, layout: CacheLayout, cache: Pages, spans: Sequence[Span]) -> None:
         self._weights, self._layout, self._cache, self._spans = weights, layout, cache, spans
-        self._layer = 0
+        self._key_frames: dict[int, np.ndarray | None] = {}  # of each entry that has been stored
         self._observing = Need.MATRIX_INPUTS in joint_need(spans)
         self._matrix_inputs: dict[str, np.ndarray] = {}
         self._last_output: np.ndarray | None = None  # of a matmul
@@ -117,30 +113,36 @@ class _StepOps:
         y = ops.mix_experts(x, self.linear(x, experts.router), experts, self._weights)
         return y if add is None else y + add
 
-    def attention(self, qkv: Any, heads: AttentionSpec) -> np.ndarray:
-        attended, sinks = [], self._weights.norms[heads.sinks.key].weight if heads.sinks else None
-        bias = self._last_bias if qkv is self._last_output else None
-        frames = key_frames(heads, bias) if self._layout.format.coded else None
-        ends = np.cumsum([len(span.inputs) for span in self._spans])
-        for span, rows in zip(self._spans, np.split(qkv, ends[:-1]), strict=True):
-            split = ops.split_heads(rows, heads, self._weights.norms, span.slot + np.arange(len(rows)), span.long)
-            q, k, v = ops.round_for_cache(split, self._layout.format, frames)
-            cached = self._store_kv(span, heads, np.concatenate([k, v], axis=2))
-            attended.append(ops.attend(q, cached[..., : k.shape[2]], cached[..., k.shape[2] :], heads, sinks))
-        self._layer += 1
+    def store_kv(self, qkv: Any, attention: AttentionSpec, entry: int) -> None:
+        format, bias = self._layout.format, self._last_bias if qkv is self._last_output else None
+        frames = self._key_frames[entry] = key_frames(attention, bias) if format.coded else None
+        for span, heads in self._heads(qkv, attention):
+            k, v = np.split(heads[:, attention.heads :], 2, axis=1)
+            k = ops.prepare_heads(k, attention, self._weights.norms, span, are_keys=True)
+            stored = np.concatenate(ops.round_for_cache(k, v, format, frames), axis=2)
+            for slot, token in enumerate(stored, span.slot):
+                page = self._page(span, entry, slot // PAGE)
+                if entry not in page:
+                    page[entry] = np.zeros((PAGE, *token.shape), token.dtype)
+                page[entry][slot % PAGE] = token
+
+    def attend(self, queries: Any, attention: AttentionSpec, entry: int) -> np.ndarray:
+        attended, frames, size = [], self._key_frames[entry], attention.head_size
+        sinks = self._weights.norms[attention.sinks.key].weight if attention.sinks else None
+        for span, heads in self._heads(queries, attention):
+            q = ops.prepare_heads(heads[:, : attention.heads], attention, self._weights.norms, span, are_keys=False)
+            end = span.slot + len(q)
+            first = first_visible_page(span.slot, attention.window or end)
+            seen = [self._page(span, entry, place)[entry] for place in range(first, pages_for(end))]
+            cached = np.concatenate([np.zeros_like(seen[0])] * first + seen, dtype=np.float32)[:end]
+            attended.append(ops.attend(q, cached[..., :-size], cached[..., -size:], attention, sinks, frames))
         return np.concatenate(attended)
 
-    def _store_kv(self, span: Span, heads: AttentionSpec, entries: np.ndarray) -> np.ndarray:
-        """Store the span's keys and values, and return all that its sequence has. Those out of sight may be zeros."""
-        end, windowed = span.slot + len(entries), self._layout.is_windowed(heads)
-        first = first_visible_page(span.slot, heads.window or end)
-        blank = np.zeros((PAGE, *entries.shape[1:]), entries.dtype)
-        pages = [blank] * first
-        for number in ((windowed and span.window_pages) or span.pages)[first : pages_for(end)]:
-            layers = self._cache.setdefault((windowed, number), {})
-            if self._layer not in layers:
-                layers[self._layer] = blank.copy()
-            pages.append(layers[self._layer])
-        for slot, entry in enumerate(entries, span.slot):
-            pages[slot // PAGE][slot % PAGE] = entry
-        return np.concatenate(pages, dtype=np.float32)[:end]
+    def _heads(self, rows: np.ndarray, attention: AttentionSpec) -> Iterator[tuple[Span, np.ndarray]]:
+        """Each span, with its rows as [tokens, heads, size]."""
+        ends = np.cumsum([len(span.inputs) for span in self._spans])
+        return zip(self._spans, np.split(rows.reshape(len(rows), -1, attention.head_size), ends[:-1]), strict=True)
+
+    def _page(self, span: Span, entry: int, place: int) -> dict[int, np.ndarray]:
+        group = self._layout.entries[entry].group
+        return self._cache.setdefault((group, span.tables[group][place]), {})

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from npgpt.backends.ops import Activation, AttentionSpec, Experts, Norm, Rotary
+from npgpt.backends.step import Span
 from npgpt.kernels.calls import OUTLIER
 from npgpt.system.arrays import round_up
 from npgpt.weights.format import FLOAT16, GROUP, Format
@@ -124,16 +125,16 @@ def mix_experts(x: np.ndarray, logits: np.ndarray, experts: Experts, weights: We
     return y
 
 
-def split_heads(
-    qkv: np.ndarray, heads: AttentionSpec, norms: Mapping[str, Affine], slots: np.ndarray, long: bool
-) -> list[np.ndarray]:
-    """Queries, keys and values as [tokens, heads, size], with their norms and RoPE applied."""
-    q, k, v = np.split(qkv.reshape(len(qkv), -1, heads.size), [heads.count, heads.count + heads.kv_count], axis=1)
-    if heads.qk_norms:
-        q, k = (normalise(x, norm, norms[norm.key]) for x, norm in zip((q, k), heads.qk_norms, strict=True))
-    if heads.rotary:
-        q, k = (_apply_rope(x, heads.rotary, heads.rotary.table(slots, long)) for x in (q, k))
-    return [q, k, v]
+def prepare_heads(
+    x: np.ndarray, attention: AttentionSpec, norms: Mapping[str, Affine], span: Span, are_keys: bool
+) -> np.ndarray:
+    """A span's queries or keys, as [tokens, heads, size], with their norm and RoPE applied."""
+    if attention.qk_norms:
+        norm = attention.qk_norms[are_keys]
+        x = normalise(x, norm, norms[norm.key])
+    if rotary := attention.rotary:
+        x = _apply_rope(x, rotary, rotary.table(span.slot + np.arange(len(x)), span.long))
+    return x
 
 
 def _apply_rope(x: np.ndarray, rotary: Rotary, table: np.ndarray) -> np.ndarray:
@@ -146,34 +147,41 @@ def _apply_rope(x: np.ndarray, rotary: Rotary, table: np.ndarray) -> np.ndarray:
     return rotated
 
 
-def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, heads: AttentionSpec, sinks: np.ndarray | None) -> np.ndarray:
+def attend(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    attention: AttentionSpec,
+    sinks: np.ndarray | None,
+    frames: np.ndarray | None,
+) -> np.ndarray:
     """The last len(q) tokens of a sequence attend to its keys and values."""
+    if frames is not None:
+        axes = frames[:, 1, : q.shape[2]].repeat(attention.heads // attention.kv_heads, axis=0)
+        q = _round_off_axis(q, axes, np.float32)
     slots = np.arange(len(k))
     distance = slots[-len(q) :, None] - slots
-    grouped = q.transpose(1, 0, 2).reshape(heads.kv_count, -1, q.shape[2])
-    scores = (grouped @ k.transpose(1, 2, 0)).reshape(heads.count, len(q), -1) * np.float32(heads.scale)
-    if heads.alibi:
-        scores += heads.alibi_bias(slots)[:, None]
-    scores += np.where((distance >= 0) & (distance < (heads.window or len(k))), 0, -np.inf).astype(np.float32)
+    grouped = q.transpose(1, 0, 2).reshape(attention.kv_heads, -1, q.shape[2])
+    scores = (grouped @ k.transpose(1, 2, 0)).reshape(attention.heads, len(q), -1) * np.float32(attention.scale)
+    if attention.alibi:
+        scores += attention.alibi_bias(slots)[:, None]
+    scores += np.where((distance >= 0) & (distance < (attention.window or len(k))), 0, -np.inf).astype(np.float32)
     sink = np.float32(-np.inf) if sinks is None else sinks[:, None, None]
     peak = np.maximum(scores.max(-1, keepdims=True), sink)
     probs = np.exp(scores - peak)
     probs /= probs.sum(-1, keepdims=True) + np.exp(sink - peak)
-    mixed = probs.reshape(heads.kv_count, -1, len(k)) @ v.transpose(1, 0, 2)
-    return mixed.reshape(heads.count, len(q), -1).transpose(1, 0, 2).reshape(len(q), -1)
+    mixed = probs.reshape(attention.kv_heads, -1, len(k)) @ v.transpose(1, 0, 2)
+    return mixed.reshape(attention.heads, len(q), -1).transpose(1, 0, 2).reshape(len(q), -1)
 
 
-def round_for_cache(qkv: list[np.ndarray], format: Format, frames: np.ndarray | None) -> list[np.ndarray]:
-    """Queries, keys and values as attention meets them with a cache in this format. Only int8 has `key_frames`."""
-    q, k, v = qkv
+def round_for_cache(k: np.ndarray, v: np.ndarray, format: Format, frames: np.ndarray | None) -> list[np.ndarray]:
+    """Keys and values as a cache in this format holds them. Only int8 has `key_frames`."""
     if format == FLOAT16:
-        k, v = (x.clip(-_LARGEST_FLOAT16, _LARGEST_FLOAT16).astype(np.float16) for x in (k, v))
-    elif frames is not None:
-        offsets, axes = frames[..., : k.shape[2]].transpose(1, 0, 2)
-        q = _round_off_axis(q, axes.repeat(q.shape[1] // len(axes), axis=0), np.float32)
-        k = _round_off_axis(k - offsets, axes, np.float16)
-        v = _round_to_int8(v)
-    return [q, k, v]
+        return [x.clip(-_LARGEST_FLOAT16, _LARGEST_FLOAT16).astype(np.float16) for x in (k, v)]
+    if frames is None:
+        return [k, v]
+    offsets, axes = frames[..., : k.shape[2]].transpose(1, 0, 2)
+    return [_round_off_axis(k - offsets, axes, np.float16), _round_to_int8(v)]
 
 
 def _round_off_axis(x: np.ndarray, axes: np.ndarray, scale_type: type) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.checkpoints.gguf.header import Header, TensorInfo
+from npgpt.checkpoints.readers.gguf.header import Header, TensorInfo
 from npgpt.errors import BadCheckpoint
 
 logger = logging.getLogger(__name__)

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from npgpt.checkpoints.gguf.blocks import is_widened, open_tensor
-from npgpt.checkpoints.gguf.header import Header, TensorInfo, read_header
-from npgpt.checkpoints.gguf.settings import ROPE_TENSORS, GGUFSettings
-from npgpt.checkpoints.gguf.vocabulary import Vocabulary, has_vocabulary
+from npgpt.checkpoints.readers.gguf.blocks import is_widened, open_tensor
+from npgpt.checkpoints.readers.gguf.header import Header, TensorInfo, read_header
+from npgpt.checkpoints.readers.gguf.settings import ROPE_TENSORS, GGUFSettings
+from npgpt.checkpoints.readers.gguf.vocabulary import Vocabulary, has_vocabulary
 from npgpt.checkpoints.source import Listed, Listing, Source
-from npgpt.checkpoints.store import CONFIG, POOLING, TOKENIZER_FILES, Store
+from npgpt.checkpoints.store import CONFIG, TOKENIZER_FILES, Store
 from npgpt.checkpoints.tensor import MAX_TENSORS, LazyTensor, truncated
 from npgpt.errors import BadCheckpoint, NpgptError
 from npgpt.system.caching import cached_property
+from npgpt.text.tokenizer_files import POOLING
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class GGUFSource(Source):
         self._rename = rename
 
     @cached_property
-    def small_files(self) -> dict[str, bytes]:
+    def metadata_files(self) -> dict[str, bytes]:
         """Build the configs and tokenizer from the header. A tokenizer beside the file is used if that fails."""
         vocabulary = files = None
         try:
@@ -60,7 +61,7 @@ class GGUFSource(Source):
         return (files or self._store.contents(TOKENIZER_FILES)) | self._configs(vocabulary)
 
     def configs(self) -> dict[str, bytes]:
-        """The small files that hold whichever tokenizer is used."""
+        """The metadata files that hold whichever tokenizer is used."""
         return self._configs(self._vocabulary())
 
     def fingerprint(self) -> str:

@@ -16,7 +16,7 @@ from npgpt.text.chat_encoder import ChatEncoder
 from npgpt.text.constraints import Constraints
 from npgpt.text.healing import Healer, Healing
 from npgpt.text.infill import Infill, find_infill
-from npgpt.text.replies import ReplyFormat
+from npgpt.text.reply_parser import ReplyFormat
 from npgpt.text.special_tokens import SpecialTokens
 from npgpt.text.tokenizer import Tokenizer, check_text
 from npgpt.text.tools import Tools, check_tools

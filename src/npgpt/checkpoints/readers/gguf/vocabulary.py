@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from npgpt.checkpoints.gguf.splitters import SPLITTERS, Splitter
+from npgpt.checkpoints.readers.gguf.splitters import SPLITTERS, Splitter
 from npgpt.checkpoints.source import UnsupportedVocabulary
 from npgpt.errors import BadCheckpoint
 from npgpt.system.caching import cached_property

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npgpt.checkpoints.gguf.header import TensorInfo
+from npgpt.checkpoints.readers.gguf.header import TensorInfo
 from npgpt.checkpoints.tensor import FileTensor, LazyTensor
 from npgpt.errors import BadCheckpoint, import_extra
 from npgpt.weights.format import mxfp4_exponents

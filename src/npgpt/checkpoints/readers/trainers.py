@@ -30,7 +30,7 @@ def undo_trainer(tensors: dict[str, LazyTensor], config: Mapping[str, Any]) -> d
 
 def nanogpt_config(path: Path) -> dict[str, Any] | None:
     """Return the config of one of nanoGPT's checkpoints, which hold their own sizes, or None for any other file."""
-    from npgpt.checkpoints.torch import read_pickle
+    from npgpt.checkpoints.readers.torch import read_pickle
 
     try:
         sizes = read_pickle(path)["model_args"]

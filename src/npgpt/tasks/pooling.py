@@ -6,15 +6,14 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from npgpt.backends.step import Need, Output
-from npgpt.checkpoints.store import POOLING
-from npgpt.engine.prompts import Prompt, Prompter
 from npgpt.engine.request import Limits, PromptReader, Request
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest
 from npgpt.system.caching import cached_property
 from npgpt.system.checks import check_bool, check_choice
 from npgpt.system.files import decode_json
+from npgpt.tasks.prompts import Prompt, Prompter
 from npgpt.text.tokenizer import check_text
-from npgpt.text.tokenizer_files import json_object
+from npgpt.text.tokenizer_files import POOLING, json_object
 
 Pooling = Literal["mean", "weighted_mean", "last"]
 

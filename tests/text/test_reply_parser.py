@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npgpt import InvalidRequest
-from npgpt.text.replies import (
+from npgpt.text.reply_parser import (
     CALL_FORMATS,
     HARMONY,
     HERMES,

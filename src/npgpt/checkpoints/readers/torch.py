@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from npgpt.checkpoints.identity import Identity, check_unchanged, identify
+from npgpt.checkpoints.readers.unpickle import BadPickle, unpickle
 from npgpt.checkpoints.tensor import LazyTensor, is_count, is_shape, numpy_type, peek, read_array, truncated
-from npgpt.checkpoints.unpickle import BadPickle, unpickle
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import reading
 

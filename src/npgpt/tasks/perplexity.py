@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npgpt.engine import scoring
 from npgpt.engine.engine import Engine
 from npgpt.engine.sampling import argmax
 from npgpt.engine.scheduler import MAX_OUTPUTS
 from npgpt.errors import InvalidRequest
 from npgpt.system.checks import check_int
+from npgpt.tasks import scoring
 
 Advance = Callable[[int], object]  # told of each number of tokens done
 

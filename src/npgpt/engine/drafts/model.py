@@ -1,0 +1,98 @@
+"""A smaller model that guesses a larger one's tokens. Its KV cache is the last group of each sequence's."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+from npgpt.backends.cache_layout import PAGE
+from npgpt.backends.ops import ModelDims
+from npgpt.backends.step import MAX_ROWS, Backend, Span
+from npgpt.engine.drafts.costs import Costs, Estimate
+from npgpt.engine.drafts.drafter import Guess, Record, StepDrafts
+from npgpt.engine.sequence import RunningSequence
+from npgpt.errors import BadCheckpoint
+
+_PRIORS = dict(enumerate((0.3, 0.5, 0.68, 0.82, 0.95, 0.98)))  # by the model's confidence, in fifths
+_OVERALL_PRIOR = 0.7
+
+
+class _Progress(Record):
+    def __init__(self, known: int) -> None:
+        super().__init__(_PRIORS, _OVERALL_PRIOR)
+        self.known = known  # of the sequence's own tokens, those that are in the cache
+        self.ahead: list[int] = []  # the guesses that follow them there
+
+
+class ModelDrafter:
+    """It reads a sequence only when it is asked to guess, so it costs nothing while drafts don't pay."""
+
+    def __init__(
+        self, backend: Backend, dims: ModelDims, share: float, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        """`share` is that of the larger model's time which a step should take."""
+        self._backend, self._dims, self._clock = backend, dims, clock
+        self._records = WeakKeyDictionary[RunningSequence, _Progress]()
+        self._step_costs = defaultdict[Costs, Estimate](lambda: Estimate(share, weight=2, memory=200))
+
+    def chance(self, sequence: RunningSequence) -> float:
+        record = self._records.get(sequence) or self._records.setdefault(
+            sequence, _Progress(sequence.tables.cached[-1])
+        )
+        record.learn(sequence.tokens)
+        return record.overall.value
+
+    def propose(self, sequences: Sequence[RunningSequence], step: StepDrafts) -> None:
+        """Run the model a token at a time, for as long as its next guesses are likely to pay for its step."""
+        records, cost = self._records, self._step_costs[step.costs]
+        cost.fade()
+
+        def profit(sequence: RunningSequence) -> float:
+            return step.chances[sequence] * records[sequence].overall.value - step.least_chance
+
+        while sequences := [each for each in sequences if profit(each) > 0 and step.has_room(each)]:
+            if sum(map(profit, sequences)) <= cost.value * step.rate:
+                return
+            start, is_later = self._clock(), bool(records[sequences[0]].guesses)
+            guesses = self._guess(sequences, step)
+            if is_later and step.costs.plain_seconds:  # the first step may have had many tokens to catch up on
+                cost.add(min((self._clock() - start) / step.costs.plain_seconds, 1))
+            step.cost += cost.value
+            sequences = [each for each, guess in guesses if step.offer(each, guess.token, records[each].note(guess))]
+
+    def _guess(self, sequences: Sequence[RunningSequence], step: StepDrafts) -> list[tuple[RunningSequence, Guess]]:
+        """Guess the token after each sequence and its draft.
+
+        A sequence is left out if it is past this model's context, or has more to catch up on than one step holds.
+        """
+        spans, rows = dict[RunningSequence, Span](), MAX_ROWS
+        for sequence in sequences:
+            draft = step.drafts[sequence]
+            if rows and len(sequence.tokens) + len(draft) <= (self._dims.short_context or self._dims.context):
+                spans[sequence] = span = self._next_span(sequence, draft, rows)
+                rows -= len(span.inputs)
+        logits = self._backend.step(list(spans.values()), step.pause).logits if spans else None
+        rows_of_logits, guesses = iter(() if logits is None else logits), []
+        for sequence, span in spans.items():
+            record, draft, end = self._records[sequence], step.drafts[sequence], span.slot + len(span.inputs)
+            known = min(end, len(sequence.tokens))
+            sequence.publish(range(min(span.slot, record.known) // PAGE, known // PAGE), draft=True)
+            record.known, record.ahead = known, draft[: end - known]
+            if span.wanted:
+                with suppress(BadCheckpoint):  # logits that are not finite are no fault of the request's
+                    token, confidence = sequence.sampler.guess(next(rows_of_logits), len(draft))
+                    guesses.append((sequence, Guess(token, int(5 * min(confidence + 0.02, 1)))))
+        return guesses
+
+    def _next_span(self, sequence: RunningSequence, draft: list[int], rows: int) -> Span:
+        tokens, record = sequence.tokens, self._records[sequence]
+        start = record.known
+        for guess, token in zip(record.ahead, [*tokens[start : start + len(record.ahead)], *draft], strict=False):
+            if guess != token:
+                break
+            start += 1
+        start = min(start, len(tokens) + len(draft) - 1)
+        missing = [*tokens[start : start + rows + 1], *draft[max(0, start - len(tokens)) :]]
+        inputs = [token if token < self._dims.vocab else 0 for token in missing[:rows]]  # the other head may be wider
+        return Span(inputs, start, start, sequence.tables.pages[-1:], wanted=int(len(missing) <= rows))
