@@ -12,7 +12,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from npgpt.binding.spec import open_source, open_spec
+from npgpt.binding.spec import open_spec
 from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
 from npgpt.system.host import default_threads
@@ -61,7 +61,7 @@ def _write_floats(model, path, kind=None):
     """Write a GGUF file, by default in the type that the weights are published in."""
     if model in CONFIGS:
         return write_gguf(path, CONFIGS[model], random_tensors(CONFIGS[model]), kind or "F16")
-    source = open_source(model)
+    source = open_spec(model)
     stored, config = source.tensors(), dict(source.config)
     tensors = {name: Deferred(each.shape, partial(_read, each)) for name, each in stored.items()}
     largest = max(stored.values(), key=lambda each: each.shape[:1])

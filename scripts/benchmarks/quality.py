@@ -51,7 +51,7 @@ def divergences(exact, rounded, windows):
 
 
 def quantised_folder(spec, recipe):
-    folder = HOME / f"{spec.source.name.replace('/', '--')}.{recipe.key(spec.source)}"
+    folder = HOME / f"{spec.name.replace('/', '--')}.{recipe.key(spec)}"
     if not folder.exists():
         quantise_to(spec, recipe, folder, default_threads())
     return folder
@@ -61,7 +61,7 @@ def measure(name, texts, formats, windows):
     """Each format's bytes, and its KL on each text. llama.cpp can't run every family."""
     spec = open_spec(name)
     folders = {label: quantised_folder(spec, RECIPES[label]) for label in formats if label in RECIPES}
-    types = [label for label in formats if label not in RECIPES and spec.source.config["model_type"] in SPLITTING]
+    types = [label for label in formats if label not in RECIPES and spec.config["model_type"] in SPLITTING]
     files = model_files(name, ["F32", *types]) if types else [None]
     sizes = {label: sum(file.stat().st_size for file in folder.iterdir()) for label, folder in folders.items()}
     sizes |= {label: file.stat().st_size for label, file in zip(types, files[1:], strict=True)}

@@ -16,7 +16,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import npgpt
-from npgpt.binding.spec import open_source
+from npgpt.binding.spec import open_spec
 from npgpt.text.tokenizer import load_tokenizer
 from npgpt.weights.format import to_float32
 from tests.support.gguf_writer import dequantised, vocabulary_settings, write_gguf
@@ -66,7 +66,7 @@ def divergence(theirs, ours):
 
 
 def check(options, folder):
-    source = open_source(options.model)
+    source = open_spec(options.model)
     config = dict(source.config)
     tensors = {name: to_float32(each.read()) for name, each in source.tensors().items()}
     shapes = {name: each.shape for name, each in tensors.items()}

@@ -70,10 +70,10 @@ def write_sample(path, name, prompt, ids, logits):
 
 def compare(name, arguments):
     import npgpt
-    from npgpt.binding.spec import open_source
+    from npgpt.binding.spec import open_spec
     from npgpt.text.tokenizer import load_tokenizer
 
-    prompt = load_tokenizer(open_source(name).metadata_files).encode(TEXT * arguments.repeats)
+    prompt = load_tokenizer(open_spec(name).metadata_files).encode(TEXT * arguments.repeats)
     ids, logits = run_reference(arguments.reference_python, name, prompt)  # first, so that the two don't share memory
     agreed = True
     for backend in arguments.backends:

@@ -1,10 +1,9 @@
 """`load`, and the model that it gives."""
 
 import logging
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from npgpt.engine.request import Generation, Options
 from npgpt.engine.streams import Stream
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.loading.load import Runtime, load_text_model
-from npgpt.loading.options import LoadOptions
+from npgpt.loading.options import LoadKeywords, LoadOptions, with_signature
 from npgpt.system.checks import short_repr
 from npgpt.tasks import scoring
 from npgpt.tasks.perplexity import Perplexity, Windows, measure
@@ -40,27 +39,10 @@ class ModelInfo:
     commit: str | None  # on the Hub
 
 
-def load(
-    model: str | os.PathLike[str],
-    *,
-    quant: Literal["int8", "int4"] | None = None,
-    revision: str | None = None,
-    threads: int | None = None,
-    backend: Literal["native", "numpy"] = "native",
-    kv_memory: int | str | None = None,
-    kv_cache: Literal["float32", "float16", "int8"] | None = None,
-    activations: Literal["auto", "float32"] = "auto",
-    speculate: bool = True,
-    draft: str | os.PathLike[str] | None = None,
-    adapter: str | os.PathLike[str] | None = None,
-    tokenizer: str | os.PathLike[str] | None = None,
-    chat_template: str | os.PathLike[str] | None = None,
-    model_defaults: bool = False,
-    nibble_order: str | None = None,
-    progress: bool = False,
-) -> "Model":
+@with_signature(LoadKeywords)
+def load(keywords: LoadKeywords) -> "Model":
     """Load a text model from a Hub id, a folder or one checkpoint file, with a PEFT `adapter` if one is given."""
-    return Model(load_text_model(LoadOptions(**locals())))
+    return Model(load_text_model(LoadOptions.of(keywords)))
 
 
 class Model:
@@ -70,10 +52,10 @@ class Model:
         self.runtime = runtime  # for npgpt's own packages: it is not public
         self._engine, self._prompter = runtime.engine, runtime.prompter
         self.tokenizer = runtime.prompter.tokenizer
-        source, dims = runtime.spec.source, runtime.spec.architecture.dims
+        spec, dims = runtime.spec, runtime.spec.architecture.dims
         self.info = ModelInfo(
-            name=source.name,
-            family=source.config["model_type"],
+            name=spec.name,
+            family=spec.config["model_type"],
             layers=dims.layers,
             width=dims.width,
             heads=dims.heads,
@@ -82,7 +64,7 @@ class Model:
             vocab=dims.vocab,
             context_length=dims.context,
             precision=runtime.engine.backend.precision,
-            commit=source.commit,
+            commit=spec.commit,
         )
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:

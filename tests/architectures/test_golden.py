@@ -13,7 +13,7 @@ from tests.support.tiny import TEXT_MODELS, TINY, assert_close, golden
 
 
 def test_every_text_family_has_a_golden_checkpoint():
-    assert {open_spec(TINY / name).source.config["model_type"] for name in TEXT_MODELS} == set(FAMILIES) - {"xtts"}
+    assert {open_spec(TINY / name).config["model_type"] for name in TEXT_MODELS} == set(FAMILIES) - {"xtts"}
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)

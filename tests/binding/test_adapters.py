@@ -248,7 +248,7 @@ def test_pinned_options_find_the_adapter_from_any_folder(tmp_path, monkeypatch):
     shutil.copytree(LLAMA, tmp_path / "base")
     monkeypatch.chdir(tmp_path)
     options = LoadOptions("adapter", backend="numpy")
-    pinned = options.pinned(open_text_model(options).source)
+    pinned = options.pinned(open_text_model(options))
     assert pinned == replace(
         options, model=str(tmp_path / "base"), adapter=str(tmp_path / "adapter"), digest=pinned.digest
     )

@@ -67,7 +67,7 @@ def test_a_full_disk(large, monkeypatch):
 def test_the_estimate_is_what_loading_takes(name):
     spec = open_spec(TINY / name)
     loaded = sum(each.parts[0].data.nbytes for each in published_weights(spec).projections.values())
-    assert published_bytes(spec, spec.source.listing()) == loaded
+    assert published_bytes(spec, spec.listing()) == loaded
 
 
 def test_weights_that_would_fit_are_refused_if_one_layer_cant_be_quantised(large, set_memory, tmp_path):

@@ -1,7 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -30,8 +30,8 @@ def spoiled(name, value):
 def with_tensors(name, change):
     """A tiny model's spec, with each stored tensor passed through `change`."""
     spec = open_spec(TINY / name)
-    tensors = {key: change(key, each) for key, each in spec.source.tensors().items()}
-    return spec._replace(source=SimpleNamespace(name=name, tensors=lambda _: tensors))
+    tensors = {key: change(key, each) for key, each in spec.tensors().items()}
+    return replace(spec, rename=lambda _: tensors)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_transposed_matrix_is_read_once_and_in_slabs(monkeypatch):
     spec, name = with_tensors("gpt2", lambda _, each: Counted(each)), "transformer.h.0.attn.c_attn.weight"
     (matrix,) = PublishedWeights(spec).projection(spec.architecture.layers[0].qkv).parts
     np.testing.assert_array_equal(matrix.read(0, 192), GPT2[name].T)
-    assert spec.source.tensors(False)[name].reads == [(0, 32), (32, 64)]
+    assert spec.tensors(False)[name].reads == [(0, 32), (32, 64)]
 
 
 class Coded(LazyTensor):
@@ -143,7 +143,7 @@ def test_codes_are_kept_whether_or_not_their_gains_agree(key_gain, parts):
 
     spec = with_tensors("llama", code)
     matrices = PublishedWeights(spec).projection(spec.architecture.layers[0].qkv).parts
-    stored = [spec.source.tensors(False)[f"model.layers.0.self_attn.{part}_proj.weight"] for part in "qkv"]
+    stored = [spec.tensors(False)[f"model.layers.0.self_attn.{part}_proj.weight"] for part in "qkv"]
     assert [matrix.format.name for matrix in matrices] == ["q4_0"] * parts
     ours = np.concatenate([matrix.read(0, matrix.rows) for matrix in matrices])
     np.testing.assert_array_equal(ours, np.concatenate([each.read() for each in stored]))

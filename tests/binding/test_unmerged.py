@@ -8,10 +8,11 @@ from safetensors.numpy import save_file
 
 import npgpt
 from npgpt.backends.numpy import ops
-from npgpt.backends.ops import Stage, matrices_used
+from npgpt.backends.ops import Stage, matrices_used, weights_used
 from npgpt.binding import unmerged
 from npgpt.binding.names import expected_shapes
-from npgpt.binding.spec import ModelSpec, open_spec
+from npgpt.binding.published import PublishedWeights
+from npgpt.binding.spec import open_spec
 from npgpt.inspection.report import inspect_model
 from npgpt.loading.load import load_weights, open_text_model
 from npgpt.loading.options import LoadOptions
@@ -70,7 +71,7 @@ def test_on_gptq_it_agrees_with_peft_and_the_codes_stay(base, name, backend):
 @pytest.mark.parametrize("name", ["lora", "resized"])
 def test_on_gguf_whose_queries_and_keys_are_permuted(tmp_path, name, backend):
     path = save_gguf(tmp_path, "llama", "Q4_0")
-    floats = as_floats(open_spec(path).source.tensors(), TINY / "llama", tmp_path / "floats")
+    floats = as_floats(open_spec(path).tensors(), TINY / "llama", tmp_path / "floats")
     expected = logits(floats, adapter=ADAPTERS / name)
     assert_close(logits(path, adapter=ADAPTERS / name, backend=backend, activations="float32"), expected)
 
@@ -102,9 +103,12 @@ def test_unmerged_is_merged_but_for_the_rounding_of_activations(name, quantised,
     monkeypatch.setattr(ops, "quantise_activations", lambda x, _: hadamard(x))
     monkeypatch.setattr(unmerged, "_SLAB_ROWS", 40)
     options = LoadOptions(quantised(base_of(name)), adapter=ADAPTERS / name)
-    source, network = spec = open_text_model(options)
+    spec = open_text_model(options)
+    network = spec.architecture
     ours = load_weights(spec, options, Stage.whole(network.dims))
-    merged = published_weights(ModelSpec(source.over(unmerged._dequantised(open_spec(options.model))), network))
+    merged = PublishedWeights(spec, tensors=spec.adapter.merge(unmerged._dequantised(spec.base))).read(
+        weights_used(network)
+    )
     for linear in matrices_used(network):
         x = np.eye(1 + linear.inputs, linear.inputs, -1, np.float32)  # zeros, and then each input alone
         found, expected = (ops.project(x, each.projections[linear.key]) for each in (ours, merged))

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -260,27 +261,22 @@ def test_a_quantised_folder_owes_nothing_to_the_quantiser(input, output, monkeyp
     assert "other weights" not in caplog.text
 
 
-class SampleSource:
-    name, quantised = "sample", False
-
-    def fingerprint(self):
-        return "0123"
-
-    def configs(self):
-        return {}
-
-    @property
-    def metadata_files(self):
-        return {"config.json": b"{}"}
+SAMPLE_SPEC = SimpleNamespace(
+    source=SimpleNamespace(name="sample", quantised=False, configs=dict),
+    adapter=None,
+    fingerprint=lambda: "0123",
+    metadata_files={"config.json": b"{}"},
+)
 
 
 def test_a_job_begun_in_version_1_resumes(tmp_path):
     folder = shutil.copytree(SAMPLE, tmp_path / "job")
     lines, output = Input(folder / "in.jsonl"), folder / "out.jsonl"
-    state = describe_job(lines.digest, SampleSource(), LoadOptions("sample", "int4"), {"seed": 7, "stop": ("\n",)})
+    state = describe_job(lines.digest, SAMPLE_SPEC, LoadOptions("sample", quant="int4"), {"seed": 7, "stop": ("\n",)})
     with open_journal(output, state, lines.last_line) as journal:
         assert [row.id for row in lines.rows(journal)] == ["a"]
-    for text, message in [(json.dumps(state | {"version": 2}), "has version 2"), ("[]", "not the state")]:
+    assert json.loads(state_path(output).read_text()) == state | {"quantiser": 1}
+    for text, message in [(json.dumps(state | {"version": 3}), "has version 3"), ("[]", "not the state")]:
         state_path(output).write_text(text)
         with pytest.raises(NpgptError, match=message), open_journal(output, state, lines.last_line):
             pass

@@ -12,10 +12,9 @@ import pytest
 import npgpt
 from npgpt.backends import mapped
 from npgpt.binding import quantised_folder
-from npgpt.binding.spec import open_source
-from npgpt.bulk.state import state_path
-from npgpt.checkpoints.store import without_content
-from npgpt.loading.options import metadata_files_digest
+from npgpt.binding.spec import open_spec
+from npgpt.bulk.state import describe_job, state_path
+from npgpt.loading.options import LoadOptions
 from npgpt.quantisation import cache
 from tests.bulk.jobs import prompts, run, write_rows
 from tests.checkpoints.writers import tiny
@@ -45,7 +44,7 @@ def copy_of(kind, folder):
 @pytest.mark.parametrize("kind", ["tiny/gpt2", "packed/gptq", "packed/awq", "gguf", "lora", "lora_codegen"])
 def test_a_file_that_changes_after_its_config_or_table_was_read_is_refused(tmp_path, kind, in_place):
     model, file = copy_of(kind, tmp_path / "model")
-    source = open_source(model)
+    source = open_spec(model)
     tensors = source.tensors()
     retrain(file, in_place)
     with pytest.raises(npgpt.BadCheckpoint, match=f"{file.name} was changed"):
@@ -115,7 +114,8 @@ def test_a_job_resumes_on_the_same_weights_and_on_no_others(tiny_copy, tmp_path,
     run(rows, output, model=model, backend="numpy")
     if earlier_release:
         state = json.loads(state_path(output).read_text())
-        state["model"]["weights"] = without_content(state["model"]["weights"])
+        state["model"]["weights"] = state["model"]["weights"].partition("@")[0]
+        state["version"] = 1
         state_path(output).write_text(json.dumps(state))
     shutil.copytree(model.rename(tmp_path / "old"), model)  # new inodes
     assert run(rows, output, model=model, backend="numpy").resumed == 2
@@ -126,10 +126,10 @@ def test_a_job_resumes_on_the_same_weights_and_on_no_others(tiny_copy, tmp_path,
 
 def test_a_headers_end_tokens_leave_a_stored_jobs_digest_alone(tmp_path):
     settings = vocabulary_settings(TINY / "llama", "smollm")
-    source = open_source(write_gguf(tmp_path / "model.gguf", *tiny("llama"), settings=settings))
-    digest = metadata_files_digest(source)
+    source = open_spec(write_gguf(tmp_path / "model.gguf", *tiny("llama"), settings=settings))
+    state = describe_job("", source, LoadOptions(source.name), {})
     del source.metadata_files["generation_config.json"]
-    assert metadata_files_digest(source) == digest
+    assert describe_job("", source, LoadOptions(source.name), {}) == state
 
 
 @pytest.mark.parametrize("row", [0, 4100, 7920, 7999])

@@ -6,9 +6,10 @@ import pytest
 
 import npgpt
 from npgpt import NpgptError
-from npgpt.binding.spec import open_source, open_spec
+from npgpt.binding.spec import open_spec
+from npgpt.bulk.state import describe_job
 from npgpt.checkpoints.readers.gguf import blocks
-from npgpt.loading.options import metadata_files_digest
+from npgpt.loading.options import LoadOptions
 from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
 from npgpt.text.tokenizer import load_tokenizer
@@ -85,7 +86,7 @@ def test_yarn_stretches_the_original_context_once(tmp_path, recorded, context):
 
 def test_gpt_oss_keeps_its_mxfp4_and_its_own_kind_of_yarn(tmp_path, backend):
     path = save_gguf(tmp_path, "gpt_oss_mxfp4", settings={"gpt-oss.rope.scaling.yarn_truncate": None})
-    assert open_source(path).listing().tensors["layers.1.mlp.experts.4.up_proj.weight"].dtype == "mxfp4"
+    assert open_spec(path).listing().tensors["layers.1.mlp.experts.4.up_proj.weight"].dtype == "mxfp4"
     with npgpt.load(path, backend=backend) as ours, npgpt.load(TINY / "gpt_oss_mxfp4", backend=backend) as theirs:
         assert_close(*(model.logits(golden("gpt_oss_mxfp4").ids) for model in (ours, theirs)))
 
@@ -128,7 +129,7 @@ def test_a_quantised_folder_keeps_the_files_architecture(tmp_path, name):
     spec = open_spec(save_gguf(tmp_path, name))
     quantise_to(spec, Recipe("int8", False, None), tmp_path / "int8", 1, False)
     assert open_spec(tmp_path / "int8").architecture.layers == spec.architecture.layers
-    with npgpt.load(tmp_path / "int8", backend="numpy") as ours, npgpt.load(spec.source.name, backend="numpy") as exact:
+    with npgpt.load(tmp_path / "int8", backend="numpy") as ours, npgpt.load(spec.name, backend="numpy") as exact:
         logits = [model.logits(golden(name).ids) for model in (ours, exact)]
     assert np.corrcoef(logits[0].ravel(), logits[1].ravel())[0, 1] > 0.99
 
@@ -138,8 +139,7 @@ def test_a_quantised_folder_keeps_the_files_architecture(tmp_path, name):
 )
 def test_the_config_and_tokenizer_are_those_that_the_releases_bulk_jobs_recorded(tmp_path, name, digest):
     path = save_gguf(tmp_path, name, settings=vocabulary_settings(TINY / "llama", "smollm"))
-    source = open_source(path)
-    assert metadata_files_digest(source).startswith(digest)
+    assert describe_job("", open_spec(path), LoadOptions(path), {})["model"]["files"].startswith(digest)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "llama"])
@@ -147,9 +147,7 @@ def test_the_config_and_tokenizer_are_those_that_the_releases_bulk_jobs_recorded
 def test_quantised_values_are_kept(tmp_path, name, kind, backend, caplog):
     config, tensors = tiny(name)
     path = save_gguf(tmp_path, name, kind)
-    assert {each.dtype for each in open_source(path).listing().tensors.values() if len(each.shape) == 2} == {
-        kind.lower()
-    }
+    assert {each.dtype for each in open_spec(path).listing().tensors.values() if len(each.shape) == 2} == {kind.lower()}
     floats = save(tmp_path / "floats", config, dequantised(path, config, {k: v.shape for k, v in tensors.items()}))
     with (
         npgpt.load(path, backend=backend, activations="float32") as ours,
@@ -161,7 +159,7 @@ def test_quantised_values_are_kept(tmp_path, name, kind, backend, caplog):
 
 def test_other_types_are_widened_with_one_warning(tmp_path, caplog, monkeypatch):
     monkeypatch.delitem(blocks._CODED, "Q4_1")  # the rare types need rows of 256
-    source = open_source(save_gguf(tmp_path, "llama", "Q4_1"))
+    source = open_spec(save_gguf(tmp_path, "llama", "Q4_1"))
     source.tensors()
     assert source.tensors()["embed_tokens.weight"].read().dtype == np.float16
     assert caplog.text.count("widening to float16 the Q4_1") == 1
@@ -179,7 +177,7 @@ def test_the_tokenizer_and_chat_template_come_from_the_file(tmp_path):
 
 def test_every_kind_of_end_token_is_in_the_config(tmp_path):
     ends = {f"tokenizer.ggml.{role}_token_id": number for role, number in {"eos": 5, "eot": 5, "eom": 7}.items()}
-    assert open_source(save_gguf(tmp_path, "llama", settings=ends)).config["eos_token_id"] == [5, 7]
+    assert open_spec(save_gguf(tmp_path, "llama", settings=ends)).config["eos_token_id"] == [5, 7]
 
 
 def test_sentence_piece_joins_the_best_piece_first(tmp_path):
@@ -191,7 +189,7 @@ def test_sentence_piece_joins_the_best_piece_first(tmp_path):
         "scores": [0.0] * 259 + [float(score) for score in pieces.values()],
     }
     path = save_gguf(tmp_path, "llama", settings={f"tokenizer.ggml.{key}": each for key, each in settings.items()})
-    tokenizer = load_tokenizer(open_source(path).metadata_files)
+    tokenizer = load_tokenizer(open_spec(path).metadata_files)
     ids = tokenizer.encode("abc abé")
     assert [tokens[each] for each in ids] == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
     assert tokenizer.decode(ids[1:]) == "abc abé"
@@ -205,7 +203,7 @@ def words(folder, pre, text, special="<s>"):
     merges = [f"{piece[:cut]} {piece[cut:]}" for piece in pieces for cut in range(1, len(piece))]
     settings = {"model": "gpt2", "pre": pre, "tokens": [special, *letters, *pieces], "merges": merges}
     path = save_gguf(folder, "llama", settings={f"tokenizer.ggml.{key}": each for key, each in settings.items()})
-    tokenizer = load_tokenizer(open_source(path).metadata_files)
+    tokenizer = load_tokenizer(open_spec(path).metadata_files)
     return "·".join(tokenizer.decode([each]) for each in tokenizer.encode(text))
 
 
@@ -252,7 +250,7 @@ def test_phi3s_special_tokens_swallow_white_space(tmp_path, name, expected):
     tokens = ["<|end|>", "▁", "a", "▁a", "\n"]
     settings = {"model": "llama", "tokens": tokens, "token_type": [3, 1, 1, 1, 1]}
     path = save_gguf(tmp_path, name, settings={f"tokenizer.ggml.{key}": each for key, each in settings.items()})
-    assert [tokens[each] for each in load_tokenizer(open_source(path).metadata_files).encode("<|end|>\na")] == expected
+    assert [tokens[each] for each in load_tokenizer(open_spec(path).metadata_files).encode("<|end|>\na")] == expected
 
 
 @pytest.mark.parametrize(
@@ -297,7 +295,7 @@ def test_a_split_file_loads_from_its_folder_or_any_of_its_parts(tmp_path):
     assert len(parts) == 3
     assert_golden(tmp_path, "llama3")
     assert_golden(parts[2], "llama3")
-    assert {each.file for each in open_source(parts[0]).listing().tensors.values()} == {part.name for part in parts}
+    assert {each.file for each in open_spec(parts[0]).listing().tensors.values()} == {part.name for part in parts}
 
 
 @pytest.mark.parametrize(

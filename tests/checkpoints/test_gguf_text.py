@@ -7,7 +7,7 @@ import pytest
 
 import npgpt
 from npgpt import NpgptError
-from npgpt.binding.spec import open_source
+from npgpt.binding.spec import open_spec
 from npgpt.text.tokenizer import load_tokenizer
 from npgpt.text.tokenizer_files import TOOL_TEMPLATE
 from tests.checkpoints.writers import save_gguf
@@ -55,19 +55,19 @@ def test_mistyped_markers_are_whole_and_end_the_turn(tmp_path, kind, mistyped, e
 def test_ordinary_tokens_stay_text_though_the_template_writes_them(tmp_path, kind):
     added = dict.fromkeys(("content", "```", "<unwritten>"), NORMAL)
     path = save_with(tmp_path, added, kind, "<b>user: ```{{ messages[0].content }}</s>")
-    definition = json.loads(open_source(path).metadata_files["tokenizer.json"])
+    definition = json.loads(open_spec(path).metadata_files["tokenizer.json"])
     assert [each["content"] for each in definition["added_tokens"]] == ["<|endoftext|>"]
 
 
 def test_a_mistyped_end_token_is_whole_though_merges_make_it(tmp_path):
-    end = load_tokenizer(open_source(save_with(tmp_path)).metadata_files).token_id("</s>")
+    end = load_tokenizer(open_spec(save_with(tmp_path)).metadata_files).token_id("</s>")
     path = save_with(tmp_path, template="{{ eos_token }}", settings={"tokenizer.ggml.eos_token_id": end})
-    assert load_tokenizer(open_source(path).metadata_files).encode("</s>") == [end]
+    assert load_tokenizer(open_spec(path).metadata_files).encode("</s>") == [end]
 
 
 def test_the_template_for_tools_is_kept_and_has_markers_too(tmp_path):
     settings = {"tokenizer.chat_template.tool_use": "[TOOLS]{{ tools }}"}
-    files = open_source(save_with(tmp_path, {"[TOOLS]": NORMAL}, template="plain", settings=settings)).metadata_files
+    files = open_spec(save_with(tmp_path, {"[TOOLS]": NORMAL}, template="plain", settings=settings)).metadata_files
     assert files[TOOL_TEMPLATE] == b"[TOOLS]{{ tools }}"
     assert load_tokenizer(files).encode("[TOOLS]") == [300]
 

@@ -64,7 +64,7 @@ def test_logits_are_those_of_the_unpacked_weights(name, backend):
 @pytest.mark.parametrize("name", NAMES)
 def test_codes_run_on_the_integer_kernels_with_their_values(name, caplog):
     spec = open_spec(PACKED / name)
-    tensors, weights = spec.source.tensors(), published_weights(spec)
+    tensors, weights = spec.tensors(), published_weights(spec)
     linear = spec.architecture.layers[0].down
     (matrix,) = weights.projections[linear.key].parts
     tensor = tensors[f"{spec.architecture.prefix}{linear.key}.weight"]

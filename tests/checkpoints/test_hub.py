@@ -15,7 +15,7 @@ import tqdm
 from huggingface_hub import constants, hf_hub_download
 
 import npgpt
-from npgpt.binding.spec import open_source, open_spec
+from npgpt.binding.spec import open_spec
 from npgpt.checkpoints import hub_client
 from npgpt.checkpoints.hub import HubId, parse_id
 from npgpt.checkpoints.locating import find_files, locate
@@ -145,7 +145,7 @@ def test_an_adapter_on_the_hub(hub, tmp_path, monkeypatch):
     hub.files = copy_adapter("resized", tmp_path / "adapter")
     assert (inspect_model(MODEL).vocab, "adapter_model.safetensors" in hub.sent) == (312, False)
     options = LoadOptions(TINY / "llama", adapter=MODEL)
-    assert options.pinned(open_text_model(options).source).adapter_revision == MAIN
+    assert options.pinned(open_text_model(options)).adapter_revision == MAIN
     for _ in range(2):
         with npgpt.load(MODEL, backend="numpy") as model:
             assert_agrees(model, "resized")
@@ -226,7 +226,7 @@ def test_a_split_gguf_file_is_inspected_without_a_download_then_fetched_whole(hu
     shutil.rmtree(hub.files)
     hub.files.mkdir()
     write_gguf(hub.files / "model-F32.gguf", *tiny("llama3"), most_tensors=8)
-    source = open_source(f"{MODEL}:F32")
+    source = open_spec(f"{MODEL}:F32")
     assert len(source.listing().tensors) == 21
     assert source.download_bytes() == sum(part.stat().st_size for part in hub.files.iterdir())
     assert_golden(MODEL, "llama3")

@@ -13,7 +13,7 @@ import numpy as np
 import npgpt
 from npgpt.binding.memory import parse_size
 from npgpt.binding.quantised_folder import stage_file
-from npgpt.binding.spec import open_source, open_spec
+from npgpt.binding.spec import open_spec
 from npgpt.checkpoints import hub, hub_client
 from npgpt.checkpoints.readers.gguf.header import read_header
 from npgpt.checkpoints.readers.safetensors import read_table
@@ -32,7 +32,7 @@ from tests.support.torch_writer import write_torch
 
 def runner(model, backend):
     def run():
-        open_source(model).listing()
+        open_spec(model).listing()
         inspect_model(str(model))
         with npgpt.load(model, backend=backend, threads=1) as loaded:
             loaded.generate([1, 2], max_tokens=2, temperature=0)
@@ -220,7 +220,7 @@ def hub_cache(folder, part):
             if (hub_id := hub.parse_id(name)) is None:
                 raise npgpt.NpgptError("no id")
             store = hub.HubStore(hub_id, None)
-            store.fetch(store.weights())
+            store.fetch(store.weights)
             if offline.called:
                 raise npgpt.NpgptError("the cache did not suffice")
 

@@ -27,7 +27,6 @@ from npgpt.architectures.rope import YarnRotary
 from npgpt.architectures.smollm3 import SmolLM3
 from npgpt.architectures.starcoder2 import StarCoder2
 from npgpt.architectures.xtts import XTTS
-from npgpt.backends.ops import list_stage
 from npgpt.errors import BadCheckpoint
 
 FAMILIES: dict[str, type[Architecture]] = {  # by model_type
@@ -87,11 +86,11 @@ def build_architecture(values: Mapping[str, Any]) -> Architecture:
     config.require("pruned_heads", {})
     is_santacoder = family == "gpt2" and values.get("attention_head_type") == "multiquery"
     architecture = (SantaCoder if is_santacoder else FAMILIES[family])(config)
-    rotaries = [attention.rotary for attention in list_stage(architecture).stored.values() if attention.rotary]
-    if stretched := [rotary.context for rotary in rotaries if isinstance(rotary, YarnRotary)]:
-        architecture.dims = replace(architecture.dims, context=max(architecture.dims.context, *stretched))
-    if short_contexts := {rotary.short_context for rotary in rotaries if rotary.short_context}:
-        if len(short_contexts) > 1:
-            raise BadCheckpoint("config.json gives its layers different original_max_position_embeddings")
-        architecture.dims = replace(architecture.dims, short_context=short_contexts.pop())
-    return architecture
+    rotaries = [layer.attention.rotary for layer in architecture.layers if layer.attention.rotary]
+    stretched = [rotary.context for rotary in rotaries if isinstance(rotary, YarnRotary)]
+    short_contexts = {rotary.short_context for rotary in rotaries if rotary.short_context}
+    if len(short_contexts) > 1:
+        raise BadCheckpoint("config.json gives its layers different original_max_position_embeddings")
+    context = max([architecture.dims.context, *stretched])
+    dims = replace(architecture.dims, context=context, short_context=min(short_contexts, default=None))
+    return architecture.replace(dims=dims)

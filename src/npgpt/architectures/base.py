@@ -5,8 +5,9 @@ The files' quirks end here: a Linear is always [outputs, inputs], with all of q,
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from npgpt.architectures.config import Config
 from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, RowRange, Tensor
@@ -44,6 +45,12 @@ class Architecture(ABC):
 
     @abstractmethod
     def __init__(self, config: Config) -> None: ...
+
+    def replace(self, **attributes: Any) -> Self:
+        """A copy with other attributes. An architecture never changes once it is built."""
+        other = copy(self)
+        vars(other).update(attributes)
+        return other
 
     def rename(self, published: str) -> str | None:
         """Our name for a published tensor, or None if it belongs to some other network in the same files."""

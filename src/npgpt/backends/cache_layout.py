@@ -51,7 +51,7 @@ class CacheLayout:
         whole, context = list_stage(network).stored, network.dims.context
         group_of = {entry: CacheGroup(kind) if kind else _group_for(each, context) for entry, each in whole.items()}
         sizes, entries = dict.fromkeys(sorted(set(group_of.values())), 0), {}
-        for entry, attention in (list_stage(network, stage).stored if stage else whole).items():
+        for entry, attention in list_stage(network, stage).stored.items():
             group, head = group_of[entry], PageLayout.of(format, attention.head_size).head_entries
             entries[entry] = CacheEntry(list(sizes).index(group), sizes[group])
             sizes[group] += attention.kv_heads * head * format.element_bytes

@@ -4,6 +4,7 @@ A description holds names and shapes, never values: a backend looks the values u
 """
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -250,8 +251,13 @@ class WeightLister:
 
 
 def list_stage(network: Network, stage: Stage | None = None) -> WeightLister:
-    """List what a stage uses; by default, the whole network."""
-    lister, stage = WeightLister(), stage or Stage.whole(network.dims)
+    """List what a stage uses; by default, the whole network. Callers share the result, and only read it."""
+    return _list_once(network, stage or Stage.whole(network.dims))  # type: ignore[arg-type]  # hashed by identity
+
+
+@lru_cache(maxsize=8)
+def _list_once(network: Network, stage: Stage) -> WeightLister:
+    lister = WeightLister()
     if stage.embed:
         network.embed(lister)
     for index in stage.blocks:

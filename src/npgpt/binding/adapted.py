@@ -1,11 +1,9 @@
-"""A base model with a LoRA adapter, as one checkpoint whose matrices are merged as they are read."""
+"""Lays a LoRA adapter over a base model's tensors, whose matrices are then merged as they are read."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from copy import copy
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,16 +11,12 @@ from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
 from npgpt.backends.ops import matrices_used
 from npgpt.binding.adapter_config import check_own_config, with_settings
-from npgpt.binding.heads import score_head_files
 from npgpt.binding.names import Shape, expected_shapes, listed, our_name, spare_heads
-from npgpt.checkpoints.adapter import Adapter
-from npgpt.checkpoints.folder import FolderSource
-from npgpt.checkpoints.source import Listed, Listing, Source
-from npgpt.checkpoints.store import CHAT_TEMPLATE_FILES, CONFIG, TOKENIZER_FILES
+from npgpt.checkpoints.readers.peft import Adapter
+from npgpt.checkpoints.source import Listed, Listing
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
 from npgpt.errors import BadCheckpoint
 from npgpt.system.caching import cached_property
-from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES, TOOL_TEMPLATE
 from npgpt.weights.format import FLOAT_TYPES, FORMATS, all_finite, to_float32
 
 T = TypeVar("T", LazyTensor, Listed)
@@ -39,8 +33,7 @@ _ROLES = {
     **dict.fromkeys(("lora_magnitude_vector", "lora_magnitude_vector.weight"), "magnitude"),
     "lora_B.bias": "bias",
 }
-_VOCABULARIES = ("tokenizer.json", "vocab.json", *SENTENCEPIECE_FILES)
-_CODED = {name for name, format in FORMATS.items() if format.unrotated_codes}
+CODED = {name for name, format in FORMATS.items() if format.unrotated_codes}
 _SLAB_VALUES = 1 << 18
 
 
@@ -55,33 +48,30 @@ class Lora(NamedTuple):
     bias: str | None = None
 
 
-class AdaptedSource(Source):
-    """Making one checks every tensor of the adapter against the base's config."""
+class Adaptation:
+    """An adapter, fitted to a base. Making one checks each of its tensors against the base's config and `network`."""
 
-    def __init__(self, name: str, base: Source, adapter: Adapter) -> None:
-        self.name, self.base, self.adapter = name, base, adapter
-        self.folder, self.commit, self.quantised = base.folder, base.commit, base.quantised
-        self._network = network = build_architecture(base.config)
+    def __init__(self, adapter: Adapter, base_name: str, config: Mapping[str, Any], network: Architecture) -> None:
+        self.source, self._base_name, self._network = adapter, base_name, network
         self._tables = f"{network.tokens.key}.weight", f"{HEAD}.weight"
-        self.base_tensors: Mapping[str, LazyTensor] | None = None  # see `over`
         self._base_tied = network.output is network.tokens
 
         # By our names: of tensors in the first two, and of modules in the last.
         self._reloaded: dict[str, str] = {}  # the base's own tensors, resized or trained; a tied pair shares them
         self._saved: dict[str, str] = {}  # trained copies of modules
         self.loras: dict[str, Lora] = {}
-        self._heads: dict[str, str] = {}  # a classifier's tensors and the like, by their published names
+        self.heads: dict[str, str] = {}  # a classifier's tensors and the like, by their published names
         shapes = _shapes(adapter)
         factors = self._sort_tensors(shapes)
 
         replaced = self._reloaded | self._saved
         tables = [shapes[replaced[name]] for name in self._tables if name in replaced]
         vocab = tables[0][0] if tables and len(tables[0]) == 2 else network.dims.vocab
-        untied = build_architecture(with_settings(base.config, vocab_size=vocab, tie_word_embeddings=False))
+        untied = build_architecture(with_settings(config, vocab_size=vocab, tie_word_embeddings=False))
         self._check(untied, shapes, factors)
-        check_own_config(adapter, base)
+        check_own_config(adapter, base_name, config)
 
-        self.config = base.config if vocab == network.dims.vocab else with_settings(base.config, vocab_size=vocab)
+        self.config = config if vocab == network.dims.vocab else with_settings(config, vocab_size=vocab)
         self._unties = self._base_tied and self._changes_one_table()
         if self._unties:
             self.config = with_settings(self.config, tie_word_embeddings=False)
@@ -92,22 +82,22 @@ class AdaptedSource(Source):
         for name in shapes:
             if not (match := _NAME.fullmatch(name.replace(".default", ""))):
                 raise BadCheckpoint(
-                    f"the adapter {self.adapter.name} has tensor {name!r:.200}, of no kind that LoRA has"
+                    f"the adapter {self.source.name} has tensor {name!r:.200}, of no kind that LoRA has"
                 )
             module, wrapped, part = match.group("module", "wrapped", "part")
             ours = our_name(self._network, f"{module}.{part}")
             if module == "score" or spare_heads([f"{module}.{part}"]):
                 if part in _ROLES:
                     raise BadCheckpoint(
-                        f"the adapter {self.adapter.name} has a LoRA on {module:.200}, which it must save whole"
+                        f"the adapter {self.source.name} has a LoRA on {module:.200}, which it must save whole"
                     )
                 if wrapped != "original_module":
-                    self._heads[f"{module}.{part}"] = name
+                    self.heads[f"{module}.{part}"] = name
             elif ours is None:
                 continue
             elif part in _ROLES:
                 factors[module][_ROLES[part]] = name
-            elif wrapped == "modules_to_save" or (wrapped is None and self.adapter.saves(module)):
+            elif wrapped == "modules_to_save" or (wrapped is None and self.source.saves(module)):
                 self._saved[ours] = name
             else:
                 self._reloaded[ours] = name
@@ -119,7 +109,7 @@ class AdaptedSource(Source):
         wanted = {name: expected.get(ours) for kind in (self._reloaded, self._saved) for ours, name in kind.items()}
         transposed = {rows.name for each in matrices_used(untied) if each.transposed for rows in each.ranges}
         transposed |= {table.key for table in (untied.tokens, untied.positions) if table}
-        needed = ("a", "b", "magnitude") if self.adapter.config.get("use_dora") else ("a", "b")
+        needed = ("a", "b", "magnitude") if self.source.config.get("use_dora") else ("a", "b")
         incomplete = [module for module, names in factors.items() if names.keys() - {"bias"} != set(needed)]
         for module, names in factors.items():
             ours = str(our_name(untied, f"{module}.weight")).removesuffix(".weight")
@@ -131,7 +121,7 @@ class AdaptedSource(Source):
                 rank = max((1, *shapes[names["a"]][:1]))
                 sizes = {"a": (rank, inputs), "b": (outputs, rank), "magnitude": (outputs,), "bias": (outputs,)}
                 wanted |= {name: sizes[role] for role, name in names.items()}
-                self.loras[ours] = Lora(self.adapter.scale(module, rank), ours in transposed, **names)
+                self.loras[ours] = Lora(self.source.scale(module, rank), ours in transposed, **names)
         misshapen = [
             f"{name} is {list(shapes[name])} but should be {list(shape)}"
             for name, shape in wanted.items()
@@ -142,72 +132,32 @@ class AdaptedSource(Source):
             *listed("wrong shape", misshapen),
             *listed("incomplete module", [f"{each} needs exactly {', '.join(needed)}" for each in incomplete]),
         ]
-        if problems or not (wanted or self._heads):
+        if problems or not (wanted or self.heads):
             found = "\n  ".join(problems or ["it has no tensor for this model"])
-            raise BadCheckpoint(f"the adapter {self.adapter.name} doesn't fit {self.base.name}:\n  {found}")
+            raise BadCheckpoint(f"the adapter {self.source.name} doesn't fit {self._base_name}:\n  {found}")
 
     def _changes_one_table(self) -> bool:
         """Whether the embedding and the head were trained apart."""
-        apart = () if self.adapter.config.get("ensure_weight_tying") else self._saved
+        apart = () if self.source.config.get("ensure_weight_tying") else self._saved
         return any(name in apart or name.removesuffix(".weight") in self.loras for name in self._tables)
 
-    @cached_property
-    def metadata_files(self) -> dict[str, bytes]:
-        """The base's, under the adapter's own tokenizer and generation config."""
-        own = {name: data for name, data in self.adapter.metadata_files.items() if name != CONFIG}
-        outdated: tuple[str, ...] = ()
-        if any(name in own for name in _VOCABULARIES):
-            outdated = TOKENIZER_FILES
-        elif b'"chat_template"' in own.get("tokenizer_config.json", b""):
-            outdated = CHAT_TEMPLATE_FILES
-        elif "chat_template.jinja" in own:
-            outdated = (TOOL_TEMPLATE,)
-        files = {name: data for name, data in self.base.metadata_files.items() if name not in outdated}
-        if self.quantised and self._heads:
-            own |= score_head_files(self)
-        return files | own | {CONFIG: json.dumps(dict(self.config), indent=2).encode()}
-
-    def configs(self) -> dict[str, bytes]:
-        return self.base.configs()
-
-    def fingerprint(self) -> str:
-        return f"{self.base.fingerprint()}+{self.adapter.fingerprint()}"
-
-    def download_bytes(self) -> int:
-        return self.base.download_bytes() + self.adapter.download_bytes()
-
-    def tensors(self, progress: bool = False) -> dict[str, LazyTensor]:
-        own = self.adapter.tensors(progress)
-
-        def merge(tensor: LazyTensor, lora: Lora) -> LazyTensor:
-            return merged(tensor, lora, own)
-
-        return self._combine(self.base_tensors or self.base.tensors(progress), own, merge)
-
-    def over(self, tensors: Mapping[str, LazyTensor]) -> Self:
-        """The same adapter over these tensors, in place of those in the base's files."""
-        other = copy(self)
-        other.base_tensors = tensors
-        return other
+    def merge(self, base: Mapping[str, LazyTensor], progress: bool = False) -> dict[str, LazyTensor]:
+        """The base's tensors, with the adapter's merged into them or in their place."""
+        own = self.source.tensors(progress)
+        return self._combine(base, own, lambda tensor, lora: merged(tensor, lora, own))
 
     def replaced_names(self, own: Mapping[str, LazyTensor]) -> set[str]:
         """Our names of the tensors that the adapter's `own` replace whole."""
         return set(self._combine({}, own, lambda tensor, _: tensor))
 
-    def has_coded_base(self) -> bool:
-        """Whether npgpt or another program quantised the base. It downloads no weights."""
-        if self.quantised or (isinstance(self.base, FolderSource) and self.base.packing):
-            return True
-        return any(each.dtype in _CODED for each in self.base.listing().tensors.values())
-
-    def listing(self) -> Listing:
-        base, own = self.base.listing(), self.adapter.listing()
+    def listing(self, base: Listing, quantised: bool) -> Listing:
+        own = self.source.listing()
         tensors = base.tensors
 
         def merge(each: Listed, _: Lora) -> Listed:
-            return each if each.dtype in _CODED else each._replace(dtype="float32")
+            return each if each.dtype in CODED else each._replace(dtype="float32")
 
-        if tensors and not self.quantised:
+        if tensors and not quantised:
             tensors = self._combine(tensors, own.tensors, merge)
         return Listing(tensors, base.problems + own.problems, base.weight_bytes + own.weight_bytes)
 
@@ -230,7 +180,7 @@ class AdaptedSource(Source):
                 if name in tensors:
                     tensors[name] = merge(tensors[name], lora)
         unbound = {name: base[name] for name in base.keys() - published.values()}
-        heads = {theirs: own[name] for theirs, name in self._heads.items()}
+        heads = {theirs: own[name] for theirs, name in self.heads.items()}
         return {published.get(ours, ours): tensor for ours, tensor in tensors.items()} | unbound | heads
 
     def _with_both_tables(self, tensors: dict[str, T]) -> dict[str, T]:

@@ -7,8 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from npgpt.architectures import build_architecture
-from npgpt.checkpoints.adapter import Adapter
-from npgpt.checkpoints.source import Source
+from npgpt.checkpoints.readers.peft import Adapter
 from npgpt.checkpoints.store import CONFIG
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import read_json_object
@@ -20,16 +19,16 @@ def with_settings(config: Mapping[str, Any], /, **settings: Any) -> dict[str, An
     return {**config, **settings, **({"text_config": {**text, **settings}} if isinstance(text, Mapping) else {})}
 
 
-def check_own_config(adapter: Adapter, base: Source) -> None:
+def check_own_config(adapter: Adapter, base_name: str, config: Mapping[str, Any]) -> None:
     """Refuse an adapter whose config.json, which may be partial, would have the base compute something else."""
     path = adapter.folder / CONFIG
     if not path.is_file():
         return
-    changed = {key: value for key, value in read_json_object(path).items() if value != base.config.get(key)}
-    if changed and not _has_no_effect(changed, base.config):
-        culprits = [key for key, value in changed.items() if not _has_no_effect({key: value}, base.config)]
+    changed = {key: value for key, value in read_json_object(path).items() if value != config.get(key)}
+    if changed and not _has_no_effect(changed, config):
+        culprits = [key for key, value in changed.items() if not _has_no_effect({key: value}, config)]
         raise BadCheckpoint(
-            f"{path} sets {', '.join(culprits or changed):.300} otherwise than the base {base.name}, which changes "
+            f"{path} sets {', '.join(culprits or changed):.300} otherwise than the base {base_name}, which changes "
             "what the model computes. If the adapter was trained so, give it a base with those settings in its "
             "config.json, if npgpt runs them; if not, delete that file"
         )

@@ -8,11 +8,10 @@ experts.down_proj       the same, for one matrix
 
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
 from npgpt.checkpoints.source import Listed
 from npgpt.checkpoints.tensor import LazyTensor
@@ -23,10 +22,6 @@ from npgpt.weights.matrix import Codes
 Tensor = TypeVar("Tensor", LazyTensor, Listed)
 
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks)")
-
-
-def unstack_by_config(config: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return unstack(build_architecture(config), tensors) if any(map(_STACKED.fullmatch, tensors)) else tensors
 
 
 def unstack(architecture: Architecture, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -6,32 +6,30 @@ then v. So the way back to the published tensors is read off the architecture.
 
 import re
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from npgpt.architectures import GGUF_FAMILIES, build_architecture
+from npgpt.architectures import GGUF_FAMILIES
 from npgpt.architectures.base import Architecture
 from npgpt.backends.ops import Linear, Norm
 from npgpt.checkpoints.readers.gguf.blocks import Reordered
-from npgpt.checkpoints.readers.gguf.source import GGUFSource
-from npgpt.checkpoints.source import Source
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import BadCheckpoint
 from npgpt.weights.format import to_float32
 
 
-def translate(source: Source) -> None:
-    assert isinstance(source, GGUFSource)
-    settings, name = source.settings, source.settings.architecture
+def gguf_config(settings: GGUFSettings) -> dict[str, Any]:
+    """The config.json that a file's settings stand for."""
+    name = settings.architecture
     if not isinstance(name, str) or name not in GGUF_FAMILIES:
         raise BadCheckpoint(
             f"{settings.path} has the architecture {name!r:.80}; in GGUF, npgpt runs {', '.join(GGUF_FAMILIES)}"
         )
     config = settings.common() | GGUF_FAMILIES[name].gguf_config(settings)
     settings.refuse_unused()
-    source.translate(config, partial(_published_tensors, config))
+    return config
 
 
 def gguf_weights(architecture: Architecture) -> dict[str, Linear | Norm]:
@@ -44,8 +42,10 @@ def gguf_weights(architecture: Architecture) -> dict[str, Linear | Norm]:
     return architecture.gguf_ends() | blocks
 
 
-def _published_tensors(config: Mapping[str, Any], stored: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    architecture = build_architecture(config)
+def rename_gguf(
+    config: Mapping[str, Any], architecture: Architecture, stored: dict[str, LazyTensor]
+) -> dict[str, LazyTensor]:
+    """Give a GGUF file's tensors the names, and the order of rows, that they were published with."""
     weights, published = gguf_weights(architecture), {}
     for name, tensor in stored.items():
         module, _, kind = name.rpartition(".")

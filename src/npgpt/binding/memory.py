@@ -53,7 +53,7 @@ def quantised_bytes(spec: ModelSpec, quant: str, stage: Stage | None = None) -> 
     size = packed_bytes(spec.architecture, quant, stage)
     if not spec.architecture.dims.experts:
         return size
-    published, target = (FORMATS[name] for name in published_formats(spec, spec.source.listing())), FORMATS[quant]
+    published, target = (FORMATS[name] for name in published_formats(spec, spec.listing())), FORMATS[quant]
     kept = next((format for format in published if format.unrotated_codes), target)
     kept = kept if kept.is_as_short_as(target) else target
     stacks = [(each.rows, each.inputs) for each in matrices_used(spec.architecture, stage) if each.experts]
@@ -78,14 +78,14 @@ def published_bytes(spec: ModelSpec, listing: Listing, stage: Stage | None = Non
 
 def published_formats(spec: ModelSpec, listing: Listing) -> dict[str, float]:
     """The share of the weights in each format, largest first. Where tables are unread, it is a guess."""
-    source, architecture = spec
+    architecture = spec.architecture
     counts = Counter[str]()
     for name, (_, shape, dtype) in listing.tensors.items():
         if shape and len(shape) == 2 and dtype and our_name(architecture, name):
             counts[dtype if dtype in FORMATS else "float32"] += math.prod(shape)
     if total := counts.total():
         return {format: count / total for format, count in counts.most_common()}
-    claimed = str(source.config.get("dtype") or source.config.get("torch_dtype"))
+    claimed = str(spec.config.get("dtype") or spec.config.get("torch_dtype"))
     if listing.weight_bytes and not listing.problems:  # sizes are more truthful than configs
         wide = listing.weight_bytes > 3.5 * count_parameters(architecture)
         return {"float32" if wide else "bfloat16" if claimed == "bfloat16" else "float16": 1}
@@ -119,21 +119,21 @@ def _fits(needed: int, what: str) -> bool:
 
 def check_weights_fit(spec: ModelSpec, quant: str | None, stage: Stage | None = None, draft_bytes: int = 0) -> None:
     """Refuse a model whose weights can't fit in memory beside its draft model's, and say what would."""
-    source, architecture = spec
+    architecture = spec.architecture
 
     def needs(quant: str) -> int:
         return memory_needed(quantised_bytes(spec, quant, stage) + draft_bytes)
 
     if memory_needed(packed_bytes(architecture, "float32", stage) + draft_bytes) <= available_memory():
         return  # the usual case, and it reads no tables
-    if source.quantised:
+    if spec.source.quantised:
         share = packed_bytes(architecture, "int8", stage) / packed_bytes(architecture, "int8")
-        needed = memory_needed(int(share * source.listing().weight_bytes) + draft_bytes)
+        needed = memory_needed(int(share * spec.listing().weight_bytes) + draft_bytes)
         precision, choices = "as it is quantised", []
     else:
-        needed = needs(quant) if quant else memory_needed(published_bytes(spec, source.listing(), stage) + draft_bytes)
+        needed = needs(quant) if quant else memory_needed(published_bytes(spec, spec.listing(), stage) + draft_bytes)
         precision, choices = f"with --quant {quant}" if quant else "at its own precision", list(QUANTS)
-    if _fits(needed, source.name):
+    if _fits(needed, spec.name):
         return
     available = available_memory(under_pressure=True)
     if draft_bytes:
@@ -145,7 +145,7 @@ def check_weights_fit(spec: ModelSpec, quant: str | None, stage: Stage | None = 
     elif choices and quant != "int4":
         way_out = f"Even --quant int4 would need {in_units(needs('int4'))}. {way_out}"
     raise Unavailable(
-        f"{source.name} needs about {in_units(needed)} of memory {precision}, "
+        f"{spec.name} needs about {in_units(needed)} of memory {precision}, "
         f"but only {in_units(available)} is available. {way_out} {_OVERRIDE}"
     )
 
@@ -180,17 +180,17 @@ def check_quantiser_fits(
     spec: ModelSpec, quant: str, tokens: int, gptq_span: int, refit: bool = False, kept: int = 0
 ) -> None:
     """Refuse to quantise if a stage can't fit in memory, beside `kept` bytes of finished ones."""
-    source, architecture = spec
+    architecture = spec.architecture
 
     def needs(formats: Mapping[str, float]) -> int:
         return kept + quantiser_bytes(architecture, formats, quant, tokens, gptq_span, refit) + _WORKING_BYTES
 
     if needs({"float32": 1}) <= available_memory():  # the usual case, and it reads no tables
         return
-    if not _fits(needed := needs(published_formats(spec, source.listing())), f"quantising {source.name}"):
+    if not _fits(needed := needs(published_formats(spec, spec.listing())), f"quantising {spec.name}"):
         available = available_memory(under_pressure=True)
         raise Unavailable(
-            f"quantising {source.name} needs about {in_units(needed)} of memory, but only {in_units(available)} is "
+            f"quantising {spec.name} needs about {in_units(needed)} of memory, but only {in_units(available)} is "
             f"available. Free some memory, {'try --fast, ' if refit else ''}"
             f"or run `npgpt quantize` on a larger machine and load the folder that it makes. {_OVERRIDE}"
         )
@@ -198,12 +198,12 @@ def check_quantiser_fits(
 
 def check_disk(spec: ModelSpec, needed: int, folder: Path) -> None:
     """Refuse to quantise if `needed` bytes, and a download to the same disk, can't fit in `folder`."""
-    source, existing = spec.source, _nearest_existing(folder)
-    if existing.stat().st_dev == _nearest_existing(source.folder).stat().st_dev:
-        needed += source.download_bytes()
+    existing = _nearest_existing(folder)
+    if existing.stat().st_dev == _nearest_existing(spec.source.folder).stat().st_dev:
+        needed += spec.download_bytes()
     if needed > (free := shutil.disk_usage(existing).free):
         raise WriteError(
-            f"quantising {source.name} needs about {in_units(needed)} of disk for {folder}, "
+            f"quantising {spec.name} needs about {in_units(needed)} of disk for {folder}, "
             f"but only {in_units(free)} is free"
         )
 

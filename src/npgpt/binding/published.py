@@ -41,15 +41,18 @@ class _Storage(NamedTuple):
 class PublishedWeights:
     """Reads a checkpoint's weights. Making one downloads them, and checks every tensor's name, shape and type."""
 
-    def __init__(self, spec: ModelSpec, threads: int = 1, progress: bool = False) -> None:
+    def __init__(
+        self, spec: ModelSpec, threads: int = 1, progress: bool = False, tensors: Mapping[str, LazyTensor] | None = None
+    ) -> None:
+        """Any `tensors` take the place of the spec's own."""
         self._architecture, self._threads = spec.architecture, threads
-        tensors = spec.source.tensors(progress)
+        tensors = tensors or spec.tensors(progress)
         binding = bind_tensors(self._architecture, tensors)
         if binding.problems:
             problems = "\n  ".join(binding.problems[:10])
-            raise BadCheckpoint(f"the weights of {spec.source.name} don't match its config.json:\n  {problems}")
+            raise BadCheckpoint(f"the weights of {spec.name} don't match its config.json:\n  {problems}")
         if spare := spare_heads(tensors):
-            logger.warning("%s has a head that npgpt leaves unused: %.300s", spec.source.name, ", ".join(spare))
+            logger.warning("%s has a head that npgpt leaves unused: %.300s", spec.name, ", ".join(spare))
         self._names = binding.names
         self._tensors = {ours: tensors[theirs] for ours, theirs in binding.names.items()}
         if binding.head_copy:

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from npgpt.backends.ops import Linear, Norm, RowRange, Stage, matrices_used, weights_used
-from npgpt.binding.adapted import HEAD, AdaptedSource, Lora, dora_gains, read_checked
+from npgpt.binding.adapted import HEAD, Lora, dora_gains, read_checked
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.quantised_folder import map_weights
-from npgpt.binding.spec import ModelSpec, spec_of
+from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import BadCheckpoint
 from npgpt.weights.matrix import Matrix
@@ -25,25 +25,24 @@ Read = Callable[[int, int], np.ndarray]  # rows `start` to `stop`
 
 def load_unmerged(spec: ModelSpec, stage: Stage, load_base: Callable[[ModelSpec], Weights], progress: bool) -> Weights:
     """Load a stage of the base, and adapt it. Only the matrices that are replaced, or looked up, become floats."""
-    source, network = spec
-    assert isinstance(source, AdaptedSource)
-    own = source.adapter.tensors(progress)
-    replaced = source.replaced_names(own)
-    changed = {name.rpartition(".")[0] for name in replaced} | source.loras.keys()
+    adapter, network = spec.adapter, spec.architecture
+    assert adapter and spec.base
+    own = adapter.source.tensors(progress)
+    replaced = adapter.replaced_names(own)
+    changed = {name.rpartition(".")[0] for name in replaced} | adapter.loras.keys()
     for linear in matrices_used(network):
         if linear.experts and any(rows.name in changed for rows in linear.ranges):
             raise BadCheckpoint(
-                f"the adapter {source.adapter.name} changes experts, which can't be done to a quantised base: "
+                f"the adapter {adapter.source.name} changes experts, which can't be done to a quantised base: "
                 "give it the original model"
             )
 
-    base_spec = spec_of(source.base)
-    base = load_base(base_spec)
-    merged = PublishedWeights(ModelSpec(source.over(_dequantised(base_spec)) if source.quantised else source, network))
+    base = load_base(spec.base)
+    merged = PublishedWeights(spec, tensors=adapter.merge(_dequantised(spec.base)) if spec.source.quantised else None)
 
     def adapted(linear: Linear) -> Projection:
         modules = {rows.name for rows in linear.ranges}
-        loras = {name: source.loras[name] for name in sorted(modules) if name in source.loras}
+        loras = {name: adapter.loras[name] for name in sorted(modules) if name in adapter.loras}
         is_table = linear in (network.tokens, network.positions)
         if (is_table and loras) or any(f"{name}.weight" in replaced for name in modules):
             return merged.projection(linear)

@@ -70,10 +70,10 @@ def answer_rows(
 
 def check_flags(spec: ModelSpec, options: LoadOptions, rows: Iterable[Row], defaults: Mapping[str, Any]) -> None:
     """Refuse a job whose flags or model would fail every row. It reads no weights, and usually only one row."""
-    source, dims = spec.source, spec.architecture.dims
-    files, limits = source.metadata_files, Limits(dims, dims.context, source.has_head)
+    dims = spec.architecture.dims
+    files, limits = spec.metadata_files, Limits(dims, dims.context, spec.has_head)
     prompter = Prompter(files, load_tokenizer(files), limits)
-    pooler = Pooler(files, prompter, limits, partial(read_score_head, source, dims.width))
+    pooler = Pooler(files, prompter, limits, partial(read_score_head, spec))
 
     def refusal(row: Row) -> NpgptError | None:
         try:
@@ -86,7 +86,7 @@ def check_flags(spec: ModelSpec, options: LoadOptions, rows: Iterable[Row], defa
             return error
         return None
 
-    if source.has_head:
+    if spec.has_head:
         flags = {name: defaults[name] for name in defaults.keys() & Options.__optional_keys__}
         check_tools(flags.pop("tools", None), flags.pop("tool_choice", None))
         prompter.request([0], flags | {"template_options": None})

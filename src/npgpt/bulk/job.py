@@ -53,14 +53,13 @@ def run_job(
     lines.check_shape()
     spec = open_text_model(options)
     check_flags(spec, options, lines.rows((), defaults), defaults)
-    source = spec.source
-    state = describe_job(lines.digest, source, options, defaults)
+    state = describe_job(lines.digest, spec, options, defaults)
     with open_journal(output, state, lines.last_line) as journal:
         resumed = journal.rows
         if resumed < lines.count:
             warn_of_other_weights(output, state)
             with (
-                closing(answer(options.pinned(source), lines.rows(journal, defaults), defaults)) as results,
+                closing(answer(options.pinned(spec), lines.rows(journal, defaults), defaults)) as results,
                 progress_bar(options.progress, "rows", lines.count - resumed, "row") as advance,
             ):
                 for result in results:

@@ -1,7 +1,6 @@
 """A model as a config, some metadata files, and safetensors or torch files."""
 
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from npgpt.checkpoints.maps import parse_index, parse_mixlab_map
 from npgpt.checkpoints.readers.gptq_awq import SETTINGS_FILES, Packing, parse_packing
 from npgpt.checkpoints.readers.safetensors import MAX_HEADER_BYTES, parse_header, read_table
 from npgpt.checkpoints.readers.trainers import undo_trainer
-from npgpt.checkpoints.source import Listed, Listing, Source
+from npgpt.checkpoints.source import Listed, Listing, Rename, Source
 from npgpt.checkpoints.store import CONFIG, METADATA_FILES, MIXLAB_MAP, QUANTISED, SPEAKERS, Store, weight_candidates
 from npgpt.checkpoints.tensor import LazyTensor, peek
 from npgpt.errors import BadCheckpoint, NpgptError
@@ -21,7 +20,6 @@ Tensors = dict[str, LazyTensor]
 
 
 class FolderSource(Source):
-    packing: Packing | None = None  # of a GPTQ, AWQ or compressed-tensors checkpoint
     _translates_config = False
 
     def __init__(self, name: str, store: Store, weights: list[str]) -> None:
@@ -36,7 +34,6 @@ class FolderSource(Source):
             self._files = sorted(set(self._index.values()))
         self._described_by = [CONFIG]
         self.config = self._read_config()
-        self.unstack: Callable[[Any], Any] = dict  # splits tensors that stack experts; that takes the architecture
 
     def _read_config(self) -> dict[str, Any]:
         if CONFIG not in self._store.sizes:
@@ -77,15 +74,19 @@ class FolderSource(Source):
     def download_bytes(self) -> int:
         return sum(self._store.sizes[name] for name in self._store.absent(self._downloads()))
 
-    def tensors(self, progress: bool = False) -> Tensors:
+    def tensors(self, progress: bool = False, rename: Rename = dict) -> Tensors:
         if problems := self._missing_files():
             raise BadCheckpoint(problems[0])
         self._store.fetch(self._downloads(), progress)
-        tables = {name: read_container(self.folder / name) for name in self._files}
+        tables = {name: self._read_table(self.folder / name) for name in self._files}
         self.check_unchanged()
         if problems := self._misplaced(tables):
             raise BadCheckpoint(problems[0])
-        return self.unstack(self._present(self._merge(tables)))
+        return rename(self._present(self._merge(tables)))
+
+    def _read_table(self, path: Path) -> Tensors:
+        """A hook that reads one weight file's table."""
+        return read_container(path)
 
     def _present(self, tensors: Tensors) -> Tensors:
         """A hook that gives the stored tensors transformers' names and shapes."""
@@ -105,7 +106,7 @@ class FolderSource(Source):
             return {}  # only a tensor's values tell a matrix's width
         return self._present(tensors)
 
-    def listing(self) -> Listing:
+    def listing(self, rename: Rename = dict) -> Listing:
         problems = self._missing_files()
         tables: dict[str, Tensors] = {}
         existing = [name for name in self._files if name in self._store.sizes]
@@ -113,7 +114,7 @@ class FolderSource(Source):
         for name in existing:
             try:
                 if not self._store.absent([name]):
-                    tables[name] = read_container(self.folder / name)
+                    tables[name] = self._read_table(self.folder / name)
                 elif reachable and (header := self._remote_header(name)):
                     tables[name] = dict(parse_header(self.folder / name, header))
                 else:
@@ -132,7 +133,7 @@ class FolderSource(Source):
         if self.packing and (problems or len(tables) < len(self._files)):
             listed = {}  # their stored names would match no architecture's
         try:
-            listed = self.unstack(listed)
+            listed = rename(listed)
         except NpgptError as error:
             listed, problems = {}, [*problems, str(error)]
         return Listing(listed, problems, sum(self._store.sizes[name] for name in existing))

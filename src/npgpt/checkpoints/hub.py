@@ -94,6 +94,7 @@ class HubStore(Store):
         self._cached: dict[str, int] = {}  # the sizes of the folder's files that have been downloaded
         self._identities = {}  # a commit's files never change
         self._subfolder, self.file, self.commit = "", None, ""
+        self.folder, self.weights = self._home, []
         ref = self._home / "refs" / revision
         self._revision = read_bytes(ref, 1024).decode(errors="replace").strip() if os.path.isfile(ref) else revision
         if not COMMIT.fullmatch(self._revision):
@@ -110,13 +111,6 @@ class HubStore(Store):
             logger.warning("going on with the files in the cache, which may not be all: %s", error)
             for name in self.absent(self._metadata_files()):
                 self.sizes.pop(name, None)
-
-    def weights(self) -> list[str]:
-        """Choose the weight files. The same weights in a worse container win if they are in the cache."""
-        if self.file:
-            return [self.file]
-        best, cached = choose_weights(self.sizes), choose_weights(self._cached)
-        return cached if {*best, *cached} <= {*USUAL_WEIGHTS} and self._has_weights() else best
 
     def choices(self) -> list[str]:
         paths = _within(self._subfolder, self._paths)
@@ -150,6 +144,14 @@ class HubStore(Store):
         self._subfolder, self.file = _choose(self._id, self._paths)
         self.commit, self.folder = commit, snapshot / self._subfolder
         self.sizes, self._cached = _files_in(self._subfolder, self._paths), _files_in(self._subfolder, downloaded)
+        self.weights = [self.file] if self.file else self._choose_weights()
+
+    def _choose_weights(self) -> list[str]:
+        """The same weights in a worse container win if they are in the cache."""
+        best = choose_weights(self.sizes)
+        cached = choose_weights(self._cached) if self.absent(best) else best
+        is_same = cached != best and {*best, *cached} <= {*USUAL_WEIGHTS}
+        return cached if is_same and _holds_weights(self.folder, self._cached, cached) else best
 
     def _open_cached(self, commit: str) -> bool:
         """Open a commit as the cache has it, and say whether that is enough to go on without the Hub."""
@@ -162,7 +164,7 @@ class HubStore(Store):
             self._open(commit, {})  # older clients keep no listing
         except BadCheckpoint:
             return False
-        if not self.file and QUANTISED not in self._cached and not {*self.weights()} <= {*USUAL_WEIGHTS}:
+        if not self.file and QUANTISED not in self._cached and not {*self.weights} <= {*USUAL_WEIGHTS}:
             return False  # they may have been asked for by name, and not be the repository's main weights
         described = CONFIG in self._cached and ("vocab.json" in self._cached or bool(tokenizer_origin(self._cached)))
         return self._is_usable() and (described or ADAPTER_CONFIG in self._cached or str(self.file).endswith(".gguf"))
@@ -170,17 +172,14 @@ class HubStore(Store):
     def _metadata_files(self) -> list[str]:
         is_checked = QUANTISED in self.sizes  # against digests of all its files
         spare = ("vocab.json", "merges.txt") if "tokenizer.json" in self.sizes and not is_checked else ()
-        return [name for name in descriptive_files(self.sizes, self.weights()) if name not in spare]
+        return [name for name in descriptive_files(self.sizes, self.weights) if name not in spare]
 
     def _is_usable(self) -> bool:
         """Whether the cache has what matters most."""
         if self._tokenizer_only:
             return tokenizer_origin(self._cached) is not None
         is_adapter = ADAPTER_CONFIG in self._cached and any(name.startswith("adapter_model.") for name in self._cached)
-        return is_adapter or self._has_weights()
-
-    def _has_weights(self) -> bool:
-        return bool(self._cached) and _holds_weights(self.folder, self._cached, self.file)
+        return is_adapter or _holds_weights(self.folder, self._cached, self.weights)
 
     def _explained(self, error: NpgptError) -> NpgptError:
         """Add to a network's failure that the cache has part of this model, and whether it has all of an older one."""
@@ -189,7 +188,8 @@ class HubStore(Store):
         message = f"{error}. Its download was interrupted, or never began, and goes on at the next try"
         for snapshot in sorted((self._home / "snapshots").iterdir(), key=os.path.getmtime, reverse=True):
             files = _files_in(self._subfolder, _downloaded(snapshot))
-            if snapshot.name != self.commit and _holds_weights(snapshot / self._subfolder, files, self.file):
+            weights = [self.file] if self.file else choose_weights(files)
+            if snapshot.name != self.commit and _holds_weights(snapshot / self._subfolder, files, weights):
                 return Unavailable(f"{message}; the cache has all of the weights at the revision {snapshot.name}")
         return Unavailable(message)
 
@@ -255,9 +255,8 @@ def _downloaded(snapshot: Path) -> dict[str, int]:
     return {path.relative_to(snapshot).as_posix(): os.path.getsize(path) for path in files}
 
 
-def _holds_weights(folder: Path, files: Collection[str], file: str | None) -> bool:
-    """Whether these files of a folder include all of the weights."""
-    names = [file] if file else choose_weights(files)
+def _holds_weights(folder: Path, files: Collection[str], names: list[str]) -> bool:
+    """Whether these files of a folder include the weight files `names`, and any shards that those name."""
     if not names or not all(name in files for name in names):
         return False
     path = folder / names[0]

@@ -1,13 +1,19 @@
 """A model's files, wherever they are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
 from npgpt.errors import BadCheckpoint
 from npgpt.system.caching import cached_property
+
+if TYPE_CHECKING:
+    from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
+    from npgpt.checkpoints.readers.gptq_awq import Packing
+
+Rename = Callable[[dict[str, Any]], dict[str, Any]]  # from one table of tensors, or of what is listed, to another
 
 
 class UnsupportedVocabulary(BadCheckpoint):
@@ -36,15 +42,16 @@ class Listing(NamedTuple):
 class Source(ABC):
     """A model's config, metadata files and tensors. Making one reads or downloads only the metadata files.
 
-    The weights wait for `tensors`.
+    The weights wait for `tensors`. A source knows no family: what takes one to tell is the caller's `rename`.
     """
 
     name: str  # as the user gave it
     folder: Path  # holds the metadata files
-    config: Mapping[str, Any]  # in transformers' terms, whatever the container
+    config: Mapping[str, Any]  # in transformers' terms; a GGUF file has `gguf_settings` instead
     commit: str | None  # on the Hub
     quantised: bool = False  # whether it is a folder that npgpt has quantised
-    has_head: bool = True  # whether it can predict tokens; known once its architecture is built
+    packing: "Packing | None" = None  # of a GPTQ, AWQ or compressed-tensors checkpoint
+    gguf_settings: "GGUFSettings | None" = None
 
     @cached_property
     @abstractmethod
@@ -64,12 +71,9 @@ class Source(ABC):
         """Count the bytes that `tensors` would still have to download."""
 
     @abstractmethod
-    def tensors(self, progress: bool = False) -> Mapping[str, LazyTensor]:
-        """Download the weights if need be, and read and check their tables. Names are transformers' ones.
-
-        Each expert has tensors of its own, however the files stack them.
-        """
+    def tensors(self, progress: bool = False, rename: Rename = dict) -> Mapping[str, LazyTensor]:
+        """Download the weights if need be, and read and check their tables."""
 
     @abstractmethod
-    def listing(self) -> Listing:
+    def listing(self, rename: Rename = dict) -> Listing:
         """List the tensors without downloading or reading weights. What is wrong with the files is not raised."""

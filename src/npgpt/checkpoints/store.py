@@ -54,7 +54,6 @@ USUAL_WEIGHTS = (
 _AURALIS = ("gpt2_model.safetensors", "xtts-v2.safetensors")
 _NOT_A_MODEL = ("training_args.bin", "optimizer.*", "scheduler.*", "rng_state*", "adapter_model.*", "*mmproj*")
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\..*)")
-_CONTENT_HASH = re.compile(r"@[0-9a-f]{40}")  # in a fingerprint
 _XTTS_EXTRAS = (SPEAKERS, "dvae.pth", "mel_stats.pth")
 
 
@@ -114,6 +113,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.sizes = list_files(folder)  # of every file, here or not
+        self.weights = choose_weights(self.sizes)
         self._identities = {name: identify(folder / name) for name in self.sizes}
 
     def fetch(self, names: Iterable[str], progress: bool = False) -> None:
@@ -145,9 +145,6 @@ class Store:
             refuse_lfs_pointer(data, self.folder / name)
         return {POOLING if name == NESTED_POOLING else name: data for name, data in files.items()}
 
-    def weights(self) -> list[str]:
-        return choose_weights(self.sizes)
-
     def choices(self) -> list[str]:
         """List the models in a folder that is not one itself, by what would have to be added to its name."""
         return [name for name in weight_candidates(self.sizes) if name.endswith(".gguf")]
@@ -168,11 +165,6 @@ class Store:
         """Those in a quantised folder's manifest, to which a load holds the files."""
         stated = read_json_object(self.folder / QUANTISED).get("digests") if QUANTISED in self.sizes else None
         return stated if isinstance(stated, dict) else {}
-
-
-def without_content(fingerprint: str) -> str:
-    """Return a source's fingerprint as stored jobs may have it: of paths, sizes and times alone."""
-    return _CONTENT_HASH.sub("", fingerprint)
 
 
 def list_files(folder: Path) -> dict[str, int]:

@@ -120,7 +120,7 @@ def _load(
         return None, Served(_open_speech(stack, flags, base), names)
 
     model = stack.enter_context(open_model(flags))
-    if model.runtime.spec.source.has_head:
+    if model.runtime.spec.has_head:
         model.generate([0], max_tokens=1)  # so that the first client doesn't wait for kernels to compile
     if speech_model is None:
         return Served(model, names), None

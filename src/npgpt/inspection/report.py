@@ -8,7 +8,6 @@ from pathlib import Path
 
 from npgpt.architectures.base import Architecture
 from npgpt.backends.cache_layout import PAGE, CacheLayout, cache_format
-from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.memory import (
     bytes_per_weight,
     compilers_memory,
@@ -22,8 +21,8 @@ from npgpt.binding.memory import (
 )
 from npgpt.binding.names import bind_tensors, count_parameters
 from npgpt.binding.quantised_folder import QUANTS, HeldOut, map_folder, read_held_out, read_manifest
-from npgpt.binding.spec import ModelSpec, open_source, spec_of
-from npgpt.checkpoints.folder import FolderSource
+from npgpt.binding.spec import ModelSpec, describe
+from npgpt.checkpoints.locating import locate_with_adapter
 from npgpt.checkpoints.maps import list_map
 from npgpt.checkpoints.source import Listing, Source
 from npgpt.checkpoints.store import ADAPTER_CONFIG, CONFIG, QUANTISED, WEIGHT_SUFFIXES, list_files
@@ -86,9 +85,11 @@ def inspect_model(
     report, lone_map = Report(model), _map_without_config(Path(model))
     with _noting_problems(report):
         if lone_map is None or any(name.endswith(WEIGHT_SUFFIXES) for name in list_files(lone_map.parent)):
-            _inspect_source(report, source := open_source(model, revision, nibble_order, adapter))
+            source, peft = locate_with_adapter(model, revision, nibble_order, adapter)
+            _note_source(report, source, peft)
+            _inspect_spec(report, spec := describe(model, source, peft))
             if verify and not report.problems:
-                report.verified = verify_weights(spec_of(source))
+                report.verified = verify_weights(spec)
     if lone_map and report.architecture is None:
         with _noting_problems(report):
             _inspect_map(report, list_map(lone_map))
@@ -108,24 +109,26 @@ def _map_without_config(path: Path) -> Path | None:
     return path if is_json and not os.path.exists(path.with_name(CONFIG)) else None
 
 
-def _inspect_source(report: Report, source: Source) -> None:
-    base = source
-    if isinstance(source, AdaptedSource):
-        base = source.base
-        report.base, report.adapter = base.name, source.adapter.name
-    if isinstance(base, FolderSource) and base.packing:
-        report.quantised_with = str(base.packing)
+def _note_source(report: Report, source: Source, adapter: Source | None) -> None:
+    """Note what is known even of a model whose family can't be built."""
+    if adapter:
+        report.base, report.adapter = source.name, adapter.name
+    if source.packing:
+        report.quantised_with = str(source.packing)
     family = source.config.get("model_type")
     report.architecture, report.commit = family if isinstance(family, str) else None, source.commit
-    spec = spec_of(source)
+
+
+def _inspect_spec(report: Report, spec: ModelSpec) -> None:
+    report.architecture = spec.config["model_type"]
     architecture, dims = spec.architecture, spec.architecture.dims
-    if not source.has_head:
+    if not spec.has_head:
         report.notes.append("It has no head, so it can only embed or classify texts.")
     _note_sizes(report, architecture)
     report.heads, report.kv_heads, report.head_size = dims.heads, dims.kv_heads, dims.head_size
-    listing, quantised = source.listing(), source.quantised
+    listing, quantised = spec.listing(), spec.source.quantised
     _note_files(report, listing)
-    report.download_bytes = source.download_bytes()
+    report.download_bytes = spec.download_bytes()
     layout = CacheLayout.of(architecture, cache_format(None, quantised))
     report.kv_bytes_per_token = layout.page_bytes // PAGE
     if window := max(group.window for group in layout.groups):
@@ -133,11 +136,11 @@ def _inspect_source(report: Report, source: Source) -> None:
         report.notes.append(f"Past its window of {window:,} tokens, a token adds only {later} to the KV cache.")
     if architecture.modality == "text":
         with _noting_problems(report):
-            files = source.metadata_files
+            files = spec.metadata_files
             report.tokenizer = load_tokenizer(files) is not None
             report.chat_template = load_chat_template(files).available
     if quantised:
-        _inspect_quantised(report, spec_of(base), listing)
+        _inspect_quantised(report, spec.base or spec, listing)
         return
     formats = published_formats(spec, listing)
     report.precision = FORMATS[next(iter(formats))].precision

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from npgpt.backends.ops import smallest_stages, weights_used
 from npgpt.binding import digests
-from npgpt.binding.adapted import AdaptedSource, read_checked
+from npgpt.binding.adapted import read_checked
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.quantised_folder import QUANTS, map_folder, read_manifest
 from npgpt.binding.spec import ModelSpec
@@ -15,20 +15,19 @@ from npgpt.weights.format import all_finite
 
 def verify_weights(spec: ModelSpec) -> str:
     """Raise at the first damage, or else say what was checked. That includes the model's entries in the cache."""
-    source, architecture = spec
-    if source.quantised:
-        if isinstance(source, AdaptedSource):
-            for name in (tensors := source.adapter.tensors()):
+    architecture = spec.architecture
+    if spec.source.quantised:
+        if spec.adapter:
+            for name in (tensors := spec.adapter.source.tensors()):
                 read_checked(tensors, name)
-            source = source.base
-        source.tensors()  # downloads them
-        return _verify_folder(source.folder, spec)
+        spec.source.tensors()  # downloads them
+        return _verify_folder(spec.source.folder, spec)
     published = PublishedWeights(spec)
     for stage in smallest_stages(architecture.dims):
         published.read(weights_used(architecture, stage))
     checked = ["every value is finite"]
     for quant in QUANTS:
-        if (folder := entry_folder(source, quant)).is_dir():
+        if (folder := entry_folder(spec, quant)).is_dir():
             checked.append(f"in its cached {quant} copy, {_verify_folder(folder, spec)}")
     return "; ".join(checked)
 

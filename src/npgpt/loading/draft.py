@@ -1,12 +1,13 @@
 """Finds the model that `draft=` names, and checks that it can draft for the main one."""
 
 import logging
+from dataclasses import replace
 from typing import NamedTuple
 
 from npgpt.backends.cache_layout import CacheLayout, cache_format
 from npgpt.binding.memory import packed_bytes
 from npgpt.binding.spec import ModelSpec, open_spec
-from npgpt.checkpoints.source import Source, UnsupportedVocabulary
+from npgpt.checkpoints.source import UnsupportedVocabulary
 from npgpt.errors import InvalidRequest
 from npgpt.loading.options import LoadOptions
 from npgpt.text.tokenizer import load_tokenizer
@@ -30,15 +31,14 @@ def open_draft(main: ModelSpec, options: LoadOptions) -> DraftSpec | None:
     if options.backend != "native":
         logger.warning("the %s backend does not speculate, so the draft model is not loaded", options.backend)
         return None
-    source, network = spec = open_spec(options.draft)
+    spec = open_spec(options.draft)
+    source, network = spec.source, spec.architecture
     if network.modality != "text":
-        raise InvalidRequest(f"the draft model {source.name} is a speech model; give a text model")
-    if options.tokenizer is not None and not _has_tokenizer(source):
-        source.metadata_files = options.metadata_files(source)
+        raise InvalidRequest(f"the draft model {spec.name} is a speech model; give a text model")
+    if options.tokenizer is not None and not _has_tokenizer(spec):
+        spec = replace(spec, tokenizer=options.tokenizer)
     if difference := _vocabulary_difference(main, spec, borrowed=options.tokenizer is not None):
-        raise InvalidRequest(
-            f"the draft model {source.name} needs the vocabulary of {main.source.name}, but {difference}"
-        )
+        raise InvalidRequest(f"the draft model {spec.name} needs the vocabulary of {main.name}, but {difference}")
     own = LoadOptions(
         options.draft,
         quant=None if source.quantised else "int4",
@@ -46,15 +46,15 @@ def open_draft(main: ModelSpec, options: LoadOptions) -> DraftSpec | None:
         kv_cache=options.kv_cache,
         progress=options.progress,
     )
-    weight_bytes = source.listing().weight_bytes if source.quantised else packed_bytes(network, "int4")
+    weight_bytes = spec.listing().weight_bytes if source.quantised else packed_bytes(network, "int4")
     return DraftSpec(
         spec, own, weight_bytes, CacheLayout.of(network, cache_format(options.kv_cache, True), kind="draft")
     )
 
 
-def _has_tokenizer(source: Source) -> bool:
+def _has_tokenizer(spec: ModelSpec) -> bool:
     try:
-        return tokenizer_origin(source.metadata_files) is not None
+        return tokenizer_origin(spec.metadata_files) is not None
     except UnsupportedVocabulary:
         return False
 
@@ -64,7 +64,7 @@ def _vocabulary_difference(main: ModelSpec, draft: ModelSpec, borrowed: bool) ->
 
     A `borrowed` tokenizer says nothing of how many tokens a model has.
     """
-    files = main.source.metadata_files, draft.source.metadata_files
+    files = main.metadata_files, draft.metadata_files
     if not borrowed and "tokenizer.json" in files[0] and files[0]["tokenizer.json"] == files[1].get("tokenizer.json"):
         return None
     ours, theirs = map(load_tokenizer, files)

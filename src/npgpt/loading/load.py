@@ -1,9 +1,10 @@
-"""The steps of loading: open the model's files, read its weights, size its KV cache, and build a backend."""
+"""The steps of loading, from the top down: describe the model, then build its engine, its backend and its weights."""
 
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,6 @@ from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Stage, weights_used
 from npgpt.backends.step import Backend
 from npgpt.binding import quantised_folder
-from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.heads import read_score_head
 from npgpt.binding.memory import check_kv_fits, check_weights_fit, default_kv_memory, kv_budget
 from npgpt.binding.published import PublishedWeights
@@ -25,9 +25,9 @@ from npgpt.engine.drafts.model import ModelDrafter
 from npgpt.engine.drafts.speculator import Speculator
 from npgpt.engine.engine import Engine
 from npgpt.errors import BadCheckpoint, InvalidRequest
+from npgpt.loading.defaults import generation_defaults
 from npgpt.loading.draft import DraftSpec, open_draft
-from npgpt.loading.options import LoadOptions, metadata_files_digest
-from npgpt.loading.text_files import generation_defaults
+from npgpt.loading.options import LoadOptions, files_digest
 from npgpt.tasks.pooling import Pooler
 from npgpt.tasks.prompts import Prompter
 from npgpt.text.tokenizer import load_tokenizer
@@ -47,39 +47,54 @@ class Runtime(NamedTuple):
     pooler: Pooler
 
 
+def load_text_model(options: LoadOptions, backend: BuildBackend | None = None) -> Runtime:
+    """Describe a model, then load its weights, and meanwhile its tokenizer, on another thread."""
+    spec = open_text_model(options)
+    dims, files = spec.architecture.dims, spec.metadata_files
+    defaults = generation_defaults(files) if options.model_defaults else None
+    with ThreadPoolExecutor(1, "npgpt-tokenizer") as pool, ExitStack() as on_error:
+        tokenizer = pool.submit(load_tokenizer, files)
+        engine = on_error.enter_context(closing(build_engine(spec, options, backend)))
+        prompter = Prompter(files, tokenizer.result(), engine.limits, defaults)
+        on_error.pop_all()
+    if options.tokenizer and prompter.tokenizer and prompter.tokenizer.vocab_size > dims.vocab:
+        message = "the tokenizer %s has %d tokens, and the model only %d: a prompt with any other will be refused"
+        logger.warning(message, options.tokenizer, prompter.tokenizer.vocab_size, dims.vocab)
+    return Runtime(spec, engine, prompter, Pooler(files, prompter, engine.limits, partial(read_score_head, spec)))
+
+
 def open_text_model(options: LoadOptions) -> ModelSpec:
-    """Find a text model and read its metadata files. From here on, they have the options' tokenizer and template."""
+    """Find a text model, and describe it with the options' tokenizer and template."""
     spec = open_spec(options.model, options.revision, options.nibble_order, options.adapter, options.adapter_revision)
-    source, architecture = spec
-    if architecture.modality != "text":
-        raise InvalidRequest(f"{source.name} is a speech model: use `npgpt speak`, or npgpt.load_speech()")
-    source.metadata_files = options.metadata_files(source)
-    if options.digest is not None and options.digest != metadata_files_digest(source):
+    if spec.architecture.modality != "text":
+        raise InvalidRequest(f"{spec.name} is a speech model: use `npgpt speak`, or npgpt.load_speech()")
+    spec = replace(spec, tokenizer=options.tokenizer, chat_template=options.chat_template)
+    if options.digest is not None and options.digest != files_digest(spec.metadata_files):
         raise BadCheckpoint(f"the config or the tokenizer of {options.model} is not the one that the job began with")
     return spec
 
 
-def load_weights(spec: ModelSpec, options: LoadOptions, stage: Stage, draft_bytes: int = 0) -> Weights:
-    """Map a quantised folder, read weights as they were published, or quantise them and keep that for next time."""
-    source, quant = spec.source, options.quant
-    if isinstance(source, AdaptedSource) and (source.quantised or (quant is None and source.has_coded_base())):
-        from npgpt.binding.unmerged import load_unmerged
-
-        return load_unmerged(
-            spec, stage, lambda base: load_weights(base, options, stage, draft_bytes), options.progress
-        )
-    check_weights_fit(spec, quant, stage, draft_bytes)
-    if source.quantised:
-        precision = quantised_folder.read_manifest(source.folder)["precision"]
-        if quant not in (None, precision):
-            raise InvalidRequest(f"{source.name} is already {precision}; for {quant}, start from the original model")
-        return quantised_folder.map_weights(spec, stage, options.progress)
-    if quant is None:
-        published = PublishedWeights(spec, options.thread_count, options.progress)
-        return published.read(weights_used(spec.architecture, stage), progress=options.progress)
-    from npgpt.quantisation.cache import quantised_weights
-
-    return quantised_weights(spec, quant, stage, options.thread_count, options.progress)
+def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend | None = None) -> Engine:
+    """Build the engine of any model. A pipeline brings a `backend` of its own."""
+    dims, draft = spec.architecture.dims, open_draft(spec, options)
+    with ExitStack() as on_error:
+        main = on_error.enter_context(closing((backend or build_backend)(spec, options, draft)))
+        if options.backend == "numpy":  # its bits depend on the rows in a step, so a draft could change an output
+            engine = Engine(main, dims, has_head=spec.has_head)
+        else:
+            drafters: list[Drafter] = [LookupDrafter()]
+            small = None
+            if draft:  # it runs in this process, on the main model's threads if those are here too
+                layout = draft.layout.within(main.budget, dims.context, main.groups)
+                team = main.team if isinstance(main, NativeBackend) else None
+                small = build_backend(draft.spec, draft.options, layout=layout, team=team)
+                drafters.append(
+                    ModelDrafter(small, draft.spec.architecture.dims, small.weight_bytes / main.weight_bytes)
+                )
+            speculator = Speculator(drafters) if options.speculate else None
+            engine = Engine(main, dims, NativeDraw(dims.vocab, options.progress), speculator, spec.has_head, small)
+        on_error.pop_all()
+    return engine
 
 
 def build_backend(
@@ -100,7 +115,7 @@ def build_backend(
     draft_bytes, draft_groups = (draft.weight_bytes, draft.layout.groups) if draft else (0, ())
     check_kv_fits(options.kv_memory)
     weights = load_weights(spec, options, stage, draft_bytes)
-    weights.float_activations = options.activations == "float32"
+    weights = replace(weights, float_activations=options.activations == "float32")
     if layout is None:
         layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised), stage)
         page_bytes = sum(group.page_bytes for group in (*layout.groups, *draft_groups))
@@ -113,47 +128,28 @@ def build_backend(
     return NativeBackend(network, weights, stage, layout, team or Team(options.thread_count), options.progress)
 
 
-def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend = build_backend) -> Engine:
-    """Build the engine of any model. A pipeline brings a `backend` of its own."""
-    dims, draft = spec.architecture.dims, open_draft(spec, options)
-    with ExitStack() as on_error:
-        main = on_error.enter_context(closing(backend(spec, options, draft)))
-        if options.backend == "numpy":  # its bits depend on the rows in a step, so a draft could change an output
-            engine = Engine(main, dims, has_head=spec.source.has_head)
-        else:
-            drafters: list[Drafter] = [LookupDrafter()]
-            small = None
-            if draft:  # it runs in this process, on the main model's threads if those are here too
-                layout = draft.layout.within(main.budget, dims.context, main.groups)
-                team = main.team if isinstance(main, NativeBackend) else None
-                small = build_backend(draft.spec, draft.options, layout=layout, team=team)
-                drafters.append(
-                    ModelDrafter(small, draft.spec.architecture.dims, small.weight_bytes / main.weight_bytes)
-                )
-            speculator = Speculator(drafters) if options.speculate else None
-            engine = Engine(
-                main, dims, NativeDraw(dims.vocab, options.progress), speculator, spec.source.has_head, small
-            )
-        on_error.pop_all()
-    return engine
+def load_weights(spec: ModelSpec, options: LoadOptions, stage: Stage, draft_bytes: int = 0) -> Weights:
+    """Load a stage's weights. An adapter is merged into them, unless they are codes: then it stays beside them."""
+    read = partial(_read_weights, options=options, stage=stage, draft_bytes=draft_bytes)
+    if spec.base and (spec.source.quantised or (options.quant is None and spec.base.is_coded())):
+        from npgpt.binding.unmerged import load_unmerged
+
+        return load_unmerged(spec, stage, read, options.progress)
+    return read(spec)
 
 
-def load_text_model(options: LoadOptions, backend: BuildBackend = build_backend) -> Runtime:
-    """Load the weights, and meanwhile the tokenizer, on another thread."""
-    spec = open_text_model(options)
-    dims = spec.architecture.dims
-    files = spec.source.metadata_files
-    defaults = generation_defaults(files) if options.model_defaults else None
-    with ThreadPoolExecutor(1, "npgpt-tokenizer") as pool, ExitStack() as on_error:
-        try:
-            tokenizer = pool.submit(load_tokenizer, files).result
-        except RuntimeError:  # the system allows no more threads
-            tokenizer = partial(load_tokenizer, files)
-        engine = on_error.enter_context(closing(build_engine(spec, options, backend)))
-        prompter = Prompter(files, tokenizer(), engine.limits, defaults)
-        on_error.pop_all()
-    if options.tokenizer and prompter.tokenizer and prompter.tokenizer.vocab_size > dims.vocab:
-        message = "the tokenizer %s has %d tokens, and the model only %d: a prompt with any other will be refused"
-        logger.warning(message, options.tokenizer, prompter.tokenizer.vocab_size, dims.vocab)
-    pooler = Pooler(files, prompter, engine.limits, partial(read_score_head, spec.source, dims.width))
-    return Runtime(spec, engine, prompter, pooler)
+def _read_weights(spec: ModelSpec, options: LoadOptions, stage: Stage, draft_bytes: int) -> Weights:
+    """Map a quantised folder, read weights as they were published, or quantise them and keep that for next time."""
+    source, quant = spec.source, options.quant
+    check_weights_fit(spec, quant, stage, draft_bytes)
+    if source.quantised:
+        precision = quantised_folder.read_manifest(source.folder)["precision"]
+        if quant not in (None, precision):
+            raise InvalidRequest(f"{source.name} is already {precision}; for {quant}, start from the original model")
+        return quantised_folder.map_weights(spec, stage, options.progress)
+    if quant is None:
+        published = PublishedWeights(spec, options.thread_count, options.progress)
+        return published.read(weights_used(spec.architecture, stage), progress=options.progress)
+    from npgpt.quantisation.cache import quantised_weights
+
+    return quantised_weights(spec, quant, stage, options.thread_count, options.progress)

@@ -1,50 +1,77 @@
 """The arguments of `load`, checked once. They can be sent to another process."""
 
 import hashlib
-import json
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from functools import wraps
+from inspect import signature
+from typing import Literal, ParamSpec, Self, TypeVar
 
-from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.memory import parse_size
 from npgpt.binding.quantised_folder import QUANTS
-from npgpt.checkpoints.source import Source, UnsupportedVocabulary
-from npgpt.checkpoints.store import CONFIG, POOLING_FILES
+from npgpt.binding.spec import ModelSpec
+from npgpt.checkpoints.source import Source
 from npgpt.errors import InvalidRequest
 from npgpt.kernels.registry import CACHE_FORMATS
-from npgpt.loading.text_files import with_chat_template, with_tokenizer
 from npgpt.system.checks import check_bool, check_choice, check_int, short_repr
 from npgpt.system.host import MAX_THREADS, default_threads
-from npgpt.text.tokenizer_files import TOOL_TEMPLATE
 
 BACKENDS = ("native", "numpy")
 
+P = ParamSpec("P")
+K = TypeVar("K")
+R = TypeVar("R")
+
 
 @dataclass(frozen=True)
-class LoadOptions:
+class LoadKeywords:
+    """The signature of `npgpt.load`."""
+
     model: str | os.PathLike[str]
-    quant: str | None = None
+    _: KW_ONLY
+    quant: Literal["int8", "int4"] | None = None
     revision: str | None = None
     threads: int | None = None
-    backend: str = "native"
+    backend: Literal["native", "numpy"] = "native"
     kv_memory: int | str | None = None
-    nibble_order: str | None = None
-    progress: bool = False
-    kv_cache: str | None = None
+    kv_cache: Literal["float32", "float16", "int8"] | None = None
+    activations: Literal["auto", "float32"] = "auto"
     speculate: bool = True
     draft: str | os.PathLike[str] | None = None
     adapter: str | os.PathLike[str] | None = None
     tokenizer: str | os.PathLike[str] | None = None
     chat_template: str | os.PathLike[str] | None = None
     model_defaults: bool = False
-    activations: str = "auto"
+    nibble_order: str | None = None
+    progress: bool = False
 
-    # Set by bulk jobs and clusters, and not by users.
+
+def with_signature(keywords: Callable[P, K]) -> Callable[[Callable[[K], R]], Callable[P, R]]:
+    """Let a function of one dataclass be called with its fields, which `help` and editors then show."""
+
+    def decorate(function: Callable[[K], R]) -> Callable[P, R]:
+        @wraps(function)
+        def call(*arguments: P.args, **named: P.kwargs) -> R:
+            return function(keywords(*arguments, **named))
+
+        vars(call)["__signature__"] = signature(keywords).replace(return_annotation=function.__annotations__["return"])
+        return call
+
+    return decorate
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(LoadKeywords):
+    """The same, checked, with what bulk jobs and clusters set."""
+
     digest: str | None = None  # that the metadata files must have
     adapter_revision: str | None = None
     engines: int = 1  # that share this machine's memory
+
+    @classmethod
+    def of(cls, keywords: LoadKeywords) -> Self:
+        return cls(**{each.name: getattr(keywords, each.name) for each in fields(LoadKeywords)})
 
     def __post_init__(self) -> None:
         check_choice("quant", self.quant, (None, *QUANTS))
@@ -64,42 +91,30 @@ class LoadOptions:
     def thread_count(self) -> int:
         return int(self.threads or default_threads())
 
-    def metadata_files(self, source: Source) -> Mapping[str, bytes]:
-        """The model's metadata files, with the tokenizer and the chat template that these options choose."""
-        try:
-            files = source.metadata_files
-        except UnsupportedVocabulary:
-            if self.tokenizer is None:
-                raise
-            files = source.configs() | {CONFIG: json.dumps(dict(source.config)).encode()}
-        if self.tokenizer is not None:
-            files = with_tokenizer(files, self.tokenizer)
-        return files if self.chat_template is None else with_chat_template(files, self.chat_template)
+    def weights_id(self, spec: ModelSpec) -> str:
+        """Identify the weights as these options load them: their files, their adapter, and how they are quantised."""
+        from npgpt.quantisation.recipe import Recipe
 
-    def pinned(self, source: Source) -> Self:
+        return Recipe(self.quant).key(spec) if self.quant and not spec.source.quantised else spec.fingerprint()
+
+    def pinned(self, spec: ModelSpec) -> Self:
         """Options that give the same model from any working directory, and whatever is pushed to the Hub meanwhile."""
-        pinned = replace(self, revision=source.commit, digest=metadata_files_digest(source))
+        pinned = replace(self, revision=spec.commit, digest=files_digest(spec.metadata_files))
         for name in ("draft", "tokenizer", "chat_template"):
             if (path := getattr(self, name)) is not None and os.path.exists(path):
                 pinned = replace(pinned, **{name: os.path.abspath(path)})
-        if isinstance(source, AdaptedSource):
-            pinned = replace(pinned, adapter=_pinned_name(source.adapter), adapter_revision=source.adapter.commit)
-            source = source.base
-        return replace(pinned, model=_pinned_name(source))
+        if spec.adapter:
+            adapter = spec.adapter.source
+            pinned = replace(pinned, adapter=_pinned_name(adapter), adapter_revision=adapter.commit)
+        return replace(pinned, model=_pinned_name(spec.source))
 
 
 def _pinned_name(source: Source) -> str:
     return source.name if source.commit else os.path.abspath(os.path.expanduser(source.name))
 
 
-def metadata_files_digest(source: Source) -> str:
-    """Hash the config, the tokenizer and the chat template, wherever they are kept.
-
-    Stored jobs hold this digest, so it leaves out the files that npgpt has come to read since they began. A job's
-    state covers those in other ways.
-    """
-    digest, from_header = hashlib.sha256(), source.configs().get("generation_config.json")
-    for name, data in sorted(source.metadata_files.items()):
-        if name not in (*POOLING_FILES, TOOL_TEMPLATE) and data != from_header:
-            digest.update(f"{name} {len(data)}\n".encode() + data)
+def files_digest(files: Mapping[str, bytes]) -> str:
+    digest = hashlib.sha256()
+    for name, data in sorted(files.items()):
+        digest.update(f"{name} {len(data)}\n".encode() + data)
     return digest.hexdigest()

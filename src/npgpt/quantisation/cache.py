@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from npgpt.backends.ops import Stage, weights_used
-from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.memory import check_quantiser_fits, parse_size, quantised_bytes
 from npgpt.binding.quantised_folder import folder_bytes, map_folder, partial_folder, read_manifest
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.identity import identify, prune_records
 from npgpt.checkpoints.source import Source
 from npgpt.errors import InvalidRequest, NpgptError, WriteError
-from npgpt.quantisation.privacy import parts_of
 from npgpt.quantisation.recipe import Recipe
 from npgpt.system.checks import short_repr
 from npgpt.system.files import cache_home, exclusive, lock_file
@@ -41,14 +39,14 @@ def cache_folder() -> Path:
     return cache_home() / "quantised"
 
 
-def entry_folder(source: Source, quant: str) -> Path:
-    return cache_folder() / Recipe(quant).key(source)
+def entry_folder(spec: ModelSpec, quant: str) -> Path:
+    return cache_folder() / Recipe(quant).key(spec)
 
 
 def quantised_weights(spec: ModelSpec, quant: str, stage: Stage, threads: int, progress: bool) -> Weights:
     """Map a model's cached weights, quantising it first if they are not there."""
-    source, recipe = spec.source, Recipe(quant)
-    folder, limit = entry_folder(source, quant), _size_limit()
+    recipe = Recipe(quant)
+    folder, limit = entry_folder(spec, quant), _size_limit()
     with suppress(NpgptError, OSError):  # absent or damaged
         weights = map_folder(folder, spec.architecture, stage)
         with suppress(OSError):
@@ -61,8 +59,8 @@ def quantised_weights(spec: ModelSpec, quant: str, stage: Stage, threads: int, p
         with exclusive(lock_file(folder), remove=True):
             with suppress(NpgptError):  # another process may have made it meanwhile
                 return map_folder(folder, spec.architecture, stage)
-            notes: dict[str, Any] = {"origin": _origin(source), "fingerprint": source.fingerprint()}
-            notes["paths"] = _local_paths(source)
+            origin = "+".join(map(_origin, spec.sources))
+            notes: dict[str, Any] = {"origin": origin, "fingerprint": spec.fingerprint(), "paths": _local_paths(spec)}
             make_folder(spec, recipe, folder, threads, progress, guarded=True, **notes)
             _evict(folder, limit)
             return map_folder(folder, spec.architecture, stage)
@@ -80,16 +78,14 @@ def _size_limit() -> int:
         raise InvalidRequest(f'NPGPT_CACHE_LIMIT must be a size such as "50GB", not {short_repr(text)}') from None
 
 
-def _local_paths(source: Source) -> list[str]:
+def _local_paths(spec: ModelSpec) -> list[str]:
     """The weight files that are not from the Hub. Without them, nothing can ask for the entry again."""
-    local = (part for part in parts_of(source) if not part.commit)
+    local = (part for part in spec.sources if not part.commit)
     return sorted({str(part.folder / each.file) for part in local for each in part.listing().tensors.values()})
 
 
 def _origin(source: Source) -> str:
     """Identify a checkpoint's place: a local path whatever is saved there, or one commit on the Hub."""
-    if isinstance(source, AdaptedSource):
-        return f"{_origin(source.base)}+{_origin(source.adapter)}"
     place = f"{source.name}@{source.commit}" if source.commit else os.path.realpath(os.path.expanduser(source.name))
     return hashlib.sha256(os.fsencode(place)).hexdigest()[:20]
 
@@ -115,8 +111,7 @@ def _is_outdated(entry: CacheEntry, newest: Mapping[str, Any]) -> bool:
             return True
     except (NpgptError, TypeError):
         return False
-    place = "origin" if "origin" in theirs else "source"  # the first release wrote no origin
-    is_same_model = all(theirs.get(key) == newest[key] for key in (place, "precision"))
+    is_same_model = all(theirs.get(key) == newest[key] for key in ("origin", "precision"))
     return is_same_model and theirs.get("fingerprint") != newest["fingerprint"]
 
 

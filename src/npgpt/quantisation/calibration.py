@@ -41,15 +41,15 @@ def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool, encoding: str |
     dims, positions = architecture.dims, architecture.positions
     context = positions.outputs if positions else dims.short_context or dims.context
     length = min(recipe.effort.sequence_length, dims.context, context)
-    tokenizer = load_tokenizer(spec.source.metadata_files) if architecture.modality == "text" else None
+    tokenizer = load_tokenizer(spec.metadata_files) if architecture.modality == "text" else None
     if tokenizer is None and recipe.text_file:
-        raise InvalidRequest(f"{spec.source.name} does not read text through a tokenizer: leave out --calibration")
+        raise InvalidRequest(f"{spec.name} does not read text through a tokenizer: leave out --calibration")
     if tokenizer is not None:
         try:
             file = recipe.text_file or BUILT_IN
             text = read_text(file, encoding=encoding if recipe.text_file else "utf-8")
             sample = _from_text(text, file, tokenizer, dims.vocab, recipe.effort, length)
-            return sample if hold_out and spec.source.has_head else sample._replace(held_out=sample.held_out[:0])
+            return sample if hold_out and spec.has_head else sample._replace(held_out=sample.held_out[:0])
         except NpgptError:  # a tokenizer for notes or molecules may not read our text
             if recipe.text_file:
                 raise

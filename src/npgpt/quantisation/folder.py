@@ -15,7 +15,6 @@ import numpy as np
 from npgpt.architectures.base import Architecture
 from npgpt.backends.ops import Norm, Stage, last_matrix, list_stage, weights_used
 from npgpt.binding import quantised_folder
-from npgpt.binding.adapted import AdaptedSource
 from npgpt.binding.heads import score_head_files
 from npgpt.binding.memory import check_disk, check_quantiser_fits, packed_bytes, quantised_bytes
 from npgpt.binding.quantised_folder import folder_bytes, partial_folder, stage_file
@@ -55,7 +54,7 @@ def make_folder(
     sample, effort = take_sample(spec, recipe, hold_out=measure, encoding=encoding), recipe.effort
     check_quantiser_fits(spec, recipe.quant, sample.calibration.size, effort.gptq_span, effort.optional_steps)
     unfinished = partial_folder(folder)
-    progress_file = unfinished / f".{recipe.key(spec.source, *sample)}.npz"
+    progress_file = unfinished / f".{recipe.key(spec, *sample)}.npz"
     resumed = _read_progress(progress_file)
     check_disk(
         spec, _peak_bytes(spec, recipe, sample) - folder_bytes(unfinished), folder
@@ -63,7 +62,7 @@ def make_folder(
     if resumed is None:
         shutil.rmtree(unfinished, ignore_errors=True)
         unfinished.mkdir()
-    if is_private := guarded and not is_public(spec.source, folder.parent, progress):
+    if is_private := guarded and not is_public(spec, folder.parent, progress):
         unfinished.chmod(0o700)
 
     def write(stage: QuantisedStage) -> None:
@@ -79,18 +78,16 @@ def make_folder(
     if sample.held_out.size:
         validator = Validator(spec, recipe.quant, sample.held_out, end.held_out, threads)
         notes |= _keep_best(validator, [unfinished / stage_file(number) for number in range(end.stages)])
-    source = spec.source
-    config = json.dumps(dict(source.config), indent=1).encode()
-    for name, content in {**used_files(source), **score_head_files(source), "config.json": config}.items():
+    config = json.dumps(dict(spec.config), indent=1).encode()
+    for name, content in {**used_files(spec), **score_head_files(spec.tensors()), "config.json": config}.items():
         (unfinished / name).parent.mkdir(exist_ok=True)
         with atomic_write(unfinished / name) as file:
             file.write(content)
     method = "thorough" if recipe.thorough else "quick"
-    if isinstance(source, AdaptedSource):
-        notes["adapter"] = _public_name(source.adapter)
-        source = source.base
+    if spec.adapter:
+        notes["adapter"] = _public_name(spec.adapter.source)
     quantised_folder.write_manifest(
-        unfinished, precision=recipe.quant, method=method, source=_public_name(source), commit=source.commit, **notes
+        unfinished, precision=recipe.quant, method=method, source=_public_name(spec.source), commit=spec.commit, **notes
     )
     if is_private:
         for path in unfinished.rglob("*"):
@@ -128,7 +125,7 @@ def _alternative(file: Path) -> Path:
 def _peak_bytes(spec: ModelSpec, recipe: Recipe, sample: Sample) -> int:
     """Count the most that the partial folder holds at once."""
     architecture = spec.architecture
-    size = quantised_bytes(spec, recipe.quant) + sum(map(len, used_files(spec.source).values()))
+    size = quantised_bytes(spec, recipe.quant) + sum(map(len, used_files(spec).values()))
     for each in weights_used(architecture):  # float32 vectors, and an entry in a file's table
         values = 2 * each.width if isinstance(each, Norm) else each.rows + 3 * each.inputs * (each.experts or 1)
         size += 4 * values + _TABLE_BYTES
@@ -174,10 +171,10 @@ def quantise_to(
     """Make a folder where the user asked for one. `encoding` is that of the recipe's text file."""
     source, folder = spec.source, output.resolve()
     if source.quantised:
-        raise InvalidRequest(f"{source.name} is already quantised; start from the original model")
+        raise InvalidRequest(f"{spec.name} is already quantised; start from the original model")
     if source.folder.resolve().is_relative_to(folder):
         raise InvalidRequest(f"{output} holds the model to be quantised: choose a new or empty folder")
-    check_links(source, used_files(source))
+    check_links(spec, used_files(spec))
     _check_replaceable(folder)
     if folder.exists() and (os.path.ismount(folder) or folder.samefile(".")):
         raise InvalidRequest(

@@ -75,7 +75,7 @@ def quantise_stages(
 
 class LayerwiseQuantiser:
     def __init__(self, spec: ModelSpec, recipe: Recipe, threads: int, show_progress: bool = False) -> None:
-        self._name, self._architecture = spec.source.name, spec.architecture
+        self._name, self._architecture = spec.name, spec.architecture
         self._recipe, self._effort, self._format = recipe, recipe.effort, FORMATS[recipe.quant]
         self._published = PublishedWeights(spec, threads, show_progress)
         self._team, self._widener = Team(threads), Widener(spec.architecture)
@@ -108,8 +108,7 @@ class LayerwiseQuantiser:
     def quantise(self, stage: Stage, progress: Progress) -> QuantisedStage:
         """Run a stage on the calibration rows as published, and round each matrix for the inputs that it met."""
         architecture, effort = self._architecture, self._effort
-        exact = self._published.read(weights_used(architecture, stage), joined=True)
-        exact.float_activations = True
+        exact = replace(self._published.read(weights_used(architecture, stage), joined=True), float_activations=True)
         x, inputs = self._run(stage, exact, progress.calibration, observed=exact.projections)
         if not np.isfinite(x).all():
             where = f"block {stage.blocks.start}" if stage.blocks else "the embedding" if stage.embed else "the head"

@@ -5,22 +5,16 @@ import stat
 from collections.abc import Collection
 from pathlib import Path
 
-from npgpt.binding.adapted import AdaptedSource
-from npgpt.checkpoints.source import Source
+from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.store import CONFIG, METADATA_FILES, NESTED_POOLING
 from npgpt.errors import InvalidRequest
 from npgpt.text.tokenizer_files import POOLING
 
 
-def parts_of(source: Source) -> list[Source]:
-    """The sources that each have a folder of their own."""
-    return [source.base, source.adapter] if isinstance(source, AdaptedSource) else [source]
-
-
-def is_public(source: Source, destination: Path, progress: bool) -> bool:
+def is_public(spec: ModelSpec, destination: Path, progress: bool) -> bool:
     """Whether anybody who can reach `destination` can read all of a model's files. It downloads the weights."""
     shared = {destination.resolve(), *destination.resolve().parents}
-    for part in parts_of(source):
+    for part in spec.sources:
         files = {tensor.file for tensor in part.tensors(progress).values()}
         files |= {part.folder / name for name in METADATA_FILES}
         for file in (each.resolve() for each in files if os.path.isfile(each)):
@@ -32,12 +26,12 @@ def is_public(source: Source, destination: Path, progress: bool) -> bool:
     return True
 
 
-def check_links(source: Source, copied: Collection[str]) -> None:
+def check_links(spec: ModelSpec, copied: Collection[str]) -> None:
     """Refuse to copy a small file that is a link to something else, as one in a cloned repository may be.
 
     A link to a file of the same name is followed, and so are those of a snapshot in the Hub's cache.
     """
-    for part in parts_of(source):
+    for part in spec.sources:
         folder = part.folder.resolve()
         blobs = [each.parent / "blobs" for each in folder.parents if each.name == "snapshots"]
         for name in METADATA_FILES:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npgpt.binding import quantised_folder
-from npgpt.checkpoints.source import Source
+from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.store import CHAT_TEMPLATE_FILES, TOKENIZER_FILES
 from npgpt.text.tokenizer_files import tokenizer_origin
 
@@ -46,22 +46,22 @@ class Recipe:
     def effort(self) -> Effort:
         return _EFFORTS[self.quant, self.thorough]
 
-    def key(self, source: Source, *ids: np.ndarray) -> str:
+    def key(self, spec: ModelSpec, *ids: np.ndarray) -> str:
         """A hash of all that decides the quantised weights."""
-        facts = [source.fingerprint(), dict(source.config), self.quant, self.thorough, quantised_folder.VERSION, METHOD]
+        facts = [spec.fingerprint(), dict(spec.config), self.quant, self.thorough, quantised_folder.VERSION, METHOD]
         tokenizer = {
             name: hashlib.sha256(data).hexdigest()
-            for name, data in sorted(used_files(source).items())
+            for name, data in sorted(used_files(spec).items())
             if name in TOKENIZER_FILES and name not in CHAT_TEMPLATE_FILES
         }
         text = json.dumps([facts, tokenizer, [each.tolist() for each in ids]], default=str)
         return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
-def used_files(source: Source) -> dict[str, bytes]:
-    """A source's metadata files, without those that its tokenizer has no use for."""
-    origin = tokenizer_origin(source.metadata_files)
+def used_files(spec: ModelSpec) -> dict[str, bytes]:
+    """A model's metadata files, without those that its tokenizer has no use for."""
+    origin = tokenizer_origin(spec.metadata_files)
     spare = {"vocab.json": (), None: ("merges.txt",)}.get(origin, ("vocab.json", "merges.txt"))
-    if source.config.get("model_type") == "xtts":  # whose vocab.json is a whole tokenizer
+    if spec.config.get("model_type") == "xtts":  # whose vocab.json is a whole tokenizer
         spare = ("merges.txt",)
-    return {name: data for name, data in source.metadata_files.items() if name not in spare}
+    return {name: data for name, data in spec.metadata_files.items() if name not in spare}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +23,9 @@ class Validator:
     def __init__(self, spec: ModelSpec, quant: str, ids: np.ndarray, exact_rows: np.ndarray, threads: int) -> None:
         """`exact_rows` are what the source's last block makes of the held-out `ids`."""
         self._architecture, self._quant, self._threads = spec.architecture, quant, threads
-        self._name, self._ids, self._exact_rows = spec.source.name, ids, exact_rows
-        self._exact_head = PublishedWeights(spec, threads).read(weights_used(spec.architecture, Stage(head=True)))
-        self._exact_head.float_activations = True
+        self._name, self._ids, self._exact_rows = spec.name, ids, exact_rows
+        head = PublishedWeights(spec, threads).read(weights_used(spec.architecture, Stage(head=True)))
+        self._exact_head = replace(head, float_activations=True)
 
     def measure(self, files: list[Path]) -> HeldOut:
         """Compare the model that has these files for its stages."""

@@ -1,13 +1,14 @@
 """Loads a speech model from its files."""
 
 import os
+from dataclasses import replace
+from typing import Literal
 
 from npgpt.architectures.config import Config
 from npgpt.architectures.xtts import XTTS
 from npgpt.backends.native.convolver import NativeConvolver
 from npgpt.binding.spec import ModelSpec, open_spec
 from npgpt.checkpoints.locating import locate
-from npgpt.checkpoints.source import Source
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.loading.load import build_engine
 from npgpt.loading.options import LoadOptions
@@ -22,14 +23,14 @@ def load_speech(
     model: str | os.PathLike[str],
     *,
     base: str | os.PathLike[str] | None = None,
-    quant: str | None = None,
+    quant: Literal["int8", "int4"] | None = None,
     revision: str | None = None,
     nibble_order: str | None = None,
     threads: int | None = None,
-    backend: str = "native",
+    backend: Literal["native", "numpy"] = "native",
     kv_memory: int | str | None = None,
-    kv_cache: str | None = None,
-    activations: str = "auto",
+    kv_cache: Literal["float32", "float16", "int8"] | None = None,
+    activations: Literal["auto", "float32"] = "auto",
     progress: bool = False,
 ) -> SpeechModel:
     """Load XTTS-v2 from a folder or a Hub id. If `model` holds only the GPT, `base` supplies the rest."""
@@ -46,13 +47,13 @@ def load_speech(
         speculate=False,
         activations=activations,
     )
-    source, architecture = _open(model, revision, nibble_order)
-    sources = [source]
+    spec, architecture = _open(model, revision, nibble_order)
+    sources = [spec.source]
     if base is not None:
-        base_source, whole = _open(base)
-        sources.append(base_source)
+        base_spec, whole = _open(base)
+        sources.append(base_spec.source)
         unstated = {"num_attention_heads": whole.dims.heads, "max_text_tokens": whole.max_text}  # by an INT4 map
-        architecture = XTTS(Config(unstated | dict(source.config)))
+        architecture = XTTS(Config(unstated | dict(spec.config)))
     config = read_config({key: value for each in reversed(sources) for key, value in each.config.items()})
     other_weights = next(filter(None, (find_weights(each, progress) for each in sources)), None)
     if other_weights is None and base is not None:
@@ -60,9 +61,9 @@ def load_speech(
             f"the base {sources[-1].name} has no text embeddings or vocoder: name a whole XTTS-v2 folder"
         )
     components = Components(other_weights, sources, architecture) if other_weights else None
-    engine = build_engine(ModelSpec(source, architecture), options)
+    engine = build_engine(replace(spec, architecture=architecture), options)
     convolver = NumpyConvolver() if backend == "numpy" else NativeConvolver(options.thread_count, progress)
-    return SpeechModel(source.name, architecture, config, engine, convolver, components)
+    return SpeechModel(spec.name, architecture, config, engine, convolver, components)
 
 
 def load_preset(
@@ -77,8 +78,8 @@ def load_preset(
 
 def _open(
     model: str | os.PathLike[str], revision: str | None = None, nibble_order: str | None = None
-) -> tuple[Source, XTTS]:
-    source, architecture = open_spec(model, revision, nibble_order)
-    if not isinstance(architecture, XTTS):
-        raise InvalidRequest(f"{source.name} is a text model ({source.config['model_type']}); speech needs XTTS-v2")
-    return source, architecture
+) -> tuple[ModelSpec, XTTS]:
+    spec = open_spec(model, revision, nibble_order)
+    if not isinstance(spec.architecture, XTTS):
+        raise InvalidRequest(f"{spec.name} is a text model ({spec.config['model_type']}); speech needs XTTS-v2")
+    return spec, spec.architecture

@@ -14,7 +14,7 @@ import numpy as np
 
 from npgpt.checkpoints.folder import FolderSource, Tensors
 from npgpt.checkpoints.maps import Int4Entry, parse_int4_map
-from npgpt.checkpoints.source import Listed, Listing
+from npgpt.checkpoints.source import Listed, Listing, Rename
 from npgpt.checkpoints.store import CONFIG, Store
 from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import BadCheckpoint
@@ -181,8 +181,8 @@ class Int4Source(FolderSource):
     def fingerprint(self) -> str:
         return f"{super().fingerprint()}-{self._nibble_order or 'detected'}"
 
-    def listing(self) -> Listing:
-        listing = super().listing()
+    def listing(self, rename: Rename = dict) -> Listing:
+        listing = super().listing(rename)
         for name, entry in self._entries.items():
             listing.tensors[name] = Listed(listing.tensors.get(name, Listed("")).file, entry.shape, entry.dtype)
         return listing

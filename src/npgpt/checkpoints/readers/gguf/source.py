@@ -3,16 +3,15 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from npgpt.checkpoints.readers.gguf.blocks import is_widened, open_tensor
 from npgpt.checkpoints.readers.gguf.header import Header, TensorInfo, read_header
 from npgpt.checkpoints.readers.gguf.settings import ROPE_TENSORS, GGUFSettings
 from npgpt.checkpoints.readers.gguf.vocabulary import Vocabulary, has_vocabulary
-from npgpt.checkpoints.source import Listed, Listing, Source
-from npgpt.checkpoints.store import CONFIG, TOKENIZER_FILES, Store
+from npgpt.checkpoints.source import Listed, Listing, Rename, Source
+from npgpt.checkpoints.store import TOKENIZER_FILES, Store
 from npgpt.checkpoints.tensor import MAX_TENSORS, LazyTensor, truncated
 from npgpt.errors import BadCheckpoint, NpgptError
 from npgpt.system.caching import cached_property
@@ -24,11 +23,9 @@ MAX_PARTS = 1000
 
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
-Rename = Callable[[dict[str, LazyTensor]], dict[str, LazyTensor]]
-
 
 class GGUFSource(Source):
-    """`file` may be any part of a split file. Tensors have GGUF's names, and the config is bare, until `translate`."""
+    """`file` may be any part of a split file. Tensors have GGUF's names, and the config is bare."""
 
     def __init__(self, name: str, store: Store, file: str) -> None:
         self.name, self.folder, self.commit = name, store.folder, store.commit
@@ -38,15 +35,9 @@ class GGUFSource(Source):
         first = next(iter(self._parts))
         entries = {tensor: self._parts[part].entries[tensor] for tensor, part in self._holders.items()}
         self._header = Header(self._parts[first].settings, entries)
-        self.settings = GGUFSettings(store.folder / first, self._header, self._read)
+        self.settings = self.gguf_settings = GGUFSettings(store.folder / first, self._header, self._read)
         self.config = {"model_type": self.settings.architecture}
-        self._rename: Rename = dict
         self._warned = False
-
-    def translate(self, config: dict[str, Any], rename: Rename) -> None:
-        """From now on, present the model as transformers would have saved it."""
-        self.config = config
-        self._rename = rename
 
     @cached_property
     def metadata_files(self) -> dict[str, bytes]:
@@ -70,8 +61,8 @@ class GGUFSource(Source):
     def download_bytes(self) -> int:
         return sum(self._store.sizes[name] for name in self._store.absent(self._parts))
 
-    def tensors(self, progress: bool = False) -> dict[str, LazyTensor]:
-        tensors = self._presented()
+    def tensors(self, progress: bool = False, rename: Rename = dict) -> dict[str, LazyTensor]:
+        tensors = rename(self._table())  # which may refuse them before the download
         self._store.fetch(self._parts, progress)
         widened = [entry for entry in self._header.entries.values() if is_widened(entry)]
         if widened and not self._warned:
@@ -86,10 +77,10 @@ class GGUFSource(Source):
             )
         return tensors
 
-    def listing(self) -> Listing:
+    def listing(self, rename: Rename = dict) -> Listing:
         size = sum(self._store.sizes[part] for part in self._parts)
         try:
-            return Listing({name: Listed.of(tensor) for name, tensor in self._presented().items()}, [], size)
+            return Listing({name: Listed.of(tensor) for name, tensor in rename(self._table()).items()}, [], size)
         except NpgptError as error:
             return Listing({}, [str(error)], size)
 
@@ -101,7 +92,7 @@ class GGUFSource(Source):
         generation, recorded = self.settings.sampling(), self.settings.end_tokens
         if vocabulary and (others := [end for end in vocabulary.end_tokens() if end not in recorded]):
             generation["eos_token_id"] = recorded + others
-        configs = {CONFIG: self.config, "generation_config.json": generation, POOLING: self.settings.pooling()}
+        configs = {"generation_config.json": generation, POOLING: self.settings.pooling()}
         return {name: json.dumps(config, indent=2).encode() for name, config in configs.items() if config}
 
     def _read(self, tensor: str) -> bytes:
@@ -109,7 +100,7 @@ class GGUFSource(Source):
         self._check_extent(part)
         return self._store.read(part, entry.offset, entry.nbytes)
 
-    def _presented(self) -> dict[str, LazyTensor]:
+    def _table(self) -> dict[str, LazyTensor]:
         for part in self._parts:
             self._check_extent(part)
         tensors: dict[str, LazyTensor] = {}
@@ -119,7 +110,7 @@ class GGUFSource(Source):
                 tensors[own] = open_tensor(path, name, matrix)
                 if len(tensors) > MAX_TENSORS:
                     raise BadCheckpoint(f"{path} has more than {MAX_TENSORS:,} tensors, counting each expert's")
-        return self._rename(tensors)
+        return tensors
 
     def _check_extent(self, part: str) -> None:
         end = 0

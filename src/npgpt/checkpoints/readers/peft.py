@@ -1,20 +1,14 @@
 """A PEFT LoRA adapter's files: adapter_config.json, and tensors named after the modules that they change."""
 
-import logging
 import math
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from npgpt.checkpoints.folder import FolderSource
-from npgpt.checkpoints.locating import choose_reader, find_files, locate
-from npgpt.checkpoints.source import Source
-from npgpt.checkpoints.store import ADAPTER_CONFIG, CONFIG, Store, weight_candidates
-from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
+from npgpt.checkpoints.store import ADAPTER_CONFIG, Store
+from npgpt.errors import BadCheckpoint
 from npgpt.system.files import read_json_object
-
-logger = logging.getLogger(__name__)
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
@@ -111,58 +105,3 @@ class Adapter(FolderSource):
             f"{self._path} sets {key:.80} to {value!r:.80}, which npgpt does not implement: "
             "merge the adapter with PEFT's merge_and_unload, and load the model that it saves"
         )
-
-
-def locate_with_adapter(
-    model: str | os.PathLike[str],
-    revision: str | None = None,
-    nibble_order: str | None = None,
-    adapter: str | os.PathLike[str] | None = None,
-    adapter_revision: str | None = None,
-) -> tuple[Source, Adapter | None]:
-    """Find a base model and its adapter: the one that is given, the one that `model` is, or one among its files."""
-    store, file = find_files(model, revision)
-    name, given = os.fspath(model), None if adapter is None else _locate_adapter(adapter, adapter_revision)
-    if _is_adapter(store, file):
-        if given:
-            raise InvalidRequest(f"{name} is an adapter itself; give its base as the model, and one adapter")
-        found = Adapter(name, store, file)
-        return _locate_base(found, nibble_order), found
-    base = choose_reader(name, store, file, nibble_order)
-    if ADAPTER_CONFIG not in store.sizes or (given and given.folder.samefile(store.folder)):
-        return base, given
-    if given or file or CONFIG not in store.sizes or not any(each in store.sizes for each in ADAPTER_WEIGHTS):
-        logger.warning("%s: the adapter that %s describes is not applied", name, store.folder / ADAPTER_CONFIG)
-        return base, given
-    logger.warning("%s: applying the adapter among its files, as transformers does; name the weight file not to", name)
-    return base, Adapter(name, store)
-
-
-def _locate_adapter(adapter: str | os.PathLike[str], revision: str | None) -> Adapter:
-    if not isinstance(adapter, str | os.PathLike) or not adapter:
-        raise InvalidRequest(f"the adapter must be a Hub id or a path, not {adapter!r:.80}")
-    store, file = find_files(adapter, revision)
-    if file not in (None, ADAPTER_CONFIG, *ADAPTER_WEIGHTS):
-        raise BadCheckpoint(
-            f"{adapter} is no PEFT adapter: give a folder with {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]}"
-        )
-    return Adapter(os.fspath(adapter), store, file)
-
-
-def _is_adapter(store: Store, file: str | None) -> bool:
-    if file is not None:
-        return file in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
-    has_model = store.weights() or weight_candidates(store.sizes)
-    return ADAPTER_CONFIG in store.sizes and not has_model
-
-
-def _locate_base(adapter: Adapter, nibble_order: str | None) -> Source:
-    name, way_out = adapter.config.get("base_model_name_or_path"), "give the base as the model, and this as the adapter"
-    if not isinstance(name, str) or not name:
-        raise BadCheckpoint(f"the adapter {adapter.name} names no base model: {way_out}")
-    try:
-        return locate(name, adapter.config.get("revision") or None, nibble_order)
-    except NpgptError as error:
-        raise type(error)(
-            f"the adapter {adapter.name} has the base {name!r:.200}, but {error}. Or {way_out}"
-        ) from error
