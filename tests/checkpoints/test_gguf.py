@@ -102,7 +102,7 @@ def test_gemma3(tmp_path, name):
 
 def test_gemma3_27b_scales_scores_by_its_width(tmp_path):
     path = save_gguf(tmp_path, "gemma3_text", settings={"gemma3.block_count": 62})
-    assert open_spec(path).architecture.layers[0].heads.scale == (32 / 4) ** -0.5
+    assert open_spec(path).architecture.layers[0].attention.scale == (32 / 4) ** -0.5
 
 
 @pytest.mark.parametrize("name", ["phi", "llama"])

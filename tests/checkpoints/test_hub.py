@@ -6,19 +6,22 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
 import tqdm
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import HfFileSystem, constants, hf_hub_download
 
 import npgpt
+from npgpt.backends.ops import WeightLister
 from npgpt.binding.spec import open_spec
-from npgpt.checkpoints import hub_client
 from npgpt.checkpoints.hub import HubId, parse_id
 from npgpt.checkpoints.locating import find_files, locate
+from npgpt.checkpoints.store import choose_weights
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError, Unavailable
 from npgpt.inspection.report import inspect_model
 from npgpt.loading.load import open_text_model
@@ -96,6 +99,7 @@ def hub(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
+        HfFileSystem.clear_instance_cache()
 
 
 def go_offline(monkeypatch):
@@ -113,18 +117,13 @@ def test_only_what_is_needed_is_downloaded_and_weights_last(hub, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("listing", ["trees", "npgpt", None])
+@pytest.mark.parametrize("listing", ["trees", None])
 def test_a_cached_model_needs_no_network_and_no_client(hub, listing):
-    """The listing is the client's, or the one that release 0.1 kept, or there is none."""
+    """An older client keeps no listing."""
     assert_golden(MODEL, "gpt2")
     assert {path.name for path in hub.home.iterdir()} <= {"blobs", "refs", "snapshots", "trees"}
     if listing != "trees":
         shutil.rmtree(hub.home / "trees", ignore_errors=True)
-    if listing == "npgpt":
-        (hub.home / "snapshots" / MAIN / "tokenizer.json").unlink()  # only a listing shows that this model is whole
-        files = {path.name: {"size": path.stat().st_size} for path in (hub.home / "snapshots" / MAIN).iterdir()}
-        (hub.home / "npgpt").mkdir()
-        (hub.home / "npgpt" / f"{MAIN}.json").write_text(json.dumps({"files": files}))
     hub.requests = 0
     code = f"import sys, npgpt; npgpt.load({MODEL!r}, backend='numpy'); sys.exit('huggingface_hub' in sys.modules)"
     assert (subprocess.run([sys.executable, "-c", code]).returncode, hub.requests) == (0, 0)
@@ -177,11 +176,10 @@ def test_revisions(hub):
         locate("owner/typo")
 
 
-@pytest.mark.parametrize("revision", ["typo", "c" * 40])
-def test_a_mirror_that_answers_main_for_any_revision(hub, revision):
+def test_a_mirror_that_answers_main_for_another_commit(hub):
     hub.lenient = True
-    with pytest.raises(NpgptError, match="any revision"):
-        locate(MODEL, revision)
+    with pytest.raises(Unavailable, match="no commit, or another"):
+        locate(MODEL, "c" * 40)
 
 
 def test_the_disk_is_checked_first(hub, monkeypatch):
@@ -269,6 +267,12 @@ def test_all_files_of_a_quantised_folder_come_so_that_it_passes_its_check(hub, t
         ("https://huggingface.co/owner/name/tree/refs%2Fpr%2F3", HubId(MODEL, revision="refs/pr/3")),
         ("https://huggingface.co/owner/name/resolve/v1/a%20b.gguf?download=true", HubId(MODEL, "a b.gguf", "", "v1")),
         ("https://huggingface.co/owner/name/blob/main/config.json", HubId(MODEL, revision="main")),
+        ("hf://owner/name@v1/f.gguf", HubId(MODEL, "f.gguf", "", "v1")),
+        ("hf://models/owner/name", HubId(MODEL)),
+        ("huggingface.co/models/owner/name", HubId(MODEL)),
+        ("https://huggingface.co/owner/name/raw/main/f.gguf", HubId(MODEL, "f.gguf", "", "main")),
+        ("https://huggingface.co/owner/name/blame/v1/config.json", HubId(MODEL, revision="v1")),
+        ("hf://datasets/owner/name", None),
         ("owner/name/a/README.md", HubId(MODEL, "a")),
         ("https://example.invalid/owner/name", None),
         ("owner/name/../other", None),
@@ -309,28 +313,38 @@ def test_choosing_among_gguf_files(hub, monkeypatch):
     assert_golden(f"{MODEL}:Q4_K", "llama")
 
 
-@pytest.fixture
-def waits(monkeypatch):
+RATE_LIMITED = 429, b"", {"ratelimit": '"api";r=0;t=55', "ratelimit-policy": '"fixed window";"api";q=500;w=300'}
+
+
+@pytest.mark.parametrize("action", ["tree", "resolve"])
+def test_a_rate_limit_is_waited_out(hub, monkeypatch, action):
     waits = []
-    monkeypatch.setattr(hub_client, "time", SimpleNamespace(sleep=waits.append, time=lambda: 784111770))
-    return waits
+    monkeypatch.setattr(time, "sleep", waits.append)
+    hub.refusals[action] = [RATE_LIMITED] * 4  # a download is first tried with no wait
+    assert locate(MODEL).listing().tensors["transformer.wte.weight"].shape == (307, 64)
+    assert waits and all(55 <= wait <= 56 for wait in waits)
 
 
-def test_a_busy_hub_is_asked_again_when_it_says(hub, waits):
-    busy = [(429, b"", {"retry-after": "3"}), (503, b""), (503, b"", {"retry-after": "Sun, 06 Nov 1994 08:49:37 GMT"})]
-    hub.refusals["revision"] = busy.copy()
-    source = locate(MODEL)
-    hub.refusals["resolve"] = busy[:1]
-    assert source.listing().tensors["transformer.wte.weight"].shape == (307, 64)
-    assert waits == [3, 2, 7, 3]
-
-
-@pytest.mark.parametrize(("seconds", "expected"), [("1", [1, 1, 1]), ("3600", [])])
-def test_a_hub_that_stays_busy(hub, waits, seconds, expected):
-    hub.refusals["revision"] = [(429, b"", {"retry-after": seconds})] * 9
-    with pytest.raises(Unavailable, match=r"busy \(HTTP 429\)"):
+def test_a_rate_limit_at_the_first_request_says_how_long_to_wait(hub):
+    hub.refusals["revision"] = [RATE_LIMITED]
+    with pytest.raises(Unavailable, match=r"HTTP 429.* 55 seconds"):
         locate(MODEL)
-    assert waits == expected
+
+
+def test_an_address_on_the_configured_endpoint(hub):
+    assert locate(f"{constants.ENDPOINT}/{MODEL}/tree/old").commit == OLD
+
+
+@pytest.mark.parametrize("backend", ["numpy", "native"])
+def test_a_warm_load_chooses_its_weight_files_once_and_lists_the_network_once(hub, backend):
+    npgpt.load(MODEL, backend=backend).close()
+    calls = Counter()
+    sys.setprofile(lambda frame, event, _: calls.update([frame.f_code] * (event == "call")))
+    try:
+        npgpt.load(MODEL, backend=backend).close()
+    finally:
+        sys.setprofile(None)
+    assert (calls[choose_weights.__code__], calls[WeightLister.__init__.__code__]) == (1, 1)
 
 
 def test_a_gated_repository(hub):

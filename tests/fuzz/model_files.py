@@ -121,15 +121,6 @@ def packed_values(name, ending):
     return build
 
 
-def retry_after(*_):
-    def use(text):
-        if not (seconds := hub_client._retry_after(text, default=-1)) >= 0:
-            assert seconds == -1
-            raise npgpt.NpgptError("not used")
-
-    return of_text("Wed, 21 Oct 2015 07:28:00 +0100", use)
-
-
 def quantised(folder, file, part, use):
     with tempfile.TemporaryDirectory() as original:
         quantise_to(open_spec(save(Path(original), *one_layer())), Recipe("int4", False, None), folder, 1, False)
@@ -273,6 +264,5 @@ STORED = {
     "quantised-config": lambda folder, use: quantised(folder, "config.json", whole, use),
     "hub-listing": lambda folder, _: hub_cache(folder, "listing"),
     "hub-id": lambda folder, _: hub_cache(folder, "id"),
-    "retry-after": retry_after,
     "size": lambda *_: of_text("1.5 GiB", parse_size),
 }

@@ -88,7 +88,7 @@ def _from_version_1(old: dict[str, Any], new: Mapping[str, Any]) -> dict[str, An
     model = new["model"] | {"adapter": None, "weights": None, "files": None} | old["model"]
     if model["weights"] == re.sub("@[0-9a-f]{40}", "", new["model"]["weights"]):  # paths and times, but no content
         model["weights"] = new["model"]["weights"]
-    options = {"activations": "auto", "model_defaults": False} | old["options"]
+    options = {"kv_cache": None, "activations": "auto", "model_defaults": False} | old["options"]
     return {"quantiser": 1} | old | {"version": VERSION, "model": model, "options": options}
 
 

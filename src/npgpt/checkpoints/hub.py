@@ -17,7 +17,6 @@ from contextlib import suppress
 from pathlib import Path
 from posixpath import basename, dirname, join
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from npgpt.checkpoints import hub_client
 from npgpt.checkpoints.hub_client import COMMIT
@@ -42,10 +41,9 @@ from npgpt.text.tokenizer_files import tokenizer_origin
 logger = logging.getLogger(__name__)
 
 _PART = r"[A-Za-z0-9_][\w.-]{0,95}"
-_REPOSITORY = rf"(?P<repository>{_PART}(?:/{_PART})?)"
-_ID = re.compile(rf"{_REPOSITORY}(?:/(?P<path>[^:]*))?(?::(?P<tag>[\w.-]+))?", re.ASCII)
-_SITE = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://", re.IGNORECASE)
-_PAGE = re.compile(rf"{_REPOSITORY}/(?:tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/]+)(?:/(?P<path>.*))?", re.ASCII)
+_ID = re.compile(rf"({_PART}(?:/{_PART})?)(?:/([^:]*))?", re.ASCII)  # a repository, and a path in it
+_TAGGED = re.compile(r"(.*?)(?::([\w.-]+))?", re.ASCII | re.DOTALL)
+_ADDRESS = re.compile(r"\w+://|(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
 _REVISION = re.compile(r"\w[\w.+@=-]*(/\w[\w.+@=-]*)*")
 _STAND_FOR_FOLDER = ("README.md", ADAPTER_CONFIG, *(name for name in METADATA_FILES if name.endswith(".json")))
 
@@ -59,17 +57,16 @@ class HubId(NamedTuple):
 
 def parse_id(model: str) -> HubId | None:
     """Read "owner/name", with a path in it or a ":TAG", or the address of a page or file. None if it is neither."""
-    match = _ID.fullmatch(model)
-    if site := _SITE.match(model):
-        rest = re.split("[?#]", model[site.end() :])[0]
-        match = _PAGE.fullmatch(rest) or _ID.fullmatch(rest)
-    if match is None:
+    name, tag = _TAGGED.fullmatch(model).groups("")  # type: ignore[union-attr]  # anything matches
+    plain = _ID.fullmatch(name)
+    found = hub_client.parse_address(name) if _ADDRESS.match(name) else plain and (*plain.groups(""), "")
+    if not found:
         return None
-    parts = {key: unquote(value) if site else value for key, value in match.groupdict("").items()}
-    repository, path = parts["repository"], parts["path"].rstrip("/")
+    repository, path, revision = found
+    path = path.rstrip("/")
     if "--" in repository or ".." in repository or (path and not _is_path(path)):
         return None
-    return HubId(**parts | {"path": dirname(path) if basename(path) in _STAND_FOR_FOLDER else path})
+    return HubId(repository, dirname(path) if basename(path) in _STAND_FOR_FOLDER else path, tag, revision)
 
 
 def cache_root() -> Path:
@@ -123,7 +120,7 @@ class HubStore(Store):
         if absent := self.absent(names):
             self._check_disk(sum(self.sizes[name] for name in absent))
             try:
-                hub_client.resolve(self._repository, self.commit)  # fails at once offline; a download retries for long
+                hub_client.resolve(self._repository, self.commit)  # to fail at once offline
                 self._download(absent, progress)
             except Unavailable as error:
                 raise self._explained(error) from error.__cause__
@@ -131,7 +128,8 @@ class HubStore(Store):
     def read(self, name: str, offset: int, count: int) -> bytes:
         if name in self._cached:
             return super().read(name, offset, count)
-        return hub_client.read_range(self._repository, self.commit, join(self._subfolder, name), offset, count)
+        path = join(self._subfolder, name)
+        return hub_client.read_range(self._repository, self.commit, path, self.sizes[name], offset, count)
 
     def fingerprint(self, names: Collection[str]) -> str:
         path = join(self._subfolder, self.file or "")
@@ -155,11 +153,10 @@ class HubStore(Store):
 
     def _open_cached(self, commit: str) -> bool:
         """Open a commit as the cache has it, and say whether that is enough to go on without the Hub."""
-        for folder in ("trees", "npgpt"):  # npgpt 0.1 kept a listing of its own
-            with suppress(NpgptError, KeyError, TypeError, AttributeError):
-                files = read_json(self._home / folder / f"{commit}.json")["files"]
-                self._open(commit, {name: each["size"] for name, each in files.items() if is_count(each["size"])})
-                return not self.absent(self._metadata_files())
+        with suppress(NpgptError, KeyError, TypeError, AttributeError):
+            files = read_json(self._home / "trees" / f"{commit}.json")["files"]
+            self._open(commit, {name: each["size"] for name, each in files.items() if is_count(each["size"])})
+            return not self.absent(self._metadata_files())
         try:
             self._open(commit, {})  # older clients keep no listing
         except BadCheckpoint:

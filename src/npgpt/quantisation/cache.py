@@ -111,7 +111,8 @@ def _is_outdated(entry: CacheEntry, newest: Mapping[str, Any]) -> bool:
             return True
     except (NpgptError, TypeError):
         return False
-    is_same_model = all(theirs.get(key) == newest[key] for key in ("origin", "precision"))
+    place = "origin" if "origin" in theirs else "source"  # the first release wrote no origin
+    is_same_model = all(theirs.get(key) == newest[key] for key in (place, "precision"))
     return is_same_model and theirs.get("fingerprint") != newest["fingerprint"]
 
 

@@ -179,16 +179,14 @@ def cache_home() -> Path:
     """Return the folder of compiled kernels and quantised models."""
     if chosen := os.environ.get("NPGPT_CACHE"):
         return Path(chosen)
-    caches = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or _home() / ".cache"
-    return Path(caches) / "npgpt"
+    from platformdirs import unix, windows
 
-
-def _home() -> Path:
-    """Return the user's home folder, or the root for a user who has none, as in a container."""
+    follows_xdg = os.name != "nt" or "XDG_CACHE_HOME" in os.environ  # as huggingface_hub does, on macOS too
+    folders = (unix.Unix if follows_xdg else windows.Windows)("npgpt", appauthor=False, opinion=False)
     try:
-        return Path.home()
-    except RuntimeError:
-        return Path(os.sep)
+        return folders.user_cache_path
+    except RuntimeError:  # a container's user may have no home
+        return Path("/.cache/npgpt")
 
 
 def lock_file(path: Path) -> Path:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from npgpt.system.sizes import size_in_bytes
 
 MAX_THREADS = 256  # that a caller may ask for
@@ -42,16 +44,12 @@ def spare_memory(root: Path = _ROOT) -> int:
 
 def total_memory(root: Path = _ROOT) -> int:
     """Return the bytes that this process could have if nothing else ran."""
-    import psutil
-
     return _stated_memory() or min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits(root))])
 
 
 def peak_memory() -> int:
     """Return the most bytes that this process has had resident."""
     if sys.platform == "win32":
-        import psutil
-
         return psutil.Process().memory_info().peak_wset
     import resource
 
@@ -88,8 +86,6 @@ def _physical_cores(root: Path) -> int:
     if hasattr(os, "sched_getaffinity"):
         cpus = root / "sys/devices/system/cpu"
         return len({_read(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in os.sched_getaffinity(0)})
-    import psutil
-
     return psutil.cpu_count(logical=False) or 1
 
 
@@ -134,20 +130,12 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _free_memory(root: Path) -> int:
-    if kilobytes := _field(_read(root / "proc/meminfo"), "MemAvailable:"):
-        arc = _read(root / "proc/spl/kstat/zfs/arcstats")  # ZFS's cache, which Linux counts as taken: name, type, value
-        return 1024 * kilobytes + max(0, _field(arc, r"size\s+\d+") - _field(arc, r"c_min\s+\d+"))
-    import psutil
-
-    return psutil.virtual_memory().available
+    arc = _read(root / "proc/spl/kstat/zfs/arcstats")  # ZFS's cache, which Linux counts as taken: name, type, value
+    return psutil.virtual_memory().available + max(0, _field(arc, r"size\s+\d+") - _field(arc, r"c_min\s+\d+"))
 
 
 def _unwired_memory(root: Path) -> int:
     """All that macOS doesn't pin and this process doesn't hold; 0 on a system that has no wired pages."""
-    if (root / "proc/meminfo").exists():
-        return 0
-    import psutil
-
     memory = psutil.virtual_memory()
     return memory.total - memory.wired - _private_memory(root) if hasattr(memory, "wired") else 0
 
@@ -156,8 +144,6 @@ def _private_memory(root: Path) -> int:
     """This process's resident bytes, without its mapped files where the system tells them apart."""
     if kilobytes := _field(_read(root / "proc/self/status"), "RssAnon:"):
         return 1024 * kilobytes
-    import psutil
-
     return psutil.Process().memory_info().rss
 
 
