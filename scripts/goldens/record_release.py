@@ -1,44 +1,67 @@
-"""Records what a release promises, for tests/release: its public interface, and results that must not change.
+"""Has a release store quantised folders, bulk jobs and a voice, which tests/release then opens with today's code.
 
     git worktree add /tmp/release COMMIT
-    PYTHONPATH=/tmp/release/src python -m scripts.goldens.record_release
+    PYTHONPATH=/tmp/release/src python -m scripts.goldens.record_release COMMIT [--without JOB...]
 
-The interface is added to what earlier releases recorded. The other files are written only where they are missing.
+It also adds the seeded tokens of each tiny model that has none yet. Jobs with flags that the release lacks are left out
+with --without.
 """
 
+import argparse
 import json
+import shutil
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
 
 import npgpt
-from tests.release import observe
-from tests.support.tiny import TEXT_MODELS, TINY, golden
+from tests.release import samples
+from tests.speech import recipe
+
+TINY = samples.MODELS / "tiny"
 
 
-def record_bulk_job(folder):
-    """The state and the whole output of a finished job."""
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch, "out.jsonl")
-        observe.run_bulk_job(TINY / "gpt2", output)
-        state = json.loads(Path(f"{output}.state.json").read_text())
-        state["model"]["name"] = "gpt2"
-        (folder / "out.jsonl.state.json").write_text(json.dumps(state, indent=2) + "\n")
-        (folder / "out.jsonl").write_bytes(output.read_bytes())
+def record_folders(release):
+    for precision, name in samples.PRECISIONS.items():
+        with chdir(TINY):
+            samples.run("quantize", name, "-o", release / precision, "--quant", precision, "--fast")
+        with npgpt.load(release / precision, backend="numpy") as model:
+            np.save(release / f"{precision}.npy", model.logits(samples.IDS)[samples.ROWS])
+
+
+def record_jobs(release, names):
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        samples.copy_models(release, Path(scratch))
+        for name in names:
+            samples.run_job(name)
+            state = Path(f"{name}.jsonl.state.json").read_text()
+            for placeholder, fingerprint in samples.fingerprints(Path(scratch)).items():
+                state = state.replace(fingerprint, placeholder)
+            (release / f"{name}.jsonl.state.json").write_text(state)
+            shutil.copy(f"{name}.jsonl", release)
+
+
+def record_tokens(path):
+    tokens = json.loads(path.read_text())
+    for golden in sorted(TINY.glob("*/golden.npz")):
+        if (name := golden.parent.name) not in tokens and not name.startswith("xtts"):
+            tokens[name] = samples.seeded_tokens(name, np.load(golden)["prompt"].tolist())
+    path.write_text("{\n" + ",\n".join(f'"{name}": {json.dumps(each)}' for name, each in tokens.items()) + "\n}\n")
 
 
 def main():
-    known = observe.INTERFACE.read_text().splitlines() if observe.INTERFACE.exists() else []
-    observe.INTERFACE.write_text("\n".join(sorted({*known, *observe.interface()})) + "\n")
-    if not observe.TOKENS.exists():
-        lines = [f"{json.dumps(name)}: {json.dumps(observe.seeded_tokens(name))}" for name in TEXT_MODELS]
-        observe.TOKENS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    if not observe.LOGITS.exists():
-        with npgpt.load(observe.QUANTISED_FOLDER) as model:
-            np.save(observe.LOGITS, model.logits(golden("gpt2").ids)[::4])
-    if not (observe.BULK_JOB / "out.jsonl").exists():
-        record_bulk_job(observe.BULK_JOB)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("commit")
+    parser.add_argument("--without", nargs="+", default=[], choices=samples.JOBS)
+    options = parser.parse_args()
+    release = samples.STORED / options.commit
+    release.mkdir()
+    record_folders(release)
+    record_jobs(release, [name for name in samples.JOBS if name not in options.without])
+    npgpt.Voice(recipe.noise("latents", (32, 4)), recipe.noise("speaker", (512,))).save(release / "sample.voice")
+    record_tokens(samples.STORED / "seeded_tokens.json")
 
 
 if __name__ == "__main__":

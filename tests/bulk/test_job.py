@@ -20,8 +20,7 @@ from npgpt.cli import main
 from npgpt.loading.options import LoadOptions
 from npgpt.quantisation import recipe
 from tests.bulk.jobs import GPT2, SEEDED, prompts, read_results, results_of, run, write_rows
-from tests.release.observe import QUANTISED_FOLDER
-from tests.support.tiny import TINY, edit_config
+from tests.support.tiny import QUANTISED_FOLDER, TINY, edit_config
 
 SAMPLE = Path(__file__).parent / "version_1"
 

@@ -16,6 +16,7 @@ from npgpt.weights.format import to_float32
 
 MODELS = Path(__file__).parents[2] / "models"
 TINY = MODELS / "tiny"
+QUANTISED_FOLDER = MODELS / "stored" / "version-1"
 TEXT_MODELS = sorted(path.parent.name for path in TINY.glob("*/golden.npz") if not path.parent.name.startswith("xtts"))
 
 
@@ -63,6 +64,18 @@ def copy_with_tools(folder):
 
 def backend_of(model):
     return model.runtime.engine.backend
+
+
+def weights_of(model):
+    return backend_of(model).weights
+
+
+def stats_of(model):
+    return model.runtime.engine.stats()
+
+
+def scheduler_of(model):
+    return model.runtime.engine._driver.scheduler
 
 
 def page_bytes(model):
