@@ -1,4 +1,5 @@
-# Sourced by run and test. `ensure EXTRAS NAME` makes .venv and installs the project, again if pyproject.toml changed.
+# Sourced by run and test. `ensure EXTRAS NAME [PIP_FLAG]` makes .venv and installs the project, again if
+# pyproject.toml changed.
 root=$(cd "$(dirname "$0")/.." && pwd)
 venv=$root/.venv
 
@@ -10,6 +11,6 @@ ensure() {
         "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11) and "npgpt needs Python 3.11 or newer; name one in PYTHON")'
         "${PYTHON:-python3}" -m venv "$venv"
     fi
-    "$venv/bin/python" -m pip install --quiet --quiet --editable "$root$1" >&2 </dev/null
+    "$venv/bin/python" -m pip install --quiet --quiet ${3:-} --editable "$root$1" >&2 </dev/null
     cp "$root/pyproject.toml" "$stamp"
 }

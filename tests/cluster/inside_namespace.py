@@ -29,7 +29,7 @@ from tests.bulk.jobs import GPT2, SEEDED, prompts, read_results, results_of, wri
 from tests.support import loopback
 from tests.support.drafts import draft_eagerly
 from tests.support.server_process import serve, wait_until
-from tests.support.tiny import TINY, edit_config, golden
+from tests.support.tiny import TINY, backend_of, edit_config, golden
 
 pytestmark = pytest.mark.skipif(not loopback.is_isolated(), reason="needs tests/support/loopback.py")
 
@@ -50,7 +50,7 @@ def alone():
 
 
 def processes(model):
-    return [report.worker.process for report in model.runtime.engine.backend.infos]
+    return [report.worker.process for report in backend_of(model).infos]
 
 
 def test_ray_local_speaks_to_loopback_alone(tmp_path):
@@ -189,10 +189,7 @@ def test_each_of_four_stages_holds_a_quarter(nodes, tmp_path, monkeypatch, dims,
 
     RandomCheckpoint(dims, narrow={"falcon-40b": 16, "neox-80": 32}[dims]).write(tmp_path / "model")
     with cluster.load(tmp_path / "model", stages=4) as staged, npgpt.load(tmp_path / "model", threads=1) as whole:
-        shares = [
-            report.weight_bytes / whole.runtime.engine.backend.weight_bytes
-            for report in staged.runtime.engine.backend.infos
-        ]
+        shares = [report.weight_bytes / backend_of(whole).weight_bytes for report in backend_of(staged).infos]
         print(dims, shares)
         assert staged.info.layers == layers
         assert shares == pytest.approx([0.25] * 4, abs=0.02)

@@ -13,6 +13,11 @@ from unittest import mock
 
 _UNSHARE = ["unshare", "--net", "--map-root-user"]
 _MARK = "NPGPT_LOOPBACK_NAMESPACE"
+_RAY_SETTINGS = {
+    "RAY_worker_niceness": "0",  # else other tests starve its workers
+    "RAY_health_check_initial_delay_ms": "1000",  # a lost node is noticed in 3 seconds, not in 15
+    "RAY_health_check_period_ms": "500",
+}
 _GET_FLAGS, _SET_FLAGS, _UP = 0x8913, 0x8914, 1
 
 
@@ -44,6 +49,7 @@ def two_nodes():
         raise RuntimeError("start Ray only through tests/support/loopback.py")
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, stack.enter_context(loopback_only())))
+        os.environ.update(_RAY_SETTINGS)
         from ray.cluster_utils import Cluster
 
         cluster = Cluster()
