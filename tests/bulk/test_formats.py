@@ -141,6 +141,7 @@ HELLO = [{"role": "system", "content": "Be\nbrief"}, {"role": "user", "content":
 PARTS = [{"role": "developer", "content": [{"type": "text", "text": word} for word in ("Be", "brief")]}, HELLO[1]]
 SCHEMA = {"enum": ["yes"]}
 FORMAT = {"name": "a", "schema": SCHEMA}
+TYPE = {"type": "json_schema"}
 TOOL = {"name": "f", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -163,7 +164,7 @@ def test_openai_requests_give_what_rows_give(tmp_path):
         (request("completions", {"prompt": "a", "response_format": {"type": "text"}}), {"prompt": "a"}),
         (request("embeddings", {"input": "a"}), {"prompt": "a", "embed": True}),
         (
-            request("responses", {"input": "Hi", "instructions": "Be\nbrief", "text": {"format": FORMAT}}),
+            request("responses", {"input": "Hi", "instructions": "Be\nbrief", "text": {"format": FORMAT | TYPE}}),
             {"messages": HELLO, "json_schema": SCHEMA},
         ),
     ]
@@ -178,7 +179,6 @@ def test_openai_requests_give_what_rows_give(tmp_path):
 def test_tools_and_reasoning_of_a_response():
     body = {"input": HELLO, "tools": [{"type": "function", **TOOL}], "reasoning": {"effort": "low"}}
     assert parse_row(1, json.dumps(request("responses", body))).fields == {
-        "model": "gpt-4o",
         "messages": HELLO,
         "tools": [{"type": "function", "function": TOOL}],
         "template_options": {"reasoning_effort": "low"},
@@ -191,7 +191,7 @@ def test_tools_and_reasoning_of_a_response():
         ("chat/completions", {"messages": HELLO, "n": 2}, "n is not supported"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "parts of text"),
         ("embeddings", {"input": ["a", "b"]}, "a line of its own"),
-        ("embeddings", {"input": "a", "dimensions": 8}, "dimensions is not supported"),
+        ("completions", {"prompt": "a", "echo": True}, "echo is not supported"),
     ],
 )
 def test_a_request_that_no_row_can_serve(url, body, message):

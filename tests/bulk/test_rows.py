@@ -10,7 +10,7 @@ from npgpt.bulk.input import Input
 from npgpt.bulk.rows import Row
 
 LINES = ['{"id": 1, "prompt": "café \u2028 日本"}', '{"id": "b", "prompt": [1, 2], "seed": null}']
-ROWS = [(1, {"prompt": "café \u2028 日本"}, None), ("b", {"prompt": [1, 2]}, None)]
+ROWS = [(1, {"prompt": "café \u2028 日本"}, None, None), ("b", {"prompt": [1, 2]}, None, None)]
 
 
 def read(tmp_path, data):

@@ -6,8 +6,8 @@ import numpy as np
 import soundfile
 
 import npgpt
+from npgpt.api.openai.bodies import SpeechBody
 from npgpt.architectures import build_architecture
-from npgpt.server.bodies import SpeechBody
 from npgpt.speech.audio import read_recording
 from npgpt.speech.config import read_config
 from npgpt.speech.languages import LANGUAGES

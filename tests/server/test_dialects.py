@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from npgpt.server.bodies import CompletionBody, SpeechBody
-from npgpt.server.editors import InfillBody
-from npgpt.server.responses import ResponsesBody
-from tests.server.raw import call
+from npgpt.api.editors import InfillBody
+from npgpt.api.openai.bodies import CompletionBody, SpeechBody
+from npgpt.api.openai.responses import ResponsesBody
+from tests.server.raw import call, post
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"temperature": 0, "max_tokens": 12}
@@ -51,8 +51,9 @@ def test_a_seed_of_minus_one_is_random(server):
 
 def test_minus_one_is_off_on_every_route_whatever_the_models_defaults():
     for kind, fields in (CompletionBody, {}), (InfillBody, {}), (ResponsesBody, {"input": "a"}):
-        body = kind.parse(json.dumps(fields | {"top_k": -1, "seed": -1}).encode()).with_defaults({"top_k": 20})
-        assert (body.options()["top_k"], body.seed) == (0, None)
+        body = kind.parse(json.dumps(fields | {"top_k": -1, "seed": -1}).encode())
+        options = body.call().with_defaults({"top_k": 20, "seed": 1}).options
+        assert (options["top_k"], options["seed"]) == (0, None)
     assert SpeechBody.parse(b'{"input": "a", "seed": -1}').seed is None
 
 
@@ -75,10 +76,10 @@ def test_the_final_message_is_continued(server, model):
     assert call(server, body, "/v1/chat/completions")[1]["choices"][0]["message"]["content"] == expected
 
 
-def test_a_models_defaults_replace_openais_but_not_the_clients():
-    body = CompletionBody.parse(json.dumps({"top_p": 0.5}).encode())
-    options = body.with_defaults({"temperature": 0.3, "top_p": 0.9}).options()
-    assert (options["temperature"], options["top_p"]) == (0.3, 0.5)
+def test_a_models_defaults_replace_openais_but_not_the_clients(model, monkeypatch):
+    monkeypatch.setattr(model.runtime.prompter, "defaults", {"temperature": 0.3, "top_p": 0.9})
+    _, reply = post(model, "/v1/responses", {"input": "a", "top_p": 0.5, "max_tokens": 1})
+    assert (reply["temperature"], reply["top_p"]) == (0.3, 0.5)
 
 
 def test_tokenize_and_detokenize(server, model):

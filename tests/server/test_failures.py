@@ -12,11 +12,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import npgpt
+from npgpt.api import call, encoding
+from npgpt.api.encoding import json_pieces
+from npgpt.api.openai.choices import error_object, event
 from npgpt.cluster import StageLost
 from npgpt.engine.transcript import Transcript
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest, NpgptError, Unavailable
-from npgpt.server import text, wire
-from npgpt.server.wire import EVENTS, CancellableResponse, in_thread, json_pieces
+from npgpt.server import wire
+from npgpt.server.wire import CancellableResponse, in_thread
 from npgpt.text.constraints import Constraints
 from tests.server.raw import peak_memory, post, run_app, silence
 from tests.support.tiny import TINY
@@ -35,7 +38,7 @@ def sent_by(error, after=None):
 
     async def work(wire):
         if after:
-            wire.media_type = EVENTS
+            wire.error_events = lambda failure: event(error_object(failure))
             await wire.write(after)
         raise error
 
@@ -138,7 +141,7 @@ def test_what_a_cancelled_request_holds_is_freed_without_a_collection():
 
 
 def test_too_many_logprobs(model, monkeypatch):
-    monkeypatch.setattr(text, "MAX_LOGPROBS", 400)
+    monkeypatch.setattr(call, "MAX_LOGPROBS", 400)
     body = {"prompt": [1] * 9, "max_tokens": 1, "logprobs": 19, "echo": True}
     assert post(model, "/v1/completions", body | {"n": 2})[0] == 200
     status, reply = post(model, "/v1/completions", body | {"n": 3})
@@ -147,7 +150,7 @@ def test_too_many_logprobs(model, monkeypatch):
 
 
 def test_a_chat_with_no_max_tokens_ends_at_the_logprob_limit(model, monkeypatch):
-    monkeypatch.setattr(text, "MAX_LOGPROBS", 2 * 21 * 5)  # far less than the context would take
+    monkeypatch.setattr(call, "MAX_LOGPROBS", 2 * 21 * 5)  # far less than the context would take
     body = {"messages": HELLO, "logprobs": True, "top_logprobs": 20}
     body |= {"n": 2, "ignore_eos": True}
     status, reply = post(model, CHAT, body)
@@ -188,7 +191,7 @@ def test_events_that_take_many_writes_stay_whole(model, monkeypatch):
 
 
 def test_json_in_pieces_is_the_same_json(monkeypatch):
-    monkeypatch.setattr(wire, "_SLICE", 3)
+    monkeypatch.setattr(encoding, "_SLICE", 3)
     plain = {
         "text": 'a"🙂\n日本語',
         "ids": [1, [2], {}, None, 5, 6, 7],

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from npgpt.server.bodies import ChatBody, CompletionBody
+from npgpt.api.openai.bodies import ChatBody, CompletionBody
 from tests.server.raw import call
 
 CHAT = "/v1/chat/completions"

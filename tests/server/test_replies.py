@@ -13,9 +13,9 @@ from openai.types.responses import ResponseStreamEvent
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
 import npgpt
+from npgpt.api.openai.bodies import ChatBody, CompletionBody, TextBody
+from npgpt.api.openai.responses import ResponsesBody
 from npgpt.engine import sequence
-from npgpt.server.bodies import ChatBody, CompletionBody, TextBody
-from npgpt.server.responses import ResponsesBody
 from tests.server.raw import post, run_app
 from tests.support.chats import ASK, CHATML, chat_llama, edit_json, tool
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 import pytest
 from starlette.requests import Request
 
+from npgpt.api.errors import ApiError
 from npgpt.server import Settings
-from npgpt.server.errors import ApiError
 from npgpt.server.uploads import SMALL_BODY, Uploads
 from tests.server.raw import begin, call, silence
 from tests.support.server_process import wait_until

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from npgpt.api.call import Call
 from npgpt.binding.heads import read_score_head
 from npgpt.binding.spec import ModelSpec
 from npgpt.bulk.rows import INPUTS, TASKS, Row
@@ -19,7 +20,7 @@ from npgpt.tasks import scoring
 from npgpt.tasks.endings import why_incomplete
 from npgpt.tasks.pooling import Pooled, Pooler
 from npgpt.tasks.prompts import DEFAULT_MAX_TOKENS, Prompter
-from npgpt.text.tokenizer import check_text, load_tokenizer
+from npgpt.text.tokenizer import load_tokenizer
 from npgpt.text.tools import check_tools
 
 Result = dict[str, Any]
@@ -79,9 +80,9 @@ def check_flags(spec: ModelSpec, options: LoadOptions, rows: Iterable[Row], defa
         try:
             task, fields = _task(row, defaults)
             if task is None:
-                _generation(prompter, fields)
+                _generation(prompter, limits, fields, row.call)
             elif task != "score":
-                _pooled(pooler, task, fields)
+                _pooled(pooler, limits, task, fields, row.call)
         except NpgptError as error:
             return error
         return None
@@ -96,7 +97,7 @@ def check_flags(spec: ModelSpec, options: LoadOptions, rows: Iterable[Row], defa
             # The plainest row of its kind. If that can run, whatever fails this one is its own fault.
             plain = {"prompt": "a" if isinstance(row.fields.get("prompt"), str) else [0], "messages": [_HELLO]}
             fields = {name: plain[name] for name in inputs} | {name: True for name in TASKS if row.fields.get(name)}
-            if not refusal(row) or not (error := refusal(row._replace(fields=fields))):
+            if not refusal(row) or not (error := refusal(row._replace(fields=fields, call=None))):
                 return
             first = first or error
     if first:
@@ -122,23 +123,27 @@ def _task(row: Row, defaults: Mapping[str, Any]) -> tuple[str | None, dict[str, 
 
 
 def _prepare(model: Model, row: Row, defaults: Mapping[str, Any]) -> tuple[Request, Describe]:
+    runtime, limits = model.runtime, model.runtime.engine.limits
     try:
         task, fields = _task(row, defaults)
         if task == "score":
             return _scoring(model, fields)
         if task:
-            job = _pooled(model.runtime.pooler, task, fields)
-            return job.request, partial(_describe_pooled, model.runtime.engine.limits, task, job)
-        return _generation(model.runtime.prompter, fields), partial(_describe_generation, model, fields)
+            job = _pooled(runtime.pooler, limits, task, fields, row.call)
+            return job.request, partial(_describe_pooled, limits, task, job)
+        return _generation(runtime.prompter, limits, fields, row.call), partial(_describe_generation, model, fields)
     except NpgptError as error:
         message = str(error)
         return _NOTHING, lambda _: {"error": message}
 
 
-def _generation(prompter: Prompter, fields: Mapping[str, Any]) -> Request:
+def _generation(prompter: Prompter, limits: Limits, fields: Mapping[str, Any], call: Call | None) -> Request:
     if "context" in fields:
         raise InvalidRequest('"context" is for scoring: add "score": true or --score, or make it part of the prompt')
     keywords = {name: value for name, value in fields.items() if name not in (*INPUTS, "pooling")}
+    if call:
+        (request,) = call.with_defaults(keywords).requests(prompter, limits)
+        return request
     if isinstance(bias := fields.get("logit_bias"), dict):  # JSON's keys are strings
         keywords["logit_bias"] = {int(key) if key.isdecimal() and len(key) < 19 else key: bias[key] for key in bias}
     if "messages" in fields:
@@ -165,9 +170,10 @@ def _scoring(model: Model, fields: dict[str, Any]) -> tuple[Request, Describe]:
     return request, lambda _: {"tokens": tokens, "scores": scores.tolist(), "score": sum(scores.tolist(), 0.0)}
 
 
-def _pooled(pooler: Pooler, task: str, fields: Mapping[str, Any]) -> Pooled:
+def _pooled(pooler: Pooler, limits: Limits, task: str, fields: Mapping[str, Any], call: Call | None) -> Pooled:
+    if call and task == "embed":
+        return next(call.with_defaults(fields).embeddings(pooler, limits))
     truncate, salt = fields.get("truncate", False), fields.get("cache_salt", "")
-    check_text(salt, "cache_salt")
     if task == "embed":
         return pooler.embedding(fields["prompt"], fields.get("pooling"), truncate, salt)
     return pooler.classification(fields["prompt"], truncate, salt)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from npgpt.bulk.rows import MAX_LINE, Record
-from npgpt.bulk.table import find_table, has_header
+from npgpt.bulk.table import find_table, first_header
 from npgpt.errors import InvalidRequest
 from npgpt.system.files import MAX_FILE_BYTES, decode_text, decoding, reading, unicode_encoding
 
@@ -50,7 +50,7 @@ def choose_reader(path: Path, encoding: str | None = None) -> Reader:
     if first and _ARRAY_START.match(first[0]) and not (first[1:] and _json_value(first[0]) is not None):
         return partial(_json_array, _whole_text(path, encoding), path)
     with _open_text(path, encoding) as file:
-        is_table = has_header(file.read(_START), path)
+        is_table = first_header(file.read(_START).removeprefix("\ufeff"), path) is not None
     objects = (text for _, text, _ in json_lines() if text[0] == "{" and _json_value(text) is not None)
     is_indented = first[:1] == ["{"]
     if not first or (not is_table and not is_indented and (first[0].startswith("{") or any(objects))):

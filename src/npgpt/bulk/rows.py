@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from npgpt.bulk.openai_rows import fields_of_request
+from npgpt.api.call import Call
 from npgpt.engine.request import Options
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.system.checks import short_repr
@@ -32,6 +32,7 @@ class Row(NamedTuple):
     id: str | float | None
     fields: dict[str, Any]  # those that aren't null, unchecked
     error: str | None = None  # why it can't be run
+    call: Call | None = None  # if it is one of OpenAI's requests. `fields` then has the call's input and options
 
 
 def unused_fields(fields: Mapping[str, Any]) -> set[str]:
@@ -47,10 +48,31 @@ def parse_row(line: int, text: str, error: str | None = None) -> Row:
         fields = _parse_object(f"line {line}", text)
         id = _checked_id(fields.pop("id", fields.pop("custom_id", None)))
         if isinstance(fields.get("body"), dict) and INPUTS.isdisjoint(fields):
-            fields = fields_of_request(fields.get("url"), fields["body"])
+            return _request_row(Row(line, id, fields, error))
     except NpgptError as failure:
         return Row(line, id, {}, str(failure))
     return Row(line, id, {name: _int_if_whole(value) for name, value in fields.items() if value is not None}, error)
+
+
+def _request_row(row: Row) -> Row:
+    """Read a line of one of OpenAI's batch files, {"custom_id", "method", "url", "body"}, as the server would."""
+    from npgpt.api.dialect import CallBody, EmbeddingBody  # only such rows wait for pydantic's import
+    from npgpt.api.openai import DIALECT
+
+    kinds = {path: kind for path, kind in DIALECT.routes.items() if issubclass(kind, CallBody)}
+    body = row.fields["body"]
+    url = row.fields.get("url") or ("chat/completions" if "messages" in body else "completions")  # some do without
+    kind = kinds.get("/v1/" + str(url).rpartition("v1/")[2].strip("/"))
+    if kind is None:
+        raise InvalidRequest(f"the url must be one of {', '.join(kinds)}, not {short_repr(url)}")
+    call = kind.parse(body).call()
+    if call.n > 1 or body.get("echo"):
+        raise InvalidRequest(f"{'n' if call.n > 1 else 'echo'} is not supported in a bulk job; leave it out")
+    if call.choices > 1:
+        raise InvalidRequest("a row has one input, not a list of them; give each a line of its own")
+    given: dict[str, Any] = {"prompt": call.prompts[0]} if call.prompts else {"messages": call.messages}
+    task = {"embed": True} if issubclass(kind, EmbeddingBody) else {}
+    return row._replace(fields={**call.options, **given, **task}, call=call)
 
 
 def _checked_id(id: object) -> str | float | None:

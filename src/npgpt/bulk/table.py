@@ -59,14 +59,9 @@ class Table(NamedTuple):
         return csv.reader(lines, delimiter=self.separator, skipinitialspace=self.padded, strict=strict)
 
 
-def has_header(start: str, path: Path) -> bool:
-    """Whether the start of a file shows it to be a table, whatever the cells below its header hold."""
-    return _first_header(start.removeprefix("\ufeff"), path) is not None
-
-
 def find_table(text: str, path: Path) -> Table | None:
     """Find a file's table, and check its header."""
-    table = _first_header(text, path)
+    table = first_header(text, path)
     if table is None:
         return None
     if repeated := [name for name in sorted(FIELDS) if table.names.count(name) > 1]:
@@ -76,7 +71,7 @@ def find_table(text: str, path: Path) -> Table | None:
     return table
 
 
-def _first_header(text: str, path: Path) -> Table | None:
+def first_header(text: str, path: Path) -> Table | None:
     """Find the header, which is the first row that names a prompt or messages, and the separator that it uses."""
     csv.field_size_limit(MAX_FILE_BYTES)
     tables = (_with_header(Table(text, path, separator)) for separator in _SEPARATORS)

@@ -1,17 +1,16 @@
 """Decides which requests the server takes on: by their host and API key, and by the room in the queue."""
 
-import hashlib
 import hmac
 import ipaddress
-import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from starlette.requests import Request
 
+from npgpt.api.dialects import dialect_of
+from npgpt.api.errors import ApiError
 from npgpt.server import Settings
-from npgpt.server.errors import ApiError
 from npgpt.server.playground import PLAYGROUND_FILES
 
 _HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[^:]+?)\.?)(?::[0-9]*)?")
@@ -49,17 +48,13 @@ def _is_own_host(host: str | None, allowed: Collection[str]) -> bool:
 
 
 def _checked_key(request: Request, keys: Collection[str]) -> str:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    matches = [key for key in keys if hmac.compare_digest(given.encode("latin-1").strip(), key.encode())]
-    if scheme.lower() != "bearer" or not matches:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    bare = request.headers.get(dialect_of(request.scope["path"]).key_header, "")
+    given = [each.encode("latin-1").strip() for each in (bare, token if scheme.lower() == "bearer" else "") if each]
+    if not (matches := [key for key in keys for each in given if hmac.compare_digest(each, key.encode())]):
         message = 'the API key is missing or wrong; send it as "Authorization: Bearer KEY"'
         raise ApiError(message, 401, code="invalid_api_key")
     return matches[0]
-
-
-def client_salt(client: str, cache_salt: str | None) -> str:
-    """Join a client and the salt that it asked for, so that no other pair gives the same salt."""
-    return hashlib.sha256(json.dumps([client, cache_salt or ""]).encode()).hexdigest()
 
 
 class Admission:
@@ -67,19 +62,19 @@ class Admission:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.taken = 0
+        self.queued = 0
 
     @contextmanager
-    def places(self, choices: int) -> Iterator[None]:
-        """Hold a place in the queue for each choice while the block runs, or refuse the request."""
+    def reserve(self, choices: int) -> Iterator[None]:
+        """Count these choices as queued while the block runs, or refuse the request."""
         queue = self._settings.max_queue
         if choices > (most := min(self._settings.max_choices, queue)):
             raise ApiError(f"this asks for {choices:,} choices (prompts times n), and the limit is {most:,}; split it")
-        if self.taken + choices > queue:
-            message = f"the queue is full ({self.taken:,} of {queue:,} places are taken); try again shortly"
+        if self.queued + choices > queue:
+            message = f"the queue is full ({self.queued:,} of {queue:,} choices); try again shortly"
             raise ApiError(message, 429, code="rate_limit_exceeded")
-        self.taken += choices
+        self.queued += choices
         try:
             yield
         finally:
-            self.taken -= choices
+            self.queued -= choices

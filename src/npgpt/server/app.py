@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -13,21 +13,19 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from npgpt.api.dialect import Body
+from npgpt.api.dialects import DIALECTS
+from npgpt.api.errors import ApiError, as_api_error
+from npgpt.api.openai.bodies import SpeechBody
 from npgpt.errors import NpgptError
 from npgpt.model import Model
 from npgpt.server import Settings
-from npgpt.server.admission import Admission, check_access, client_salt
-from npgpt.server.bodies import Body, ChatBody, CompletionBody, SpeechBody, TextBody
-from npgpt.server.editors import EditorService, EngineBody, InfillBody
-from npgpt.server.embeddings import EmbeddingsBody, EmbeddingService
-from npgpt.server.errors import CLIENT_LEFT, ApiError, as_api_error
+from npgpt.server.admission import Admission, check_access
 from npgpt.server.metrics import Metrics
 from npgpt.server.playground import PLAYGROUND_FILES, add_playground
-from npgpt.server.responses import ResponsesBody
-from npgpt.server.text import TextService
-from npgpt.server.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from npgpt.server.runner import Runner
 from npgpt.server.uploads import SMALL_BODY, Uploads
-from npgpt.server.wire import CancellableResponse, Wire
+from npgpt.server.wire import CLIENT_LEFT, CancellableResponse, Work, error_response
 
 if TYPE_CHECKING:
     from npgpt.speech import SpeechModel
@@ -43,9 +41,6 @@ class Served(Generic[M]):
     model: M
     names: tuple[str, ...]
 
-    def answers_to(self, name: str | None) -> bool:
-        return not name or any(name in (own, PurePath(own).name) for own in self.names)
-
 
 def create_app(text: Served[Model] | None, speech: "Served[SpeechModel] | None", settings: Settings) -> FastAPI:
     """Build the application for a text model, a speech model, or both."""
@@ -59,35 +54,25 @@ def create_app(text: Served[Model] | None, speech: "Served[SpeechModel] | None",
     app.add_exception_handler(HTTPException, _error_response)
     _add_status_routes(app, [served for served in (text, speech) if served], metrics)
 
-    def post(
-        path: str, kind: type[B], served: Served[Any], answer: Callable[[B, Wire], Coroutine[Any, Any, None]]
-    ) -> None:
+    def post(path: str, kind: type[B], served: Served[Any], prepare: Callable[[B, str], Work]) -> None:
+        def accept(content: bytes, client: str) -> Work:
+            body = kind.parse(content)
+            _find_model(body.model, [served])
+            return prepare(body, client)
+
         @app.post(path)
         async def route(request: Request) -> Response:
             upload = request.state.upload
             content = await uploads.read(request, upload)
-            # Parsing a large body here would hold up other requests.
-            body = kind.parse(content) if len(content) < SMALL_BODY else await asyncio.to_thread(kind.parse, content)
-            if not served.answers_to(body.model):
-                raise _unknown_model(body.model, [served])
-            if isinstance(body, TextBody):
-                body = body.with_defaults(served.model.runtime.prompter.defaults)
-            if "cache_salt" in kind.model_fields:
-                body = body.model_copy(update={"cache_salt": client_salt(upload.client, dict(body)["cache_salt"])})
-            return CancellableResponse(functools.partial(answer, body))
+            if len(content) < SMALL_BODY:  # parsing a large body here would hold up other requests
+                return CancellableResponse(accept(content, upload.client))
+            return CancellableResponse(await asyncio.to_thread(accept, content, upload.client))
 
     if text:
-        service = TextService(text.model, text.names[0], admission, metrics)
-        post("/v1/completions", CompletionBody, text, service.complete)
-        post("/v1/chat/completions", ChatBody, text, service.chat)
-        post("/v1/responses", ResponsesBody, text, service.respond)
-        post("/tokenize", TokenizeBody, text, functools.partial(tokenize, text.model))
-        post("/detokenize", DetokenizeBody, text, functools.partial(detokenize, text.model))
-        embeddings = EmbeddingService(text.model, text.names[0], admission, settings)
-        post("/v1/embeddings", EmbeddingsBody, text, embeddings.embed)
-        editors = EditorService(text.model, text.names[0], service)
-        post("/infill", InfillBody, text, editors.infill)
-        post("/v1/engines/{name:path}/completions", EngineBody, text, editors.complete)
+        runner = Runner(text.model, text.names[0], admission, metrics, settings)
+        for dialect in DIALECTS:
+            for path, kind in dialect.routes.items():
+                post(path, kind, text, runner.prepare)
         add_playground(app)
     else:
         for path in ("/v1/completions", "/v1/chat/completions", "/v1/responses"):
@@ -95,7 +80,8 @@ def create_app(text: Served[Model] | None, speech: "Served[SpeechModel] | None",
     if speech:
         from npgpt.server.speech import SpeechService
 
-        post("/v1/audio/speech", SpeechBody, speech, SpeechService(speech.model, admission).speak)
+        speak = SpeechService(speech.model, admission).speak
+        post("/v1/audio/speech", SpeechBody, speech, lambda body, _: functools.partial(speak, body))
     else:
         app.post("/v1/audio/speech")(_missing("this server has no speech model; start it with --speech-model"))
     return app
@@ -129,7 +115,7 @@ class _Middleware:
         try:
             client = check_access(request, self._settings)
         except ApiError as refusal:
-            await refusal.response(scope)(scope, receive, observed_send)
+            await error_response(refusal, scope)(scope, receive, observed_send)
         else:
             with self._uploads.open(client) as request.state.upload:
                 await self._app(scope, receive, observed_send)
@@ -154,10 +140,7 @@ def _add_status_routes(app: FastAPI, models: list[Served[Any]], metrics: Metrics
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> dict[str, Any]:
-        for served in models:
-            if served.answers_to(name):
-                return card(served)
-        raise _unknown_model(name, models)
+        return card(_find_model(name, models))
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -169,16 +152,22 @@ def _add_status_routes(app: FastAPI, models: list[Served[Any]], metrics: Metrics
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException) and error.status_code == 404:
+    if not isinstance(error, HTTPException):
+        return error_response(as_api_error(error), request.scope)
+    message = error.detail
+    if error.status_code == 404:
         routes = ", ".join(route.path for route in request.app.routes if route.path not in PLAYGROUND_FILES)
-        error = ApiError(f"there is no route {request.scope['path']!r:.100}; this server has {routes}", 404)
-    return as_api_error(error).response(request.scope)
+        message = f"there is no route {request.scope['path']!r:.100}; this server has {routes}"
+    return error_response(ApiError(message, error.status_code), request.scope, error.headers)
 
 
-def _unknown_model(name: str | None, models: list[Served[Any]]) -> ApiError:
+def _find_model(name: str | None, models: list[Served[Any]]) -> Served[Any]:
+    for served in models:
+        if not name or any(name in (own, PurePath(own).name) for own in served.names):
+            return served
     known = " or ".join(repr(served.names[0]) for served in models)
     message = f"the model {name!r:.100} is not served here; ask for {known}, or start the server with --name"
-    return ApiError(message, 404, param="model", code="model_not_found")
+    raise ApiError(message, 404, param="model", code="model_not_found")
 
 
 def _missing(message: str) -> Callable[[], Awaitable[None]]:

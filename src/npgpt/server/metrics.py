@@ -47,7 +47,7 @@ class Metrics(Collector):
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("npgpt_queue_places", "Choices that count against --max-queue", self._admission.taken)
+        yield GaugeMetricFamily("npgpt_queue_places", "Choices that count against --max-queue", self._admission.queued)
         yield GaugeMetricFamily("npgpt_body_bytes", "Bytes of the large request bodies being held", self._uploads.held)
         if self._model is not None:
             stats = self._model.runtime.engine.stats()

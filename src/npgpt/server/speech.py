@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from tempfile import SpooledTemporaryFile
 
+from npgpt.api.openai.bodies import SpeechBody
 from npgpt.server.admission import Admission
-from npgpt.server.bodies import SpeechBody
 from npgpt.server.wire import Wire, cancellable
 from npgpt.speech import Audio, SpeechModel
 from npgpt.speech.audio import write_audio
@@ -39,7 +39,7 @@ class SpeechService:
 
     async def speak(self, body: SpeechBody, wire: Wire) -> None:
         wire.media_type = _MEDIA_TYPES[body.response_format]
-        with self._admission.places(1):
+        with self._admission.reserve(1):
             async with self._slots:
                 worker = ThreadPoolExecutor(1, "npgpt-speech")
                 try:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from starlette.requests import ClientDisconnect, Request
 
+from npgpt.api.errors import ApiError
 from npgpt.server import Settings
-from npgpt.server.errors import CLIENT_LEFT, ApiError
+from npgpt.server.wire import CLIENT_LEFT
 
 SMALL_BODY = 2**16  # bytes. A smaller body always has room: the limits on connections and the queue bound their number.
 _BUDGET_BODIES = 32  # the budget, in bodies of the largest size

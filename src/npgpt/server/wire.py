@@ -1,62 +1,41 @@
 """Writes a reply to its connection, and stops the work when the client goes away."""
 
 import asyncio
-import json
+import logging
 import os
 import threading
 import time
 import traceback
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import takewhile
-from types import GeneratorType
 from typing import IO, Any, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from npgpt.engine.request import Chunk, Request
-from npgpt.engine.streams import BaseStream
-from npgpt.server.errors import ApiError, as_api_error
+from npgpt.api.dialects import dialect_of
+from npgpt.api.encoding import Json, json_pieces
+from npgpt.api.errors import ApiError, as_api_error
 
-Json = dict[str, Any]  # a generator in it stands for an array, whose items are made as they are written
 T = TypeVar("T")
+Work = Callable[["Wire"], Coroutine[Any, Any, None]]
 
-EVENTS = "text/event-stream; charset=utf-8"
+CLIENT_LEFT = 499  # nginx's status for a client that closed its connection
 
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _WRITE_BYTES = 2**18  # a longer reply is sent in parts
 _TURN_SECONDS = 0.02  # of encoding one reply, before other requests get their turns
-_SLICE = 2**16  # of a long string or list
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+logger = logging.getLogger(__name__)
 
 
-def json_pieces(value: Any) -> Iterator[str]:
-    """Encode a value bit by bit, so that a large one is never in memory as text, nor a generator as a list."""
-    if isinstance(value, GeneratorType):
-        yield "["
-        for index, item in enumerate(value):
-            yield "," if index else ""
-            yield from json_pieces(item)
-        yield "]"
-    elif not _is_large(value):
-        yield _encode(value)
-    elif isinstance(value, dict):
-        for index, (key, item) in enumerate(value.items()):
-            yield f"{',' if index else '{'}{_encode(key)}:"
-            yield from json_pieces(item)
-        yield "}"
-    else:
-        opening, separator, closing = ("[", ",", "]") if isinstance(value, list) else ('"', "", '"')
-        for start in range(0, len(value), _SLICE):
-            yield (separator if start else opening) + _encode(value[start : start + _SLICE])[1:-1]
-        yield closing
-
-
-def _is_large(value: Any) -> bool:
-    if type(value) is dict:
-        return any(map(_is_large, value.values()))
-    return type(value) is GeneratorType or (type(value) in (str, list) and len(value) > _SLICE)
+def error_response(error: ApiError, scope: Scope, headers: Mapping[str, str] | None = None) -> Response:
+    """Log an error, and write it in its route's dialect. The client's text is escaped, so the line stays one line."""
+    if error.status != CLIENT_LEFT:
+        logger.warning("%d for %.200a: %.500a", error.status, f"{scope['method']} {scope['path']}", str(error))
+    content = "".join(json_pieces(dialect_of(scope["path"]).error(error)))
+    return Response(content, error.status, headers or _ERROR_HEADERS.get(error.status), "application/json")
 
 
 @contextmanager
@@ -75,38 +54,6 @@ async def in_thread(items: Iterable[T]) -> list[T]:
         return await asyncio.to_thread(list, wanted)
 
 
-def prompt_details(cached: int, truncated: int) -> Json:
-    """The details of a prompt in OpenAI's `usage`, which has no count of the tokens that were cut."""
-    return {"cached_tokens": cached} | ({"truncated_tokens": truncated} if truncated else {})
-
-
-class Reply(ABC):
-    """What a text route asks of the engine, and how it writes the results: whole, or as server-sent events.
-
-    It gets the streams once they have ended, and takes one result at a time: all their texts together may be huge.
-    """
-
-    requests: Sequence[Request]
-
-    @abstractmethod
-    def whole(self, streams: Sequence[BaseStream]) -> Json: ...
-
-    @abstractmethod
-    def events(self, index: int, chunk: Chunk) -> Iterator[str]:
-        """Yield the text of the events for a chunk of the request at `index`."""
-
-    @abstractmethod
-    def last_events(self, streams: Sequence[BaseStream]) -> str: ...
-
-    def error_events(self, error: ApiError) -> str:
-        """Return the events that end a stream that has failed."""
-        return _error_event(error)
-
-
-def _error_event(error: ApiError) -> str:
-    return f"data: {error.as_json()}\n\n"
-
-
 class Wire:
     """Writes a reply's body. Headers wait for the first bytes, so an error before then still gets its status code."""
 
@@ -114,7 +61,7 @@ class Wire:
         self._send = send
         self.media_type = "application/json"
         self.started = False
-        self.error_events: Callable[[ApiError], str] = _error_event
+        self.error_events: Callable[[ApiError], str] | None = None  # if the reply is a stream of events
         self._writing = asyncio.Lock()  # choices stream side by side, and an event may take many writes
 
     async def write_json(self, value: Json) -> None:
@@ -164,7 +111,7 @@ class Wire:
 class CancellableResponse(Response):
     """Runs `work`, and cancels it if the client disconnects, whether or not anything has been written."""
 
-    def __init__(self, work: Callable[[Wire], Coroutine[Any, Any, None]]) -> None:
+    def __init__(self, work: Work) -> None:
         super().__init__()
         self._work = work
 
@@ -181,8 +128,8 @@ class CancellableResponse(Response):
         if failure is None:
             return
         if not wire.started:
-            await failure.response(scope)(scope, receive, send)
-        elif wire.media_type == EVENTS:
+            await error_response(failure, scope)(scope, receive, send)
+        elif wire.error_events:
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):  # a client that doesn't read must not hold up a shutdown
                     await wire.write(wire.error_events(failure).encode(), last=True)

@@ -1,20 +1,18 @@
-"""Answers code editors: llama.cpp's /infill, and the /v1/engines/NAME/completions of Copilot and FauxPilot."""
+"""What code editors send: llama.cpp's /infill, and the /v1/engines/NAME/completions of Copilot and FauxPilot."""
 
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from pydantic import Field, field_validator
 
+from npgpt.api.call import Call
+from npgpt.api.dialect import Dialect, JsonObject, Reply
+from npgpt.api.encoding import Json
+from npgpt.api.errors import ApiError
+from npgpt.api.openai.bodies import CompletionBody, TextBody
+from npgpt.api.openai.choices import error_object, event
 from npgpt.engine.request import Chunk, Generation, Request
 from npgpt.engine.streams import BaseStream
-from npgpt.model import Model
-from npgpt.server.bodies import CompletionBody, JsonObject, TextBody
-from npgpt.server.errors import ApiError
-from npgpt.server.text import TextService, variants
-from npgpt.server.wire import Json, Reply, Wire
-from npgpt.text.infill import encode_other_files
 
 
 class EngineBody(CompletionBody):
@@ -31,7 +29,11 @@ class EngineBody(CompletionBody):
 
     def options(self) -> dict[str, Any]:
         can_heal = not self.echo and self.response_format.type == "text"
-        return super().options() | ({} if "heal" in self.model_fields_set else {"heal": can_heal})
+        return {"heal": can_heal} | super().options()
+
+    def call(self) -> Call:
+        """Copilot sends a suffix to any model. One that can't use it goes without, as in FauxPilot."""
+        return self._call(prompts=self.prompts, optional_suffix=True)
 
 
 class _OtherFile(JsonObject):
@@ -65,10 +67,21 @@ class InfillBody(TextBody):
     n_indent: int = Field(0, ge=0)
     t_max_predict_ms: float = Field(0, le=2**63)  # 0 or less: no limit
 
+    def call(self) -> Call:
+        return self._call(
+            prompts=[self.input_prefix + self.prompt],
+            other_files=[(file.filename, file.text) for file in self.input_extra],
+            min_indent=self.n_indent,
+            soft_timeout=self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None,
+        ).with_defaults({"suffix": self.input_suffix})
+
+    def reply(self, call: Call, requests: Sequence[Request], model_name: str) -> Reply:
+        return InfillReply(requests[0], model_name)
+
 
 class InfillReply(Reply):
     def __init__(self, request: Request, model: str) -> None:
-        self.requests, self._model = [request], model
+        self._stop_ids, self._model = request.stop_ids, model
 
     def whole(self, streams: Sequence[BaseStream]) -> Json:
         out = streams[0].result()
@@ -85,38 +98,18 @@ class InfillReply(Reply):
 
     def events(self, index: int, chunk: Chunk) -> Iterator[str]:
         if chunk.text:
-            yield f"data: {json.dumps({'content': chunk.text, 'stop': False})}\n\n"
+            yield event({"content": chunk.text, "stop": False})
 
     def last_events(self, streams: Sequence[BaseStream]) -> str:
-        return f"data: {json.dumps(self.whole(streams) | {'content': ''})}\n\n"
+        return event(self.whole(streams) | {"content": ""})
+
+    def error_events(self, error: ApiError) -> str:
+        return event(error_object(error))
 
     def _stop_type(self, out: Generation) -> str:
         if out.finish_reason == "length":
             return "limit"
-        return "eos" if out.tokens[-1] in self.requests[0].stop_ids else "word"
+        return "eos" if out.tokens[-1] in self._stop_ids else "word"
 
 
-class EditorService:
-    def __init__(self, model: Model, name: str, text: TextService) -> None:
-        self._prompter, self._name, self._text = model.runtime.prompter, name, text
-        self._info = model.info
-
-    async def complete(self, body: EngineBody, wire: Wire) -> None:
-        """Copilot sends a suffix to any model. One that can't use it goes without, as in FauxPilot."""
-        await self._text.complete(body if self._prompter.infill else body.model_copy(update={"suffix": None}), wire)
-
-    async def infill(self, body: InfillBody, wire: Wire) -> None:
-        await self._text.answer(
-            1, self._requests(body), lambda made: InfillReply(made[0], self._name), body.stream, wire
-        )
-
-    def _requests(self, body: InfillBody) -> Iterator[Request]:
-        tokenizer, info = self._prompter.tokenizer, self._info
-        files = [(file.filename, file.text) for file in body.input_extra]
-        if files and tokenizer is None:
-            raise ApiError("input_extra needs a tokenizer, and this model has none", param="input_extra")
-        extra = encode_other_files(files, tokenizer, info.vocab, info.context_length) if tokenizer else []
-        options = body.options() | {"suffix": body.input_suffix}
-        (request,) = self._prompter.requests([body.input_prefix + body.prompt], options, body.longest, extra)
-        timeout = body.t_max_predict_ms / 1000 if body.t_max_predict_ms > 0 else None
-        yield from variants(replace(request, min_indent=body.n_indent, soft_timeout=timeout), body)
+DIALECT = Dialect({"/infill": InfillBody, "/v1/engines/{name:path}/completions": EngineBody}, error_object)

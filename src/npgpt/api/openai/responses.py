@@ -8,11 +8,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from npgpt.api.call import Call
+from npgpt.api.dialect import JsonObject, Reply, check_template_data
+from npgpt.api.encoding import Json
+from npgpt.api.errors import ApiError
+from npgpt.api.openai.bodies import Content, ConversationBody, NamedSchema, TextBody
+from npgpt.api.openai.choices import error_object, prompt_details
 from npgpt.engine.request import Chunk, Generation, Request
 from npgpt.engine.streams import BaseStream
-from npgpt.server.bodies import ANY_OBJECT, Content, ConversationBody, JsonObject, TextBody, check_template_data
-from npgpt.server.errors import ApiError
-from npgpt.server.wire import Json, Reply, prompt_details
 from npgpt.system.checks import json_copy
 from npgpt.text.chat import MAX_MESSAGES
 from npgpt.text.reply_parser import CallDelta
@@ -52,12 +55,8 @@ class _ResultItem(_Item):
     output: Content
 
 
-class _Format(JsonObject):
-    ignored = {"name", "description"}
-
+class _Format(NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
-    definition: dict[str, Any] = Field(default=ANY_OBJECT, alias="schema")
-    strict: bool = False
 
 
 class _Text(JsonObject):
@@ -140,17 +139,22 @@ class ResponsesBody(ConversationBody):
 
     def options(self) -> dict[str, Any]:
         options = super().options()
-        options["tools"] = [_nested(tool) for tool in json_copy("tools", self.tools)]
+        if self.tools:
+            options["tools"] = [_nested(tool) for tool in json_copy("tools", self.tools)]
         if isinstance(self.tool_choice, dict):
             options["tool_choice"] = _nested_choice(json_copy("tool_choice", self.tool_choice))
-        options["truncate"] |= self.truncation == "auto"
+        if self.truncation == "auto":
+            options["truncate"] = True
         if self.max_output_tokens is not None:
             options["max_tokens"] = self.max_output_tokens
         if self.text.format.type != "text":
             options["json_schema"] = {"schema": self.text.format.definition, "strict": self.text.format.strict}
         if self.reasoning.effort:
-            options["template_options"]["reasoning_effort"] = self.reasoning.effort
+            options.setdefault("template_options", {})["reasoning_effort"] = self.reasoning.effort
         return options
+
+    def reply(self, call: Call, requests: Sequence[Request], model_name: str) -> Reply:
+        return ResponseReply(self, call, requests[0], model_name)
 
 
 def _nested(tool: Json) -> Json:
@@ -174,10 +178,18 @@ def _nested_choice(choice: Json) -> Json:
 class ResponseReply(Reply):
     """A response's output is its reasoning, its message and its calls, each an item."""
 
-    def __init__(self, requests: Sequence[Request], model: str, body: ResponsesBody) -> None:
-        self.requests = requests
+    def __init__(self, body: ResponsesBody, call: Call, request: Request, model: str) -> None:
+        self._tokenizer = request.tokenizer
         self._id = uuid.uuid4().hex
-        shown = {"instructions", "max_output_tokens", "temperature", "top_p", "text", "reasoning"}
+        shown = {
+            "instructions",
+            "max_output_tokens",
+            "text",
+            "reasoning",
+            "tools",
+            "tool_choice",
+            "parallel_tool_calls",
+        }
         is_named = body.text.format.type == "json_schema"
         hidden = {} if is_named else {"text": {"format": {"definition", "strict"}}}
         self._head: Json = {
@@ -188,9 +200,8 @@ class ResponseReply(Reply):
             "store": False,
             "error": None,
             "incomplete_details": None,
-            **body.model_dump(
-                include=shown | {"tools", "tool_choice", "parallel_tool_calls"}, exclude=hidden, by_alias=True
-            ),
+            **{name: call.options[name] for name in ("temperature", "top_p")},
+            **body.model_dump(include=shown, exclude=hidden, by_alias=True),
         }
         if is_named:
             self._head["text"]["format"]["name"] = "response"
@@ -232,7 +243,7 @@ class ResponseReply(Reply):
 
     def error_events(self, error: ApiError) -> str:
         """Some clients read an error's fields in the event, and some in its `error`."""
-        fields = json.loads(error.as_json())["error"]
+        fields = error_object(error)["error"]
         cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
         failed = self._head | {"status": "failed", "error": cause, "output": self._output, "usage": None}
         first = self._event("error", message=str(error), code=error.code, param=error.param, error=fields)
@@ -252,8 +263,7 @@ class ResponseReply(Reply):
         return response
 
     def _count_tokens(self, text: str | None) -> int:
-        tokenizer = self.requests[0].tokenizer
-        return len(tokenizer.encode(text, add_special_tokens=False)) if tokenizer and text else 0
+        return len(self._tokenizer.encode(text, add_special_tokens=False)) if self._tokenizer and text else 0
 
     def _item_id(self, kind: str, index: int) -> str:
         return f"{'rs' if kind == 'reasoning' else 'msg'}_{self._id}_{index}"

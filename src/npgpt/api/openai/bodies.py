@@ -1,94 +1,30 @@
-"""The request bodies. Types and OpenAI's ranges are checked here; the model checks the rest."""
+"""OpenAI's request bodies, and vLLM's for tokens. Types and ranges are checked here; the model checks the rest."""
 
-import json
-import re
+import base64
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from npgpt.engine.request import Options
-from npgpt.server.errors import ApiError
+from npgpt.api.call import Call
+from npgpt.api.dialect import Body, EmbeddingBody, GenerationBody, JsonObject, QueryBody, Reply, check_template_data
+from npgpt.api.encoding import Json
+from npgpt.api.errors import ApiError
+from npgpt.api.openai.choices import ChatChoice, ChoicesReply, CompletionChoice, prompt_text
+from npgpt.engine.request import Generation, Request
+from npgpt.model import Model
+from npgpt.tasks.pooling import Pooling
 from npgpt.text.chat import MAX_MESSAGES
+from npgpt.text.tokenizer import Tokenizer
+from npgpt.text.tools import check_tools
 
-Prompt = str | list[int]
 _Count = Annotated[int, Field(ge=0)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
-MAX_CONTAINERS = 400_000  # arrays and objects in a body: each takes up to 200 bytes of memory
-MAX_TEMPLATE_DATA = 1_000_000  # characters of tools, of all calls, or of template options: templates indent them
-
 ANY_OBJECT = {"type": "object"}
-
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_SAME_AS_KEYWORDS = Options.__optional_keys__ - {"seed", "logprobs"}
-
-
-class JsonObject(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
-
-    # OpenAI's parameters that aren't implemented, each with the values that ask for nothing.
-    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    # Labels and hints that change no output, whatever their values.
-    ignored: ClassVar[set[str]] = set()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            raise ValueError("must be an object")
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        given = {key: value for key, value in data.items() if value is not None}  # null asks for the default
-        for key, value in given.items():
-            if key not in known and key not in cls.ignored and value not in cls.unimplemented.get(key, ()):
-                message = f"{key!r:.60} is not supported by this server; leave it out"
-                raise ApiError(message, param=key[:60], code="unsupported_parameter")
-        return given
-
-
-class Body(JsonObject):
-    model: str | None = None
-
-    @field_validator("max_tokens", "seed", "top_k", mode="before", check_fields=False)
-    @classmethod
-    def _minus_one_is_off(cls, value: Any, info: ValidationInfo) -> Any:
-        off = 0 if info.field_name == "top_k" else None  # None would ask for the model's own top_k
-        return off if value == -1 else value
-
-    @classmethod
-    def parse(cls, content: bytes) -> Self:
-        try:
-            return cls.model_validate(_decode(content))
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            param = ".".join(f"{part!s:.60}" for part in first["loc"]) or None
-            reason = first["msg"].removeprefix("Value error, ")
-            raise ApiError(f"{param or 'the body'}: {reason:.300}", param=param) from None
-        except (ValueError, RecursionError) as error:
-            raise ApiError(f"the body is not valid JSON: {error!s:.200}") from None
-
-
-def _decode(content: bytes) -> Any:
-    """Parse JSON, unless it has so many arrays and objects that they would take many times its size."""
-    text = content.decode(json.detect_encoding(content), "surrogatepass")
-    limit = max(MAX_CONTAINERS, len(text) // 10)  # it grows with --max-body
-    if text.count("[") + text.count("{") > limit:
-        outside = _STRING.sub("", text)
-        if outside.count("[") + outside.count("{") > limit:
-            raise ApiError(f"the body is over the limit of {limit:,} arrays and objects", 413, code="request_too_large")
-    return json.loads(text)
 
 
 class _StreamOptions(JsonObject):
@@ -96,16 +32,16 @@ class _StreamOptions(JsonObject):
     include_usage: bool = False
 
 
-class _NamedSchema(JsonObject):
+class NamedSchema(JsonObject):
+    ignored = {"name", "description"}
+
     definition: dict[str, Any] = Field(default=ANY_OBJECT, alias="schema")
-    name: str | None = None
-    description: str | None = None
     strict: bool = False
 
 
 class _ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema", "regex"]
-    json_schema: _NamedSchema | None = None
+    json_schema: NamedSchema | None = None
     regex: str | None = None
     definition: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's, with json_object
 
@@ -126,7 +62,7 @@ class _ResponseFormat(JsonObject):
         return {} if self.regex is None else {"regex": self.regex}
 
 
-class TextBody(Body):
+class TextBody(GenerationBody):
     """What the text routes share. The defaults are OpenAI's, not the library's."""
 
     ignored = {
@@ -193,22 +129,17 @@ class TextBody(Body):
         return {int(key): bias for key, bias in biases.items()}
 
     def options(self) -> dict[str, Any]:
-        """Return the library's keywords, but for the seed, which each choice has to itself."""
-        same = {name: value for name, value in self if name in _SAME_AS_KEYWORDS}
-        return same | {"truncate": self.truncate or bool(self.truncate_prompt_tokens)} | self.response_format.options()
+        options = super().options() | self.response_format.options()
+        if self.seed is not None:
+            options["seed"] %= 2**64
+        return options | ({"truncate": True} if self.truncate_prompt_tokens else {})
 
-    @property
-    def longest(self) -> int | None:
-        """The most tokens that the prompt may keep, if the body says."""
-        return max(0, self.truncate_prompt_tokens or 0) or None
-
-    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """Put a model's own defaults in the place of OpenAI's."""
-        unset = type(self).model_fields.keys() - self.model_fields_set
-        return self.model_copy(update={name: value for name, value in defaults.items() if name in unset})
+    def _call(self, **fields: Any) -> Call:
+        longest = max(0, self.truncate_prompt_tokens or 0) or None
+        return Call(self.options(), n=self.n, stream=self.stream, longest=longest, **fields)
 
 
-def one_or_many_prompts(value: Any) -> list[Prompt]:
+def _one_or_many_prompts(value: Any) -> list[Any]:
     def is_prompt(item: Any) -> bool:
         return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) == {int})
 
@@ -219,27 +150,33 @@ def one_or_many_prompts(value: Any) -> list[Prompt]:
     raise ValueError("must be a string, a non-empty list of token ids, or a non-empty list of either")
 
 
+_Prompts = Annotated[list[Any], BeforeValidator(_one_or_many_prompts)]
+
+
 class CompletionBody(TextBody):
-    prompts: list[Any] = Field([""], alias="prompt")  # of Prompt
+    prompts: _Prompts = Field([""], alias="prompt")
     max_tokens: _Count | None = 16
     logprobs: _TopLogprobs | None = None
     echo: bool = False
     suffix: str | None = None
     heal: bool = False  # not in OpenAI's API
 
-    @field_validator("prompts", mode="before")
-    @classmethod
-    def _one_or_many_prompts(cls, value: Any) -> list[Prompt]:
-        return one_or_many_prompts(value)
-
     def options(self) -> dict[str, Any]:
         if self.echo and (self.suffix or self.heal):
             raise ApiError("echo can't be combined with suffix or heal", param="echo")
-        return super().options() | {
-            "suffix": self.suffix or None,
-            "logprobs": self.logprobs,
-            "prompt_logprobs": self.logprobs if self.echo else None,
-        }
+        options = super().options() | ({"suffix": None} if self.suffix == "" else {})
+        if self.logprobs is not None:
+            options |= dict.fromkeys(("logprobs", "prompt_logprobs") if self.echo else ("logprobs",), self.logprobs)
+        return options
+
+    def call(self) -> Call:
+        return self._call(prompts=self.prompts)
+
+    def reply(self, call: Call, requests: Sequence[Request], model_name: str) -> Reply:
+        firsts = zip(call.prompts, requests[:: call.n], strict=True)
+        texts = [prompt_text(prompt, request, self.echo, call.options["truncate"]) for prompt, request in firsts]
+        choices = [CompletionChoice(at, request, texts[at // call.n], self.echo) for at, request in enumerate(requests)]
+        return ChoicesReply(call, choices, model_name, self.stream_options.include_usage)
 
 
 def _joined_parts(content: Any) -> Any:
@@ -249,12 +186,6 @@ def _joined_parts(content: Any) -> Any:
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("only parts of text are supported")
     return "\n".join(map(str, texts))
-
-
-def check_template_data(data: Any, what: str = "of JSON") -> Any:
-    if (size := len(json.dumps(data, ensure_ascii=False, separators=(",", ":")))) > MAX_TEMPLATE_DATA:
-        raise ValueError(f"{size:,} characters {what}, and the limit is {MAX_TEMPLATE_DATA:,}")
-    return data
 
 
 Content = Annotated[str, BeforeValidator(_joined_parts)]
@@ -309,7 +240,10 @@ class ConversationBody(TextBody):
     def options(self) -> dict[str, Any]:
         variables = {"reasoning_effort", "add_generation_prompt", "continue_final_message"} & self.model_fields_set
         template_options = {name: getattr(self, name) for name in variables} | self.chat_template_kwargs
-        return super().options() | {"template_options": template_options}
+        return super().options() | ({"template_options": template_options} if template_options else {})
+
+    def call(self) -> Call:
+        return self._call(messages=self.conversation(), parallel_tool_calls=self.parallel_tool_calls)
 
 
 class ChatBody(ConversationBody):
@@ -330,10 +264,45 @@ class ChatBody(ConversationBody):
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError('top_logprobs needs "logprobs": true', param="top_logprobs")
-        return super().options() | {
-            "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            "logprobs": self.top_logprobs if self.logprobs else None,
-        }
+        options = super().options()
+        if self.max_completion_tokens is not None:
+            options["max_tokens"] = self.max_completion_tokens
+        if "logprobs" in self.model_fields_set:
+            options["logprobs"] = self.top_logprobs if self.logprobs else None
+        return options
+
+    def reply(self, call: Call, requests: Sequence[Request], model_name: str) -> Reply:
+        choices = [ChatChoice(index, request) for index, request in enumerate(requests)]
+        return ChoicesReply(call, choices, model_name, self.stream_options.include_usage)
+
+
+class EmbeddingsBody(EmbeddingBody):
+    ignored = {"user"}
+
+    inputs: _Prompts = Field(alias="input", max_length=2048)
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+    # Not in OpenAI's API.
+    cache_salt: str | None = None
+    truncate: bool = False
+    pooling: Pooling | None = None
+
+    def call(self) -> Call:
+        return Call(self.options(), self.inputs, dimensions=self.dimensions)
+
+    def reply(self, vectors: Sequence[np.ndarray], results: Sequence[Generation], model_name: str) -> Json:
+        data = (
+            {"object": "embedding", "index": index, "embedding": self._encoded(vectors[index])}
+            | ({"truncated_tokens": out.truncated_tokens} if out.truncated_tokens else {})
+            for index, out in enumerate(results)
+        )
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(out.prompt_tokens for out in results))
+        return {"data": data, "object": "list", "model": model_name, "usage": usage}
+
+    def _encoded(self, vector: np.ndarray) -> str | list[float]:
+        is_text = self.encoding_format == "base64"
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_text else vector.tolist()
 
 
 class SpeechBody(Body):
@@ -348,3 +317,43 @@ class SpeechBody(Body):
     language: str = "en"
     seed: _Count | None = None
     max_tokens: _Count | None = None  # audio codes for each piece of the text
+
+
+class TokenizeBody(QueryBody):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None  # by default to a prompt, and not to messages, whose template has its own
+    messages: Messages | None = None
+    tools: ToolList = []
+    add_generation_prompt: bool = True
+    chat_template_kwargs: TemplateOptions = {}
+
+    def reply(self, model: Model) -> Json:
+        tokens = self._tokens(model)
+        return {"count": len(tokens), "max_model_len": model.runtime.engine.limits.longest, "tokens": tokens}
+
+    def _tokens(self, model: Model) -> list[int]:
+        if (self.prompt is None) == (self.messages is None):
+            raise ApiError('give either "prompt" or "messages"')
+        tokenizer, prompter = _tokenizer(model), model.runtime.prompter
+        if self.prompt is not None:
+            if self.add_special_tokens is False:
+                return tokenizer.encode(self.prompt, add_special_tokens=False)
+            return tokenizer.encode_document(self.prompt)
+        messages = [message.for_template() for message in self.messages or ()]
+        options = {"add_generation_prompt": self.add_generation_prompt} | self.chat_template_kwargs
+        conversation = prompter.chat_template.conversation(messages, check_tools(self.tools, None), options)
+        _, ids, _ = prompter.encode_chat(conversation, any_length=True)
+        return [*tokenizer.prepended, *ids, *tokenizer.appended] if self.add_special_tokens else ids
+
+
+class DetokenizeBody(QueryBody):
+    tokens: list[int] = Field(fail_fast=True)
+
+    def reply(self, model: Model) -> Json:
+        return {"prompt": _tokenizer(model).decode(self.tokens)}
+
+
+def _tokenizer(model: Model) -> Tokenizer:
+    if model.tokenizer is None:
+        raise ApiError("this model has no tokenizer files")
+    return model.tokenizer

@@ -1,4 +1,4 @@
-"""Writes what the engine generates as OpenAI's `choices`, whole or chunk by chunk."""
+"""Writes what the engine generates as OpenAI's `choices`, whole or chunk by chunk, and its errors."""
 
 import json
 import time
@@ -8,10 +8,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
+from npgpt.api.call import Call
+from npgpt.api.dialect import Reply
+from npgpt.api.encoding import Json, json_pieces
+from npgpt.api.errors import ApiError
 from npgpt.engine.request import Chunk, Generation, Request, TokenLogprob
 from npgpt.engine.streams import BaseStream
-from npgpt.server.bodies import TextBody
-from npgpt.server.wire import Json, Reply, json_pieces, prompt_details
+from npgpt.tasks.prompts import Prompt
 from npgpt.text.reply_parser import CallDelta
 
 _MIN_LOGPROB = -9999.0  # OpenAI's logprob in place of minus infinity, which JSON lacks
@@ -19,15 +22,29 @@ _FEW = 16  # tokens, whose logprobs are encoded in one call
 _MAX_DRIFT = 16  # characters by which a prompt may be ahead of its tokens' text
 
 
+def error_object(error: ApiError) -> Json:
+    kind = "server_error" if error.status >= 500 else {429: "rate_limit_error"}.get(error.status)
+    fields = {"message": str(error), "type": kind or "invalid_request_error", "param": error.param, "code": error.code}
+    return {"error": fields}
+
+
+def event(data: Json) -> str:
+    return f"data: {json.dumps(data)}\n\n"
+
+
+def prompt_details(cached: int, truncated: int) -> Json:
+    """The details of a prompt in OpenAI's `usage`, which has no count of the tokens that were cut."""
+    return {"cached_tokens": cached} | ({"truncated_tokens": truncated} if truncated else {})
+
+
 class ChoicesReply(Reply):
     """A reply with `n` choices for each prompt. All that its events share is encoded once."""
 
-    def __init__(self, choices: Sequence["Choice"], model: str, body: TextBody) -> None:
-        self.requests = [choice.request for choice in choices]
-        self._choices, self._n, self._with_usage = choices, body.n, body.stream_options.include_usage
+    def __init__(self, call: Call, choices: Sequence["Choice"], model: str, with_usage: bool) -> None:
+        self._choices, self._n, self._with_usage = choices, call.n, with_usage
         self._head = {
             "id": f"{choices[0].id_prefix}-{uuid.uuid4().hex}",
-            "object": choices[0].chunk_object if body.stream else choices[0].reply_object,
+            "object": choices[0].chunk_object if call.stream else choices[0].reply_object,
             "created": int(time.time()),
             "model": model,
         }
@@ -46,7 +63,10 @@ class ChoicesReply(Reply):
 
     def last_events(self, streams: Sequence[BaseStream]) -> str:
         total = self._head | {"choices": [], "usage": self._usage(streams)}
-        return (f"data: {json.dumps(total)}\n\n" if self._with_usage else "") + "data: [DONE]\n\n"
+        return (event(total) if self._with_usage else "") + "data: [DONE]\n\n"
+
+    def error_events(self, error: ApiError) -> str:
+        return event(error_object(error))
 
     def _usage(self, streams: Sequence[BaseStream]) -> Json:
         prompt = cached = truncated = completion = 0
@@ -118,6 +138,19 @@ class Choice(ABC):
 class PromptText(NamedTuple):
     text: str
     added: int = 0  # tokens that the tokenizer put before it
+
+
+def prompt_text(prompt: Prompt, request: Request, echo: bool, truncate: bool) -> PromptText:
+    """The text that `echo` repeats, and that `text_offset` counts from."""
+    tokenizer = request.tokenizer
+    if tokenizer is None or not (echo or request.logprobs is not None):
+        return PromptText("")
+    if echo and truncate:
+        return PromptText(tokenizer.decode(request.prompt))
+    if isinstance(prompt, str):
+        start = tokenizer.prepended
+        return PromptText(prompt, added=0 if prompt.startswith(tokenizer.decode(start)) else len(start))
+    return PromptText(tokenizer.decode(prompt))
 
 
 class CompletionChoice(Choice):

@@ -1,0 +1,87 @@
+"""What a request asks for, in no dialect, and the engine's requests for it."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from npgpt.api.errors import ApiError
+from npgpt.engine.request import Limits, Request
+from npgpt.tasks.pooling import Pooled, Pooler
+from npgpt.tasks.prompts import Messages, Prompt, Prompter
+from npgpt.text.infill import encode_other_files
+
+MAX_LOGPROBS = 2_000_000  # in one reply, alternatives included
+
+
+@dataclass(frozen=True)
+class Call:
+    """Prompts to continue or to embed, or a conversation to answer."""
+
+    options: Mapping[str, Any]  # the keywords of `generate`, `chat` or `embed`
+    prompts: Sequence[Prompt] = ()
+    messages: Messages | None = None
+    n: int = 1  # choices for each prompt
+    stream: bool = False
+    client: str = ""  # its API key, if the server has keys
+    longest: int | None = None  # the most tokens that `truncate` keeps
+    parallel_tool_calls: bool = True
+    dimensions: int | None = None  # of an embedding
+
+    # For code editors.
+    other_files: Sequence[tuple[str, str]] = ()  # names and texts, which go before the prompt
+    optional_suffix: bool = False  # a model that can't fill in the middle goes without it
+    min_indent: int = 0
+    soft_timeout: float | None = None
+
+    @property
+    def choices(self) -> int:
+        return (len(self.prompts) or 1) * self.n
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Call":
+        return replace(self, options={**defaults, **self.options})
+
+    def requests(self, prompter: Prompter, limits: Limits) -> Iterator[Request]:
+        """Yield a request for each choice. Choice i of a prompt is what the prompt gives alone with `seed + i`.
+
+        To keep within MAX_LOGPROBS, it lowers `max_tokens` if the call gave none, or else ends with an error.
+        """
+        total = 0
+        for request in self._prompt_requests(prompter, limits):
+            request = replace(request, min_indent=self.min_indent, soft_timeout=self.soft_timeout)
+            if request.logprobs is not None:
+                each = request.logprobs + 1
+                if self.options.get("max_tokens") is None:
+                    allowed = max(1, MAX_LOGPROBS // (self.choices * each))
+                    request = replace(request, max_tokens=min(request.max_tokens, allowed))
+                echoed = 0 if request.prompt_logprobs is None else len(request.prompt)
+                total += self.n * each * (request.max_tokens + echoed)
+            seed, with_seed = request.sampling.seed, request.sampling.with_seed
+            for index in range(self.n):
+                yield request if seed is None else replace(request, sampling=with_seed((seed + index) % 2**64))
+        if total > MAX_LOGPROBS:
+            message = f"this asks for up to {total:,} logprobs, and the limit is {MAX_LOGPROBS:,}"
+            raise ApiError(f"{message}; split it, or ask for fewer", param="logprobs")
+
+    def embeddings(self, pooler: Pooler, limits: Limits) -> Iterator[Pooled]:
+        if self.dimensions not in (None, width := limits.dims.width):
+            raise ApiError(f"this model's embeddings have {width} dimensions, and no other number", param="dimensions")
+        settings = self.options.get("pooling"), self.options.get("truncate", False), self._salt()
+        return (pooler.embedding(text, *settings) for text in self.prompts)
+
+    def _prompt_requests(self, prompter: Prompter, limits: Limits) -> Iterator[Request]:
+        options = {**self.options, "cache_salt": self._salt()}
+        if self.messages is not None:
+            return iter([prompter.chat_request(self.messages, options, self.parallel_tool_calls, self.longest)])
+        if self.optional_suffix and not prompter.infill:
+            options["suffix"] = None
+        tokenizer, dims = prompter.tokenizer, limits.dims
+        if self.other_files and tokenizer is None:
+            raise ApiError("input_extra needs a tokenizer, and this model has none", param="input_extra")
+        extra = encode_other_files(self.other_files, tokenizer, dims.vocab, dims.context) if tokenizer else []
+        return prompter.requests(self.prompts, options, self.longest, extra)
+
+    def _salt(self) -> str:
+        """Join the client and the salt that it asked for, so that no other pair gives the same salt."""
+        return hashlib.sha256(json.dumps([self.client, self.options.get("cache_salt") or ""]).encode()).hexdigest()

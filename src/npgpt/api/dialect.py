@@ -1,0 +1,145 @@
+"""What a dialect is made of: a body for each route, its replies, and the shape of its errors."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
+
+from npgpt.api.call import Call
+from npgpt.api.encoding import Json
+from npgpt.api.errors import ApiError
+from npgpt.engine.request import Chunk, Generation, Options, Request
+from npgpt.engine.streams import BaseStream
+from npgpt.model import Model
+
+MAX_CONTAINERS = 400_000  # arrays and objects in a body: each takes up to 200 bytes of memory
+MAX_TEMPLATE_DATA = 1_000_000  # characters of tools, of all calls, or of template options: templates indent them
+
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_KEYWORDS = {*Options.__optional_keys__, "pooling"} - {"logprobs"}  # that one is often a switch, and not a count
+
+
+class JsonObject(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+    # Parameters that aren't implemented, each with the values that ask for nothing.
+    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # Labels and hints that change no output, whatever their values.
+    ignored: ClassVar[set[str]] = set()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise ValueError("must be an object")
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        given = {key: value for key, value in data.items() if value is not None}  # null asks for the default
+        for key, value in given.items():
+            if key not in known and key not in cls.ignored and value not in cls.unimplemented.get(key, ()):
+                message = f"{key!r:.60} is not supported by this server; leave it out"
+                raise ApiError(message, param=key[:60], code="unsupported_parameter")
+        return given
+
+
+class Body(JsonObject):
+    model: str | None = None
+
+    @field_validator("max_tokens", "seed", "top_k", mode="before", check_fields=False)
+    @classmethod
+    def _minus_one_is_off(cls, value: Any, info: ValidationInfo) -> Any:
+        off = 0 if info.field_name == "top_k" else None  # None would ask for the model's own top_k
+        return off if value == -1 else value
+
+    @classmethod
+    def parse(cls, content: bytes | Json) -> Self:
+        try:
+            return cls.model_validate(_decode(content) if isinstance(content, bytes) else content)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            param = ".".join(f"{part!s:.60}" for part in first["loc"]) or None
+            reason = first["msg"].removeprefix("Value error, ")
+            raise ApiError(f"{param or 'the body'}: {reason:.300}", param=param) from None
+        except (ValueError, RecursionError) as error:
+            raise ApiError(f"the body is not valid JSON: {error!s:.200}") from None
+
+
+def _decode(content: bytes) -> Any:
+    """Parse JSON, unless it has so many arrays and objects that they would take many times its size."""
+    text = content.decode(json.detect_encoding(content), "surrogatepass")
+    limit = max(MAX_CONTAINERS, len(text) // 10)  # it grows with --max-body
+    if text.count("[") + text.count("{") > limit:
+        outside = _STRING.sub("", text)
+        if outside.count("[") + outside.count("{") > limit:
+            raise ApiError(f"the body is over the limit of {limit:,} arrays and objects", 413, code="request_too_large")
+    return json.loads(text)
+
+
+def check_template_data(data: Any, what: str = "of JSON") -> Any:
+    if (size := len(json.dumps(data, ensure_ascii=False, separators=(",", ":")))) > MAX_TEMPLATE_DATA:
+        raise ValueError(f"{size:,} characters {what}, and the limit is {MAX_TEMPLATE_DATA:,}")
+    return data
+
+
+class CallBody(Body):
+    """A body that runs the model. A field with the name of one of the library's keywords is that keyword."""
+
+    @abstractmethod
+    def call(self) -> Call: ...
+
+    def options(self) -> dict[str, Any]:
+        """Return the keywords that the client gave, and no defaults."""
+        return {name: getattr(self, name) for name in self.model_fields_set & _KEYWORDS}
+
+    def defaults(self) -> dict[str, Any]:
+        """Return the dialect's own values for the others. The server uses them, and a bulk job its flags."""
+        return {name: value for name, value in self if name in _KEYWORDS and name not in self.model_fields_set}
+
+
+class Reply(ABC):
+    """Writes the results of a call, whole or as a stream of events.
+
+    It gets the streams once they have ended, and takes one result at a time: all their texts together may be huge.
+    """
+
+    stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
+
+    @abstractmethod
+    def whole(self, streams: Sequence[BaseStream]) -> Json: ...
+
+    @abstractmethod
+    def events(self, index: int, chunk: Chunk) -> Iterator[str]:
+        """Yield the text of the events, with their framing, for a chunk of the request at `index`."""
+
+    @abstractmethod
+    def last_events(self, streams: Sequence[BaseStream]) -> str: ...
+
+    @abstractmethod
+    def error_events(self, error: ApiError) -> str:
+        """Return the events that end a stream that has failed."""
+
+
+class GenerationBody(CallBody):
+    @abstractmethod
+    def reply(self, call: Call, requests: Sequence[Request], model_name: str) -> Reply: ...
+
+
+class EmbeddingBody(CallBody):
+    @abstractmethod
+    def reply(self, vectors: Sequence[np.ndarray], results: Sequence[Generation], model_name: str) -> Json: ...
+
+
+class QueryBody(Body):
+    """A body that asks about the model, or uses its tokenizer, and runs nothing."""
+
+    @abstractmethod
+    def reply(self, model: Model) -> Json: ...
+
+
+class Dialect(NamedTuple):
+    routes: Mapping[str, type[GenerationBody | EmbeddingBody | QueryBody]]  # by path
+    error: Callable[[ApiError], Json]
+    key_header: str = ""  # one that may hold the bare API key, in place of a bearer token
