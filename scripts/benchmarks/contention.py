@@ -1,4 +1,7 @@
-"""Decode with a busy process on one core, beside one thread on a quiet machine: `benchmark_contention.py [MODEL]`."""
+"""Decode with a busy process on one core, beside one thread on a quiet machine.
+
+python -m scripts.benchmarks.contention [MODEL]
+"""
 
 import subprocess
 import sys

@@ -64,9 +64,8 @@ def _describe(name, value):
     if not inspect.isclass(value):
         yield from _parameters(name, value)
     elif issubclass(value, Exception):
-        yield from (
-            f"{name} derives from {base.__name__}" for base in value.__mro__[1:] if base.__name__ in npgpt.__all__
-        )
+        bases = {base.__name__ for base in value.__mro__[1:]}
+        yield from (f"{name} derives from {base}" for base in bases.intersection(npgpt.__all__))
     else:
         fields = {field.name for field in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else set()
         yield from (f"{name}.{field}" for field in fields & NAMES)

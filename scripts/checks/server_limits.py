@@ -1,12 +1,18 @@
-"""Sends each route the largest requests that it allows. Fails if one takes over 500 MB, or stalls /health for 1 s.
+"""Checks that no request costs the server too much. This needs Linux, where /proc has the peak memory.
 
-    python -m scripts.checks.largest_requests [CASE...]
+    python -m scripts.checks.server_limits largest [CASE...]
+    python -m scripts.checks.server_limits growth [CASE...]
+
+largest   sends each route the largest requests that it allows, each to a new server. One fails if it takes over 500 MB,
+          or stalls /health for 1 s.
+growth    sends each kind of input at a usual size, and at 10 and 100 times that. One fails if the server's CPU time
+          grows faster than the size does.
 
 The models have random weights, one small layer and a long context, so that what is measured is the server's own work.
-Each case gets a new server. Its peak memory is read from /proc, so this needs Linux.
 """
 
 import argparse
+import itertools
 import json
 import random
 import re
@@ -15,6 +21,7 @@ import string
 import sys
 import tempfile
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +43,11 @@ LONG_TOKEN = 300  # added to the tiny vocabulary
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 MODELS = {"gpt2": (50260, 64), "narrow": (307, 64), "wide": (307, 8192)}  # the vocabulary, and the width
+SCALES = (1, 10, 100)
+SLACK = 1.3
+LEAST_SECONDS = 0.3  # of CPU time for a measurement, which the system counts in hundredths
+
+_rng = random.Random(0)  # no two requests are alike, so none finds its prompt in the cache
 
 
 def make_model(folder, name):
@@ -63,7 +75,7 @@ def make_model(folder, name):
     return edit_config(folder, model_type="mistral", sliding_window=32, **sizes)
 
 
-def cases():
+def largest_cases():
     """Each case's model, route and body, and the status that it should get."""
     rng = random.Random(0)
     ids = [rng.randrange(3, 300) for _ in range(CONTEXT)]
@@ -146,17 +158,107 @@ def measure(folder, route, body, expected):
     return line, growth <= ALLOWED_BYTES and health.slowest <= ALLOWED_SECONDS
 
 
+def check_largest(work, chosen):
+    known = largest_cases()
+    folders = {name: make_model(work / name, name) for name in (*MODELS, "speech")}
+    for name in chosen or known:
+        model, *request = known[name]
+        yield name, *measure(folders[model], *request)
+
+
+def words(count):
+    return ["".join(_rng.choices(string.ascii_lowercase, k=8)) for _ in range(count)]
+
+
+def text(characters):
+    return " ".join(words(characters // 9))
+
+
+def schema(properties):
+    names = words(properties)
+    return {"type": "object", "properties": {name: {"type": "string"} for name in names}, "required": names}
+
+
+def tools(count):
+    return [{"function": {"name": name, "parameters": schema(2)}} for name in words(count)]
+
+
+def calls(count):
+    pairs = (
+        (
+            {"type": "function_call", "call_id": name, "name": "f", "arguments": json.dumps({"a": name})},
+            {"type": "function_call_output", "call_id": name, "output": name},
+        )
+        for name in words(count)
+    )
+    return [*HELLO, *itertools.chain(*pairs)]
+
+
+def held(kind, **pattern):
+    return {"response_format": {"type": kind, **pattern}}
+
+
+def files(count):
+    return [{"filename": name, "text": text(200)} for name in words(count)]
+
+
+# The usual size, the route, and the body for a size.
+GROWTH_CASES = {
+    "tools": (3, CHAT, lambda n: {"messages": HELLO, "tools": tools(n), "tool_choice": "required"}),
+    "properties of a schema": (40, COMPLETIONS, lambda n: held("json_object", schema=schema(n))),
+    "values of an enum": (100, COMPLETIONS, lambda n: held("json_object", schema={"enum": words(n)})),
+    "words in a regex": (100, COMPLETIONS, lambda n: held("regex", regex="|".join(words(n)))),
+    "messages": (20, CHAT, lambda n: {"messages": [{"role": "user", "content": word} for word in words(n)]}),
+    "template options": (500, CHAT, lambda n: {"messages": HELLO, "chat_template_kwargs": {"a": words(n)}}),
+    "calls in /v1/responses": (5, RESPONSES, lambda n: {"input": calls(n)}),
+    "tokens from /v1/responses": (30, RESPONSES, lambda n: {"input": "a", "max_tokens": n, "stream": True}),
+    "tokens without repeats": (30, COMPLETIONS, lambda n: {"max_tokens": n, "no_repeat_ngram_size": 3}),
+    "stop_token_ids": (300, COMPLETIONS, lambda n: {"stop_token_ids": list(range(n)), "min_tokens": 4}),
+    "texts to embed": (20, "/v1/embeddings", lambda n: {"input": words(n)}),
+    "characters to embed": (1000, "/v1/embeddings", lambda n: {"input": text(n)}),
+    "characters to /tokenize": (30_000, "/tokenize", lambda n: {"prompt": text(n)}),
+    "ids to /detokenize": (5000, "/detokenize", lambda n: {"tokens": _rng.choices(range(50_000), k=n)}),
+    "characters to /infill": (1000, "/infill", lambda n: {"input_prefix": text(n), "input_suffix": text(n // 4)}),
+    "files to /infill": (5, "/infill", lambda n: {"input_extra": files(n)}),
+    "characters from an editor": (1000, "/v1/engines/any/completions", lambda n: {"prompt": text(n)}),
+}
+
+
+def cost(server, route, make_body):
+    """The CPU seconds that one request takes."""
+    process = psutil.Process(server.process.pid)
+    short = {} if "tokenize" in route or "embeddings" in route else {"max_tokens": 4, "ignore_eos": True}
+    start, seconds, count = sum(process.cpu_times()[:2]), 0, 0
+    while seconds < LEAST_SECONDS:
+        with closing(server.connect()) as connection:
+            connection.request("POST", route, json.dumps(short | make_body()))
+            response = connection.getresponse()
+            content = response.read()
+        if response.status != 200 or b'{"error"' in content:
+            sys.exit(f"{route} got {response.status}: {content[-300:]}")
+        seconds, count = sum(process.cpu_times()[:2]) - start, count + 1
+    return seconds / count
+
+
+def check_growth(work, chosen):
+    with serve(make_model(work / "model", "gpt2"), "--pooling", "mean", "--threads", 1) as server:
+        for name in chosen or GROWTH_CASES:
+            size, route, body = GROWTH_CASES[name]
+            _warm_up, *costs = (cost(server, route, partial(body, size * scale)) for scale in (1, *SCALES))
+            ratios = [each / costs[0] for each in costs]
+            line = f"{size:6} in {costs[0] * 1000:6.1f} ms" + "".join(f"  x{ratio:5.1f}" for ratio in ratios[1:])
+            yield name, line, all(ratio <= SLACK * scale for ratio, scale in zip(ratios, SCALES, strict=True))
+
+
 def main():
-    known = cases()
+    checks = {"largest": check_largest, "growth": check_growth}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all: {', '.join(known)}")
-    failed = []
+    parser.add_argument("check", choices=checks)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="by default, all")
+    options, failed = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as work:
-        folders = {name: make_model(Path(work, name), name) for name in (*MODELS, "speech")}
-        for name in parser.parse_args().cases or known:
-            model, *request = known[name]
-            line, passed = measure(folders[model], *request)
-            print(f"{name:24}{line}", flush=True)
+        for name, line, passed in checks[options.check](Path(work), options.cases):
+            print(f"{name:26}{line}", flush=True)
             if not passed:
                 failed.append(name)
     if failed:
