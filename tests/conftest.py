@@ -21,18 +21,21 @@ GROUPS = {
     "ray and timing": ("cluster/test_on_ray", "backends/test_team", "test_in_an_app", "server/test_connections"),
     "browser": ("server/test_playground",),
 }
-SLOW = (  # what `scripts/test --quick` leaves out, beside the kernel sets that this CPU would not choose
+SLOW = (  # what `scripts/test --quick` leaves out, beside `other_kernels`
     "architectures/test_real_weights",
     "binding/test_memory.py::test_quantising_takes",
     "bulk/test_job.py::test_killed",
+    "cli/test_bench",
     "cli/test_quantize",
     "cluster/test_on_ray",
     "engine/test_scheduler.py::test_ctrl_c",
     "engine/test_speculation.py::test_ctrl_c",
     "engine/test_windows",
+    "fuzz/test_damage",
     "kernels/test_library",
-    "kernels/test_recorder.py::test_the_x86_sets",
     "kernels/test_registers",
+    "quantisation/test_cache",
+    "quantisation/test_inputs",
     "quantisation/test_quality",
     "quantisation/test_validation",
     "release/test_interface",
@@ -45,8 +48,12 @@ SLOW = (  # what `scripts/test --quick` leaves out, beside the kernel sets that 
     "server/test_speech",
     "server/test_uploads",
     "speech/test_model",
+    "speech/test_reference",
     "test_docs",
     "test_in_an_app",
+    "test_load_options",
+    "test_speculation",
+    "text/test_schemas",
 )
 
 
@@ -60,7 +67,9 @@ def pytest_collection_modifyitems(items):
         if group:
             grouped.add(item)
         kernel_set = item.callspec.params.get("kernel_set", best) if hasattr(item, "callspec") else best
-        if f"{file}::{item.name}".startswith(SLOW) or kernel_set != best:
+        if kernel_set != best or item.name == "test_the_x86_sets_with_fma_agree":
+            item.add_marker(pytest.mark.other_kernels)
+        if f"{file}::{item.name}".startswith(SLOW):
             item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item not in grouped)
 
