@@ -61,11 +61,11 @@ def _write_floats(model, path, kind=None):
     """Write a GGUF file, by default in the type that the weights are published in."""
     if model in CONFIGS:
         return write_gguf(path, CONFIGS[model], random_tensors(CONFIGS[model]), kind or "F16")
-    source = open_spec(model)
-    stored, config = source.tensors(), dict(source.config)
+    spec = open_spec(model)
+    stored, config = spec.tensors(), dict(spec.config)
     tensors = {name: Deferred(each.shape, partial(_read, each)) for name, each in stored.items()}
     largest = max(stored.values(), key=lambda each: each.shape[:1])
-    settings = vocabulary_settings(source.folder, SPLITTING[config["model_type"]])
+    settings = vocabulary_settings(spec.source.folder, SPLITTING[config["model_type"]])
     return write_gguf(path, config, tensors, kind or _FLOATS[largest.dtype], settings)
 
 

@@ -66,15 +66,18 @@ def divergence(theirs, ours):
 
 
 def check(options, folder):
-    source = open_spec(options.model)
-    config = dict(source.config)
-    tensors = {name: to_float32(each.read()) for name, each in source.tensors().items()}
+    spec = open_spec(options.model)
+    config = dict(spec.config)
+    tensors = {name: to_float32(each.read()) for name, each in spec.tensors().items()}
     shapes = {name: each.shape for name, each in tensors.items()}
     write_gguf(
-        folder / "F32.gguf", config, tensors, settings=options.pre and vocabulary_settings(source.folder, options.pre)
+        folder / "F32.gguf",
+        config,
+        tensors,
+        settings=options.pre and vocabulary_settings(spec.source.folder, options.pre),
     )
     del tensors
-    tokenizer = load_tokenizer(source.metadata_files)
+    tokenizer = load_tokenizer(spec.metadata_files)
     ids = (
         tokenizer.encode(TEXT) if tokenizer else np.random.default_rng(0).integers(0, config["vocab_size"], 48).tolist()
     )

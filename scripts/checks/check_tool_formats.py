@@ -41,7 +41,7 @@ def check(path):
     calls = prompt.reply_format.calls
     if not template._own_call_format:  # noqa: SLF001
         assert not any(name in path.name for name in OWN_FORMAT), "its own format was not recognised"
-        return "its own prompt" if template._describes_tools else "plain prompt"  # noqa: SLF001
+        return "its own prompt" if template.describes_tools else "plain prompt"
 
     turn = later[later.rindex(QUESTION["content"]) :]
     reply = turn[min(turn.index(start) for start in (calls.marker, '{"name"', " to=") if start and start in turn) :]
