@@ -1,7 +1,7 @@
 """Runs a few operations on either backend, on random weights."""
 
 from contextlib import closing
-from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,12 @@ from npgpt.weights.matrix import Codes, Matrix
 TRIED_FORMATS = [name for name in FORMATS if "_g" not in name]
 TRIED_FORMATS += ["q4_g128_float16_zeros", "q4_g64_bfloat16", "q8_g32_float32_zeros", "q3_g128_float16_zeros"]
 PAGES = [7 * n % 25 for n in range(1, 25)]  # out of order, as in a cache that has been in use
+
+
+class Network(NamedTuple):
+    dims: ModelDims
+    embed: Any
+    block: Any
 
 
 def normal(rng, *shape):
@@ -81,7 +87,7 @@ def run(
     """
     dims = ModelDims(blocks, 0 if embed else inputs.shape[1], 1, 1, 2, vocab=1, context=PAGE * len(PAGES))
     numbered = block if blocks > 1 else lambda ops, x, _: block(ops, x)
-    network, stage = SimpleNamespace(dims=dims, embed=embed, block=numbered), Stage(range(blocks), embed=bool(embed))
+    network, stage = Network(dims, embed, numbered), Stage(range(blocks), embed=bool(embed))
     arguments = network, weights, stage, CacheLayout.of(network, FORMATS[cache], stage).with_pages(max(PAGES) + 1)
     team = Team(threads)
     team.kernel_set = team.kernel_set._replace(tuning=tuning or team.kernel_set.tuning)

@@ -57,9 +57,7 @@ def begun(release, job, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("release", "job"), JOBS)
-def test_a_bulk_job_resumes_and_ends_as_it_would_have(job, begun, request):
-    if job == "options":
-        request.applymarker(pytest.mark.xfail(reason="a kept chat template is hashed under another name", strict=True))
+def test_a_bulk_job_resumes_and_ends_as_it_would_have(job, begun):
     assert samples.run_job(job) == {"rows": 5, "resumed": 2, "errors": 1}
     assert samples.run_job(job) == {"rows": 5, "resumed": 5, "errors": 1}
     lines = Path(f"{job}.jsonl").read_text().splitlines(keepends=True)

@@ -19,7 +19,7 @@ from npgpt.weights.format import GROUP, Format
 class CacheGroup(NamedTuple):
     """Layers whose entries lie in the same pages. A sequence has a page table for each group."""
 
-    kind: str  # a key of KINDS, in engine/cache/kinds.py
+    kind: str  # a key of KINDS, in engine/cache/coordinator.py
     window: int = 0  # the slots that its layers see, if not all
     page_bytes: int = 0
     pages: int = 0  # spans may name pages 0 to pages - 1, whose memory is committed on use

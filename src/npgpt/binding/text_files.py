@@ -1,5 +1,6 @@
 """What an adapter or a caller may put in place of a model's own tokenizer and chat template."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from npgpt.checkpoints.store import CHAT_TEMPLATE_FILES, TOKENIZER_FILES
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.system.files import MAX_JSON_BYTES, read_bytes, read_text
 from npgpt.text.chat import TEMPLATE_FILES, load_chat_template, template_files
-from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES, TOOL_TEMPLATE, tokenizer_origin
+from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES, TOOL_TEMPLATE, json_object, tokenizer_origin
 
 
 def with_adapter_files(files: Mapping[str, bytes], own: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -38,7 +39,9 @@ def with_tokenizer(files: Mapping[str, bytes], tokenizer: str | os.PathLike[str]
             "or tokenizer.model"
         )
     if not load_chat_template(new).available:
-        new |= template_files(files)
+        new |= {name: files[name] for name in CHAT_TEMPLATE_FILES if name in files}
+        if template := json_object(files, "tokenizer_config.json").get("chat_template"):
+            new["chat_template.json"] = json.dumps({"chat_template": template}).encode()
     return {name: data for name, data in files.items() if name not in TOKENIZER_FILES} | new
 
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from npgpt.backends.cache_layout import PAGE, pages_for
 from npgpt.backends.step import Backend
 from npgpt.engine.cache.keys import Keys
-from npgpt.engine.cache.kinds import KINDS
+from npgpt.engine.cache.kinds import DraftCache, FullAttention, SlidingWindow
 from npgpt.engine.cache.pool import Page, PagePool, Worth
 from npgpt.system.host import spare_memory
+
+KINDS = {"full": FullAttention, "sliding": SlidingWindow, "draft": DraftCache}
 
 _RESERVE_BYTES = 64 << 20  # of the machine's memory, which the cache leaves free
 _UNCHECKED_BYTES = 16 << 20  # of pages that may be taken between two looks at that memory

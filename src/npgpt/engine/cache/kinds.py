@@ -43,6 +43,3 @@ class DraftCache(FullAttention):
     """A draft model's. That model catches up when it is asked to guess, and publishes its pages itself."""
 
     required = False
-
-
-KINDS: dict[str, type[FullAttention]] = {"full": FullAttention, "sliding": SlidingWindow, "draft": DraftCache}
