@@ -12,8 +12,8 @@ from npgpt import NpgptError
 from npgpt.backends.step import MAX_ROWS
 from npgpt.engine.cache import coordinator
 from npgpt.engine.engine import Engine
+from npgpt.engine.policy import PREFILL_BESIDE_DECODING
 from npgpt.engine.request import PromptReader, Request, Sampling
-from npgpt.engine.scheduler import PREFILL_BESIDE_DECODING
 from tests.engine.toy import DIMS, LOGITS, ToyBackend, alone, check_ctrl_c, is_idle, toy_engine, toy_request
 
 requests = st.builds(
@@ -99,7 +99,7 @@ def test_equal_pages_after_different_ones_are_not_shared():
 
 
 def test_idle_memory_is_bounded_and_the_longest_prompt_stays():
-    engine, backend = toy_engine(page_bytes=16 << 20)  # four pages may idle
+    engine, backend = toy_engine(page_bytes=128 << 20)  # four pages may idle
     for seed in range(40):
         engine.run([toy_request(70, 1, seed)])
         assert len(backend.committed[0]) <= 4
@@ -112,7 +112,7 @@ def test_idle_memory_is_bounded_and_the_longest_prompt_stays():
 
 
 def test_a_steady_flow_of_prompts_commits_no_new_memory():
-    engine, backend = toy_engine(page_bytes=4 << 20)  # sixteen pages may idle
+    engine, backend = toy_engine(page_bytes=32 << 20)  # sixteen pages may idle
     released = []
     backend.release = lambda _, pages: released.extend(pages)
     for seed in range(20):

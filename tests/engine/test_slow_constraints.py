@@ -34,7 +34,7 @@ def test_another_request_keeps_half_its_rate(monkeypatch, choices, pages, own_se
     first, *streams = [engine.stream(request) for request in [other] + [slow] * choices]
     list(first)
     assert now[0] < 2 * 100 * STEP_SECONDS
-    assert any(state.generated for state in engine._driver.scheduler._requests)
+    assert any(state.generated for state in engine._driver.scheduler.queue.requests)
     for stream in streams:
         list(stream)
     assert [stream.result().tokens for stream in streams] == [alone(slow).tokens] * choices

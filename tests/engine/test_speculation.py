@@ -119,6 +119,16 @@ def test_drafts_follow_acceptance_and_cost():
     assert rows(0.85, row_cost=0.1, draft_cost=1) < 0.3
 
 
+def test_a_draft_model_that_was_given_up_is_tried_again():
+    engine, backend, model = speculating(right=0, row_cost=0.05, draft_cost=0.45)
+    stream = engine.stream(replace(toy_request(10, 900), sampling=Sampling(seed=3)))
+    list(itertools.islice(stream, 300))
+    assert len(model.steps) * 0.45 < 0.08 * 300  # trying costs little
+    model._logits = LOGITS
+    list(stream)
+    assert np.mean([tokens - 1 for step in backend.steps[-30:] for _, _, tokens in step]) > 1
+
+
 def test_a_full_batch_gets_no_drafts_and_the_draft_model_rests():
     engine, _, model = speculating(right=1)
     outs = engine.run([toy_request(1, 10, seed) for seed in range(64)])

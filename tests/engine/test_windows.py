@@ -32,13 +32,13 @@ def test_any_mix_of_requests_keeps_its_windows_within_the_budget(shapes, window,
 
 
 def test_a_long_sequence_commits_two_windows_at_most():
-    engine, backend = toy_engine(page_bytes=16 << 20, window=40)
+    engine, backend = toy_engine(page_bytes=128 << 20, window=40)
     engine.run([toy_request(900, 100)])
-    assert backend.committed_bytes <= (4 << 20) * pages_for(1000) + (12 << 20) * 2 * backend.groups[1].most_pages(1000)
+    assert backend.committed_bytes <= (32 << 20) * pages_for(1000) + (96 << 20) * 2 * backend.groups[1].most_pages(1000)
 
 
 def test_a_prefix_is_reused_as_far_as_its_window_is_cached():
-    engine, _ = toy_engine(page_bytes=16 << 20, window=40)
+    engine, _ = toy_engine(page_bytes=128 << 20, window=40)
     lengths = 990, 991, 800, 100
     assert [engine.run([toy_request(length, 20)])[0].cached_tokens for length in lengths] == [0, 960, 768, 0]
 

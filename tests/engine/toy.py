@@ -12,6 +12,7 @@ import numpy as np
 from npgpt.backends.cache_layout import PAGE, CacheGroup, CacheLayout
 from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import MAX_ROWS, Output
+from npgpt.engine.cache.coordinator import Prefixes
 from npgpt.engine.engine import Engine
 from npgpt.engine.request import Request, Sampling
 from npgpt.engine.scheduler import MAX_OUTPUTS
@@ -63,6 +64,14 @@ class ToyBackend:
     def committed_bytes(self):
         return sum(group.page_bytes * len(pages) for group, pages in zip(self.groups, self.committed, strict=True))
 
+    def read_pages(self, pages):
+        return [cache[page].tobytes() for cache, page in zip(self.caches, pages, strict=True)]
+
+    def write_pages(self, pages, parts):
+        for cache, committed, page, part in zip(self.caches, self.committed, pages, parts, strict=True):
+            cache[page] = np.frombuffer(part, np.int64)
+            committed.add(page)
+
     def release(self, group, pages):
         self.caches[group][list(pages)] = -1
         self.committed[group] -= set(pages)
@@ -71,9 +80,13 @@ class ToyBackend:
         self.closed = True
 
 
-def toy_engine(pages=256, page_bytes=1 << 20, speculator=None, window=None, draft=None, **dims):
+def toy_engine(
+    pages=256, page_bytes=1 << 20, speculator=None, window=None, draft=None, memory=None, store=None, **dims
+):
     backend = ToyBackend(pages, page_bytes, window=window, beside=draft.groups if draft else ())
-    return Engine(backend, replace(DIMS, **dims), speculator=speculator, draft=draft), backend
+    return Engine(
+        backend, replace(DIMS, **dims), speculator=speculator, draft=draft, prefixes=Prefixes(memory, store)
+    ), backend
 
 
 def is_idle(engine):

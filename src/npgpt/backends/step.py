@@ -55,6 +55,7 @@ class Backend(Protocol):
     groups: tuple["CacheGroup", ...]
     budget: int  # bytes, for the pages of all groups, and of a draft model's
     precision: str
+    arithmetic: str  # names all that decides its bits, besides the weights and npgpt's source
     weight_bytes: int
 
     def step(self, spans: Sequence[Span], pause: Pause = None) -> Output:
@@ -63,6 +64,12 @@ class Backend(Protocol):
         Spans of one sequence come in order. A long step calls `pause` a few times a second; if that raises, or
         Ctrl-C arrives, the step is abandoned and may be run again.
         """
+
+    def read_pages(self, pages: Sequence[int]) -> list[bytes]:
+        """A copy of one page of each group."""
+
+    def write_pages(self, pages: Sequence[int], parts: Sequence[bytes | memoryview]) -> None:
+        """Fill one page of each group with what `read_pages` gave, here or in a backend that is just like this."""
 
     def release(self, group: int, pages: Sequence[int]) -> None:
         """Give the memory of these pages back to the system. They may be used again."""

@@ -56,14 +56,12 @@ class Pipeline:
             )
             for alike in zip(*(info.groups for info in self.infos), strict=True)
         )
+        self.arithmetic = repr([(blocks, info.arithmetic) for blocks, info in zip(layers, self.infos, strict=True)])
         self.precision = self.infos[0].precision
         self.weight_bytes = sum(info.weight_bytes for info in self.infos)
 
     def step(self, spans: Sequence[Span], pause: Pause = None) -> Output:
-        if not self._connected:
-            raise Unavailable("a pipeline works only in the process that loaded it, and while Ray is connected")
-        if not self._complete:
-            self._start_missing(pause)
+        self._make_ready(pause)
         # Every call is queued now. An actor runs its calls in order, each once the stage before it has the input ready.
         results = []
         count = count_micro_batches(sum(len(span.inputs) for span in spans), len(self._actors))
@@ -92,6 +90,17 @@ class Pipeline:
             layers=np.concatenate(layers, axis=1) if layers else None,
         )
 
+    def read_pages(self, pages: Sequence[int]) -> list[bytes]:
+        """Each stage's parts in turn."""
+        return [
+            part for parts in self._ask([actor.read_pages.remote(pages) for actor in self._actors]) for part in parts
+        ]
+
+    def write_pages(self, pages: Sequence[int], parts: Sequence[bytes | memoryview]) -> None:
+        self._make_ready(None)
+        shares = ([bytes(part) for part in parts[at : at + len(pages)]] for at in range(0, len(parts), len(pages)))
+        self._ask([actor.write_pages.remote(pages, own) for actor, own in zip(self._actors, shares, strict=True)])
+
     def release(self, group: int, pages: Sequence[int]) -> None:
         if self._connected:
             for actor in filter(None, self._actors):
@@ -104,6 +113,19 @@ class Pipeline:
     @property
     def _connected(self) -> bool:
         return self._process == os.getpid() and self._ray.is_initialized()
+
+    def _make_ready(self, pause: Pause) -> None:
+        if not self._connected:
+            raise Unavailable("a pipeline works only in the process that loaded it, and while Ray is connected")
+        if not self._complete:
+            self._start_missing(pause)
+
+    def _ask(self, references: list[Any]) -> list[Any]:
+        """Wait for calls other than a step. A stage that is lost stays so until a step fails on it."""
+        try:
+            return self._get(references, None, self._step_timeout)
+        except self._ray.exceptions.RayError as error:
+            raise StageLost(f"a stage of the pipeline was lost ({_summary(error)}); send the request again") from error
 
     def _reserve(self) -> None:
         """Have Ray set an equal share aside for each stage, on as many nodes as there are."""

@@ -27,6 +27,7 @@ class StageInfo(NamedTuple):
     weight_bytes: int
     groups: Sequence[CacheGroup]
     budget: int
+    arithmetic: str
 
 
 class StageActor:
@@ -38,7 +39,9 @@ class StageActor:
         except NpgptError as error:
             raise on_this_node(error) from None
         worker = WorkerInfo.of(backend)
-        self._info = StageInfo(worker, backend.precision, backend.weight_bytes, backend.groups, backend.budget)
+        self._info = StageInfo(
+            worker, backend.precision, backend.weight_bytes, backend.groups, backend.budget, backend.arithmetic
+        )
         return self._info
 
     def info(self) -> StageInfo:
@@ -62,6 +65,12 @@ class StageActor:
             earlier = [*earlier, output.layers[:, wanted]]
         rows = np.split(output.hidden.copy(), ends[:-1])
         return Packet([span._replace(inputs=each) for span, each in zip(spans, rows, strict=True)], earlier)
+
+    def read_pages(self, pages: Sequence[int]) -> list[bytes]:
+        return self._backend.read_pages(pages)
+
+    def write_pages(self, pages: Sequence[int], parts: Sequence[bytes]) -> None:
+        self._backend.write_pages(pages, parts)
 
     def release(self, group: int, pages: Sequence[int]) -> None:
         if hasattr(self, "_backend"):

@@ -7,7 +7,7 @@ from typing import Self
 
 from npgpt.engine.driver import Driver
 from npgpt.engine.request import Chunk, Generation
-from npgpt.engine.sequence import RequestState
+from npgpt.engine.state import RequestState
 from npgpt.engine.streams import BaseStream
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from npgpt.engine.sequence import RequestState
+from npgpt.engine.state import RequestState
 
 SHARE = 0.5  # of the model's time in a step: what all constraints together may take, on average
 GRACE_SECONDS = 0.005  # that a constraint may be behind, and still run

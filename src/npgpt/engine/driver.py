@@ -8,12 +8,14 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from npgpt.engine.scheduler import Scheduler
-from npgpt.engine.sequence import RequestState
+from npgpt.engine.state import RequestState
 from npgpt.errors import NpgptError, Unavailable
 
 CLOSED = "the model is closed; load it again"
 
 _POLL_SECONDS = 0.2  # a sleeper looks again, in case Ctrl-C ended the thread that should have woken it
+_WATCHED_BYTES = 64 << 20  # of idle pages. Fewer are not worth a thread
+_WATCH_SECONDS = 2
 
 
 class Driver:
@@ -28,6 +30,7 @@ class Driver:
         self._lock = threading.RLock()
         self._stepper: int | None = None  # the thread that is inside the scheduler
         self._sleepers: dict[SimpleQueue[None], Callable[[], bool]] = {}
+        self._watcher: threading.Timer | None = None
         self._stale = False  # a request was ended from outside, and may still hold pages
 
     @property
@@ -39,7 +42,7 @@ class Driver:
     def submit(self, state: RequestState) -> None:
         scheduler = self.scheduler
         if not state.done:
-            scheduler.add(state)
+            scheduler.queue.add(state)
         if self._closing:
             state.fail(Unavailable(CLOSED))
 
@@ -68,7 +71,7 @@ class Driver:
     def close(self) -> None:
         self._closing = self._stale = True
         if scheduler := self._scheduler:
-            scheduler.fail_all(CLOSED)  # which also cuts short a step that is under way
+            scheduler.queue.fail_all(CLOSED)  # which also cuts short a step that is under way
             with self._lock:
                 self._sweep()
 
@@ -102,13 +105,17 @@ class Driver:
         while scheduler := self._scheduler:
             if self._closing:
                 self._scheduler = None
-                scheduler.fail_all(CLOSED)
+                if self._watcher:
+                    self._watcher.cancel()
+                scheduler.queue.fail_all(CLOSED)
                 scheduler.close()
                 break
             if self._stale:
                 self._stale = False
                 scheduler.sweep()
             if ready():
+                if scheduler.queue.cache.pool.idle_bytes > _WATCHED_BYTES and not self._watcher:
+                    self._watch_memory()
                 return
             scheduler.step()
             for wake_up, served in self._sleepers.copy().items():
@@ -116,12 +123,23 @@ class Driver:
                     wake_up.put(None)
         self._stale = False
 
+    def _watch_memory(self) -> None:
+        """Sweep again in a while, so that a model that nobody calls still frees its idle pages when memory is short."""
+
+        def sweep() -> None:
+            self._watcher, self._stale = None, True
+            self._sweep()
+
+        self._watcher = threading.Timer(_WATCH_SECONDS, sweep)
+        self._watcher.name, self._watcher.daemon = "npgpt-memory", True
+        with suppress(RuntimeError):  # the interpreter is exiting
+            self._watcher.start()
+
     def restart_in_child(self) -> None:
         """Drop the parent's locks, requests and cache pages after a fork."""
         self._make_locks()
         if self._scheduler:
-            self._scheduler.fail_all("this request belongs to the process that forked this one; make it again")
-            self._scheduler.forget_pages()
+            self._scheduler.restart_in_child()
             self._stale = True
 
 

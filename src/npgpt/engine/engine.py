@@ -10,11 +10,12 @@ from npgpt.backends.cache_layout import longest_sequence
 from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import MAX_SEQUENCES, Backend
 from npgpt.engine import sampling
+from npgpt.engine.cache.coordinator import Prefixes
 from npgpt.engine.drafts.speculator import Speculator
 from npgpt.engine.driver import Driver
 from npgpt.engine.request import Generation, Limits, Request
 from npgpt.engine.scheduler import Scheduler, Stats
-from npgpt.engine.sequence import RequestState
+from npgpt.engine.state import RequestState
 from npgpt.engine.streams import Stream
 from npgpt.errors import NpgptError
 
@@ -35,12 +36,13 @@ class Engine:
         speculator: Speculator | None = None,
         has_head: bool = True,
         draft: Backend | None = None,
+        prefixes: Prefixes = Prefixes(),  # noqa: B008
     ) -> None:
         """`draft` is the backend of a draft model that the speculator uses. Its pages share the budget."""
         backends = [backend, draft] if draft else [backend]
         groups = [group for each in backends for group in each.groups]
         self.limits = Limits(dims, longest_sequence(groups, backend.budget, dims.context), has_head)
-        self._driver = Driver(Scheduler(backends, sampling.Scratch(dims.vocab, draw), speculator))
+        self._driver = Driver(Scheduler(backends, prefixes, sampling.Scratch(dims.vocab, draw), speculator))
         self._bridges: dict[int, AsyncBridge] = {}  # by process: a forked child has none of its parent's threads
         self._finalizer = weakref.finalize(self, self._driver.close)
 
@@ -48,8 +50,8 @@ class Engine:
     def backend(self) -> Backend:
         return self._driver.scheduler.backend
 
-    def _new_state(self, request: Request) -> RequestState:
-        return RequestState(self.limits.check(request), self.limits.dims.short_context)
+    def _new_state(self, request: Request, call: object = None) -> RequestState:
+        return RequestState(self.limits.check(request), self.limits.dims.short_context, call)
 
     def stream(self, request: Request) -> Stream:
         state = self._new_state(request)
@@ -85,7 +87,7 @@ class Engine:
                 while len(live) < max_pending and (entry := next(queue, None)):
                     key, request = entry
                     try:
-                        state = self._new_state(request)
+                        state = self._new_state(request, call=queue)
                     except NpgptError as error:
                         yield key, error
                         continue

@@ -53,6 +53,7 @@ class Options(TypedDict, total=False):
     regex: str | None
     truncate: bool
     cache_salt: str | None
+    timeout: float | None
     heal: bool  # these two are not for chat
     suffix: str | None
     tools: Sequence[Mapping[str, Any]] | None  # these three are for chat
@@ -166,6 +167,9 @@ class Request:
     keep_hidden: bool = False
     reuse: bool = True  # take pages from the prefix cache, and leave them there
     cache_salt: str = ""  # only requests with the same one share pages
+    client: str = ""  # each gets an equal share of the engine
+    call: object = None  # the same in all that a caller asked for at once, which together get one share of its client's
+    deadline: float | None = None  # by the monotonic clock
     truncated_tokens: int = 0  # that were cut from the prompt
     reply_format: ReplyFormat | None = None  # splits reasoning and tool calls from the text
     cut_call_as_text: bool = True  # an incomplete call ends the text, for a caller that reads no call deltas
@@ -257,7 +261,7 @@ def _checked_stops(stop: object, tokenizer: Tokenizer | None) -> tuple[str, ...]
     return tuple(stops)
 
 
-FinishReason = Literal["length", "stop", "tool_calls"]
+FinishReason = Literal["length", "stop", "tool_calls", "timeout"]
 
 
 class TokenLogprob(NamedTuple):
@@ -273,7 +277,7 @@ class Chunk:
     """One new token. Its text is empty while a character is incomplete, or may be the start of a stop string."""
 
     text: str
-    tokens: list[int]  # one id; none if the request leaves no room for any
+    tokens: list[int]  # one id; none if the request leaves no room for any, or at a timeout
     finish_reason: FinishReason | None = None  # set in the last chunk
     logprobs: list[TokenLogprob] | None = None
     prompt_logprobs: list[TokenLogprob | None] | None = None  # in the first chunk

@@ -1,6 +1,5 @@
-"""A request's state in the engine: the part that lasts, and the part that exists only while it holds cache pages."""
+"""A request while it runs: what it feeds each step, and what it makes of the output."""
 
-import os
 import time
 from array import array
 from collections.abc import Sequence
@@ -10,101 +9,15 @@ import numpy as np
 from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.step import Need, Output, Span
 from npgpt.engine.cache.coordinator import CacheCoordinator, PageTables
-from npgpt.engine.cache.keys import page_key, root_key
-from npgpt.engine.request import Chunk, FinishReason, Generation, Request
+from npgpt.engine.request import Chunk, FinishReason
 from npgpt.engine.sampling import Sampler, Scratch, token_logprob
-from npgpt.engine.transcript import Transcript
+from npgpt.engine.state import RequestState
 from npgpt.text.reply_parser import Parsed, ReplyParser, TextTokens
 from npgpt.text.stops import IndentMatcher, StopMatcher
 
 
-class RequestState:
-    """A submitted request, and what it has given so far.
-
-    It changes by single assignments, so Ctrl-C can't leave it half done. All else (pages, penalties, held-back text)
-    is in a `RunningSequence`, which can be thrown away and made again from this.
-    """
-
-    def __init__(self, request: Request, short_context: int | None = None) -> None:
-        self.request, self._short_context = request, short_context
-        seed = request.sampling.seed
-        self.seed = int.from_bytes(os.urandom(8)) if seed is None else seed
-        self.transcript = Transcript(request)
-        self.error: BaseException | None = None
-        self.cancelled = False
-        self.cached_tokens: int | None = None  # set when it first runs
-        self.first_token_time: float | None = None
-        self.drafted_tokens = self.accepted_tokens = 0
-        self.unread = request.reader.first if request.reader else len(request.prompt)  # the next prompt row to read
-        if request.prompt_logprobs is not None:
-            self.unread = 0
-        self.prefix_rows = 0 if request.prefix is None else len(request.prefix)
-        self._keys: dict[bool, list[bytes]] = {False: [], True: []}
-        self.end_if_only_read()
-
-    @property
-    def generated(self) -> int:
-        """How many chunks it has given."""
-        return self.transcript.progress.chunks
-
-    @property
-    def length(self) -> int:
-        """The prompt's tokens and the new ones."""
-        return len(self.request.prompt) + self.generated
-
-    @property
-    def first_wanted(self) -> int:
-        """The first token whose output is still needed."""
-        return self.unread if self.unread < len(self.request.prompt) else self.length - 1
-
-    @property
-    def done(self) -> bool:
-        return self.cancelled or self.error is not None or self.transcript.progress.finish_reason is not None
-
-    def ready(self, known: int) -> bool:
-        """Whether a reader that has seen `known` chunks has something to wake up for."""
-        return self.generated > known or self.done
-
-    def is_long(self, more: int = 0) -> bool:
-        """Whether the sequence, with `more` tokens, is past the context that LongRoPE's short divisors serve."""
-        return self._short_context is not None and self.length + more > self._short_context
-
-    def page_key(self, index: int, long: bool) -> bytes:
-        """The prefix cache's name for a full page of this sequence. Long sequences share none with short ones."""
-        keys, prompt = self._keys[long], self.request.prompt
-        for start in range(len(keys) * PAGE, (index + 1) * PAGE, PAGE):
-            new = self.transcript.tokens[max(0, start - len(prompt)) : max(0, start + PAGE - len(prompt))]
-            tokens = [*prompt[start : start + PAGE], *new]
-            keys.append(page_key(keys[-1] if keys else root_key(self.request.cache_salt, long), tokens))
-        return keys[index]
-
-    def fail(self, error: BaseException) -> None:
-        if not self.done:
-            self.error = error
-
-    def fail_alone(self, error: BaseException) -> None:
-        """Take the blame for an error in this request's own code. That may be a Rust panic, which is no Exception."""
-        if isinstance(error, KeyboardInterrupt | SystemExit):  # no fault of the request that they land in
-            raise error
-        self.fail(error)
-
-    def end_if_only_read(self) -> None:
-        """A request for no tokens ends once its prompt has been read."""
-        if not self.request.max_tokens and self.unread == len(self.request.prompt) and not self.generated:
-            self.transcript.add(Chunk("", [], "length"))
-
-    def result(self) -> Generation:
-        if self.error is not None:
-            raise self.error
-        return self.transcript.generation(
-            cached_tokens=self.cached_tokens or 0,
-            drafted_tokens=self.drafted_tokens,
-            accepted_tokens=self.accepted_tokens,
-        )
-
-
 class RunningSequence:
-    """A request while it holds pages: what it feeds a step, and what it makes of the output.
+    """A request while it holds pages. It can be thrown away, and made again from its `RequestState`.
 
     The sequence is the request's prefix rows, then `tokens`. The cache holds its first `filled` slots.
     """
@@ -134,7 +47,7 @@ class RunningSequence:
         self._indent = IndentMatcher(request.min_indent) if request.min_indent else None
         self._text_tokens = TextTokens() if self._parser and request.logprobs is not None else None
         for token in state.transcript.tokens[: state.generated]:  # it has run before
-            self._chunk(token)
+            self._chunk([token], *self._append(token))
 
     @property
     def length(self) -> int:
@@ -142,9 +55,13 @@ class RunningSequence:
         return self.state.prefix_rows + len(self.tokens)
 
     @property
+    def unfilled(self) -> int:
+        return self.state.prefix_rows + len(self.tokens) - self.filled
+
+    @property
     def decoding(self) -> bool:
         """Whether only its last token is still to be run."""
-        return self.length - self.filled == 1
+        return self.unfilled == 1
 
     def span(self, rows: int, wanted: int) -> Span:
         """The next tokens to run: at most `rows`, with at most `wanted` outputs. Both are at least 1."""
@@ -176,7 +93,7 @@ class RunningSequence:
     def commit(self, span: Span, output: Output, row: int) -> None:
         """Go on from a step that ran `span`, whose outputs start at `row`."""
         state, request = self.state, self._request
-        known = min(len(span.inputs), self.length - self.filled)  # the inputs after these are a draft
+        known = min(len(span.inputs), self.unfilled)  # the inputs after these are a draft
         draft = span.inputs[known:]
         wanted = span.wanted - len(draft)
         self.filled += known
@@ -193,12 +110,22 @@ class RunningSequence:
                 state.accepted_tokens += 1
                 self.filled += 1  # the guess was right, so its cache entry and its output are too
                 token = self._sample(output, next_row)
+        state.prompt_read = max(state.prompt_read, self.filled - state.prefix_rows)
         self.publish(range(span.slot // PAGE, self.filled // PAGE))
+
+    def time_out(self) -> None:
+        """End the request with the text that has been held back."""
+        if self._constraint:
+            self._constraint.finish()
+        self.state.transcript.add(*self._chunk([], self._decoder.flush() if self._decoder else "", "timeout"))
+
+    def key(self, place: int) -> bytes:
+        return self.state.page_key(place, self.long)
 
     def publish(self, places: range, draft: bool = False) -> None:
         """Offer for reuse the pages that a step has filled."""
         for place in places if self._request.reuse else ():
-            self._cache.publish(self.tables, place, self.state.page_key(place, self.long), draft)
+            self._cache.publish(self.tables, place, self.key(place), draft)
 
     def _read_prompt(self, output: Output, rows: slice) -> None:
         state, request = self.state, self._request
@@ -217,7 +144,7 @@ class RunningSequence:
         assert output.logits is not None
         request, logits = self._request, output.logits[row]
         token = self.sampler.choose(logits)
-        chunk, text_tokens = self._chunk(token)
+        chunk, text_tokens = self._chunk([token], *self._append(token))
         if request.logprobs is not None:
             chunk.logprobs = [token_logprob(logits, token, request.logprobs, self._scratch.row)]
         if request.keep_hidden:
@@ -225,15 +152,14 @@ class RunningSequence:
         self.state.transcript.add(chunk, text_tokens)
         return token
 
-    def _chunk(self, token: int) -> tuple[Chunk, Sequence[int]]:
-        """Add a token, and split what it releases into the parts of a reply. Also says which tokens its text shows."""
-        piece, reason = self._append(token)
+    def _chunk(self, tokens: list[int], piece: str, reason: FinishReason | None) -> tuple[Chunk, Sequence[int]]:
+        """Split what a token releases into the parts of a reply. Also says which tokens its text shows."""
         if self._parser is None:
             parsed = Parsed(piece)
         else:
             parsed = (self._parser.finish if reason else self._parser.push)(piece, self.tokens)
         text, early = self._apply_stops(parsed.text, last=bool(reason or parsed.call_deltas))
-        chunk = Chunk(text, [token], early or reason, reasoning=parsed.reasoning)
+        chunk = Chunk(text, tokens, early or reason, reasoning=parsed.reasoning)
         if not early:  # calls come after the text
             chunk.call_deltas, chunk.tool_calls = parsed.call_deltas, parsed.tool_calls
             if parsed.cut_call and self._request.cut_call_as_text:
@@ -267,7 +193,7 @@ class RunningSequence:
         request, stops = self._request, self._stops
         if len(self.tokens) - len(request.prompt) <= request.sampling.min_tokens:
             return text, None
-        limited = self._timed_out() and "\n" in text
+        limited = self._past_soft_timeout() and "\n" in text
         if self._indent:
             text = self._indent.push(text)
             limited |= self._indent.stopped
@@ -276,7 +202,7 @@ class RunningSequence:
             return text, "stop"
         return text + stops.flush() if last or limited else text, "length" if limited else None
 
-    def _timed_out(self) -> bool:
+    def _past_soft_timeout(self) -> bool:
         state, seconds = self.state, self._request.soft_timeout
         if seconds is None or len(self.tokens) <= state.length:  # a token that it has run before came in time
             return False

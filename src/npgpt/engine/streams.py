@@ -4,7 +4,7 @@ from typing import Self
 
 from npgpt.engine.driver import Driver
 from npgpt.engine.request import Chunk, Generation
-from npgpt.engine.sequence import RequestState
+from npgpt.engine.state import RequestState
 
 
 class BaseStream:
@@ -18,6 +18,12 @@ class BaseStream:
         """Cancel the request, and free its cache. Dropping the stream does the same."""
         self._closed = True
         self._driver.cancel([self._state])
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """How many of the prompt's tokens have been read, and how many it has. Any thread may ask."""
+        total = len(self._state.request.prompt)
+        return min(self._state.prompt_read, total), total
 
     def result(self) -> Generation:
         """All that has been generated so far."""

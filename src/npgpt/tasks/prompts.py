@@ -1,5 +1,6 @@
 """From what a caller passes (text, ids or messages, and keywords) to a request."""
 
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ import numpy as np
 from npgpt.engine.request import CheckedRequest, Limits, Options, Request, sampling_of
 from npgpt.errors import ContextTooLong, InvalidRequest
 from npgpt.system.caching import cached_property
-from npgpt.system.checks import check_bool, check_int, id_sequence, short_repr, token_ids
+from npgpt.system.checks import check_bool, check_float, check_int, id_sequence, short_repr, token_ids
 from npgpt.text.chat import ChatPrompt, Conversation, load_chat_template
 from npgpt.text.chat_encoder import ChatEncoder
 from npgpt.text.constraints import Constraints
@@ -284,6 +285,10 @@ class Prompter:
             constraint=constraint,
             reply_format=reply_format,
             cache_salt=given.get("cache_salt", ""),
+            call=object(),
+            deadline=time.monotonic() + check_float("timeout", given["timeout"], 0, 1e9)
+            if "timeout" in given
+            else None,
             logprobs=given.get("logprobs"),
             prompt_logprobs=given.get("prompt_logprobs"),
         )

@@ -36,6 +36,7 @@ class NativeBackend:
     ) -> None:
         self.weights, self.precision, self.weight_bytes = weights, weights.precision, weights.nbytes
         self.groups, self.budget = layout.groups, layout.budget
+        self.arithmetic = f"{team.kernel_set.name} {layout.format.name} {weights.float_activations}"
         self._caches = [_Pages(group.pages, group.page_bytes) for group in self.groups]
         self._batch = Batch(longest_sequence(self.groups, self.budget, network.dims.context), len(self.groups))
         self._slots_ready = 0  # of the position tables
@@ -113,6 +114,13 @@ class NativeBackend:
             self._slots_ready += _SLOTS_AT_ONCE
         return rows, wanted, reach
 
+    def read_pages(self, pages: Sequence[int]) -> list[bytes]:
+        return [cache.page(page).tobytes() for cache, page in zip(self._caches, pages, strict=True)]
+
+    def write_pages(self, pages: Sequence[int], parts: Sequence[bytes | memoryview]) -> None:
+        for cache, page, part in zip(self._caches, pages, parts, strict=True):
+            cache.page(page)[:] = np.frombuffer(part, np.uint8)
+
     def release(self, group: int, pages: Sequence[int]) -> None:
         self._caches[group].release(pages)
 
@@ -133,6 +141,11 @@ class _Pages:
             raise Unavailable(
                 f"can't reserve {size / 1e9:.1f} GB for the KV cache ({error}); lower kv_memory"
             ) from None
+
+    def page(self, number: int) -> np.ndarray:
+        if self.memory.needs_commit:
+            self.commit([number])
+        return self.memory.bytes[number * self._page_bytes : (number + 1) * self._page_bytes]
 
     def commit(self, pages: Sequence[int]) -> None:
         for page in set(pages) - self._committed:

@@ -1,6 +1,7 @@
 """Runs steps eagerly in NumPy."""
 
 from collections.abc import Iterator, Sequence
+from io import BytesIO
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ class NumpyBackend:
     def __init__(self, network: Network, weights: Weights, stage: Stage, layout: CacheLayout) -> None:
         self.weights, self.precision, self.weight_bytes = weights, weights.precision, weights.nbytes
         self.groups, self.budget = layout.groups, layout.budget
+        self.arithmetic = f"numpy {layout.format.name} {weights.float_activations}"
         self._network, self._stage, self._layout = network, stage, layout
         self._cache: Pages = {}
 
@@ -45,6 +47,17 @@ class NumpyBackend:
             layers=np.stack(block_inputs) if Need.LAYERS in need else None,
             matrix_inputs=matrix_inputs | step.take_matrix_inputs() if Need.MATRIX_INPUTS in need else None,
         )
+
+    def read_pages(self, pages: Sequence[int]) -> list[bytes]:
+        files = [BytesIO() for _ in pages]
+        for page, file in zip(enumerate(pages), files, strict=True):
+            entries: dict[str, Any] = {str(entry): stored for entry, stored in self._cache.get(page, {}).items()}
+            np.savez(file, **entries)
+        return [file.getvalue() for file in files]
+
+    def write_pages(self, pages: Sequence[int], parts: Sequence[bytes | memoryview]) -> None:
+        for page, part in zip(enumerate(pages), parts, strict=True):
+            self._cache[page] = {int(entry): stored for entry, stored in np.load(BytesIO(part)).items()}
 
     def release(self, group: int, pages: Sequence[int]) -> None:
         for page in pages:

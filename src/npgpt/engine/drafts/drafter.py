@@ -28,15 +28,18 @@ class Record:
         self.guesses: list[Guess] = []  # the last ones, whether or not they were worth a row
         self._first = 0  # the index of the token that they start at
 
-    def learn(self, tokens: Sequence[int]) -> None:
-        """Compare the last guesses with what came of them, and start on new ones."""
+    def learn(self, tokens: Sequence[int]) -> list[bool]:
+        """Compare the last guesses with what came of them, and start on new ones. Returns which were right."""
         self.overall.fade()
+        outcomes = []
         for guess, token in zip(self.guesses, tokens[self._first :], strict=False):
-            self.chances[guess.evidence].add(guess.token == token)
-            self.overall.add(guess.token == token)
-            if guess.token != token:
+            outcomes.append(guess.token == token)
+            self.chances[guess.evidence].add(outcomes[-1])
+            self.overall.add(outcomes[-1])
+            if not outcomes[-1]:
                 break
         self.guesses, self._first = [], len(tokens)
+        return outcomes
 
     def note(self, guess: Guess) -> float:
         """Keep a guess to learn from, and return its chance."""

@@ -1,7 +1,6 @@
 """A smaller model that guesses a larger one's tokens. Its KV cache is the last group of each sequence's."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from weakref import WeakKeyDictionary
@@ -16,11 +15,13 @@ from npgpt.errors import BadCheckpoint
 
 _PRIORS = dict(enumerate((0.3, 0.5, 0.68, 0.82, 0.95, 0.98)))  # by the model's confidence, in fifths
 _OVERALL_PRIOR = 0.7
+_FEW_BEHIND = 2  # tokens
+_EXPLORING = 0.03  # the share of the time that may go to guesses that seem not to pay, so that it learns if they do
 
 
 class _Progress(Record):
-    def __init__(self, known: int) -> None:
-        super().__init__(_PRIORS, _OVERALL_PRIOR)
+    def __init__(self, known: int, usual: float) -> None:
+        super().__init__(_PRIORS, usual)
         self.known = known  # of the sequence's own tokens, those that are in the cache
         self.ahead: list[int] = []  # the guesses that follow them there
 
@@ -32,34 +33,46 @@ class ModelDrafter:
         self, backend: Backend, dims: ModelDims, share: float, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         """`share` is that of the larger model's time which a step should take."""
-        self._backend, self._dims, self._clock = backend, dims, clock
+        self._backend, self._dims, self._share, self._clock = backend, dims, share, clock
         self._records = WeakKeyDictionary[RunningSequence, _Progress]()
-        self._step_costs = defaultdict[Costs, Estimate](lambda: Estimate(share, weight=2, memory=200))
+        self._usual = Estimate(_OVERALL_PRIOR, weight=4, memory=300)  # the chance of a guess, over all sequences
+        self._saving_since = clock()  # the time for exploring
+        self._step_costs = dict[Costs, Estimate]()
 
     def chance(self, sequence: RunningSequence) -> float:
-        record = self._records.get(sequence) or self._records.setdefault(
-            sequence, _Progress(sequence.tables.cached[-1])
-        )
-        record.learn(sequence.tokens)
+        if (record := self._records.get(sequence)) is None:
+            record = self._records[sequence] = _Progress(sequence.tables.cached[-1], self._usual.value)
+        for is_right in record.learn(sequence.tokens):
+            self._usual.add(is_right)
         return record.overall.value
 
     def propose(self, sequences: Sequence[RunningSequence], step: StepDrafts) -> None:
         """Run the model a token at a time, for as long as its next guesses are likely to pay for its step."""
-        records, cost = self._records, self._step_costs[step.costs]
+        records, cost = self._records, self._step_cost(step.costs)
         cost.fade()
 
         def profit(sequence: RunningSequence) -> float:
             return step.chances[sequence] * records[sequence].overall.value - step.least_chance
 
-        while sequences := [each for each in sequences if profit(each) > 0 and step.has_room(each)]:
-            if sum(map(profit, sequences)) <= cost.value * step.rate:
+        exploring = True  # for the first guess alone
+        while sequences := [each for each in sequences if (exploring or profit(each) > 0) and step.has_room(each)]:
+            start, plain_seconds = self._clock(), step.costs.plain_seconds
+            loss = cost.value - sum(max(0, profit(each)) for each in sequences) / step.rate
+            if loss >= 0 and not (exploring and 0 < loss * plain_seconds < _EXPLORING * (start - self._saving_since)):
                 return
-            start, is_later = self._clock(), bool(records[sequences[0]].guesses)
-            guesses = self._guess(sequences, step)
-            if is_later and step.costs.plain_seconds:  # the first step may have had many tokens to catch up on
-                cost.add(min((self._clock() - start) / step.costs.plain_seconds, 1))
+            behind = max(len(each.tokens) - records[each].known for each in sequences)
+            guesses, exploring = self._guess(sequences, step), False
+            seconds = self._clock() - start
+            if behind <= _FEW_BEHIND and plain_seconds:
+                cost.add(min(seconds / plain_seconds, 1))
+            catching_up = max(0, seconds - cost.value * plain_seconds) if loss >= 0 else 0
+            self._saving_since = start + catching_up / _EXPLORING
             step.cost += cost.value
             sequences = [each for each, guess in guesses if step.offer(each, guess.token, records[each].note(guess))]
+
+    def _step_cost(self, costs: Costs) -> Estimate:
+        """As a share of the larger model's step, at one size of batch."""
+        return self._step_costs.setdefault(costs, Estimate(self._share, weight=2, memory=200))
 
     def _guess(self, sequences: Sequence[RunningSequence], step: StepDrafts) -> list[tuple[RunningSequence, Guess]]:
         """Guess the token after each sequence and its draft.
