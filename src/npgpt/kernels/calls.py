@@ -16,6 +16,7 @@ from npgpt.weights.format import GROUP, PANEL, SCALE_TYPES, TILE, Format
 PAGE = TILE  # cache slots in a page
 PIECE = 24  # the most tokens in a piece, and queries that attend together
 KEY_BLOCK = 8 * PAGE  # slots that attention takes at a time. Unlike the tuning, it decides the order of sums
+BYTE_BLOCK = 2 * PAGE  # slots whose probabilities share a scale, with an int8 cache
 LONGEST_TURN = 1024  # inputs of unrotated codes whose scales a matmul reads at once; the last turn may be half more
 MATMUL_ROOM = 3 * LONGEST_TURN // 16 * TILE  # floats of scratch memory for those, or for unpacked weights
 TRIALS_AT_ONCE = 4  # of a group's scales, so that their latencies overlap
@@ -298,7 +299,7 @@ DONE, CURSORS = LINE, 2 * LINE
 
 
 class PageLayout(NamedTuple):
-    """A KV head's share of a page, in elements. attention.py says what its parts hold."""
+    """A KV head's share of a page, in elements. attention.py and int8_attention.py say what its parts hold."""
 
     key_panel: int  # from the first panel of keys to the second
     extras_start: int
@@ -314,7 +315,7 @@ class PageLayout(NamedTuple):
 
 def attention_scratch(size: int) -> int:
     """Floats of scratch memory that attention needs, whatever the length of the context."""
-    return (2 * PIECE + 2) * round_up(size, GROUP) + PIECE * (KEY_BLOCK + 4 * PANEL)
+    return (2 * PIECE + 2) * round_up(size, GROUP) + PIECE * (KEY_BLOCK + 4 * PANEL) + 2 * KEY_BLOCK
 
 
 def quantiser_scratch(span: int) -> int:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.backends.cache_layout import PAGE, CacheLayout, key_frames
+from npgpt.backends.cache_layout import CacheLayout, key_frames
 from npgpt.backends.native.batch import Batch, Routing
 from npgpt.backends.native.matmuls import ROWS_IN_CHUNK, Epilogue, Matmuls, Rows
 from npgpt.backends.native.plan import Buffer, Call, CallList, activations, fixed_count
@@ -52,7 +52,7 @@ class Recorder:
         self._matmuls = Matmuls(self._plan, threads, tuning, weights.float_activations)
         self._layout, self._caches = layout, caches  # of each group
         self._key_frames: dict[int, np.ndarray | None] = {}  # of each entry that has been stored
-        self._slots = round_up(batch.slots, PAGE)
+        self._slots = round_up(batch.slots, calls.BYTE_BLOCK)
         self._tokens = batch.all if layout.entries else batch.wanted
         self._biases: dict[Buffer, np.ndarray | None] = {}  # of the matmuls that made them
         self._routings: dict[tuple[int, int], Routing] = {}

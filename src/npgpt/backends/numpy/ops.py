@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from npgpt.backends.ops import Activation, AttentionSpec, Experts, Norm, Rotary
 from npgpt.backends.step import Span
-from npgpt.kernels.calls import OUTLIER
+from npgpt.kernels.calls import BYTE_BLOCK, OUTLIER
 from npgpt.system.arrays import round_up
-from npgpt.weights.format import FLOAT16, GROUP, Format
+from npgpt.weights.format import FLOAT16, GROUP, PANEL, Format
 from npgpt.weights.matrix import Matrix, hadamard
 from npgpt.weights.projection import Affine, Projection, Weights
 
@@ -50,9 +51,9 @@ def _round_to_int8(x: np.ndarray, scale_type: type = np.float32) -> np.ndarray:
     return np.rint(x * (127 / peak)) * (peak / 127).astype(scale_type)
 
 
-def quantise_activations(x: np.ndarray, group: int, scale_type: type = np.float32) -> np.ndarray:
+def quantise_activations(x: np.ndarray, group: int) -> np.ndarray:
     """x rotated, as int8 codes and a scale for each group can hold it."""
-    return _round_to_int8(hadamard(x).reshape(len(x), -1, group), scale_type).reshape(len(x), -1)
+    return _round_to_int8(hadamard(x).reshape(len(x), -1, group)).reshape(len(x), -1)
 
 
 def round_activations(x: np.ndarray, run: int) -> np.ndarray:
@@ -158,7 +159,7 @@ def attend(
     """The last len(q) tokens of a sequence attend to its keys and values."""
     if frames is not None:
         axes = frames[:, 1, : q.shape[2]].repeat(attention.heads // attention.kv_heads, axis=0)
-        q = _round_off_axis(q, axes, np.float32)
+        q = _round_off_axis(q, axes, _round_query)
     slots = np.arange(len(k))
     distance = slots[-len(q) :, None] - slots
     grouped = q.transpose(1, 0, 2).reshape(attention.kv_heads, -1, q.shape[2])
@@ -170,7 +171,8 @@ def attend(
     peak = np.maximum(scores.max(-1, keepdims=True), sink)
     probs = np.exp(scores - peak)
     probs /= probs.sum(-1, keepdims=True) + np.exp(sink - peak)
-    mixed = probs.reshape(attention.kv_heads, -1, len(k)) @ v.transpose(1, 0, 2)
+    probs = probs.reshape(attention.kv_heads, -1, len(k))
+    mixed = (probs if frames is None else _round_probabilities(probs, v)) @ v.transpose(1, 0, 2)
     return mixed.reshape(attention.heads, len(q), -1).transpose(1, 0, 2).reshape(len(q), -1)
 
 
@@ -181,11 +183,26 @@ def round_for_cache(k: np.ndarray, v: np.ndarray, format: Format, frames: np.nda
     if frames is None:
         return [k, v]
     offsets, axes = frames[..., : k.shape[2]].transpose(1, 0, 2)
-    return [_round_off_axis(k - offsets, axes, np.float16), _round_to_int8(v)]
+    return [_round_off_axis(k - offsets, axes, partial(_round_to_int8, scale_type=np.float16)), _round_to_int8(v)]
 
 
-def _round_off_axis(x: np.ndarray, axes: np.ndarray, scale_type: type) -> np.ndarray:
-    """Round heads to int8, but for their component along each one's axis, which gets a dimension of its own."""
+def _round_off_axis(x: np.ndarray, axes: np.ndarray, round_groups: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Rotate and round heads, but for their component along each one's axis, which gets a dimension of its own."""
     along = (x * axes).sum(-1, keepdims=True)
-    rounded = quantise_activations((x - along * axes).reshape(-1, x.shape[2]), GROUP, scale_type)
+    rounded = round_groups(hadamard((x - along * axes).reshape(-1, x.shape[2])).reshape(-1, GROUP))
     return np.concatenate([rounded.reshape(*x.shape[:2], -1), along], axis=-1)
+
+
+def _round_query(groups: np.ndarray) -> np.ndarray:
+    """As int8 codes of which no two neighbours add up to more than 128 in size."""
+    top = np.abs(groups).reshape(len(groups), -1, 2).sum(2).max(1, keepdims=True).clip(1e-30)
+    return np.rint(groups * (127 / top)) * (top / 127)
+
+
+def _round_probabilities(probs: np.ndarray, v: np.ndarray) -> np.ndarray:
+    """[KV heads, queries, slots], as bytes hold their products with the values' scales: see int8_attention.py."""
+    scales = np.abs(v).max(-1).T[:, None].clip(1e-20)
+    weights = np.pad(probs * scales, ((0, 0), (0, 0), (0, -len(v) % BYTE_BLOCK)))
+    blocks = weights.reshape(*probs.shape[:2], -1, BYTE_BLOCK // PANEL, PANEL)
+    top = blocks.sum(-2, keepdims=True).max(-1, keepdims=True).clip(1e-30)
+    return (np.rint(blocks * (255 / top)) * (top / 255)).reshape(weights.shape)[..., : len(v)] / scales

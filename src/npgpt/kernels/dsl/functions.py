@@ -9,6 +9,7 @@ LOG2_E = 1.4426950408889634
 _MAGIC = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
 _MAGIC_BITS = 0x4B400000
 _SMALLEST_EXPONENT = -86.0  # below it exp2 gives 0, so that no later product is a slow subnormal
+_SMALLEST_ROUGH_EXPONENT = -40.0  # the same for rough_exp2, whose results meet scales that may be small
 
 
 @inline
@@ -37,6 +38,15 @@ def exp2(x: Vector) -> Vector:
     r = bounded - (shifted - (_MAGIC + 127))
     series = fma(fma(fma(fma(r, 0.00132647261, 0.0096715128), r, 0.0555073368), r, 0.240222423), r, 0.693146973)
     return where_less(x, _SMALLEST_EXPONENT, 0.0, fma(series, r, 1.0)) * from_bits(bits_of(shifted) << 23)
+
+
+@inline
+def rough_exp2(x: Vector) -> Vector:
+    """The same for x up to 0, with a relative error under 1.1e-4: for a result that is rounded to a byte."""
+    shifted = x + (_MAGIC + 127)
+    r = x - (shifted - (_MAGIC + 127))
+    series = fma(fma(fma(r, 0.0550089, 0.2422111), r, 0.6932829), r, 1.0)
+    return where_less(x, _SMALLEST_ROUGH_EXPONENT, 0.0, series * from_bits(bits_of(shifted) << 23))
 
 
 @inline

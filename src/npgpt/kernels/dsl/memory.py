@@ -113,6 +113,12 @@ overload(copy_element, lambda *_: types.void, lambda b, _, target, source: b.sto
 overload(like, lambda model, _: model, lambda b, kinds, _, pointer: b.bitcast(pointer, kinds[0].llvm))
 
 
+@primitive(types.void)
+def store_shorts(b: Builder, pointer: Value, vector: Value) -> None:
+    """The low halves of sixteen ints."""
+    b.store(b.trunc(vector, lanes_of(i16)), b.bitcast(pointer, lanes_of(i16).as_pointer()), align=1)
+
+
 def _view(element: str) -> Callable[..., Any]:
     kind = PointerType(element)
     return primitive(kind)(lambda b, p: (b.inttoptr if p.type == i64 else b.bitcast)(p, kind.llvm))

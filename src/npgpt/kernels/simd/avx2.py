@@ -3,7 +3,7 @@
 from npgpt.kernels.dsl.jit import INTS, Pointer, Vector, i8, i16, i32, inline, lanes_of, primitive
 from npgpt.kernels.dsl.memory import load, store
 from npgpt.kernels.dsl.vector import Builder, Value, broadcast, ints
-from npgpt.kernels.simd.products import Product, Products, add_words, instruction, unchanged
+from npgpt.kernels.simd.products import ByteDots, Product, Products, add_words, instruction, unchanged
 from npgpt.weights.format import GROUP, PANEL
 
 _SHORTS = lanes_of(i16, 32)
@@ -60,6 +60,16 @@ def _prepare_shorts(x: Pointer, midpoint: int) -> Vector:
     return _join_sums(_add(even, odd)) * -midpoint - _pairs_of_shorts(even, odd)
 
 
+@inline
+def _dot(sums: Vector, unsigned: Vector, signed: Vector) -> Vector:
+    return sums + _join_sums(_pairs_of_bytes(unsigned, signed))
+
+
+@inline
+def _dot_twice(sums: Vector, first: Vector, x_first: Vector, second: Vector, x_second: Vector) -> Vector:
+    return sums + _join_sums(_add(_pairs_of_bytes(first, x_first), _pairs_of_bytes(second, x_second)))
+
+
 FLOAT_HARDWARE = True
 FLOAT_TILES = (6, 1), (3, 1), (2, 2), (1, 2)
 INTEGER_TILES = (4, 1), (3, 1), (2, 1), (1, 1)
@@ -77,4 +87,6 @@ PRODUCTS = Products(
         x_second=PANEL,
     ),
 )
+ATTENTION_TILES = (3, 1), (1, 2)
+BYTE_DOTS = ByteDots(_dot, _dot_twice)
 look_up = instruction("llvm.x86.avx2.pshuf.b", 256, i8, i8, i8)

@@ -2,7 +2,7 @@
 
 from npgpt.kernels.dsl.jit import INTS, i8, i16, lanes_of, primitive
 from npgpt.kernels.dsl.vector import Builder, Value, shuffle
-from npgpt.kernels.simd.products import dot_products
+from npgpt.kernels.simd.products import ByteDots, dot_products
 
 _BYTES, _SHORTS = lanes_of(i8, 64), lanes_of(i16, 32)
 
@@ -32,4 +32,6 @@ def look_up(b: Builder, table: Value, indices: Value) -> Value:
 FLOAT_HARDWARE = False
 FLOAT_TILES = (3, 1), (2, 1), (1, 1)
 INTEGER_TILES = (2, 1), (1, 1), (1, 1)
+ATTENTION_TILES = (2, 1), (1, 1)
 PRODUCTS = dot_products(_dot)
+BYTE_DOTS = ByteDots.of(_dot)

@@ -34,6 +34,18 @@ class Products(NamedTuple):
         return self.wide if format.value_bits == 8 else self.narrow
 
 
+class ByteDots(NamedTuple):
+    """How attention multiplies unsigned bytes with signed ones. Whatever is added in one call fits in 16 bits."""
+
+    dot: Callable[..., Any]  # (sums, unsigned, signed) -> sums, with four more products in each lane
+    dot_twice: Callable[..., Any]  # (sums, unsigned, signed, unsigned, signed) -> sums
+    signed: bool = False  # whether the unsigned bytes must be given less 128
+
+    @classmethod
+    def of(cls, dot: Callable[..., Any], signed: bool = False) -> "ByteDots":
+        return cls(dot, inline(lambda sums, a, x, b, y: dot(dot(sums, a, x), b, y)), signed)
+
+
 def instruction(name: str, width: int, result: ir.Type, *operands: ir.Type) -> Callable[..., Any]:
     """An LLVM intrinsic on registers of `width` bits, given its lane types, over all the registers of a vector."""
 
