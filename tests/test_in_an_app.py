@@ -113,7 +113,7 @@ def test_ctrl_c_in_a_prefill(model, lone, monkeypatch):
     next(bystander)
     run = model.runtime.engine.backend.team.run
 
-    def interrupted(table, first, last):
+    def interrupted(table, first, last, pause):
         monkeypatch.undo()
         run(table, first, last // 2)
         signal.raise_signal(signal.SIGINT)

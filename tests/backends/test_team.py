@@ -1,16 +1,60 @@
+import ctypes
+import sys
 import threading
 import time
+from functools import partial
+from pathlib import Path
 
 import numpy as np
+import pytest
 
 import npgpt
+from npgpt.backends.native import team
+from npgpt.backends.native.plan import Call, Plan, fixed_count
+from npgpt.backends.step import Span
+from npgpt.kernels.calls import ReadMemory
+from npgpt.kernels.registry import READ_MEMORY
 from tests.support.tiny import TINY, golden
 
 
-def test_64_threads_give_one_threads_bits():
-    ids = golden("llama").ids
-    with npgpt.load(TINY / "llama", threads=1) as one, npgpt.load(TINY / "llama", threads=64) as many:
-        np.testing.assert_array_equal(many.logits(ids), one.logits(ids))
+def test_python_gets_a_turn_when_a_slice_of_time_is_over(monkeypatch):
+    turns = []
+    for seconds in 0, 1000:
+        monkeypatch.setattr(team, "SLICE_SECONDS", seconds)
+        with npgpt.load(TINY / "llama") as model:
+            backend = model.runtime.engine.backend
+            backend.step([Span([1, 2], 0, 0, [[0]], 1)], partial(turns.append, seconds))
+    assert turns == [0] * (len(backend.plan.calls) - 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_every_sleeping_worker_wakes_while_the_leader_holds_the_gil(monkeypatch):
+    def run_times():
+        return [Path(f"/proc/self/task/{each.native_id}/schedstat").read_text().split()[0] for each in workers]
+
+    monkeypatch.setattr(team, "SLICE_SECONDS", 1000)
+    words, threads, others = np.ones(2**20, np.int32), team.Team(7, 64), set(threading.enumerate())
+    call = Call(READ_MEMORY.variant(), ReadMemory(words, 1024, 1, 0, 0), fixed_count(1), parts=1024)
+    plan = Plan([call] * 2000, threads.kernel_set)
+    threads.run(plan, 0, 1)
+    workers, asleep = set(threading.enumerate()) - others, None
+    while asleep != (asleep := run_times()):
+        time.sleep(0.3)
+    lead = threads._workers._lead
+    threads._workers._lead = ctypes.cast(lead, ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 5))
+    threads.run(plan, 0, len(plan.calls))
+    assert len(workers) == 6 and all(
+        int(now) > int(then) + 10**5 for now, then in zip(run_times(), asleep, strict=True)
+    )
+    threads.close()
+    assert not any(each.is_alive() for each in workers)
+
+
+def test_a_team_is_replaced_before_its_serial_numbers_overflow(monkeypatch):
+    expected = golden("gpt2")
+    monkeypatch.setattr(team, "_LAST_TASK", 1)
+    with npgpt.load(TINY / "gpt2", threads=3) as model:
+        assert model.generate(expected.prompt, temperature=0, max_tokens=8).tokens == expected.greedy[:8]
 
 
 def test_the_caller_finishes_a_step_when_no_thread_can_start(monkeypatch):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npgpt
-from npgpt.engine import scheduler
+from npgpt.engine import policy
 from npgpt.engine.request import PromptReader, Request
 from npgpt.tasks import scoring
 from tests.support.tiny import TINY, page_bytes
@@ -54,7 +54,7 @@ def test_any_thread_count(load, expected, threads):
 
 @pytest.mark.parametrize("rows", [1, 3, 17, 33])
 def test_any_chunking(load, expected, rows, monkeypatch):
-    monkeypatch.setattr(scheduler, "MAX_ROWS", rows)
+    monkeypatch.setattr(policy, "MAX_ROWS", rows)
     assert load().logits(IDS).tobytes() == expected
 
 

@@ -25,6 +25,7 @@ class Network(NamedTuple):
     dims: ModelDims
     embed: Any
     block: Any
+    head: Any = lambda ops, x: (x, None)
 
 
 def normal(rng, *shape):
@@ -87,7 +88,7 @@ def run(
     """
     dims = ModelDims(blocks, 0 if embed else inputs.shape[1], 1, 1, 2, vocab=1, context=PAGE * len(PAGES))
     numbered = block if blocks > 1 else lambda ops, x, _: block(ops, x)
-    network, stage = Network(dims, embed, numbered), Stage(range(blocks), embed=bool(embed))
+    network, stage = Network(dims, embed or (lambda ops: None), numbered), Stage(range(blocks), embed=bool(embed))
     arguments = network, weights, stage, CacheLayout.of(network, FORMATS[cache], stage).with_pages(max(PAGES) + 1)
     team = Team(threads)
     team.kernel_set = team.kernel_set._replace(tuning=tuning or team.kernel_set.tuning)

@@ -25,7 +25,6 @@ from npgpt.weights.projection import Affine, Projection, Weights
 logger = logging.getLogger(__name__)
 
 _SLAB_BYTES = 1 << 20  # read, checked and packed while it is in the processor's cache
-_MOST_THREADS = 4  # more only wait for memory
 
 Map = Callable[[Callable[[int], None], range], Iterable[None]]
 
@@ -70,7 +69,7 @@ class PublishedWeights:
         """Read and pack these weights. With `joined` each matrix has one part, in float32 if its tensors differ."""
         weights = Weights(self.format.precision)
         with (
-            ThreadPoolExecutor(min(self._threads, _MOST_THREADS), "npgpt-load") as pool,
+            ThreadPoolExecutor(self._threads, "npgpt-load") as pool,
             progress_bar(progress, "loading", len(used), "tensor") as advance,
         ):
             for weight in used:

@@ -20,6 +20,7 @@ from npgpt.checkpoints.store import QUANTISED, list_files
 from npgpt.checkpoints.tensor import FileTensor
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import atomic_write, read_json
+from npgpt.system.topology import numa_nodes
 from npgpt.weights.format import EVEN_INT4, FORMATS, PANEL, all_finite
 from npgpt.weights.matrix import Matrix
 from npgpt.weights.projection import Affine, Projection, Weights
@@ -207,7 +208,11 @@ class _Tensors:
                 raise BadCheckpoint(f"{self._folder} lacks {missing} of the {linear.rows} rows of {key}")
             rows = min(missing, PANEL * max((1, *self.left[name].shape[:1])))
             data = self._mapped(self._take(name, "uint8", names[name].shape(rows, linear.inputs)))
-            parts.append(Matrix(names[name], rows, linear.inputs, data))
+            if numa_nodes():  # a file's pages lie on the node that first read them
+                parts.append(Matrix.empty(names[name], rows, linear.inputs))
+                parts[-1].data[:] = data
+            else:
+                parts.append(Matrix(names[name], rows, linear.inputs, data))
             missing -= rows
         integer = all(part.format.rotated for part in parts)
         if linear.experts and len(parts) > 1:

@@ -56,14 +56,11 @@ class ConstraintBudget:
 
     def is_spent(self, state: RequestState) -> bool:
         """Whether a request's constraint has taken so much longer than it booked that it must stop for this step."""
-        return bool(state.request.constraint) and self._account(state.request.constraint).debt > 2 * self._allowance
+        return self._account(state.request.constraint).debt > 2 * self._allowance
 
     @contextmanager
     def charging(self, state: RequestState) -> Iterator[None]:
-        """Charge a block's time to a request's constraint, if it has one."""
-        if not state.request.constraint:
-            yield
-            return
+        """Charge a block's time to a request's constraint."""
         account, generated, start = self._account(state.request.constraint), state.generated, self._clock()
         try:
             yield

@@ -32,7 +32,7 @@ class Engine:
         self,
         backend: Backend,
         dims: ModelDims,
-        draw: sampling.Draw = sampling.draw,
+        draw: sampling.Draw = sampling.draw_tokens,
         speculator: Speculator | None = None,
         has_head: bool = True,
         draft: Backend | None = None,

@@ -6,13 +6,13 @@ temperature, top-k, top-p, min-p.
 
 import math
 from array import array
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
 from npgpt.engine.request import Constraint, Sampling, TokenLogprob
 from npgpt.errors import BadCheckpoint, InvalidRequest
-from npgpt.kernels.calls import DRAW_BLOCK
+from npgpt.kernels.calls import DRAW_BLOCK, Choice
 from npgpt.system.arrays import ceil_div
 
 _BANS = ("no_repeat_ngram_size", "min_tokens", "logits_processor")
@@ -20,15 +20,13 @@ _LANES = 512
 _64_BITS = 2**64 - 1
 _STEP = 0x9E3779B97F4A7C15  # SplitMix64's
 
-Draw = Callable[[np.ndarray, float, float, float, float, int], int]
+Draw = Callable[[np.ndarray, Sequence[Choice]], list[int]]
 
 
 def argmax(logits: np.ndarray) -> int:
     """The id of the largest logit, which must be finite. NumPy takes a NaN for the largest."""
     token = int(logits.argmax())
-    if not math.isfinite(logits[token]):
-        raise BadCheckpoint("the model's logits hold NaN or infinity: its weights are damaged; download them again")
-    return token
+    return _checked_token(token if math.isfinite(logits[token]) else -1)
 
 
 def log_sum_exp(logits: np.ndarray, scratch: np.ndarray) -> float:
@@ -63,16 +61,31 @@ def token_logprob(logits: np.ndarray, token: int, top: int, scratch: np.ndarray)
     return TokenLogprob(token, float(logits[token]) - total, likeliest)
 
 
-def draw(logits: np.ndarray, peak: float, scale: float, top_p: float, min_p: float, key: int) -> int:
+def draw_tokens(logits: np.ndarray, choices: Sequence[Choice]) -> list[int]:
+    """Each choice's token, or -1 where the largest logit is not finite. kernels/sampling.py does the same."""
+    tokens = []
+    for choice in choices:
+        row = logits[choice.row, : choice.size]
+        token = int(row.argmax())
+        if not math.isfinite(row[token]):
+            token = -1
+        elif choice.scale:
+            ids = top_k_ids(row, choice.top_k or len(row))
+            token = int(ids[_draw(row[ids] - row[token], choice)])
+        tokens.append(token)
+    return tokens
+
+
+def _draw(logits: np.ndarray, choice: Choice) -> int:
     """Draw from all tokens. If top-p or min-p excludes the one drawn, drop it and all no likelier, and go again.
 
     Only excluded tokens are ever dropped, so the token returned has the filtered distribution exactly. A rejection
-    drops half of the excluded mass on average, so there are few. `scale` is 1 / temperature, and `peak` the largest
-    logit. The native backend does the same in kernels/sampling.py.
+    drops half of the excluded mass on average, so there are few. The largest logit must be 0.
     """
+    _, _, scale, _, top_p, min_p, key = choice
     weights = np.zeros((ceil_div(len(logits), DRAW_BLOCK), DRAW_BLOCK), np.float32)
     with np.errstate(all="ignore"):
-        np.exp((logits - np.float32(peak)) * np.float32(scale), out=weights.reshape(-1)[: len(logits)])
+        np.exp(logits * np.float32(scale), out=weights.reshape(-1)[: len(logits)])
     masses = _running_masses(weights)
     total, attempt = masses[-1], 0
     while True:
@@ -93,7 +106,7 @@ def draw(logits: np.ndarray, peak: float, scale: float, top_p: float, min_p: flo
 class Scratch:
     """What all samplers of an engine share, since one runs at a time: a row of memory, and a way to `draw`."""
 
-    def __init__(self, vocab: int, draw: Draw = draw) -> None:
+    def __init__(self, vocab: int, draw: Draw = draw_tokens) -> None:
         self.row, self.draw = np.empty(vocab, np.float32), draw
 
 
@@ -111,7 +124,8 @@ class Sampler:
         stop_ids: Collection[int] = (),
     ) -> None:
         self._sampling, self._scratch, self._constraint = sampling, scratch, constraint
-        self._vocab_size = vocab_size  # a head may have more rows than the tokenizer has tokens
+        rows = len(scratch.row)  # a head may have more of them than the tokenizer has tokens
+        self._vocab_size = min(vocab_size or rows, rows)
         self._key, self._accepted = _mix(seed), 0
         self._ids = array("i", seen)  # and then those accepted
         self._stop_ids = [token for token in stop_ids if token < len(scratch.row)] if sampling.min_tokens else []
@@ -119,12 +133,25 @@ class Sampler:
         self._penalties = _Penalties(sampling, self._ids, len(scratch.row)) if penalises else None
         bias = sampling.logit_bias
         self._bias = (np.array(list(bias)), np.array(list(bias.values()), np.float32)) if bias else None
+        adjusts = penalises or bias or constraint or sampling.no_repeat_ngram_size or sampling.logits_processor
+        self._plain_from = math.inf if adjusts else sampling.min_tokens
+        scale = min(1 / sampling.temperature, 1e30) if sampling.temperature else 0
+        top_k = min(sampling.top_k or 0, self._vocab_size)
+        self._settings = self._vocab_size, scale and max(scale, 1e-30), top_k, sampling.top_p, sampling.min_p
 
-    def choose(self, logits: np.ndarray) -> int:
-        bans = self._sampling.no_repeat_ngram_size or self._accepted < self._sampling.min_tokens
-        if self._bias or self._penalties or self._constraint or bans or self._sampling.logits_processor:
-            logits = self._adjust(logits)
-        return self._pick_token(logits[: self._vocab_size], self._accepted)
+    @property
+    def plain(self) -> bool:
+        """Whether it takes the next logits as they are, so that its `choice` can be drawn with a whole batch's."""
+        return self._accepted >= self._plain_from
+
+    def choice(self, row: int, ahead: int = 0) -> Choice:
+        return Choice(row, *self._settings, (self._key + (self._accepted + ahead << 32) * _STEP) & _64_BITS)
+
+    def choose(self, logits: np.ndarray, drawn: int | None = None) -> int:
+        """`drawn` is the outcome of its `choice`, if that is known."""
+        if drawn is None:
+            (drawn,) = self._scratch.draw((logits if self.plain else self._adjust(logits))[None], [self.choice(0)])
+        return _checked_token(drawn)
 
     def guess(self, logits: np.ndarray, ahead: int) -> tuple[int, float]:
         """The token that a draft model's logits would give `ahead` tokens from now, and its probability there.
@@ -132,10 +159,10 @@ class Sampler:
         It takes the random numbers that the real choice will, so two models that agree mostly draw the same token.
         """
         row = self._scratch.row
-        size = min(len(logits), len(row), self._vocab_size or len(row))
+        size = min(len(logits), self._vocab_size)
         row[:size], row[size:] = logits[:size], -math.inf
         self._apply_settings(row)
-        token = self._pick_token(row[:size], self._accepted + ahead)
+        token = _checked_token(*self._scratch.draw(row[None], [self.choice(0, ahead)._replace(size=size)]))
         return token, math.exp(float(row[token]) - log_sum_exp(row, row))
 
     def accept(self, token: int) -> None:
@@ -171,18 +198,6 @@ class Sampler:
             row[self._bias[0]] += self._bias[1]
         if self._penalties:
             self._penalties.apply(row)
-
-    def _pick_token(self, logits: np.ndarray, index: int) -> int:
-        """Choose the request's token number `index`, from logits that need no more adjusting."""
-        sampling, token = self._sampling, argmax(logits)
-        if sampling.temperature == 0:
-            return token
-        key = (self._key + (index << 32) * _STEP) & _64_BITS
-        settings = float(logits[token]), min(1 / sampling.temperature, 1e30), sampling.top_p, sampling.min_p, key
-        if not sampling.top_k:
-            return self._scratch.draw(logits, *settings)
-        ids = top_k_ids(logits, sampling.top_k)
-        return int(ids[self._scratch.draw(logits[ids], *settings)])
 
 
 class _Penalties:
@@ -223,6 +238,12 @@ def _repeats(ids: np.ndarray, size: int) -> np.ndarray:
             break
         ends = ends[ids[ends - back] == ids[-back]]
     return ids[ends]
+
+
+def _checked_token(token: int) -> int:
+    if token < 0:
+        raise BadCheckpoint("the model's logits hold NaN or infinity: its weights are damaged; download them again")
+    return token
 
 
 def _checked_logits(result: object, shape: tuple[int, ...]) -> np.ndarray:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
+from itertools import accumulate
 from typing import NamedTuple
 
 from npgpt.backends.step import Backend, Output, Pause, Span
@@ -46,7 +47,7 @@ class Scheduler:
     ) -> None:
         """`backends` has the model's, and then its draft model's, if there is one."""
         self.backend, self._backends, self._prefixes = backends[0], backends, prefixes
-        self._speculator, self._budget = speculator, ConstraintBudget()
+        self._speculator, self._budget, self._draw = speculator, ConstraintBudget(), scratch.draw
         self.queue = RequestQueue(CacheCoordinator(backends, prefixes), scratch, self._budget)
         self._dirty = False  # an exception, such as Ctrl-C, may have left the sequences or the pool half changed
         self._generated_tokens = self._steps = self._drafted_tokens = self._accepted_tokens = 0
@@ -94,17 +95,20 @@ class Scheduler:
 
         self._budget.pay(time.perf_counter() - start)
         self._begin_changes()
-        row = 0
-        for sequence, span in batch.items():
+        rows = list(accumulate([span.wanted for span in batch.values()], initial=0))
+        choices = list(map(RunningSequence.choice, batch, batch.values(), rows))
+        drawn = iter(self._draw(output.logits, [*filter(None, choices)]) if output.logits is not None else ())
+        for (sequence, span), row, choice in zip(batch.items(), rows, choices, strict=False):
             state = sequence.state
             generated, drafted, accepted = state.generated, state.drafted_tokens, state.accepted_tokens
             try:
-                if not self._budget.is_spent(state):  # or else a later step runs these rows again
+                if not state.request.constraint:
+                    sequence.commit(span, output, row, next(drawn) if choice else None)
+                elif not self._budget.is_spent(state):  # or else a later step runs these rows again
                     with self._budget.charging(state):
                         sequence.commit(span, output, row)
             except BaseException as error:
                 state.fail_alone(error)
-            row += span.wanted
             self._generated_tokens += len(state.transcript.tokens) - generated
             self._drafted_tokens += state.drafted_tokens - drafted
             self._accepted_tokens += state.accepted_tokens - accepted

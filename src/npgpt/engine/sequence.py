@@ -12,6 +12,7 @@ from npgpt.engine.cache.coordinator import CacheCoordinator, PageTables
 from npgpt.engine.request import Chunk, FinishReason
 from npgpt.engine.sampling import Sampler, Scratch, token_logprob
 from npgpt.engine.state import RequestState
+from npgpt.kernels.calls import Choice
 from npgpt.text.reply_parser import Parsed, ReplyParser, TextTokens
 from npgpt.text.stops import IndentMatcher, StopMatcher
 
@@ -90,8 +91,15 @@ class RunningSequence:
         inputs = [self.tokens[-1], *draft]
         return self._span(inputs, len(self.tokens) - 1, wanted=len(inputs))
 
-    def commit(self, span: Span, output: Output, row: int) -> None:
-        """Go on from a step that ran `span`, whose outputs start at `row`."""
+    def choice(self, span: Span, row: int) -> Choice | None:
+        """How to draw the first token after `span`, if one is due and its logits need no adjusting."""
+        drafted = len(span.inputs) - self.unfilled
+        if drafted >= 0 and self._request.max_tokens and self.sampler.plain:
+            return self.sampler.choice(row + span.wanted - 1 - drafted)
+        return None
+
+    def commit(self, span: Span, output: Output, row: int, drawn: int | None = None) -> None:
+        """Go on from a step that ran `span`, whose outputs start at `row`. `drawn` is the outcome of its `choice`."""
         state, request = self.state, self._request
         known = min(len(span.inputs), self.unfilled)  # the inputs after these are a draft
         draft = span.inputs[known:]
@@ -103,7 +111,7 @@ class RunningSequence:
         if not request.max_tokens:
             state.end_if_only_read()
         elif self.filled == self.length:
-            token = self._sample(output, row + wanted - 1)
+            token = self._sample(output, row + wanted - 1, drawn)
             for next_row, guess in enumerate(draft, row + wanted):
                 if token != guess or state.done:
                     break
@@ -111,7 +119,8 @@ class RunningSequence:
                 self.filled += 1  # the guess was right, so its cache entry and its output are too
                 token = self._sample(output, next_row)
         state.prompt_read = max(state.prompt_read, self.filled - state.prefix_rows)
-        self.publish(range(span.slot // PAGE, self.filled // PAGE))
+        if span.slot // PAGE < self.filled // PAGE:
+            self.publish(range(span.slot // PAGE, self.filled // PAGE))
 
     def time_out(self) -> None:
         """End the request with the text that has been held back."""
@@ -139,11 +148,11 @@ class RunningSequence:
                 state.transcript.prompt_logprobs.put(index, entry)
         state.unread = self.filled - state.prefix_rows
 
-    def _sample(self, output: Output, row: int) -> int:
+    def _sample(self, output: Output, row: int, drawn: int | None = None) -> int:
         """Choose the next token from a row of logits, and give it to the request as a chunk."""
         assert output.logits is not None
         request, logits = self._request, output.logits[row]
-        token = self.sampler.choose(logits)
+        token = self.sampler.choose(logits, drawn)
         chunk, text_tokens = self._chunk([token], *self._append(token))
         if request.logprobs is not None:
             chunk.logprobs = [token_logprob(logits, token, request.logprobs, self._scratch.row)]

@@ -26,9 +26,12 @@ from npgpt.kernels.calls import (
     PIECE_POSITION,
     PIECE_ROW,
     PIECE_SLOT,
+    SCORES,
+    Cut,
+    Stage,
 )
 from npgpt.kernels.dsl.functions import LOG2_E, exp2
-from npgpt.kernels.dsl.jit import Pointer, Vector, inline, kernel
+from npgpt.kernels.dsl.jit import Pointer, Vector, inline, kernel, struct_reader
 from npgpt.kernels.dsl.memory import clear, copy_element, like, load, opaque, prefetch_bytes, present, store
 from npgpt.kernels.dsl.vector import (
     floats,
@@ -46,10 +49,10 @@ from npgpt.kernels.dsl.vector import (
 from npgpt.kernels.tiles import WHOLE, accumulator
 from npgpt.weights.format import FLOAT16, GROUP, PANEL, TILE, Format
 
-SCORES = KEY_BLOCK + PANEL  # from one query's scores to the next one's
-
 _MASKED, _LOWEST_PEAK = -3e38, -1e38  # the score of a slot that a query may not see, and a peak that is far above it
 _ROWS_A_PAGE, _ROWS_AHEAD = 4, 8  # of activations, to prefetch
+_PAGES_AHEAD = 2  # of keys, where a call makes only the scores
+_read_cut = struct_reader(Cut)
 
 
 class Scratch(NamedTuple):
@@ -65,6 +68,7 @@ class Scratch(NamedTuple):
     byte_scales: Pointer  # for an int8 cache
     row: Pointer
     dimensions: tuple[int, int]  # those of the values that this chunk mixes
+    read_next: int  # where, in a later page, mixing prefetches: its keys or, if the scores are made, its values
 
 
 class Arithmetic(NamedTuple):
@@ -73,7 +77,7 @@ class Arithmetic(NamedTuple):
     slots: int  # that it mixes at a time
     store_token: Callable[..., None]  # (a, head, kv_head, place, key, value)
     start_query: Callable[..., None]  # (a, scratch, query, kv_head): takes the query from `scratch.row`
-    score_page: Callable[..., None]  # (a, scratch, queries, head, scores)
+    score_page: Callable[..., None]  # (a, scratch, queries, head, scores, ahead): prefetches at head + ahead
     mix_block: Callable[..., None]  # (a, scratch, queries, (piece, cache), block, (begin, end)): from scores to values
 
 
@@ -163,20 +167,17 @@ def _arithmetic(cache: Format) -> Arithmetic:
             store(s.queries + ((at // GROUP * PIECE + q) * GROUP + at % GROUP), load(s.row + at))
 
     @inline
-    def score_page(a: Any, s: Scratch, count: int, head: Pointer, scores: Pointer) -> None:
-        """Meanwhile it prefetches the page's values."""
+    def score_page(a: Any, s: Scratch, count: int, head: Pointer, scores: Pointer, ahead: int) -> None:
         for q in range(count):
             clear(scores + q * SCORES, PAGE)
         for at in range(0, a.size, GROUP):
             keys, queries = (head + at * PANEL, a.key_panel), (s.queries + at * PIECE, GROUP, 0)
-            ahead = a.values_start, WHOLE // count
-            accumulate((scores, SCORES), keys, queries, count, min(GROUP, a.size - at), ahead, PIECE)
+            accumulate((scores, SCORES), keys, queries, count, min(GROUP, a.size - at), (ahead, WHOLE // count), PIECE)
 
     @inline
     def mix_block(
         a: Any, s: Scratch, count: int, source: tuple[Pointer, Pointer], block: int, seen: tuple[int, int]
     ) -> None:
-        """Meanwhile it prefetches the next block's keys."""
         (piece, cache), (begin, end) = source, seen
         start, stop = max(block, begin), min(block + KEY_BLOCK, end)
         for q in range(count):
@@ -189,7 +190,8 @@ def _arithmetic(cache: Format) -> Arithmetic:
             shrink_sums(a, s, q, sums)
         for at in range(start, stop, PAGE):
             here, probabilities = page_start(a, piece, at // PAGE), (s.scores + (at - block), SCORES, 0)
-            ahead = page_start(a, piece, min(at + KEY_BLOCK, end - 1) // PAGE) - here - a.values_start, WHOLE // count
+            later = page_start(a, piece, min(at + KEY_BLOCK, end - 1) // PAGE) + s.read_next
+            ahead = later - here - a.values_start, WHOLE // count
             for d in range(s.dimensions[0], s.dimensions[1], TILE):
                 values = cache + (here + a.values_start + d * PAGE), PAGE * PANEL
                 accumulate((s.mixed + d * PIECE, TILE), values, probabilities, count, min(PAGE, end - at), ahead, PIECE)
@@ -223,14 +225,15 @@ def store_kv_kernel(cache: Format) -> Any:
 
 
 @inline
-def _carve(a: Any, scratch: Pointer, dimensions: tuple[int, int]) -> Scratch:
+def _carve(a: Any, scratch: Pointer, dimensions: tuple[int, int], read_next: int) -> Scratch:
     mixed = scratch + PIECE * head_width(a)
     scores = mixed + PIECE * head_width(a)
     peaks = scores + PIECE * SCORES
     sums = peaks + PIECE * PANEL
     byte_scales = sums + PIECE * PANEL
     row = byte_scales + 2 * KEY_BLOCK
-    return Scratch(scratch, mixed, scores, peaks, peaks + TILE, peaks + 2 * TILE, sums, byte_scales, row, dimensions)
+    shrinks, along_axis = peaks + TILE, peaks + 2 * TILE
+    return Scratch(scratch, mixed, scores, peaks, shrinks, along_axis, sums, byte_scales, row, dimensions, read_next)
 
 
 @inline
@@ -268,76 +271,118 @@ def _prefetch_rows(a: Any, piece: Pointer, heads: tuple[int, int, int], first: i
         prefetch_bytes(a.qkv + ((row + tokens) * a.qkv_stride + column), size)
 
 
+@inline
+def _next_query(place: tuple[int, int], heads: int) -> tuple[int, int]:
+    """A piece's queries go through a token's heads, then the next token's."""
+    token, head = place
+    return (token, head + 1) if head + 1 < heads else (token + 1, 0)
+
+
+@inline
+def _start_sums(a: Any, s: Scratch, q: int, head: int) -> None:
+    for d in range(s.dimensions[0], s.dimensions[1], TILE):
+        clear(s.mixed + (d * PIECE + q * TILE), TILE)
+    store(s.sums + q * PANEL, floats(0))
+    s.peaks[q] = _LOWEST_PEAK
+    if present(a.sinks):  # a first score, which has no value
+        s.peaks[q], s.sums[q * PANEL] = lane(floats(a.sinks[head]) * LOG2_E, 0), 1.0
+
+
+@inline
+def _write_output(s: Scratch, q: int, out: Pointer) -> None:
+    (first, last), gain = s.dimensions, 1.0 / floats(reduce_sum(load(s.sums + q * PANEL)))
+    for d in range(first, last, PANEL):
+        mixed = load(s.mixed + (d // TILE * TILE * PIECE + q * TILE + d % TILE)) * gain
+        store(out + d if d + PANEL <= last else s.row, mixed)  # the next head may be another thread's
+    for d in range(opaque(last % PANEL)):
+        out[last // PANEL * PANEL + d] = s.row[d]
+
+
 def attend_kernel(cache: Format) -> Any:
     (at_once, _, take_query, score_page, mix_block), element_bytes = _arithmetic(cache), cache.element_bytes
 
     @inline
-    def start_query(a: Any, s: Scratch, q: int, row: Pointer, position: int, head: int, kv_head: int) -> None:
-        _prepare_head(a, row + head * a.size, False, position, s.row)
-        for at in range(0, head_width(a), PANEL):
-            store(s.row + at, load(s.row + at) * (floats(a.scale) * LOG2_E))
-        take_query(a, s, q, kv_head)
-        for d in range(0, a.size, TILE):
-            clear(s.mixed + (d * PIECE + q * TILE), TILE)
-        store(s.sums + q * PANEL, floats(0))
-        s.peaks[q] = _LOWEST_PEAK
-        if present(a.sinks):  # a first score, which has no value
-            s.peaks[q], s.sums[q * PANEL] = lane(floats(a.sinks[head]) * LOG2_E, 0), 1.0
-
-    @inline
     def attend_together(
-        a: Any, s: Scratch, piece: Pointer, heads: tuple[int, int, int], first: int, count: int
+        a: Any, s: Scratch, piece: Pointer, heads: tuple[int, int, int], queries: tuple[int, int], run: int
     ) -> None:
-        """Queries `first` to `first + count` of a piece, which go through a token's heads, then the next token's."""
-        kv_head, first_head, head_count = heads
-        first_slot = piece[PIECE_SLOT]
-        cache = a.cache + kv_head * a.head_entries
-        first_token, first_offset = first // head_count, first % head_count
-        begin = max(0, first_slot + first_token + 1 - a.window) // PAGE * PAGE
+        """Do this call's stage for some of a piece's queries, given as the first and their number."""
+        (kv_head, first_head, head_count), (first, count), cut = heads, queries, _read_cut(a.cut)
+        first_slot, cache, origin = piece[PIECE_SLOT], a.cache + kv_head * a.head_entries, divmod(first, head_count)
+        begin = max(0, first_slot + origin[0] + 1 - a.window) // PAGE * PAGE
         end = first_slot + (first + count - 1) // head_count + 1
+        if cut.stage == Stage.SCORES:
+            pages = (end - begin + PAGE - 1) // PAGE
+            begin, end = begin + pages * run // cut.runs * PAGE, begin + pages * (run + 1) // cut.runs * PAGE
+        kept = a.scores + (piece[PIECE_ROW] * a.heads + first_head * piece[PIECE_COUNT] + first) * SCORES
         for at in range(begin, min(begin + KEY_BLOCK, end), PAGE):
-            prefetch_bytes(cache + page_start(a, piece, at // PAGE), a.values_start * element_bytes)
+            head = cache + page_start(a, piece, at // PAGE)
+            if cut.stage == Stage.VALUES:
+                size = (s.dimensions[1] - s.dimensions[0]) * PAGE
+                prefetch_bytes(head + (a.values_start + s.dimensions[0] * PAGE), size * element_bytes)
+            elif cut.stage == Stage.WHOLE or at < begin + _PAGES_AHEAD * PAGE:
+                prefetch_bytes(head, a.values_start * element_bytes)
 
-        n, offset = first_token, first_offset
+        n, offset = origin
         for q in range(count):
-            row = a.qkv + (piece[PIECE_ROW] + n) * a.qkv_stride
-            start_query(a, s, q, row, piece[PIECE_POSITION] + n, first_head + offset, kv_head)
-            n, offset = (n, offset + 1) if offset + 1 < head_count else (n + 1, 0)
+            if cut.stage != Stage.VALUES:
+                query = a.qkv + ((piece[PIECE_ROW] + n) * a.qkv_stride + (first_head + offset) * a.size)
+                _prepare_head(a, query, False, piece[PIECE_POSITION] + n, s.row)
+                for at in range(0, head_width(a), PANEL):
+                    store(s.row + at, load(s.row + at) * (floats(a.scale) * LOG2_E))
+                take_query(a, s, q, kv_head)
+            _start_sums(a, s, q, first_head + offset)
+            n, offset = _next_query((n, offset), head_count)
 
         for block in range(begin // KEY_BLOCK * KEY_BLOCK, end, KEY_BLOCK):
+            between = kept + block // KEY_BLOCK * cut.rows * a.heads * SCORES
             for at in range(max(block, begin), min(block + KEY_BLOCK, end), PAGE):
-                _prefetch_rows(a, piece, heads, first_token, (at - begin) // PAGE)
-                score_page(a, s, count, cache + page_start(a, piece, at // PAGE), s.scores + (at - block))
+                here, scores, ahead = page_start(a, piece, at // PAGE), s.scores + (at - block), a.values_start
+                if cut.stage == Stage.VALUES:
+                    for q in range(count):
+                        for lanes in range(q * SCORES, q * SCORES + PAGE, PANEL):
+                            store(scores + lanes, load(between + (at - block + lanes)))
+                    continue
+                if cut.stage == Stage.SCORES:
+                    scores = between + (at - block)
+                    ahead = page_start(a, piece, min(at + _PAGES_AHEAD * PAGE, end - 1) // PAGE) - here
+                else:
+                    _prefetch_rows(a, piece, heads, origin[0], (at - begin) // PAGE)
+                score_page(a, s, count, cache + here, scores, ahead)
+            if cut.stage == Stage.SCORES:
+                continue
             start, stop = max(block, begin // at_once * at_once), min(block + KEY_BLOCK, end + -end % at_once)
             if present(a.alibi) or stop > first_slot or start < end - a.window:
-                n, offset = first_token, first_offset
+                n, offset = origin
                 for q in range(count):
                     _mask(a, s.scores + (q * SCORES - block), first_head + offset, first_slot + n, start, stop)
-                    n, offset = (n, offset + 1) if offset + 1 < head_count else (n + 1, 0)
+                    n, offset = _next_query((n, offset), head_count)
             _raise_peaks(s, count, start - block, stop - block)
             mix_block(a, s, count, (piece, cache), block, (begin, end))
 
-        n, offset = first_token, first_offset
-        for q in range(count):
-            out = a.out + ((piece[PIECE_ROW] + n) * a.out_stride + (first_head + offset) * a.size)
-            gain = 1.0 / floats(reduce_sum(load(s.sums + q * PANEL)))
-            for d in range(0, a.size, PANEL):
-                mixed = load(s.mixed + (d // TILE * TILE * PIECE + q * TILE + d % TILE)) * gain
-                store(out + d if d + PANEL <= a.size else s.row, mixed)  # the next head may be another thread's
-            for d in range(opaque(a.size % PANEL)):
-                out[a.size // PANEL * PANEL + d] = s.row[d]
-            n, offset = (n, offset + 1) if offset + 1 < head_count else (n + 1, 0)
+        n, offset = origin
+        for q in range(0 if cut.stage == Stage.SCORES else count):
+            _write_output(s, q, a.out + ((piece[PIECE_ROW] + n) * a.out_stride + (first_head + offset) * a.size))
+            n, offset = _next_query((n, offset), head_count)
 
     @kernel(calls.Attend, cache.element)
-    def attend(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
-        kv_head, split, sharing = part // a.splits, part % a.splits, a.heads // a.kv_heads
+    def attend(a: Any, item: int, last: int, part: int, scratch: Pointer) -> None:
+        kv_head, split, sharing, cut = part // a.splits, part % a.splits, a.heads // a.kv_heads, _read_cut(a.cut)
         start, stop = sharing * split // a.splits, sharing * (split + 1) // a.splits
         heads = kv_head, kv_head * sharing + start, stop - start
-        for index in range(first, last):
-            piece = a.pieces + index * PIECE_FIELDS
-            queries = piece[PIECE_COUNT] * (stop - start)
-            for query in range(0, queries, PIECE):
-                count = min(PIECE, queries - query)
-                attend_together(a, _carve(a, scratch, (0, a.size)), piece, heads, query, count)
+        piece = a.pieces + item // (cut.by_queries * cut.runs) * PIECE_FIELDS
+        run, share, queries = (
+            item // cut.by_queries % cut.runs,
+            item % cut.by_queries,
+            piece[PIECE_COUNT] * (stop - start),
+        )
+        dimensions, read_next, tiles = (0, a.size), 0, (a.size + TILE - 1) // TILE
+        if cut.stage == Stage.VALUES:
+            dimensions = tiles * run // cut.runs * TILE, min(a.size, tiles * (run + 1) // cut.runs * TILE)
+            read_next = a.values_start
+        s, together = _carve(a, scratch, dimensions, read_next), min(PIECE, -(-queries // cut.by_queries))
+        query = share * together
+        while query < queries:
+            attend_together(a, s, piece, heads, (query, min(together, queries - query)), run)
+            query += cut.by_queries * together
 
     return attend

@@ -5,6 +5,7 @@ Every kernel is `kernel(arguments, first, last, part, scratch)`: it does one par
 activations are padded with zeros to a multiple of GROUP.
 """
 
+from enum import IntEnum
 from functools import cache
 from typing import Annotated, Any, NamedTuple
 
@@ -16,6 +17,7 @@ from npgpt.weights.format import GROUP, PANEL, SCALE_TYPES, TILE, Format
 PAGE = TILE  # cache slots in a page
 PIECE = 24  # the most tokens in a piece, and queries that attend together
 KEY_BLOCK = 8 * PAGE  # slots that attention takes at a time. Unlike the tuning, it decides the order of sums
+SCORES = KEY_BLOCK + PANEL  # from one query's scores for a block to the next one's
 BYTE_BLOCK = 2 * PAGE  # slots whose probabilities share a scale, with an int8 cache
 LONGEST_TURN = 1024  # inputs of unrotated codes whose scales a matmul reads at once; the last turn may be half more
 MATMUL_ROOM = 3 * LONGEST_TURN // 16 * TILE  # floats of scratch memory for those, or for unpacked weights
@@ -190,8 +192,28 @@ class Matmul(NamedTuple):
     adapter_gain: Floats = None
 
 
+class Stage(IntEnum):
+    """What a call of `attend` does."""
+
+    WHOLE, SCORES, VALUES = range(3)
+
+
+class Cut(NamedTuple):
+    """How a step cuts a call of `attend`: each piece into `by_queries * runs` items."""
+
+    items: int
+    stage: int = Stage.WHOLE
+    by_queries: int = 1
+    runs: int = 1  # of pages, for the scores; of dimensions, for the values
+    rows: int = 0  # of the step, if it has two stages
+
+    @classmethod
+    def of(cls, pieces: int, stage: Stage, by_queries: int = 1, runs: int = 1, rows: int = 0) -> "Cut":
+        return cls(pieces * by_queries * runs, stage, by_queries, runs, rows)
+
+
 class Attend(NamedTuple):
-    """Items are pieces. `store_kv` has a part for each KV head; `attend` has `splits` of them."""
+    """`store_kv` takes pieces, with a part for each KV head. `attend` takes a Cut's items, with `splits` for each."""
 
     out: Floats
     out_stride: int
@@ -208,7 +230,6 @@ class Attend(NamedTuple):
     heads: int
     kv_heads: int
     size: int
-    splits: int
     scale: float
     window: int
     qk_norms: Floats  # [query, key][weight, bias][size, in whole groups]
@@ -221,6 +242,9 @@ class Attend(NamedTuple):
     alibi: Floats  # [head][slot]
     alibi_stride: int
     sinks: Floats  # [head]
+    splits: int = 1
+    cut: Longs = None
+    scores: Floats = None  # [block][query][SCORES]: what one stage leaves for the next
 
 
 class QuantiseWeights(NamedTuple):
@@ -249,17 +273,24 @@ class QuantiseWeights(NamedTuple):
     importance: Floats  # [input]: the cost of the squared error that is left in it
 
 
-class Draw(NamedTuple):
-    """Draws one token from logits, as `engine/sampling.py` does in NumPy, and leaves it in `token`."""
+class Choice(NamedTuple):
+    """How to choose a token from a row of logits."""
 
-    token: Longs
-    logits: Floats
-    size: int
-    peak: float  # the largest logit
-    scale: float  # 1 / temperature
+    row: int
+    size: int  # the tokens that may be chosen
+    scale: float  # 1 / temperature, or 0 for the likeliest token
+    top_k: int  # or 0
     top_p: float
     min_p: float
     key: int  # of the random numbers
+
+
+class Draw(NamedTuple):
+    """Items are choices. Leaves each one's token, or -1 if its logits hold NaN or have no finite maximum."""
+
+    tokens: Longs
+    logits: Longs  # their address, and the bytes from one row to the next
+    choices: Longs
 
 
 class MultiplyRegisters(NamedTuple):
@@ -280,22 +311,32 @@ class ReadMemory(NamedTuple):
 
 
 class TeamState(NamedTuple):
-    """`lead` runs rows `first` to `last` of a plan; `follow` helps it as thread number `first`."""
+    """`lead` runs rows `first` to `last` of a plan, for a slice of time; `follow` helps it as thread `first`."""
 
     state: Longs
     threads: int
-    yield_cpu: int  # the address of the system's function that yields the CPU
+    slice_nanoseconds: int
+    yield_cpu: int  # this and the rest are addresses of the system's functions
+    timespec_get: int
+    acquire_lock: int
+    release_lock: int
 
 
 # A plan's row: a kernel, its arguments, where the step's count of items is, and how to cut the work into chunks.
-ROW_KERNEL, ROW_ARGUMENTS, ROW_COUNT, ROW_BLOCK, ROW_PARTS, ROW_BY_PART = range(6)
+ROW_KERNEL, ROW_ARGUMENTS, ROW_COUNT, ROW_BLOCK, ROW_PARTS, ROW_BY_PART, ROW_NANOSECONDS = range(7)
 # Then the three fields of the next matmul's `Streams`, and the address of a row that is fused with this one, or 0.
-ROW_UPCOMING, ROW_FUSED, ROW_FIELDS = 6, 9, 10
+ROW_UPCOMING, ROW_FUSED, ROW_FIELDS = 7, 10, 11
 
 # The team's shared state, in int64s. What different threads write lies a LINE apart.
 LINE = 16
 TASK, TASK_ROW, LEADING, STOPPED, UPCOMING = range(5)  # the last has three, as in a row, but with a thread's share
-DONE, CURSORS = LINE, 2 * LINE
+DONE, REACHED, CLOCK = LINE, 2 * LINE, 2 * LINE + 1
+OWN_STATE = 3 * LINE  # the size of all that, and of each thread's own state, which follows
+CURSOR, GROUP_DONE, ASLEEP, LOCK = 0, LINE, 2 * LINE, 2 * LINE + 1
+
+THREAD_NANOSECONDS = 250  # of a call's work, that repay one more thread
+NEIGHBOURS = 4  # queues that a thread drains at once, with its own
+QUEUES_IN_GROUP = 8  # whose finished chunks are counted together
 
 
 class PageLayout(NamedTuple):
@@ -316,6 +357,11 @@ class PageLayout(NamedTuple):
 def attention_scratch(size: int) -> int:
     """Floats of scratch memory that attention needs, whatever the length of the context."""
     return (2 * PIECE + 2) * round_up(size, GROUP) + PIECE * (KEY_BLOCK + 4 * PANEL) + 2 * KEY_BLOCK
+
+
+def draw_scratch(vocab: int) -> int:
+    """Floats of scratch memory that `draw` needs."""
+    return 3 * round_up(vocab, DRAW_BLOCK)
 
 
 def quantiser_scratch(span: int) -> int:

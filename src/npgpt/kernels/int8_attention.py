@@ -17,7 +17,6 @@ that lie 16 slots apart in a block to at most 257. Every kernel set rounds in th
 from typing import Any
 
 from npgpt.kernels.attention import (
-    SCORES,
     Arithmetic,
     Scratch,
     head_width,
@@ -25,7 +24,7 @@ from npgpt.kernels.attention import (
     page_start,
     shrink_sums,
 )
-from npgpt.kernels.calls import BYTE_BLOCK, KEY_BLOCK, PAGE, PIECE, X_CODES, X_SCALE, X_START
+from npgpt.kernels.calls import BYTE_BLOCK, KEY_BLOCK, PAGE, PIECE, SCORES, X_CODES, X_SCALE, X_START
 from npgpt.kernels.dsl.functions import rough_exp2, round_to_int
 from npgpt.kernels.dsl.jit import Pointer, Vector, inline
 from npgpt.kernels.dsl.memory import (
@@ -101,9 +100,9 @@ def _store_token(a: Any, head: Pointer, kv_head: int, place: int, key: Pointer, 
         not_finite = fma(load_head(a, value, d), 0.0, not_finite)
     top, byte = floats(reduce_max(largest)), place % PANEL * 2 + place // PANEL
     for d in range(0, a.size, PANEL):
-        words, shift = to_words(head + (a.values_start + d * PAGE)) + byte // 4 * PANEL, 8 * (byte % 4)
-        codes = round_to_int(load_head(a, value, d) * (127.0 / top))
-        store(words, load(words) & ~(255 << shift) | (codes & 255) << shift)
+        store(group, round_to_int(load_head(a, value, d) * (127.0 / top)))
+        for n in range(PANEL):  # the word's other bytes may be another thread's
+            head[a.values_start + d * PAGE + (byte // 4 * PANEL + n) * 4 + byte % 4] = group[n]
     extras[PAGE + place] = lane(top / 127.0 + reduce_sum(not_finite), 0)
 
 
@@ -127,22 +126,24 @@ def _start_query(a: Any, s: Scratch, q: int, kv_head: int) -> None:
 
 
 @inline
-def _score_tile(a: Any, s: Scratch, shape: tuple[int, int], first: int, page: tuple[Pointer, Pointer, int]) -> None:
-    """Some queries times one or both panels of a page's keys. Meanwhile it prefetches the page's values."""
-    (tokens, panels), (head, scores, panel), sums = shape, page, int_registers()
+def _score_tile(
+    a: Any, s: Scratch, shape: tuple[int, int], first: int, page: tuple[Pointer, Pointer, int, int]
+) -> None:
+    """Some queries times one or both panels of a page's keys."""
+    (tokens, panels), (head, scores, panel, ahead), sums = shape, page, int_registers()
     for g in range(head_width(a) // GROUP):
         queries, keys = (
             to_words(s.queries) + (g * PIECE + first) * _QUERY,
             head + (panel * a.key_panel + g * _KEY_GROUP),
         )
-        values = head + (a.values_start + (2 * g + panel) * GROUP * PANEL)
+        later = head + (ahead + (2 * g + panel) * GROUP * PANEL)
         for n in range(tokens * panels):
             sums[n] = ints(queries[n // panels * _QUERY + X_START])
         for four in range(opaque(GROUP // 16)):
             for step in range(4):
                 word = 4 * four + step
                 for p in range(panels):
-                    prefetch(values + (p * GROUP + 4 * word) * PANEL)
+                    prefetch(later + (p * GROUP + 4 * word) * PANEL)
                 for n in range(tokens * panels):
                     codes = load(to_words(keys + n % panels * a.key_panel) + word * PANEL)
                     sums[n] = _dot(sums[n], codes, ints(queries[n // panels * _QUERY + X_CODES + word]))
@@ -157,13 +158,13 @@ def _score_tile(a: Any, s: Scratch, shape: tuple[int, int], first: int, page: tu
 
 
 @inline
-def _score_page(a: Any, s: Scratch, count: int, head: Pointer, scores: Pointer) -> None:
+def _score_page(a: Any, s: Scratch, count: int, head: Pointer, scores: Pointer, ahead: int) -> None:
     first = 0
     for index in range(len(_TILES)):
         tokens, panels = shape = _TILES[index]
         while first + tokens <= count:
             for n in range(opaque(2 // panels)):
-                _score_tile(a, s, shape, first, (head, scores, n * panels))
+                _score_tile(a, s, shape, first, (head, scores, n * panels, ahead))
             first += tokens
 
 
@@ -249,8 +250,13 @@ def _mix_block(
     _round_probabilities(s, count, start - block, stop - block)
     for at in range(start, stop, BYTE_BLOCK):
         ahead = head_at(at + KEY_BLOCK), head_at(at + KEY_BLOCK + PAGE)
-        pages = head_at(at) + a.values_start, head_at(at + PAGE) + a.values_start, ahead[0], ahead[1]
-        for keys in ahead:  # the part that is beyond the values' size
+        pages = (
+            head_at(at) + a.values_start,
+            head_at(at + PAGE) + a.values_start,
+            ahead[0] + s.read_next,
+            ahead[1] + s.read_next,
+        )
+        for keys in ahead:  # the part that is beyond the values' size, with their scales
             prefetch_bytes(keys + (a.head_entries - a.values_start), 2 * a.values_start - a.head_entries)
         first = 0
         for index in range(len(_TILES)):

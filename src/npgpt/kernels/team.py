@@ -1,11 +1,13 @@
 """Runs a plan's rows on a team of threads.
 
-The leader posts each row as a task: a serial number and a count of chunks, in one word. Each thread has its own queue
-of the chunks, so that it streams through memory, and then steals what is left in the others'. A chunk is claimed by
-moving its queue's cursor, which carries the serial number too: a thread that wakes late can claim nothing stale, and
-the leader alone can finish any task.
+The leader posts each row as a task: a serial number and counts of threads and of chunks, in one word. Each of those
+threads has its own queue of the chunks, so that it streams through memory. Then it steals what is left in its
+neighbours' queues and, if the task goes on, in all the others. A chunk is claimed by moving its queue's cursor, which
+carries the serial number too: a thread that wakes late can claim nothing stale, and the leader alone can finish a task.
 
-A thread that waits prefetches the next matmul's weights, so that the memory is not idle between matmuls.
+Finished chunks are counted by groups of queues, and then whole groups by one counter, which the leader watches.
+A thread that waits prefetches the next matmul's weights, so that the memory is not idle between matmuls. One that has
+long been idle sleeps on a lock; each thread that takes part in a task wakes a few others.
 """
 
 import platform
@@ -15,28 +17,48 @@ from llvmlite import ir
 from numba import types
 
 from npgpt.kernels import calls
-from npgpt.kernels.calls import CURSORS, DONE, LEADING, LINE, ROW_UPCOMING, STOPPED, TASK, TASK_ROW, UPCOMING
-from npgpt.kernels.dsl.jit import INT, Pointer, call, i32, inline, kernel, primitive
+from npgpt.kernels.calls import (
+    ASLEEP,
+    CLOCK,
+    CURSOR,
+    DONE,
+    GROUP_DONE,
+    LEADING,
+    LOCK,
+    NEIGHBOURS,
+    OWN_STATE,
+    QUEUES_IN_GROUP,
+    REACHED,
+    ROW_UPCOMING,
+    STOPPED,
+    TASK,
+    TASK_ROW,
+    THREAD_NANOSECONDS,
+    UPCOMING,
+)
+from npgpt.kernels.dsl.jit import INT, Pointer, call, i32, i64, inline, kernel, primitive
 from npgpt.kernels.dsl.memory import address_of, prefetch_bytes, present, to_bytes, to_longs
 from npgpt.kernels.dsl.vector import Builder, Value
 
-_SERIAL = 1 << 22  # chunks count below it, serial numbers above
-_NEIGHBOURS = 4  # queues that a follower looks at; the leader looks at all
-_SPINS = 1000  # about 20 microseconds of waiting, after which a thread lets others have its CPU
-_PREFETCHED_AT_ONCE, _MOST_PREFETCHED = 256, 128 << 10  # bytes of each stream; they should stay in the L2 cache
+_THREAD, _SERIAL = 1 << 22, 1 << 31  # in a task, chunks count below the first, and threads below the second
+_PATIENCE = 200  # some microseconds of waiting, after which a thread looks beyond its neighbours
+_SPINS = 1000  # about 20 microseconds, after which it lets others have its CPU
 _YIELDS = 4000  # times that an idle follower does so before it goes to sleep
+_PREFETCHED_AT_ONCE, _MOST_PREFETCHED = 256, 128 << 10  # bytes of each stream; they should stay in the L2 cache
+_CHILDREN = 4  # that a thread wakes
+_TIME_UTC = 1
 
-_acquire = primitive(INT)(lambda b, at: b.load_atomic(at, "acquire", 8))
-_release = primitive(types.void)(lambda b, at, value: b.store_atomic(value, at, "release", 8))
-_fetch_add = primitive(INT)(lambda b, at, value: b.atomic_rmw("add", at, value, "acq_rel"))
+_read = primitive(INT)(lambda b, at: b.load_atomic(at, "seq_cst", 8))
+_publish = primitive(types.void)(lambda b, at, value: b.store_atomic(value, at, "release", 8))
+_fetch_add = primitive(INT)(lambda b, at, value: b.atomic_rmw("add", at, value, "seq_cst"))
 _compare_and_swap = primitive(types.boolean)(
-    lambda b, at, old, new: b.extract_value(b.cmpxchg(at, old, new, "acq_rel", "acquire"), 1)
+    lambda b, at, old, new: b.extract_value(b.cmpxchg(at, old, new, "seq_cst", "seq_cst"), 1)
 )
 
 
 @primitive(types.void)
 def _call(b: Builder, address: Value, *values: Value) -> None:
-    b.call(b.inttoptr(address, ir.FunctionType(ir.VoidType(), [value.type for value in values]).as_pointer()), values)
+    b.call(b.inttoptr(address, ir.FunctionType(i64, [value.type for value in values]).as_pointer()), values)
 
 
 @primitive(types.void)
@@ -49,12 +71,31 @@ def _pause(b: Builder) -> None:
 
 
 @inline
-def _wait(a: Any, waited: int) -> int:
-    if waited < _SPINS:
-        _pause()
-    else:
-        _call(a.yield_cpu)
-    return waited + 1
+def _nanoseconds(a: Any) -> int:
+    _call(a.timespec_get, a.state + CLOCK, _TIME_UTC)
+    return a.state[CLOCK] * 10**9 + a.state[CLOCK + 1] % 2**32
+
+
+@inline
+def _own(a: Any, thread: int) -> Pointer:
+    return a.state + (thread + 1) * OWN_STATE
+
+
+@inline
+def _wake_children(a: Any, thread: int, threads: int) -> None:
+    for child in range(thread * _CHILDREN + 1, min(threads, (thread + 1) * _CHILDREN + 1)):
+        own = _own(a, child)
+        if _read(own + ASLEEP) and _compare_and_swap(own + ASLEEP, 1, 0):
+            _call(a.release_lock, own[LOCK])
+
+
+@inline
+def _sleep(a: Any, thread: int) -> None:
+    """A task that is posted just now goes on without this thread, and the next one wakes it."""
+    own = _own(a, thread)
+    _fetch_add(own + ASLEEP, 1)
+    if not (_read(a.state + STOPPED) and _compare_and_swap(own + ASLEEP, 1, 0)):
+        _call(a.acquire_lock, own[LOCK], 1)
 
 
 @inline
@@ -84,13 +125,37 @@ def _run_chunk(row: Pointer, chunk: int, scratch: Pointer) -> None:
 
 
 @inline
+def _threads(task: int) -> int:
+    return task % _SERIAL // _THREAD
+
+
+@inline
+def _first_chunk(task: int, queue: int) -> int:
+    threads = _threads(task)
+    return (task % _THREAD * min(queue, threads) + threads - 1) // threads
+
+
+@inline
+def _count_done(a: Any, task: int, queue: int, chunks: int) -> None:
+    if _threads(task) > QUEUES_IN_GROUP:
+        first = queue // QUEUES_IN_GROUP * QUEUES_IN_GROUP
+        counter, whole = (
+            _own(a, first) + GROUP_DONE,
+            _first_chunk(task, first + QUEUES_IN_GROUP) - _first_chunk(task, first),
+        )
+        if _fetch_add(counter, chunks) + chunks < whole:
+            return
+        counter[0], chunks = 0, whole
+    _fetch_add(a.state + DONE, chunks)
+
+
+@inline
 def _drain(a: Any, task: int, queue: int, scratch: Pointer) -> None:
     """Claim and do the chunks that are left in one thread's queue."""
-    serial, chunks, cursor = task // _SERIAL * _SERIAL, task % _SERIAL, a.state + (CURSORS + queue * LINE)
-    start, stop = (chunks * queue + a.threads - 1) // a.threads, (chunks * (queue + 1) + a.threads - 1) // a.threads
-    done = 0
+    serial, cursor, done = task // _SERIAL * _SERIAL, _own(a, queue) + CURSOR, 0
+    start, stop = _first_chunk(task, queue), _first_chunk(task, queue + 1)
     while True:
-        seen = _acquire(cursor)
+        seen = _read(cursor)
         chunk = max(seen - serial, start)
         if chunk >= stop:
             break
@@ -98,35 +163,55 @@ def _drain(a: Any, task: int, queue: int, scratch: Pointer) -> None:
             _run_chunk(to_longs(a.state[TASK_ROW]), chunk, scratch)
             done += 1
     if done:
-        _fetch_add(a.state + DONE, done)
+        _count_done(a, task, queue, done)
+
+
+@inline
+def _take_part(a: Any, task: int, thread: int, until: tuple[Pointer, int, bool], scratch: Pointer) -> None:
+    """Work, wait and sleep until a word has a value or, if the last of `until` is false, no longer has it."""
+    (word, value, equal), threads = until, _threads(task)
+    queues, visited, waited, prefetched = threads if thread < threads else 0, 0, 0, (0, 0)
+    _wake_children(a, thread, threads)
+    while (_read(word) == value) != equal:
+        if visited < queues and (visited < NEIGHBOURS or waited >= _PATIENCE):
+            _drain(a, task, (thread + visited) % threads, scratch)
+            visited += 1
+            continue
+        prefetched, waited = _prefetch_next(a, thread, prefetched), waited + 1
+        if waited < _SPINS:
+            _pause()
+        elif waited < _SPINS + _YIELDS or _read(a.state + LEADING):
+            _call(a.yield_cpu)
+        else:
+            _sleep(a, thread)
+            waited = 0
 
 
 def lead_kernel() -> Any:
     @kernel(calls.TeamState)
     def lead(a: Any, first: int, last: int, plan: int, scratch: Pointer) -> None:
-        _release(a.state + LEADING, 1)
-        prefetched = 0, 0
-        for index in range(first, last):
-            row = to_longs(plan) + index * calls.ROW_FIELDS
+        _publish(a.state + LEADING, 1)
+        start, index = _nanoseconds(a), first
+        while index < last and (index == first or abs(_nanoseconds(a) - start) < a.slice_nanoseconds):
+            row, index = to_longs(plan) + index * calls.ROW_FIELDS, index + 1
             items, block = to_longs(row[calls.ROW_COUNT])[0], row[calls.ROW_BLOCK]
             chunks = (items + block - 1) // block * row[calls.ROW_PARTS]
-            if chunks <= 1 or a.threads == 1:
+            threads = min(a.threads, chunks, items * row[calls.ROW_NANOSECONDS] // THREAD_NANOSECONDS)
+            if threads <= 1:
                 for chunk in range(chunks):
                     _run_chunk(row, chunk, scratch)
                 continue
-            task, goal = (a.state[TASK] // _SERIAL + 1) * _SERIAL + chunks, a.state[DONE] + chunks
+            task, goal = (a.state[TASK] // _SERIAL + 1) * _SERIAL + threads * _THREAD + chunks, a.state[DONE] + chunks
             a.state[TASK_ROW] = address_of(row)
             weights, span, half = row[ROW_UPCOMING], row[ROW_UPCOMING + 1], row[ROW_UPCOMING + 2]
             a.state[UPCOMING], a.state[UPCOMING + 1], a.state[UPCOMING + 2] = weights, span // a.threads, half
-            _release(a.state + TASK, task)
-            for queue in range(a.threads):
-                if _acquire(a.state + DONE) < goal:
-                    _drain(a, task, queue, scratch)
-            waited = 0
-            while _acquire(a.state + DONE) < goal:
-                prefetched = _prefetch_next(a, 0, prefetched)
-                waited = _wait(a, waited)
-        _release(a.state + LEADING, 0)
+            _publish(a.state + TASK, task)
+            _take_part(a, task, 0, (a.state + DONE, goal, True), scratch)
+        a.state[REACHED] = index
+        _publish(a.state + LEADING, 0)
+        if a.state[STOPPED]:
+            _fetch_add(a.state + TASK, _SERIAL)
+            _wake_children(a, 0, a.threads)
 
     return lead
 
@@ -134,15 +219,10 @@ def lead_kernel() -> Any:
 def follow_kernel() -> Any:
     @kernel(calls.TeamState)
     def follow(a: Any, thread: int, last: int, part: int, scratch: Pointer) -> None:
-        finished, waited, prefetched = 0, 0, (0, 0)
-        while not _acquire(a.state + STOPPED) and (waited < _SPINS + _YIELDS or _acquire(a.state + LEADING)):
-            task = _acquire(a.state + TASK)
-            if task == finished:
-                prefetched = _prefetch_next(a, thread, prefetched)
-                waited = _wait(a, waited)
-                continue
-            for queue in range(thread, thread + min(a.threads, _NEIGHBOURS)):
-                _drain(a, task, queue % a.threads, scratch)
-            finished, waited = task, 0
+        task = _read(a.state + TASK)
+        while not _read(a.state + STOPPED):
+            _take_part(a, task, thread, (a.state + TASK, task, False), scratch)
+            task = _read(a.state + TASK)
+        _wake_children(a, thread, a.threads)
 
     return follow

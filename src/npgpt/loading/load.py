@@ -83,16 +83,18 @@ def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend | 
             engine = Engine(main, dims, has_head=spec.has_head)
         else:
             drafters: list[Drafter] = [LookupDrafter()]
-            small = None
+            small, team = None, main.team if isinstance(main, NativeBackend) else Team(1)
             if draft:  # it runs in this process, on the main model's threads if those are here too
                 layout = draft.layout.within(main.budget, dims.context, main.groups)
-                team = main.team if isinstance(main, NativeBackend) else None
-                small = build_backend(draft.spec, draft.options, layout=layout, team=team)
+                small = build_backend(
+                    draft.spec, draft.options, layout=layout, team=team if isinstance(main, NativeBackend) else None
+                )
                 drafters.append(
                     ModelDrafter(small, draft.spec.architecture.dims, small.weight_bytes / main.weight_bytes)
                 )
             speculator = Speculator(drafters) if options.speculate else None
-            engine = Engine(main, dims, NativeDraw(dims.vocab, options.progress), speculator, spec.has_head, small)
+            draw = NativeDraw(dims.vocab, team, options.progress)
+            engine = Engine(main, dims, draw, speculator, spec.has_head, small)
         on_error.pop_all()
     return engine
 

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -14,16 +14,22 @@ from npgpt.system.sizes import size_in_bytes
 
 MAX_THREADS = 256  # that a caller may ask for
 
-_ROOT = Path("/")
+ROOT = Path("/")
 _blas_lock = threading.Lock()
 
 
-def default_threads(root: Path = _ROOT) -> int:
+def default_threads(root: Path = ROOT) -> int:
     """Count the physical cores that this process may run on, up to its CPU quota."""
-    return max(1, min([_physical_cores(root), *_cpu_quotas(root)]))
+    confined = hasattr(os, "sched_getaffinity")
+    cores = physical_cores(os.sched_getaffinity(0), root) if confined else psutil.cpu_count(logical=False)
+    return max(1, min([cores or 1, *_cpu_quotas(root)]))
 
 
-def available_memory(root: Path = _ROOT, mapped: int = 0, *, under_pressure: bool = False) -> int:
+def physical_cores(cpus: Iterable[int], root: Path = ROOT) -> int:
+    return len({read_sys(root / f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") or n for n in cpus})
+
+
+def available_memory(root: Path = ROOT, mapped: int = 0, *, under_pressure: bool = False) -> int:
     """Return the bytes that this process can still take without swapping or being killed.
 
     The system counts mapped files as free memory, so name the bytes of those that must stay resident.
@@ -37,12 +43,12 @@ def available_memory(root: Path = _ROOT, mapped: int = 0, *, under_pressure: boo
     return max(0, min([resident - mapped, *_address_space_left(root)]))
 
 
-def spare_memory(root: Path = _ROOT) -> int:
+def spare_memory(root: Path = ROOT) -> int:
     """Return the bytes that this process can take without pushing out the files that it has mapped, such as weights."""
-    return available_memory(root, 1024 * _field(_read(root / "proc/self/status"), "RssFile:"), under_pressure=True)
+    return available_memory(root, 1024 * _field(read_sys(root / "proc/self/status"), "RssFile:"), under_pressure=True)
 
 
-def total_memory(root: Path = _ROOT) -> int:
+def total_memory(root: Path = ROOT) -> int:
     """Return the bytes that this process could have if nothing else ran."""
     return _stated_memory() or min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits(root))])
 
@@ -82,16 +88,12 @@ def one_blas_thread() -> Iterator[None]:
         yield
 
 
-def _physical_cores(root: Path) -> int:
-    if hasattr(os, "sched_getaffinity"):
-        cpus = root / "sys/devices/system/cpu"
-        return len({_read(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in os.sched_getaffinity(0)})
-    return psutil.cpu_count(logical=False) or 1
-
-
 def _cpu_quotas(root: Path) -> Iterator[int]:
     for group in _control_groups(root, "cpu"):
-        limit = _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        limit = (
+            read_sys(group / "cpu.max")
+            or f"{read_sys(group / 'cpu.cfs_quota_us')} {read_sys(group / 'cpu.cfs_period_us')}"
+        )
         if match := re.fullmatch(r"(\d+) ([1-9]\d*)", limit):  # no limit is "max" or -1
             yield int(match[1]) // int(match[2])
 
@@ -104,10 +106,10 @@ def _stated_memory() -> int:
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
     """Yield each cgroup's limits, with the bytes that it can't reclaim. Above memory.high, a process crawls."""
     for group in _control_groups(root, "memory"):
-        limits = (_read(group / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
+        limits = (read_sys(group / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
         if numbers := [int(limit) for limit in limits if limit.isdigit()]:
-            used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
-            stat = _read(group / "memory.stat")
+            used = read_sys(group / "memory.current") or read_sys(group / "memory.usage_in_bytes")
+            stat = read_sys(group / "memory.stat")
             scope = "total_" if "total_active_file" in stat else ""
             file_cache = _field(stat, f"{scope}active_file") + _field(stat, f"{scope}inactive_file")  # reclaimable
             yield min(numbers), max(0, int(used or 0) - file_cache)
@@ -116,13 +118,13 @@ def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
 def _address_space_left(root: Path) -> Iterator[int]:
     """Yield what is left under `ulimit -v` and `-d`, which batch schedulers set."""
     for name, used in ("Max address space", "VmSize:"), ("Max data size", "VmData:"):
-        if limit := _field(_read(root / "proc/self/limits"), name):
-            yield limit - 1024 * _field(_read(root / "proc/self/status"), used)
+        if limit := _field(read_sys(root / "proc/self/limits"), name):
+            yield limit - 1024 * _field(read_sys(root / "proc/self/status"), used)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """Yield the folders of our cgroup (version 1 or 2) and its ancestors. A container may have only the top one."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_sys(root / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             mount, group = root / "sys/fs/cgroup" / (controllers and controller), Path(path.lstrip("/"))
@@ -130,7 +132,7 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _free_memory(root: Path) -> int:
-    arc = _read(root / "proc/spl/kstat/zfs/arcstats")  # ZFS's cache, which Linux counts as taken: name, type, value
+    arc = read_sys(root / "proc/spl/kstat/zfs/arcstats")  # ZFS's cache, which Linux counts as taken: name, type, value
     return psutil.virtual_memory().available + max(0, _field(arc, r"size\s+\d+") - _field(arc, r"c_min\s+\d+"))
 
 
@@ -142,7 +144,7 @@ def _unwired_memory(root: Path) -> int:
 
 def _private_memory(root: Path) -> int:
     """This process's resident bytes, without its mapped files where the system tells them apart."""
-    if kilobytes := _field(_read(root / "proc/self/status"), "RssAnon:"):
+    if kilobytes := _field(read_sys(root / "proc/self/status"), "RssAnon:"):
         return 1024 * kilobytes
     return psutil.Process().memory_info().rss
 
@@ -152,7 +154,7 @@ def _field(text: str, name: str) -> int:
     return int(match[1]) if match else 0
 
 
-def _read(path: Path) -> str:
+def read_sys(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

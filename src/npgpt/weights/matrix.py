@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npgpt.system.arrays import aligned_zeros, ceil_div, round_up
+from npgpt.system.topology import interleave
 from npgpt.weights.format import FLOAT_TYPES, FORMATS, GROUP, PANEL, TILE, Format, to_float32, widen_scales
 
 
@@ -79,7 +80,7 @@ class Matrix:
 
     @classmethod
     def empty(cls, format: Format, rows: int, columns: int, gain: float = 1.0) -> "Matrix":
-        return cls(format, rows, columns, aligned_zeros(format.shape(rows, columns), np.uint8), gain)
+        return cls(format, rows, columns, interleave(aligned_zeros(format.shape(rows, columns), np.uint8)), gain)
 
     @classmethod
     def of_floats(cls, values: np.ndarray) -> "Matrix":

@@ -1,7 +1,6 @@
 """Runs steps on a recorded plan."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,9 @@ from npgpt.backends.ops import Network, Stage
 from npgpt.backends.step import Need, Output, Pause, Span, joint_need
 from npgpt.errors import Unavailable
 from npgpt.system.reserved import ReservedMemory
+from npgpt.system.topology import interleave
 from npgpt.weights.projection import Weights
 
-_WORK_IN_SLICE = 4 * 10**9  # multiplications, after which Python gets a turn: some hundredths of a second
 _SLOTS_AT_ONCE = 256  # by which the position tables grow
 
 Tap = tuple[int, Buffer]  # a buffer, and the call before which it holds the values of interest
@@ -59,24 +58,21 @@ class NativeBackend:
         self.team, self.prefill_work = team, ops.prefill_work
         team.reserve_scratch(ops.scratch_floats)
         self.plan = Plan(ops.calls, self.team.kernel_set, progress)
-        self._work = np.cumsum([(0, 0), *((call.work, call.work_by_slot) for call in ops.calls)], axis=0)[1:]
-        self._all_work, self._all_work_by_slot = self._work.max(0, initial=0).tolist()
 
     @checking_mapped_files
     def step(self, spans: Sequence[Span], pause: Pause = None) -> Output:
         need = joint_need(spans)
-        rows, wanted, reach = self.prepare(spans)
+        wanted = self.prepare(spans)
         logits = None if self._logits is None else self._logits[:wanted]
-        if need is Need.LOGITS and rows * (self._all_work + reach * self._all_work_by_slot) < _WORK_IN_SLICE:
-            self.team.run(self.plan, 0, len(self.plan.calls))
-            return Output(self._hidden[:wanted], logits)
-
         blocks = self._block_inputs if Need.LAYERS in need else []
         matrices = self._ops.matrix_inputs if Need.MATRIX_INPUTS in need else {}
-        end = len(self.plan.calls) if Need.LOGITS in need else self._logits_start
-        slices = self._work[:end] @ (rows, rows * reach) // _WORK_IN_SLICE
-        breaks = (np.flatnonzero(np.diff(slices)) + 1).tolist()
-        copies = self._run_in_slices([0, *breaks, end], [*blocks, *matrices.values()], wanted, pause)
+        copies, reached = dict[Tap, np.ndarray](), 0
+        for tap in sorted([*blocks, *matrices.values()], key=lambda tap: tap[0]):
+            self.team.run(self.plan, reached, tap[0], pause)
+            copies[tap], reached = tap[1].values[:wanted].copy(), tap[0]
+            if pause:
+                pause()
+        self.team.run(self.plan, reached, len(self.plan.calls) if Need.LOGITS in need else self._logits_start, pause)
         return Output(
             hidden=self._hidden[:wanted],
             logits=logits if Need.LOGITS in need else None,
@@ -84,21 +80,11 @@ class NativeBackend:
             matrix_inputs={key: copies[tap] for key, tap in matrices.items()} if Need.MATRIX_INPUTS in need else None,
         )
 
-    def _run_in_slices(self, breaks: list[int], taps: list[Tap], rows: int, pause: Pause) -> dict[Tap, np.ndarray]:
-        """Run the plan, coming back to Python at each break. Returns a copy of each tap's first rows."""
-        copies: dict[Tap, np.ndarray] = {}
-        stops = sorted({*breaks, *(call for call, _ in taps)})
-        for first, last in pairwise([*stops, stops[-1]]):
-            copies |= {tap: tap[1].values[:rows].copy() for tap in taps if tap[0] == first}
-            if first < last:
-                if pause and first:
-                    pause()
-                self.team.run(self.plan, first, last)
-        return copies
-
-    def prepare(self, spans: Sequence[Span]) -> tuple[int, int, int]:
-        """Make the plan ready to run these spans. Returns what `Batch.fill` does."""
-        rows, wanted, reach = self._batch.fill(spans, self._inputs)
+    def prepare(self, spans: Sequence[Span]) -> int:
+        """Make the plan ready to run these spans. Returns the number of wanted tokens."""
+        wanted, reach = self._batch.fill(spans, self._inputs)
+        for cuts in self._ops.attention_cuts.values():
+            cuts.choose(reach)
         if ReservedMemory.needs_commit:
             for span in spans:
                 for cache, pages in zip(self._caches, span.tables, strict=False):
@@ -112,7 +98,7 @@ class NativeBackend:
             for attention, table in self._ops.alibi.items():
                 table[:, slots] = attention.alibi_bias(slots)
             self._slots_ready += _SLOTS_AT_ONCE
-        return rows, wanted, reach
+        return wanted
 
     def read_pages(self, pages: Sequence[int]) -> list[bytes]:
         return [cache.page(page).tobytes() for cache, page in zip(self._caches, pages, strict=True)]
@@ -141,6 +127,7 @@ class _Pages:
             raise Unavailable(
                 f"can't reserve {size / 1e9:.1f} GB for the KV cache ({error}); lower kv_memory"
             ) from None
+        interleave(self.memory.bytes)
 
     def page(self, number: int) -> np.ndarray:
         if self.memory.needs_commit:

@@ -43,10 +43,10 @@ class Batch:
         self.all = Counts(self._counts[0:], self._counts[1:])
         self.wanted = Counts(self._counts[2:], self._counts[3:])
 
-    def fill(self, spans: Sequence[Span], inputs: np.ndarray) -> tuple[int, int, int]:
+    def fill(self, spans: Sequence[Span], inputs: np.ndarray) -> tuple[int, int]:
         """Describe these spans, and copy the rows that they bring to `inputs`.
 
-        Returns the number of tokens, of wanted ones, and of slots in the longest sequence.
+        Returns the number of wanted tokens, and of slots in the longest sequence.
         """
         ids, pieces, tables = list[int](), list[int](), list[int]()
 
@@ -77,4 +77,4 @@ class Batch:
         self.ids[: len(ids)] = ids
         self.pieces[: len(pieces)] = pieces
         self._counts[:] = len(ids), len(pieces) // PIECE_FIELDS, wanted, wanted_pieces
-        return len(ids), wanted, reach
+        return wanted, reach

@@ -1,35 +1,37 @@
-"""Runs the sampling kernel on the caller's thread."""
+"""Runs the sampling kernel on the team, with a row of logits to a chunk."""
 
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 
-from npgpt.backends.native.plan import struct_format
-from npgpt.backends.native.team import KERNEL
-from npgpt.kernels import library
-from npgpt.kernels.calls import DRAW_BLOCK, Draw
+from npgpt.backends.native.plan import Call, Plan, fixed_count, struct_format
+from npgpt.backends.native.team import Team
+from npgpt.backends.step import MAX_ROWS
+from npgpt.kernels import calls
 from npgpt.kernels.registry import DRAW
-from npgpt.kernels.sets import chosen_set
-from npgpt.system.arrays import aligned_zeros, ceil_div
 
-_ARGUMENTS = struct.Struct(struct_format(Draw, integer="Q"))  # `plan.pack` would take longer than the kernel
+_CHOICE = struct.Struct(struct_format(calls.Choice, integer="Q"))
 
 
 class NativeDraw:
-    """`draw` of engine/sampling.py, for one thread at a time."""
+    """`draw_tokens` of engine/sampling.py."""
 
-    def __init__(self, vocab: int, progress: bool = False) -> None:
-        self._kernel = KERNEL(library.addresses(chosen_set(), [DRAW.variant()], progress)[DRAW.variant()])
-        self._vocab = vocab
-        self._scratch = aligned_zeros((ceil_div(vocab, DRAW_BLOCK) * (DRAW_BLOCK + 1),))
-        self._arguments, self._token = np.zeros(_ARGUMENTS.size, np.uint8), np.zeros(1, np.int64)
-        self._addresses = [each.ctypes.data for each in (self._arguments, self._token, self._scratch)]
-
-    def __call__(self, logits: np.ndarray, peak: float, scale: float, top_p: float, min_p: float, key: int) -> int:
-        arguments, token, scratch = self._addresses
-        logits = np.ascontiguousarray(logits[: self._vocab], np.float32)
-        _ARGUMENTS.pack_into(
-            self._arguments.data, 0, token, logits.ctypes.data, len(logits), peak, scale, top_p, min_p, key
+    def __init__(self, vocab: int, team: Team, progress: bool = False) -> None:
+        self._team, self._count = team, fixed_count(0)
+        self._choices = np.zeros(MAX_ROWS * _CHOICE.size, np.uint8)
+        self._tokens, self._logits = np.zeros(MAX_ROWS, np.int64), np.zeros(2, np.int64)
+        arguments = calls.Draw(self._tokens, self._logits, self._choices)
+        self._plan = Plan(
+            [Call(DRAW.variant(), arguments, self._count, nanoseconds=vocab // 4)], team.kernel_set, progress
         )
-        self._kernel(arguments, 0, 0, 0, scratch)
-        return int(self._token[0])
+        team.reserve_scratch(calls.draw_scratch(vocab))
+
+    def __call__(self, logits: np.ndarray, choices: Sequence[calls.Choice]) -> list[int]:
+        if logits.dtype != np.float32 or logits.strides[1] != 4:
+            logits = np.ascontiguousarray(logits, np.float32)
+        packed = b"".join([_CHOICE.pack(*choice) for choice in choices])
+        self._choices.data[: len(packed)] = packed
+        self._count[0], self._logits[0], self._logits[1] = len(choices), logits.ctypes.data, logits.strides[0]
+        self._team.run(self._plan, 0, 1)
+        return self._tokens[: len(choices)].tolist()

@@ -14,7 +14,8 @@ from npgpt.weights.matrix import InputMap, Matrix
 from npgpt.weights.projection import Projection
 
 FLOAT_TILE_TOKENS = 8  # each row of floats takes a register for its address, and x86 has too few for more
-ROWS_IN_CHUNK = 4  # for the kernels that work token by token
+_BYTES_A_NANOSECOND = 16  # of weights, that one core reads
+_QUANTISING = "quantise activations"
 
 
 class Rows(NamedTuple):
@@ -34,9 +35,9 @@ class Epilogue(NamedTuple):
 
 
 class Matmuls:
-    def __init__(self, plan: CallList, threads: int, tuning: Tuning, float_activations: bool) -> None:
+    def __init__(self, plan: CallList, tuning: Tuning, float_activations: bool) -> None:
         self._plan, self._tuning, self._float_activations = plan, tuning, float_activations
-        self._least_chunks = tuning.chunks * threads
+        self._least_chunks = tuning.chunks * plan.threads
         self._readied: dict[tuple[Any, ...], Buffer] = {}  # inputs that several matrices may share
         self.scratch_floats = calls.MATMUL_ROOM + tuning.streams * tuning.block * TILE
 
@@ -95,6 +96,7 @@ class Matmuls:
                 parts=parts,
                 label=label,
                 work=part.rows * part.columns * chosen // experts,
+                nanoseconds=part.data.nbytes // experts // _BYTES_A_NANOSECOND,
                 weight_bytes=part.data.nbytes * chosen // experts,
                 streams=Streams() if routing else streams,  # nobody knows the experts ahead
             )
@@ -107,7 +109,7 @@ class Matmuls:
         out = activations(x.width, x.rows)
         order, scale = np.array(input_map.order, np.int32), np.array(input_map.scale, np.float32)
         arguments = calls.Gather(out, x, x.stride, x.width, rows=None, columns=order, scale=scale)
-        self._plan.add(Call(registry.GATHER.variant(), arguments, rows.number, ROWS_IN_CHUNK, label="gather"), out)
+        self._plan.add(self._plan.by_rows(registry.GATHER.variant(), arguments, rows.number, x.width, "gather"), out)
         return out
 
     def _ready(self, x: Buffer, projection: Projection, part: Matrix, rows: Rows) -> Buffer:
@@ -124,7 +126,7 @@ class Matmuls:
         if (x, id(rows.number), kernel) not in self._readied:
             out = self._readied[x, id(rows.number), kernel] = _quantised(x, part.format)
             arguments = calls.RoundActivations(out, rows.number, x, x.stride, x.width)
-            self._add_by_rows(Call(kernel, arguments, rows.number, ROWS_IN_CHUNK, label="quantise activations"), x, out)
+            self._add_by_rows(self._plan.by_rows(kernel, arguments, rows.number, x.width, _QUANTISING), x, out)
         return self._readied[x, id(rows.number), kernel]
 
     def _quantise(self, x: Buffer, projection: Projection, format: Format, rows: Rows) -> Buffer:
@@ -141,7 +143,7 @@ class Matmuls:
             experts=rows.routing and rows.routing.row_experts,
         )
         kernel = registry.QUANTISE_ACTIVATIONS.variant(format)
-        call = Call(kernel, arguments, rows.number, ROWS_IN_CHUNK, label="quantise activations")
+        call = plan.by_rows(kernel, arguments, rows.number, x.width, _QUANTISING)
         maker = self._maker(x, call)
         if maker and projection.mean_row is None and (regrouped := self._by_groups(maker, x)):
             parts = regrouped.parts
@@ -178,7 +180,7 @@ class Matmuls:
         if not all(isinstance(each.arguments, calls.Matmul) for each in matmuls):
             return None
         tiles, (chunks, spare) = call.arguments.tiles, divmod(call.parts, GROUP // PANEL)
-        if spare or tiles % call.parts or tiles * TILE != x.width or chunks < self._least_chunks:
+        if spare or tiles % call.parts or tiles * TILE != x.width or chunks < self._plan.threads:
             return None
         first, *fused = (
             each._replace(arguments=each.arguments._replace(parts_in_chunk=GROUP // PANEL)) for each in matmuls

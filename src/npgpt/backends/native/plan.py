@@ -16,6 +16,8 @@ from npgpt.kernels.sets import KernelSet
 from npgpt.system.arrays import aligned_zeros, round_up
 from npgpt.weights.format import GROUP, PANEL, TILE
 
+_LONG = 10**6
+
 
 class Buffer:
     """A row of 32-bit values for each token, padded with zeros. It has no memory until `allocate` gives it some."""
@@ -67,7 +69,7 @@ class Call(NamedTuple):
     by_part: bool = False  # whether a thread goes through one part's items, and not through one block's parts
     label: str = ""  # what a profile calls it
     work: int = 0  # multiplications for each token
-    work_by_slot: int = 0  # and for each slot that it attends to
+    nanoseconds: int = _LONG  # that an item takes one core, roughly: a short call is not worth all the threads
     weight_bytes: int = 0
     streams: Streams | None = None
     fused: tuple["Call", ...] = ()  # run on each chunk right after this one, while its data is in the CPU's cache
@@ -78,6 +80,7 @@ class Call(NamedTuple):
             fused=(*self.fused, other),
             label=self.label if other.label in self.label else f"{self.label} + {other.label}",
             work=self.work + other.work,
+            nanoseconds=self.nanoseconds + other.nanoseconds,
             weight_bytes=self.weight_bytes + other.weight_bytes,
         )
 
@@ -90,7 +93,8 @@ def fixed_count(items: int) -> np.ndarray:
 class CallList:
     """The calls of a plan while it is recorded, and which of them makes each buffer."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
         self.calls: list[Call] = []
         self.makers: dict[Buffer, int] = {}  # the last call that writes each buffer
         self._constants: dict[tuple[float, int], np.ndarray] = {}
@@ -99,6 +103,10 @@ class CallList:
         self.calls.append(self.calls.pop().fuse(call) if fuse else call)
         if out:
             self.makers[out] = len(self.calls) - 1
+
+    def by_rows(self, kernel: str, arguments: Any, rows: np.ndarray, width: int, label: str) -> Call:
+        """A call of a kernel that works token by token, on so many values of each."""
+        return Call(kernel, arguments, rows, 4 if self.threads <= 4 else 1, label=label, nanoseconds=width // 4)
 
     def vector(self, values: np.ndarray | None, size: int, default: float = 0, spare: int = 0) -> np.ndarray:
         """`size` float32 values, or several runs of them, padded with zeros to whole groups and by `spare` or more."""
@@ -150,9 +158,8 @@ class Plan:
         self._arguments = np.frombuffer(b"".join([pack(row.arguments) for row in rows]), np.int64)
         fields, arguments = [], self._arguments.ctypes.data
         for row, upcoming in zip(rows, chain(_upcoming_streams(calls), repeat(Streams())), strict=False):
-            fields.append(
-                (kernels[row.kernel], arguments, _address(row.items), row.block, row.parts, row.by_part, *upcoming, 0)
-            )
+            cut = _address(row.items), row.block, row.parts, row.by_part, row.nanoseconds
+            fields.append((kernels[row.kernel], arguments, *cut, *upcoming, 0))
             arguments += 8 * len(row.arguments)
         self._table = np.array(fields, np.int64)
         self.address = self._table.ctypes.data

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from npgpt.backends.cache_layout import CacheLayout, key_frames
+from npgpt.backends.native.attention_cuts import AttentionCuts
 from npgpt.backends.native.batch import Batch, Routing
-from npgpt.backends.native.matmuls import ROWS_IN_CHUNK, Epilogue, Matmuls, Rows
+from npgpt.backends.native.matmuls import Epilogue, Matmuls, Rows
 from npgpt.backends.native.plan import Buffer, Call, CallList, activations, fixed_count
 from npgpt.backends.ops import Activation, AttentionSpec, Experts, Linear, Norm, Rotary, SoftCap
 from npgpt.kernels import calls, registry
 from npgpt.kernels.sets import Tuning
-from npgpt.system.arrays import aligned_zeros, ceil_div, round_up
+from npgpt.system.arrays import aligned_zeros, round_up
 from npgpt.weights.format import GROUP, PANEL
 from npgpt.weights.projection import Weights
 
@@ -22,7 +23,6 @@ _ACTIVATIONS = {
     "relu": calls.RELU,
     "silu": calls.SILU,
 }
-_HEADS_IN_CHUNK = 6  # that share a KV head
 
 
 def rope_lanes(rotary: Rotary, slots: np.ndarray, long: bool = False) -> np.ndarray:
@@ -48,8 +48,8 @@ class Recorder:
         tuning: Tuning,
     ) -> None:
         self._weights, self._batch = weights, batch
-        self._plan, self._tuning = CallList(), tuning
-        self._matmuls = Matmuls(self._plan, threads, tuning, weights.float_activations)
+        self._plan, self._tuning = CallList(threads), tuning
+        self._matmuls = Matmuls(self._plan, tuning, weights.float_activations)
         self._layout, self._caches = layout, caches  # of each group
         self._key_frames: dict[int, np.ndarray | None] = {}  # of each entry that has been stored
         self._slots = round_up(batch.slots, calls.BYTE_BLOCK)
@@ -63,6 +63,7 @@ class Recorder:
         self.matrix_inputs: dict[str, tuple[int, Buffer]] = {}  # each matrix's input, and the call after its maker
         self.rope: dict[Rotary, np.ndarray] = {}  # position tables, for the backend to fill as far as steps reach
         self.alibi: dict[AttentionSpec, np.ndarray] = {}
+        self.attention_cuts: dict[tuple[AttentionSpec, bool], AttentionCuts] = {}  # for it to choose at each step
         self.scratch_floats = self._matmuls.scratch_floats  # what a thread needs
 
     def embed(self, tokens: Linear | None, positions: Linear | None = None, *, gain: float = 1) -> Buffer:
@@ -109,7 +110,7 @@ class Recorder:
             add=add,
         )
         self._plan.add(
-            Call(registry.NORMALISE.variant(), arguments, self._tokens.rows, ROWS_IN_CHUNK, label="norm"), out
+            self._plan.by_rows(registry.NORMALISE.variant(), arguments, self._tokens.rows, x.width, "norm"), out
         )
         return out
 
@@ -163,7 +164,7 @@ class Recorder:
             after_gate = Epilogue(calls.CLAMPED_GATE, limit=experts.limit)
         routed = activations(x.width, routing.most_rows)  # a row for each choice of an expert
         gather = calls.Gather(routed, x, x.stride, x.width, rows=routing.sources, columns=None, scale=None)
-        self._plan.add(Call(registry.GATHER.variant(), gather, rows.number, ROWS_IN_CHUNK, label="gather"), routed)
+        self._plan.add(self._plan.by_rows(registry.GATHER.variant(), gather, rows.number, x.width, "gather"), routed)
         up = self._project(routed, experts.up, rows, after_up)
         hidden = self._project(routed, experts.gate, rows, after_gate._replace(times=up))
         each = self._project(hidden, experts.down, rows, Epilogue())
@@ -172,7 +173,8 @@ class Recorder:
         combine = calls.Combine(
             out, each, out.stride, out.width, routing.expert_rows, routing.shares, routing.chosen, add
         )
-        self._plan.add(Call(registry.COMBINE.variant(), combine, self._tokens.rows, ROWS_IN_CHUNK, label="route"), out)
+        width = out.width * routing.chosen
+        self._plan.add(self._plan.by_rows(registry.COMBINE.variant(), combine, self._tokens.rows, width, "route"), out)
         return out
 
     def store_kv(self, qkv: Any, attention: AttentionSpec, entry: int) -> None:
@@ -187,17 +189,13 @@ class Recorder:
 
     def attend(self, queries: Any, attention: AttentionSpec, entry: int) -> Buffer:
         out = activations(attention.heads * attention.head_size)
-        arguments = self._attention_arguments(queries, attention, entry)._replace(out=out, out_stride=out.stride)
-        call = Call(
-            registry.ATTEND.variant(self._layout.format),
-            arguments,
-            self._tokens.pieces,
-            parts=attention.kv_heads * arguments.splits,
-            by_part=True,
-            label="attention",
-            work_by_slot=2 * out.width,
-        )
-        self._plan.add(call, out)
+        if (kind := (attention, self._tokens is self._batch.all)) not in self.attention_cuts:
+            self.attention_cuts[kind] = AttentionCuts(attention, self._tokens, self._slots, self._plan.threads)
+        cuts, kernel = self.attention_cuts[kind], registry.ATTEND.variant(self._layout.format)
+        arguments = self._attention_arguments(queries, attention, entry)
+        for cut in cuts.cuts:
+            own = arguments._replace(out=out, out_stride=out.stride, splits=cuts.splits, cut=cut, scores=cuts.scores)
+            self._plan.add(Call(kernel, own, cut, parts=cuts.parts, by_part=True, label="attention"), out)
         self.scratch_floats = max(self.scratch_floats, calls.attention_scratch(attention.head_size))
         return out
 
@@ -223,7 +221,6 @@ class Recorder:
             heads=attention.heads,
             kv_heads=attention.kv_heads,
             size=attention.head_size,
-            splits=ceil_div(attention.heads // attention.kv_heads, _HEADS_IN_CHUNK),
             scale=attention.scale,
             window=attention.window or self._slots,
             qk_norms=self._qk_norms(norms) if norms else None,

@@ -1,4 +1,4 @@
-"""The threads that run plans. The caller leads; workers spin for a few milliseconds after a task, then sleep."""
+"""The threads that run plans. The caller leads; workers stay in native code, where they never need the GIL."""
 
 import ctypes
 import os
@@ -9,18 +9,34 @@ import weakref
 import numpy as np
 
 from npgpt.backends.native.plan import Call, Plan, pack
+from npgpt.backends.step import Pause
 from npgpt.kernels import calls, library
 from npgpt.kernels.registry import FOLLOW, LEAD
 from npgpt.kernels.sets import KernelSet, chosen_set
 from npgpt.system.arrays import aligned_zeros
+from npgpt.system.topology import fast_cores
 
 KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # ctypes lets go of the GIL for the call
+SLICE_SECONDS = 0.06  # after which Python gets a turn, for Ctrl-C. Beside a busy Python thread, each takes 5 ms
+
+_LAST_TASK = 2**62  # a team that has run for some hours is replaced, before its serial numbers overflow
+
+# Python's own locks, which need no GIL at this level
+_allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
+_acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
 
 
-def _yield_function() -> int:
-    """The address of the system's function that lets another thread have this CPU."""
-    function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+def _system_functions() -> list[int]:
+    """The addresses that a `TeamState` ends with."""
+    if sys.platform == "win32":
+        system = ctypes.CDLL("kernel32").SwitchToThread, ctypes.CDLL("ucrtbase")["_timespec64_get"]
+    else:
+        system = ctypes.CDLL(None).sched_yield, ctypes.CDLL(None).timespec_get
+    functions = *system, _acquire_lock, ctypes.pythonapi.PyThread_release_lock
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
 
 
 class _Workers:
@@ -29,43 +45,49 @@ class _Workers:
     def __init__(self, kernel_set: KernelSet, threads: int, scratch_floats: int) -> None:
         kernels = library.addresses(kernel_set, [LEAD.variant(), FOLLOW.variant()])
         self._lead, self._follow = KERNEL(kernels[LEAD.variant()]), KERNEL(kernels[FOLLOW.variant()])
-        self.process = os.getpid()
-        self._state = aligned_zeros((calls.CURSORS + threads * calls.LINE,), np.int64)
+        self._process = os.getpid()
+        state = aligned_zeros((1 + threads, calls.OWN_STATE), np.int64)
+        self._state, self._locks = state[0].data, state[2:, calls.LOCK]
+        self._locks[:] = [_allocate_lock() for _ in self._locks]
         self._scratch = [aligned_zeros((scratch_floats,)) for _ in range(threads)]
-        self._packed = np.frombuffer(pack(calls.TeamState(self._state, threads, _yield_function())), np.int64)
+        arguments = calls.TeamState(state, threads, int(SLICE_SECONDS * 1e9), *_system_functions())
+        self._packed = np.frombuffer(pack(arguments), np.int64)
         self._arguments, self._leader_scratch = self._packed.ctypes.data, self._scratch[0].ctypes.data
-        self._wake_locks = [threading.Lock() for _ in range(threads - 1)]  # a worker sleeps while its lock is held
         self._threads = []
-        for number, lock in enumerate(self._wake_locks, 1):
-            lock.acquire()
+        for number, lock in enumerate(self._locks.tolist(), 1):
+            _acquire_lock(lock, 1)  # so the worker sleeps when it does the same
             thread = threading.Thread(target=self._work, args=(number,), name="npgpt", daemon=True)
             try:
                 thread.start()
-            except RuntimeError:  # the system allows no more threads; the leader does their share
+            except RuntimeError:  # the system allows no more threads; the others do their share
                 break
             self._threads.append(thread)
 
-    def run(self, plan: Plan, first: int, last: int) -> None:
-        self._wake()
-        self._lead(self._arguments, first, last, plan.address, self._leader_scratch)
+    @property
+    def usable(self) -> bool:
+        return self._process == os.getpid() and self._state[calls.TASK] < _LAST_TASK
+
+    def run(self, table: int, first: int, last: int) -> int:
+        """Run a plan's rows for one slice of time. Returns the row that is next."""
+        self._lead(self._arguments, first, last, table, self._leader_scratch)
+        return self._state[calls.REACHED]
 
     def stop(self) -> None:
-        if self.process == os.getpid():
-            self._state[calls.STOPPED] = 1
-            self._wake()
+        if self._process != os.getpid():
+            return
+        self._state[calls.STOPPED] = 1
+        self.run(0, 0, 0)
+        if threading.current_thread() not in self._threads:  # the garbage collector may call from one that starts
             for thread in self._threads:
-                if thread is not threading.current_thread():
-                    thread.join()
+                thread.join()
+            for lock in self._locks.tolist():
+                _free_lock(lock)
 
     def _work(self, number: int) -> None:
-        while self._wake_locks[number - 1].acquire() and not self._state[calls.STOPPED]:
-            self._follow(self._arguments, number, 0, 0, self._scratch[number].ctypes.data)
-
-    def _wake(self) -> None:
-        """Wake the workers. One that is still spinning takes this as a reason to spin once more."""
-        for lock in self._wake_locks:
-            if lock.locked():
-                lock.release()
+        cores, cpus = fast_cores()
+        if number < cores:  # a call with few chunks takes the first threads
+            os.sched_setaffinity(0, cpus)
+        self._follow(self._arguments, number, 0, 0, self._scratch[number].ctypes.data)
 
 
 class Team:
@@ -74,23 +96,26 @@ class Team:
     def __init__(self, threads: int, scratch_floats: int = 0) -> None:
         self.kernel_set = chosen_set()
         self.threads = threads
-        self._scratch_floats = scratch_floats
+        self.scratch_floats = scratch_floats
         self._workers: _Workers | None = None
 
     def reserve_scratch(self, floats: int) -> None:
         """Give each thread at least this much scratch memory."""
-        if floats > self._scratch_floats:
-            self._scratch_floats = floats
+        if floats > self.scratch_floats:
+            self.scratch_floats = floats
             self.close()
 
-    def run(self, plan: Plan, first: int, last: int) -> None:
-        """Run calls `first` to `last` of a plan."""
+    def run(self, plan: Plan, first: int, last: int, pause: Pause = None) -> None:
+        """Run calls `first` to `last` of a plan. `pause` is called between slices of time."""
         workers = self._workers
-        if workers is None or workers.process != os.getpid():
-            workers = _Workers(self.kernel_set, self.threads, self._scratch_floats)
+        if workers is None or not workers.usable:
+            self.close()
+            workers = _Workers(self.kernel_set, self.threads, self.scratch_floats)
             self._stop = weakref.finalize(self, workers.stop)
             self._workers = workers
-        workers.run(plan, first, last)
+        while (first := workers.run(plan.address, first, last)) < last:
+            if pause:
+                pause()
 
     def call(self, call: Call) -> None:
         """Run one kernel on arrays."""

@@ -106,8 +106,8 @@ def inline(function: Function) -> Function:
     return cast("Function", njit(function, **_PART_OPTIONS))
 
 
-def kernel(arguments: Any, stored: str = "int8") -> Callable[[Callable[..., None]], Any]:
-    """Compile `body(arguments, first, last, part, scratch)` with the C signature that all kernels share."""
+def struct_reader(arguments: Any, stored: str = "int8") -> Callable[[Pointer], Any]:
+    """An operation that reads one of the tuples in calls.py from memory."""
 
     def kind_of(annotation: Any) -> Any:
         if annotation in (int, float):
@@ -122,6 +122,13 @@ def kernel(arguments: Any, stored: str = "int8") -> Callable[[Callable[..., None
     def read(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
         places = [builder.bitcast(builder.gep(address, [i64(n)]), slot.as_pointer()) for n, slot in enumerate(slots)]
         return cgutils.make_anonymous_struct(builder, [builder.load(place) for place in places])
+
+    return read
+
+
+def kernel(arguments: Any, stored: str = "int8") -> Callable[[Callable[..., None]], Any]:
+    """Compile `body(arguments, first, last, part, scratch)` with the C signature that all kernels share."""
+    read = struct_reader(arguments, stored)
 
     def declare(body: Callable[..., None]) -> Any:
         run = inline(body)
