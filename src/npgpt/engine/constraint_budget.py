@@ -60,7 +60,10 @@ class ConstraintBudget:
 
     @contextmanager
     def charging(self, state: RequestState) -> Iterator[None]:
-        """Charge a block's time to a request's constraint."""
+        """Charge a block's time to a request's constraint, if it has one."""
+        if not state.request.constraint:
+            yield
+            return
         account, generated, start = self._account(state.request.constraint), state.generated, self._clock()
         try:
             yield

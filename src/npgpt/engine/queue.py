@@ -67,9 +67,10 @@ class RequestQueue:
                 self.remove(sequence.state)
             elif sequence.long != sequence.state.is_long():  # all its keys change, so it starts again
                 self._preempt(sequence.state)
-            else:
-                if sequence in self.loads:
-                    self._load(sequence)
+            elif sequence in self.loads:
+                self._load(sequence)
+                self._grow(sequence)
+            elif sequence.length > sequence.tables.room:
                 self._grow(sequence)
         if len(self.running) < len(self.requests):
             self._admit()

@@ -19,6 +19,7 @@ _BANS = ("no_repeat_ngram_size", "min_tokens", "logits_processor")
 _LANES = 512
 _64_BITS = 2**64 - 1
 _STEP = 0x9E3779B97F4A7C15  # SplitMix64's
+_TOKEN_STEP = _STEP << 32 & _64_BITS
 
 Draw = Callable[[np.ndarray, Sequence[Choice]], list[int]]
 
@@ -145,13 +146,12 @@ class Sampler:
         return self._accepted >= self._plain_from
 
     def choice(self, row: int, ahead: int = 0) -> Choice:
-        return Choice(row, *self._settings, (self._key + (self._accepted + ahead << 32) * _STEP) & _64_BITS)
+        return Choice._make((row, *self._settings, (self._key + (self._accepted + ahead) * _TOKEN_STEP) & _64_BITS))
 
-    def choose(self, logits: np.ndarray, drawn: int | None = None) -> int:
-        """`drawn` is the outcome of its `choice`, if that is known."""
-        if drawn is None:
-            (drawn,) = self._scratch.draw((logits if self.plain else self._adjust(logits))[None], [self.choice(0)])
-        return _checked_token(drawn)
+    def choose(self, logits: np.ndarray) -> int:
+        return _checked_token(
+            *self._scratch.draw((logits if self.plain else self._adjust(logits))[None], [self.choice(0)])
+        )
 
     def guess(self, logits: np.ndarray, ahead: int) -> tuple[int, float]:
         """The token that a draft model's logits would give `ahead` tokens from now, and its probability there.

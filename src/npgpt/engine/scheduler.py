@@ -100,7 +100,7 @@ class Scheduler:
         drawn = iter(self._draw(output.logits, [*filter(None, choices)]) if output.logits is not None else ())
         for (sequence, span), row, choice in zip(batch.items(), rows, choices, strict=False):
             state = sequence.state
-            generated, drafted, accepted = state.generated, state.drafted_tokens, state.accepted_tokens
+            length, drafted, accepted = len(sequence.tokens), state.drafted_tokens, state.accepted_tokens
             try:
                 if not state.request.constraint:
                     sequence.commit(span, output, row, next(drawn) if choice else None)
@@ -109,7 +109,7 @@ class Scheduler:
                         sequence.commit(span, output, row)
             except BaseException as error:
                 state.fail_alone(error)
-            self._generated_tokens += len(state.transcript.tokens) - generated
+            self._generated_tokens += len(sequence.tokens) - length
             self._drafted_tokens += state.drafted_tokens - drafted
             self._accepted_tokens += state.accepted_tokens - accepted
             if state.done:
@@ -178,7 +178,7 @@ class Scheduler:
         self._budget.begin_step(self.queue.running)
         running, loading = self.queue.running, self.queue.loads
         due = [each for state, each in running.items() if each not in loading and self._budget.book(state)]
-        batch = {sequence: sequence.span(1, 1) for sequence in due if sequence.decoding}
+        batch = {sequence: sequence.decoding_span() for sequence in due if sequence.decoding}
         if len(batch) < len(due):
             shares = share_rows([sequence for sequence in due if sequence not in batch], beside_decoding=bool(batch))
             readers = [sequence.state.request.reader for sequence in shares]

@@ -16,6 +16,8 @@ from npgpt.kernels.calls import Choice
 from npgpt.text.reply_parser import Parsed, ReplyParser, TextTokens
 from npgpt.text.stops import IndentMatcher, StopMatcher
 
+_LOGITS = Need.LOGITS  # an enum's member is slow to look up
+
 
 class RunningSequence:
     """A request while it holds pages. It can be thrown away, and made again from its `RequestState`.
@@ -47,6 +49,8 @@ class RunningSequence:
         self._parser = ReplyParser(request.reply_format) if request.reply_format else None
         self._indent = IndentMatcher(request.min_indent) if request.min_indent else None
         self._text_tokens = TextTokens() if self._parser and request.logprobs is not None else None
+        extras = self._parser or self._indent or request.stop or request.keep_hidden
+        self._only_text = not extras and request.logprobs is None and request.soft_timeout is None
         for token in state.transcript.tokens[: state.generated]:  # it has run before
             self._chunk([token], *self._append(token))
 
@@ -62,7 +66,7 @@ class RunningSequence:
     @property
     def decoding(self) -> bool:
         """Whether only its last token is still to be run."""
-        return self.unfilled == 1
+        return self.state.prefix_rows + len(self.tokens) - self.filled == 1
 
     def span(self, rows: int, wanted: int) -> Span:
         """The next tokens to run: at most `rows`, with at most `wanted` outputs. Both are at least 1."""
@@ -74,6 +78,11 @@ class RunningSequence:
         stop = min(len(self.tokens), start + rows, first + wanted)
         need = request.reader.need if request.reader else Need.LOGITS
         return self._span(self.tokens[start:stop], start, max(0, stop - first), need)
+
+    def decoding_span(self) -> Span:
+        if not self.state.transcript.progress.chunks:  # its last token is the prompt's, or it has none
+            return self.span(1, 1)
+        return Span(self.tokens[-1:], self.filled, len(self.tokens) - 1, self.tables.pages, 1, _LOGITS, self.long)
 
     def _span(self, inputs: Sequence[int] | np.ndarray, position: int, wanted: int, need: Need = Need.LOGITS) -> Span:
         return Span(inputs, self.filled, position, self.tables.pages, wanted, need, self.long)
@@ -101,6 +110,12 @@ class RunningSequence:
     def commit(self, span: Span, output: Output, row: int, drawn: int | None = None) -> None:
         """Go on from a step that ran `span`, whose outputs start at `row`. `drawn` is the outcome of its `choice`."""
         state, request = self.state, self._request
+        if len(span.inputs) == 1 and state.transcript.progress.chunks and self.decoding:  # the usual step
+            self.filled += 1
+            self._sample(output, row, drawn)
+            if not self.filled % PAGE:
+                self.publish(range(span.slot // PAGE, self.filled // PAGE))
+            return
         known = min(len(span.inputs), self.unfilled)  # the inputs after these are a draft
         draft = span.inputs[known:]
         wanted = span.wanted - len(draft)
@@ -119,8 +134,7 @@ class RunningSequence:
                 self.filled += 1  # the guess was right, so its cache entry and its output are too
                 token = self._sample(output, next_row)
         state.prompt_read = max(state.prompt_read, self.filled - state.prefix_rows)
-        if span.slot // PAGE < self.filled // PAGE:
-            self.publish(range(span.slot // PAGE, self.filled // PAGE))
+        self.publish(range(span.slot // PAGE, self.filled // PAGE))
 
     def time_out(self) -> None:
         """End the request with the text that has been held back."""
@@ -151,11 +165,15 @@ class RunningSequence:
     def _sample(self, output: Output, row: int, drawn: int | None = None) -> int:
         """Choose the next token from a row of logits, and give it to the request as a chunk."""
         assert output.logits is not None
-        request, logits = self._request, output.logits[row]
-        token = self.sampler.choose(logits, drawn)
-        chunk, text_tokens = self._chunk([token], *self._append(token))
+        request = self._request
+        token = self.sampler.choose(output.logits[row]) if drawn is None or drawn < 0 else drawn
+        piece, reason = self._append(token)
+        if self._only_text:
+            self.state.transcript.add_text(piece, [token], reason, [])
+            return token
+        chunk, text_tokens = self._chunk([token], piece, reason)
         if request.logprobs is not None:
-            chunk.logprobs = [token_logprob(logits, token, request.logprobs, self._scratch.row)]
+            chunk.logprobs = [token_logprob(output.logits[row], token, request.logprobs, self._scratch.row)]
         if request.keep_hidden:
             chunk.hidden = output.hidden[row].copy()
         self.state.transcript.add(chunk, text_tokens)

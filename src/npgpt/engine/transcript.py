@@ -79,8 +79,6 @@ class Transcript:
     def add(self, chunk: Chunk, text_tokens: Sequence[int] = ()) -> None:
         """`text_tokens` has the indices of the tokens, perhaps earlier ones, that the chunk's text shows first."""
         index = self.progress.chunks
-        self.tokens[index:] = array("i", chunk.tokens)
-        self._texts[index:] = [_interned(chunk.text)]
         if self._request.reply_format:
             self._reasonings[index:] = [_interned(chunk.reasoning)]
             self._call_deltas[index:] = [_interned(chunk.call_deltas)]
@@ -90,7 +88,15 @@ class Transcript:
             self._hidden[index:] = [chunk.hidden]
         if chunk.logprobs:
             self._logprobs.put(index, chunk.logprobs[0])
-        self.progress = _Progress(index + 1, chunk.finish_reason, chunk.tool_calls)
+        self.add_text(chunk.text, chunk.tokens, chunk.finish_reason, chunk.tool_calls)
+
+    def add_text(self, text: str, tokens: list[int], reason: FinishReason | None, calls: list[ToolCall]) -> None:
+        """Add a chunk that has nothing more."""
+        index = self.progress.chunks
+        del self.tokens[index:], self._texts[index:]
+        self.tokens.fromlist(tokens)
+        self._texts.append(_interned(text))
+        self.progress = _Progress(index + 1, reason, calls)
 
     def chunk(self, index: int) -> Chunk:
         request, progress = self._request, self.progress

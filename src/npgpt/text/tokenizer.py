@@ -224,9 +224,9 @@ class StreamDecoder:
         spelling = self._tokenizer.token_bytes(token, first=self._first)
         if self._first and self._tokenizer.token_bytes(token):
             self._first = False
-        skipped = min(self._skip, len(spelling))
-        self._skip -= skipped
-        return self._utf8.decode(spelling[skipped:])
+        if self._skip:
+            spelling, self._skip = spelling[self._skip :], max(0, self._skip - len(spelling))
+        return self._utf8.decode(spelling)
 
     def skips(self, token: int) -> bool:
         """Whether all of a next token would be among the skipped bytes."""

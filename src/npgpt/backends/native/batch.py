@@ -4,6 +4,7 @@ Tokens whose outputs are wanted take the first rows. After the last operation th
 goes on with those rows alone, and nothing needs gathering.
 """
 
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from npgpt.backends.cache_layout import pages_for
 from npgpt.backends.step import MAX_ROWS, Span
-from npgpt.kernels.calls import PIECE, PIECE_FIELDS, SEGMENT_FIELDS
+from npgpt.kernels.calls import PAGE, PIECE, PIECE_FIELDS, SEGMENT_FIELDS
 
 
 class Counts(NamedTuple):
@@ -48,7 +49,8 @@ class Batch:
 
         Returns the number of wanted tokens, and of slots in the longest sequence.
         """
-        ids, pieces, tables = list[int](), list[int](), list[int]()
+        ids, pieces, starts = list[int](), list[int](), list[int]()
+        tables = [array("q") for _ in self.page_tables]
 
         def add(span: Span, table: int, start: int, stop: int) -> None:
             position = span.position + self.slots * span.long  # LongRoPE's second table follows the first
@@ -62,18 +64,26 @@ class Batch:
 
         reach = table = 0
         for span in spans:
-            count = len(span.inputs)
-            pages = pages_for(span.slot + count)
-            for ours, own in zip(self.page_tables, span.tables, strict=False):  # a draft model's may follow
-                ours[table : table + pages] = own[:pages]
-            add(span, table, count - span.wanted, count)
-            tables.append(table)
-            reach, table = max(reach, span.slot + count), table + pages
+            tokens, slot, position, own_tables, wanted, _, long = span
+            end = slot + len(tokens)
+            pages = (end + PAGE - 1) // PAGE
+            for ours, own in zip(tables, own_tables):  # noqa: B905 (a draft model's may follow)
+                ours.extend(own[:pages])
+            if wanted == end - slot == 1 and type(tokens) is array:  # decoding, which is worth a short cut
+                pieces += len(ids), 1, slot, position + self.slots * long, table
+                ids += tokens
+            else:
+                add(span, table, end - slot - wanted, end - slot)
+            starts.append(table)
+            table += pages
+            reach = end if end > reach else reach
         wanted, wanted_pieces = len(ids), len(pieces) // PIECE_FIELDS
-        for span, table in zip(spans, tables, strict=True):
+        for span, start in zip(spans, starts, strict=True):
             if len(span.inputs) > span.wanted:
-                add(span, table, 0, len(span.inputs) - span.wanted)
+                add(span, start, 0, len(span.inputs) - span.wanted)
 
+        for page_table, filled in zip(self.page_tables, tables, strict=True):
+            page_table[: len(filled)] = filled
         self.ids[: len(ids)] = ids
         self.pieces[: len(pieces)] = pieces
         self._counts[:] = len(ids), len(pieces) // PIECE_FIELDS, wanted, wanted_pieces

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from npgpt.backends.cache_layout import PAGE, pages_for
-from npgpt.backends.step import Backend
+from npgpt.backends.step import MAX_ROWS, Backend
 from npgpt.engine.cache.disk import Parts, PrefixLoad, PrefixStore
 from npgpt.engine.cache.keys import Keys
 from npgpt.engine.cache.kinds import DraftCache, FullAttention, SlidingWindow
@@ -36,6 +36,7 @@ class PageTables:
     starts: list[int]  # in each group, the places before this are no longer its own
     cached: list[int]  # the slots that it found filled in each group
     resumptions: tuple[int, ...]  # the slots at which later requests are likely to go on from this sequence
+    room: int = 0  # the length up to which they need no `extend`
     opened_ns: int = field(default_factory=time.time_ns)
 
     def used_ns(self, place: int) -> int:
@@ -96,7 +97,9 @@ class CacheCoordinator:
                 tables.starts[kind.index] = place + 1
                 self.pool.give_back([(kind.index, pages[place])], Worth.USUAL if wanted else Worth.LOW)
             missing.append(max(0, needed.stop - len(pages)))
+        room = PAGE * pages_for(length) if length <= filled + MAX_ROWS else 0
         if not any(missing):
+            tables.room = room
             return True
         if not self.pool.has_room([count + spare for count in missing]):
             return False
@@ -112,6 +115,7 @@ class CacheCoordinator:
             for _ in range(count):
                 tables.pages[index].append(self.pool.take(index, size))
                 size += self.groups[index].page_bytes
+        tables.room = room
         return True
 
     def publish(self, tables: PageTables, place: int, key: bytes, draft: bool = False, save: bool = True) -> None:
