@@ -3,6 +3,7 @@
 import inspect
 import json
 import shutil
+import sys
 import typing
 from pathlib import Path
 
@@ -33,6 +34,9 @@ VALUES = {  # each changes what `describe` gives
     "backend": "numpy",
     "kv_memory": "3MB",
     "kv_cache": "int8",
+    "prefix_memory": 0,
+    "prefix_dir": "prefixes",
+    "prefix_disk": "1MB",
     "activations": "float32",
     "nibble_order": "high",
     "adapter": MODELS / "adapters" / "lora",
@@ -105,6 +109,7 @@ def describe(model):
         "chat": model.chat([{"role": "user", "content": "Hello"}], max_tokens=8, seed=1),
         "threads": backend.team.threads if hasattr(backend, "team") else None,
         "budget": backend.budget,
+        "prefixes": (scheduler._prefixes.memory, (store := scheduler._prefixes.store) and store._limit),
         "drafts": (scheduler._speculator is not None, len(scheduler._backends)),
     }
 
@@ -126,8 +131,10 @@ def test_every_keyword_of_load_and_every_command_that_loads_is_tried():
 @cases("generate", "chat", "batch", "perplexity", "bench", "serve")
 def test_a_command_runs_the_model_that_load_gives(command, option, monkeypatch):
     model, keywords = model_for(option), USUAL | {option: VALUES[option]}
-    own = {"speculate": False} if command == "bench" else {}
-    expected, opened, start = described(model, **keywords, **own), [], npgpt.Model.__init__
+    own = {"bench": {"speculate": False}, "serve": {"prefix_memory": sys.maxsize}}.get(command, {})
+    if option == "prefix_disk":
+        keywords["prefix_dir"] = own["prefix_dir"] = "prefixes"
+    expected, opened, start = described(model, **own | keywords), [], npgpt.Model.__init__
     assert expected != described(model, **USUAL, **own)
 
     def watched(self, *arguments):

@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import json
 import random
+import re
 import socket
 import statistics
 import time
@@ -52,9 +53,12 @@ class Client(asyncio.Protocol):
             raise RuntimeError(f"the reply doesn't have {self._tokens} tokens: {reply[-500:]}")
         return [moment for moment, data in self._received for _ in range(data.count(b'"text":'))]
 
+    def cached_tokens(self):
+        return int(re.search(rb'"cached_tokens": ?(\d+)', b"".join(data for _, data in self._received))[1])
+
 
 def stream_all(port, prompts, tokens):
-    """The seconds that all of them took together, and each one's event times."""
+    """The seconds that all of them took together, each one's event times, and its cached tokens."""
 
     async def main():
         clients = [Client({"prompt": prompt, "max_tokens": tokens}) for prompt in prompts]
@@ -62,7 +66,8 @@ def stream_all(port, prompts, tokens):
         for client in clients:
             await asyncio.get_running_loop().create_connection(lambda client=client: client, "127.0.0.1", port)
         await asyncio.gather(*(client.done for client in clients))
-        return time.perf_counter() - start, [client.times() for client in clients]
+        seconds = time.perf_counter() - start
+        return seconds, [client.times() for client in clients], [client.cached_tokens() for client in clients]
 
     return asyncio.run(main())
 
@@ -83,7 +88,7 @@ class Workload:
         return sum(len(output.tokens) for output in outputs) / (time.perf_counter() - start)
 
     def server_round(self, port):
-        seconds, times = stream_all(port, [self.ids(PROMPT) for _ in range(CLIENTS)], self.tokens)
+        seconds, times, _ = stream_all(port, [self.ids(PROMPT) for _ in range(CLIENTS)], self.tokens)
         return CLIENTS * self.tokens / seconds, times
 
     def prefix_round(self, port):
@@ -115,12 +120,12 @@ def summary(server_rounds, prefix_rounds):
 
 
 @contextmanager
-def llama_server(args):
+def llama_server(args, slots=CLIENTS, context=1024, *flags):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [args.llama_server, "-m", args.gguf, "--offline"]
     command += ["--host", "127.0.0.1", "--port", port, "--threads", args.threads, "--threads-http", CLIENTS + 2]
-    command += ["--parallel", CLIENTS, "--ctx-size", CLIENTS * 1024, *args.llama_flags.split()]
+    command += ["--parallel", slots, "--ctx-size", slots * context, *flags, *args.llama_flags.split()]
     with running(command) as (process, log):
 
         def ready():

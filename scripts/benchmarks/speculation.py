@@ -1,6 +1,7 @@
 """Decode in INT4 with speculation and without, and optionally llama.cpp on the same prompts.
 
     python -m scripts.benchmarks.speculation [--cases NAME...] [--llama PATH]
+    python -m scripts.benchmarks.speculation --each --cases varied --tokens 48
 
 PATH is llama.cpp's `llama-speculative-simple`, built for this CPU. It tries several kinds of speculation on a case's
 first prompt, and keeps the fastest. The two npgpt models take turns every few tokens, so that drift affects both alike.
@@ -42,6 +43,8 @@ CASES = {
     "edit": Case("SmolLM2-1.7B", "edit", 0),
     "summarise": Case("SmolLM2-1.7B", "summarise", 0),
     "chat": Case("SmolLM2-1.7B", "chat", 0, DRAFT),
+    "varied": Case("SmolLM2-1.7B", "varied", 0, DRAFT),
+    "varied-sampled": Case("SmolLM2-1.7B", "varied", 0.8, DRAFT),
     "chat-sampled": Case("SmolLM2-1.7B", "chat", 0.8, DRAFT),
 }
 for name in "gpt2", "SmolLM2-360M":  # here drafts mostly miss, and should cost nothing
@@ -54,7 +57,7 @@ for name in "gpt2", "SmolLM2-360M":  # here drafts mostly miss, and should cost 
 
 @cache
 def load(model, draft, speculate):
-    return npgpt.load(MODELS[model], quant="int4", draft=draft, speculate=speculate, kv_memory="1GB")
+    return npgpt.load(MODELS.get(model, model), quant="int4", draft=draft, speculate=speculate, kv_memory="1GB")
 
 
 def prompts_of(case):
@@ -142,17 +145,40 @@ def measure(case, options):
     ]
 
 
+def measure_each(name, case, options):
+    """Print each prompt's own ratio, since a mean would hide one on which drafting fails."""
+    prompts, ratios = prompts_of(case), []
+    race(case, prompts[0], TURN, 0)  # the first steps touch the weights
+    print(f"\n| {name} | tokens | ratio | guesses kept |\n|---|--:|--:|--:|")
+    for number, (text, prompt) in enumerate(zip(PROMPTS[case.work], prompts, strict=True)):
+        races = [race(case, prompt, options.tokens, 100 * number) for _ in range(options.rounds)]
+        ratios.append(np.median([np.divide(*seconds) for seconds, _ in races]))
+        (out,) = races[0][1]
+        kept = f"{out.accepted_tokens} of {out.drafted_tokens}"
+        print(f"| {text.splitlines()[0]:.50} | {len(out.tokens)} | {ratios[-1]:.2f} | {kept} |", flush=True)
+    print(f"\nThe least is {min(ratios):.2f}, and the median {np.median(ratios):.2f}, on {processor()}.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--tokens", type=int, default=160)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--llama", metavar="PATH")
+    parser.add_argument("--each", action="store_true", help="give the ratio of each prompt")
+    parser.add_argument("--model", help="a Hub id or a folder, in place of each case's own")
     options = parser.parse_args()
+    cases = {name: CASES[name]._replace(model=options.model or CASES[name].model) for name in options.cases}
+    if options.each:
+        if options.llama or any(case.work not in PROMPTS or case.sequences > 1 for case in cases.values()):
+            parser.error("--each is for --cases with one text prompt at a time, and without --llama")
+        for name, case in cases.items():
+            measure_each(name, case, options)
+        return
     print("| case | plain | speculating | ratio | guesses kept | most repetition | llama.cpp, plain | at its best |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    for name in options.cases:
-        print(f"| {name} | {' | '.join(measure(CASES[name], options))} |", flush=True)
+    for name, case in cases.items():
+        print(f"| {name} | {' | '.join(measure(case, options))} |", flush=True)
     print(f"\nTokens a second, on {processor()}.")
 
 

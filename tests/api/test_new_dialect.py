@@ -19,6 +19,7 @@ def error_object(error):
 
 class LinesReply(Reply):
     stream_type = "application/x-ndjson"
+    keep_alive = '{"said": ""}\n'
 
     def whole(self, streams):
         return {"said": streams[0].result().text}

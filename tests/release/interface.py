@@ -56,7 +56,9 @@ def python():
         yield from (f"npgpt.Model.{name}" for name in ("info", "tokenizer") if hasattr(model, name))
         yield from _members("npgpt.Model.tokenizer", type(model.tokenizer), {"encode", "decode"})
         for call, value in ("stream", stream), ("astream", model.astream("a", max_tokens=0)):
-            yield from _members(f"npgpt.Model.{call}()", type(value), {"close", "aclose", "result", *PROTOCOLS})
+            yield from _members(
+                f"npgpt.Model.{call}()", type(value), {"close", "aclose", "result", "progress", *PROTOCOLS}
+            )
 
 
 def _describe(name, value):

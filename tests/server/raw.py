@@ -27,7 +27,7 @@ async def silence():
     await asyncio.Event().wait()
 
 
-def run_app(model, path, body, on_message):
+def run_app(model, path, body, on_message, **settings):
     """Send a request to an application in this process, which a test can patch."""
     incoming = [{"type": "http.request", "body": json.dumps(body).encode()}]
 
@@ -39,7 +39,7 @@ def run_app(model, path, body, on_message):
 
     scope = {"type": "http", "method": "POST", "path": path, "headers": [], "query_string": b""}
     served = Served(model, ("tiny",))
-    app = create_app(None, served, Settings()) if path.endswith("speech") else create_app(served, None, Settings())
+    app = create_app(*((None, served) if path.endswith("speech") else (served, None)), Settings(**settings))
     asyncio.run(app(scope, receive, send))
 
 

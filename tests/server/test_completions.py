@@ -135,7 +135,7 @@ def test_a_stream_adds_up_to_the_whole_reply(complete, options):
 
 def test_events_on_the_wire(server):
     response = begin(server, {"prompt": "a", "stream": True, "max_tokens": 3}).getresponse()
-    *events, done, rest = response.read().decode().split("\n\n")
+    *events, done, rest = response.read().decode().replace(": keep-alive\n\n", "").split("\n\n")
     assert response.headers.get_content_type() == "text/event-stream"
     assert (done, rest) == ("data: [DONE]", "")
     assert {json.loads(event.removeprefix("data: "))["object"] for event in events} == {"text_completion"}

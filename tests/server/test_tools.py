@@ -93,7 +93,8 @@ def test_a_response_has_openais_types_and_its_events_add_up_to_it(roomy_server, 
     assert ([item.type for item in Response.model_validate(whole).output], whole["status"]) == (kinds, status)
 
     connection = begin(roomy_server, body | {"stream": True}, "/v1/responses")
-    blocks = [block.split("\ndata: ") for block in connection.getresponse().read().decode().split("\n\n")[:-1]]
+    text = connection.getresponse().read().decode().replace(": keep-alive\n\n", "")
+    blocks = [block.split("\ndata: ") for block in text.split("\n\n")[:-1]]
     connection.close()
     events = [pydantic.TypeAdapter(ResponseStreamEvent).validate_json(data) for _, data in blocks]
     assert [name for name, _ in blocks] == [f"event: {event.type}" for event in events]

@@ -52,7 +52,8 @@ class ScriptedReplies:
 
     def send(self, *events, after=0):
         """Send events in one piece, when `after` more milliseconds have passed on the page's clock."""
-        text = "".join(f"data: {event if event == '[DONE]' else json.dumps(event)}\n\n" for event in events)
+        text = ": keep-alive\n\n"  # which may come at any time
+        text += "".join(f"data: {event if event == '[DONE]' else json.dumps(event)}\n\n" for event in events)
         self._page.evaluate(
             """([text, after]) => {
               now += after;

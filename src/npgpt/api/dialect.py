@@ -106,6 +106,7 @@ class Reply(ABC):
     """
 
     stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
+    keep_alive: ClassVar[str] = ": keep-alive\n\n"  # what a silent stream sends, and its clients skip
 
     @abstractmethod
     def whole(self, streams: Sequence[BaseStream]) -> Json: ...

@@ -107,7 +107,7 @@ class InfillReply(Reply):
         return event(error_object(error))
 
     def _stop_type(self, out: Generation) -> str:
-        if out.finish_reason == "length":
+        if out.finish_reason in ("length", "timeout"):
             return "limit"
         return "eos" if out.tokens[-1] in self._stop_ids else "word"
 

@@ -16,6 +16,7 @@ from npgpt.cli.options import (
     load_keywords,
     model_options,
     pooling_option,
+    prefix_options,
     sampling_from,
     sampling_options,
     speculation_options,
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 @click.option("--classify", is_flag=True, help="Give a classifier's logits for each prompt, and generate nothing.")
 @pooling_option
 @model_options
+@prefix_options
 @speculation_options
 @sampling_options
 @completion_options

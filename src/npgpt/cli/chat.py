@@ -14,12 +14,13 @@ from npgpt.cli.options import (
     encoding_option,
     model_options_for,
     open_model,
+    prefix_options,
     sampling_from,
     sampling_options,
     speculation_options,
     text_argument,
 )
-from npgpt.cli.terminal import note, note_truncation, print_json, write
+from npgpt.cli.terminal import note, note_truncation, print_json, with_prompt_bar, write
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.system.files import decode_lines
 
@@ -34,6 +35,11 @@ if TYPE_CHECKING:
 _HELP = "Ctrl-C stops an answer. /clear starts again; /bye or Ctrl-D leaves. End a line with \\ to go on to the next."
 _LEAVE = ("/bye", "/exit")
 _RESET = ("/clear", "/reset")
+_ENDINGS = {
+    None: "[stopped]",
+    "length": "[cut short by --max-tokens or the model's context]",
+    "timeout": "[cut short by --timeout]",
+}
 _PASTE_SECONDS = 0.05  # a line that follows another this soon wasn't typed
 
 
@@ -43,6 +49,7 @@ _PASTE_SECONDS = 0.05  # a line that follows another this soon wasn't typed
     "--system", type=text_argument, metavar="TEXT", help="The system message, in place of the template's own."
 )
 @encoding_option
+@prefix_options
 @speculation_options
 @sampling_options
 @chat_options
@@ -112,7 +119,7 @@ class _Conversation:
         reasoning = False  # whether a line of it is open
         try:
             with self._model.stream_chat(self._system + turns, **self._options) as stream:
-                for chunk in stream:
+                for chunk in with_prompt_bar(stream):
                     chunks.append(chunk)
                     if chunk.reasoning:
                         note(chunk.reasoning if reasoning else f"[thinking] {chunk.reasoning}", end="")
@@ -137,8 +144,8 @@ class _Conversation:
             note_truncation(out.truncated_tokens)
             if why := why_incomplete(out, self._options):
                 raise NpgptError(why)
-        if reason in (None, "length"):
-            note("[stopped]" if reason is None else "[cut short by --max-tokens or the model's context]")
+        if reason in _ENDINGS:
+            note(_ENDINGS[reason])
         return {"role": "assistant", "content": text, **({"tool_calls": calls} if calls else {})}
 
     def _fitting(self, turns: "list[Message]") -> "list[Message]":

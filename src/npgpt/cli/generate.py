@@ -12,6 +12,7 @@ from npgpt.cli.options import (
     json_option,
     model_options,
     open_model,
+    prefix_options,
     read_input,
     refuse_unused,
     sampling_from,
@@ -19,7 +20,7 @@ from npgpt.cli.options import (
     speculation_options,
     text_argument,
 )
-from npgpt.cli.terminal import note, note_truncation, print_json, write
+from npgpt.cli.terminal import note, note_truncation, print_json, with_prompt_bar, write
 from npgpt.errors import InvalidRequest, NpgptError
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ _EXAMPLE = 'npgpt generate "Once upon a time"'
 @encoding_option
 @click.option("--ids", "as_ids", is_flag=True, help="The prompt is token ids, between commas or spaces.")
 @model_options
+@prefix_options
 @speculation_options
 @sampling_options
 @completion_options
@@ -57,13 +59,14 @@ def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: 
     start = _parse_ids(text) if as_ids else text
     with open_model(flags) as model, model.stream(start, **options) as stream:
         times = [time.perf_counter()]
-        for chunk in stream:
+        for chunk in with_prompt_bar(stream):
             times.append(time.perf_counter())
             if not as_json:
                 write(chunk.text if model.tokenizer else "".join(f"{token} " for token in chunk.tokens))
         out = stream.result()
     if as_json:
-        print_json(as_plain_data(out) | {"drafted_tokens": out.drafted_tokens, "accepted_tokens": out.accepted_tokens})
+        counts = {name: getattr(out, name) for name in ("cached_tokens", "drafted_tokens", "accepted_tokens")}
+        print_json(as_plain_data(out) | counts)
     elif not out.text.endswith("\n"):
         write("\n")
     note_truncation(out.truncated_tokens)
@@ -90,7 +93,8 @@ def _parse_ids(text: str) -> list[int]:
 
 def _figures(out: "Generation", times: list[float]) -> str:
     """`times` has the start, then each token's arrival."""
-    figures = f"{out.prompt_tokens} prompt tokens in {times[1] - times[0]:.2f} s; {len(out.tokens)} new"
+    cached = f" ({out.cached_tokens} cached)" if out.cached_tokens else ""
+    figures = f"{out.prompt_tokens} prompt tokens{cached} in {times[1] - times[0]:.2f} s; {len(out.tokens)} new"
     if times[-1] > times[1]:
         figures += f" at {(len(out.tokens) - 1) / (times[-1] - times[1]):.1f} tokens/s"
     if out.drafted_tokens:
@@ -103,6 +107,8 @@ def _ending(out: "Generation", model: "Model", max_tokens: int | None) -> str:
 
     if out.finish_reason == "stop":
         return "reached the end token or a stop"
+    if out.finish_reason == "timeout":
+        return "cut off by --timeout"
     if len(out.tokens) == (DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens):
         return f"cut off by --max-tokens {len(out.tokens)}"
     if out.prompt_tokens + len(out.tokens) == model.info.context_length:

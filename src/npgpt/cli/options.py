@@ -83,9 +83,18 @@ _SPECULATION: dict[str, dict[str, Any]] = {
     "speculate": {"default": True, "help": "Check guesses at several tokens in each step. The output is the same."},
     "draft": {"metavar": "MODEL", "help": "A smaller model with the same vocabulary, to make the guesses."},
 }
+_PREFIXES: dict[str, dict[str, Any]] = {
+    "prefix_memory": {
+        "metavar": "SIZE",
+        "help": "What finished requests may keep of --kv-memory.  [default: 512MiB; in serve, all of it]",
+    },
+    "prefix_dir": {"metavar": "DIR", "help": "Keep the prompts that have been read in this folder, for later runs."},
+    "prefix_disk": {"metavar": "SIZE", "help": "The limit of --prefix-dir.  [default: 8GiB]"},
+}
 _SAMPLING: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "help": "[default: 256; in chat, the rest of the context]"},
     "min_tokens": {"type": int, "help": "Don't end before this many tokens."},
+    "timeout": {"type": click.FloatRange(0), "metavar": "SECONDS", "help": "End after this long, with what there is."},
     "truncate": {"is_flag": True, "help": "Cut a prompt that is too long, and say by how much."},
     "temperature": {"type": float, "help": "0 is greedy.  [default: 0.8]"},
     "top_p": {"type": float, "help": "Keep the likeliest tokens that make up this share.  [default: 0.95]"},
@@ -161,6 +170,7 @@ def model_options_for(default: str | None, speech: bool = False) -> Callable[[Fu
 model_options = model_options_for(DEFAULT_MODEL)
 source_options = _flags({name: (_LOADING | _TEXT_LOADING)[name] for name in ("adapter", "revision", "nibble_order")})
 speculation_options = _flags(_SPECULATION)
+prefix_options = _flags(_PREFIXES)
 sampling_options = _flags(_SAMPLING)
 completion_options = _flags(_COMPLETION)
 chat_options = _flags(_CHAT)
@@ -176,7 +186,9 @@ def wants_pipeline(flags: Mapping[str, Any]) -> bool:
 def load_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
     if flags.get("draft") and not flags["speculate"]:
         refuse_unused(["draft"], "with --no-speculate")
-    given = {name: flags[name] for name in (*_TEXT_LOADING, *_SPECULATION) if flags.get(name) is not None}
+    if flags.get("prefix_disk") and flags["prefix_dir"] is None:
+        refuse_unused(["prefix_disk"], "without --prefix-dir")
+    given = {name: flags[name] for name in (*_TEXT_LOADING, *_SPECULATION, *_PREFIXES) if flags.get(name) is not None}
     return speech_keywords(flags) | given
 
 
@@ -197,7 +209,7 @@ def refuse_unused(names: Iterable[str], why: str) -> None:
 
 def refuse_text_flags(flags: Mapping[str, Any]) -> None:
     """For a speech model that `-m` names."""
-    if given := [name for name in (*_TEXT_LOADING, "draft", *_CLUSTER) if flags.get(name)]:
+    if given := [name for name in (*_TEXT_LOADING, "draft", *_PREFIXES, *_CLUSTER) if flags.get(name)]:
         raise InvalidRequest(
             f"{flags['model']} is a speech model, which runs by itself; leave out {spell_flags(given)}"
         )

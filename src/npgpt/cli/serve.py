@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from npgpt.cli.options import (
     model_options,
     open_model,
     pooling_option,
+    prefix_options,
     refuse_text_flags,
     speculation_options,
     speech_keywords,
@@ -42,6 +44,7 @@ def _limit(flag: str, default: int, meaning: str) -> Callable[[Function], Functi
 
 @click.command()
 @model_options
+@prefix_options
 @speculation_options
 @cluster_options
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
@@ -119,6 +122,8 @@ def _load(
         refuse_text_flags(flags)
         return None, Served(_open_speech(stack, flags, base), names)
 
+    if flags["prefix_memory"] is None:
+        flags["prefix_memory"] = sys.maxsize  # the KV budget is then the only limit
     model = stack.enter_context(open_model(flags))
     if model.runtime.spec.has_head:
         model.generate([0], max_tokens=1)  # so that the first client doesn't wait for kernels to compile

@@ -3,9 +3,18 @@
 import errno
 import json
 import sys
+import threading
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
+from typing import TYPE_CHECKING
 
 from npgpt.errors import WriteError
+from npgpt.system.progress import progress_bar
+
+if TYPE_CHECKING:
+    from npgpt.engine.request import Chunk
+    from npgpt.engine.streams import Stream
 
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)]  # the last reorder text
 _ESCAPES = {code: ascii(chr(code))[1:-1] for code in _CONTROLS if chr(code) not in "\n\t"}
@@ -50,3 +59,27 @@ def note_truncation(tokens: int) -> None:
 
 def show_progress() -> bool:
     return bool(sys.stderr and sys.stderr.isatty())
+
+
+def with_prompt_bar(stream: "Stream") -> "Iterator[Chunk]":
+    """Yield a stream's chunks. Until the first, a terminal shows how much of the prompt has been read."""
+    if show_progress():
+        with progress_bar(True, "Reading the prompt", stream.progress[1], "token") as advance:
+            ended = threading.Event()
+
+            def watch() -> None:
+                shown = 0
+                while not ended.wait(0.1):
+                    read, _ = stream.progress
+                    advance(read - shown)
+                    shown = read
+
+            watcher = threading.Thread(target=watch, name="npgpt-progress", daemon=True)
+            watcher.start()
+            try:
+                first = list(islice(stream, 1))
+            finally:
+                ended.set()
+                watcher.join()
+        yield from first
+    yield from stream

@@ -28,6 +28,7 @@ from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.loading.defaults import generation_defaults
 from npgpt.loading.draft import DraftSpec, open_draft
 from npgpt.loading.options import LoadOptions, files_digest
+from npgpt.loading.prefixes import open_prefixes
 from npgpt.tasks.pooling import Pooler
 from npgpt.tasks.prompts import Prompter
 from npgpt.text.tokenizer import load_tokenizer
@@ -79,8 +80,9 @@ def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend | 
     dims, draft = spec.architecture.dims, open_draft(spec, options)
     with ExitStack() as on_error:
         main = on_error.enter_context(closing((backend or build_backend)(spec, options, draft)))
+        prefixes = open_prefixes(spec, options, main)
         if options.backend == "numpy":  # its bits depend on the rows in a step, so a draft could change an output
-            engine = Engine(main, dims, has_head=spec.has_head)
+            engine = Engine(main, dims, has_head=spec.has_head, prefixes=prefixes)
         else:
             drafters: list[Drafter] = [LookupDrafter()]
             small, team = None, main.team if isinstance(main, NativeBackend) else Team(1)
@@ -94,7 +96,7 @@ def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend | 
                 )
             speculator = Speculator(drafters) if options.speculate else None
             draw = NativeDraw(dims.vocab, team, options.progress)
-            engine = Engine(main, dims, draw, speculator, spec.has_head, small)
+            engine = Engine(main, dims, draw, speculator, spec.has_head, small, prefixes)
         on_error.pop_all()
     return engine
 

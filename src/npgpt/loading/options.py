@@ -16,6 +16,7 @@ from npgpt.errors import InvalidRequest
 from npgpt.kernels.registry import CACHE_FORMATS
 from npgpt.system.checks import check_bool, check_choice, check_int, short_repr
 from npgpt.system.host import MAX_THREADS, default_threads
+from npgpt.system.sizes import size_in_bytes
 
 BACKENDS = ("native", "numpy")
 
@@ -36,6 +37,9 @@ class LoadKeywords:
     backend: Literal["native", "numpy"] = "native"
     kv_memory: int | str | None = None
     kv_cache: Literal["float32", "float16", "int8"] | None = None
+    prefix_memory: int | str | None = None
+    prefix_dir: str | os.PathLike[str] | None = None
+    prefix_disk: int | str = "8GiB"
     activations: Literal["auto", "float32"] = "auto"
     speculate: bool = True
     draft: str | os.PathLike[str] | None = None
@@ -84,12 +88,22 @@ class LoadOptions(LoadKeywords):
             raise InvalidRequest(f"chat_template must be the name of a file, not {short_repr(self.chat_template)}")
         if self.kv_memory is not None:
             parse_size(self.kv_memory)
+        if self.prefix_dir == "" or not isinstance(self.prefix_dir, str | os.PathLike | None):
+            raise InvalidRequest(f"prefix_dir must be the name of a folder, not {short_repr(self.prefix_dir)}")
+        self.prefix_limits()
         if self.threads is not None:
             check_int("threads", self.threads, 1, MAX_THREADS)
 
     @property
     def thread_count(self) -> int:
         return int(self.threads or default_threads())
+
+    def prefix_limits(self) -> tuple[int | None, int]:
+        """The bytes that prefixes may take in memory, if that was given, and on disk."""
+        memory = self.prefix_memory
+        if memory is not None:
+            memory = 0 if type(memory) is int and memory == 0 else size_in_bytes("prefix_memory", memory)
+        return memory, check_int("prefix_disk", size_in_bytes("prefix_disk", self.prefix_disk), 1)
 
     def weights_id(self, spec: ModelSpec) -> str:
         """Identify the weights as these options load them: their files, their adapter, and how they are quantised."""
@@ -103,6 +117,8 @@ class LoadOptions(LoadKeywords):
         for name in ("draft", "tokenizer", "chat_template"):
             if (path := getattr(self, name)) is not None and os.path.exists(path):
                 pinned = replace(pinned, **{name: os.path.abspath(path)})
+        if self.prefix_dir is not None:
+            pinned = replace(pinned, prefix_dir=os.path.abspath(os.path.expanduser(self.prefix_dir)))
         if spec.adapter:
             adapter = spec.adapter.source
             pinned = replace(pinned, adapter=_pinned_name(adapter), adapter_revision=adapter.commit)

@@ -18,4 +18,5 @@ class Settings:
     head_seconds: float = 30  # for a client to send a request's line and headers
     body_seconds: float = 30  # for a client to send its body
     read_seconds: float = 30  # for a client to make room for more of its reply
+    keep_alive_seconds: float = 2  # of silence on a stream, after which it sends a sign of life
     shutdown_seconds: int = 300  # for running requests to finish

@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
@@ -58,23 +59,33 @@ def _checked_key(request: Request, keys: Collection[str]) -> str:
 
 
 class Admission:
-    """Counts the choices that are running or waiting. Only the event loop touches it."""
+    """Counts the choices that are running or waiting. Only the event loop touches it.
+
+    Where there are several clients, each may hold no more of the queue than it leaves free.
+    """
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._size, self._shared = settings.max_queue, len(set(settings.api_keys)) > 1
+        self.max_choices = min(settings.max_choices, max(1, self._size // 2) if self._shared else self._size)
         self.queued = 0
+        self._held = Counter[str]()  # by client
 
     @contextmanager
-    def reserve(self, choices: int) -> Iterator[None]:
+    def reserve(self, choices: int, client: str) -> Iterator[None]:
         """Count these choices as queued while the block runs, or refuse the request."""
-        queue = self._settings.max_queue
-        if choices > (most := min(self._settings.max_choices, queue)):
+        if choices > (most := self.max_choices):
             raise ApiError(f"this asks for {choices:,} choices (prompts times n), and the limit is {most:,}; split it")
-        if self.queued + choices > queue:
-            message = f"the queue is full ({self.queued:,} of {queue:,} choices); try again shortly"
+        free, held = self._size - self.queued - choices, self._held[client]
+        if free < 0:
+            message = f"the queue is full ({self.queued:,} of {self._size:,} choices); try again shortly"
             raise ApiError(message, 429, code="rate_limit_exceeded")
+        if self._shared and held + choices > max(1, free):
+            message = f"with {held + choices:,} choices, this key would be over its share of the queue"
+            raise ApiError(f"{message}; try again shortly", 429, code="rate_limit_exceeded")
         self.queued += choices
+        self._held[client] += choices
         try:
             yield
         finally:
             self.queued -= choices
+            self._held[client] -= choices

@@ -81,7 +81,7 @@ def create_app(text: Served[Model] | None, speech: "Served[SpeechModel] | None",
         from npgpt.server.speech import SpeechService
 
         speak = SpeechService(speech.model, admission).speak
-        post("/v1/audio/speech", SpeechBody, speech, lambda body, _: functools.partial(speak, body))
+        post("/v1/audio/speech", SpeechBody, speech, lambda body, client: functools.partial(speak, body, client))
     else:
         app.post("/v1/audio/speech")(_missing("this server has no speech model; start it with --speech-model"))
     return app

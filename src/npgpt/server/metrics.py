@@ -21,6 +21,7 @@ _ENGINE = {
     "pages_cached": (GaugeMetricFamily, "npgpt_kv_pages_cached", "Pages kept only as reusable prefixes"),
     "prompt_tokens": (CounterMetricFamily, "npgpt_prompt_tokens", "Prompt tokens"),
     "cached_tokens": (CounterMetricFamily, "npgpt_cached_tokens", "Prompt tokens found in the cache"),
+    "disk_tokens": (CounterMetricFamily, "npgpt_disk_tokens", "Cached tokens that came from --prefix-dir"),
     "generated_tokens": (CounterMetricFamily, "npgpt_generated_tokens", "Generated tokens"),
     "drafted_tokens": (CounterMetricFamily, "npgpt_drafted_tokens", "Guesses that speculation checked"),
     "accepted_tokens": (CounterMetricFamily, "npgpt_accepted_tokens", "Guesses that were right"),
@@ -53,3 +54,5 @@ class Metrics(Collector):
             stats = self._model.runtime.engine.stats()
             for field, (family, name, meaning) in _ENGINE.items():
                 yield family(name, meaning, getattr(stats, field))
+            hit_rate = stats.cached_tokens / max(1, stats.prompt_tokens)
+            yield GaugeMetricFamily("npgpt_prefix_hit_rate", "The share of all prompt tokens that was cached", hit_rate)

@@ -29,7 +29,8 @@ class Runner:
         self._model, self._name = model, name
         self._admission, self._metrics = admission, metrics
         self._pooling = settings.pooling
-        self._at_once = min(_AT_ONCE, settings.max_choices, settings.max_queue)
+        self._at_once = min(_AT_ONCE, admission.max_choices)
+        self._keep_alive_seconds = settings.keep_alive_seconds
 
     def prepare(self, body: GenerationBody | EmbeddingBody | QueryBody, client: str) -> Work:
         """Return the work that answers a body. The model's defaults come before the dialect's."""
@@ -42,11 +43,11 @@ class Runner:
         return partial(self._generate, body, call.with_defaults(defaults))
 
     @contextmanager
-    def _running(self, requests: Iterable[Request]) -> Iterator[list[AsyncStream]]:
+    def _running(self, requests: Iterable[Request], client: str) -> Iterator[list[AsyncStream]]:
         """Give a call's requests to the engine, and cancel what is left of them when the block ends."""
+        tagged = partial(replace, client=client, call=object(), columnar=True, cut_call_as_text=False)
         with ExitStack() as stack:
-            served = (replace(request, columnar=True, cut_call_as_text=False) for request in requests)
-            yield [stack.enter_context(closing(self._model.runtime.engine.astream(request))) for request in served]
+            yield [stack.enter_context(closing(self._model.runtime.engine.astream(tagged(each)))) for each in requests]
 
     async def _query(self, body: QueryBody, wire: Wire) -> None:
         await wire.write_json(await asyncio.to_thread(body.reply, self._model))
@@ -54,28 +55,31 @@ class Runner:
     async def _embed(self, body: EmbeddingBody, call: Call, wire: Wire) -> None:
         runtime = self._model.runtime
         vectors, results = [], []
-        with self._admission.reserve(min(call.choices, self._at_once)):
+        with self._admission.reserve(min(call.choices, self._at_once), call.client):
             jobs = await in_thread(call.embeddings(runtime.pooler, runtime.engine.limits))
             while jobs:
                 batch, jobs = jobs[: self._at_once], jobs[self._at_once :]  # a finished job's float64 sum is let go
-                with self._running(job.request for job in batch) as streams:
+                with self._running([job.request for job in batch], call.client) as streams:
                     results += [await stream.finish() for stream in streams]
                 vectors += [job.vector() for job in batch]
             await wire.write_json(body.reply(vectors, results, self._name))
 
     async def _generate(self, body: GenerationBody, call: Call, wire: Wire) -> None:
         runtime, arrived = self._model.runtime, time.perf_counter()
-        with self._admission.reserve(call.choices):
+        with self._admission.reserve(call.choices, call.client):
             # Tokenising, templates and schemas can be slow, and so can decoding the prompts for an echo.
             requests = await in_thread(call.requests(runtime.prompter, runtime.engine.limits))
             reply = await asyncio.to_thread(body.reply, call, requests, self._name)
-            with self._running(requests) as streams:
+            with self._running(requests, call.client) as streams:
                 if call.stream:
                     wire.media_type, wire.error_events = reply.stream_type, reply.error_events
                 async with asyncio.TaskGroup() as tasks:
+                    followers = []
                     for index, stream in enumerate(streams):
                         events = partial(reply.events, index) if call.stream else None
-                        tasks.create_task(self._follow(stream, events, wire, arrived))
+                        followers.append(tasks.create_task(self._follow(stream, events, wire, arrived)))
+                    if call.stream:
+                        await wire.keep_alive(followers, reply.keep_alive, self._keep_alive_seconds)
                 if call.stream:
                     await wire.write_text([reply.last_events(streams)], last=True)
                 else:

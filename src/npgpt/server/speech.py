@@ -37,9 +37,9 @@ class SpeechService:
         self._model, self._admission = model, admission
         self._slots = asyncio.Semaphore(_MAX_CONCURRENT)
 
-    async def speak(self, body: SpeechBody, wire: Wire) -> None:
+    async def speak(self, body: SpeechBody, client: str, wire: Wire) -> None:
         wire.media_type = _MEDIA_TYPES[body.response_format]
-        with self._admission.reserve(1):
+        with self._admission.reserve(1, client):
             async with self._slots:
                 worker = ThreadPoolExecutor(1, "npgpt-speech")
                 try:

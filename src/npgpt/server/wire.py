@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import takewhile
 from typing import IO, Any, TypeVar
@@ -63,6 +63,15 @@ class Wire:
         self.started = False
         self.error_events: Callable[[ApiError], str] | None = None  # if the reply is a stream of events
         self._writing = asyncio.Lock()  # choices stream side by side, and an event may take many writes
+        self._last_write = time.monotonic()
+
+    async def keep_alive(self, writers: Collection[asyncio.Task[None]], event: str, seconds: float) -> None:
+        """Until these tasks have ended, send an event whenever they have written nothing for so long."""
+        due = time.monotonic() + seconds
+        while (await asyncio.wait(writers, timeout=due - time.monotonic()))[1]:
+            if self._last_write + seconds <= time.monotonic():
+                await self.write_text([event])
+            due = self._last_write + seconds
 
     async def write_json(self, value: Json) -> None:
         await self.write_text(json_pieces(value), last=True)
@@ -97,6 +106,7 @@ class Wire:
             end = start + _WRITE_BYTES
             more = not last or end < len(data)
             await self._send({"type": "http.response.body", "body": data[start:end], "more_body": more})
+        self._last_write = time.monotonic()
 
     async def _start(self, length: int | None) -> None:
         self.started = True

@@ -95,6 +95,7 @@ class TextBody(GenerationBody):
     stop_token_ids: list[int] | None = Field(None, fail_fast=True)
     no_repeat_ngram_size: _Count | None = None
     cache_salt: str | None = None
+    timeout: float | None = Field(None, ge=0)
     truncate: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)  # keep at most this many; -1: all that fit
 

@@ -215,7 +215,7 @@ class CompletionChoice(Choice):
         """Yield where each token of an echoed prompt starts. A tokenizer may add spaces, and normalise the text."""
         text, added = self._prompt
         decoder, offset = self._tokenizer.stream() if self._tokenizer else None, 0
-        for index, token in enumerate(self.request.prompt if echoed else ()):
+        for index, token in enumerate(self.request.prompt[: len(echoed)]):  # a timeout may leave some unread
             piece = decoder.push(token) if decoder and index >= added else ""
             if not text.startswith(piece, offset):
                 if text.startswith(piece.removeprefix(" "), offset):

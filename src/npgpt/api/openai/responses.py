@@ -258,8 +258,9 @@ class ResponseReply(Reply):
             "total_tokens": out.prompt_tokens + len(out.tokens),
         }
         response = self._head | {"status": "completed", "output": output, "usage": usage}
-        if out.finish_reason == "length":
-            response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        if out.finish_reason in ("length", "timeout"):
+            reason = "max_output_tokens" if out.finish_reason == "length" else "timeout"
+            response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
         return response
 
     def _count_tokens(self, text: str | None) -> int:

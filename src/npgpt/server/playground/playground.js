@@ -101,6 +101,7 @@ async function* events(response) {
     rest = blocks.pop();
     for (const block of blocks) {
       if (block === "data: [DONE]") return;
+      if (block.startsWith(":")) continue; // a keep-alive
       const event = JSON.parse(block.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);
       yield event;

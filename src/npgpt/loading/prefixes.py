@@ -1,0 +1,40 @@
+"""Where a model's prefixes are kept, and the digest that parts its entries on disk from those of any other."""
+
+import hashlib
+import json
+import platform
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from npgpt.backends.step import Backend
+from npgpt.binding.quantised_folder import read_manifest
+from npgpt.binding.spec import ModelSpec
+from npgpt.engine.cache.coordinator import Prefixes
+from npgpt.engine.cache.disk import PrefixStore
+from npgpt.errors import NpgptError
+from npgpt.loading.options import LoadOptions, files_digest
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+def open_prefixes(spec: ModelSpec, options: LoadOptions, backend: Backend) -> Prefixes:
+    memory, disk = options.prefix_limits()
+    if options.prefix_dir is None:
+        return Prefixes(memory)
+    return Prefixes(memory, PrefixStore(options.prefix_dir, disk, _model_digest(spec, options, backend)))
+
+
+def _model_digest(spec: ModelSpec, options: LoadOptions, backend: Backend) -> bytes:
+    """Hash all that can change the bits of a page, besides its tokens."""
+    source = {path.relative_to(_PACKAGE).as_posix(): path.read_bytes() for path in _PACKAGE.rglob("*.py")}
+    model = [options.weights_id(spec), dict(spec.config)]
+    if options.quant and not spec.source.quantised:  # one recipe may give other codes, when it is run again elsewhere
+        from npgpt.quantisation.cache import entry_folder
+
+        with suppress(NpgptError):  # there is no such folder if they are only in memory, or on other nodes
+            model.append(read_manifest(entry_folder(spec, options.quant))["digests"])
+    program = backend.arithmetic, files_digest(source), np.__version__, sys.platform, platform.machine()
+    return hashlib.sha256(json.dumps([model, program], default=str).encode()).digest()
