@@ -3,13 +3,14 @@
     python -m scripts.benchmarks.conversations [WORKLOAD...] [--rounds N] [--llama-server PATH --gguf FILE]
     python -m scripts.benchmarks.conversations memory -m models/tiny/llama --scale 0.05 --flags="--kv-memory 32MB"
 
-The servers take turns, and each is started anew for each round. npgpt has its defaults, and llama.cpp a slot for each
-conversation. Prompts are random ids. A figure is the median of the rounds, with their range.
+The servers take turns, and each is started anew for each round. npgpt has its defaults, and llama.cpp the slots that
+suit the workload. Prompts are the ids of random words. A figure is the median of the rounds, with their range.
 """
 
 import argparse
 import json
 import random
+import re
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ import psutil
 from npgpt.loading.load import open_text_model
 from npgpt.loading.options import LoadOptions
 from npgpt.system.host import default_threads
+from npgpt.text.tokenizer import load_tokenizer
 from scripts.benchmarks.server import SAMPLING, llama_server, stream_all
 from tests.support.server_process import serve
 
@@ -125,7 +127,8 @@ def disk(server, ids):
 def shared(server, ids):
     """One request, and sixteen at once that have one new prefix. Each has 8 tokens of its own."""
     prefix = ids(1500)
-    with server.start(16, len(prefix)) as port, ThreadPoolExecutor(16) as pool:
+    # llama.cpp's slots would each compute the prefix, so it does best with one.
+    with server.start(1, len(prefix)) as port, ThreadPoolExecutor(16) as pool:
         one, _ = first_token(port, ids(1500) + ids(8))
         waits = [wait for wait, _ in pool.map(partial(first_token, port), [prefix + ids(8) for _ in range(16)])]
     return {"one, s": one, "the last of sixteen, s": max(waits), "last / one": max(waits) / one, "mean, s": mean(waits)}
@@ -167,7 +170,9 @@ def main():
     args = parser.parse_args()
     if (args.llama_server is None) != (args.gguf is None) or set(args.workloads) - set(WORKLOADS):
         parser.error(f"--llama-server and --gguf go together, and the workloads are {', '.join(WORKLOADS)}")
-    vocab = range(100, min(open_text_model(LoadOptions(args.model)).architecture.dims.vocab, 30_000))
+    tokenizer = load_tokenizer(open_text_model(LoadOptions(args.model)).metadata_files)
+    # Only words: after random bytes a model writes broken characters, on which llama.cpp's server fails.
+    vocab = [token for token in range(tokenizer.vocab_size) if re.fullmatch(rb" [a-z]+", tokenizer.token_bytes(token))]
 
     def ids(rng, count):
         return rng.choices(vocab, k=max(1, round(count * args.scale)))
