@@ -11,7 +11,7 @@ import click
 from npgpt.cli.options import json_option, model_options, open_model
 from npgpt.cli.terminal import print_json, show_progress, write
 from npgpt.errors import InvalidRequest
-from npgpt.system.host import peak_memory
+from npgpt.system.host import MAX_THREADS, peak_memory
 from npgpt.system.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -22,6 +22,13 @@ _COUNT = click.IntRange(1)
 _SHORT_PROMPT = 16
 
 
+class _ThreadCounts(click.ParamType):
+    name = "N[,N...]"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
+        return [click.IntRange(1, MAX_THREADS).convert(each, param, ctx) for each in value.split(",")]
+
+
 @click.command("bench")
 @click.option("--prompt-tokens", type=_COUNT, default=512, show_default=True, help="For prefill.")
 @click.option("--max-tokens", type=_COUNT, default=64, show_default=True, help="For decode.")
@@ -30,14 +37,28 @@ _SHORT_PROMPT = 16
 @click.option("--profile", is_flag=True, help="Add time by operation, and the shares of this machine's limits.")
 @model_options
 @json_option
-def command(
-    prompt_tokens: int, max_tokens: int, sequences: int, repeats: int, profile: bool, as_json: bool, **flags: Any
-) -> None:
-    """Measure speed and memory on this machine, with speculation off."""
+def command(threads: list[int] | None, profile: bool, as_json: bool, **flags: Any) -> None:
+    """Measure speed and memory on this machine, with speculation off. --threads 1,2,4 gives a row for each count."""
+    is_sweep = len(threads or ()) > 1
+    if (profile or is_sweep) and flags["backend"] != "native":
+        raise click.UsageError(f"{'--profile' if profile else 'a list of --threads'} needs the native backend")
+    if profile and is_sweep:
+        raise click.UsageError("--profile takes one count of --threads")
+    reports = [_measure(profile=profile, threads=count or None, **flags) for count in threads or [0]]
+    if as_json:
+        print_json({"rows": reports} if is_sweep else reports[0])
+    else:
+        write(_as_table(reports) if is_sweep else _as_text(reports[0]))
+
+
+next(each for each in command.params if each.name == "threads").type = _ThreadCounts()
+
+
+def _measure(
+    prompt_tokens: int, max_tokens: int, sequences: int, repeats: int, profile: bool, **flags: Any
+) -> dict[str, Any]:
     from npgpt.evaluation import benchmark
 
-    if profile and flags["backend"] != "native":
-        raise click.UsageError("--profile needs the native backend")
     start = time.perf_counter()
     with open_model(flags | {"speculate": False}) as model:
         info = model.info
@@ -70,10 +91,7 @@ def command(
         if profile:
             report |= _shares(model, workloads, sequences, repeats)
             report["ms_by_operation"] = _time_operations(model, prompt, short + tokens // 2, sequences)
-    if as_json:
-        print_json(report)
-    else:
-        write(_as_text(report))
+    return report
 
 
 def _shares(
@@ -120,11 +138,25 @@ def _time_operations(model: "Model", prompt: int, slot: int, sequences: int) -> 
     }
 
 
+def _as_table(reports: list[dict[str, Any]]) -> str:
+    """What the runs have in common, then each one's rates, with their multiples of the first one's."""
+    rates = [name for name in reports[0] if name.endswith("_tokens_per_s")]
+    common = {name: value for name, value in reports[-1].items() if name not in ("threads", "load_s", *rates)}
+    lines = ["threads" + "".join(f"{_label(name):>26}" for name in rates)]
+    for report in reports:
+        cells = (f"{report[name]:18.2f}{report[name] / reports[0][name]:7.2f}x" for name in rates)
+        lines.append(f"{report['threads']:>7}{''.join(cells)}")
+    return "\n".join([_as_text(common), *lines, ""])
+
+
+def _label(name: str) -> str:
+    return name.replace("_per_s", "/s").replace("_", " ")
+
+
 def _as_text(report: dict[str, Any]) -> str:
     steps = report.pop("ms_by_operation", {})
     lines = [
-        f"{name.replace('_per_s', '/s').replace('_', ' '):<28}{f'{value:.2f}' if isinstance(value, float) else value}"
-        for name, value in report.items()
+        f"{_label(name):<28}{f'{value:.2f}' if isinstance(value, float) else value}" for name, value in report.items()
     ]
     for name, times in steps.items():
         lines += ["", f"{f'one {name} step':<66}{sum(times.values()):9.3f} ms"]
