@@ -45,13 +45,14 @@ SUITES = {
 WORKLOADS = {
     "decode": "decode",
     "prefill": "prefill of 512",
-    "long-prefill": "prefill of 2,048",
+    "long-prefill": "prefill of 4,096",
     "batch": "16 sequences at once",
     "long": "long decode",
     "long-int8": "long decode, int8 cache",
 }
 MAIN_WORKLOADS = "decode", "prefill", "batch"
 LONG_CONTEXT_ONLY = "long-prefill", "long-int8"
+SHORT_CONTEXT = {"gpt2", "pythia-410m"}
 TOO_LARGE_FOR_LONG = {"SmolLM2-1.7B"}  # all the engines' long caches together outgrow 24 GiB
 MOST_LONG_ROUNDS = 8  # the end of a short context has room for no more
 
@@ -96,7 +97,7 @@ def measure(case, engines, options):
     with ExitStack() as stack:
         workers = {engine: Worker(stack, engine, model, width, options.threads) for engine in engines}
         for workload in WORKLOADS:
-            if workload not in options.workloads or (workload in LONG_CONTEXT_ONLY and "SmolLM2" not in model):
+            if workload not in options.workloads or (workload in LONG_CONTEXT_ONLY and model in SHORT_CONTEXT):
                 continue
             if workload in ("long", "long-int8") and model in TOO_LARGE_FOR_LONG:
                 continue

@@ -14,7 +14,7 @@ from collections import defaultdict
 
 import llama_cpp as llama
 import numpy as np
-from worker import BATCH, DECODE, Steps, answer
+from worker import BATCH, DECODE, PREFILLS, Steps, answer
 
 QUIET = llama.llama_log_callback(lambda *_: None)
 
@@ -40,11 +40,12 @@ class Engine:
             options.cb_eval = observer
         options.n_ctx, options.n_seq_max, options.kv_unified = context, sequences, unified
         options.n_threads = options.n_threads_batch = threads
+        options.n_batch = max(PREFILLS.values())
         options.flash_attn_type = int(flash_attention)
         if int8_cache:
             options.type_k = options.type_v = llama.GGML_TYPE_Q8_0
         self.context = llama.llama_init_from_model(model, options)
-        self.batch = llama.llama_batch_init(2048, 0, 1)
+        self.batch = llama.llama_batch_init(options.n_batch, 0, 1)
         self.vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
 
     def step(self, ids, position, all_logits=False):
@@ -73,7 +74,7 @@ def speed(path, threads):
 
     def rate(workload, setting):
         flash, unified, int8_cache = "flash" in setting, "split" not in setting, "q8" in setting
-        if (workload != "batch" and not unified) or (workload != "long-int8" and int8_cache):
+        if (workload != "batch" and not unified) or (workload not in ("long-int8", "long-prefill") and int8_cache):
             return 0  # not a setting of this workload
         workload = workload.removesuffix("-int8")
         if (workload, setting) not in engines:

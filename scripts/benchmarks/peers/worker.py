@@ -11,7 +11,7 @@ import time
 import numpy as np
 
 PROMPT, DECODE, BATCH, BATCH_DECODE = 16, 64, 16, 16
-PREFILLS = {"prefill": 512, "long-prefill": 2048}
+PREFILLS = {"prefill": 512, "long-prefill": 4096}
 LONG_DECODE, LONG_ROUNDS = 12, 10  # a round's tokens, and the rounds that the end of the context has room for
 
 
