@@ -32,22 +32,23 @@ FORMATS = "int4 thorough", "int4 quick", "Q4_K_M", "IQ4_XS"
 SMALL_MODELS = "openai-community/gpt2", "EleutherAI/gpt-neo-125m", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def log_probabilities(model, window):
-    logits = model.logits(window.tolist())
+def log_probabilities(model, window, last):
+    logits = model.logits(window.tolist())[-last:].copy()
     for row in logits:
         row -= row.max()
         row -= np.log(np.exp(row).sum(dtype=np.float64))
     return logits
 
 
-def divergences(exact, rounded, windows):
-    sums = dict.fromkeys(rounded, 0.0)
+def divergences(exact, rounded, windows, last=None):
+    """Each rounded model's mean KL, over the `last` tokens of each window, or over all."""
+    sums, last = dict.fromkeys(rounded, 0.0), min(last or windows.size, windows.shape[1])
     for window in windows:
-        p = log_probabilities(exact, window)
+        p = log_probabilities(exact, window, last)
         for label, model in rounded.items():
-            q = log_probabilities(model, window)
+            q = log_probabilities(model, window, last)
             sums[label] += sum(float((np.exp(a) * (a - b)).sum(dtype=np.float64)) for a, b in zip(p, q, strict=True))
-    return {label: total / windows.size for label, total in sums.items()}
+    return {label: total / (len(windows) * last) for label, total in sums.items()}
 
 
 def quantised_folder(spec, recipe):

@@ -31,7 +31,7 @@ def test_held_out_tokens_come_from_other_places_and_leave_the_rest_as_it_is(tmp_
     spec, recipe = open_spec(GPT2), Recipe("int4", thorough, tmp_path / "text")
     sample, without = (take_sample(spec, recipe, hold_out) for hold_out in (True, False))
     seen, unseen = (
-        {tuple(run) for row in ids for run in np.lib.stride_tricks.sliding_window_view(row, 16)} for ids in sample
+        {tuple(run) for row in ids for run in np.lib.stride_tricks.sliding_window_view(row, 16)} for ids in sample[:2]
     )
     assert unseen and len(seen) >= len(unseen) * 0.9 and not seen & unseen
     np.testing.assert_array_equal(without.calibration, sample.calibration)

@@ -14,6 +14,7 @@ from npgpt.kernels.calls import PageLayout
 from npgpt.kernels.registry import CACHE_FORMATS
 from npgpt.system.arrays import ceil_div, round_up
 from npgpt.weights.format import GROUP, Format
+from npgpt.weights.projection import CacheCheck
 
 
 class CacheGroup(NamedTuple):
@@ -99,9 +100,9 @@ def first_visible_page(slot: int, window: int) -> int:
     return max(0, slot + 1 - window) // PAGE
 
 
-def cache_format(name: str | None, quantised: bool) -> Format:
+def cache_format(name: str | None, quantised: bool, check: CacheCheck | None) -> Format:
     """The format of this name. By default the cache is exact, unless npgpt has rounded the weights anyway."""
-    return CACHE_FORMATS[name or ("float16" if quantised else "float32")]
+    return CACHE_FORMATS[name or ("int8" if check and check.harmless else "float16" if quantised else "float32")]
 
 
 def key_frames(attention: AttentionSpec, qkv_bias: np.ndarray | None) -> np.ndarray:

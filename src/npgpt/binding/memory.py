@@ -24,6 +24,7 @@ from npgpt.weights.projection import Weights
 logger = logging.getLogger(__name__)
 
 MOST_WIDENED = 0.1  # the share of an int4 model's weights that may be int8
+HELD_OUT_TOKENS = 2048  # at most
 
 _WORKING_BYTES = 200_000_000  # kernels, buffers and the first cache pages
 _LEAST_PAGE_COST = 4096 * PAGE  # backends reserve tables and scratch for each slot too, which can outweigh a tiny page
@@ -168,6 +169,7 @@ def quantiser_bytes(
         span = min(widest, gptq_span)
         covariances = 4 * sum(matrix.inputs * min(matrix.inputs, span) for matrix in matrices)
         rows = 4 * tokens * architecture.dims.width * (4 if refit else 2)
+        rows += 4 * min(tokens, HELD_OUT_TOKENS) * architecture.dims.width * 4  # with each KV cache, in and out
         solving = covariances + 24 * span**2  # GPTQ's feedback, and a Cholesky factor in the making
         if refit and stage.blocks:  # the last matrix's inputs, and three float copies of it
             solving += 4 * widest * (tokens + 3 * architecture.dims.width)

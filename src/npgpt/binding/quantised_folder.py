@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from npgpt.system.files import atomic_write, read_json
 from npgpt.system.topology import numa_nodes
 from npgpt.weights.format import EVEN_INT4, FORMATS, PANEL, all_finite
 from npgpt.weights.matrix import Matrix
-from npgpt.weights.projection import Affine, Projection, Weights
+from npgpt.weights.projection import Affine, CacheCheck, Projection, Weights
 
 VERSION = 2
 QUANTS = ("int8", "int4")
@@ -85,12 +86,13 @@ def write_stage(path: Path, weights: Weights) -> None:
             file.write(np.ascontiguousarray(values).data)
 
 
-def write_manifest(folder: Path, **fields: Any) -> None:
+def write_manifest(folder: Path, threads: int = 1, **fields: Any) -> None:
     """Write the file that makes a folder load. It must come last."""
     files = sorted(name for name in list_files(folder) if not name.startswith((".", QUANTISED)))
     manifest = {"version": VERSION, **fields, "files": files}
     manifest["sizes"] = {name: (folder / name).stat().st_size for name in files}
-    manifest["digests"] = {name: digest(folder / name) for name in files}
+    with ThreadPoolExecutor(threads, "npgpt-hash") as pool:
+        manifest["digests"] = dict(zip(files, pool.map(digest, (folder / name for name in files)), strict=True))
     with atomic_write(folder / QUANTISED) as file:
         file.write(json.dumps(manifest, indent=1).encode() + b"\n")
     digests.seal(folder, files)
@@ -124,6 +126,14 @@ def read_held_out(folder: Path) -> HeldOut | None:
     return None
 
 
+def cache_check(manifest: Mapping[str, Any]) -> CacheCheck | None:
+    """What the quantiser measured of the int8 KV cache, if it did."""
+    match manifest.get("int8_cache"):
+        case {"tokens": int(tokens), "kl": float(kl), "harmless": bool(harmless)} if math.isfinite(kl):
+            return CacheCheck(tokens, kl, harmless)
+    return None
+
+
 def map_weights(spec: ModelSpec, stage: Stage | None = None, progress: bool = False) -> Weights:
     """Map a quantised folder, downloading it first if it is on the Hub."""
     read_manifest(spec.source.folder)
@@ -143,6 +153,7 @@ def map_folder(folder: Path, architecture: Architecture, stage: Stage | None = N
     if verify:
         digests.verify_on_load(folder, manifest)
     weights = map_files(files, manifest["precision"], architecture, stage, manifest)
+    weights.cache_check = cache_check(manifest)
     for file, identity in identities.items():
         check_unchanged(file, identity)
     return weights

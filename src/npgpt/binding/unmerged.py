@@ -62,6 +62,7 @@ def load_unmerged(spec: ModelSpec, stage: Stage, load_base: Callable[[ModelSpec]
     used = weights_used(network, stage)
     return replace(
         base,
+        cache_check=None,  # the quantiser measured the base alone
         projections={each.key: adapted(each) for each in used if isinstance(each, Linear)},
         norms={each.key: merged.affine(each) for each in used if isinstance(each, Norm)},
     )

@@ -1,6 +1,7 @@
 """npgpt quantize"""
 
 import time
+from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -43,7 +44,7 @@ def command(
     If it is stopped, the same command goes on from the last finished layer.
     """
     from npgpt.binding.memory import in_units
-    from npgpt.binding.quantised_folder import read_held_out
+    from npgpt.binding.quantised_folder import cache_check, read_held_out, read_manifest
     from npgpt.binding.spec import open_spec
     from npgpt.quantisation.folder import quantise_to
     from npgpt.quantisation.recipe import Recipe
@@ -58,12 +59,13 @@ def command(
         sum(file.stat().st_size for file in output.rglob("*") if file.is_file()),
         time.perf_counter() - start,
     )
-    held_out = read_held_out(output)
+    held_out, check = read_held_out(output), cache_check(read_manifest(output))
     if as_json:
         result = {"folder": str(output), "precision": quant, "bytes": size, "seconds": seconds}
-        print_json(result | {"held_out": held_out and held_out._asdict()})
+        print_json(result | {"held_out": held_out and held_out._asdict(), "int8_cache": check and asdict(check)})
     else:
         write(f"{output}: {quant}, {in_units(size)}, in {seconds:.0f} s\n")
         write(f"{held_out or 'KL not measured: that needs a head, and a tokenizer that reads text'}\n")
+        write(f"{check}\n" if check else "")
     if held_out and held_out.kl > _POOR_KL and quant == "int4":
         note(f"INT4 changes this model's predictions a lot: try {'leaving out --fast, or ' * fast}--quant int8")

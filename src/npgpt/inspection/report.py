@@ -20,7 +20,7 @@ from npgpt.binding.memory import (
     quantiser_bytes,
 )
 from npgpt.binding.names import bind_tensors, count_parameters
-from npgpt.binding.quantised_folder import QUANTS, HeldOut, map_folder, read_held_out, read_manifest
+from npgpt.binding.quantised_folder import QUANTS, HeldOut, cache_check, map_folder, read_held_out, read_manifest
 from npgpt.binding.spec import ModelSpec, describe
 from npgpt.checkpoints.locating import locate_with_adapter
 from npgpt.checkpoints.maps import list_map
@@ -35,6 +35,7 @@ from npgpt.system.host import available_memory
 from npgpt.text.chat import load_chat_template
 from npgpt.text.tokenizer import load_tokenizer
 from npgpt.weights.format import FORMATS
+from npgpt.weights.projection import CacheCheck
 
 _PRECISIONS = ("float32", "float16", "int8", "int4")
 
@@ -58,6 +59,7 @@ class Report:
     precision: str | None = None
     quantised_with: str | None = None  # by another program
     held_out: HeldOut | None = None  # as `npgpt quantize` measured it
+    int8_cache: CacheCheck | None = None  # as the quantiser measured it, which was without any adapter
     verified: str | None = None  # what was read and found whole
     commit: str | None = None
     tokenizer: bool | None = None
@@ -69,6 +71,7 @@ class Report:
     memory: dict[str, int] = field(
         default_factory=dict
     )  # to serve it, first start included, by precision; "stored" is its own
+    kv_cache: str | None = None  # the default
     kv_bytes_per_token: int | None = None
     available_memory: int = field(default_factory=lambda: available_memory(under_pressure=True))
     notes: list[str] = field(default_factory=list)
@@ -129,8 +132,11 @@ def _inspect_spec(report: Report, spec: ModelSpec) -> None:
     listing, quantised = spec.listing(), spec.source.quantised
     _note_files(report, listing)
     report.download_bytes = spec.download_bytes()
-    layout = CacheLayout.of(architecture, cache_format(None, quantised))
-    report.kv_bytes_per_token = layout.page_bytes // PAGE
+    if quantised and not spec.adapter and (check := cache_check(read_manifest(spec.source.folder))):
+        report.int8_cache = check
+        report.notes.append(str(check))
+    layout = CacheLayout.of(architecture, cache_format(None, quantised, report.int8_cache))
+    report.kv_cache, report.kv_bytes_per_token = layout.format.name, layout.page_bytes // PAGE
     if window := max(group.window for group in layout.groups):
         later = in_units(sum(group.page_bytes for group in layout.groups if not group.window) // PAGE)
         report.notes.append(f"Past its window of {window:,} tokens, a token adds only {later} to the KV cache.")

@@ -1,31 +1,46 @@
 """Finds the model that `draft=` names, and checks that it can draft for the main one."""
 
 import logging
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from npgpt.backends.cache_layout import CacheLayout, cache_format
+from npgpt.backends.ops import Stage
 from npgpt.binding.memory import packed_bytes
 from npgpt.binding.spec import ModelSpec, open_spec
 from npgpt.checkpoints.source import UnsupportedVocabulary
 from npgpt.errors import InvalidRequest
 from npgpt.loading.options import LoadOptions
+from npgpt.system.caching import cached_property
 from npgpt.text.tokenizer import load_tokenizer
 from npgpt.text.tokenizer_files import tokenizer_origin
+from npgpt.weights.projection import Weights
 
 logger = logging.getLogger(__name__)
 
+LoadWeights = Callable[[ModelSpec, LoadOptions, Stage], Weights]
 
-class DraftSpec(NamedTuple):
-    """A draft model before its weights are read: how to load it, and what it adds to the main model's memory."""
+
+@dataclass(frozen=True)
+class DraftSpec:
+    """A draft model: how to load it, and what it adds to the main model's memory. Its weights are read on first use."""
 
     spec: ModelSpec
     options: LoadOptions
     weight_bytes: int
-    layout: CacheLayout
+    load: LoadWeights
+
+    @cached_property
+    def weights(self) -> Weights:
+        return self.load(self.spec, self.options, Stage.whole(self.spec.architecture.dims))
+
+    @cached_property
+    def layout(self) -> CacheLayout:
+        format = cache_format(self.options.kv_cache, True, self.weights.cache_check)
+        return CacheLayout.of(self.spec.architecture, format, kind="draft")
 
 
-def open_draft(main: ModelSpec, options: LoadOptions) -> DraftSpec | None:
+def open_draft(main: ModelSpec, options: LoadOptions, load: LoadWeights) -> DraftSpec | None:
     if options.draft is None or not options.speculate:
         return None
     if options.backend != "native":
@@ -47,9 +62,7 @@ def open_draft(main: ModelSpec, options: LoadOptions) -> DraftSpec | None:
         progress=options.progress,
     )
     weight_bytes = spec.listing().weight_bytes if source.quantised else packed_bytes(network, "int4")
-    return DraftSpec(
-        spec, own, weight_bytes, CacheLayout.of(network, cache_format(options.kv_cache, True), kind="draft")
-    )
+    return DraftSpec(spec, own, weight_bytes, load)
 
 
 def _has_tokenizer(spec: ModelSpec) -> bool:

@@ -77,7 +77,7 @@ def open_text_model(options: LoadOptions) -> ModelSpec:
 
 def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend | None = None) -> Engine:
     """Build the engine of any model. A pipeline brings a `backend` of its own."""
-    dims, draft = spec.architecture.dims, open_draft(spec, options)
+    dims, draft = spec.architecture.dims, open_draft(spec, options, load_weights)
     with ExitStack() as on_error:
         main = on_error.enter_context(closing((backend or build_backend)(spec, options, draft)))
         prefixes = open_prefixes(spec, options, main)
@@ -88,9 +88,8 @@ def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend | 
             small, team = None, main.team if isinstance(main, NativeBackend) else Team(1)
             if draft:  # it runs in this process, on the main model's threads if those are here too
                 layout = draft.layout.within(main.budget, dims.context, main.groups)
-                small = build_backend(
-                    draft.spec, draft.options, layout=layout, team=team if isinstance(main, NativeBackend) else None
-                )
+                shared = team if isinstance(main, NativeBackend) else None
+                small = build_backend(draft.spec, draft.options, weights=draft.weights, layout=layout, team=shared)
                 drafters.append(
                     ModelDrafter(small, draft.spec.architecture.dims, small.weight_bytes / main.weight_bytes)
                 )
@@ -107,6 +106,7 @@ def build_backend(
     draft: DraftSpec | None = None,
     *,
     stage: Stage | None = None,
+    weights: Weights | None = None,
     layout: CacheLayout | None = None,
     team: Team | None = None,
 ) -> Backend:
@@ -116,12 +116,13 @@ def build_backend(
     """
     network = spec.architecture
     stage = stage or Stage.whole(network.dims)
-    draft_bytes, draft_groups = (draft.weight_bytes, draft.layout.groups) if draft else (0, ())
+    draft_bytes = draft.weight_bytes if draft else 0
     check_kv_fits(options.kv_memory)
-    weights = load_weights(spec, options, stage, draft_bytes)
+    weights = weights or load_weights(spec, options, stage, draft_bytes)
     weights = replace(weights, float_activations=options.activations == "float32")
     if layout is None:
-        layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised), stage)
+        layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised, weights.cache_check), stage)
+        draft_groups = draft.layout.groups if draft else ()
         page_bytes = sum(group.page_bytes for group in (*layout.groups, *draft_groups))
         budget = kv_budget(page_bytes, options.kv_memory, default_kv_memory(weights, options.engines, draft_bytes))
         layout = layout.within(budget, network.dims.context, draft_groups)

@@ -142,7 +142,7 @@ def _quantise_in_memory(spec: ModelSpec, recipe: Recipe, stage: Stage, threads: 
         kept.projections |= {key: each for key, each in done.weights.projections.items() if key in wanted}
         kept.norms |= done.weights.norms
 
-    quantise_stages(spec, recipe, Progress.start(sample), threads, progress, keep)
+    kept.cache_check = quantise_stages(spec, recipe, Progress.start(sample), threads, progress, keep).cache_check
     return kept
 
 

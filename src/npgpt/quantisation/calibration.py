@@ -1,7 +1,6 @@
 """The tokens that a model is calibrated on, and what each of its matrices sees of them."""
 
-from collections.abc import Collection, Iterator
-from contextlib import closing
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +13,8 @@ from npgpt.backends.native.team import Team
 from npgpt.backends.numpy.backend import NumpyBackend
 from npgpt.backends.ops import Stage
 from npgpt.backends.step import MAX_ROWS, Backend, Need, Output, Span
+from npgpt.binding.memory import HELD_OUT_TOKENS
+from npgpt.binding.quantised_folder import HeldOut
 from npgpt.binding.spec import ModelSpec
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.quantisation.recipe import Effort, Recipe
@@ -22,7 +23,8 @@ from npgpt.text.tokenizer import Tokenizer, load_tokenizer
 from npgpt.weights.projection import Weights
 
 BUILT_IN = Path(__file__).with_name("sample.txt")
-_HELD_OUT_TOKENS = 2048
+_LEAST_FOR_CACHE = 256  # tokens
+_LOGIT_ROWS = 32  # in a step, for a row of logits is large
 _MOST_SEQUENCES = 32
 _LEAST_SEQUENCES = 8  # one in so many, at most, is held out
 _MOST_CHARACTERS = 8  # of text that is tokenised, for each token wanted
@@ -33,14 +35,17 @@ class Sample(NamedTuple):
 
     calibration: np.ndarray
     held_out: np.ndarray  # empty where the model's predictions for them would mean nothing, or nobody will look
+    for_cache: (
+        np.ndarray
+    )  # the held-out ones end to end, as far as the context allows; empty unless they judge the cache
 
 
 def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool, encoding: str | None = None) -> Sample:
     """Sequences from places spread evenly over the text. Those to calibrate on don't depend on `hold_out`."""
     architecture = spec.architecture
     dims, positions = architecture.dims, architecture.positions
-    context = positions.outputs if positions else dims.short_context or dims.context
-    length = min(recipe.effort.sequence_length, dims.context, context)
+    context = min(dims.context, positions.outputs if positions else dims.short_context or dims.context)
+    length = min(recipe.effort.sequence_length, context)
     tokenizer = load_tokenizer(spec.metadata_files) if architecture.modality == "text" else None
     if tokenizer is None and recipe.text_file:
         raise InvalidRequest(f"{spec.name} does not read text through a tokenizer: leave out --calibration")
@@ -48,8 +53,10 @@ def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool, encoding: str |
         try:
             file = recipe.text_file or BUILT_IN
             text = read_text(file, encoding=encoding if recipe.text_file else "utf-8")
-            sample = _from_text(text, file, tokenizer, dims.vocab, recipe.effort, length)
-            return sample if hold_out and spec.has_head else sample._replace(held_out=sample.held_out[:0])
+            ids, apart = _from_text(text, file, tokenizer, dims.vocab, recipe.effort, length)
+            apart = apart if spec.has_head else apart[:0]
+            for_cache = _longest_sequences(apart.ravel()[: recipe.effort.cache_tokens], context)
+            return Sample(ids, apart if hold_out else apart[:0], for_cache)
         except NpgptError:  # a tokenizer for notes or molecules may not read our text
             if recipe.text_file:
                 raise
@@ -58,7 +65,14 @@ def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool, encoding: str |
     )
     if tokenizer is not None:
         _start_each(ids, tokenizer, dims.vocab)
-    return Sample(ids, ids[:0])
+    return Sample(ids, ids[:0], ids[:0])
+
+
+def _longest_sequences(ids: np.ndarray, context: int) -> np.ndarray:
+    """Cut ids into sequences as long as the context allows. Too few to judge the int8 KV cache by give none."""
+    length = max(1, min(len(ids), context))
+    count = len(ids) // length if len(ids) >= _LEAST_FOR_CACHE else 0
+    return ids[: count * length].reshape(count, length)
 
 
 def _start_each(sequences: np.ndarray, tokenizer: Tokenizer, vocab: int) -> None:
@@ -67,9 +81,12 @@ def _start_each(sequences: np.ndarray, tokenizer: Tokenizer, vocab: int) -> None
     sequences[:, : len(start)] = start
 
 
-def _from_text(text: str, file: Path, tokenizer: Tokenizer, vocab: int, effort: Effort, length: int) -> Sample:
+def _from_text(
+    text: str, file: Path, tokenizer: Tokenizer, vocab: int, effort: Effort, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sequences to calibrate on, and those that are held out."""
     wanted = min(effort.tokens // length, _MOST_SEQUENCES)
-    wanted_apart = min(_HELD_OUT_TOKENS // length, wanted)
+    wanted_apart = min(HELD_OUT_TOKENS // length, wanted)
     piece = _MOST_CHARACTERS * length
     if len(text) > piece * (wanted + wanted_apart):
         text = "".join(text[start : start + piece] for start in _spread(len(text) - piece, wanted + wanted_apart))
@@ -81,7 +98,7 @@ def _from_text(text: str, file: Path, tokenizer: Tokenizer, vocab: int, effort: 
     _start_each(sequences, tokenizer, vocab)
     apart = _spread(len(sequences), min(wanted_apart, len(sequences) // _LEAST_SEQUENCES))
     others = np.delete(sequences, apart, axis=0)
-    return Sample(others[_spread(len(others), wanted)], sequences[apart])
+    return others[_spread(len(others), wanted)], sequences[apart]
 
 
 def _spread(size: int, count: int) -> np.ndarray:
@@ -91,22 +108,29 @@ def _spread(size: int, count: int) -> np.ndarray:
 
 
 def steps(
-    architecture: Architecture, stage: Stage, weights: Weights, inputs: np.ndarray, threads: int, need: Need
+    architecture: Architecture,
+    stage: Stage,
+    weights: Weights,
+    inputs: np.ndarray,
+    team: Team,
+    need: Need,
+    kv_cache: str | None = None,
 ) -> Iterator[Output]:
     """Yield the output of each step of a stage, on ids [sequences, tokens] or rows [sequences, tokens, width]."""
     pages = pages_for(inputs.shape[1])
-    layout = CacheLayout.of(architecture, cache_format(None, weights.quantised), stage, kind="full").with_pages(pages)
-    tables = [range(pages)]
+    layout = CacheLayout.of(
+        architecture, cache_format(kv_cache, weights.quantised, weights.cache_check), stage, kind="full"
+    ).with_pages(pages)
+    tables, size = [range(pages)], _LOGIT_ROWS if Need.LOGITS in need else MAX_ROWS
     backend: Backend
     if stage.blocks or Need.LOGITS in need:
-        backend = NativeBackend(architecture, weights, stage, layout, Team(threads))
+        backend = NativeBackend(architecture, weights, stage, layout, team)
     else:  # too little work to be worth compiling kernels for
         backend = NumpyBackend(architecture, weights, stage, layout)
-    with closing(backend):
-        for sequence in inputs:
-            for slot in range(0, len(sequence), MAX_ROWS):
-                rows = sequence[slot : slot + MAX_ROWS]
-                yield backend.step([Span(rows.tolist() if stage.embed else rows, slot, slot, tables, len(rows), need)])
+    for sequence in inputs:
+        for slot in range(0, len(sequence), size):
+            rows = sequence[slot : slot + size]
+            yield backend.step([Span(rows.tolist() if stage.embed else rows, slot, slot, tables, len(rows), need)])
 
 
 def run_stage(
@@ -114,8 +138,9 @@ def run_stage(
     stage: Stage,
     weights: Weights,
     inputs: np.ndarray,
-    threads: int,
+    team: Team,
     observed: Collection[str] = (),
+    kv_cache: str | None = None,
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Run a stage. Returns its hidden states, and what went into the `observed` matrices, as [all tokens, inputs].
 
@@ -125,7 +150,8 @@ def run_stage(
         return inputs, {}
     tokens, done = inputs.shape[0] * inputs.shape[1], 0
     hidden, seen = np.empty((tokens, architecture.dims.width), np.float32), dict[str, np.ndarray]()
-    for output in steps(architecture, stage, weights, inputs, threads, Need.MATRIX_INPUTS if observed else Need.HIDDEN):
+    need = Need.MATRIX_INPUTS if observed else Need.HIDDEN
+    for output in steps(architecture, stage, weights, inputs, team, need, kv_cache):
         rows, shared = slice(done, done + len(output.hidden)), dict[int, np.ndarray]()
         hidden[rows], done = output.hidden, rows.stop
         for key, x in (output.matrix_inputs or {}).items():
@@ -134,3 +160,22 @@ def run_stage(
                     seen[key] = shared.setdefault(id(x), np.empty((tokens, x.shape[1]), np.float32))
                 seen[key][rows] = x
     return hidden.reshape(*inputs.shape[:2], -1), seen
+
+
+def log_probabilities(architecture: Architecture, head: Weights, x: np.ndarray, team: Team) -> Iterator[np.ndarray]:
+    """Yield each token's predictions, from the last block's output."""
+    for output in steps(architecture, Stage(head=True), head, x, team, Need.LOGITS):
+        assert output.logits is not None
+        for logits in output.logits:
+            shifted = logits - logits.max()
+            yield shifted - np.log(np.exp(shifted).sum())
+
+
+def compare_predictions(reference: Iterable[np.ndarray], other: Iterable[np.ndarray]) -> HeldOut:
+    """Compare two models' log probabilities for the same tokens."""
+    tokens, divergence, agreed = 0, 0.0, 0
+    for log_p, log_q in zip(reference, other, strict=True):
+        tokens += 1
+        divergence += float((np.exp(log_p) * (log_p - log_q)).sum())
+        agreed += int(log_p.argmax() == log_q.argmax())
+    return HeldOut(tokens, max(divergence / tokens, 0.0), agreed / tokens)

@@ -5,7 +5,8 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -13,6 +14,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from npgpt.architectures.base import Architecture
+from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Norm, Stage, last_matrix, list_stage, weights_used
 from npgpt.binding import quantised_folder
 from npgpt.binding.heads import score_head_files
@@ -29,6 +31,7 @@ from npgpt.quantisation.recipe import Recipe, used_files
 from npgpt.quantisation.validation import Validator
 from npgpt.system.files import atomic_write, exclusive, lock_file, read_json
 from npgpt.weights.format import FLOAT16
+from npgpt.weights.projection import CacheCheck
 
 _TABLE_BYTES = 1024
 
@@ -71,13 +74,17 @@ def make_folder(
         if stage.alternative:
             quantised_folder.write_stage(_alternative(path), stage.alternative)
         with atomic_write(progress_file) as file:
-            np.savez(file, **stage.progress._asdict())
+            verdict = stage.progress.cache_check
+            np.savez(file, **stage.progress._asdict() | {"cache_check": json.dumps(verdict and asdict(verdict))})
 
     with _in_background(write) as keep:
         end = quantise_stages(spec, recipe, resumed or Progress.start(sample), threads, progress, keep)
+    if end.cache_check:
+        notes["int8_cache"] = asdict(end.cache_check)
     if sample.held_out.size:
-        validator = Validator(spec, recipe.quant, sample.held_out, end.held_out, threads)
-        notes |= _keep_best(validator, [unfinished / stage_file(number) for number in range(end.stages)])
+        with closing(Team(threads)) as team:
+            validator = Validator(spec, recipe.quant, sample.held_out, end, team)
+            notes |= _keep_best(validator, [unfinished / stage_file(number) for number in range(end.stages)])
     config = json.dumps(dict(spec.config), indent=1).encode()
     for name, content in {**used_files(spec), **score_head_files(spec.tensors()), "config.json": config}.items():
         (unfinished / name).parent.mkdir(exist_ok=True)
@@ -87,7 +94,13 @@ def make_folder(
     if spec.adapter:
         notes["adapter"] = _public_name(spec.adapter.source)
     quantised_folder.write_manifest(
-        unfinished, precision=recipe.quant, method=method, source=_public_name(spec.source), commit=spec.commit, **notes
+        unfinished,
+        threads,
+        precision=recipe.quant,
+        method=method,
+        source=_public_name(spec.source),
+        commit=spec.commit,
+        **notes,
     )
     if is_private:
         for path in unfinished.rglob("*"):
@@ -131,7 +144,7 @@ def _peak_bytes(spec: ModelSpec, recipe: Recipe, sample: Sample) -> int:
         size += 4 * values + _TABLE_BYTES
     floats = [architecture.positions, *(experts.router for experts in list_stage(architecture).mixtures)]
     size += sum(FLOAT16.nbytes(each.rows, each.inputs) for each in floats if each)
-    rows = sample.calibration.size + sample.held_out.size
+    rows = sample.calibration.size + sample.held_out.size + 2 * sample.for_cache.size
     if recipe.effort.optional_steps and sample.held_out.size:
         size += _alternatives_bytes(architecture, recipe.quant)
         rows += sample.calibration.size
@@ -209,8 +222,8 @@ def _public_name(source: Source) -> str:
 def _read_progress(file: Path) -> Progress | None:
     try:
         with np.load(file) as saved:
-            return Progress(
-                int(saved["stages"]), saved["calibration"], saved["held_out"], saved["refitted"], int(saved["widened"])
-            )
+            rows = saved["calibration"], saved["held_out"], saved["refitted"], saved["both_caches"]
+            check = json.loads(saved["cache_check"].item())
+            return Progress(int(saved["stages"]), *rows, int(saved["widened"]), check and CacheCheck(**check))
     except (OSError, ValueError, KeyError, EOFError, BadZipFile):
         return None

@@ -15,6 +15,7 @@ from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec
 from npgpt.errors import BadCheckpoint
 from npgpt.kernels import library, registry
+from npgpt.quantisation.cache_check import judge, run_with_both
 from npgpt.quantisation.calibration import Sample, run_stage
 from npgpt.quantisation.experts import quantise_experts
 from npgpt.quantisation.matrix import Layout, MatrixQuantiser
@@ -25,7 +26,7 @@ from npgpt.system.host import one_blas_thread
 from npgpt.system.progress import progress_bar
 from npgpt.weights.format import FLOAT16, FLOAT32, FORMATS, INT4, INT8
 from npgpt.weights.matrix import Matrix
-from npgpt.weights.projection import Projection, Weights
+from npgpt.weights.projection import CacheCheck, Projection, Weights
 
 _PROBE_TOKENS = 128
 
@@ -37,11 +38,15 @@ class Progress(NamedTuple):
     calibration: np.ndarray  # as the source computes them
     held_out: np.ndarray  # the same, but they stop before the head
     refitted: np.ndarray  # the calibration rows as the re-fitted blocks compute them; empty if there are to be none
+    both_caches: (
+        np.ndarray
+    )  # [2, ...]: the rounded blocks' held-out rows with each KV cache, which stop before the head
     widened: int = 0  # weights kept in int8 so far
+    cache_check: CacheCheck | None = None  # from the head on
 
     @classmethod
     def start(cls, sample: Sample) -> "Progress":
-        return cls(0, sample.calibration, sample.held_out, sample.calibration[:0])
+        return cls(0, sample.calibration, sample.held_out, sample.calibration[:0], np.stack([sample.for_cache] * 2))
 
 
 class QuantisedStage(NamedTuple):
@@ -80,22 +85,23 @@ class LayerwiseQuantiser:
         self._published = PublishedWeights(spec, threads, show_progress)
         self._team, self._widener = Team(threads), Widener(spec.architecture)
         self._compile_ahead(show_progress)
-        # BLAS's idle threads spin on the team's cores, which only large products make up for. Small ones go to a pool.
+        # BLAS's idle threads spin on the team's cores, which only large products make up for.
         self._exit = ExitStack()
         if not recipe.thorough:
             self._exit.enter_context(one_blas_thread())
-        self._pool = self._exit.enter_context(ThreadPoolExecutor(1 if recipe.thorough else threads, "npgpt-quantise"))
+        self._pool = self._exit.enter_context(ThreadPoolExecutor(threads, "npgpt-quantise"))
 
     def _compile_ahead(self, show_progress: bool) -> None:
         """Compile what quantising and then running will need, which is quicker in one batch than one by one."""
         source, targets = self._published.format, {self._format, INT8}
+        caches = {FLOAT32, FLOAT16, INT8} if self._format == INT4 else {FLOAT32, FLOAT16}
         wanted = {
             registry.MATMUL: targets if source.coded else {source, *targets},
             registry.EMBED: {FLOAT16, *targets},
             registry.QUANTISE_WEIGHTS: {source},
             registry.QUANTISE_ACTIVATIONS: targets,
-            registry.STORE_KV: {FLOAT32, FLOAT16},
-            registry.ATTEND: {FLOAT32, FLOAT16},
+            registry.STORE_KV: caches,
+            registry.ATTEND: caches,
         }
         names = [kernel.variant(format) for kernel, formats in wanted.items() for format in formats]
         names += [kernel.variant() for kernel in (registry.NORMALISE, registry.DRAW, registry.LEAD, registry.FOLLOW)]
@@ -135,7 +141,14 @@ class LayerwiseQuantiser:
             if changed:
                 alternative = _having(weights, {changed.key: quantisers[changed].gptq(layouts[changed])})
             refitted = self._run(stage, alternative or weights, refitted)[0] if stage.blocks else x
-        return QuantisedStage(weights, alternative, Progress(progress.stages + 1, x, held_out, refitted, widened))
+
+        both, check = progress.both_caches, None
+        if both.size and stage.head:
+            check = judge(architecture, weights, both, self._team)
+        elif both.size:  # a tied embedding is rounded only with the head
+            both = run_with_both(architecture, stage, exact if stage.embed else weights, both, self._team)
+        after = Progress(progress.stages + 1, x, held_out, refitted, both, widened, check)
+        return QuantisedStage(weights, alternative, after)
 
     def _takes_gptq(self, linear: Linear) -> bool:
         return bool(self._effort.gptq_span) and linear is not self._architecture.tokens  # it can spoil the lookups
@@ -150,7 +163,7 @@ class LayerwiseQuantiser:
     def _run(
         self, stage: Stage, weights: Weights, x: np.ndarray, observed: Collection[str] = ()
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        return run_stage(self._architecture, stage, weights, x, self._team.threads, observed)
+        return run_stage(self._architecture, stage, weights, x, self._team, observed)
 
     def _tables_and_experts(
         self, stage: Stage, exact: Weights, inputs: Mapping[str, np.ndarray]

@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from npgpt.binding import quantised_folder
+from npgpt.binding.memory import HELD_OUT_TOKENS
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.store import CHAT_TEMPLATE_FILES, TOKENIZER_FILES
 from npgpt.text.tokenizer_files import tokenizer_origin
 
-METHOD = 2  # raise it when the same recipe comes to give other weights
+METHOD = 2
+METHODS = {"int8": 2, "int4": 3}  # raise one when its recipes come to give other weights, or another default KV cache
 
 
 class Effort(NamedTuple):
@@ -24,14 +26,24 @@ class Effort(NamedTuple):
     gptq_span: int = 0  # inputs that GPTQ treats together, which bounds its memory and time; 0 for rounding to nearest
     trials: int = 4  # scales that each group of INT4 weights tries
     optional_steps: bool = False  # whether to try those that help some models and harm others
+    cache_tokens: int = 0  # held-out tokens, at most, on which the int8 KV cache is judged
 
 
 _EFFORTS = {
     ("int8", False): Effort(1024, sequence_length=128, least_tokens=128, smoothing=0.5),
     ("int8", True): Effort(8192, sequence_length=512, least_tokens=256, smoothing=0.5),
-    ("int4", False): Effort(1024, sequence_length=128, least_tokens=128, smoothing=0.42, gptq_span=128),
+    ("int4", False): Effort(
+        1024, sequence_length=128, least_tokens=128, smoothing=0.42, gptq_span=128, cache_tokens=384
+    ),
     ("int4", True): Effort(
-        16384, sequence_length=512, least_tokens=256, smoothing=0.42, gptq_span=4096, trials=16, optional_steps=True
+        16384,
+        sequence_length=512,
+        least_tokens=256,
+        smoothing=0.42,
+        gptq_span=4096,
+        trials=16,
+        optional_steps=True,
+        cache_tokens=HELD_OUT_TOKENS,
     ),
 }
 
@@ -48,7 +60,8 @@ class Recipe:
 
     def key(self, spec: ModelSpec, *ids: np.ndarray) -> str:
         """A hash of all that decides the quantised weights."""
-        facts = [spec.fingerprint(), dict(spec.config), self.quant, self.thorough, quantised_folder.VERSION, METHOD]
+        versions = quantised_folder.VERSION, METHODS[self.quant]
+        facts = [spec.fingerprint(), dict(spec.config), self.quant, self.thorough, *versions]
         tokenizer = {
             name: hashlib.sha256(data).hexdigest()
             for name, data in sorted(used_files(spec).items())

@@ -32,7 +32,9 @@ class InputStatistics:
         self.variance = np.einsum("tk,tk->k", x, x, dtype=np.float64) / self._tokens
         self._span = min(span, round_up(inputs, GROUP))
         self._spans = [slice(start, start + self._span) for start in range(0, inputs, self._span)] if span else []
-        self._covariances = [x[:, each].T @ x[:, each] / self._tokens for each in self._spans]
+        self._covariances = [x[:, each].T @ x[:, each] for each in self._spans]
+        for covariance in self._covariances:
+            covariance /= self._tokens
 
     def compensation(self, scale: np.ndarray) -> Compensation:
         """For these inputs once they are scaled and rotated."""

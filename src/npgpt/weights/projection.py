@@ -68,10 +68,24 @@ class Affine(NamedTuple):
     bias: np.ndarray | None
 
 
+@dataclass(frozen=True)
+class CacheCheck:
+    """How a quantised model's predictions with the int8 KV cache differ from those with the float16 one."""
+
+    tokens: int
+    kl: float
+    harmless: bool  # and so the default
+
+    def __str__(self) -> str:
+        verdict = "the default" if self.harmless else "not the default"
+        return f"The int8 KV cache is {verdict}: KL {self.kl:.4f} from float16's, on {self.tokens:,} held-out tokens."
+
+
 @dataclass
 class Weights:
     precision: str  # that of the format that most of them have
     quantised: bool = False  # by npgpt, and not by the checkpoint's publisher
+    cache_check: CacheCheck | None = None  # if the quantiser made one with just these weights
     mapped: bool = False  # from files: the system then counts their memory as free
     float_activations: bool = False  # whether another program's codes meet floats, and not activations in int8
     projections: dict[str, Projection] = field(default_factory=dict)
