@@ -164,9 +164,9 @@ def test_a_chat_with_no_max_tokens_ends_at_the_logprob_limit(model, monkeypatch)
 
 def test_a_logprob_takes_few_bytes(model, monkeypatch):
     monkeypatch.setattr(wire, "_WRITE_BYTES", 1000)
-    body = {"prompt": [5] * 100, "echo": True, "max_tokens": 0, "logprobs": 20}
-    peaks = [peak_memory(model, "/v1/completions", body | {"n": n}) for n in (1, 2, 12)]  # the first warms up
-    assert (peaks[2] - peaks[1]) / (10 * 100 * 21) < 50
+    body = {"prompt": [5] * 100, "echo": True, "max_tokens": 0, "n": 12}  # each choice also takes cache pages
+    peaks = [peak_memory(model, "/v1/completions", body | {"logprobs": top}) for top in (20, 0, 20)]  # one warms up
+    assert 0 < (peaks[2] - peaks[1]) / (12 * 100 * 20) < 50
 
 
 @pytest.mark.parametrize("streamed", [False, True])
