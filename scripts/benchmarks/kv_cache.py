@@ -1,6 +1,6 @@
 """What the int8 KV cache costs an INT4 model at its full context, up to 8,192 tokens, beside the float16 cache.
 
-    python -m scripts.benchmarks.kv_cache PROSE.txt [--code FILE] [--models ID...] [--windows N] [--facts N]
+    python -m scripts.benchmarks.kv_cache PROSE.txt [--code FILE] [--models ID...] [--context N] [--windows N]
 
 The KL is from the model as published, over the last 512 tokens of each window. For recall, facts are planted at the
 start of each window of prose, and the model must complete each one at its end.
@@ -17,7 +17,7 @@ from scripts.benchmarks.quality import divergences
 
 MODELS = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 CACHES = "float16", "int8"
-LONGEST, LAST = 8192, 512
+LAST = 512
 FACTS = {
     "Captain Orlik's parrot is called": "Biscuit",
     "The password of the Zenda vault is": "marmalade",
@@ -54,7 +54,7 @@ def measure(name, options):
     with ExitStack() as stack:
         exact = stack.enter_context(npgpt.load(name))
         rounded = {kind: stack.enter_context(npgpt.load(name, quant="int4", kv_cache=kind)) for kind in CACHES}
-        length = min(exact.info.context_length, LONGEST)
+        length = min(exact.info.context_length, options.context)
         prose, code = (windows_of(exact, file, options.windows, length) for file in (options.prose, options.code))
         check = rounded["int8"].runtime.engine.backend.weights.cache_check
         verdict = f"{check.kl:.4f}: {'int8' if check.harmless else 'float16'}" if check else "none: float16"
@@ -71,6 +71,7 @@ def main():
     parser.add_argument("prose")
     parser.add_argument("--code", default=argparse.__file__, help="by default, Python's argparse.py")
     parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--context", type=int, default=8192, help="at most")
     parser.add_argument("--windows", type=int, default=2, help="of each text")
     parser.add_argument("--facts", type=int, choices=range(1, len(FACTS) + 1), default=8, help="in each window")
     options = parser.parse_args()

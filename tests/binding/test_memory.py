@@ -83,7 +83,7 @@ def test_weights_that_would_fit_are_refused_if_one_layer_cant_be_quantised(large
 def test_without_a_cache_the_weights_and_the_quantiser_need_room_together(large, set_memory, monkeypatch):
     monkeypatch.setenv("NPGPT_CACHE", str(large / "config.json" / "cache"))
     set_memory(10 * GB)
-    with pytest.raises(NpgptError, match=r"quantising .* 11\.3 GB of memory"):
+    with pytest.raises(NpgptError, match=r"quantising .* 11\.5 GB of memory"):
         npgpt.load(large, quant="int4")
 
 

@@ -22,10 +22,10 @@ _COUNT = click.IntRange(1)
 _SHORT_PROMPT = 16
 
 
-class _ThreadCounts(click.ParamType):
+class _ThreadCounts(click.ParamType):  # type: ignore[type-arg]  # older clicks can't subscript it
     name = "N[,N...]"
 
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
         return [click.IntRange(1, MAX_THREADS).convert(each, param, ctx) for each in value.split(",")]
 
 

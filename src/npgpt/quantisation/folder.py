@@ -74,8 +74,9 @@ def make_folder(
         if stage.alternative:
             quantised_folder.write_stage(_alternative(path), stage.alternative)
         with atomic_write(progress_file) as file:
-            verdict = stage.progress.cache_check
-            np.savez(file, **stage.progress._asdict() | {"cache_check": json.dumps(verdict and asdict(verdict))})
+            fields, verdict = stage.progress._asdict(), stage.progress.cache_check
+            fields["cache_check"] = json.dumps(verdict and asdict(verdict))
+            np.savez(file, **fields)
 
     with _in_background(write) as keep:
         end = quantise_stages(spec, recipe, resumed or Progress.start(sample), threads, progress, keep)
