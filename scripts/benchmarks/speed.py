@@ -71,7 +71,10 @@ def model_arguments(engine, model, width):
 class Worker:
     def __init__(self, stack, engine, model, width, threads):
         """An `engine` that is neither a peer nor "npgpt" is a commit."""
-        source = {} if engine in (*PEERS, "npgpt") else {"PYTHONPATH": str(older_source(engine))}
+        source = {}
+        if engine not in (*PEERS, "npgpt"):  # with a cache of its own, or each would evict the other's weights
+            folder = older_source(engine)
+            source = {"PYTHONPATH": str(folder), "NPGPT_CACHE": str(folder.with_name("cache"))}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         arguments = [*command(engine), "speed", *model_arguments(engine, model, width), str(threads)]
         self._process = stack.enter_context(subprocess.Popen(arguments, env=os.environ | source, **pipes))
