@@ -1,10 +1,11 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from npgpt.backends.native import plan, recorder, team
-from npgpt.kernels.sets import runnable_sets
+from npgpt.kernels.sets import EMULATED_AMX, runnable_sets
 
 GUARD = 256
 
@@ -13,6 +14,15 @@ GUARD = 256
 def kernel_set(request, monkeypatch):
     monkeypatch.setenv("NPGPT_ISA", request.param)
     return request.param
+
+
+@pytest.fixture
+def emulated_amx(monkeypatch):
+    """Within `with emulated_amx():`, new teams run the amx set with emulated tiles. Outside it, they run avx2."""
+    if "avx2" not in runnable_sets():
+        pytest.skip("needs AVX2")
+    monkeypatch.setenv("NPGPT_ISA", "avx2")
+    return lambda: mock.patch.object(team, "chosen_set", lambda: EMULATED_AMX)
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ import sys
 from llvmlite import binding
 
 from npgpt.kernels.registry import VARIANTS
-from npgpt.kernels.sets import KernelSet, machine_sets
+from npgpt.kernels.sets import EMULATED_AMX, KernelSet, machine_sets
 
 _LLVM_OPTIONS = ("-unroll-threshold=100000", "-unroll-runtime=false", "-unroll-allow-partial=false")
 
@@ -67,7 +67,7 @@ def optimise(ir: str, machine: binding.TargetMachine) -> binding.ModuleRef:
 
 
 def main(set_name: str, *names: str) -> None:
-    kernel_set = machine_sets()[set_name]
+    kernel_set = EMULATED_AMX if set_name == EMULATED_AMX.name else machine_sets()[set_name]
     configure(kernel_set)
     gc.disable()  # this process is short, and makes many objects
     for name in names:

@@ -30,13 +30,17 @@ class KernelSet(NamedTuple):
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_AMX = (*_AVX512, "amx-tile", "amx-int8", "amx-bf16")
 _BEST_FIRST = (
+    KernelSet("amx", "x86", "x86-64-v4", _AMX, Tuning(prefetch=4096, streams=1)),
     KernelSet("avx512", "x86", "x86-64-v4", _AVX512, Tuning(prefetch=4096, streams=1)),
     KernelSet("avxvnni", "x86", "x86-64-v3", (*_AVX2, "avxvnni")),
     KernelSet("avx2", "x86", "x86-64-v3", _AVX2),
     KernelSet("neon", "arm", "generic", ("neon", "dotprod")),
     KernelSet("portable", None, "generic", ()),
 )
+_ONLY_BY_NAME = {"amx"}  # until it has passed its tests on the hardware
+EMULATED_AMX = _BEST_FIRST[0]._replace(name="amx_emulated", cpu="x86-64-v3", features=_AVX2)  # for tests
 _MACHINES = {"x86_64": "x86", "amd64": "x86", "aarch64": "arm", "arm64": "arm"}
 
 
@@ -47,16 +51,32 @@ def machine_sets() -> dict[str, KernelSet]:
 
 
 def runnable_sets() -> dict[str, KernelSet]:
-    features = _host_features()
-    return {name: each for name, each in machine_sets().items() if features.issuperset(each.features)}
+    return {each.name: each for each in _cpu_sets() if _permitted(each)}
 
 
 def chosen_set() -> KernelSet:
-    runnable = runnable_sets()
-    name = os.environ.get("NPGPT_ISA") or next(iter(runnable))
-    if name not in runnable:
-        raise NpgptError(f"NPGPT_ISA is {name!r}, but this CPU runs only: {', '.join(runnable)}")
-    return runnable[name]
+    name = os.environ.get("NPGPT_ISA")
+    for each in _cpu_sets():
+        if each.name != name if name else each.name in _ONLY_BY_NAME:
+            continue
+        if _permitted(each):
+            return each
+        if name:
+            raise NpgptError(f"NPGPT_ISA is {name!r}, but the system refuses AMX: it needs Linux 5.16 or later")
+    raise NpgptError(f"NPGPT_ISA is {name!r}, but this CPU runs only: {', '.join(each.name for each in _cpu_sets())}")
+
+
+def _cpu_sets() -> list[KernelSet]:
+    features = _host_features()
+    return [each for each in machine_sets().values() if features.issuperset(each.features)]
+
+
+def _permitted(kernel_set: KernelSet) -> bool:
+    """Ask Linux for the tiles, if the set uses them. Its answer holds for all threads, and for forked children."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return "amx-tile" not in kernel_set.features or (
+        sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+    )
 
 
 def _host_features() -> set[str]:

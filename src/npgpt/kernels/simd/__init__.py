@@ -17,3 +17,8 @@ from types import ModuleType
 def isa() -> ModuleType:
     """The file of the set that this process compiles."""
     return importlib.import_module(f"{__name__}.{os.environ['NPGPT_ISA']}")
+
+
+def has_amx() -> bool:
+    """Whether kernels may use dsl/amx.py."""
+    return os.environ["NPGPT_ISA"].startswith("amx")
