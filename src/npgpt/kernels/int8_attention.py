@@ -162,7 +162,7 @@ def _score_page(a: Any, s: Scratch, count: int, head: Pointer, scores: Pointer, 
     first = 0
     for index in range(len(_TILES)):
         tokens, panels = shape = _TILES[index]
-        while first + tokens <= count:
+        while first + tokens <= opaque(count):
             for n in range(opaque(2 // panels)):
                 _score_tile(a, s, shape, first, (head, scores, n * panels, ahead))
             first += tokens
@@ -174,7 +174,7 @@ def _exponentiate(s: Scratch, q: int, scales: Pointer, start: int, stop: int) ->
     scores, peak, sums = s.scores + q * SCORES, floats(s.peaks[q]), floats(0)
     for block in range(start, stop, BYTE_BLOCK):
         fours = floats(0)
-        for at in range(BYTE_BLOCK // PANEL):
+        for at in range(opaque(BYTE_BLOCK // PANEL)):
             here = block + at * PANEL
             probabilities = rough_exp2(load(scores + here) - peak)
             weights = probabilities * load(scales + here)
@@ -207,24 +207,22 @@ def _mix_tile(s: Scratch, shape: tuple[int, int], first: int, block: int, d: int
     """Some queries' probabilities times two pages' values, from dimension `d` on. It prefetches two other pages."""
     (tokens, panels), sums = shape, int_registers()
     codes = to_words(s.scores + (first * SCORES + block))
-    for n in range(tokens * panels):
+    for n in range((tokens + 1) * panels):
         sums[n] = ints(0)
-    for half in range(opaque(2)):
-        for step in range(PAGE // 8):
-            word = half * (PAGE // 8) + step
-            for p in range(panels):
-                at = (d + p * PANEL) * PAGE + 4 * word * PANEL
-                prefetch(pages[2] + at)
-                prefetch(pages[3] + at)
-                early, late = load(to_words(pages[0] + at)), load(to_words(pages[1] + at))
-                for t in range(tokens):
-                    own, n = codes + (t * SCORES + word), t * panels + p
-                    sums[n] = _dot_twice(sums[n], ints(own[0]), early, ints(own[PAGE // 4]), late)
-                if _SIGNED:  # each probability was multiplied less 128
-                    missing = _dot_twice(ints(0), ints(_SIGN_BITS), early, ints(_SIGN_BITS), late)
-                    for t in range(tokens):
-                        sums[t * panels + p] = sums[t * panels + p] - missing
+    missing = sums + tokens * panels  # where each probability is multiplied less 128
+    for word in range(opaque(PAGE // 4)):  # unrolled, a large shape spills its sums
+        for p in range(panels):
+            at = (d + p * PANEL) * PAGE + 4 * word * PANEL
+            prefetch(pages[2] + at)
+            prefetch(pages[3] + at)
+            early, late = load(to_words(pages[0] + at)), load(to_words(pages[1] + at))
+            for t in range(tokens):
+                own, n = codes + (t * SCORES + word), t * panels + p
+                sums[n] = _dot_twice(sums[n], ints(own[0]), early, ints(own[PAGE // 4]), late)
+            if _SIGNED:
+                missing[p] = _dot_twice(missing[p], ints(_SIGN_BITS), early, ints(_SIGN_BITS), late)
     for n in range(tokens * panels):
+        sums[n] = sums[n] - missing[n % panels]
         q, at = first + n // panels, d + n % panels * PANEL
         mixed = s.mixed + (at // TILE * TILE * PIECE + q * TILE + at % TILE)
         store(mixed, fma(to_floats(sums[n]), s.byte_scales[q * _BLOCKS + block // BYTE_BLOCK], load(mixed)))
@@ -261,7 +259,7 @@ def _mix_block(
         first = 0
         for index in range(len(_TILES)):
             tokens, panels = shape = _TILES[index]
-            while first + tokens <= count:
+            while first + tokens <= opaque(count):
                 d = s.dimensions[0]
                 while d < s.dimensions[1]:
                     _mix_tile(s, shape, first, at - block, d, pages)

@@ -155,8 +155,8 @@ def _add_floats(format: Format) -> Callable[..., None]:
             wanted = ahead[0] + (run * _UNROLL * PANEL * ahead[1] >> _SHARE_BITS)
             for p in range(shape[1]):
                 prefetch_bytes(weights[0] + (p * weights[1] + wanted), run_bytes)
-            # Unrolled further, the shape that fills the registers spills its sums, and runs at half the speed.
-            for pair in range(opaque(_UNROLL // 2) if shape[0] == most_tokens else _UNROLL // 2):
+            # Unrolled further, the largest shapes spill their sums, and run at as little as half the speed.
+            for pair in range(opaque(_UNROLL // 2) if 2 * shape[0] > most_tokens else _UNROLL // 2):
                 for place in range(2):
                     add_input(shape, totals, weights, x, run * _UNROLL + 2 * pair + place)
         for place in range(opaque(inputs % _UNROLL)):
