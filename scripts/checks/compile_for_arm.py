@@ -17,7 +17,8 @@ from npgpt.kernels.registry import VARIANTS
 TRIPLE = "aarch64-unknown-linux-gnu"
 
 
-def main(names):
+def configure_for_arm():
+    """The NEON set and its target machine."""
     host = next(iter(sets.runnable_sets().values()))
     platform.machine = lambda: "aarch64"
     neon = sets.machine_sets()["neon"]
@@ -28,9 +29,18 @@ def main(names):
     machine = binding.Target.from_triple(TRIPLE).create_target_machine(
         cpu=neon.cpu, features=features, opt=3, codemodel="jitdefault", jit=True
     )
+    return neon, machine
+
+
+def lower_for(machine, name):
+    ir = re.sub(r"target triple = .*", f'target triple = "{TRIPLE}"', lower_only(name))
+    return re.sub(r"target datalayout = .*", f'target datalayout = "{machine.target_data}"', ir)
+
+
+def main(names):
+    neon, machine = configure_for_arm()
     for name in names:
-        ir = re.sub(r"target triple = .*", f'target triple = "{TRIPLE}"', lower_only(name))
-        ir = re.sub(r"target datalayout = .*", f'target datalayout = "{machine.target_data}"', ir)
+        ir = lower_for(machine, name)
         library.write_cached(neon, name, machine.emit_object(compiler.optimise(ir, machine)))
         if name in ("matmul_int4", "matmul_float16"):
             for block in re.split(r"\n(?=\.LBB)", machine.emit_assembly(compiler.optimise(ir, machine))):

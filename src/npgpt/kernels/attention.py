@@ -6,7 +6,7 @@ dimensions. Both products are then the matmul's inner loops:
     keys     [2 panels][dimension][16 slots]
     values   [panels of dimensions][slot][16 dimensions]
 
-An int8 cache has its own arithmetic, in int8_attention.py.
+An int8 cache has its own arithmetic, in int8_attention.py and amx_attention.py.
 
 Blocks start at multiples of KEY_BLOCK, and a slot that a query may not see adds exactly nothing. So the order of a
 query's sums depends on its position alone.
@@ -46,6 +46,7 @@ from npgpt.kernels.dsl.vector import (
     swap_neighbours,
     where_less,
 )
+from npgpt.kernels.simd import has_amx
 from npgpt.kernels.tiles import WHOLE, accumulator
 from npgpt.weights.format import FLOAT16, GROUP, PANEL, TILE, Format
 
@@ -69,6 +70,7 @@ class Scratch(NamedTuple):
     row: Pointer
     dimensions: tuple[int, int]  # those of the values that this chunk mixes
     read_next: int  # where, in a later page, mixing prefetches: its keys or, if the scores are made, its values
+    tiles: Pointer  # AMX's, which `around` fills in
 
 
 class Arithmetic(NamedTuple):
@@ -79,6 +81,7 @@ class Arithmetic(NamedTuple):
     start_query: Callable[..., None]  # (a, scratch, query, kv_head): takes the query from `scratch.row`
     score_page: Callable[..., None]  # (a, scratch, queries, head, scores, ahead): prefetches at head + ahead
     mix_block: Callable[..., None]  # (a, scratch, queries, (piece, cache), block, (begin, end)): from scores to values
+    around: Callable[[Any], Any] = lambda attend_together: attend_together  # for registers that must be set up
 
 
 @inline
@@ -142,9 +145,9 @@ def shrink_sums(a: Any, s: Scratch, q: int, probabilities: Vector) -> None:
 
 def _arithmetic(cache: Format) -> Arithmetic:
     if cache.coded:
-        from npgpt.kernels.int8_attention import ARITHMETIC
+        from npgpt.kernels import amx_attention, int8_attention
 
-        return ARITHMETIC
+        return amx_attention.ARITHMETIC if has_amx() else int8_attention.ARITHMETIC
     limit, accumulate = 65504.0 if cache == FLOAT16 else float("inf"), accumulator(cache)
 
     @inline
@@ -233,7 +236,9 @@ def _carve(a: Any, scratch: Pointer, dimensions: tuple[int, int], read_next: int
     byte_scales = sums + PIECE * PANEL
     row = byte_scales + 2 * KEY_BLOCK
     shrinks, along_axis = peaks + TILE, peaks + 2 * TILE
-    return Scratch(scratch, mixed, scores, peaks, shrinks, along_axis, sums, byte_scales, row, dimensions, read_next)
+    return Scratch(
+        scratch, mixed, scores, peaks, shrinks, along_axis, sums, byte_scales, row, dimensions, read_next, None
+    )
 
 
 @inline
@@ -299,8 +304,9 @@ def _write_output(s: Scratch, q: int, out: Pointer) -> None:
 
 
 def attend_kernel(cache: Format) -> Any:
-    (at_once, _, take_query, score_page, mix_block), element_bytes = _arithmetic(cache), cache.element_bytes
+    (at_once, _, take_query, score_page, mix_block, around), element_bytes = _arithmetic(cache), cache.element_bytes
 
+    @around
     @inline
     def attend_together(
         a: Any, s: Scratch, piece: Pointer, heads: tuple[int, int, int], queries: tuple[int, int], run: int

@@ -14,6 +14,7 @@ AVX2 adds products in 16 bits. So two neighbours in a query add up to at most 12
 that lie 16 slots apart in a block to at most 257. Every kernel set rounds in this way, so that their bits agree.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from npgpt.kernels.attention import (
@@ -107,11 +108,16 @@ def _store_token(a: Any, head: Pointer, kv_head: int, place: int, key: Pointer, 
 
 
 @inline
-def _start_query(a: Any, s: Scratch, q: int, kv_head: int) -> None:
+def query_group(s: Scratch, q: int, g: int) -> Pointer:
+    return to_words(s.queries) + (g * PIECE + q) * _QUERY
+
+
+@inline
+def start_query(a: Any, s: Scratch, q: int, kv_head: int) -> None:
     """Round the query in `s.row`."""
     s.along_axis[q] = _split_off_axis(a, s.row, a.key_frames + (2 * kv_head + 1) * head_width(a))
     for g in range(head_width(a) // GROUP):
-        query, group = to_words(s.queries) + (g * PIECE + q) * _QUERY, s.row + g * GROUP
+        query, group = query_group(s, q, g), s.row + g * GROUP
         rotate_group(group, (load(group), load(group + PANEL), load(group + 2 * PANEL), load(group + 3 * PANEL)))
         pairs, codes = floats(1e-30), floats(0)
         for at in range(0, GROUP, PANEL):
@@ -126,43 +132,45 @@ def _start_query(a: Any, s: Scratch, q: int, kv_head: int) -> None:
 
 
 @inline
+def add_scores(a: Any, s: Scratch, sums: Vector, q: int, g: int, page: tuple[Pointer, Pointer, int]) -> None:
+    """Scale the sums of a group of a query and a panel of keys, and add them to the earlier groups' scores."""
+    head, scores, panel = page
+    out, keys = scores + (q * SCORES + panel * PANEL), head + (panel * a.key_panel + g * _KEY_GROUP)
+    exact = load(to_singles(head + a.extras_start) + panel * PANEL) * s.along_axis[q]
+    scales = load(to_halves(keys + GROUP * PANEL)) * to_singles(query_group(s, q, g))[X_SCALE]
+    store(out, fma(to_floats(sums), scales, load(out) if g else exact))
+
+
+@inline
 def _score_tile(
     a: Any, s: Scratch, shape: tuple[int, int], first: int, page: tuple[Pointer, Pointer, int, int]
 ) -> None:
     """Some queries times one or both panels of a page's keys."""
     (tokens, panels), (head, scores, panel, ahead), sums = shape, page, int_registers()
+    unrolled = 4 if tokens == 1 else 2  # words; with more, AVX2 spills a sum
     for g in range(head_width(a) // GROUP):
-        queries, keys = (
-            to_words(s.queries) + (g * PIECE + first) * _QUERY,
-            head + (panel * a.key_panel + g * _KEY_GROUP),
-        )
+        queries, keys = query_group(s, first, g), head + (panel * a.key_panel + g * _KEY_GROUP)
         later = head + (ahead + (2 * g + panel) * GROUP * PANEL)
         for n in range(tokens * panels):
             sums[n] = ints(queries[n // panels * _QUERY + X_START])
-        for four in range(opaque(GROUP // 16)):
-            for step in range(4):
-                word = 4 * four + step
+        for turn in range(opaque(PANEL // unrolled)):
+            for step in range(unrolled):
+                word = unrolled * turn + step
                 for p in range(panels):
                     prefetch(later + (p * GROUP + 4 * word) * PANEL)
                 for n in range(tokens * panels):
                     codes = load(to_words(keys + n % panels * a.key_panel) + word * PANEL)
                     sums[n] = _dot(sums[n], codes, ints(queries[n // panels * _QUERY + X_CODES + word]))
         for n in range(tokens * panels):
-            t, p = n // panels, n % panels
-            out = scores + ((first + t) * SCORES + (panel + p) * PANEL)
-            exact = load(to_singles(head + a.extras_start) + (panel + p) * PANEL) * s.along_axis[first + t]
-            scales = (
-                load(to_halves(keys + (p * a.key_panel + GROUP * PANEL))) * to_singles(queries)[t * _QUERY + X_SCALE]
-            )
-            store(out, fma(to_floats(sums[n]), scales, load(out) if g else exact))
+            add_scores(a, s, sums[n], first + n // panels, g, (head, scores, panel + n % panels))
 
 
 @inline
-def _score_page(a: Any, s: Scratch, count: int, head: Pointer, scores: Pointer, ahead: int) -> None:
+def score_page(a: Any, s: Scratch, count: int, head: Pointer, scores: Pointer, ahead: int) -> None:
     first = 0
     for index in range(len(_TILES)):
         tokens, panels = shape = _TILES[index]
-        while first + tokens <= opaque(count):
+        while first + tokens <= opaque(count):  # or for NEON, LLVM unrolls this loop up to PIECE
             for n in range(opaque(2 // panels)):
                 _score_tile(a, s, shape, first, (head, scores, n * panels, ahead))
             first += tokens
@@ -174,7 +182,7 @@ def _exponentiate(s: Scratch, q: int, scales: Pointer, start: int, stop: int) ->
     scores, peak, sums = s.scores + q * SCORES, floats(s.peaks[q]), floats(0)
     for block in range(start, stop, BYTE_BLOCK):
         fours = floats(0)
-        for at in range(opaque(BYTE_BLOCK // PANEL)):
+        for at in range(opaque(BYTE_BLOCK // PANEL)):  # unrolled, it spills
             here = block + at * PANEL
             probabilities = rough_exp2(load(scores + here) - peak)
             weights = probabilities * load(scales + here)
@@ -203,6 +211,13 @@ def _round_probabilities(s: Scratch, count: int, start: int, stop: int) -> None:
 
 
 @inline
+def add_mixed(s: Scratch, sums: Vector, q: int, block: int, d: int) -> None:
+    """Scale the sums of a block of a query's probabilities and a panel of values, and add them to the earlier ones."""
+    mixed = s.mixed + (d // TILE * TILE * PIECE + q * TILE + d % TILE)
+    store(mixed, fma(to_floats(sums), s.byte_scales[q * _BLOCKS + block // BYTE_BLOCK], load(mixed)))
+
+
+@inline
 def _mix_tile(s: Scratch, shape: tuple[int, int], first: int, block: int, d: int, pages: tuple[Pointer, ...]) -> None:
     """Some queries' probabilities times two pages' values, from dimension `d` on. It prefetches two other pages."""
     (tokens, panels), sums = shape, int_registers()
@@ -222,49 +237,56 @@ def _mix_tile(s: Scratch, shape: tuple[int, int], first: int, block: int, d: int
             if _SIGNED:
                 missing[p] = _dot_twice(missing[p], ints(_SIGN_BITS), early, ints(_SIGN_BITS), late)
     for n in range(tokens * panels):
-        sums[n] = sums[n] - missing[n % panels]
-        q, at = first + n // panels, d + n % panels * PANEL
-        mixed = s.mixed + (at // TILE * TILE * PIECE + q * TILE + at % TILE)
-        store(mixed, fma(to_floats(sums[n]), s.byte_scales[q * _BLOCKS + block // BYTE_BLOCK], load(mixed)))
+        add_mixed(s, sums[n] - missing[n % panels], first + n // panels, block, d + n % panels * PANEL)
 
 
 @inline
-def _mix_block(
-    a: Any, s: Scratch, count: int, source: tuple[Pointer, Pointer], block: int, seen: tuple[int, int]
-) -> None:
-    (piece, cache), (begin, end) = source, seen
-    start, stop = max(block, begin // BYTE_BLOCK * BYTE_BLOCK), min(block + KEY_BLOCK, end + -end % BYTE_BLOCK)
-
-    def head_at(slot: int) -> Pointer:
-        """Where a block reaches beyond the pages that are seen, another stands in. Its probabilities are zero."""
-        return cache + page_start(a, piece, min(max(slot, begin), end - 1) // PAGE)
-
-    scales = s.byte_scales + 2 * PIECE * _BLOCKS
-    for at in range(start, stop, PANEL):  # a slot that is not filled may hold anything
-        stored = load(to_singles(head_at(at) + a.extras_start) + (PAGE + at % PAGE))
-        store(scales + (at - block), where_less(lane_numbers(), end - at if at >= begin else 0, stored, 0.0))
-    for q in range(count):
-        shrink_sums(a, s, q, _exponentiate(s, q, scales, start - block, stop - block))
-    _round_probabilities(s, count, start - block, stop - block)
-    for at in range(start, stop, BYTE_BLOCK):
-        ahead = head_at(at + KEY_BLOCK), head_at(at + KEY_BLOCK + PAGE)
-        pages = (
-            head_at(at) + a.values_start,
-            head_at(at + PAGE) + a.values_start,
-            ahead[0] + s.read_next,
-            ahead[1] + s.read_next,
-        )
-        for keys in ahead:  # the part that is beyond the values' size, with their scales
-            prefetch_bytes(keys + (a.head_entries - a.values_start), 2 * a.values_start - a.head_entries)
-        first = 0
-        for index in range(len(_TILES)):
-            tokens, panels = shape = _TILES[index]
-            while first + tokens <= opaque(count):
-                d = s.dimensions[0]
-                while d < s.dimensions[1]:
-                    _mix_tile(s, shape, first, at - block, d, pages)
-                    d += panels * PANEL
-                first += tokens
+def mix_pages(s: Scratch, count: int, block: int, pages: tuple[Pointer, ...]) -> None:
+    first = 0
+    for index in range(len(_TILES)):
+        tokens, panels = shape = _TILES[index]
+        while first + tokens <= opaque(count):
+            d = s.dimensions[0]
+            while d < s.dimensions[1]:
+                _mix_tile(s, shape, first, block, d, pages)
+                d += panels * PANEL
+            first += tokens
 
 
-ARITHMETIC = Arithmetic(BYTE_BLOCK, _store_token, _start_query, _score_page, _mix_block)
+def block_mixer(mix_pages: Callable[..., None]) -> Callable[..., None]:
+    """`mix_pages(scratch, queries, block, pages)` mixes the values of two pages, and prefetches two more."""
+
+    @inline
+    def mix_block(
+        a: Any, s: Scratch, count: int, source: tuple[Pointer, Pointer], block: int, seen: tuple[int, int]
+    ) -> None:
+        (piece, cache), (begin, end) = source, seen
+        start, stop = max(block, begin // BYTE_BLOCK * BYTE_BLOCK), min(block + KEY_BLOCK, end + -end % BYTE_BLOCK)
+
+        def head_at(slot: int) -> Pointer:
+            """Where a block reaches beyond the pages that are seen, another stands in. Its probabilities are zero."""
+            return cache + page_start(a, piece, min(max(slot, begin), end - 1) // PAGE)
+
+        scales = s.byte_scales + 2 * PIECE * _BLOCKS
+        for at in range(start, stop, PANEL):  # a slot that is not filled may hold anything
+            stored = load(to_singles(head_at(at) + a.extras_start) + (PAGE + at % PAGE))
+            store(scales + (at - block), where_less(lane_numbers(), end - at if at >= begin else 0, stored, 0.0))
+        for q in range(count):
+            shrink_sums(a, s, q, _exponentiate(s, q, scales, start - block, stop - block))
+        _round_probabilities(s, count, start - block, stop - block)
+        for at in range(start, stop, BYTE_BLOCK):
+            ahead = head_at(at + KEY_BLOCK), head_at(at + KEY_BLOCK + PAGE)
+            pages = (
+                head_at(at) + a.values_start,
+                head_at(at + PAGE) + a.values_start,
+                ahead[0] + s.read_next,
+                ahead[1] + s.read_next,
+            )
+            for keys in ahead:  # the part that is beyond the values' size, with their scales
+                prefetch_bytes(keys + (a.head_entries - a.values_start), 2 * a.values_start - a.head_entries)
+            mix_pages(s, count, at - block, pages)
+
+    return mix_block
+
+
+ARITHMETIC = Arithmetic(BYTE_BLOCK, _store_token, start_query, score_page, block_mixer(mix_pages))
