@@ -89,11 +89,10 @@ def test_a_float16_cache_rounds_to_nearest_and_saturates():
     np.testing.assert_array_equal(out[0], values.clip(-65504, 65504).astype(np.float16))
 
 
+@pytest.mark.parametrize("kernel_set", ["avx2"], indirect=True)
 @pytest.mark.parametrize("window", [None, 70])
 @pytest.mark.parametrize(("heads", "size"), [(3, 64), (1, 80), (4, 128), (2, 256), (13, 20)])
-def test_amx_gives_the_other_sets_bits(emulated_amx, kernel_set, heads, size, window):
-    if kernel_set != "avx2":
-        pytest.skip("the emulation is compared with avx2")
+def test_amx_gives_the_other_sets_bits(emulated_amx, heads, size, window):
     block = attending(AttentionSpec(heads, 1, size, 0.3, Rotary(16), window=window))
     chunks = [7, 8, 9, 17, 1, 23, 24, 200, 230, 1, 2, 4, 9]  # the last steps are cut in two stages
     qkv = normal(np.random.default_rng(4), sum(chunks), (heads + 2) * size)
