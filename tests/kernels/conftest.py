@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 from npgpt.backends.native import plan, recorder, team
+from npgpt.kernels import library
 from npgpt.kernels.sets import EMULATED_AMX, runnable_sets
 
 GUARD = 256
+WITHOUT_TILES = {"lead", "follow", "route", "combine", "gather", "normalise", "matmul_float32"}
 
 
 @pytest.fixture(params=runnable_sets())
@@ -22,6 +24,13 @@ def emulated_amx(monkeypatch):
     if "avx2" not in runnable_sets():
         pytest.skip("needs AVX2")
     monkeypatch.setenv("NPGPT_ISA", "avx2")
+    find, avx2 = library.addresses, runnable_sets()["avx2"]
+
+    def addresses(kernel_set, names, progress=False):
+        """Borrows avx2's kernels where it can, to compile less."""
+        return find(avx2, WITHOUT_TILES & set(names)) | find(kernel_set, set(names) - WITHOUT_TILES)
+
+    monkeypatch.setattr(library, "addresses", addresses)
     return lambda: mock.patch.object(team, "chosen_set", lambda: EMULATED_AMX)
 
 

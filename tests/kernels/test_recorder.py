@@ -95,7 +95,7 @@ def test_no_tuning_changes_a_bit(gated_mlp, kernel_set):
 
 def test_the_x86_sets_with_fma_agree(gated_mlp, monkeypatch):
     mlp, weights, x = gated_mlp
-    sets = [name for name in runnable_sets() if name.startswith("avx")]
+    sets = [name for name in runnable_sets() if name.startswith(("amx", "avx"))]
     if len(sets) < 2:
         pytest.skip("needs a CPU that runs two of them")
 

@@ -41,6 +41,11 @@ X_SCALE, X_START, X_CODES = range(3)
 RUN_SCALE, RUN_START, RUN_SUM, RUN_WORDS = range(4)
 OUTLIER = 16  # a group needs a second term if it has a value this many times the token's mean size
 
+# AMX wants each token's codes on a cache line. So there, a group or a term takes two; and groups start within one.
+ALIGNED_TERM, X_ORIGIN = 2 * PANEL, PANEL - X_CODES
+# For bfloat16 weights on AMX, they lie as [group][token][half][term][16 words]. A word has inputs k and k + 16.
+TERMS = 3  # of bfloat16, whose sum is exactly a float32
+
 # Kernels read a coded format's traits from words that `format_traits` makes. The first 16 are its table, four times.
 # A field's place is its byte in a block, or 0 if there is none; a shift is the logarithm of a span of inputs.
 HAS_TABLE, LOW_BITS, HIGH_BITS, ZERO_POINT, BLOCK_GROUPS, GROUP_BYTES, SCALE_TYPE = range(PANEL, PANEL + 7)
@@ -104,7 +109,10 @@ class QuantiseActivations(NamedTuple):
 
 
 class RoundActivations(NamedTuple):
-    """Rounds x to int8, for another program's codes. Where that would lose much, a second term holds the remainder."""
+    """Rounds x to int8, for another program's codes. Where that would lose much, a second term holds the remainder.
+
+    For bfloat16 weights on AMX, it splits x into terms of that type.
+    """
 
     out: Words
     tokens: Longs
@@ -370,9 +378,12 @@ def quantiser_scratch(span: int) -> int:
 
 
 def group_words(format: Format) -> int:
-    """Room for a group of quantised activations, whose codes a kernel set may widen for 8-bit weights."""
+    """Room for a group of quantised activations, whose codes a kernel set may widen or align."""
+    if not format.coded:
+        return TERMS * GROUP // 2
     codes = GROUP // (2 if format.value_bits == 8 else 4)
-    return X_CODES + codes if format.rotated else 2 * (codes + GROUP // format.run * RUN_WORDS + 1)
+    terms, about = (1, X_CODES) if format.rotated else (2, GROUP // format.run * RUN_WORDS + 1)
+    return terms * max(codes + about, ALIGNED_TERM)
 
 
 @cache

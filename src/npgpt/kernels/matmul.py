@@ -6,6 +6,7 @@ part's tiles lie as far apart as they can, and they take turns along the inputs.
 
 from typing import Any, NamedTuple
 
+from npgpt.kernels.amx_matmul import tile_loop
 from npgpt.kernels.calls import (
     BLOCK_GROUPS,
     LONGEST_TURN,
@@ -16,12 +17,14 @@ from npgpt.kernels.calls import (
     SEGMENT_LAST,
     X_SCALE,
     Matmul,
+    group_words,
 )
+from npgpt.kernels.dsl import amx
 from npgpt.kernels.dsl.functions import activate
 from npgpt.kernels.dsl.jit import Pointer, inline, kernel
 from npgpt.kernels.dsl.memory import clear, load, opaque, prefetch, prefetch_bytes, present, store
 from npgpt.kernels.dsl.vector import fma
-from npgpt.kernels.simd import isa
+from npgpt.kernels.simd import has_amx, isa
 from npgpt.kernels.tiles import (
     WHOLE,
     Accumulate,
@@ -35,7 +38,7 @@ from npgpt.kernels.tiles import (
     size_of,
 )
 from npgpt.kernels.weights import RUN_FACTORS, locate_group, read_factors, unpacker
-from npgpt.weights.format import FLOAT32, GROUP, MXFP4, PANEL, TILE, Format
+from npgpt.weights.format import BFLOAT16, FLOAT32, GROUP, MXFP4, PANEL, TILE, Format
 
 _ANY_CODES = MXFP4  # for a kernel that takes all of a format's traits as data
 _FEW_TOKENS = 4  # up to here memory is the limit, and a part's tiles take short turns
@@ -105,13 +108,18 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
     """`quantised` says whether the activations are."""
     rotated, unrotated, run, midpoint = format.rotated, format.unrotated_codes, format.run, format.midpoint
     element_bytes, size_in_panel = format.element_bytes, size_of(format)
-    words, terms = group_stride(format) if quantised else 0, 2 if unrotated else 1
+    splits = has_amx() and format == BFLOAT16  # then the activations come as terms of that type
+    words, terms = group_words(format) if splits else group_stride(format) if quantised else 0, 2 if unrotated else 1
     largest_tile = (isa().INTEGER_TILES if quantised else isa().FLOAT_TILES)[0][0]
     has_factors, tiles_at_once = unrotated and quantised, _ALL_TILES if unrotated and not quantised else _TILES_AT_ONCE
     # A small tile of registers shares each look-up among too few tokens. A large one is faster with its weights packed.
-    expands = rotated and bool(format.table) and largest_tile <= _SMALL_TILE
-    expand: Any = expands and expander(format)
-    accumulate_expanded: Any = expands and accumulator(format, expanded=True)
+    on_tiles = splits or (has_amx() and quantised)
+    expands = on_tiles or (rotated and bool(format.table) and largest_tile <= _SMALL_TILE)
+    if on_tiles:
+        fewest, expanded_turn, configure, expand, portion, accumulate_expanded = tile_loop(format)
+    else:
+        fewest, expanded_turn, configure, portion = _MANY_TOKENS + 1, _EXPANDED_TURN, None, None
+        expand, accumulate_expanded = expands and expander(format), expands and accumulator(format, expanded=True)
     room = MATMUL_ROOM if unrotated or expands else 0  # in scratch memory, before the sums: for factors, or for weights
 
     @inline
@@ -138,10 +146,10 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
         (tap, start, inputs), first, last = turn, chunk.first, chunk.last
         count, tile_tokens = last - first, min(a.tile_tokens, largest_tile)
         weights = matrix[0] + (panel * a.panel_stride + tap * a.inputs * PANEL + size_in_panel(matrix, start))
-        token_stride, x_group = (words, terms * a.tokens[0] * words) if quantised else (a.x_stride, GROUP)
+        token_stride, x_group = (words, terms * a.tokens[0] * words) if words else (a.x_stride, GROUP)
         x = a.x + (tap * a.tap_stride + start // GROUP * x_group)
         size, share = size_in_panel(matrix, inputs // GROUP * GROUP), WHOLE // count
-        ahead = a.prefetch // element_bytes if count <= tile_tokens else size + _LATENCY // element_bytes
+        ahead = a.prefetch // element_bytes if count <= tile_tokens and not splits else size + _LATENCY // element_bytes
         if has_factors and count > 1:  # once for all tokens. They lie all through the turn, so prefetch a turn ahead
             for g in range((inputs + GROUP - 1) // GROUP):
                 (block, at), out = locate_group(weights, a.traits, g), matrix[3] + g * (GROUP // run) * RUN_FACTORS
@@ -150,17 +158,21 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
         elif has_factors:  # a lone token reads a block's scales, which end it, before its codes
             ahead = max(ahead, a.traits[BLOCK_GROUPS] * size_in_panel(matrix, GROUP) + _LATENCY)
         tile = weights, matrix[1], matrix[2], matrix[3]
-        if expands and count > _MANY_TOKENS:
+        if expands and count >= fewest:
             expand(tile, inputs)
         ending = start + inputs == a.inputs and tap + 1 == a.taps
         token = first
         while token < last:
             stop, own = min(token + tiles_at_once * tile_tokens, last), sums + (token - first) * TILE
+            if on_tiles:
+                stop = token + portion(last - token)
             if ending:
                 _prefetch_outputs(a, chunk.bias, token, stop, panel)
             rows = x + token * token_stride, token_stride, x_group
             own_ahead = ahead + size * (token - first) * share // WHOLE, share
-            if expands and count > _MANY_TOKENS:
+            if splits or (on_tiles and stop - token >= fewest):
+                accumulate_expanded(matrix[4], own, tile, rows, stop - token, inputs, own_ahead)
+            elif not on_tiles and expands and count >= fewest:
                 accumulate_expanded((own, TILE), tile, rows, stop - token, inputs, own_ahead, tile_tokens)
             else:
                 accumulate((own, TILE), tile, rows, stop - token, inputs, own_ahead, tile_tokens)
@@ -172,7 +184,9 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
     def matmul(a: Any, first: int, last: int, number: int, scratch: Pointer) -> None:
         chunk = _find_chunk(a, first, last)
         count, sums = chunk.last - chunk.first, scratch + room
-        matrix = chunk.weights, a.tiles * a.panel_stride, a.traits, scratch
+        matrix = chunk.weights, a.tiles * a.panel_stride, a.traits, scratch, amx.tile_registers()
+        if on_tiles and count >= fewest:
+            configure(matrix[4], count)
         block = GROUP * (a.traits[BLOCK_GROUPS] if unrotated else 1)
         for part in range(number * a.parts_in_chunk, (number + 1) * a.parts_in_chunk):
             tiles = (a.tiles - part + a.parts - 1) // a.parts
@@ -180,8 +194,8 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
             turn = block * max(1, turn_bytes // (size_in_panel(matrix, block) * element_bytes))
             if has_factors and count > 1:
                 turn = min(turn, _FEW_TOKENS_TURN if count <= _FEW_TOKENS else LONGEST_TURN)
-            if expands and count > _MANY_TOKENS:
-                turn = min(turn, _EXPANDED_TURN)
+            if expands and count >= fewest:
+                turn = min(turn, expanded_turn)
             clear(sums, tiles * count * TILE)
             for tap in range(a.taps):
                 start = 0
@@ -190,5 +204,7 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
                     for n in range(tiles):
                         take_turn(a, chunk, matrix, part + n * a.parts, sums + n * count * TILE, (tap, start, inputs))
                     start += inputs
+        if on_tiles and count >= fewest:
+            amx.release(matrix[4])
 
     return matmul

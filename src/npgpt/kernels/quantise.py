@@ -1,4 +1,4 @@
-"""Rounds activations to int8, before each matmul of codes."""
+"""Rounds activations to int8, before each matmul of codes; or splits them, for bfloat16 weights on AMX."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +9,14 @@ from npgpt.kernels.calls import (
     RUN_START,
     RUN_SUM,
     RUN_WORDS,
+    TERMS,
     X_CODES,
     X_SCALE,
     X_START,
     QuantiseActivations,
     RoundActivations,
 )
-from npgpt.kernels.dsl.functions import HADAMARD_GAIN, hadamard, round_to_int
+from npgpt.kernels.dsl.functions import HADAMARD_GAIN, hadamard, pair_bfloats, round_to_int
 from npgpt.kernels.dsl.jit import Pointer, Vector, inline, kernel
 from npgpt.kernels.dsl.memory import (
     float_registers,
@@ -31,6 +32,7 @@ from npgpt.kernels.dsl.vector import (
     absolute,
     floats,
     fma,
+    from_bits,
     int_lane,
     lane,
     lane_swap,
@@ -94,7 +96,25 @@ def start_word(format: Format) -> Callable[[Pointer], int]:
     return inline(lambda x: int_lane(starts(x), 0))
 
 
+def _split_activations_kernel() -> Any:
+    @kernel(RoundActivations)
+    def split_activations(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
+        for token in range(first, last):
+            for half in range((a.width + GROUP - 1) // GROUP * 2):
+                x = a.x + (token * a.x_stride + half * 2 * PANEL)
+                out = a.out + ((half // 2 * a.tokens[0] + token) * 2 + half % 2) * TERMS * PANEL
+                low, high = load(x), load(x + PANEL)
+                for term in range(TERMS):
+                    pairs = pair_bfloats(low, high)
+                    store(out + term * PANEL, pairs)
+                    low, high = low - from_bits(pairs << 16), high - from_bits(pairs & -0x10000)
+
+    return split_activations
+
+
 def round_activations_kernel(format: Format) -> Any:
+    if not format.coded:
+        return _split_activations_kernel()
     starts, words, runs_start = _starts(format), group_stride(format), code_words(format)
     length, runs = format.run, GROUP // format.run
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from npgpt.weights.format import FLOAT16, FLOAT32, FORMATS, INT8, Format
+from npgpt.weights.format import BFLOAT16, FLOAT16, FLOAT32, FORMATS, INT8, Format
 
 
 class Kernel(NamedTuple):
@@ -43,7 +43,7 @@ GATHER = _register("gather", "rows")
 ROUTE = _register("route", "experts")
 COMBINE = _register("combine", "experts")
 QUANTISE_ACTIVATIONS = _register("quantise_activations", "quantise", _ROTATED)
-ROUND_ACTIVATIONS = _register("round_activations", "quantise", _UNROTATED)
+ROUND_ACTIVATIONS = _register("round_activations", "quantise", [*_UNROTATED, BFLOAT16])
 QUANTISE_WEIGHTS = _register("quantise_weights", "gptq", FORMATS.values(), any_codes=True)
 DRAW = _register("draw", "sampling")
 LEAD = _register("lead", "team")

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from npgpt.kernels.calls import (
+    ALIGNED_TERM,
     GROUP_BYTES,
     MINS,
     RUN_SCALE,
@@ -35,7 +36,7 @@ from npgpt.kernels.dsl.memory import (
     to_words,
 )
 from npgpt.kernels.dsl.vector import fma, ints, to_floats
-from npgpt.kernels.simd import isa
+from npgpt.kernels.simd import has_amx, isa
 from npgpt.kernels.weights import RUN_FACTORS, locate_group, read_codes, read_factors
 from npgpt.weights.format import GROUP, PANEL, TILE, Format
 
@@ -108,16 +109,25 @@ def accumulator(format: Format, expanded: bool = False) -> Accumulate:
     return tiled(_add_floats(format), isa().FLOAT_TILES, format)
 
 
-def expander(format: Format) -> Callable[[Panels, int], None]:
-    """`expand(weights, inputs)` writes a rotated tile's values, a byte each, as [4 inputs][2 panels][16 rows]."""
-    values, stride = _value_reader(format), format.block_bytes
+def expander(format: Format, signed: bool = False, start: int = 0) -> Callable[[Panels, int], None]:
+    """`expand(weights, inputs)` writes a tile's values, a byte each, as [4 inputs][2 panels][16 rows].
+
+    They go `start` words into the room. If `signed`, they are taken from their midpoint.
+    """
+    read, stride, rotated = _value_reader(format), format.block_bytes, format.rotated
+    input_bytes, lift = PANEL * format.bits // 8, 0x01010101 * (128 - format.midpoint)
+    values = inline(lambda weights, group, quad: (read(weights, group, quad) + lift) ^ 0x80808080) if signed else read
 
     @inline
     def expand(weights: Panels, inputs: int) -> None:
         for g in range((inputs + GROUP - 1) // GROUP):
             for p in range(2):
-                group = weights[0] + (p * weights[1] + g * stride)
-                out = to_words(weights[3]) + (g * _EXPANDED + p * PANEL)
+                if rotated:
+                    group = weights[0] + (p * weights[1] + g * stride)
+                else:
+                    block, first = locate_group(weights[0] + p * weights[1], weights[2], g)
+                    group = block + first * input_bytes
+                out = to_words(weights[3]) + (start + g * _EXPANDED + p * PANEL)
                 for word in range(GROUP // 8):
                     low, high = values(weights, group, 2 * word), values(weights, group, 2 * word + 1)
                     store(out + 2 * word * TILE, low)
@@ -133,7 +143,8 @@ def code_words(format: Format) -> int:
 
 def group_stride(format: Format) -> int:
     """The words that one token's group of quantised activations takes, or one term of it."""
-    return code_words(format) + (X_CODES if format.rotated else GROUP // format.run * RUN_WORDS + 1)
+    words = code_words(format) + (X_CODES if format.rotated else GROUP // format.run * RUN_WORDS + 1)
+    return ALIGNED_TERM if has_amx() else words
 
 
 def _add_floats(format: Format) -> Callable[..., None]:

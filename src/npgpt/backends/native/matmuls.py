@@ -9,7 +9,7 @@ from npgpt.backends.native.plan import Buffer, Call, CallList, Columns, Streams,
 from npgpt.kernels import calls, registry
 from npgpt.kernels.sets import Tuning
 from npgpt.system.arrays import ceil_div
-from npgpt.weights.format import GROUP, PANEL, TILE, Format
+from npgpt.weights.format import BFLOAT16, GROUP, PANEL, TILE, Format
 from npgpt.weights.matrix import InputMap, Matrix
 from npgpt.weights.projection import Projection
 
@@ -63,7 +63,7 @@ class Matmuls:
             arguments = calls.Matmul(
                 out=Columns(out, first),
                 out_stride=out.stride,
-                x=ready,
+                x=Columns(ready, calls.X_ORIGIN) if part.format.rotated else ready,
                 x_stride=ready.stride,
                 tokens=rows.number,
                 weights=part.data,
@@ -120,7 +120,8 @@ class Matmuls:
             if (key := (x, id(rows.number), part.input_map)) not in self._readied:
                 self._readied[key] = self._map_columns(x, rows, part.input_map)
             x = self._readied[key]
-        if not part.format.coded or self._float_activations:
+        splits = self._tuning.splits and part.format == BFLOAT16
+        if not splits and (not part.format.coded or self._float_activations):
             return x
         kernel = registry.ROUND_ACTIVATIONS.variant(part.format)
         if (x, id(rows.number), kernel) not in self._readied:
@@ -132,7 +133,7 @@ class Matmuls:
     def _quantise(self, x: Buffer, projection: Projection, format: Format, rows: Rows) -> Buffer:
         plan, out = self._plan, _quantised(x, format)
         arguments = calls.QuantiseActivations(
-            out=out,
+            out=Columns(out, calls.X_ORIGIN),
             tokens=rows.number,
             x=x,
             x_stride=x.stride,
@@ -189,6 +190,6 @@ class Matmuls:
 
 
 def _quantised(x: Buffer, format: Format) -> Buffer:
-    """A buffer for x in int8."""
+    """A buffer for x in int8, or in terms of bfloat16."""
     words = (ceil_div(x.width, GROUP) + 1) * calls.group_words(format)
     return Buffer(words, words, x.rows)

@@ -82,3 +82,9 @@ def activate(x: Vector, activation: int, limit: float) -> Vector:
         growth = exp2(minimum(72.0, x * (2 * LOG2_E) / limit))
         return (growth - 1.0) / (growth + 1.0) * limit
     return maximum(0.0, x)
+
+
+@inline
+def pair_bfloats(low: Vector, high: Vector) -> Vector:
+    """Words that hold two floats each, both cut off to bfloat16."""
+    return (bits_of(low) >> 16 & 0xFFFF) | (bits_of(high) & -0x10000)
