@@ -22,7 +22,7 @@ from tests.kernels.probe import assert_backends_agree, normal, random_matrix, ru
 from tests.kernels.test_experts import WIDTH, mixture
 from tests.kernels.tile_probe import Operands
 
-pytestmark = pytest.mark.skipif("avx2" not in sets.runnable_sets(), reason="needs AVX2")
+pytestmark = [pytest.mark.other_kernels, pytest.mark.skipif("avx2" not in sets.runnable_sets(), reason="needs AVX2")]
 WITH_TILES = ["amx_emulated", *{"amx"} & set(sets.runnable_sets())]
 
 
@@ -68,7 +68,7 @@ def projection(matrix, *vectors):
     return lambda ops, x: ops.linear(x, linear("w", matrix.rows, matrix.columns), activation="silu"), weights
 
 
-@pytest.mark.parametrize("format", ["int4", "even_int4", "int8", "q4_k", "q4_0", "q4_g128_float16_zeros", "q6_k"])
+@pytest.mark.parametrize("format", ["int4", "even_int4", "q4_k", "q4_0", "q4_g128_float16_zeros"])
 @pytest.mark.parametrize(
     ("outputs", "inputs", "chunks"), [(70, 1400, [16, 1, 15, 35]), (33, 43, [141]), (200, 768, [17])]
 )

@@ -15,7 +15,16 @@ from npgpt.kernels.dsl.functions import pair_bfloats
 from npgpt.kernels.dsl.jit import Pointer, Vector, inline
 from npgpt.kernels.dsl.memory import float_registers, load, opaque, prefetch_bytes, store, to_bytes, to_halves, to_words
 from npgpt.kernels.dsl.vector import floats, fma, to_floats
-from npgpt.kernels.tiles import WHOLE, Activations, Ahead, Panels, code_words, expander, group_stride, size_of
+from npgpt.kernels.tiles import (
+    SHARE_BITS,
+    Activations,
+    Ahead,
+    Panels,
+    code_words,
+    expander,
+    group_stride,
+    size_of,
+)
 from npgpt.kernels.weights import RUN_FACTORS
 from npgpt.weights.format import GROUP, PANEL, TILE, Format
 
@@ -42,8 +51,8 @@ def tile_loop(format: Format) -> TileLoop:
 
 @inline
 def _prefetch_share(start: Pointer, size: int, step: int, share: int) -> None:
-    """Prefetch a share, out of WHOLE, of the `size` bytes that each step reads of a panel."""
-    prefetch_bytes(to_bytes(start) + step * size * share // WHOLE, size * share // WHOLE)
+    """Prefetch some tokens' share of the `size` bytes that each step reads of a panel."""
+    prefetch_bytes(to_bytes(start) + (step * size * share >> SHARE_BITS), size * share >> SHARE_BITS)
 
 
 def _multiply_codes(format: Format) -> TileLoop:

@@ -112,14 +112,15 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
     words, terms = group_words(format) if splits else group_stride(format) if quantised else 0, 2 if unrotated else 1
     largest_tile = (isa().INTEGER_TILES if quantised else isa().FLOAT_TILES)[0][0]
     has_factors, tiles_at_once = unrotated and quantised, _ALL_TILES if unrotated and not quantised else _TILES_AT_ONCE
-    # A small tile of registers shares each look-up among too few tokens. A large one is faster with its weights packed.
     on_tiles = splits or (has_amx() and quantised)
+    # A small tile of registers shares each look-up among too few tokens. A large one is faster with its weights packed.
     expands = on_tiles or (rotated and bool(format.table) and largest_tile <= _SMALL_TILE)
+    loop: Any = [None] * 6
     if on_tiles:
-        fewest, expanded_turn, configure, expand, portion, accumulate_expanded = tile_loop(format)
-    else:
-        fewest, expanded_turn, configure, portion = _MANY_TOKENS + 1, _EXPANDED_TURN, None, None
-        expand, accumulate_expanded = expands and expander(format), expands and accumulator(format, expanded=True)
+        loop = tile_loop(format)
+    elif expands:
+        loop = _MANY_TOKENS + 1, _EXPANDED_TURN, None, expander(format), None, accumulator(format, expanded=True)
+    fewest, expanded_turn, configure, expand, portion, accumulate_expanded = loop
     room = MATMUL_ROOM if unrotated or expands else 0  # in scratch memory, before the sums: for factors, or for weights
 
     @inline
@@ -146,10 +147,12 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
         (tap, start, inputs), first, last = turn, chunk.first, chunk.last
         count, tile_tokens = last - first, min(a.tile_tokens, largest_tile)
         weights = matrix[0] + (panel * a.panel_stride + tap * a.inputs * PANEL + size_in_panel(matrix, start))
-        token_stride, x_group = (words, terms * a.tokens[0] * words) if words else (a.x_stride, GROUP)
+        token_stride, x_group = (words, terms * a.tokens[0] * words) if quantised or splits else (a.x_stride, GROUP)
         x = a.x + (tap * a.tap_stride + start // GROUP * x_group)
         size, share = size_in_panel(matrix, inputs // GROUP * GROUP), WHOLE // count
-        ahead = a.prefetch // element_bytes if count <= tile_tokens and not splits else size + _LATENCY // element_bytes
+        ahead = a.prefetch // element_bytes if count <= tile_tokens else size + _LATENCY // element_bytes
+        if splits:  # a turn's weights are all read at its start
+            ahead = size + _LATENCY // element_bytes
         if has_factors and count > 1:  # once for all tokens. They lie all through the turn, so prefetch a turn ahead
             for g in range((inputs + GROUP - 1) // GROUP):
                 (block, at), out = locate_group(weights, a.traits, g), matrix[3] + g * (GROUP // run) * RUN_FACTORS

@@ -50,8 +50,8 @@ Accumulate = Callable[[Strided, Panels, Activations, int, int, Ahead, int], None
 _FEW_TOKENS = 4
 _UNROLL = 8  # inputs, for floats
 _EXPANDED = GROUP // 4 * TILE  # words that `expand` writes for a group
-_SHARE_BITS = 16
-WHOLE = 1 << _SHARE_BITS
+SHARE_BITS = 16
+WHOLE = 1 << SHARE_BITS
 
 
 @cache
@@ -87,7 +87,7 @@ def tiled(add_inputs: Callable[..., None], shapes: tuple[Shape, ...], format: Fo
         for index in range(len(shapes)):
             tokens, panels = shape = shapes[index]
             while tokens <= min(count - start, most):
-                own = ahead[0] + (size * start * ahead[1] >> _SHARE_BITS), tokens * ahead[1]
+                own = ahead[0] + (size * start * ahead[1] >> SHARE_BITS), tokens * ahead[1]
                 for p in range(0, opaque(2) if panels == 1 else 2, panels):
                     y = out[0] + (start * out[1] + p * PANEL)
                     for n in range(tokens * panels):
@@ -163,7 +163,7 @@ def _add_floats(format: Format) -> Callable[..., None]:
     @inline
     def add_inputs(shape: Shape, totals: Pointer, weights: Panels, x: Activations, inputs: int, ahead: Ahead) -> None:
         for run in range(opaque(inputs // _UNROLL)):
-            wanted = ahead[0] + (run * _UNROLL * PANEL * ahead[1] >> _SHARE_BITS)
+            wanted = ahead[0] + (run * _UNROLL * PANEL * ahead[1] >> SHARE_BITS)
             for p in range(shape[1]):
                 prefetch_bytes(weights[0] + (p * weights[1] + wanted), run_bytes)
             # Unrolled further, the largest shapes spill their sums, and run at as little as half the speed.
@@ -228,9 +228,9 @@ def _run_multiplier(format: Format, expanded: bool = False) -> Callable[..., Non
 @inline
 def _prefetch_group(shape: Shape, weights: Panels, stride: int, usual: int, g: int, ahead: Ahead) -> None:
     """`usual` is a constant near the stride, so that the loop over it unrolls."""
-    wanted = ahead[0] + (g * stride * ahead[1] >> _SHARE_BITS)
+    wanted = ahead[0] + (g * stride * ahead[1] >> SHARE_BITS)
     if shape[0] > _FEW_TOKENS:
-        for at in range(wanted, wanted + (stride * ahead[1] >> _SHARE_BITS), CACHE_LINE):
+        for at in range(wanted, wanted + (stride * ahead[1] >> SHARE_BITS), CACHE_LINE):
             for p in range(shape[1]):
                 prefetch(weights[0] + (p * weights[1] + at))
     else:

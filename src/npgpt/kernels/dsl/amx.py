@@ -10,7 +10,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from npgpt.kernels.dsl.jit import Pointer, PointerType, call, i8, i32, i64, inline, primitive
 from npgpt.kernels.dsl.memory import CACHE_LINE, store, to_bytes
@@ -25,12 +24,13 @@ _EMULATED = getattr(isa(), "EMULATED", False)
 
 
 def stack_words(count: int) -> Callable[[], Pointer]:
-    """An operation that gives words on cache lines, which last until the function that calls it returns."""
+    """An operation that gives unset words on cache lines, which last until the function that calls it returns."""
     kind = PointerType("int32")
 
     @primitive(kind)
     def reserve(b: Builder) -> Value:
-        room = cgutils.alloca_once(b, ir.ArrayType(i32, count))
+        with b.goto_entry_block():  # Numba's own way would also zero them
+            room = b.alloca(ir.ArrayType(i32, count))
         room.align = CACHE_LINE
         return b.bitcast(room, kind.llvm)
 
