@@ -92,7 +92,7 @@ def run(
     arguments = network, weights, stage, CacheLayout.of(network, FORMATS[cache], stage).with_pages(max(PAGES) + 1)
     team = Team(threads)
     if tuning:
-        team.kernel_set = team.kernel_set._replace(tuning=tuning._replace(splits=team.kernel_set.tuning.splits))
+        team.kernel_set = team.kernel_set._replace(tuning=tuning)
     outputs, start = [], 0
     with closing(NativeBackend(*arguments, team) if kind == "native" else NumpyBackend(*arguments)) as backend:
         for size in chunks or [min(MAX_ROWS, len(inputs) - at) for at in range(0, len(inputs), MAX_ROWS)]:

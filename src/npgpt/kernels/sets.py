@@ -18,7 +18,6 @@ class Tuning(NamedTuple):
     block: int = 128  # tokens in a chunk
     tile_tokens: int = 8  # the most in an integer tile of registers
     chunks: int = 4  # for each thread at least, where a matrix has the tiles, so that threads end together
-    splits: bool = False  # no choice, but what the set's kernels expect: activations in terms, for bfloat16 weights
 
 
 class KernelSet(NamedTuple):
@@ -27,13 +26,14 @@ class KernelSet(NamedTuple):
     cpu: str  # a baseline, never this CPU: compiled code serves every CPU that has the features
     features: tuple[str, ...]
     tuning: Tuning = Tuning()
+    splits: bool = False  # whether its bfloat16 matmul takes activations that are split into terms
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 _AMX = (*_AVX512, "amx-tile", "amx-int8", "amx-bf16")
 _BEST_FIRST = (
-    KernelSet("amx", "x86", "x86-64-v4", _AMX, Tuning(prefetch=4096, streams=1, splits=True)),
+    KernelSet("amx", "x86", "x86-64-v4", _AMX, Tuning(prefetch=4096, streams=1), splits=True),
     KernelSet("avx512", "x86", "x86-64-v4", _AVX512, Tuning(prefetch=4096, streams=1)),
     KernelSet("avxvnni", "x86", "x86-64-v3", (*_AVX2, "avxvnni")),
     KernelSet("avx2", "x86", "x86-64-v3", _AVX2),

@@ -41,7 +41,7 @@ class NativeBackend:
         self._slots_ready = 0  # of the position tables
 
         caches = [cache.memory.bytes for cache in self._caches]
-        self._ops = ops = Recorder(weights, self._batch, layout, caches, team.threads, team.kernel_set.tuning)
+        self._ops = ops = Recorder(weights, self._batch, layout, caches, team.threads, team.kernel_set)
         x: Any = network.embed(ops) if stage.embed else activations(network.dims.width)
         inputs = ops.embedded[0] if stage.embed else x
         self._block_inputs: list[Tap] = []

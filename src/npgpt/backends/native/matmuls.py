@@ -7,7 +7,7 @@ import numpy as np
 from npgpt.backends.native.batch import Routing
 from npgpt.backends.native.plan import Buffer, Call, CallList, Columns, Streams, activations
 from npgpt.kernels import calls, registry
-from npgpt.kernels.sets import Tuning
+from npgpt.kernels.sets import KernelSet
 from npgpt.system.arrays import ceil_div
 from npgpt.weights.format import BFLOAT16, GROUP, PANEL, TILE, Format
 from npgpt.weights.matrix import InputMap, Matrix
@@ -35,7 +35,8 @@ class Epilogue(NamedTuple):
 
 
 class Matmuls:
-    def __init__(self, plan: CallList, tuning: Tuning, float_activations: bool) -> None:
+    def __init__(self, plan: CallList, kernel_set: KernelSet, float_activations: bool) -> None:
+        tuning, self._splits = kernel_set.tuning, kernel_set.splits
         self._plan, self._tuning, self._float_activations = plan, tuning, float_activations
         self._least_chunks = tuning.chunks * plan.threads
         self._readied: dict[tuple[Any, ...], Buffer] = {}  # inputs that several matrices may share
@@ -120,7 +121,7 @@ class Matmuls:
             if (key := (x, id(rows.number), part.input_map)) not in self._readied:
                 self._readied[key] = self._map_columns(x, rows, part.input_map)
             x = self._readied[key]
-        splits = self._tuning.splits and part.format == BFLOAT16
+        splits = self._splits and part.format == BFLOAT16
         if not splits and (not part.format.coded or self._float_activations):
             return x
         kernel = registry.ROUND_ACTIVATIONS.variant(part.format)

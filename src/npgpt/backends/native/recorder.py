@@ -11,7 +11,7 @@ from npgpt.backends.native.matmuls import Epilogue, Matmuls, Rows
 from npgpt.backends.native.plan import Buffer, Call, CallList, activations, fixed_count
 from npgpt.backends.ops import Activation, AttentionSpec, Experts, Linear, Norm, Rotary, SoftCap
 from npgpt.kernels import calls, registry
-from npgpt.kernels.sets import Tuning
+from npgpt.kernels.sets import KernelSet
 from npgpt.system.arrays import aligned_zeros, round_up
 from npgpt.weights.format import GROUP, PANEL
 from npgpt.weights.projection import Weights
@@ -45,11 +45,11 @@ class Recorder:
         layout: CacheLayout,
         caches: list[np.ndarray],
         threads: int,
-        tuning: Tuning,
+        kernel_set: KernelSet,
     ) -> None:
         self._weights, self._batch = weights, batch
-        self._plan, self._tuning = CallList(threads), tuning
-        self._matmuls = Matmuls(self._plan, tuning, weights.float_activations)
+        self._plan, self._tuning = CallList(threads), kernel_set.tuning
+        self._matmuls = Matmuls(self._plan, kernel_set, weights.float_activations)
         self._layout, self._caches = layout, caches  # of each group
         self._key_frames: dict[int, np.ndarray | None] = {}  # of each entry that has been stored
         self._slots = round_up(batch.slots, calls.BYTE_BLOCK)
