@@ -244,7 +244,7 @@ def test_a_job_resumes_under_a_newer_quantiser_with_a_warning(input, output, qua
     run(input, output, quant=quant)
     assert not resume()
     state = json.loads(state_path(output).read_text())
-    monkeypatch.setattr(recipe, "METHOD", recipe.METHOD + 1)
+    monkeypatch.setattr(recipe, "METHODS", {name: each + 1 for name, each in recipe.METHODS.items()})
     monkeypatch.setattr(quantised_folder, "VERSION", quantised_folder.VERSION + 1)
     assert resume()
     del state["quantiser"]  # as npgpt 0.1 wrote it, whose method was 1
@@ -255,7 +255,7 @@ def test_a_job_resumes_under_a_newer_quantiser_with_a_warning(input, output, qua
 def test_a_quantised_folder_owes_nothing_to_the_quantiser(input, output, monkeypatch, caplog):
     run(input, output, model=QUANTISED_FOLDER, quant="int4")
     output.write_bytes(output.read_bytes()[:-9])
-    monkeypatch.setattr(recipe, "METHOD", recipe.METHOD + 1)
+    monkeypatch.setattr(recipe, "METHODS", {name: each + 1 for name, each in recipe.METHODS.items()})
     assert run(input, output, model=QUANTISED_FOLDER, quant="int4").resumed == 5
     assert "other weights" not in caplog.text
 

@@ -14,9 +14,9 @@ from npgpt.system.checks import short_repr
 _SEAL_NS = 60 * SECOND  # by which a sealed file is older than its manifest
 
 
-def verify(folder: Path, digests: Mapping[str, str], *, read_all: bool = True) -> None:
+def verify(folder: Path, digests: Mapping[str, str], *, read_all: bool = True, threads: int = 1) -> None:
     """Check each file. Without `read_all`, read only those that are new to this machine or have changed."""
-    found = current_digests(folder, digests.keys() & list_files(folder), read_all=read_all)
+    found = current_digests(folder, digests.keys() & list_files(folder), read_all=read_all, threads=threads)
     for name, expected in digests.items():
         if found.get(name) != expected:
             forget_digests(folder)  # the fault may have been in reading
@@ -27,10 +27,10 @@ def verify(folder: Path, digests: Mapping[str, str], *, read_all: bool = True) -
             )
 
 
-def verify_on_load(folder: Path, manifest: Mapping[str, Any]) -> None:
+def verify_on_load(folder: Path, manifest: Mapping[str, Any], threads: int = 1) -> None:
     """Check each file, but for those on a read-only mount whose size and time are as the quantiser left them."""
     unsealed = {name: each for name, each in manifest["digests"].items() if not _is_sealed(folder, name, manifest)}
-    verify(folder, unsealed, read_all=False)
+    verify(folder, unsealed, read_all=False, threads=threads)
 
 
 def seal(folder: Path, names: Iterable[str]) -> None:

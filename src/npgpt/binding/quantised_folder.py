@@ -134,24 +134,26 @@ def cache_check(manifest: Mapping[str, Any]) -> CacheCheck | None:
     return None
 
 
-def map_weights(spec: ModelSpec, stage: Stage | None = None, progress: bool = False) -> Weights:
+def map_weights(spec: ModelSpec, stage: Stage | None = None, progress: bool = False, threads: int = 1) -> Weights:
     """Map a quantised folder, downloading it first if it is on the Hub."""
     read_manifest(spec.source.folder)
     if spec.source.download_bytes():
         spec.source.tensors(progress)
-    weights = map_folder(spec.source.folder, spec.architecture, stage)
+    weights = map_folder(spec.source.folder, spec.architecture, stage, threads=threads)
     if isinstance(spec.source, FolderSource):
         spec.source.check_unchanged()
     return weights
 
 
-def map_folder(folder: Path, architecture: Architecture, stage: Stage | None = None, verify: bool = True) -> Weights:
+def map_folder(
+    folder: Path, architecture: Architecture, stage: Stage | None = None, verify: bool = True, threads: int = 1
+) -> Weights:
     """Check every tensor's name and shape, and map those of `stage`. Matrices are read only to verify new files."""
     files = [folder / stage_file(number) for number in range(architecture.dims.layers + 2)]
     identities = {file: identify(file) for file in files}
     manifest = read_manifest(folder)
     if verify:
-        digests.verify_on_load(folder, manifest)
+        digests.verify_on_load(folder, manifest, threads)
     weights = map_files(files, manifest["precision"], architecture, stage, manifest)
     weights.cache_check = cache_check(manifest)
     for file, identity in identities.items():

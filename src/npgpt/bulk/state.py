@@ -36,7 +36,8 @@ def describe_job(
     files = spec.metadata_files
     apart = *POOLING_FILES, TOOL_TEMPLATE
     from_header = spec.source.configs().values()  # which the weights' fingerprint covers
-    method = recipe.METHOD if options.tokenizer is None else f"{recipe.METHOD}, with a given tokenizer"
+    version = recipe.METHODS[options.quant] if options.quant and not spec.source.quantised else None
+    method = f"{version}, with a given tokenizer" if version and options.tokenizer is not None else version
     state = {
         "format": FORMAT,
         "version": VERSION,
@@ -52,7 +53,7 @@ def describe_job(
             "tool_template": hashlib.sha256(files.get(TOOL_TEMPLATE, b"")).hexdigest(),
         },
         "options": {**{name: getattr(options, name) for name in _LOAD_OPTIONS}, **defaults},
-        "quantiser": method if options.quant and not spec.source.quantised else None,
+        "quantiser": method,
     }
     return json.loads(json.dumps(state))  # as it will be read back
 
@@ -96,8 +97,8 @@ def warn_of_other_weights(output: Path, state: Mapping[str, Any]) -> None:
     """Warn if the job began with another quantiser. That is no reason to refuse it: the old one is gone."""
     if state["quantiser"] and read_json(state_path(output), InvalidRequest).get("quantiser") != state["quantiser"]:
         logger.warning(
-            "%s was begun with another version of npgpt's quantiser, so its later rows come from other weights; "
-            "to have all from the same, %s",
+            "%s was begun with another version of npgpt's quantiser, so its later rows come from other weights "
+            "or another KV cache; to have all from the same, %s",
             output,
             _WAY_OUT,
         )

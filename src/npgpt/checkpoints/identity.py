@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -64,13 +65,13 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
-def current_digests(folder: Path, names: Iterable[str], *, read_all: bool = False) -> dict[str, str]:
+def current_digests(folder: Path, names: Iterable[str], *, read_all: bool = False, threads: int = 1) -> dict[str, str]:
     """Return the digests of those files that exist, reading only the ones that have changed since they were recorded.
 
     On a read-only mount, whose inodes are not those of the image's build, the size and the time decide.
     """
     recorded = _read_record(folder)
-    found, fresh = {}, {}
+    found, stale = {}, {}
     for name in names:
         path = folder / name
         if (now := identify(path)) is None:
@@ -79,11 +80,13 @@ def current_digests(folder: Path, names: Iterable[str], *, read_all: bool = Fals
             then, found[name] = recorded[name]
             if now == then or (now.has_size_and_time(then) and is_on_read_only_mount(path)):
                 continue
-        found[name] = digest(path)
-        check_unchanged(path, now)
-        fresh[name] = now, found[name]
-    if fresh:
-        _write_record(folder, recorded | fresh)
+        stale[name] = now
+    with ThreadPoolExecutor(threads, "npgpt-hash") as pool:
+        found.update(zip(stale, pool.map(digest, (folder / name for name in stale)), strict=True))
+    for name, now in stale.items():
+        check_unchanged(folder / name, now)
+    if stale:
+        _write_record(folder, recorded | {name: (now, found[name]) for name, now in stale.items()})
     return found
 
 

@@ -151,7 +151,7 @@ def _read_weights(spec: ModelSpec, options: LoadOptions, stage: Stage, draft_byt
         precision = quantised_folder.read_manifest(source.folder)["precision"]
         if quant not in (None, precision):
             raise InvalidRequest(f"{source.name} is already {precision}; for {quant}, start from the original model")
-        return quantised_folder.map_weights(spec, stage, options.progress)
+        return quantised_folder.map_weights(spec, stage, options.progress, options.thread_count)
     if quant is None:
         published = PublishedWeights(spec, options.thread_count, options.progress)
         return published.read(weights_used(spec.architecture, stage), progress=options.progress)

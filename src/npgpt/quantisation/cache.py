@@ -48,7 +48,7 @@ def quantised_weights(spec: ModelSpec, quant: str, stage: Stage, threads: int, p
     recipe = Recipe(quant)
     folder, limit = entry_folder(spec, quant), _size_limit()
     with suppress(NpgptError, OSError):  # absent or damaged
-        weights = map_folder(folder, spec.architecture, stage)
+        weights = map_folder(folder, spec.architecture, stage, threads=threads)
         with suppress(OSError):
             os.utime(folder)  # which says when it was last used
         return weights
@@ -58,12 +58,12 @@ def quantised_weights(spec: ModelSpec, quant: str, stage: Stage, threads: int, p
         folder.parent.mkdir(parents=True, exist_ok=True)
         with exclusive(lock_file(folder), remove=True):
             with suppress(NpgptError):  # another process may have made it meanwhile
-                return map_folder(folder, spec.architecture, stage)
+                return map_folder(folder, spec.architecture, stage, threads=threads)
             origin = "+".join(map(_origin, spec.sources))
             notes: dict[str, Any] = {"origin": origin, "fingerprint": spec.fingerprint(), "paths": _local_paths(spec)}
             make_folder(spec, recipe, folder, threads, progress, guarded=True, **notes)
             _evict(folder, limit)
-            return map_folder(folder, spec.architecture, stage)
+            return map_folder(folder, spec.architecture, stage, threads=threads)
     except (OSError, WriteError) as error:
         shutil.rmtree(partial_folder(folder), ignore_errors=True)
         logger.warning("can't keep the quantised model in %s (%s); set NPGPT_CACHE", folder.parent, error)
