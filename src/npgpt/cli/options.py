@@ -61,7 +61,7 @@ _LOADING: dict[str, dict[str, Any]] = {
     "kv_memory": {"metavar": "SIZE", "help": "The KV cache's budget, such as 2GB.  [default: half the free memory]"},
     "kv_cache": {
         "type": click.Choice(["float32", "float16", "int8"]),
-        "help": "How keys and values are kept.  [default: float16 if quantised, else float32]",
+        "help": "How keys and values are kept.  [default: float32; if quantised, float16, or int8 where harmless]",
     },
     "activations": {
         "type": click.Choice(["auto", "float32"]),
