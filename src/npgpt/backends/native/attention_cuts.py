@@ -16,7 +16,7 @@ from npgpt.weights.format import TILE
 _HEADS_IN_CHUNK = 6  # that share a KV head
 _MOST_ROWS = 16  # of a step that takes two calls
 _LEAST_ENTRIES = 32_000  # of a KV head's keys, that repay the second call
-_BUSY_ENOUGH = 0.8  # the share of the threads' time that uncut chunks should fill
+_BUSY_ENOUGH = 0.7  # the share of the threads' time that uncut chunks should fill: two calls take more in all
 
 
 class AttentionCuts:
@@ -37,8 +37,9 @@ class AttentionCuts:
         chunks, queries = max(1, pieces * self.parts), min(rows, PIECE) * self._heads
         size, seen = self._attention.head_size, min(reach, self._attention.window or reach)
         first, second = Cut(pieces), Cut(0)
-        if rows > self._most_rows and chunks < 4 * threads > 4:
-            first = Cut.of(pieces, Stage.WHOLE, by_queries=ceil_div(queries, PIECE))
+        if rows > self._most_rows:
+            if threads > 1 and chunks < 4 * threads:
+                first = Cut.of(pieces, Stage.WHOLE, by_queries=ceil_div(queries, PIECE))
         elif rows and chunks < _BUSY_ENOUGH * round_up(chunks, threads) and seen * size >= _LEAST_ENTRIES:
             runs = min(
                 2 * ceil_div(threads, chunks) if chunks > threads else 2 * (threads // chunks), ceil_div(seen, PAGE)
