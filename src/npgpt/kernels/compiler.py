@@ -7,6 +7,7 @@ constant. That is how a kernel written with loops over its tile keeps the tile i
 import gc
 import importlib
 import os
+import re
 import sys
 
 from llvmlite import binding
@@ -39,7 +40,9 @@ def lower(name: str) -> str:
     kernel, format = VARIANTS[name]
     build = getattr(importlib.import_module(f"npgpt.kernels.{kernel.module}"), f"{kernel.name}_kernel")
     entry = build(format) if format else build()
-    return entry.inspect_llvm().replace(entry.native_name, f"npgpt_{name}")
+    ir = entry.inspect_llvm().replace(entry.native_name, f"npgpt_{name}")
+    # Or spilled vectors lie wherever the thread's stack does, and one across two pages slows a matmul by a quarter.
+    return re.sub(rf"(define .*@npgpt_{name}\(.*\)(?: local_unnamed_addr)?)", r"\1 alignstack(64)", ir)
 
 
 def target_machine(kernel_set: KernelSet) -> binding.TargetMachine:
