@@ -339,8 +339,9 @@ ROW_UPCOMING, ROW_FUSED, ROW_FIELDS = 7, 10, 11
 LINE = 16
 TASK, TASK_ROW, LEADING, STOPPED, UPCOMING = range(5)  # the last has three, as in a row, but with a thread's share
 DONE, REACHED, CLOCK = LINE, 2 * LINE, 2 * LINE + 1
-OWN_STATE = 3 * LINE  # the size of all that, and of each thread's own state, which follows
+OWN_STATE = 4 * LINE  # room for all that, and the size of each thread's own state, which follows
 CURSOR, GROUP_DONE, ASLEEP, LOCK = 0, LINE, 2 * LINE, 2 * LINE + 1
+PREFETCHED = 3 * LINE  # has two: the weights, and the bytes so far
 
 THREAD_NANOSECONDS = 250  # of a call's work, that repay one more thread
 NEIGHBOURS = 4  # queues that a thread drains at once, with its own

@@ -27,6 +27,7 @@ from npgpt.kernels.calls import (
     LOCK,
     NEIGHBOURS,
     OWN_STATE,
+    PREFETCHED,
     QUEUES_IN_GROUP,
     REACHED,
     ROW_UPCOMING,
@@ -99,16 +100,15 @@ def _sleep(a: Any, thread: int) -> None:
 
 
 @inline
-def _prefetch_next(a: Any, thread: int, progress: tuple[int, int]) -> tuple[int, int]:
-    """Prefetch more of this thread's share of the next matmul. `progress` is its weights, and the bytes so far."""
-    weights, share = a.state[UPCOMING], a.state[UPCOMING + 1]
+def _prefetch_next(a: Any, thread: int) -> None:
+    """Prefetch more of this thread's share of the next matmul."""
+    weights, share, progress = a.state[UPCOMING], a.state[UPCOMING + 1], _own(a, thread) + PREFETCHED
     done = progress[1] if weights == progress[0] else 0
-    if done >= min(share, _MOST_PREFETCHED):
-        return weights, done
-    start = to_bytes(weights) + (thread * share + done)
-    prefetch_bytes(start, _PREFETCHED_AT_ONCE)
-    prefetch_bytes(start + a.state[UPCOMING + 2], _PREFETCHED_AT_ONCE)
-    return weights, done + _PREFETCHED_AT_ONCE
+    if done < min(share, _MOST_PREFETCHED):
+        start = to_bytes(weights) + (thread * share + done)
+        prefetch_bytes(start, _PREFETCHED_AT_ONCE)
+        prefetch_bytes(start + a.state[UPCOMING + 2], _PREFETCHED_AT_ONCE)
+        progress[0], progress[1] = weights, done + _PREFETCHED_AT_ONCE
 
 
 @inline
@@ -170,14 +170,15 @@ def _drain(a: Any, task: int, queue: int, scratch: Pointer) -> None:
 def _take_part(a: Any, task: int, thread: int, until: tuple[Pointer, int, bool], scratch: Pointer) -> None:
     """Work, wait and sleep until a word has a value or, if the last of `until` is false, no longer has it."""
     (word, value, equal), threads = until, _threads(task)
-    queues, visited, waited, prefetched = threads if thread < threads else 0, 0, 0, (0, 0)
+    queues, visited, waited = threads if thread < threads else 0, 0, 0
     _wake_children(a, thread, threads)
     while (_read(word) == value) != equal:
         if visited < queues and (visited < NEIGHBOURS or waited >= _PATIENCE):
             _drain(a, task, (thread + visited) % threads, scratch)
             visited += 1
             continue
-        prefetched, waited = _prefetch_next(a, thread, prefetched), waited + 1
+        _prefetch_next(a, thread)
+        waited += 1
         if waited < _SPINS:
             _pause()
         elif waited < _SPINS + _YIELDS or _read(a.state + LEADING):
