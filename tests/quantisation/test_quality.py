@@ -44,7 +44,8 @@ def test_every_layout_survives_int8_on_both_backends(name, backend):
 def test_every_layout_survives_an_int8_cache(name, backend):
     expected = golden(name)
     with npgpt.load(TINY / name, kv_cache="int8", backend=backend) as model:
-        assert 0 < divergence(expected.logits, model.logits(expected.ids)[expected.rows]) < 0.003
+        most = 0.005 if model.runtime.spec.architecture.dims.experts else 0.003  # a few tokens change experts
+        assert 0 < divergence(expected.logits, model.logits(expected.ids)[expected.rows]) < most
 
 
 def test_distilgpt2_keeps_its_distribution():
