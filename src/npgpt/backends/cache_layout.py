@@ -48,10 +48,14 @@ class CacheLayout:
 
     @classmethod
     def of(cls, network: Network, format: Format, stage: Stage | None = None, kind: str | None = None) -> "CacheLayout":
-        """A stage's layout. Every stage has the whole network's groups. With a `kind`, all layers share one group."""
+        """A stage's layout. Every stage has the whole network's groups, with full attention first.
+
+        With a `kind`, all layers share one group.
+        """
         whole, context = list_stage(network).stored, network.dims.context
         group_of = {entry: CacheGroup(kind) if kind else _group_for(each, context) for entry, each in whole.items()}
-        sizes, entries = dict.fromkeys(sorted(set(group_of.values())), 0), {}
+        in_order = sorted(set(group_of.values()), key=lambda group: (group.kind != "full", group))
+        sizes, entries = dict.fromkeys(in_order, 0), {}
         for entry, attention in list_stage(network, stage).stored.items():
             group, head = group_of[entry], PageLayout.of(format, attention.head_size).head_entries
             entries[entry] = CacheEntry(list(sizes).index(group), sizes[group])
