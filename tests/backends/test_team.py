@@ -84,3 +84,18 @@ def test_workers_spin_only_briefly_before_they_sleep():
             if after - before < 0.0001:
                 return
     raise AssertionError("an idle model keeps using the CPU")
+
+
+def test_a_team_ends_though_the_system_refuses_to_place_its_threads(monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(team, "fast_cores", lambda: (4, {0}))
+    monkeypatch.setattr(team.os, "sched_setaffinity", refuse, raising=False)
+    others = set(threading.enumerate())
+    with npgpt.load(TINY / "gpt2", threads=8) as model:
+        model.generate([1, 2], max_tokens=1)
+        workers = set(threading.enumerate()) - others
+        time.sleep(0.1)
+        assert len(workers) == 7 and all(each.is_alive() for each in workers)
+    assert not any(each.is_alive() for each in workers)

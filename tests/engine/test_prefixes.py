@@ -180,6 +180,8 @@ def test_any_load_gives_each_its_lone_answer_and_no_salt_anothers_prefix(tmp_pat
         request = toy_request(
             draw.randint(1, 350), draw.randint(0, 50), text, cache_salt=salt, client=draw.choice("xy")
         )
+        fork = draw.randint(1, 350)  # where it leaves the text that others share
+        request = replace(request, prompt=[*request.prompt[:fork], *request.prompt[fork:][::-1]])
         stream = engine.stream(request)
         list(itertools.islice(stream, draw.choice([0, 0, 3, 99])))
         stream.close() if draw.random() < 0.2 else kept.append((stream, request))
@@ -189,3 +191,22 @@ def test_any_load_gives_each_its_lone_answer_and_no_salt_anothers_prefix(tmp_pat
     assert is_idle(engine)
     assert engine.run([toy_request(350, 1, cache_salt="c")])[0].cached_tokens == 0
     engine.close()
+
+
+def test_one_that_goes_on_from_inside_anothers_page_stays_within_its_window_pages():
+    first, second = toy_request(261, 3), toy_request(600, 3, seed=1)
+    requests = [first, replace(second, prompt=[*first.prompt[:250], *second.prompt[250:]])]
+    engine, _ = toy_engine(window=512)
+    results = engine.run(requests)
+    assert results == [alone(each) for each in requests] and results[1].cached_tokens == 250
+
+
+def test_one_that_starts_again_takes_no_other_prompt_for_its_own_reply():
+    longer, shorter = toy_request(220, 40), toy_request(200, 40)
+    engine, _ = toy_engine()
+    streams = [engine.stream(each) for each in (longer, shorter)]
+    list(itertools.islice(streams[1], 10))
+    engine._driver.scheduler._dirty = True  # as after Ctrl-C
+    for stream, request in zip(streams, (longer, shorter), strict=True):
+        list(stream)
+        assert stream.result() == alone(request)

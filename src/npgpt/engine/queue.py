@@ -164,10 +164,8 @@ class RequestQueue:
             other, ahead = sequence.state.request, slice(sequence.filled, sequence.filled + LEAST_SHARED)
             alike = other.reuse and other.cache_salt == salt and sequence.long == long
             if alike and ahead.stop <= state.reusable and prompt[ahead] == other.prompt[ahead]:
-                pairs = enumerate(zip(prompt[: state.reusable], other.prompt, strict=False))
-                shared = next(
-                    (at for at, (own, others) in pairs if own != others), min(state.reusable, len(other.prompt))
-                )
+                most = min(state.reusable, len(prompt), len(other.prompt))
+                shared = next((at for at in range(most) if prompt[at] != other.prompt[at]), most)
                 known = max(sequence.filled, PAGE * self.cache.hit(partial(state.page_key, long=long), shared // PAGE))
                 if shared - known >= LEAST_SHARED:
                     self._leaders[state] = _Leader(sequence, shared)

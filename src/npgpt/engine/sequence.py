@@ -70,7 +70,7 @@ class RunningSequence:
 
     def span(self, rows: int, wanted: int) -> Span:
         """The next tokens to run: at most `rows`, with at most `wanted` outputs. Both are at least 1."""
-        slot, request = self.filled, self._request
+        slot, request, rows = self.filled, self._request, min(rows, self.tables.room - self.filled)
         if request.prefix is not None and slot < len(request.prefix):
             return self._span(request.prefix[slot : slot + rows], 0, wanted=0)
         start = slot - self.state.prefix_rows

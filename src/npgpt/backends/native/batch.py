@@ -83,7 +83,7 @@ class Batch:
                 add(span, start, 0, len(span.inputs) - span.wanted)
 
         for page_table, filled in zip(self.page_tables, tables, strict=True):
-            page_table[: len(filled)] = filled
+            page_table[:table] = filled  # which raises if a span has too few pages
         self.ids[: len(ids)] = ids
         self.pieces[: len(pieces)] = pieces
         self._counts[:] = len(ids), len(pieces) // PIECE_FIELDS, wanted, wanted_pieces

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import weakref
+from contextlib import suppress
 
 import numpy as np
 
@@ -86,7 +87,8 @@ class _Workers:
     def _work(self, number: int) -> None:
         cores, cpus = fast_cores()
         if number < cores:  # a call with few chunks takes the first threads
-            os.sched_setaffinity(0, cpus)
+            with suppress(OSError):
+                os.sched_setaffinity(0, cpus)
         self._follow(self._arguments, number, 0, 0, self._scratch[number].ctypes.data)
 
 

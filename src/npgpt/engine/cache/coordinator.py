@@ -36,7 +36,7 @@ class PageTables:
     starts: list[int]  # in each group, the places before this are no longer its own
     cached: list[int]  # the slots that it found filled in each group
     resumptions: tuple[int, ...]  # the slots at which later requests are likely to go on from this sequence
-    room: int = 0  # the length up to which they need no `extend`
+    room: int = 0  # the slots that a step may reach, until the next `extend`
     opened_ns: int = field(default_factory=time.time_ns)
 
     def used_ns(self, place: int) -> int:
@@ -97,7 +97,7 @@ class CacheCoordinator:
                 tables.starts[kind.index] = place + 1
                 self.pool.give_back([(kind.index, pages[place])], Worth.USUAL if wanted else Worth.LOW)
             missing.append(max(0, needed.stop - len(pages)))
-        room = PAGE * pages_for(length) if length <= filled + MAX_ROWS else 0
+        room = PAGE * pages_for(min(length, filled + MAX_ROWS))
         if not any(missing):
             tables.room = room
             return True
