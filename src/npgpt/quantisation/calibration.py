@@ -35,9 +35,8 @@ class Sample(NamedTuple):
 
     calibration: np.ndarray
     held_out: np.ndarray  # empty where the model's predictions for them would mean nothing, or nobody will look
-    for_cache: (
-        np.ndarray
-    )  # the held-out ones end to end, as far as the context allows; empty unless they judge the cache
+    # the held-out ones end to end, as far as the context allows; empty unless they judge the cache
+    for_cache: np.ndarray
 
 
 def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool, encoding: str | None = None) -> Sample:

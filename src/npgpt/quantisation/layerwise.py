@@ -38,9 +38,8 @@ class Progress(NamedTuple):
     calibration: np.ndarray  # as the source computes them
     held_out: np.ndarray  # the same, but they stop before the head
     refitted: np.ndarray  # the calibration rows as the re-fitted blocks compute them; empty if there are to be none
-    both_caches: (
-        np.ndarray
-    )  # [2, ...]: the rounded blocks' held-out rows with each KV cache, which stop before the head
+    # [2, ...]: the rounded blocks' held-out rows with each KV cache, which stop before the head
+    both_caches: np.ndarray
     widened: int = 0  # weights kept in int8 so far
     cache_check: CacheCheck | None = None  # from the head on
 
