@@ -163,6 +163,7 @@ def test_quantize_writes_the_weights_that_load_makes(command, option):
 @cases("inspect")
 def test_inspect_reports_on_what_it_was_given(command, option):
     reports = [json.loads(run(command, model_for(option), each).stdout) for each in ({}, {option: VALUES[option]})]
+    reports = [report | {"available_memory": None} for report in reports]  # it changes by itself
     assert (reports[0] == reports[1]) == (option == "nibble_order")  # which changes no shape and no size
 
 

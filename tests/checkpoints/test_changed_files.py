@@ -59,9 +59,9 @@ def folder(tmp_path):
 
 
 def test_a_quantised_folder_that_is_swapped_during_a_load_is_refused(folder, monkeypatch):
-    def swapping(*arguments):
+    def swapping(*arguments, **keywords):
         shutil.copytree(folder.rename(folder.with_name("old")), folder)
-        return map_folder(*arguments)
+        return map_folder(*arguments, **keywords)
 
     map_folder = quantised_folder.map_folder
     monkeypatch.setattr(quantised_folder, "map_folder", swapping)

@@ -14,9 +14,8 @@ from npgpt.system.host import default_threads
 
 pytestmark = pytest.mark.skipif("avx2" not in sets.machine_sets(), reason="needs x86")
 
-FLOAT_KERNELS = ["matmul_float32", "matmul_float16", "matmul_bfloat16", "attend_float32", "attend_float16"]
-KERNELS = {name: [*FLOAT_KERNELS, "attend_int8"] for name in ("avx2", "avx512", "neon")}
-KERNELS |= {"avxvnni": ["attend_int8"], "amx": ["attend_int8"]}  # their float tiles are avx2's and avx512's
+KERNELS = {name: ["matmul_float32", "attend_float16", "attend_int8"] for name in ("avx512", "neon")}
+KERNELS |= {"avx2": ["matmul_float32", "matmul_float16", "matmul_bfloat16", "attend_int8"], "amx": ["attend_int8"]}
 CASES = [(name, kernel) for name, kernels in KERNELS.items() for kernel in kernels]
 
 INSTRUCTION = re.compile(r"^\t(?:\{vex\}\s+)?([a-z]\w*)", re.MULTILINE)

@@ -8,16 +8,16 @@ from npgpt.errors import InvalidRequest
 from npgpt.system import host
 
 GB = 10**9
+PLENTY = {"proc/meminfo": "MemTotal: 99000000 kB\nMemAvailable:   62500000 kB\n"}  # 64 GB
 
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """A made-up /proc and /sys, for a process that may run on eight CPUs, with 64 GB free."""
+    """A made-up /proc and /sys, for a process that may run on eight CPUs."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=99 * GB, available=64 * GB))
 
     def write(files):
-        for name, text in files.items():
+        for name, text in (PLENTY | files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
         return tmp_path

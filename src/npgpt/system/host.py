@@ -7,8 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-
-import psutil
+from typing import Any
 
 from npgpt.system.sizes import size_in_bytes
 
@@ -20,8 +19,10 @@ _blas_lock = threading.Lock()
 
 def default_threads(root: Path = ROOT) -> int:
     """Count the physical cores that this process may run on, up to its CPU quota."""
-    confined = hasattr(os, "sched_getaffinity")
-    cores = physical_cores(os.sched_getaffinity(0), root) if confined else psutil.cpu_count(logical=False)
+    if hasattr(os, "sched_getaffinity"):
+        cores = physical_cores(os.sched_getaffinity(0), root)
+    else:
+        cores = _psutil().cpu_count(logical=False)
     return max(1, min([cores or 1, *_cpu_quotas(root)]))
 
 
@@ -50,13 +51,13 @@ def spare_memory(root: Path = ROOT) -> int:
 
 def total_memory(root: Path = ROOT) -> int:
     """Return the bytes that this process could have if nothing else ran."""
-    return _stated_memory() or min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits(root))])
+    return _stated_memory() or min([_psutil().virtual_memory().total, *(limit for limit, _ in _memory_limits(root))])
 
 
 def peak_memory() -> int:
     """Return the most bytes that this process has had resident."""
     if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
+        return _psutil().Process().memory_info().peak_wset
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -132,13 +133,17 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _free_memory(root: Path) -> int:
+    if not (kilobytes := _field(read_sys(root / "proc/meminfo"), "MemAvailable:")):
+        return int(_psutil().virtual_memory().available)
     arc = read_sys(root / "proc/spl/kstat/zfs/arcstats")  # ZFS's cache, which Linux counts as taken: name, type, value
-    return psutil.virtual_memory().available + max(0, _field(arc, r"size\s+\d+") - _field(arc, r"c_min\s+\d+"))
+    return 1024 * kilobytes + max(0, _field(arc, r"size\s+\d+") - _field(arc, r"c_min\s+\d+"))
 
 
 def _unwired_memory(root: Path) -> int:
     """All that macOS doesn't pin and this process doesn't hold; 0 on a system that has no wired pages."""
-    memory = psutil.virtual_memory()
+    if (root / "proc/meminfo").exists():
+        return 0
+    memory = _psutil().virtual_memory()
     return memory.total - memory.wired - _private_memory(root) if hasattr(memory, "wired") else 0
 
 
@@ -146,7 +151,14 @@ def _private_memory(root: Path) -> int:
     """This process's resident bytes, without its mapped files where the system tells them apart."""
     if kilobytes := _field(read_sys(root / "proc/self/status"), "RssAnon:"):
         return 1024 * kilobytes
-    return psutil.Process().memory_info().rss
+    return _psutil().Process().memory_info().rss
+
+
+def _psutil() -> Any:
+    """Linux needs it only for rare calls, and importing it would add a twentieth to a warm start."""
+    import psutil
+
+    return psutil
 
 
 def _field(text: str, name: str) -> int:

@@ -4,6 +4,7 @@ import time
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from npgpt.backends.cache_layout import PAGE, pages_for
@@ -52,7 +53,7 @@ class CacheCoordinator:
         self._owners = [(backend, index) for backend in backends for index in range(len(backend.groups))]
         self.groups = [backend.groups[index] for backend, index in self._owners]
         idle_limit = DEFAULT_IDLE_BYTES if prefixes.memory is None else prefixes.memory
-        self.pool = PagePool(self.groups, self._backend.budget, idle_limit, self._release)
+        self.pool = PagePool(self.groups, self._backend.budget, idle_limit, partial(_release, self._owners))
         self._kinds = [KINDS[group.kind](self.pool, index, group) for index, group in enumerate(self.groups)]
         self._required = [kind for kind in self._kinds if kind.required]
         self._unchecked = _UNCHECKED_BYTES
@@ -172,6 +173,8 @@ class CacheCoordinator:
         columns = list(enumerate(zip(tables.pages, tables.starts, strict=True)))
         return [(group, pages[at]) for at in places for group, (pages, start) in columns if start <= at < len(pages)]
 
-    def _release(self, group: int, pages: Sequence[int]) -> None:
-        backend, index = self._owners[group]
-        backend.release(index, pages)
+
+def _release(owners: Sequence[tuple[Backend, int]], group: int, pages: Sequence[int]) -> None:
+    """As a method, it would make a cycle, in which the weights would wait for the garbage collector."""
+    backend, index = owners[group]
+    backend.release(index, pages)
