@@ -32,6 +32,7 @@ class Driver:
         self._sleepers: dict[SimpleQueue[None], Callable[[], bool]] = {}
         self._watcher: threading.Timer | None = None
         self._stale = False  # a request was ended from outside, and may still hold pages
+        self._short = False  # the machine needs idle pages back
 
     @property
     def scheduler(self) -> Scheduler:
@@ -111,8 +112,8 @@ class Driver:
                 scheduler.close()
                 break
             if self._stale:
-                self._stale = False
-                scheduler.sweep()
+                self._stale, self._short, short = False, False, self._short
+                scheduler.sweep(short)
             if ready():
                 if scheduler.queue.cache.pool.idle_bytes > _WATCHED_BYTES and not self._watcher:
                     self._watch_memory()
@@ -127,6 +128,7 @@ class Driver:
         """Sweep again in a while, so that a model that nobody calls still frees its idle pages when memory is short."""
 
         def sweep() -> None:
+            self._short = (scheduler := self._scheduler) is not None and scheduler.queue.cache.is_short()
             self._watcher, self._stale = None, True
             self._sweep()
 

@@ -117,13 +117,13 @@ class Scheduler:
         self._steps += 1
         self._dirty = False
 
-    def sweep(self) -> None:
-        """Remove the requests that were ended from outside, and free idle pages if the machine is short of memory."""
+    def sweep(self, short: bool) -> None:
+        """Remove the requests that were ended from outside, and free idle pages if the machine is `short` of memory."""
         self._begin_changes()
         for state in list(self.queue.requests):
             if state.done:
                 self.queue.remove(state)
-        if self.queue.cache.pool.idle_bytes:
+        if short:
             self.queue.cache.relieve()
         self._dirty = False
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from npgpt.system.caching import cached_property
 from npgpt.system.checks import check_bool, check_float, check_int, id_sequence, short_repr, token_ids
 from npgpt.text.chat import ChatPrompt, Conversation, load_chat_template
 from npgpt.text.chat_encoder import ChatEncoder
-from npgpt.text.constraints import Constraints
 from npgpt.text.healing import Healer, Healing
 from npgpt.text.infill import Infill, find_infill
 from npgpt.text.reply_parser import ReplyFormat
@@ -22,6 +21,9 @@ from npgpt.text.special_tokens import SpecialTokens
 from npgpt.text.tokenizer import Tokenizer, check_text
 from npgpt.text.tools import Tools, check_tools
 from npgpt.text.truncation import shortened
+
+if TYPE_CHECKING:
+    from npgpt.text.constraints import Constraints
 
 Prompt = str | Sequence[int] | np.ndarray
 Messages = Sequence[Mapping[str, Any]]
@@ -47,7 +49,9 @@ class Prompter:
         self.infill = find_infill(tokenizer, self._vocab) if tokenizer else None
 
     @cached_property
-    def _constraints(self) -> Constraints:
+    def _constraints(self) -> "Constraints":
+        from npgpt.text.constraints import Constraints
+
         return Constraints(self.tokenizer, self._vocab, self._special.chat_end, self._special.markers.values())
 
     @cached_property

@@ -18,7 +18,7 @@ from npgpt.system.arrays import aligned_zeros
 from npgpt.system.topology import fast_cores
 
 KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # ctypes lets go of the GIL for the call
-SLICE_SECONDS = 0.06  # after which Python gets a turn, for Ctrl-C. Beside a busy Python thread, each takes 5 ms
+SLICE_SECONDS = 0.075  # after which Python gets a turn, for Ctrl-C. Beside a busy Python thread, each takes 5 ms
 
 _LAST_TASK = 2**62  # a team that has run for some hours is replaced, before its serial numbers overflow
 

@@ -20,6 +20,7 @@ DEFAULT_IDLE_BYTES = 512 << 20
 _RESERVE_BYTES = 64 << 20  # of the machine's memory, which running sequences leave free
 _MOST_IDLE_RESERVE = 1 << 30  # idle pages leave an eighth of the budget free, up to this
 _UNCHECKED_BYTES = 16 << 20  # of pages that may be taken between two looks at that memory
+_UNCHECKED_SHARE = 64  # or one in so many of the bytes that were free, if that is more
 
 
 class Prefixes(NamedTuple):
@@ -57,6 +58,7 @@ class CacheCoordinator:
         self._kinds = [KINDS[group.kind](self.pool, index, group) for index, group in enumerate(self.groups)]
         self._required = [kind for kind in self._kinds if kind.required]
         self._unchecked = _UNCHECKED_BYTES
+        self._idle_reserve = max(_RESERVE_BYTES, min(self._backend.budget // 8, _MOST_IDLE_RESERVE))
 
     def hit(self, keys: Keys, most: int) -> int:
         """The pages in the longest cached prefix, of at most so many, from which every group can go on."""
@@ -144,13 +146,17 @@ class CacheCoordinator:
             self._backend.write_pages(self._at(target, place), self._backend.read_pages(self._at(source, place)))
         return held
 
+    def is_short(self) -> bool:
+        """Whether the machine needs idle pages back. Any thread may ask."""
+        return spare_memory() < self._idle_reserve
+
     def relieve(self, size: int = 0) -> int:
         """Free idle pages if the machine is short of memory, or would be with `size` bytes more.
 
         Returns the bytes that running sequences may then take.
         """
         spare, idle = spare_memory() - size, self.pool.idle_bytes
-        self.pool.shed(max(_RESERVE_BYTES, min(self._backend.budget // 8, _MOST_IDLE_RESERVE)) - spare)
+        self.pool.shed(self._idle_reserve - spare)
         return spare + idle - self.pool.idle_bytes - _RESERVE_BYTES
 
     def close(self, tables: PageTables) -> None:
@@ -161,7 +167,8 @@ class CacheCoordinator:
         """Whether so many bytes are free. They may not be, within the budget, if other processes have grown."""
         self._unchecked -= size
         if self._unchecked < 0:
-            self._unchecked = min(self.relieve(size), _UNCHECKED_BYTES)
+            spare = self.relieve(size)
+            self._unchecked = min(spare, max(_UNCHECKED_BYTES, spare // _UNCHECKED_SHARE))
         return self._unchecked >= 0
 
     def _at(self, tables: PageTables, place: int) -> list[int]:
