@@ -30,7 +30,7 @@ class Driver:
         self._lock = threading.RLock()
         self._stepper: int | None = None  # the thread that is inside the scheduler
         self._sleepers: dict[SimpleQueue[None], Callable[[], bool]] = {}
-        self._watcher: threading.Timer | None = None
+        self._watcher: threading.Event | None = None  # ends the thread that watches the memory
         self._stale = False  # a request was ended from outside, and may still hold pages
         self._short = False  # the machine needs idle pages back
 
@@ -106,8 +106,8 @@ class Driver:
         while scheduler := self._scheduler:
             if self._closing:
                 self._scheduler = None
-                if self._watcher:
-                    self._watcher.cancel()
+                if watcher := self._watcher:
+                    watcher.set()
                 scheduler.queue.fail_all(CLOSED)
                 scheduler.close()
                 break
@@ -125,17 +125,24 @@ class Driver:
         self._stale = False
 
     def _watch_memory(self) -> None:
-        """Sweep again in a while, so that a model that nobody calls still frees its idle pages when memory is short."""
+        """Start a thread, so that a model that nobody calls still frees its idle pages when memory is short."""
 
-        def sweep() -> None:
-            self._short = (scheduler := self._scheduler) is not None and scheduler.queue.cache.is_short()
-            self._watcher, self._stale = None, True
-            self._sweep()
+        def look() -> bool:
+            if not (scheduler := self._scheduler) or scheduler.queue.cache.pool.idle_bytes <= _WATCHED_BYTES:
+                return False
+            if scheduler.queue.cache.is_short():
+                self._short = self._stale = True
+                self._sweep()
+            return True
 
-        self._watcher = threading.Timer(_WATCH_SECONDS, sweep)
-        self._watcher.name, self._watcher.daemon = "npgpt-memory", True
+        def watch() -> None:
+            while not closed.wait(_WATCH_SECONDS) and look():
+                pass
+            self._watcher = None
+
+        closed = self._watcher = threading.Event()
         with suppress(RuntimeError):  # the interpreter is exiting
-            self._watcher.start()
+            threading.Thread(target=watch, name="npgpt-memory", daemon=True).start()
 
     def restart_in_child(self) -> None:
         """Drop the parent's locks, requests and cache pages after a fork."""
