@@ -85,16 +85,15 @@ def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend | 
             engine = Engine(main, dims, has_head=spec.has_head, prefixes=prefixes)
         else:
             drafters: list[Drafter] = [LookupDrafter()]
-            small, team = None, main.team if isinstance(main, NativeBackend) else Team(1)
+            small, team = None, main.team if isinstance(main, NativeBackend) else None
             if draft:  # it runs in this process, on the main model's threads if those are here too
                 layout = draft.layout.within(main.budget, dims.context, main.groups)
-                shared = team if isinstance(main, NativeBackend) else None
-                small = build_backend(draft.spec, draft.options, weights=draft.weights, layout=layout, team=shared)
+                small = build_backend(draft.spec, draft.options, weights=draft.weights, layout=layout, team=team)
                 drafters.append(
                     ModelDrafter(small, draft.spec.architecture.dims, small.weight_bytes / main.weight_bytes)
                 )
             speculator = Speculator(drafters) if options.speculate else None
-            draw = NativeDraw(dims.vocab, team, options.progress)
+            draw = NativeDraw(dims.vocab, team or Team(1), options.progress)
             engine = Engine(main, dims, draw, speculator, spec.has_head, small, prefixes)
         on_error.pop_all()
     return engine

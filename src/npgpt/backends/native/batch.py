@@ -12,7 +12,7 @@ import numpy as np
 
 from npgpt.backends.cache_layout import pages_for
 from npgpt.backends.step import MAX_ROWS, Span
-from npgpt.kernels.calls import PAGE, PIECE, PIECE_FIELDS, SEGMENT_FIELDS
+from npgpt.kernels.calls import PIECE, PIECE_FIELDS, SEGMENT_FIELDS
 
 
 class Counts(NamedTuple):
@@ -66,7 +66,7 @@ class Batch:
         for span in spans:
             tokens, slot, position, own_tables, wanted, _, long = span
             end = slot + len(tokens)
-            pages = (end + PAGE - 1) // PAGE
+            pages = pages_for(end)
             for ours, own in zip(tables, own_tables):  # noqa: B905 (a draft model's may follow)
                 ours.extend(own[:pages])
             if wanted == end - slot == 1 and type(tokens) is array:  # decoding, which is worth a short cut
