@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import npgpt
 from npgpt import NpgptError
+from npgpt.kernels.sets import chosen_set
 from tests.engine.toy import GOLDEN
 from tests.support.tiny import TINY, golden
 
@@ -29,6 +30,9 @@ def test_info(model):
     info = model.info
     assert (info.family, info.layers, info.width, info.vocab, info.context_length) == ("gpt2", 3, 64, 307, 192)
     assert (info.precision, info.commit) == ("float16", None)
+    assert (info.threads, info.kernel_set) == (None, None)
+    with npgpt.load(TINY / "gpt2", threads=2, kv_memory="1MiB") as native:
+        assert (native.info.threads, native.info.kernel_set, native.info.kv_memory) == (2, chosen_set().name, 1 << 20)
 
 
 def test_greedy_tokens_and_their_text(model):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
 
+from npgpt.backends.native.backend import NativeBackend
 from npgpt.engine.request import Generation, Options
 from npgpt.engine.streams import Stream
 from npgpt.errors import InvalidRequest, NpgptError
@@ -37,6 +38,9 @@ class ModelInfo:
     context_length: int
     precision: str
     commit: str | None  # on the Hub
+    threads: int | None  # these two are None on the NumPy backend, and for a pipeline
+    kernel_set: str | None
+    kv_memory: int  # the KV cache's budget, in bytes
 
 
 @with_signature(LoadKeywords)
@@ -53,6 +57,8 @@ class Model:
         self._engine, self._prompter = runtime.engine, runtime.prompter
         self.tokenizer = runtime.prompter.tokenizer
         spec, dims = runtime.spec, runtime.spec.architecture.dims
+        backend = runtime.engine.backend
+        team = backend.team if isinstance(backend, NativeBackend) else None
         self.info = ModelInfo(
             name=spec.name,
             family=spec.config["model_type"],
@@ -63,8 +69,11 @@ class Model:
             head_size=dims.head_size,
             vocab=dims.vocab,
             context_length=dims.context,
-            precision=runtime.engine.backend.precision,
+            precision=backend.precision,
             commit=spec.commit,
+            threads=team.threads if team else None,
+            kernel_set=team.kernel_set.name if team else None,
+            kv_memory=backend.budget,
         )
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:

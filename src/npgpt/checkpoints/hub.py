@@ -12,7 +12,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from posixpath import basename, dirname, join
@@ -75,6 +75,22 @@ def cache_root() -> Path:
     return Path(os.path.expandvars(os.path.expanduser(root))).absolute()
 
 
+def cached_candidates() -> Iterator[tuple[str, str | None, Path]]:
+    """Yield the id, revision and path of each folder and GGUF file in the cache that could be a model.
+
+    They are the main branch's, whose revision is None, or else the newest commit's.
+    """
+    for home in sorted(cache_root().glob("models--*")):
+        with suppress(OSError, ValueError, NpgptError):  # it has no snapshot, or is being removed
+            main = _commit_of(home, "main")
+            snapshot = max((home / "snapshots").iterdir(), key=lambda each: (each.name == main, each.stat().st_mtime))
+            files, repository = _downloaded(snapshot), home.name.split("--")[1:]
+            is_model = any(not name.endswith(".gguf") for name in choose_weights(_files_in("", files)))
+            for path in [""] * is_model + _models_among(files):
+                name = "/".join([*repository, path]).rstrip("/")
+                yield name, None if snapshot.name == main else snapshot.name, snapshot / path
+
+
 class HubStore(Store):
     """One folder of one commit of a repository. Making one downloads the metadata files that the cache lacks."""
 
@@ -92,8 +108,7 @@ class HubStore(Store):
         self._identities = {}  # a commit's files never change
         self._subfolder, self.file, self.commit = "", None, ""
         self.folder, self.weights = self._home, []
-        ref = self._home / "refs" / revision
-        self._revision = read_bytes(ref, 1024).decode(errors="replace").strip() if os.path.isfile(ref) else revision
+        self._revision = _commit_of(self._home, revision)
         if not COMMIT.fullmatch(self._revision):
             self._revision = revision
         elif self._open_cached(self._revision):
@@ -110,8 +125,7 @@ class HubStore(Store):
                 self.sizes.pop(name, None)
 
     def choices(self) -> list[str]:
-        paths = _within(self._subfolder, self._paths)
-        return sorted({*_gguf_files(paths), *(dirname(path) for path in paths if path.endswith(f"/{CONFIG}"))})
+        return _models_among(_within(self._subfolder, self._paths))
 
     def absent(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name not in self._cached]
@@ -227,6 +241,16 @@ def _choose(hub_id: HubId, paths: dict[str, int]) -> tuple[str, str | None]:
         path = join(path, found[0])
     folder, _, file = path.rpartition("/")
     return (folder, file) if path in paths else (path, None)
+
+
+def _commit_of(home: Path, revision: str) -> str:
+    """What the cache has recorded for a branch or a tag, or else the revision itself."""
+    ref = home / "refs" / revision
+    return read_bytes(ref, 1024).decode(errors="replace").strip() if os.path.isfile(ref) else revision
+
+
+def _models_among(paths: Collection[str]) -> list[str]:
+    return sorted({*_gguf_files(paths), *(dirname(path) for path in paths if path.endswith(f"/{CONFIG}"))})
 
 
 def _is_path(path: str) -> bool:

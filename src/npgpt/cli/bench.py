@@ -63,8 +63,8 @@ def _measure(
     with open_model(flags | {"speculate": False}) as model:
         info = model.info
         report: dict[str, Any] = {"model": info.name, "precision": info.precision}
-        if team := getattr(model.runtime.engine.backend, "team", None):
-            report |= {"kernels": team.kernel_set.name, "threads": team.threads}
+        if info.kernel_set:
+            report |= {"kernels": info.kernel_set, "threads": info.threads}
         report["load_s"] = time.perf_counter() - start
         short = min(_SHORT_PROMPT, info.context_length // 2)
         prompt, tokens = min(prompt_tokens, info.context_length - 1), min(max_tokens, info.context_length - short - 1)
