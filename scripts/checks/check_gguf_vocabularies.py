@@ -4,7 +4,7 @@
 
 LLAMA_PYTHON has llama-cpp-python, and LLAMA_SOURCE is a checkout of llama.cpp, whose models/ folder has vocabularies
 and their test vectors. A splitting rule that has none there is put on Llama 3's vocabulary, and compared with llama.cpp
-itself on the same texts. So is Gemma 3's kind of SentencePiece, on the pieces of Gemma 4.
+itself on the same texts. So are XLM-R's unigram model, and Gemma 2 and 3's kind of SentencePiece on Gemma 4's pieces.
 """
 
 import argparse
@@ -22,16 +22,17 @@ from tests.support.gguf_writer import add_settings
 
 WITH_VECTORS = (
     *("gpt-2", "mpt", "falcon", "starcoder", "refact", "llama-spm", "llama-bpe", "phi-3", "qwen2"),
-    *("deepseek-coder", "deepseek-llm"),
+    *("deepseek-coder", "deepseek-llm", "qwen35", "gemma-4", "bert-bge"),
 )
 WITHOUT_VECTORS = (
     *("gpt-4o", "tekken", "bloom", "dbrx", "smaug-bpe", "deepseek-r1-qwen", "smollm", "falcon3", "midm-2.0", "mellum"),
     *("a.x-4.0", "trillion", "f2llmv2", "kormo", "megrez", "seed-coder", "minerva-7b", "minicpm5", "poro-chat"),
-    "gpt3-finnish",
+    *("gpt3-finnish", "lfm2", "modern-bert", "roberta-bpe", "granite-docling"),
 )
 # These models' own tokenizers keep a word that is in the vocabulary whole, as npgpt does. llama.cpp applies the merges
 # to it, so a text where that matters is left out.
 WHOLE_WORDS = ("gpt-4o", "smaug-bpe")
+SEPARATOR = "\n__ggml_vocab_test__\n"
 MORE_TEXTS = ["HTTPServer's camelCase isn't CamelCASE'S", "a/b//\n/c;\n/ 1234567", "so… (yes|no)。中文，好"]
 TOKENIZE = """
 import json, sys, llama_cpp as llama
@@ -41,7 +42,7 @@ print(json.dumps([model.tokenize(text.encode(), add_bos=False) for text in json.
 
 
 def vectors(path):
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     return texts, [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
 
 
@@ -81,7 +82,9 @@ def compare(label, path, texts, expected):
 
 
 def check(options, scratch):
-    files = {name: options.llama_source / "models" / f"ggml-vocab-{name}.gguf" for name in (*WITH_VECTORS, "gemma-4")}
+    files = {
+        name: options.llama_source / "models" / f"ggml-vocab-{name}.gguf" for name in (*WITH_VECTORS, "nomic-bert-moe")
+    }
     for name in WITH_VECTORS:
         yield compare(f"{name}, on its vectors", files[name], *vectors(files[name]))
     path = changed(files["llama-bpe"], scratch, lambda _: {"pre": None})
@@ -92,7 +95,8 @@ def check(options, scratch):
     whole = llama_ids(options, files["llama-bpe"], texts)
     merged = [text for text, first, second in zip(texts, bare, whole, strict=True) if first == second]
     variants = {pre: ("llama-bpe", lambda _, pre=pre: {"pre": pre}) for pre in WITHOUT_VECTORS}
-    for label, (name, change) in (variants | {"Gemma 3": ("gemma-4", as_gemma3)}).items():
+    variants |= {"Gemma 2 and 3": ("gemma-4", as_gemma3), "XLM-R": ("nomic-bert-moe", lambda _: {})}
+    for label, (name, change) in variants.items():
         path = changed(files[name], scratch, change)
         tried = merged if label in WHOLE_WORDS else texts
         yield compare(f"{label}, against llama.cpp", path, tried, llama_ids(options, path, tried))

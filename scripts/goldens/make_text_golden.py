@@ -50,16 +50,22 @@ def train_sentencepiece():
             (cases.SENTENCEPIECE / f"{kind}.model").write_bytes(model.getvalue())
 
 
-def folder_ids(files):
+def from_folder(files):
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
-        return record(AutoTokenizer.from_pretrained(folder), cases.FOLDER_TEXTS)
+        return AutoTokenizer.from_pretrained(folder)
 
 
 def main():
     train_sentencepiece()
-    golden = {f"folder: {name}": folder_ids(files) for name, files in cases.folders().items()}
+    golden = {
+        f"folder: {name}": record(from_folder(files), cases.FOLDER_TEXTS) for name, files in cases.folders().items()
+    }
+    for name, longest in cases.BATCH_CASES:
+        settings = {"truncation": bool(longest), "max_length": longest, "return_token_type_ids": True}
+        batch = from_folder(cases.folders()[name])(cases.BATCH, **settings)
+        golden[f"batch: {name}, {longest}"] = {"ids": batch["input_ids"], "types": batch["token_type_ids"]}
     for name, definition in cases.DEFINITIONS.items():
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(definition)))
         golden[name] = record(tokenizer, cases.TEXTS)

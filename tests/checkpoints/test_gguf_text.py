@@ -1,6 +1,8 @@
 """What a GGUF header says of text: its markers, end tokens, templates, sampling and pooling."""
 
+import base64
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,12 +10,14 @@ import pytest
 import npgpt
 from npgpt import NpgptError
 from npgpt.binding.spec import open_spec
+from npgpt.checkpoints.readers.gguf.vocabulary import Vocabulary
 from npgpt.text.tokenizer import load_tokenizer
 from npgpt.text.tokenizer_files import TOOL_TEMPLATE
 from tests.checkpoints.writers import save_gguf
 from tests.support.chats import ASK, prompt_ids
 from tests.support.gguf_writer import vocabulary_settings
 from tests.support.tiny import TINY, assert_close
+from tests.text.cases import folders
 
 NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
 TEXT_END = 0
@@ -113,3 +117,40 @@ def test_the_files_sampling_settings_are_the_models_defaults(tmp_path):
         tokens = adopting.generate("cat", max_tokens=24, seed=1).tokens
         assert tokens == plain.generate("cat", max_tokens=24, seed=1, **ours).tokens
         assert tokens != plain.generate("cat", max_tokens=24, seed=1).tokens
+
+
+def header_tokenizer(architecture, **settings):
+    header = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
+    vocabulary = Vocabulary(header | {"general.architecture": architecture}, Path("model.gguf"))
+    return load_tokenizer(vocabulary.files()), vocabulary.end_tokens()
+
+
+@pytest.mark.parametrize(("capital", "expected"), [("▁A", [7, 1]), ("▁b", [4, 4, 5])])
+def test_berts_pieces_are_lowercased_unless_it_has_capitals(capital, expected):
+    tokens, types = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "▁a", "s", "[unused0]", capital], [CONTROL] * 4 + [NORMAL] * 4
+    ids = {"unknown_token_id": 1, "bos_token_id": 2, "seperator_token_id": 3}
+    tokenizer, _ = header_tokenizer("bert", model="bert", tokens=tokens, token_type=types, **ids)
+    (pair,) = tokenizer.encode_batch([("A ás", "as")])
+    assert (pair.ids, pair.types) == ([2, *expected, 3, 4, 5, 3], [0] * (len(expected) + 2) + [1] * 3)
+
+
+def test_a_unigram_model_follows_its_scores_and_its_map_of_characters():
+    charsmap = json.loads(load_tokenizer(folders()["unigram"]).definition)["normalizer"]["normalizers"][0]
+    tokenizer, _ = header_tokenizer(
+        "bert",
+        model="t5",
+        tokens=["<s>", "<pad>", "</s>", "<unk>", "▁", "f", "i", "▁fi", "▁f", "▁i"],
+        token_type=[CONTROL] * 3 + [2] + [NORMAL] * 6,
+        scores=[0.0] * 4 + [-1.0, -1.0, -1.0, -1.0, -9.0, -1.0],
+        precompiled_charsmap=list(base64.b64decode(charsmap["precompiled_charsmap"])),
+        **{"add_space_prefix": True, "remove_extra_whitespaces": True, "unknown_token_id": 3},
+        **{"bos_token_id": 0, "eos_token_id": 2},
+    )
+    assert tokenizer.encode_batch([(" ﬁ \t f", "i?")])[0].ids == [0, 7, 4, 5, 2, 2, 9, 3, 2]
+
+
+def test_gemma_4_merges_whole_texts_and_stops_for_a_tools_result():
+    tokens = ["<bos>", "<turn|>", "<|tool_response>", "a", "▁", "a▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    settings = {"token_type": [CONTROL, CONTROL, USER_DEFINED, *[NORMAL] * 3, *[6] * 256], "merges": ["a ▁"]}
+    tokenizer, ends = header_tokenizer("gemma4", model="gemma4", tokens=tokens, bos_token_id=0, **settings)
+    assert (tokenizer.encode("a a!"), tokenizer.decode([4, 5, 39]), ends) == ([0, 5, 3, 39], " a !", [1, 2])

@@ -80,6 +80,15 @@ FOLDER_TEXTS = [*TEXTS, "<s>the</s>\ncat</s> the", "  that ### End <sep>the", "<
 SENTENCEPIECE = Path(__file__).with_name("sentencepiece")  # trained by the same script
 
 
+_LINES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<s>", "</s>", "<pad>", "<mask>"]
+_LINES += ["the", "cat", "The", "café", "##本", *"日本.,'[]A"]
+_LINES += ["\u2028", *(start + letter for start in ("", "##") for letter in "abcdefghijklmnopqrstuvwxyz")]
+WORD_PIECES = {"vocab.txt": "".join(f"{piece}\n" for piece in _LINES).encode()}
+_SIDES = ["", "The café, 日本.", "a [SEP] b [sep] </s>", "a b c d e f g h", "the cat " * 4]
+BATCH = [*_SIDES, *((first, second) for first in _SIDES for second in _SIDES)]
+BATCH_CASES = [("bert", None), ("bert", 10), ("bert, cased", 11), ("bert, with accents", None), ("mpnet", 11)]
+
+
 def folders():
     """Tokenizers whose side files matter, and those that are only SentencePiece's: the files of each, by name."""
 
@@ -97,7 +106,12 @@ def folders():
     as_llama = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     generic = as_llama | {"tokenizer_class": "PreTrainedTokenizerFast"}
     added = {str(len(_VOCAB)): {"content": "### End", "special": True, "lstrip": True}}
+    as_bert, cased = {"tokenizer_class": "BertTokenizer"}, {"do_lower_case": False, "tokenize_chinese_chars": False}
     return {
+        "bert": folder(WORD_PIECES, "gpt2", **as_bert),
+        "bert, cased": folder(WORD_PIECES, "bert", **as_bert, **cased),
+        "bert, with accents": folder(WORD_PIECES, "bert", **as_bert, strip_accents=False),
+        "mpnet": folder(WORD_PIECES, "mpnet", tokenizer_class="MPNetTokenizer"),
         "add_bos_token": folder(LEGACY_FILES, "gpt2", **as_gpt2, add_bos_token=True),
         "add_eos_token": folder(LEGACY_FILES, "gpt2", **as_gpt2, add_eos_token=True, add_prefix_space=True),
         "qwen's vocab.json": folder(LEGACY_FILES, "qwen3", **as_gpt2 | {"tokenizer_class": "Qwen2Tokenizer"}),

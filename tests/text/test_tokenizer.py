@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from npgpt.errors import NpgptError
+from npgpt.text.infill import has_infill
 from npgpt.text.tokenizer import MAX_TEXT_CHARACTERS, load_tokenizer
-from tests.text.cases import DEFINITIONS, FOLDER_TEXTS, LEGACY_FILES, TEXTS, folders
+from tests.text.cases import BATCH, BATCH_CASES, DEFINITIONS, FOLDER_TEXTS, LEGACY_FILES, TEXTS, WORD_PIECES, folders
 from tests.text.recorded import GOLDEN
 
 FILES = {name: {"tokenizer.json": json.dumps(definition).encode()} for name, definition in DEFINITIONS.items()}
@@ -36,6 +37,36 @@ def test_side_files_and_sentencepiece_models_give_transformers_ids(name):
     tokenizer, expected = load_tokenizer(folders()[name]), GOLDEN[f"folder: {name}"]
     assert [tokenizer.encode(text) for text in FOLDER_TEXTS] == expected["ids"]
     assert [tokenizer.decode(ids) for ids in expected["ids"]] == expected["decoded"]
+
+
+@pytest.mark.parametrize(("name", "longest"), BATCH_CASES)
+def test_texts_and_pairs_get_transformers_ids_types_and_truncation(name, longest):
+    tokenizer, expected = load_tokenizer(folders()[name]), GOLDEN[f"batch: {name}, {longest}"]
+    ids, types, cuts = map(list, zip(*tokenizer.encode_batch(BATCH, longest), strict=True))
+    assert (ids, types) == (expected["ids"], expected["types"])
+    assert cuts == [len(whole.ids) - len(kept) for whole, kept in zip(tokenizer.encode_batch(BATCH), ids, strict=True)]
+
+
+def test_a_huge_text_keeps_its_first_tokens_wherever_they_are():
+    tokenizer = load_tokenizer(WORD_PIECES)
+    dense, late = tokenizer.encode_batch(["cat " * 100_000, " " * 300_000 + "cat cat cat"], 4)
+    assert dense.ids == late.ids == tokenizer.encode("cat cat")
+    assert (dense.cut, late.cut) == (99_998, 1)
+    with pytest.raises(NpgptError, match="leaves no room"):
+        tokenizer.encode_batch([("a", "b")], 2)
+
+
+def test_word_pieces_stream_as_words():
+    tokenizer = load_tokenizer({"vocab.txt": WORD_PIECES["vocab.txt"].replace(b"\n", b"\r\n")})
+    stream = tokenizer.stream(continues=True)
+    assert list(map(stream.push, tokenizer.encode("cats, the", add_special_tokens=False))) == [" cat", "s", ",", " the"]
+
+
+def test_a_vocab_txt_that_is_not_berts_is_named(caplog):
+    assert load_tokenizer(WORD_PIECES | {"config.json": b'{"tokenizer_class": "PhobertTokenizer"}'}) is None
+    assert "does not implement PhobertTokenizer" in caplog.text
+    with pytest.raises(NpgptError, match=r"vocab\.txt lacks its unk_token"):
+        load_tokenizer({"vocab.txt": b"a\nb\n"})
 
 
 def test_a_damaged_sentencepiece_model_is_named():
@@ -106,6 +137,13 @@ def test_bad_text_and_ids_are_refused():
             tokenizer.decode(ids)
     assert tokenizer.decode(np.array([*tokenizer.encode("the"), 50_000])) == "the"
     assert tokenizer.decode(np.int64(70)) == tokenizer.decode(70) == tokenizer.decode([70]) != ""
+
+
+@pytest.mark.parametrize("escaped", [False, True])
+def test_infill_markers_are_found_with_no_tokenizer(escaped):
+    markers = ["<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"]
+    files = [{"tokenizer.json": json.dumps(markers[:count], ensure_ascii=escaped).encode()} for count in (2, 3)]
+    assert list(map(has_infill, files)) == [False, True]
 
 
 def test_no_tokenizer():

@@ -9,7 +9,16 @@ from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.system.caching import cached_property
 from npgpt.system.checks import json_copy, short_repr
 from npgpt.system.files import decode_model_file
-from npgpt.text.reply_parser import CALL_FORMATS, HERMES, PLAIN, REASONING_FORMATS, CallFormat, ReplyFormat, ToolCall
+from npgpt.text.reply_parser import (
+    CALL_FORMATS,
+    HERMES,
+    PLAIN,
+    REASONING_FORMATS,
+    CallFormat,
+    ReasoningFormat,
+    ReplyFormat,
+    ToolCall,
+)
 from npgpt.text.tokenizer import check_text
 from npgpt.text.tokenizer_files import TOOL_TEMPLATE, json_object, named_tokens
 from npgpt.text.tools import (
@@ -73,6 +82,10 @@ class ChatTemplate:
     @property
     def available(self) -> bool:
         return self._source is not None
+
+    @property
+    def reasons(self) -> bool:
+        return bool(self._reasoning_formats)
 
     def writes(self, text: str) -> bool:
         """Whether a text stands in the template's source, or is one of the tokens that it can name."""
@@ -154,14 +167,17 @@ class ChatTemplate:
         messages = [{"role": "system", "content": f"{_PROBE}x"}, _HELLO]
         return f"{_PROBE}x" in (self._probe(messages) or self._probe(messages, tools=[_PROBE_TOOL]))
 
-    def _reply_format(self, prompt: str, calls: CallFormat | None, continues: bool) -> ReplyFormat | None:
+    @cached_property
+    def _reasoning_formats(self) -> list[ReasoningFormat]:
         source = self._source or ""
-        for reasoning in REASONING_FORMATS:
-            if reasoning.opening in source or (reasoning.closing in source and not reasoning.resumption):
-                if prompt.endswith(reasoning.opening):
-                    return ReplyFormat(reasoning, calls, first="reasoning")
-                if not continues and not prompt.endswith(reasoning.closing):  # that is how thinking is turned off
-                    return ReplyFormat(reasoning, calls)
+        return [f for f in REASONING_FORMATS if f.opening in source or (f.closing in source and not f.resumption)]
+
+    def _reply_format(self, prompt: str, calls: CallFormat | None, continues: bool) -> ReplyFormat | None:
+        for reasoning in self._reasoning_formats:
+            if prompt.endswith(reasoning.opening):
+                return ReplyFormat(reasoning, calls, first="reasoning")
+            if not continues and not prompt.endswith(reasoning.closing):  # that is how thinking is turned off
+                return ReplyFormat(reasoning, calls)
         return ReplyFormat(calls=calls) if calls else None
 
     @cached_property
@@ -236,10 +252,10 @@ def _checked(messages: object) -> list[Message]:
         raise InvalidRequest('messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}]')
     if len(messages) > MAX_MESSAGES:
         raise InvalidRequest(f"there are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}")
-    return [_checked_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [check_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
-def _checked_message(message: object, what: str) -> Message:
+def check_message(message: object, what: str) -> Message:
     checked = (
         {key: value for key, value in message.items() if value is not None} if isinstance(message, Mapping) else {}
     )

@@ -1,6 +1,7 @@
 """Fill in the middle: how each family of code models lays out the text before a gap and the text after it."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from npgpt.text.tokenizer import Tokenizer
@@ -38,11 +39,20 @@ class Infill(NamedTuple):
 def find_infill(tokenizer: Tokenizer, vocab: int) -> Infill | None:
     """Return the first layout whose markers are all tokens of a model."""
     for parts in map(str.split, _LAYOUTS):
-        markers = [part for part in parts if part not in ("PREFIX", "SUFFIX")]
+        markers = _markers(parts)
         if (ids := _find(markers, tokenizer, vocab)).keys() == set(markers):
             ends = ids | _find(_ENDS, tokenizer, vocab)
             return Infill(tuple(ids.get(part, part) for part in parts), tuple(ends.values()))
     return None
+
+
+def has_infill(files: Mapping[str, bytes]) -> bool:
+    """Whether a model's metadata files spell all the markers of some layout. This builds no tokenizer."""
+
+    def spelt(marker: str) -> bool:
+        return any(text.encode() in data for text in {marker, json.dumps(marker)[1:-1]} for data in files.values())
+
+    return any(all(map(spelt, _markers(layout.split()))) for layout in _LAYOUTS)
 
 
 def encode_other_files(files: Sequence[tuple[str, str]], tokenizer: Tokenizer, vocab: int, context: int) -> list[int]:
@@ -66,6 +76,10 @@ def encode_other_files(files: Sequence[tuple[str, str]], tokenizer: Tokenizer, v
         if (room := room - len(text)) <= 0:
             break
     return ids
+
+
+def _markers(parts: Sequence[str]) -> list[str]:
+    return [part for part in parts if part not in ("PREFIX", "SUFFIX")]
 
 
 def _find(names: Sequence[str], tokenizer: Tokenizer, vocab: int) -> dict[str, int]:

@@ -28,7 +28,7 @@ class SentencePiece:
             model = _fields(data)
             self._pieces = [_piece(_fields(entry)) for entry in model[1]]
             trainer, normalizer = _last_values(model[2][-1]), _last_values(model[3][-1])
-            self._charsmap = base64.b64encode(normalizer.get(2, b"")).decode()
+            self._charsmap = b"" + normalizer.get(2, b"")  # a TypeError if it is a number
             self._unknown = [piece.type for piece in self._pieces].index(UNKNOWN)
         except (IndexError, ValueError, TypeError, AttributeError, struct.error) as error:
             raise BadCheckpoint(
@@ -43,15 +43,9 @@ class SentencePiece:
 
     def definition(self, legacy: bool) -> dict[str, Any]:
         """With `legacy`, the text after each special token starts with a space, as the whole text does."""
-        normalizers = [{"type": "Precompiled", "precompiled_charsmap": self._charsmap}] if self._charsmap else []
-        if self._trims_spaces:
-            normalizers += [_replace(r"\A +| +\z", ""), _replace(" {2,}", " ")]
-        normalizers.append(_replace(" ", SPACE))
-        if self._dummy_prefix and legacy:  # Metaspace alone adds no space before a space
-            normalizers.append(_replace(rf"\A{SPACE}", 2 * SPACE))
-        splitters = [metaspace(self._dummy_prefix, legacy)]
+        steps = piece_steps(self._charsmap, self._trims_spaces, self._dummy_prefix, legacy)
         if whole := sorted(self.user_defined(), key=len, reverse=True):
-            splitters.append(split("|".join(map(re.escape, whole))))
+            steps["pre_tokenizer"]["pretokenizers"].append(split("|".join(map(re.escape, whole))))
         return {
             "version": "1.0",
             "added_tokens": [
@@ -59,9 +53,7 @@ class SentencePiece:
                 for index, piece in enumerate(self._pieces)
                 if piece.type in (UNKNOWN, CONTROL)
             ],
-            "normalizer": {"type": "Sequence", "normalizers": normalizers},
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
-            "decoder": piece_decoder(self._dummy_prefix),
+            **steps,
             "model": self._model(ignore_merges=bool(whole)) | {"byte_fallback": self._byte_fallback},
         }
 
@@ -80,6 +72,22 @@ class SentencePiece:
             "fuse_unk": True,
             "ignore_merges": ignore_merges,
         }
+
+
+def piece_steps(charsmap: bytes, trims_spaces: bool, dummy_prefix: bool, legacy: bool) -> dict[str, Any]:
+    """Return the steps of a tokenizer.json that do what SentencePiece's normaliser does, and undo it."""
+    precompiled = {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(charsmap).decode()}
+    normalizers = [precompiled] if charsmap else []
+    if trims_spaces:
+        normalizers += [_replace(r"\A +| +\z", ""), _replace(" {2,}", " ")]
+    normalizers.append(_replace(" ", SPACE))
+    if dummy_prefix and legacy:  # Metaspace alone adds no space before a space
+        normalizers.append(_replace(rf"\A{SPACE}", 2 * SPACE))
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [metaspace(dummy_prefix, legacy)]},
+        "decoder": piece_decoder(dummy_prefix),
+    }
 
 
 def merges(scores: Mapping[str, float]) -> list[list[str]]:

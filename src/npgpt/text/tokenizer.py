@@ -8,7 +8,7 @@ import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -36,6 +36,14 @@ def _byte_alphabet() -> dict[str, int]:
 _BYTE_OF = _byte_alphabet()
 
 
+class Encoded(NamedTuple):
+    """A text or a pair of texts, as an encoder reads it."""
+
+    ids: list[int]
+    types: list[int]  # the token type of each
+    cut: int  # how many tokens truncation dropped
+
+
 class Tokenizer:
     """Encodes and decodes text, from any thread. Decoding joins tokens' bytes, so streamed text is the same."""
 
@@ -58,12 +66,29 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids of `text`, after the start token if this tokenizer adds one."""
         check_text(text)
-        try:
-            if hasattr(self._inner, "encode_batch_fast"):  # in 0.2x, `encode` holds the GIL
-                return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-            return list(self._inner.encode(text, add_special_tokens=add_special_tokens).ids)
-        except Exception as error:
-            raise InvalidRequest(f"the model's tokenizer can't encode this text ({error!s:.200})") from error
+        return self._encoding(text, add_special_tokens).ids
+
+    def encode_batch(self, texts: Iterable[str | tuple[str, str]], longest: int | None = None) -> list[Encoded]:
+        """Encode texts or pairs with their special tokens, in `longest` tokens each: the longer text is cut first."""
+        first_tokens = functools.cache(functools.partial(self._first_tokens, longest=longest))  # pairs share a query
+        encoded = []
+        for item in texts:
+            parts = item if isinstance(item, tuple) and len(item) == 2 else (item,)
+            for part in parts:
+                check_text(part)
+            bodies, lengths = zip(*map(first_tokens, parts), strict=True)
+            layout = self._pair_layout if len(parts) == 2 else self._single_layout
+            room = sum(lengths) if longest is None else longest - len(layout) + len(parts)
+            if room < 0:
+                raise InvalidRequest(f"a limit of {longest} tokens leaves no room for the model's special tokens")
+            kept = _longest_first(lengths, room)
+            cut_bodies = (body[:length] for body, length in zip(bodies, kept, strict=True))
+            ids, types = list[int](), list[int]()
+            for token, kind in layout:
+                ids += next(cut_bodies) if token is None else [token]
+                types += [kind] * (len(ids) - len(types))
+            encoded.append(Encoded(ids, types, sum(lengths) - sum(kept)))
+        return encoded
 
     def encode_continuation(self, text: str) -> list[int]:
         """Return the ids of a text that follows another: with no special tokens, and no space put before it."""
@@ -178,6 +203,34 @@ class Tokenizer:
         """Enough characters for this many tokens, and for a cut beyond them not to change them."""
         return (tokens + 100) * self.longest_token
 
+    def _encoding(self, text: str | tuple[str, str], add_special_tokens: bool) -> Any:
+        try:
+            if hasattr(self._inner, "encode_batch_fast"):  # in 0.2x, `encode` holds the GIL
+                return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+            return self._inner.encode(text, add_special_tokens=add_special_tokens)
+        except Exception as error:
+            raise InvalidRequest(f"the model's tokenizer can't encode this text ({error!s:.200})") from error
+
+    def _first_tokens(self, text: str, longest: int | None) -> tuple[list[int], int]:
+        """Return at least a text's first `longest` ids, and the number of all. A huge one's end is only counted."""
+        is_huge = longest is not None and len(text) > _COUNTED_AT_ONCE
+        read = max(_COUNTED_AT_ONCE, self.characters_for(longest or 0)) if is_huge else len(text)
+        ids = self._encoding(text[:read], False).ids
+        if is_huge and len(ids) < (longest or 0):  # it is mostly white space, say
+            ids, read = self._encoding(text, False).ids, len(text)
+        return ids, len(ids) + self.count(text[read:])
+
+    @cached_property
+    def _single_layout(self) -> list[tuple[int | None, int]]:
+        return [(token, 0) for token in (*self.prepended, None, *self.appended)]
+
+    @cached_property
+    def _pair_layout(self) -> list[tuple[int | None, int]]:
+        """The id and the type of each token around a pair. None stands for a text."""
+        word, pair = self.encode("a", add_special_tokens=False), self._encoding(("a", "a"), True)
+        tokens = zip(pair.ids, pair.type_ids, strict=True)
+        return [(None if token == word[0] else token, kind) for token, kind in tokens if token not in word[1:]]
+
     def _spell(self, token: int, first: bool) -> bytes:
         piece = self._inner.id_to_token(token)
         if piece is None:
@@ -239,10 +292,11 @@ class StreamDecoder:
 
 def load_tokenizer(files: Mapping[str, bytes]) -> Tokenizer | None:
     """Build the tokenizer from a model's metadata files, or return None if they hold none."""
-    if (origin := tokenizer_origin(files)) is None:
+    origin = tokenizer_origin(files)
+    if origin is None or (definition := tokenizer_definition(files, origin)) is None:
         return None
     described = "vocab.json with merges.txt" if origin == "vocab.json" else origin
-    return Tokenizer(tokenizer_definition(files, origin), named_tokens(files), described)
+    return Tokenizer(definition, named_tokens(files), described)
 
 
 def check_text(text: object, what: str = "the text") -> None:
@@ -257,6 +311,15 @@ def check_text(text: object, what: str = "the text") -> None:
             f"{what} is not valid Unicode: a lone surrogate, U+{ord(text[error.start]):04X}, "
             f"is at character {error.start}; check how it was decoded"
         ) from None
+
+
+def _longest_first(lengths: Sequence[int], room: int) -> list[int]:
+    """Share room between one or two texts, as transformers does. An odd token goes to the longer, or the second."""
+    if len(lengths) == 1:
+        return [min(lengths[0], room)]
+    shorter = min(*lengths, room // 2)
+    longer = min(max(lengths), room - shorter)
+    return [longer, shorter] if lengths[0] > lengths[1] else [shorter, longer]
 
 
 def _checked_id(token: Any) -> int:

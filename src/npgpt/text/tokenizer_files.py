@@ -1,13 +1,26 @@
 """Makes one tokenizer.json of a model's tokenizer files, in any of their forms, as transformers reads them."""
 
 import json
+import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import decode_json, decode_model_file
 from npgpt.text.sentencepiece import SentencePiece
-from npgpt.text.tokenizer_steps import QWEN_WORDS, SPACE, add_special_tokens, byte_level, metaspace, piece_decoder
+from npgpt.text.tokenizer_steps import (
+    QWEN_WORDS,
+    SPACE,
+    add_encoder_tokens,
+    add_special_tokens,
+    bert_normalizer,
+    byte_level,
+    metaspace,
+    piece_decoder,
+    word_piece,
+)
+
+logger = logging.getLogger(__name__)
 
 END_OF_TEXT = "<|endoftext|>"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -17,17 +30,26 @@ SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
 _MATCH_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")  # classes that take tokenizer.json as it is
 _CLASS_IGNORED = ("mistral", "mixtral", "phi3", "qwen2")  # model types that keep tokenizer.json's own steps
+_WORD_PIECE = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer", "MPNetTokenizer")
+_BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "cls", "sep", "pad", "mask")}
+_MPNET_TOKENS = {"cls_token": "<s>", "sep_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
 
 
 def tokenizer_origin(files: Collection[str]) -> str | None:
     """Choose the file that defines the tokenizer, if there is one."""
     usable = ("tokenizer.json", *(["vocab.json"] if "merges.txt" in files else []), *SENTENCEPIECE_FILES)
-    return next((name for name in usable if name in files), None)
+    return next((name for name in (*usable, "vocab.txt") if name in files), None)
 
 
-def tokenizer_definition(files: Mapping[str, bytes], origin: str) -> str:
+def tokenizer_definition(files: Mapping[str, bytes], origin: str) -> str | None:
     """Return the text of a tokenizer.json: the file `origin`, with the settings and tokens of the files beside it."""
     config = json_object(files, "tokenizer_config.json")
+    if origin == "vocab.txt":
+        config = json_object(files, "config.json") | config  # either may name the class
+        if not config.get("tokenizer_class") or _has_class(config, *_WORD_PIECE):
+            return json.dumps(_word_piece(files, config))
+        logger.warning("vocab.txt is not read: npgpt does not implement %.80s", config["tokenizer_class"])
+        return None
     if origin != "tokenizer.json":
         definition = _byte_level_bpe(files, config) if origin == "vocab.json" else _sentencepiece(files, origin, config)
         _apply_settings(definition, files, config)
@@ -100,6 +122,28 @@ def _merges(data: bytes) -> list[list[str]]:
     return merges
 
 
+def _word_piece(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, Any]:
+    """Describe BERT's vocab.txt, which has a token on each line. Some are characters at which `splitlines` splits."""
+    lines = decode_model_file(files["vocab.txt"], "vocab.txt").removesuffix("\n").split("\n")
+    vocab = {line.removesuffix("\r"): index for index, line in enumerate(lines)}
+    names = _BERT_TOKENS | (_MPNET_TOKENS if _has_class(config, "MPNet") else {}) | named_tokens(files)
+    if missing := [key for key in ("unk_token", "cls_token", "sep_token") if names[key] not in vocab]:
+        raise BadCheckpoint(f"vocab.txt lacks its {missing[0]}, {names[missing[0]]!r:.60}")
+    special = [{"id": vocab[name], "content": name, "special": True} for name in names.values() if name in vocab]
+    definition = {
+        "version": "1.0",
+        "added_tokens": special,
+        "post_processor": add_encoder_tokens(names["cls_token"], names["sep_token"], vocab),
+        **word_piece(vocab, names["unk_token"], _bert_normalizer(config)),
+    }
+    return definition | {"added_tokens": _added_tokens(definition, files, config)}
+
+
+def _bert_normalizer(config: Mapping[str, Any]) -> dict[str, Any]:
+    lowercase, splits_chinese = config.get("do_lower_case", True), config.get("tokenize_chinese_chars", True)
+    return bert_normalizer(lowercase, config.get("strip_accents"), splits_chinese)
+
+
 def _sentencepiece(files: Mapping[str, bytes], origin: str, config: Mapping[str, Any]) -> dict[str, Any]:
     model = SentencePiece(files[origin], origin)
     definition = model.definition(legacy=bool(config.get("legacy", True)))
@@ -110,7 +154,7 @@ def _sentencepiece(files: Mapping[str, bytes], origin: str, config: Mapping[str,
 
 
 def _apply_settings(definition: dict[str, Any], files: Mapping[str, bytes], config: Mapping[str, Any]) -> None:
-    """Add the tokens that only the side files have, and follow `legacy` and `add_prefix_space`."""
+    """Add the tokens that only the side files have, and follow the settings that transformers' classes take."""
     definition["added_tokens"] = _added_tokens(definition, files, config)
     prefix_space, splitter = config.get("add_prefix_space"), definition.get("pre_tokenizer") or {}
     if _takes_llama_steps(definition, files, config):
@@ -118,6 +162,11 @@ def _apply_settings(definition: dict[str, Any], files: Mapping[str, bytes], conf
         definition["normalizer"] = None
         definition["pre_tokenizer"] = metaspace(prefix_space, legacy=bool(config.get("legacy")))
         definition["decoder"] = piece_decoder(prefix_space)
+    elif splitter.get("type") == "BertPreTokenizer" and _has_class(config, *_WORD_PIECE):
+        definition["normalizer"] = (definition.get("normalizer") or {}) | _bert_normalizer(config)
+    elif _has_class(config, "XLMRobertaTokenizer"):
+        words = [{"type": "WhitespaceSplit"}, metaspace(prefix_space is not False, legacy=True) | {"split": True}]
+        definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": words}
     elif splitter.get("type") == "ByteLevel" and isinstance(prefix_space, bool) and not _has_class(config, *_GENERIC):
         definition["pre_tokenizer"] = splitter | {"add_prefix_space": prefix_space}
 

@@ -25,6 +25,7 @@ def _in_turn(*patterns: str) -> tuple[Step, ...]:
 
 _DIGITS = {"type": "Digits", "individual_digits": True}
 _LLAMA3_WORDS = split_words(WORD, r"\p{N}{1,3}")
+_MARKED = r"\p{L}\p{M}"  # letters, and the marks that combine with them
 _DEEPSEEK_CJK = "[\u0800-\u9fa5\uac00-\ud7ff]+"
 _DEEPSEEK_LETTER = (  # one that has a case, but for some ranges, such as Georgian and the mathematical letters
     r"[^\P{L}\p{Lm}\p{Lo}"
@@ -33,14 +34,15 @@ _DEEPSEEK_LETTER = (  # one that has a case, but for some ranges, such as Georgi
 _DEEPSEEK_SYMBOL = "[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
 
 _RULES = {
-    "gpt-2 phi-2 jais mellum a.x-4.0 trillion": Splitter((byte_level(),)),
-    "olmo mpt": Splitter((byte_level(),), nfc=True),
+    "gpt-2 phi-2 jais mellum a.x-4.0 trillion roberta-bpe granite-docling": Splitter((byte_level(),)),
+    "olmo mpt modern-bert": Splitter((byte_level(),), nfc=True),
     "starcoder refact smollm codeshell minerva-7b": Splitter((_DIGITS, byte_level())),
-    "llama3 llama-v3 llama-bpe falcon3 midm-2.0": Splitter(_LLAMA3_WORDS, whole_words=True, adds_start=True),
+    "llama3 llama-v3 llama-bpe falcon3 midm-2.0 lfm2": Splitter(_LLAMA3_WORDS, whole_words=True, adds_start=True),
     "smaug-bpe": Splitter(_LLAMA3_WORDS, whole_words=True),  # also SmolLM3's
-    "dbrx": Splitter(_LLAMA3_WORDS),  # also Phi-4's
+    "dbrx": Splitter(_LLAMA3_WORDS),  # also Phi-4's, OLMo 2's and Granite 4's
     "minicpm5": Splitter((split(r"\p{N}{1,3}"), *split_words(WORD, r"\p{N}+")), whole_words=True),
     "qwen2 deepseek-r1-qwen f2llmv2": Splitter(QWEN_WORDS, nfc=True),
+    "qwen35": Splitter(split_words(rf"{CONTRACTION}|{LEAD}[{_MARKED}]+", r"\p{N}", letters=_MARKED)),
     "kormo megrez": Splitter(QWEN_WORDS),
     "seed-coder": Splitter(_in_turn(rf"{WORD}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+|\s*[\r\n]+|\s+(?!\S)|\s+")),
     "tekken pixtral": Splitter(split_words(_cased_word(), r"\p{N}", r"\r\n/"), whole_words=True, adds_start=True),

@@ -10,7 +10,7 @@ from npgpt.checkpoints.readers.gguf.splitters import SPLITTERS, Splitter
 from npgpt.checkpoints.source import UnsupportedVocabulary
 from npgpt.errors import BadCheckpoint
 from npgpt.system.caching import cached_property
-from npgpt.text.sentencepiece import merges
+from npgpt.text.sentencepiece import merges, piece_steps
 from npgpt.text.tokenizer_files import TOOL_TEMPLATE
 from npgpt.text.tokenizer_steps import (
     CONTROL,
@@ -19,9 +19,12 @@ from npgpt.text.tokenizer_steps import (
     UNKNOWN,
     UNUSED,
     USER_DEFINED,
+    add_encoder_tokens,
     add_special_tokens,
+    bert_normalizer,
     byte_level,
     piece_decoder,
+    word_piece,
 )
 
 logger = logging.getLogger(__name__)
@@ -29,8 +32,8 @@ logger = logging.getLogger(__name__)
 _END_TOKENS = (  # the converter records one id of a model's list, so the others are known by their text
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<｜end▁of▁sentence｜>"),  # of a text
     *("<|im_end|>", "<|eot_id|>", "<|eot|>", "<|end|>", "<|return|>", "<end_of_turn>", "<end_of_utterance>"),  # a turn
-    *("<EOT>", "▁<EOT>", "[EOT]"),
-    *("<|eom_id|>", "<|call|>"),  # of a tool call
+    *("<EOT>", "▁<EOT>", "[EOT]", "<turn|>"),
+    *("<|eom_id|>", "<|call|>", "<|tool_response>"),  # of a tool call
 )
 _SYMBOL = re.compile(rf"[^\w\s{SPACE}]|_")
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
@@ -50,6 +53,13 @@ def has_vocabulary(settings: dict[str, Any]) -> bool:
     return "tokenizer.ggml.tokens" in settings and settings.get("tokenizer.ggml.model") not in ("no_vocab", "none")
 
 
+def _word_piece_spelling(token: str, kind: int) -> str:
+    """GGUF marks the pieces that begin a word, and BERT those that don't. Older files leave "[unused0]" unmarked."""
+    if token.startswith(SPACE):
+        return token[1:]
+    return f"##{token}" if kind == NORMAL and not _BRACKETED.fullmatch(token) else token
+
+
 class Vocabulary:
     def __init__(self, settings: dict[str, Any], path: Path) -> None:
         self._settings, self._path = settings, path
@@ -57,9 +67,14 @@ class Vocabulary:
         types = self._list("token_type", int, len(tokens)) or [NORMAL] * len(tokens)
         while tokens and types[len(tokens) - 1] in (UNUSED, USER_DEFINED) and tokens[-1] == f"[PAD{len(tokens) - 1}]":
             tokens.pop()  # they fill the list to the embedding's rows
-        self._tokens, self._types = tokens, types[: len(tokens)]
+        self._kind, self._types = self._get("model"), types[: len(tokens)]
+        if self._kind == "bert":
+            tokens = list(map(_word_piece_spelling, tokens, self._types))
+        elif self._kind == "gemma4":  # the converter retypes some special tokens, so that llama.cpp prints them
+            self._types = [CONTROL if kind == USER_DEFINED else kind for kind in self._types]
+        self._tokens = tokens
         self._ids = {token: number for number, token in reversed(list(enumerate(tokens)))}
-        self._merges = self._piece_merges() if self._get("model") == "llama" else self._list("merges", str)
+        self._merges = self._piece_merges() if self._kind == "llama" else self._list("merges", str)
         for token in self._mistyped_markers():
             self._types[self._ids[token]] = CONTROL
 
@@ -120,33 +135,39 @@ class Vocabulary:
             "put the model's tokenizer.json beside the file"
         )
 
-    def _named(self, role: str) -> str | None:
-        number = self._get(f"{role}_token_id")
+    def _named(self, role: str, default: int | None = None) -> str | None:
+        number = self._get(f"{role}_token_id", default)
         return self._tokens[number] if type(number) is int and 0 <= number < len(self._tokens) else None
 
     def _definition(self) -> dict[str, Any]:
-        if (kind := self._get("model")) not in ("gpt2", "llama"):
+        pieces = dict.fromkeys(("llama", "gemma4"), self._sentence_piece)
+        kinds = {"gpt2": self._bytes, "bert": self._word_piece, "t5": self._unigram, **pieces}
+        if str(self._kind) not in kinds:
             raise self._unsupported("model")
-        steps, model = self._bytes() if kind == "gpt2" else self._sentence_piece()
+        steps = kinds[self._kind]()
         added = [
             self._added_token(number, token)
             for number, token in enumerate(self._tokens)
             if self._types[number] in (UNKNOWN, CONTROL, USER_DEFINED) and self._ids[token] == number
         ]
-        adds_start = self._get("add_bos_token", kind == "llama" or self._splitter.adds_start)
+        return {"version": "1.0", "added_tokens": added, **steps, "post_processor": self._post_processor()}
+
+    def _post_processor(self) -> dict[str, Any] | None:
+        if "bert" in str(self._settings["general.architecture"]):
+            usual = (101, 102) if self._kind == "bert" else (None, None)
+            cls = self._named("cls") or self._named("bos", usual[0])
+            sep = self._named("seperator") or self._named("eos", usual[1])  # as GGUF spells it
+            if cls and sep:
+                return add_encoder_tokens(cls, sep, self._ids)
+        usually_starts = self._splitter.adds_start if self._kind == "gpt2" else self._kind == "llama"
+        adds_start = self._kind == "gemma4" or self._get("add_bos_token", usually_starts)  # its first files say no
         before = [start] if adds_start and (start := self._named("bos")) else []
         after = [end] if self._get("add_eos_token") and (end := self._named("eos")) else []
-        return {
-            "version": "1.0",
-            "added_tokens": added,
-            **steps,
-            "post_processor": add_special_tokens(before, after, self._ids) if before or after else None,
-            "model": {"type": "BPE", "vocab": self._ids, **model},
-        }
+        return add_special_tokens(before, after, self._ids) if before or after else None
 
     def _added_token(self, number: int, token: str) -> dict[str, Any]:
         """GGUF does not record that most of Phi-3's special tokens swallow the white space after them."""
-        is_phi3 = self._settings["general.architecture"] == "phi3" and self._get("model") == "llama"
+        is_phi3 = self._settings["general.architecture"] == "phi3" and self._kind == "llama"
         strips = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
         flags = {"single_word": False, "lstrip": False, "rstrip": strips, "normalized": False}
         return {"id": number, "content": token, "special": self._types[number] != USER_DEFINED, **flags}
@@ -170,26 +191,43 @@ class Vocabulary:
             raise self._unsupported("pre")
         return SPLITTERS[name]
 
-    def _bytes(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        steps = {
-            "normalizer": {"type": "NFC"} if self._splitter.nfc else None,
+    def _bytes(self) -> dict[str, Any]:
+        return {
+            "normalizer": {"type": "NFC"} if self._splitter.nfc or self._get("normalizer.nfc") else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": self._splitter.steps},
             "decoder": byte_level(),
+            "model": self._bpe(ignore_merges=self._splitter.whole_words),
         }
-        return steps, {"merges": self._merges, "ignore_merges": self._splitter.whole_words}
+
+    def _bpe(self, **settings: object) -> dict[str, Any]:
+        return {"type": "BPE", "vocab": self._ids, "merges": self._merges, **settings}
+
+    def _scores(self) -> list[float]:
+        return self._list("scores", float, len(self._tokens)) or [0.0] * len(self._tokens)
 
     def _piece_merges(self) -> list[list[str]]:
-        scores = self._list("scores", float, len(self._tokens)) or [0.0] * len(self._tokens)
+        scores = self._scores()
         return merges({token: scores[n] for n, token in enumerate(self._tokens) if self._types[n] == NORMAL})
 
-    def _sentence_piece(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _sentence_piece(self) -> dict[str, Any]:
         normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
-        if dummy_prefix := self._get("add_space_prefix", True):
+        if dummy_prefix := self._get("add_space_prefix", self._kind == "llama"):
             normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
-        steps = {
+        return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "pre_tokenizer": None,
             "decoder": piece_decoder(dummy_prefix),
+            "model": self._bpe(byte_fallback=True, fuse_unk=True, unk_token=self._named("unknown")),
         }
-        model = {"merges": self._merges, "byte_fallback": True, "fuse_unk": True, "unk_token": self._named("unknown")}
-        return steps, model
+
+    def _unigram(self) -> dict[str, Any]:
+        charsmap = bytes(byte % 256 for byte in self._list("precompiled_charsmap", int))  # they may be signed
+        steps = piece_steps(charsmap, self._get("remove_extra_whitespaces"), self._get("add_space_prefix"), legacy=True)
+        vocab = list(zip(self._tokens, self._scores(), strict=False))
+        return steps | {"model": {"type": "Unigram", "vocab": vocab, "unk_id": self._get("unknown_token_id", 2)}}
+
+    def _word_piece(self) -> dict[str, Any]:
+        """Older files don't record whether text is lowercased, but only a cased vocabulary has capitals."""
+        lowercase = self._get("normalizer.lowercase", "A" not in self._ids)
+        normalizer = bert_normalizer(lowercase, self._get("normalizer.strip_accents"))
+        return word_piece(self._ids, self._named("unknown", 100), normalizer)
