@@ -225,5 +225,5 @@ def test_using_the_library_changes_no_global_setting():
 
 
 def test_every_public_name_resolves():
-    assert [getattr(npgpt, name).__name__ for name in npgpt.__all__] == npgpt.__all__
+    assert [name for name in npgpt.__all__ if getattr(npgpt, name).__name__ != name] == ["Message"]  # an alias
     assert not hasattr(npgpt, "Engine")

@@ -1,28 +1,34 @@
 """`load`, and the model that it gives."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self, Unpack
+from inspect import Parameter, signature
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import numpy as np
 
 from npgpt.backends.native.backend import NativeBackend
-from npgpt.engine.request import Generation, Options
+from npgpt.engine.request import Generation, Options, Sampling
 from npgpt.engine.streams import Stream
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.loading.load import Runtime, load_text_model
 from npgpt.loading.options import LoadKeywords, LoadOptions, with_signature
 from npgpt.system.checks import short_repr
+from npgpt.system.progress import takes_listener
 from npgpt.tasks import scoring
 from npgpt.tasks.perplexity import Perplexity, Windows, measure
 from npgpt.tasks.pooling import Pooled, Pooling
-from npgpt.tasks.prompts import Messages, Prompt
+from npgpt.tasks.prompts import DEFAULT_MAX_TOKENS, Messages, Prompt
+from npgpt.text.tools import check_tools
 
 if TYPE_CHECKING:
     from npgpt.engine.aio import AsyncStream
 
 logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,18 @@ class ModelInfo:
     kv_memory: int  # the KV cache's budget, in bytes
 
 
+def _showing_keywords(method: Method) -> Method:
+    """Spell out `**options` in a method's signature, for `help` and for editors that don't read types."""
+    *parameters, _ = (plain := signature(method)).parameters.values()
+    defaults = vars(Sampling()) | ({} if "chat" in method.__name__ else {"max_tokens": DEFAULT_MAX_TOKENS})
+    for name, kind in Options.__annotations__.items():
+        default = defaults.get(name, False if kind is bool else None)
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
+    vars(method)["__signature__"] = plain.replace(parameters=parameters)
+    return method
+
+
+@takes_listener
 @with_signature(LoadKeywords)
 def load(keywords: LoadKeywords) -> "Model":
     """Load a text model from a Hub id, a folder or one checkpoint file, with a PEFT `adapter` if one is given."""
@@ -76,35 +94,71 @@ class Model:
             kv_memory=backend.budget,
         )
 
+    @_showing_keywords
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """Continue a text, or a list of token ids."""
         return self._engine.run([self._prompter.request(prompt, options)])[0]
 
+    @_showing_keywords
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Generation]:
         """What `generate` gives for each prompt, with the same seed too. All are checked before any runs."""
         return self._engine.run(list(self._prompter.requests(_listed("generate_batch", prompts), options)))
 
+    @_showing_keywords
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """`generate`, a token at a time. Closing the stream, or dropping it, cancels the request."""
         return self._engine.stream(self._prompter.request(prompt, options))
 
+    @_showing_keywords
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Generation:
         """Answer a list of {"role": ..., "content": ...}, through the model's chat template."""
         return self._engine.run([self._prompter.chat_request(messages, options)])[0]
 
+    @_showing_keywords
+    def chat_batch(self, conversations: Iterable[Messages], **options: Unpack[Options]) -> list[Generation]:
+        """What `chat` gives for each list of messages. All are checked before any runs."""
+        chats = _listed("chat_batch", conversations, "conversations")
+        return self._engine.run(list(self._prompter.chat_requests(chats, options)))
+
+    @_showing_keywords
     def stream_chat(self, messages: Messages, **options: Unpack[Options]) -> Stream:
         """`chat`, a token at a time."""
         return self._engine.stream(self._prompter.chat_request(messages, options))
 
+    @_showing_keywords
     async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """`generate`, without blocking the event loop. Cancelling the task cancels the request."""
         import asyncio
 
         return await self._engine.astream(await asyncio.to_thread(self._prompter.request, prompt, options)).finish()
 
+    @_showing_keywords
     def astream(self, prompt: Prompt, **options: Unpack[Options]) -> "AsyncStream":
         """`stream`, for `async for`."""
         return self._engine.astream(self._prompter.request(prompt, options))
+
+    @_showing_keywords
+    async def achat(self, messages: Messages, **options: Unpack[Options]) -> Generation:
+        """`chat`, as `agenerate` is `generate`."""
+        import asyncio
+
+        request = await asyncio.to_thread(self._prompter.chat_request, messages, options)
+        return await self._engine.astream(request).finish()
+
+    @_showing_keywords
+    def astream_chat(self, messages: Messages, **options: Unpack[Options]) -> "AsyncStream":
+        """`stream_chat`, for `async for`."""
+        return self._engine.astream(self._prompter.chat_request(messages, options))
+
+    def apply_chat_template(
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The prompt that `chat` makes of these messages, as text."""
+        return self._prompter.chat_template.prompt(messages, check_tools(tools, None), template_options).text
 
     def logits(self, ids: Prompt) -> np.ndarray:
         """float32 [tokens, vocab]: row i predicts token i + 1."""
@@ -161,7 +215,7 @@ class Model:
         raise NpgptError("a model can't be pickled or copied: call npgpt.load in each process, or fork after loading")
 
 
-def _listed(method: str, prompts: Iterable[Prompt]) -> Iterable[Prompt]:
-    if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
-        raise InvalidRequest(f"{method} takes a list of prompts, not {short_repr(prompts)}")
-    return prompts
+def _listed(method: str, items: Iterable[Item], noun: str = "prompts") -> Iterable[Item]:
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise InvalidRequest(f"{method} takes a list of {noun}, not {short_repr(items)}")
+    return items

@@ -14,9 +14,10 @@ import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from posixpath import basename, dirname, join
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from npgpt.checkpoints import hub_client
 from npgpt.checkpoints.hub_client import COMMIT
@@ -36,7 +37,11 @@ from npgpt.checkpoints.store import (
 from npgpt.checkpoints.tensor import is_count
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError, Unavailable
 from npgpt.system.files import read_bytes, read_json
+from npgpt.system.progress import progress_bar
 from npgpt.text.tokenizer_files import tokenizer_origin
+
+if TYPE_CHECKING:
+    from huggingface_hub import DeleteCacheStrategy
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +50,7 @@ _ID = re.compile(rf"({_PART}(?:/{_PART})?)(?:/([^:]*))?", re.ASCII)  # a reposit
 _TAGGED = re.compile(r"(.*?)(?::([\w.-]+))?", re.ASCII | re.DOTALL)
 _ADDRESS = re.compile(r"\w+://|(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
 _REVISION = re.compile(r"\w[\w.+@=-]*(/\w[\w.+@=-]*)*")
+_SPLIT = re.compile(r"-\d+(?=-of-\d+\.gguf$)")  # the number of a split file's part
 _STAND_FOR_FOLDER = ("README.md", ADAPTER_CONFIG, *(name for name in METADATA_FILES if name.endswith(".json")))
 
 
@@ -89,6 +95,30 @@ def cached_candidates() -> Iterator[tuple[str, str | None, Path]]:
             for path in [""] * is_model + _models_among(files):
                 name = "/".join([*repository, path]).rstrip("/")
                 yield name, None if snapshot.name == main else snapshot.name, snapshot / path
+
+
+def plan_removal(model: str) -> "DeleteCacheStrategy":
+    """Find what the cache holds of a repository, or of the folder or the file that the id names, in all revisions."""
+    from huggingface_hub import scan_cache_dir
+
+    absent = InvalidRequest(f"{model!r:.200} is not a downloaded model; `npgpt list` shows the names")
+    if not (hub_id := parse_id(model)) or not cache_root().is_dir():
+        raise absent
+    cache = scan_cache_dir(cache_root())
+    repos = frozenset(each for each in cache.repos if (each.repo_type, each.repo_id) == ("model", hub_id.repository))
+    if not (revisions := [revision for each in repos for revision in each.revisions]):
+        raise absent
+    if not (hub_id.path or hub_id.tag):  # another name for the repository may hold the same commits
+        return replace(cache, repos=repos).delete_revisions(*(each.commit_hash for each in revisions))
+    files = {
+        file: file.file_path.relative_to(each.snapshot_path).as_posix() for each in revisions for file in each.files
+    }
+    try:
+        folder, name = _choose(hub_id, dict.fromkeys(files.values(), 0))
+    except BadCheckpoint:
+        raise absent from None
+    named = _SPLIT.sub("", join(folder, name) if name else folder)
+    return cache.delete_files(*(file for file in files if f"{_SPLIT.sub('', files[file])}/".startswith(f"{named}/")))
 
 
 class HubStore(Store):
@@ -216,7 +246,10 @@ class HubStore(Store):
         if not names:
             return
         paths = [join(self._subfolder, name) for name in names]
-        hub_client.download(self._repository, self._revision, paths, cache_root(), progress)
+        with progress_bar(
+            progress, "downloading", sum(self.sizes[name] for name in self.absent(names)), "B"
+        ) as advance:
+            hub_client.download(self._repository, self._revision, paths, cache_root(), advance)
         self._revision = self.commit  # a branch may move on
         self._open(self.commit, self._paths)
         if absent := self.absent(names):

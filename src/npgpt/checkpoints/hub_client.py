@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -49,23 +49,27 @@ def list_repository(repository: str, revision: str) -> tuple[str, dict[str, int]
         return commit, {entry.path: entry.size or 0 for entry in entries if hasattr(entry, "size")}
 
 
-def download(repository: str, revision: str, paths: Sequence[str], cache: Path, progress: bool) -> None:
-    """Download files into the cache."""
+def download(
+    repository: str, revision: str, paths: Sequence[str], cache: Path, advance: Callable[[int], object]
+) -> None:
+    """Download files into the cache, and count their bytes."""
     from huggingface_hub import snapshot_download
     from tqdm import tqdm
 
-    class Bar(tqdm):  # type: ignore[misc]
-        """Shows the bytes written. The client also makes bars of the files, and of the same bytes as they arrive."""
+    class Counter(tqdm):  # type: ignore[misc]
+        """Counts the bytes written. The client also makes bars of the files, and of the same bytes as they arrive."""
 
         def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
-            shown = progress and options.get("unit") == "B" and options.get("desc") != "Downloading bytes"
-            super().__init__(
-                *arguments, **options | {"desc": "downloading", "disable": not shown, "leave": False, "delay": 0.5}
-            )
+            super().__init__(*arguments, **options | {"disable": True})
+            self._counts = options.get("unit") == "B" and options.get("desc") != "Downloading bytes"
+
+        def update(self, n: float = 1) -> None:
+            if self._counts:
+                advance(int(n))
 
     patterns = [glob.escape(path) for path in paths]
     with _asking(repository, revision):
-        snapshot_download(repository, revision=revision, cache_dir=cache, allow_patterns=patterns, tqdm_class=Bar)
+        snapshot_download(repository, revision=revision, cache_dir=cache, allow_patterns=patterns, tqdm_class=Counter)
 
 
 def read_range(repository: str, commit: str, path: str, size: int, offset: int, count: int) -> bytes:

@@ -17,8 +17,10 @@ from npgpt.speech.model import Components, SpeechModel
 from npgpt.speech.vocoder import NumpyConvolver
 from npgpt.speech.voice import Presets, Voice
 from npgpt.speech.weights import find_weights
+from npgpt.system.progress import Listener, takes_listener
 
 
+@takes_listener
 def load_speech(
     model: str | os.PathLike[str],
     *,
@@ -31,7 +33,7 @@ def load_speech(
     kv_memory: int | str | None = None,
     kv_cache: Literal["float32", "float16", "int8"] | None = None,
     activations: Literal["auto", "float32"] = "auto",
-    progress: bool = False,
+    progress: bool | Listener = False,
 ) -> SpeechModel:
     """Load XTTS-v2 from a folder or a Hub id. If `model` holds only the GPT, `base` supplies the rest."""
     options = LoadOptions(
@@ -42,7 +44,7 @@ def load_speech(
         backend=backend,
         kv_memory=kv_memory,
         nibble_order=nibble_order,
-        progress=progress,
+        progress=bool(progress),
         kv_cache=kv_cache,
         speculate=False,
         activations=activations,
@@ -55,14 +57,14 @@ def load_speech(
         unstated = {"num_attention_heads": whole.dims.heads, "max_text_tokens": whole.max_text}  # by an INT4 map
         architecture = XTTS(Config(unstated | dict(spec.config)))
     config = read_config({key: value for each in reversed(sources) for key, value in each.config.items()})
-    other_weights = next(filter(None, (find_weights(each, progress) for each in sources)), None)
+    other_weights = next(filter(None, (find_weights(each, options.progress) for each in sources)), None)
     if other_weights is None and base is not None:
         raise BadCheckpoint(
             f"the base {sources[-1].name} has no text embeddings or vocoder: name a whole XTTS-v2 folder"
         )
     components = Components(other_weights, sources, architecture) if other_weights else None
     engine = build_engine(replace(spec, architecture=architecture), options)
-    convolver = NumpyConvolver() if backend == "numpy" else NativeConvolver(options.thread_count, progress)
+    convolver = NumpyConvolver() if backend == "numpy" else NativeConvolver(options.thread_count, options.progress)
     return SpeechModel(spec.name, architecture, config, engine, convolver, components)
 
 

@@ -1,13 +1,58 @@
-"""Progress bars on stderr, for callers that ask for them."""
+"""Progress, for callers that ask for it: as bars on stderr, or as calls of their own function."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Listener = Callable[[str, int, int], object]  # gets what is being done, how much of it is, and how much there is
+
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def reporting(listener: Listener | None) -> Iterator[None]:
+    """Give a function the progress of all the work that this thread begins, in place of any bars."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def takes_listener(load: Callable[P, R]) -> Callable[P, R]:
+    """Let a function's keyword `progress` be a listener. The function itself then sees False."""
+
+    @wraps(load)
+    def call(*arguments: P.args, **named: P.kwargs) -> R:
+        if not callable(listener := named.get("progress")):
+            return load(*arguments, **named)
+        named["progress"] = False
+        with reporting(listener):
+            return load(*arguments, **named)
+
+    return call
 
 
 @contextmanager
 def progress_bar(shown: bool, title: str, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
-    """Yield a function that advances the bar. Work that ends within half a second shows nothing."""
+    """Yield a function that advances the bar, from any thread. Work that ends within half a second shows nothing."""
+    if total and (listener := _listener.get()):
+        done, lock = 0, threading.Lock()
+
+        def advance(count: int) -> None:
+            nonlocal done
+            with lock:
+                done += count
+                listener(title, done, total)
+
+        advance(0)
+        yield advance
+        return
     if not shown:
         yield lambda _: None
         return

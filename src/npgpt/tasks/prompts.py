@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -161,16 +161,24 @@ class Prompter:
         self, messages: Messages, options: Mapping[str, Any], parallel: bool = True, longest: int | None = None
     ) -> CheckedRequest:
         """Without `parallel`, a reply has one tool call at most."""
+        return next(self.chat_requests([messages], options, parallel, longest))
+
+    def chat_requests(
+        self, chats: Iterable[Messages], options: Mapping[str, Any], parallel: bool = True, longest: int | None = None
+    ) -> Iterator[CheckedRequest]:
+        """A request for each conversation. They share what the options give, as those of `requests` do."""
         given = self._given(options, {})
         if given.get("heal") or "suffix" in given:
             raise InvalidRequest("heal and suffix go with a prompt to continue, and not with messages")
         tools = check_tools(given.get("tools"), given.get("tool_choice"), parallel)
-        conversation = self.chat_template.conversation(messages, tools, given.get("template_options"))
-        prompt, ids, cut = self.encode_chat(conversation, self._budget(given, longest))
-        if longest and len(ids) > longest:
-            raise ContextTooLong(f"the system messages, the tools and the last turn don't fit in {longest} tokens")
-        request = self._without_prompt(given, self._special.chat_end, prompt.continues, prompt.reply_format, tools)
-        return self._limits.check(replace(request, prompt=ids, truncated_tokens=cut))
+        shared = cache(partial(self._without_prompt, given, self._special.chat_end, tools=tools))
+        for messages in chats:
+            conversation = self.chat_template.conversation(messages, tools, given.get("template_options"))
+            prompt, ids, cut = self.encode_chat(conversation, self._budget(given, longest))
+            if longest and len(ids) > longest:
+                raise ContextTooLong(f"the system messages, the tools and the last turn don't fit in {longest} tokens")
+            request = shared(prompt.continues, prompt.reply_format)
+            yield self._limits.check(replace(request, prompt=ids, truncated_tokens=cut))
 
     def encode_chat(
         self, conversation: Conversation, budget: int | None = None, *, any_length: bool = False
