@@ -44,6 +44,26 @@ def test_turns_build_on_each_other_until_a_reset(model, encoding):
     assert converse(typed, "--system", "Be brief.").stdout.splitlines() == [*expected, expected[0]]
 
 
+@pytest.mark.parametrize(
+    ("question", "piped", "message"),
+    [
+        ("Why?", "", "Why?"),
+        ("Why?", "a\\\r\n/bye\n", "Why?\n\na\\\n/bye\n"),
+        ("-", "a\nb", "a\nb"),
+        ("/bye", "", "/bye"),
+    ],
+)
+def test_a_question_is_answered_once_with_all_of_a_pipe(model, question, piped, message):
+    out = model.chat([{"role": "user", "content": message}], **OPTIONS)
+    assert converse(piped, question).stdout == out.text + "\n"
+    reply = json.loads(converse(piped.encode("utf-16"), question, "--json").stdout)
+    assert (reply["text"], reply["prompt_tokens"], reply["finish_reason"]) == (out.text, out.prompt_tokens, "stop")
+
+
+def test_an_empty_question_is_refused():
+    assert "the question is empty" in converse(" \n", "-").stderr
+
+
 def test_a_pipe_in_another_encoding():
     typed = "Привет\n".encode("cp1251")
     assert converse(typed, "--encoding", "cp1251").stdout == converse("Привет\n").stdout
@@ -141,7 +161,7 @@ def test_a_full_context_forgets_the_oldest_turns():
 
 
 def test_a_later_turn_finds_the_earlier_ones_in_the_cache(model):
-    conversation, before = chat._Conversation(model, "x" * 70, OPTIONS), model.runtime.engine.stats().cached_tokens
+    conversation, before = chat._Conversation(model, OPTIONS, "x" * 70), model.runtime.engine.stats().cached_tokens
     for message in ("Hello", "Again"):
         conversation.answer(message)
     assert model.runtime.engine.stats().cached_tokens - before >= 64
@@ -156,8 +176,7 @@ def test_ctrl_c_stops_the_answer_and_keeps_what_was_said(model, monkeypatch, cap
             raise KeyboardInterrupt
 
     monkeypatch.setattr(chat, "write", write)
-    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
-    conversation = chat._Conversation(model, None, OPTIONS)
+    conversation = chat._Conversation(model, OPTIONS, interactive=True)
     conversation.answer("Hello")
     assert conversation._turns[-1] == {"role": "assistant", "content": shown[0]}
     assert "[stopped]" in capsys.readouterr().err

@@ -28,6 +28,8 @@ def test_a_set_is_compiled_once(compiled):
     result = compile_sets("portable")
     assert result.exit_code == 0 and str(library.cache_folder()) in result.stdout
     assert set(compiled) == {"portable"} and len(list(library.cache_folder().iterdir())) == len(VARIANTS)
+    lines = result.stderr.splitlines()
+    assert [lines[0], lines[-1]] == [f"Compiling portable kernels: {n} of {len(VARIANTS)}" for n in (0, len(VARIANTS))]
     compiled.clear()
     assert compile_sets("portable").exit_code == 0 and not compiled
 

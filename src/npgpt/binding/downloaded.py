@@ -18,10 +18,10 @@ class Downloaded(NamedTuple):
     modified: float  # seconds since the epoch
 
 
-def downloaded_models() -> list[Downloaded]:
-    """List, by name, those whose family npgpt knows and whose weights are all there."""
+def downloaded_models(prefix: str = "") -> list[Downloaded]:
+    """List those whose names begin with `prefix`, whose family npgpt knows, and whose weights are all there."""
     found = []
-    for name, revision, path in cached_candidates():
+    for name, revision, path in (each for each in cached_candidates() if each[0].startswith(prefix)):
         with suppress(NpgptError, OSError):
             spec = describe(name, locate(path))
             if not (listing := spec.listing()).problems:

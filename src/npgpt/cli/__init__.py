@@ -3,18 +3,57 @@
 import importlib
 import logging
 import os
+import re
 import sys
+from functools import cache
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from npgpt import __version__
-from npgpt.cli.terminal import note
+from npgpt.cli.terminal import QUIET, alert
 from npgpt.errors import NpgptError
 
 _COMMANDS = ("generate", "chat", "serve", "speak", "batch", "inspect", "quantize", "perplexity", "bench")
-_UPKEEP = ("cache", "compile")
+_UPKEEP = ("pull", "list", "remove", "cache", "compile")
 _INTERRUPTED = 130
+
+
+def _be_quiet(context: click.Context, _: click.Parameter, quiet: bool) -> None:
+    if quiet:
+        QUIET.set()
+        context.find_root().call_on_close(QUIET.clear)
+
+
+_quiet_option = click.option(
+    "-q", "--quiet", is_flag=True, expose_value=False, callback=_be_quiet, help="Only warnings and errors on stderr."
+)
+
+
+class _FileName(click.types.StringParamType):
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
+        return [CompletionItem(incomplete, type="file")]
+
+
+class _ModelName(_FileName):
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
+        from npgpt.binding.downloaded import downloaded_models
+
+        files = super().shell_complete(ctx, param, incomplete)  # first, since bash drops what comes before them
+        return files + [CompletionItem(model.name) for model in downloaded_models(incomplete)]
+
+
+@cache
+def _command(name: str) -> click.Command:
+    """Import a command, and add what all have: --quiet, and completion of each value that names a model or a file."""
+    command = importlib.import_module(f"npgpt.cli.{name}").command
+    for each in command.params:
+        if each.type is click.STRING and (
+            kind := re.search("MODEL|FILE|DIR|PATH", each.human_readable_name + (each.metavar or ""))
+        ):
+            each.type = _ModelName() if kind[0] == "MODEL" else _FileName()
+    return _quiet_option(command)
 
 
 class _Commands(click.Group):
@@ -36,7 +75,7 @@ class _Commands(click.Group):
         return [*_COMMANDS, *_UPKEEP]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"npgpt.cli.{cmd_name}").command if cmd_name in self.list_commands(ctx) else None
+        return _command(cmd_name) if cmd_name in self.list_commands(ctx) else None
 
     def invoke(self, ctx: click.Context) -> Any:
         """Run a command with the library's warnings on stderr, and end any failure that isn't ours in one line."""
@@ -50,13 +89,13 @@ class _Commands(click.Group):
         except BrokenPipeError:
             status = 141  # the reader has what it wanted; this is how a shell reports SIGPIPE
         except KeyboardInterrupt:
-            note("\nnpgpt: interrupted")
+            alert("\nnpgpt: interrupted")
             status = _INTERRUPTED
         except (NpgptError, OSError) as error:
-            note(f"npgpt: error: {error}")
+            alert(f"npgpt: error: {error}")
             status = 1
         except MemoryError:
-            note("npgpt: error: out of memory; try --quant int4, or a smaller --kv-memory")
+            alert("npgpt: error: out of memory; try --quant int4, or a smaller --kv-memory")
             status = 1
         finally:
             logger.removeHandler(handler)
@@ -66,7 +105,7 @@ class _Commands(click.Group):
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(f"npgpt: {record.levelname.lower()}: {self.format(record)}")
+        alert(f"npgpt: {record.levelname.lower()}: {self.format(record)}")
 
 
 def _drop_unwritable_output() -> None:
@@ -80,5 +119,6 @@ def _drop_unwritable_output() -> None:
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="npgpt")
+@_quiet_option
 def main() -> None:
     """Run GPT-family models on a CPU, from their published files."""

@@ -2,8 +2,14 @@
 
 import click
 
-from npgpt.cli.terminal import show_progress, write
+from npgpt.cli.terminal import note, show_progress, write
 from npgpt.errors import InvalidRequest, NpgptError
+from npgpt.system.progress import reporting
+
+
+def _note_progress(what: str, done: int, total: int) -> None:
+    if done % 10 == 0 or done == total:
+        note(f"{what}: {done} of {total}")
 
 
 @click.command("compile")
@@ -26,8 +32,9 @@ def command(names: tuple[str, ...]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise unwritable from error
-    for each in chosen:
-        library.machine_code(each, list(VARIANTS), show_progress())
+    with reporting(None if show_progress() else _note_progress):
+        for each in chosen:
+            library.machine_code(each, list(VARIANTS), show_progress())
     if not all(library.read_cached(each, name) for each in chosen for name in VARIANTS):
         raise unwritable
     write(f"{', '.join(each.name for each in chosen)}: {len(VARIANTS)} kernels each, in {folder}\n")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from npgpt.cli.options import (
+    MAX_PROMPT_BYTES,
     cluster_options,
     completion_options,
     encoding_option,
@@ -20,14 +21,12 @@ from npgpt.cli.options import (
     speculation_options,
     text_argument,
 )
-from npgpt.cli.terminal import note, note_truncation, print_json, with_prompt_bar, write
+from npgpt.cli.terminal import note, note_truncation, print_generation, with_prompt_bar, write
 from npgpt.errors import InvalidRequest, NpgptError
 
 if TYPE_CHECKING:
     from npgpt.engine.request import Generation
     from npgpt.model import Model
-
-MAX_PROMPT_BYTES = 16_000_000
 
 _EXAMPLE = 'npgpt generate "Once upon a time"'
 
@@ -49,7 +48,6 @@ def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: 
 
     The text is PROMPT; without one, or if it is "-", it comes from --prompt-file or stdin.
     """
-    from npgpt.engine.request import as_plain_data
     from npgpt.tasks.endings import why_incomplete
 
     if not as_json:
@@ -65,8 +63,7 @@ def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: 
                 write(chunk.text if model.tokenizer else "".join(f"{token} " for token in chunk.tokens))
         out = stream.result()
     if as_json:
-        counts = {name: getattr(out, name) for name in ("cached_tokens", "drafted_tokens", "accepted_tokens")}
-        print_json(as_plain_data(out) | counts)
+        print_generation(out)
     elif not out.text.endswith("\n"):
         write("\n")
     note_truncation(out.truncated_tokens)

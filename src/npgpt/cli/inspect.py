@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
 
 from npgpt.cli.options import json_option, source_options
 from npgpt.cli.terminal import print_json, write
@@ -22,7 +23,14 @@ def _stand_in_for_argument(context: click.Context, _: click.Parameter, model: st
 @click.command()
 @click.argument("model")
 @click.option(
-    "-m", "--model", "flag", metavar="MODEL", is_eager=True, callback=_stand_in_for_argument, help="The same as MODEL."
+    "-m",
+    "--model",
+    "flag",
+    metavar="MODEL",
+    envvar="NPGPT_MODEL",
+    is_eager=True,
+    callback=_stand_in_for_argument,
+    help="The same as MODEL.",
 )
 @source_options
 @click.option("--verify", is_flag=True, help="Also read the weights, and check their digests or values.")
@@ -43,7 +51,7 @@ def command(
     """
     from npgpt.inspection.report import inspect_model
 
-    if flag not in (None, model):
+    if flag != model and click.get_current_context().get_parameter_source("flag") is ParameterSource.COMMANDLINE:
         raise click.UsageError("give MODEL or -m, not both")
     report = inspect_model(model, revision, nibble_order, adapter, verify)
     if as_json:

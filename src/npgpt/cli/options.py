@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import click
 from click.core import ParameterSource
 
-from npgpt.cli.terminal import note, show_progress
+from npgpt.cli.terminal import show_progress, warn
 from npgpt.errors import InvalidRequest
 from npgpt.system.files import check_decoded, decode_json, decode_text, read_text
 from npgpt.system.host import MAX_THREADS
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 DEFAULT_MODEL = "openai-community/gpt2"
+MAX_PROMPT_BYTES = 16_000_000
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
 
@@ -140,6 +141,9 @@ encoding_option = click.option(
     metavar="NAME",
     help="Of the text in a file or on stdin, such as cp1252.  [default: UTF-8, UTF-16 or UTF-32]",
 )
+lora_option = click.option(
+    "--lora", multiple=True, metavar="NAME=PATH", help="A LoRA adapter that requests choose by NAME. May be repeated."
+)
 pooling_option = click.option(
     "--pooling",
     type=click.Choice(["mean", "weighted_mean", "last"]),
@@ -163,12 +167,15 @@ def _flags(flags: Mapping[str, dict[str, Any]]) -> Callable[[Function], Function
 def model_options_for(default: str | None, speech: bool = False) -> Callable[[Function], Function]:
     """`-m` and the keywords of `load`. With no default, `-m` is required."""
     need: dict[str, Any] = {"required": True} if default is None else {"default": default, "show_default": True}
-    model = click.option("-m", "--model", help="A Hub id, a folder or a checkpoint file.", **need)
+    meaning = "A Hub id, a folder or a checkpoint file."
+    model = click.option("-m", "--model", metavar="MODEL", envvar="NPGPT_MODEL", show_envvar=True, help=meaning, **need)
     return lambda function: model(_flags(_LOADING if speech else _LOADING | _TEXT_LOADING)(function))
 
 
 model_options = model_options_for(DEFAULT_MODEL)
 source_options = _flags({name: (_LOADING | _TEXT_LOADING)[name] for name in ("adapter", "revision", "nibble_order")})
+load_options = _flags(_LOADING | _TEXT_LOADING)
+quant_option = _flags({"quant": _LOADING["quant"]})
 speculation_options = _flags(_SPECULATION)
 prefix_options = _flags(_PREFIXES)
 sampling_options = _flags(_SAMPLING)
@@ -189,7 +196,18 @@ def load_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
     if flags.get("prefix_disk") and flags["prefix_dir"] is None:
         refuse_unused(["prefix_disk"], "without --prefix-dir")
     given = {name: flags[name] for name in (*_TEXT_LOADING, *_SPECULATION, *_PREFIXES) if flags.get(name) is not None}
+    if flags.get("lora"):
+        given["adapters"] = _named_adapters(flags["lora"])
     return speech_keywords(flags) | given
+
+
+def _named_adapters(pairs: Iterable[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for name, _, path in (pair.partition("=") for pair in pairs):
+        if not name or not path or name in adapters:
+            raise click.UsageError(f"--lora takes NAME=PATH, with each name once, and {name!r} is not given so")
+        adapters[name] = path
+    return adapters
 
 
 def speech_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -209,7 +227,7 @@ def refuse_unused(names: Iterable[str], why: str) -> None:
 
 def refuse_text_flags(flags: Mapping[str, Any]) -> None:
     """For a speech model that `-m` names."""
-    if given := [name for name in (*_TEXT_LOADING, "draft", *_PREFIXES, *_CLUSTER) if flags.get(name)]:
+    if given := [name for name in (*_TEXT_LOADING, "draft", "lora", *_PREFIXES, *_CLUSTER) if flags.get(name)]:
         raise InvalidRequest(
             f"{flags['model']} is a speech model, which runs by itself; leave out {spell_flags(given)}"
         )
@@ -264,6 +282,10 @@ def read_input(text: str | None, path: str | None, encoding: str | None, noun: s
         return read_text(path, limit, encoding)
     if not sys.stdin or (sys.stdin.isatty() and "-" not in (text, path)):
         raise click.UsageError(f"give a {noun}: {example}")
+    return read_stdin(noun, limit, encoding)
+
+
+def read_stdin(noun: str, limit: int, encoding: str | None) -> str:
     if len(data := sys.stdin.buffer.read(limit + 1)) > limit:
         raise InvalidRequest(f"the {noun} on stdin is larger than the limit of {limit:,} bytes")
     return decode_text(data, f"the {noun} on stdin", encoding)
@@ -274,4 +296,4 @@ def _warn_of_unread_stdin(noun: str, path: str | None = None) -> None:
     with suppress(AttributeError, OSError, ValueError):  # there is no stdin, or no file behind it
         status = os.fstat(sys.stdin.fileno())
         if not stat.S_ISCHR(status.st_mode) and not (path and os.path.samestat(status, os.stat(path))):
-            note(f'npgpt: warning: stdin is no part of the {noun}; to use it, give "-" in place of the {noun}')
+            warn(f'stdin is no part of the {noun}; to use it, give "-" in place of the {noun}')

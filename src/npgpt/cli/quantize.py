@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from npgpt.cli.options import encoding_option, json_option, refuse_unused, source_options, threads_option
-from npgpt.cli.terminal import note, print_json, show_progress, write
+from npgpt.cli.terminal import print_json, show_progress, warn, write
 
 _POOR_KL = 0.1  # which costs about 10% in perplexity
 
@@ -68,4 +68,4 @@ def command(
         write(f"{held_out or 'KL not measured: that needs a head, and a tokenizer that reads text'}\n")
         write(f"{check}\n" if check else "")
     if held_out and held_out.kl > _POOR_KL and quant == "int4":
-        note(f"INT4 changes this model's predictions a lot: try {'leaving out --fast, or ' * fast}--quant int8")
+        warn(f"INT4 changes this model's predictions a lot: try {'leaving out --fast, or ' * fast}--quant int8")

@@ -13,8 +13,10 @@ from npgpt.errors import WriteError
 from npgpt.system.progress import progress_bar
 
 if TYPE_CHECKING:
-    from npgpt.engine.request import Chunk
+    from npgpt.engine.request import Chunk, Generation
     from npgpt.engine.streams import Stream
+
+QUIET = threading.Event()  # set by --quiet
 
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)]  # the last reorder text
 _ESCAPES = {code: ascii(chr(code))[1:-1] for code in _CONTROLS if chr(code) not in "\n\t"}
@@ -46,19 +48,36 @@ def print_json(value: object) -> None:
 
 
 def note(text: str, end: str = "\n") -> None:
+    """A line on stderr that --quiet leaves out."""
+    if not QUIET.is_set():
+        alert(text, end)
+
+
+def warn(text: str) -> None:
+    alert(f"npgpt: warning: {text}")
+
+
+def alert(text: str, end: str = "\n") -> None:
     """A line on stderr, if there is one."""
     if sys.stderr:
         with suppress(OSError):
             print(printable(text), end=end, file=sys.stderr, flush=True)
 
 
+def print_generation(out: "Generation") -> None:
+    from npgpt.engine.request import as_plain_data
+
+    counts = {name: getattr(out, name) for name in ("cached_tokens", "drafted_tokens", "accepted_tokens")}
+    print_json(as_plain_data(out) | counts)
+
+
 def note_truncation(tokens: int) -> None:
     if tokens:
-        note(f"[--truncate cut {tokens:,} tokens from the prompt]")
+        warn(f"--truncate cut {tokens:,} tokens from the prompt")
 
 
 def show_progress() -> bool:
-    return bool(sys.stderr and sys.stderr.isatty())
+    return bool(sys.stderr and sys.stderr.isatty() and not QUIET.is_set())
 
 
 def with_prompt_bar(stream: "Stream") -> "Iterator[Chunk]":
