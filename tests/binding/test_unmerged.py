@@ -8,7 +8,8 @@ from safetensors.numpy import save_file
 
 import npgpt
 from npgpt.backends.numpy import ops
-from npgpt.backends.ops import Stage, matrices_used, weights_used
+from npgpt.backends.ops import Stage
+from npgpt.backends.stages import matrices_used, weights_used
 from npgpt.binding import unmerged
 from npgpt.binding.names import expected_shapes
 from npgpt.binding.published import PublishedWeights

@@ -17,7 +17,7 @@ import tqdm
 from huggingface_hub import HfFileSystem, constants, hf_hub_download
 
 import npgpt
-from npgpt.backends.ops import WeightLister
+from npgpt.backends.stages import WeightLister
 from npgpt.binding.spec import open_spec
 from npgpt.checkpoints.hub import HubId, parse_id
 from npgpt.checkpoints.locating import find_files, locate

@@ -4,7 +4,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from npgpt.backends.native import plan, recorder, team
+from npgpt.backends.native import plan, positions, team
 from npgpt.kernels import library
 from npgpt.kernels.sets import EMULATED_AMX, runnable_sets
 
@@ -46,7 +46,7 @@ def guards(monkeypatch):
         made.append(memory)
         return memory[GUARD:-GUARD].view(dtype).reshape(shape)
 
-    for module in plan, recorder, team:
+    for module in plan, positions, team:
         monkeypatch.setattr(module, "aligned_zeros", guarded)
     yield
     assert all((memory[:GUARD] == 255).all() and (memory[-GUARD:] == 255).all() for memory in made)

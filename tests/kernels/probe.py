@@ -10,7 +10,7 @@ from npgpt.backends.native.backend import NativeBackend
 from npgpt.backends.native.team import Team
 from npgpt.backends.numpy.backend import NumpyBackend
 from npgpt.backends.ops import ModelDims, Stage
-from npgpt.backends.step import MAX_ROWS, Span
+from npgpt.backends.step import MAX_ROWS, Span, State
 from npgpt.system.arrays import ceil_div, round_up
 from npgpt.weights.format import FORMATS, HALF_GROUP_BUDGET, INT4, to_bfloat16
 from npgpt.weights.matrix import Codes, Matrix
@@ -63,6 +63,14 @@ def random_matrix(rng, name, rows, columns):
     return matrix
 
 
+def backend_of(kind, block, weights, width, blocks=1, threads=3, stage=None, **dims):
+    """`block` takes the operations, the rows and its number."""
+    dims = ModelDims(blocks, width, 1, 1, 2, vocab=1, context=PAGE * len(PAGES), **dims)
+    network, stage = Network(dims, lambda ops: None, block), stage or Stage(range(blocks))
+    arguments = network, weights, stage, CacheLayout.of(network, FORMATS["float32"], stage).with_pages(max(PAGES) + 1)
+    return closing(NativeBackend(*arguments, Team(threads)) if kind == "native" else NumpyBackend(*arguments))
+
+
 def attend(ops, qkv, attention, entry=0):
     ops.store_kv(qkv, attention, entry)
     return ops.attend(qkv, attention, entry)
@@ -96,11 +104,9 @@ def run(
     outputs, start = [], 0
     with closing(NativeBackend(*arguments, team) if kind == "native" else NumpyBackend(*arguments)) as backend:
         for size in chunks or [min(MAX_ROWS, len(inputs) - at) for at in range(0, len(inputs), MAX_ROWS)]:
-            outputs.append(
-                backend.step(
-                    [Span(inputs[start : start + size], start, start, [PAGES] * 3, wanted or size)]
-                ).hidden.copy()
-            )
+            state = State(len(outputs) % 2, 1 - len(outputs) % 2)
+            span = Span(inputs[start : start + size], start, start, [PAGES] * 3, wanted or size, state=state)
+            outputs.append(backend.step([span]).hidden.copy())
             start += size
     return np.concatenate(outputs)
 

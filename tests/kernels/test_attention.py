@@ -20,6 +20,7 @@ HEADS = {
     "window": AttentionSpec(2, 2, 20, 0.5, window=37),
     "one pair": AttentionSpec(2, 1, 10, 0.5, Rotary(2)),
     "alibi": AttentionSpec(6, 6, 16, 0.25, alibi="falcon"),
+    "capped, growing queries": AttentionSpec(2, 1, 32, 0.5, Rotary(32), soft_cap=3, query_growth=(0.3, 20)),
 }
 
 

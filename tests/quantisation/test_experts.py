@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npgpt
-from npgpt.backends.ops import matrices_used
+from npgpt.backends.stages import matrices_used
 from npgpt.binding.memory import quantised_bytes
 from npgpt.binding.spec import open_spec
 from npgpt.quantisation.experts import calibration_tokens

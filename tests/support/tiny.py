@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import npgpt
-from npgpt.backends.ops import weights_used
+from npgpt.backends.stages import weights_used
 from npgpt.binding.published import PublishedWeights
 from npgpt.checkpoints.locating import locate
 from npgpt.weights.format import to_float32

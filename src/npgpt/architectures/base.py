@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 from npgpt.architectures.config import Config
-from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, RowRange, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, RowRange, Tensor, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
@@ -78,19 +78,19 @@ class Architecture(ABC):
         """The config of a GGUF file, beyond `file.common()`. It records no activation: the family's usual one holds."""
         raise NotImplementedError
 
-    def gguf_ends(self) -> dict[str, Linear | Norm]:
+    def gguf_ends(self) -> dict[str, Linear | Vector]:
         """The weights outside the blocks, by their names in GGUF."""
-        ends: dict[str, Linear | Norm] = {
+        ends: dict[str, Linear | Vector] = {
             "token_embd": self.tokens,
             "output_norm": self.final_norm,
             "output": self.output,
         }
         return ends | ({"position_embd": self.positions} if self.positions else {})
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
         """A block's weights, by their names in GGUF."""
         layer = self.layers[index]
-        weights: dict[str, Linear | Norm] = {
+        weights: dict[str, Linear | Vector] = {
             "attn_norm": layer.attention_norm,
             "attn_qkv": layer.qkv,
             "attn_output": layer.out,

@@ -4,7 +4,7 @@ from typing import Any
 
 from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
@@ -55,5 +55,5 @@ class Bloom(Architecture):
             "max_position_embeddings": max(file.size("context_length", 2048), 2048),  # the converter may put the width
         }
 
-    def gguf_ends(self) -> dict[str, Linear | Norm]:
+    def gguf_ends(self) -> dict[str, Linear | Vector]:
         return super().gguf_ends() | {"token_embd_norm": self.embedding_norm}

@@ -5,7 +5,7 @@ from typing import Any
 from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import whole_rotary
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
@@ -75,6 +75,6 @@ class Falcon(Architecture):
             **file.rope(),
         }
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
         layer = self.layers[index]
         return super().gguf_block(index) | {"attn_norm": layer.mlp_norm, "attn_norm_2": layer.attention_norm}

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import GatedLayer, Llama
 from npgpt.architectures.rope import whole_rotary
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, SoftCap, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, SoftCap, Tensor, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 _VISION = "vision_tower.", "multi_modal_projector."
@@ -99,6 +99,6 @@ class Gemma3(Llama):
             "sliding_window_pattern": file.size("attention.sliding_window_pattern", 6) if window else 1,
         }
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
         after_attention, after_mlp = self.branch_norms[index]
         return super().gguf_block(index) | {"post_attention_norm": after_attention, "post_ffw_norm": after_mlp}

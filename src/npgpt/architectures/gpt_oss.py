@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Biases
 from npgpt.architectures.moe import MixtureLlama
-from npgpt.backends.ops import AttentionSpec, Experts, Linear, Norm
+from npgpt.backends.ops import AttentionSpec, Experts, Linear, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
@@ -36,7 +36,7 @@ class GPTOSS(MixtureLlama):
             replace(
                 attention,
                 window=window if sliding[n] else None,
-                sinks=Norm(f"layers.{n}.self_attn.sinks", attention.heads, epsilon=0, rms=True),
+                sinks=Vector(f"layers.{n}.self_attn.sinks", attention.heads),
             )
             for n, attention in enumerate(super()._attentions(config))
         ]
@@ -60,7 +60,7 @@ class GPTOSS(MixtureLlama):
             "rope_scaling": {"truncate": False} | config.get("rope_scaling", {}),  # the first files don't record it
         }
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
         layer = self.layers[index]
         assert layer.attention.sinks
         return super().gguf_block(index) | {"post_attention_norm": layer.mlp_norm, "attn_sinks": layer.attention.sinks}

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import whole_rotary
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Rotary, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Rotary, Tensor, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
@@ -98,5 +98,5 @@ class Llama(Architecture):
             **file.rope(),
         }
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
         return super().gguf_block(index) | {"ffn_gate": self.layers[index].gate}

@@ -7,7 +7,7 @@ from typing import Any
 from npgpt.architectures.base import linear
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Llama
-from npgpt.backends.ops import Experts, Linear, Norm, Ops, RowRange, Tensor
+from npgpt.backends.ops import Experts, Linear, Ops, RowRange, Tensor, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 from npgpt.errors import BadCheckpoint
 
@@ -60,7 +60,7 @@ class MixtureLlama(Llama):
         counts = {"num_experts": file.size("expert_count"), "num_experts_per_tok": file.size("expert_used_count")}
         return super().gguf_config(file) | counts
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
         weights, mixture = super().gguf_block(index), self.mixtures[index]
         if mixture is None:
             return weights

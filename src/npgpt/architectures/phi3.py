@@ -9,7 +9,7 @@ from npgpt.architectures.config import Config
 from npgpt.architectures.llama import GatedLayer
 from npgpt.architectures.mistral import Mistral
 from npgpt.architectures.rope import read_rotary, rotary_share
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Rotary, RowRange
+from npgpt.backends.ops import AttentionSpec, Linear, Rotary, RowRange, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
@@ -42,7 +42,7 @@ class Phi3(Mistral):
             "sliding_window": file.get("attention.sliding_window") or None,
         }
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Norm]:
+    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
         both = self.layers[index].up.ranges[0]
         weights = super().gguf_block(index) | {"ffn_up": linear(both.name, both.total, self.dims.width)}
         del weights["ffn_gate"]

@@ -3,9 +3,8 @@
 A description holds names and shapes, never values: a backend looks the values up by the description's `key`.
 """
 
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, Literal, NamedTuple, Protocol
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -64,6 +63,35 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Vector:
+    """The `width` values of a published `<key>.weight`, which are never quantised."""
+
+    key: str
+    width: int
+    _: KW_ONLY
+    shape: tuple[int, ...] | None = None  # as published, if not [width]
+    bias: bool = False  # whether there is a `<key>.bias`, with a value for each row of that shape
+
+    @property
+    def biases(self) -> int:
+        return (self.shape or (self.width,))[0] if self.bias else 0
+
+
+@dataclass(frozen=True)
+class Norm(Vector):
+    """LayerNorm, or RMSNorm, which never has a bias. With an empty key it has no weights."""
+
+    epsilon: float
+    rms: bool = False
+    offset: float = 0  # is added to the published weight
+    bias: bool = field(default=True, kw_only=True)
+
+    @property
+    def biases(self) -> int:
+        return 0 if self.rms else super().biases
+
+
+@dataclass(frozen=True)
 class Experts:
     """A mixture of gated MLPs. Each token takes the `chosen` with the largest logits, weighted by their softmax."""
 
@@ -75,17 +103,45 @@ class Experts:
     renormalise: bool = True  # whether the softmax is over the chosen ones, and not over all
     activation: Activation = "silu"
     limit: float | None = None  # gpt-oss's clamped SwiGLU takes the activation's place
+    scales: Vector | None = None  # each expert's weight is multiplied by its own
 
 
 @dataclass(frozen=True)
-class Norm:
-    """LayerNorm with a bias, or RMSNorm without one."""
+class Convolution:
+    """A causal convolution of each channel by itself. Its last tap meets the current token."""
 
-    key: str
-    width: int
-    epsilon: float
-    rms: bool = False
-    offset: float = 0  # is added to the published weight
+    weight: Vector  # published as [channels, 1, taps]
+    channels: int
+    activation: Activation | None = None
+
+    @property
+    def taps(self) -> int:
+        return self.weight.width // self.channels
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The gated delta rule, over rows laid out as all queries, all keys, all values.
+
+    Each value head has a state S, [key size, value size]. With q and k of length 1, and a token's gates b and a:
+
+        S *= exp(-exp(log_decay) * softplus(a + step_bias))
+        S += outer(k, sigmoid(b) * (v - k @ S))
+        output = q @ S / sqrt(key size)
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    log_decay: Vector  # these two have a value for each value head
+    step_bias: Vector
+    tiled: bool = False  # whether value heads take the key heads in turn, as in GGUF, and not in runs
+
+    @property
+    def key_head_of(self) -> np.ndarray:
+        heads = np.arange(self.value_heads, dtype=np.int64)
+        return heads % self.key_heads if self.tiled else heads // (self.value_heads // self.key_heads)
 
 
 @dataclass(frozen=True)
@@ -112,17 +168,32 @@ class Rotary:
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """Causal attention over rows laid out as all queries, all keys, all values."""
+    """Attention over rows laid out as all queries, all keys, all values."""
 
     heads: int
     kv_heads: int
     head_size: int
     scale: float
     rotary: Rotary | None = None
-    window: int | None = None  # how many tokens a query sees, its own included
+    window: int | None = None  # how many tokens a query sees, its own included; in an encoder, on each side
     alibi: Literal["plain", "falcon"] | None = None  # Falcon's is rounded to bfloat16, then scaled with the scores
     qk_norms: tuple[Norm, Norm] | None = None  # of each query head and each key head, before RoPE
-    sinks: Norm | None = None  # a vector, stored as an RMSNorm's is: each head's score for a key that has no value
+    sinks: Vector | None = None  # each head's score for a key that has no value
+    soft_cap: float = 0  # the limit of a SoftCap on the scaled scores
+    query_growth: tuple[float, int] | None = None  # (b, n): a query is multiplied by 1 + b ln(1 + position // n)
+    buckets: Vector | None = None  # [buckets, heads]: T5's bidirectional bias of the scores, by relative position
+
+    def query_gains(self, slots: np.ndarray) -> np.ndarray:
+        beta, period = self.query_growth or (0, 1)
+        return (1 + beta * np.log1p(slots // period)).astype(np.float32)
+
+    def relative_bias(self, table: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """[heads, *offsets' shape], for keys that lie so far after their queries. `table` holds `buckets`."""
+        table, sizes = table.reshape(-1, self.heads), np.abs(offsets)
+        side, exact = len(table) // 2, len(table) // 4
+        growth = np.log(np.maximum(sizes, 1) / np.float32(exact), dtype=np.float32) / np.float32(np.log(128 / exact))
+        far = np.minimum(exact + (growth * (side - exact)).astype(int), side - 1)
+        return table.T[:, np.where(sizes < exact, sizes, far) + side * (offsets > 0)]
 
     def alibi_bias(self, slots: np.ndarray) -> np.ndarray:
         """[heads, slots]: what is added to the scaled score of the key in each slot."""
@@ -152,16 +223,47 @@ class ModelDims:
     max_ids: int | None = None  # of those, how many may be ids and not given rows, if not all
     short_context: int | None = None  # a longer sequence is computed anew, with LongRoPE's long divisors
     experts: int = 0  # in each layer that has them
+    causal: bool = True  # an encoder is not: it reads a text whole, in one span, and keeps no cache
+    padding: int | None = None  # RoBERTa's: this id has that position, and the others count from the next
+
+
+class Stream(NamedTuple):
+    """Names a tensor that a later block reads, beside the residual stream."""
+
+    name: str | int  # a number is a cache entry's, and names the rows that were stored there
+    width: int
+
+    @classmethod
+    def of_entry(cls, entry: int, attention: AttentionSpec) -> "Stream":
+        return cls(entry, (attention.heads + 2 * attention.kv_heads) * attention.head_size)
 
 
 class Ops(Protocol):
     """What an architecture computes with. Each backend has its own."""
 
-    def embed(self, tokens: Linear | None, positions: Linear | None = None, *, gain: float = 1) -> Tensor:
-        """Each token's row of `tokens` times `gain`, plus its position's row. Rows given as input pass through."""
+    streams: dict[Stream, Tensor]  # never the residual stream itself, which steering changes in place
+
+    def embed(
+        self, tokens: Linear | None, positions: Linear | None = None, types: Linear | None = None, *, gain: float = 1
+    ) -> Tensor:
+        """Each token's row of `tokens` times `gain`, plus its position's and its type's. Given rows pass through."""
+
+    def given(self, width: int) -> Tensor:
+        """The rows that the spans bring beside their ids."""
 
     def norm(self, x: Tensor, norm: Norm, *, add: Tensor | None = None) -> Tensor:
-        """norm(x) + add"""
+        """norm(x) + add. An RMSNorm that is narrower than x takes each run of its width by itself."""
+
+    def scale(self, x: Tensor, factor: float | Vector, *, add: Tensor | None = None) -> Tensor:
+        """x * factor + add. A Vector has one value."""
+
+    def gate(self, x: Tensor, gates: Tensor, *, add: Tensor | None = None) -> Tensor:
+        """x * sigmoid(gates) + add. If there are fewer gates than columns, each takes a run of them."""
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
+
+    def join(self, *parts: Tensor) -> Tensor:
+        """Their columns, side by side."""
 
     def linear(
         self,
@@ -174,8 +276,13 @@ class Ops(Protocol):
     ) -> Tensor:
         """activation(x @ weight.T + bias) * times + add"""
 
-    def experts(self, x: Tensor, experts: Experts, *, add: Tensor | None = None) -> Tensor:
-        """The weighted sum of each token's chosen experts, + add"""
+    def experts(self, x: Tensor, experts: Experts, *, by: Tensor | None = None, add: Tensor | None = None) -> Tensor:
+        """The weighted sum of each token's chosen experts, + add. The router reads `by`, or else x."""
+
+    def causal_conv(self, x: Tensor, convolution: Convolution) -> Tensor: ...
+
+    def gated_delta(self, qkv: Tensor, gates: Tensor, rule: DeltaRule) -> Tensor:
+        """`gates` has every value head's b, then every one's a."""
 
     def store_kv(self, qkv: Tensor, attention: AttentionSpec, entry: int) -> None:
         """Keep these rows' keys and values in the cache. `entry` names their place there: it is the block's index."""
@@ -194,8 +301,8 @@ class Network(Protocol):
 
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor: ...
 
-    def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The final hidden state, and the logits."""
+    def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The final hidden state, and the logits, if it makes any."""
 
 
 class Stage(NamedTuple):
@@ -218,65 +325,3 @@ class Stage(NamedTuple):
 def smallest_stages(dims: ModelDims) -> list[Stage]:
     """The embedding, each block by itself, then the head."""
     return [Stage(embed=True), *(Stage(range(n, n + 1)) for n in range(dims.layers)), Stage(head=True)]
-
-
-class WeightLister:
-    """Operations that compute nothing, and only list the weights and the cache entries that they meet."""
-
-    def __init__(self) -> None:
-        self.weights: dict[str, Linear | Norm] = {}
-        self.stored: dict[int, AttentionSpec] = {}  # by cache entry
-        self.mixtures: list[Experts] = []
-
-    def embed(self, tokens: Linear | None, positions: Linear | None = None, *, gain: float = 1) -> Any:
-        self.weights.update({table.key: table for table in (tokens, positions) if table})
-
-    def norm(self, x: Tensor, norm: Norm, **fused: object) -> Any:
-        self.weights[norm.key] = norm
-
-    def linear(self, x: Tensor, weight: Linear, **fused: object) -> Any:
-        """Where the result is this matrix's output but for an added term, the matrix stands for it."""
-        self.weights[weight.key] = weight
-        return weight if fused.keys() <= {"add"} else None
-
-    def experts(self, x: Tensor, experts: Experts, **fused: object) -> Any:
-        self.weights.update({each.key: each for each in (experts.router, experts.gate, experts.up, experts.down)})
-        self.mixtures.append(experts)
-
-    def store_kv(self, qkv: Tensor, attention: AttentionSpec, entry: int) -> None:
-        self.stored[entry] = attention
-
-    def attend(self, queries: Tensor, attention: AttentionSpec, entry: int) -> Any:
-        self.weights.update({norm.key: norm for norm in (*(attention.qk_norms or ()), attention.sinks) if norm})
-
-
-def list_stage(network: Network, stage: Stage | None = None) -> WeightLister:
-    """List what a stage uses; by default, the whole network. Callers share the result, and only read it."""
-    return _list_once(network, stage or Stage.whole(network.dims))  # type: ignore[arg-type]  # hashed by identity
-
-
-@lru_cache(maxsize=8)
-def _list_once(network: Network, stage: Stage) -> WeightLister:
-    lister = WeightLister()
-    if stage.embed:
-        network.embed(lister)
-    for index in stage.blocks:
-        network.block(lister, None, index)
-    if stage.head:
-        network.head(lister, None)
-    return lister
-
-
-def weights_used(network: Network, stage: Stage | None = None) -> list[Linear | Norm]:
-    """A stage's weights, in order of first use."""
-    return list(list_stage(network, stage).weights.values())
-
-
-def last_matrix(network: Network, block: int) -> Linear | None:
-    """The matrix whose output is added to the residual stream at the very end of a block, if there is one."""
-    result = network.block(WeightLister(), None, block)
-    return result if isinstance(result, Linear) else None
-
-
-def matrices_used(network: Network, stage: Stage | None = None) -> list[Linear]:
-    return [weight for weight in weights_used(network, stage) if isinstance(weight, Linear)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
-from npgpt.backends.ops import matrices_used
+from npgpt.backends.stages import matrices_used
 from npgpt.binding.adapter_config import check_own_config, with_settings
 from npgpt.binding.names import Shape, expected_shapes, listed, our_name, spare_heads
 from npgpt.checkpoints.readers.peft import Adapter

@@ -12,7 +12,7 @@ import numpy as np
 
 from npgpt.architectures import GGUF_FAMILIES
 from npgpt.architectures.base import Architecture
-from npgpt.backends.ops import Linear, Norm
+from npgpt.backends.ops import Linear, Norm, Vector
 from npgpt.checkpoints.readers.gguf.blocks import Reordered
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 from npgpt.checkpoints.tensor import LazyTensor
@@ -32,7 +32,7 @@ def gguf_config(settings: GGUFSettings) -> dict[str, Any]:
     return config
 
 
-def gguf_weights(architecture: Architecture) -> dict[str, Linear | Norm]:
+def gguf_weights(architecture: Architecture) -> dict[str, Linear | Vector]:
     """Each weight by its name in GGUF. Where q, k and v may be apart or joined, both forms are listed."""
     blocks = {
         f"blk.{n}.{name}": weight
@@ -61,11 +61,11 @@ def rename_gguf(
 
 
 def _restored(
-    architecture: Architecture, weight: Linear | Norm, name: str, tensor: LazyTensor
+    architecture: Architecture, weight: Linear | Vector, name: str, tensor: LazyTensor
 ) -> Iterator[tuple[str, LazyTensor]]:
     """The published modules that a GGUF tensor was made from, each with its tensor."""
-    if isinstance(weight, Norm):
-        yield weight.key, _Shifted(tensor, -weight.offset) if weight.offset else tensor
+    if isinstance(weight, Vector):
+        yield weight.key, _Shifted(tensor, -weight.offset) if isinstance(weight, Norm) and weight.offset else tensor
         return
     expected = (weight.outputs,) if name.endswith(".bias") else (weight.outputs, weight.inputs)
     if tensor.shape != expected:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from npgpt.architectures.base import Architecture
 from npgpt.backends.cache_layout import PAGE
-from npgpt.backends.ops import Stage, matrices_used, smallest_stages
+from npgpt.backends.ops import Stage, smallest_stages
+from npgpt.backends.stages import matrices_used
 from npgpt.binding.names import count_parameters, our_name
 from npgpt.binding.quantised_folder import QUANTS
 from npgpt.binding.spec import ModelSpec

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from npgpt.architectures.base import Architecture
-from npgpt.backends.ops import Linear, Norm, weights_used
+from npgpt.backends.ops import Linear, Vector
+from npgpt.backends.stages import weights_used
 from npgpt.checkpoints.source import Listed
 from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.weights.format import FORMATS
@@ -41,10 +42,11 @@ class Binding:
     problems: list[str] = field(default_factory=list)
 
 
-def shapes_of(weight: Linear | Norm) -> dict[str, Shape]:
+def shapes_of(weight: Linear | Vector) -> dict[str, Shape]:
     """The published tensors that make up a weight, by our names."""
-    if isinstance(weight, Norm):
-        return {f"{weight.key}.{part}": (weight.width,) for part in ("weight", "bias")[: 1 if weight.rms else 2]}
+    if isinstance(weight, Vector):
+        bias = {f"{weight.key}.bias": (weight.biases,)} if weight.biases else {}
+        return {f"{weight.key}.weight": (weight.width,) if weight.shape is None else weight.shape} | bias
     shapes: dict[str, Shape] = {}
     for name, total in {rows.name: rows.total for rows in weight.ranges}.items():
         shapes[f"{name}.weight"] = (weight.inputs, total) if weight.transposed else (total, weight.inputs)

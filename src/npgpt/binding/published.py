@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npgpt.backends.ops import Linear, Norm, RowRange, matrices_used
+from npgpt.backends.ops import Linear, RowRange, Vector
+from npgpt.backends.stages import matrices_used
 from npgpt.binding.names import bind_tensors, spare_heads
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
@@ -65,7 +66,7 @@ class PublishedWeights:
             counts[self._tensors[f"{matrix.ranges[0].name}.weight"].dtype] += matrix.rows * matrix.inputs
         return FORMATS.get(counts.most_common(1)[0][0], FLOAT32)
 
-    def read(self, used: Sequence[Linear | Norm], *, joined: bool = False, progress: bool = False) -> Weights:
+    def read(self, used: Sequence[Linear | Vector], *, joined: bool = False, progress: bool = False) -> Weights:
         """Read and pack these weights. With `joined` each matrix has one part, in float32 if its tensors differ."""
         weights = Weights(self.format.precision)
         with (
@@ -73,15 +74,16 @@ class PublishedWeights:
             progress_bar(progress, "loading", len(used), "tensor") as advance,
         ):
             for weight in used:
-                if isinstance(weight, Norm):
+                if isinstance(weight, Vector):
                     weights.norms[weight.key] = self.affine(weight)
                 else:
                     weights.projections[weight.key] = self.projection(weight, joined, pool.map)
                 advance(1)
         return weights
 
-    def affine(self, norm: Norm) -> Affine:
-        return Affine(self._vector(f"{norm.key}.weight"), None if norm.rms else self._vector(f"{norm.key}.bias"))
+    def affine(self, vector: Vector) -> Affine:
+        bias = self._vector(f"{vector.key}.bias") if vector.biases else None
+        return Affine(self._vector(f"{vector.key}.weight").ravel(), bias)
 
     def bias(self, linear: Linear) -> np.ndarray | None:
         if not linear.bias:

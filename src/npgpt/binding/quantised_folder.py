@@ -11,7 +11,8 @@ import numpy as np
 
 from npgpt.architectures.base import Architecture
 from npgpt.backends.mapped import MappedFile, MappedWeights
-from npgpt.backends.ops import Linear, Norm, Stage, weights_used
+from npgpt.backends.ops import Linear, Stage, Vector
+from npgpt.backends.stages import weights_used
 from npgpt.binding import digests
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.folder import FolderSource
@@ -175,8 +176,8 @@ def map_files(
     wanted = weights_used(architecture, stage)
     tensors.skip({each.key for each in weights_used(architecture)} - {each.key for each in wanted})
     for weight in wanted:
-        if isinstance(weight, Norm):
-            bias = None if weight.rms else tensors.vector(f"{weight.key}.bias", weight.width)
+        if isinstance(weight, Vector):
+            bias = tensors.vector(f"{weight.key}.bias", weight.biases) if weight.biases else None
             weights.norms[weight.key] = Affine(tensors.vector(f"{weight.key}.weight", weight.width), bias)
         else:
             weights.projections[weight.key] = tensors.projection(

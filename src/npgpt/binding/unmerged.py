@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from npgpt.backends.ops import Linear, Norm, RowRange, Stage, matrices_used, weights_used
+from npgpt.backends.ops import Linear, RowRange, Stage, Vector
+from npgpt.backends.stages import matrices_used, weights_used
 from npgpt.binding.adapted import HEAD, Lora, dora_gains, read_checked
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.quantised_folder import map_weights
@@ -64,7 +65,7 @@ def load_unmerged(spec: ModelSpec, stage: Stage, load_base: Callable[[ModelSpec]
         base,
         cache_check=None,  # the quantiser measured the base alone
         projections={each.key: adapted(each) for each in used if isinstance(each, Linear)},
-        norms={each.key: merged.affine(each) for each in used if isinstance(each, Norm)},
+        norms={each.key: merged.affine(each) for each in used if isinstance(each, Vector)},
     )
 
 

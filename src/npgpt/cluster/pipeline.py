@@ -90,13 +90,13 @@ class Pipeline:
             layers=np.concatenate(layers, axis=1) if layers else None,
         )
 
-    def read_pages(self, pages: Sequence[int]) -> list[bytes]:
+    def read_pages(self, pages: Sequence[int | None]) -> list[bytes]:
         """Each stage's parts in turn."""
         return [
             part for parts in self._ask([actor.read_pages.remote(pages) for actor in self._actors]) for part in parts
         ]
 
-    def write_pages(self, pages: Sequence[int], parts: Sequence[bytes | memoryview]) -> None:
+    def write_pages(self, pages: Sequence[int | None], parts: Sequence[bytes | memoryview]) -> None:
         self._make_ready(None)
         shares = ([bytes(part) for part in parts[at : at + len(pages)]] for at in range(0, len(parts), len(pages)))
         self._ask([actor.write_pages.remote(pages, own) for actor, own in zip(self._actors, shares, strict=True)])

@@ -51,7 +51,7 @@ class StageActor:
         """Run a micro-batch. Results are copies, since Ray may still be sending them when the next step begins."""
         spans, earlier = packet
         if self._stage.head:
-            hidden, logits, layers, _ = self._backend.step(spans)
+            hidden, logits, layers = self._backend.step(spans)[:3]
             return Output(
                 hidden=hidden.copy(),
                 logits=None if logits is None else logits.copy(),
@@ -66,10 +66,10 @@ class StageActor:
         rows = np.split(output.hidden.copy(), ends[:-1])
         return Packet([span._replace(inputs=each) for span, each in zip(spans, rows, strict=True)], earlier)
 
-    def read_pages(self, pages: Sequence[int]) -> list[bytes]:
+    def read_pages(self, pages: Sequence[int | None]) -> list[bytes]:
         return self._backend.read_pages(pages)
 
-    def write_pages(self, pages: Sequence[int], parts: Sequence[bytes]) -> None:
+    def write_pages(self, pages: Sequence[int | None], parts: Sequence[bytes]) -> None:
         self._backend.write_pages(pages, parts)
 
     def release(self, group: int, pages: Sequence[int]) -> None:

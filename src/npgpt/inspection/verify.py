@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from npgpt.backends.ops import smallest_stages, weights_used
+from npgpt.backends.ops import smallest_stages
+from npgpt.backends.stages import weights_used
 from npgpt.binding import digests
 from npgpt.binding.adapted import read_checked
 from npgpt.binding.published import PublishedWeights

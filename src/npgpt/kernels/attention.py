@@ -21,16 +21,18 @@ from npgpt.kernels.calls import (
     PAGE,
     PIECE,
     PIECE_COUNT,
+    PIECE_END,
     PIECE_FIELDS,
     PIECE_PAGES,
     PIECE_POSITION,
     PIECE_ROW,
     PIECE_SLOT,
     SCORES,
+    SOFT_CAP,
     Cut,
     Stage,
 )
-from npgpt.kernels.dsl.functions import LOG2_E, exp2
+from npgpt.kernels.dsl.functions import LOG2_E, activate, exp2
 from npgpt.kernels.dsl.jit import Pointer, Vector, inline, kernel, struct_reader
 from npgpt.kernels.dsl.memory import clear, copy_element, like, load, opaque, prefetch_bytes, present, store
 from npgpt.kernels.dsl.vector import (
@@ -242,13 +244,15 @@ def _carve(a: Any, scratch: Pointer, dimensions: tuple[int, int], read_next: int
 
 
 @inline
-def _mask(a: Any, scores: Pointer, head: int, slot: int, start: int, stop: int) -> None:
-    """Add ALiBi to a query's scores for slots `start` to `stop`, and hide those that it may not see."""
-    if present(a.alibi):
-        for at in range(start, stop, PANEL):
-            store(scores + at, fma(load(a.alibi + (head * a.alibi_stride + at)), LOG2_E, load(scores + at)))
-    for at in range(max(start, (slot + 1) // PANEL * PANEL), stop, PANEL):
-        store(scores + at, where_less(lane_numbers(), slot + 1 - at, load(scores + at), _MASKED))
+def _mask(a: Any, scores: Pointer, head: int, slot: int, end: int, start: int, stop: int) -> None:
+    """Cap a query's scores for slots `start` to `stop`, add their bias, and hide those that it may not see."""
+    bias, end = a.score_bias + (head * a.score_bias_stride - slot * a.relative), min(end, slot + a.ahead)
+    for at in range(start, stop if a.soft_cap else 0, PANEL):
+        store(scores + at, activate(load(scores + at), SOFT_CAP, lane(floats(a.soft_cap) * LOG2_E, 0)))
+    for at in range(start, stop if present(a.score_bias) else 0, PANEL):
+        store(scores + at, fma(load(bias + at), LOG2_E, load(scores + at)))
+    for at in range(max(start, end // PANEL * PANEL), stop, PANEL):
+        store(scores + at, where_less(lane_numbers(), end - at, load(scores + at), _MASKED))
     for at in range(start, min(stop, slot + 1 - a.window), PANEL):
         store(scores + at, where_less(lane_numbers(), slot + 1 - a.window - at, _MASKED, load(scores + at)))
 
@@ -315,7 +319,7 @@ def attend_kernel(cache: Format) -> Any:
         (kv_head, first_head, head_count), (first, count), cut = heads, queries, _read_cut(a.cut)
         first_slot, cache, origin = piece[PIECE_SLOT], a.cache + kv_head * a.head_entries, divmod(first, head_count)
         begin = max(0, first_slot + origin[0] + 1 - a.window) // PAGE * PAGE
-        end = first_slot + (first + count - 1) // head_count + 1
+        end = min(piece[PIECE_END], first_slot + (first + count - 1) // head_count + a.ahead)
         if cut.stage == Stage.SCORES:
             pages = (end - begin + PAGE - 1) // PAGE
             begin, end = begin + pages * run // cut.runs * PAGE, begin + pages * (run + 1) // cut.runs * PAGE
@@ -333,8 +337,13 @@ def attend_kernel(cache: Format) -> Any:
             if cut.stage != Stage.VALUES:
                 query = a.qkv + ((piece[PIECE_ROW] + n) * a.qkv_stride + (first_head + offset) * a.size)
                 _prepare_head(a, query, False, piece[PIECE_POSITION] + n, s.row)
+                gain = (
+                    floats(a.scale)
+                    * LOG2_E
+                    * (floats(a.query_gains[first_slot + n]) if present(a.query_gains) else floats(1))
+                )
                 for at in range(0, head_width(a), PANEL):
-                    store(s.row + at, load(s.row + at) * (floats(a.scale) * LOG2_E))
+                    store(s.row + at, load(s.row + at) * gain)
                 take_query(a, s, q, kv_head)
             _start_sums(a, s, q, first_head + offset)
             n, offset = _next_query((n, offset), head_count)
@@ -357,10 +366,10 @@ def attend_kernel(cache: Format) -> Any:
             if cut.stage == Stage.SCORES:
                 continue
             start, stop = max(block, begin // at_once * at_once), min(block + KEY_BLOCK, end + -end % at_once)
-            if present(a.alibi) or stop > first_slot or start < end - a.window:
+            if present(a.score_bias) or a.soft_cap or stop > min(end, first_slot + a.ahead) or start < end - a.window:
                 n, offset = origin
                 for q in range(count):
-                    _mask(a, s.scores + (q * SCORES - block), first_head + offset, first_slot + n, start, stop)
+                    _mask(a, s.scores + (q * SCORES - block), first_head + offset, first_slot + n, end, start, stop)
                     n, offset = _next_query((n, offset), head_count)
             _raise_peaks(s, count, start - block, stop - block)
             mix_block(a, s, count, (piece, cache), block, (begin, end))

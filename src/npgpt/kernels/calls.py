@@ -22,6 +22,8 @@ BYTE_BLOCK = 2 * PAGE  # slots whose probabilities share a scale, with an int8 c
 LONGEST_TURN = 1024  # inputs of unrotated codes whose scales a matmul reads at once; the last turn may be half more
 MATMUL_ROOM = 3 * LONGEST_TURN // 16 * TILE  # floats of scratch memory for those, or for unpacked weights
 TRIALS_AT_ONCE = 4  # of a group's scales, so that their latencies overlap
+MAX_PROVISIONAL = 7  # tokens whose inputs a recurrent state keeps, until it is known whether they count
+CHANNELS = 16 * PANEL  # in a chunk of a convolution
 DRAW_BLOCK = 256  # tokens whose weights are summed together, for sampling
 
 NO_ACTIVATION, GELU_TANH, GELU_ERF, RELU, SILU, CLAMPED_GATE, CLAMPED_UP, SOFT_CAP = range(8)
@@ -56,7 +58,20 @@ FLOAT32_SCALES, FLOAT16_SCALES, BFLOAT16_SCALES, EXPONENT_SCALES = range(len(SCA
 SEGMENT_EXPERT, SEGMENT_FIRST, SEGMENT_LAST, SEGMENT_FIELDS = range(4)
 
 # A piece is a run of one sequence's tokens in a step: this many int64 fields.
-PIECE_ROW, PIECE_COUNT, PIECE_SLOT, PIECE_POSITION, PIECE_PAGES, PIECE_FIELDS = range(6)
+PIECE_ROW, PIECE_COUNT, PIECE_SLOT, PIECE_POSITION, PIECE_PAGES, PIECE_END, PIECE_FIELDS = range(7)
+
+
+class Run(NamedTuple):
+    """A span, for a recurrence. Its first `unwanted` tokens have their rows apart from the others'."""
+
+    tokens: int
+    unwanted: int
+    unwanted_row: int
+    wanted_row: int
+    source: int  # this and the rest are a State's, but at a sequence's start it is negative
+    target: int
+    replayed: int
+    provisional: int
 
 
 class Embed(NamedTuple):
@@ -81,7 +96,7 @@ class Embed(NamedTuple):
 
 
 class Normalise(NamedTuple):
-    """Items are tokens. LayerNorm, or RMSNorm."""
+    """Items are tokens. LayerNorm, or RMSNorm of each of several runs of `width` columns."""
 
     out: Floats
     x: Floats
@@ -91,6 +106,62 @@ class Normalise(NamedTuple):
     bias: Floats  # absent for RMSNorm
     epsilon: float
     add: Floats
+    runs: int = 1
+
+
+class Scale(NamedTuple):
+    """Items are tokens. out = x * factor * sigmoid(gates) + add, where a gate takes `run` columns."""
+
+    out: Floats
+    out_stride: int
+    x: Floats
+    x_stride: int
+    width: int
+    run: int
+    factor: float = 1
+    add: Floats = None
+    gates: Floats = None
+    gates_stride: int = 0
+
+
+class Convolve(NamedTuple):
+    """Items are runs, and a part has CHANNELS channels. A state is the last rows of x, in whole groups."""
+
+    out: Floats
+    x: Floats
+    stride: int
+    runs: Longs
+    states: Floats  # this layer's share of page 0
+    page_stride: int
+    channels: int  # in whole groups
+    taps: int
+    weights: Floats  # [tap][channel]
+    bias: Floats
+    zeros: Floats  # a row of them
+    activation: int
+
+
+class Delta(NamedTuple):
+    """Items are runs, with `splits` parts for each value head. recurrent.py says what a state holds."""
+
+    out: Floats
+    out_stride: int
+    qkv: Floats
+    qkv_stride: int
+    gates: Floats
+    gates_stride: int
+    runs: Longs
+    states: Floats
+    page_stride: int
+    head_stride: int  # in a state
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    key_head_of: Longs
+    decays: Floats  # exp(log_decay)
+    step_bias: Floats
+    splits: int
 
 
 class QuantiseActivations(NamedTuple):
@@ -149,6 +220,7 @@ class Route(NamedTuple):
     chosen: int
     renormalise: int
     longest_segment: int
+    scales: Floats  # [expert]
 
 
 class Combine(NamedTuple):
@@ -240,15 +312,19 @@ class Attend(NamedTuple):
     size: int
     scale: float
     window: int
+    ahead: int  # slots that a query sees, from its own on
+    soft_cap: float
+    query_gains: Floats  # [position]
     qk_norms: Floats  # [query, key][weight, bias][size, in whole groups]
     centred: int  # whether those are LayerNorms
     epsilon: float
-    rope: Floats  # [position][cosines, sines][rope_width], from `rope_lanes`
+    rope: Floats  # [position][cosines, sines][rope_width], from PositionTables
     rope_width: int
     partner: int  # from a pair's first dimension to its second
     key_frames: Floats  # for an int8 cache: [KV head][offset, axis][size, in whole groups]
-    alibi: Floats  # [head][slot]
-    alibi_stride: int
+    score_bias: Floats  # [head][the key's slot, less the query's if `relative`]
+    score_bias_stride: int
+    relative: int
     sinks: Floats  # [head]
     splits: int = 1
     cut: Longs = None
@@ -366,6 +442,22 @@ class PageLayout(NamedTuple):
 def attention_scratch(size: int) -> int:
     """Floats of scratch memory that attention needs, whatever the length of the context."""
     return (2 * PIECE + 2) * round_up(size, GROUP) + PIECE * (KEY_BLOCK + 4 * PANEL) + 2 * KEY_BLOCK
+
+
+def convolution_floats(channels: int, taps: int) -> int:
+    """In a convolution's state."""
+    return (taps - 1 + MAX_PROVISIONAL) * round_up(channels, GROUP)
+
+
+def delta_floats(key_size: int, value_size: int) -> int:
+    """In a value head's state."""
+    keys, values = round_up(key_size, PANEL), round_up(value_size, PANEL)
+    return key_size * values + MAX_PROVISIONAL * (PANEL + keys + values)
+
+
+def recurrence_scratch(rows: int, size: int) -> int:
+    """Floats of scratch memory, for a convolution of `size` taps or a delta rule with keys of that size."""
+    return (rows + MAX_PROVISIONAL + size + 2) * PANEL
 
 
 def draw_scratch(vocab: int) -> int:

@@ -39,7 +39,7 @@ def _share(a: Any, logits: Pointer, ranked: Pointer, shares: Pointer, weights: P
         chosen = chosen + weights[ranked[choice]]
     total = chosen if a.renormalise else floats(reduce_sum(everyone))
     for choice in range(a.chosen):
-        shares[choice] = lane(weights[ranked[choice]] / total, 0)
+        shares[choice] = lane(weights[ranked[choice]] / total * a.scales[ranked[choice]], 0)
 
 
 def route_kernel() -> Any:

@@ -26,6 +26,7 @@ from npgpt.system.progress import progress_bar
 logger = logging.getLogger(__name__)
 
 MOST_COMPILERS = 4  # processes at once
+SHIPPED = Path(__file__).with_name("compiled")  # where PyInstaller's hook puts an app's kernels
 
 _INTERPRETER = re.compile(r"(platform-)?(python|pypy)[\d._dmtw]*(\.exe)?", re.IGNORECASE)
 _DIGEST = hashlib.sha256().digest_size
@@ -55,6 +56,8 @@ def addresses(kernel_set: KernelSet, names: Iterable[str], progress: bool = Fals
 
 
 def cache_folder() -> Path:
+    if (shipped := SHIPPED / _source_key()).is_dir():
+        return shipped
     numba_cache = os.environ.get("NUMBA_CACHE_DIR")
     return (Path(numba_cache) / "npgpt" if numba_cache else cache_home() / "kernels") / _source_key()
 

@@ -1,9 +1,9 @@
-"""Kernels that make one row of activations a token: embedding, norms and gathering."""
+"""Kernels that make one row of activations a token: embedding, norms, scaling and gathering."""
 
 from typing import Any
 
-from npgpt.kernels.calls import PIECE_COUNT, PIECE_FIELDS, PIECE_POSITION, PIECE_ROW, Embed, Gather, Normalise
-from npgpt.kernels.dsl.functions import HADAMARD_GAIN, hadamard
+from npgpt.kernels.calls import PIECE_COUNT, PIECE_FIELDS, PIECE_POSITION, PIECE_ROW, Embed, Gather, Normalise, Scale
+from npgpt.kernels.dsl.functions import HADAMARD_GAIN, hadamard, sigmoid
 from npgpt.kernels.dsl.jit import Pointer, inline, kernel
 from npgpt.kernels.dsl.memory import load, opaque, prefetch, prefetch_bytes, present, store
 from npgpt.kernels.dsl.vector import floats, fma, lane, lane_numbers, reduce_sum, sqrt, where_less
@@ -49,8 +49,9 @@ def normalise_kernel() -> Any:
         if first == 0:  # after a pass through all the weights, these are in no cache
             prefetch_bytes(a.weight, 4 * a.width)
             prefetch_bytes(a.bias, 4 * a.width if present(a.bias) else 0)
-        for token in range(first, last):
-            x, sums, squares = a.x + token * a.stride, floats(0), floats(0)
+        for run in range(first * a.runs, last * a.runs):  # each overwrites what the one before wrote past its end
+            start = run // a.runs * a.stride + run % a.runs * a.width
+            x, sums, squares = a.x + start, floats(0), floats(0)
             if present(a.bias):
                 for at in range(0, a.width, TILE):
                     sums = sums + (load(x + at) + load(x + (at + PANEL)))
@@ -64,10 +65,26 @@ def normalise_kernel() -> Any:
                 prefetch(x + (a.stride + at))
                 y = (load(x + at) - mean) * gain * load(a.weight + at)
                 y = y + load(a.bias + at) if present(a.bias) else y
-                here = token * a.stride + at
-                store(a.out + here, y + load(a.add + here) if present(a.add) else y)
+                store(a.out + (start + at), y + load(a.add + (start + at)) if present(a.add) else y)
 
     return normalise
+
+
+def scale_kernel() -> Any:
+    @kernel(Scale)
+    def scale(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
+        size = PANEL if a.run == 1 else a.run
+        for token in range(first, last):
+            x, gates, out = a.x + token * a.x_stride, a.gates + token * a.gates_stride, token * a.out_stride
+            for run in range((a.width + size - 1) // size):
+                start, factor = run * size, floats(a.factor)
+                if present(a.gates):
+                    factor = sigmoid(load(gates + start) if a.run == 1 else floats(gates[run]))
+                for at in range(start, start + size, PANEL):  # the next run overwrites what is past this one
+                    y = where_less(lane_numbers(), a.width - at, load(x + at) * factor, 0.0)
+                    store(a.out + (out + at), y + load(a.add + (out + at)) if present(a.add) else y)
+
+    return scale
 
 
 def gather_kernel() -> Any:

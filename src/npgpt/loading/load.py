@@ -12,7 +12,8 @@ from npgpt.backends.cache_layout import CacheLayout, cache_format
 from npgpt.backends.native.backend import NativeBackend
 from npgpt.backends.native.draw import NativeDraw
 from npgpt.backends.native.team import Team
-from npgpt.backends.ops import Stage, weights_used
+from npgpt.backends.ops import Stage
+from npgpt.backends.stages import weights_used
 from npgpt.backends.step import Backend
 from npgpt.binding import quantised_folder
 from npgpt.binding.heads import read_score_head

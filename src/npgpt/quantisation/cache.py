@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npgpt.backends.ops import Stage, weights_used
+from npgpt.backends.ops import Stage
+from npgpt.backends.stages import weights_used
 from npgpt.binding.memory import check_quantiser_fits, parse_size, quantised_bytes
 from npgpt.binding.quantised_folder import folder_bytes, map_folder, partial_folder, read_manifest
 from npgpt.binding.spec import ModelSpec

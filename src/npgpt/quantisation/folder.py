@@ -15,7 +15,8 @@ import numpy as np
 
 from npgpt.architectures.base import Architecture
 from npgpt.backends.native.team import Team
-from npgpt.backends.ops import Norm, Stage, last_matrix, list_stage, weights_used
+from npgpt.backends.ops import Stage, Vector
+from npgpt.backends.stages import last_matrix, list_stage, weights_used
 from npgpt.binding import quantised_folder
 from npgpt.binding.heads import score_head_files
 from npgpt.binding.memory import check_disk, check_quantiser_fits, packed_bytes, quantised_bytes
@@ -141,7 +142,7 @@ def _peak_bytes(spec: ModelSpec, recipe: Recipe, sample: Sample) -> int:
     architecture = spec.architecture
     size = quantised_bytes(spec, recipe.quant) + sum(map(len, used_files(spec).values()))
     for each in weights_used(architecture):  # float32 vectors, and an entry in a file's table
-        values = 2 * each.width if isinstance(each, Norm) else each.rows + 3 * each.inputs * (each.experts or 1)
+        values = 2 * each.width if isinstance(each, Vector) else each.rows + 3 * each.inputs * (each.experts or 1)
         size += 4 * values + _TABLE_BYTES
     floats = [architecture.positions, *(experts.router for experts in list_stage(architecture).mixtures)]
     size += sum(FLOAT16.nbytes(each.rows, each.inputs) for each in floats if each)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from npgpt.backends.native.team import Team
-from npgpt.backends.ops import Linear, Stage, last_matrix, list_stage, matrices_used, smallest_stages, weights_used
+from npgpt.backends.ops import Linear, Stage, smallest_stages
+from npgpt.backends.stages import last_matrix, list_stage, matrices_used, weights_used
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec
 from npgpt.errors import BadCheckpoint

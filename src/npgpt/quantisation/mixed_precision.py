@@ -7,7 +7,8 @@ from itertools import accumulate, groupby, pairwise
 import numpy as np
 
 from npgpt.architectures.base import Architecture
-from npgpt.backends.ops import Linear, Stage, list_stage, matrices_used
+from npgpt.backends.ops import Linear, Stage
+from npgpt.backends.stages import list_stage, matrices_used
 from npgpt.binding.memory import MOST_WIDENED
 from npgpt.quantisation.matrix import Layout, MatrixQuantiser
 from npgpt.weights.format import INT4, INT8, TILE, Format

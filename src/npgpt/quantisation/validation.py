@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from npgpt.backends.native.team import Team
-from npgpt.backends.ops import Stage, smallest_stages, weights_used
+from npgpt.backends.ops import Stage, smallest_stages
+from npgpt.backends.stages import weights_used
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.quantised_folder import HeldOut, map_files
 from npgpt.binding.spec import ModelSpec

@@ -1,24 +1,22 @@
 """Runs steps on a recorded plan."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from npgpt.backends.cache_layout import CacheLayout, longest_sequence
+from npgpt.backends.cache_layout import RECURRENT, CacheLayout, longest_sequence, pages_for, with_own_pages
 from npgpt.backends.mapped import checking_mapped_files
-from npgpt.backends.native.batch import Batch
-from npgpt.backends.native.plan import Buffer, Plan, activations, allocate
-from npgpt.backends.native.recorder import Recorder, rope_lanes
+from npgpt.backends.native.batch import Batch, rows_of
+from npgpt.backends.native.plan import Buffer, Plan, allocate
+from npgpt.backends.native.recorder import Recorder
 from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Network, Stage
-from npgpt.backends.step import Need, Output, Pause, Span, joint_need
+from npgpt.backends.stages import forward, input_width, list_stage
+from npgpt.backends.step import MAX_ROWS, Need, Output, Pause, Span, joint_need
 from npgpt.errors import Unavailable
 from npgpt.system.reserved import ReservedMemory
 from npgpt.system.topology import interleave
 from npgpt.weights.projection import Weights
-
-_SLOTS_AT_ONCE = 256  # by which the position tables grow
 
 Tap = tuple[int, Buffer]  # a buffer, and the call before which it holds the values of interest
 
@@ -36,24 +34,29 @@ class NativeBackend:
         self.weights, self.precision, self.weight_bytes = weights, weights.precision, weights.nbytes
         self.groups, self.budget = layout.groups, layout.budget
         self.arithmetic = f"{team.kernel_set.name} {layout.format.name} {weights.float_activations}"
+        dims, slots = network.dims, longest_sequence(self.groups, self.budget, network.dims.context)
         self._caches = [_Pages(group.pages, group.page_bytes) for group in self.groups]
-        self._batch = Batch(longest_sequence(self.groups, self.budget, network.dims.context), len(self.groups))
-        self._slots_ready = 0  # of the position tables
+        self._batch = Batch(dims, slots, sum(group.kind != RECURRENT for group in self.groups) if dims.causal else 1)
+        if not dims.causal:
+            self._caches = [_Pages(pages_for(self._batch.rows) + MAX_ROWS, layout.step_page_bytes)]
 
         caches = [cache.memory.bytes for cache in self._caches]
         self._ops = ops = Recorder(weights, self._batch, layout, caches, team.threads, team.kernel_set)
-        x: Any = network.embed(ops) if stage.embed else activations(network.dims.width)
-        inputs = ops.embedded[0] if stage.embed else x
-        self._block_inputs: list[Tap] = []
-        for index in stage.blocks:
-            self._block_inputs.append((len(ops.calls), x))
-            x = network.block(ops, x, index)
-        outputs: tuple[Any, Any] = network.head(ops, x) if stage.head else (x, None)
-        hidden, logits = outputs
-        allocate(ops.calls, kept={each for each in (inputs, hidden, logits) if isinstance(each, Buffer)})
-        self._inputs, self._hidden = inputs.values, hidden.values
-        self._logits = logits.values if isinstance(logits, Buffer) else None
-        self._logits_start = ops.matrix_inputs[network.output.key][0] if stage.head else len(ops.calls)
+        self._block_inputs: dict[int, Tap] = {}
+
+        def before_block(index: int, x: Buffer) -> Buffer:
+            self._block_inputs[index] = len(ops.calls), x
+            if dims.causal:
+                ops.seal(x)
+            return x
+
+        rows = ops.buffer(input_width(network, stage))
+        hidden, logits = forward(network, ops, stage, rows, before_block)
+        inputs = ops.embedded[0] if stage.embed else rows
+        allocate(ops.calls, kept={each for each in (inputs, ops.given_rows, hidden, logits) if each})
+        self._inputs, self._hidden, self._logits = inputs.values, hidden.values, logits and logits.values
+        self._logits_start = ops.matrix_inputs[network.output.key][0] if logits else len(ops.calls)
+        self._queries = dict(zip(list_stage(network, stage).attended, ops.queries, strict=True))
 
         self.team, self.prefill_work = team, ops.prefill_work
         team.reserve_scratch(ops.scratch_floats)
@@ -61,51 +64,61 @@ class NativeBackend:
 
     @checking_mapped_files
     def step(self, spans: Sequence[Span], pause: Pause = None) -> Output:
-        need = joint_need(spans)
-        wanted = self.prepare(spans)
-        logits = None if self._logits is None else self._logits[:wanted]
-        blocks = self._block_inputs if Need.LAYERS in need else []
+        need, wanted = joint_need(spans), self.prepare(spans)
+        end = len(self.plan.calls) if Need.LOGITS in need else self._logits_start
+        logits = self._logits[:wanted] if self._logits is not None and Need.LOGITS in need else None
+        steering = [span.steer for span in spans if span.steer]
+        if need in Need.LOGITS and not steering:
+            self.team.run(self.plan, 0, end, pause)
+            return Output(self._hidden[:wanted], logits)
+
+        blocks = self._block_inputs if Need.LAYERS in need else {}
         matrices = self._ops.matrix_inputs if Need.MATRIX_INPUTS in need else {}
+        queries = self._queries if Need.QKV in need else {}
+        steered = {tap: block for block, tap in self._block_inputs.items() if any(block in each for each in steering)}
         copies, reached = dict[Tap, np.ndarray](), 0
-        for tap in sorted([*blocks, *matrices.values()], key=lambda tap: tap[0]):
+        for tap in sorted({*steered, *blocks.values(), *matrices.values(), *queries.values()}, key=lambda tap: tap[0]):
             self.team.run(self.plan, reached, tap[0], pause)
+            for span, rows in rows_of(spans) if tap in steered else ():
+                if span.steer and steered[tap] in span.steer:
+                    tap[1].values[rows] += span.steer[steered[tap]]
             copies[tap], reached = tap[1].values[:wanted].copy(), tap[0]
             if pause:
                 pause()
-        self.team.run(self.plan, reached, len(self.plan.calls) if Need.LOGITS in need else self._logits_start, pause)
+        self.team.run(self.plan, reached, end, pause)
         return Output(
             hidden=self._hidden[:wanted],
-            logits=logits if Need.LOGITS in need else None,
-            layers=np.stack([copies[tap] for tap in blocks]) if blocks else None,
+            logits=logits,
+            layers=np.stack([copies[tap] for tap in blocks.values()]) if blocks else None,
             matrix_inputs={key: copies[tap] for key, tap in matrices.items()} if Need.MATRIX_INPUTS in need else None,
+            qkv={block: copies[tap] for block, tap in queries.items()} if Need.QKV in need else None,
         )
 
     def prepare(self, spans: Sequence[Span]) -> int:
         """Make the plan ready to run these spans. Returns the number of wanted tokens."""
+        spans = spans if self._batch.dims.causal else with_own_pages(spans)
         wanted, reach = self._batch.fill(spans, self._inputs)
+        if given := self._ops.given_rows:
+            for span, rows in rows_of(spans):
+                given.values[rows] = span.given
         for cuts in self._ops.attention_cuts.values():
             cuts.choose(reach)
         if ReservedMemory.needs_commit:
             for span in spans:
-                for cache, pages in zip(self._caches, span.tables, strict=False):
+                tables = [*span.tables[: len(self._batch.page_tables)], span.state[:2] if span.state else ()]
+                for cache, pages in zip(self._caches, tables, strict=False):
                     cache.commit(pages)
-        while self._slots_ready < reach:
-            slots = np.arange(self._slots_ready, min(self._slots_ready + _SLOTS_AT_ONCE, self._batch.slots))
-            for rotary, table in self._ops.rope.items():
-                table[slots] = rope_lanes(rotary, slots)
-                if rotary.long_divisors:
-                    table[self._batch.slots + slots] = rope_lanes(rotary, slots, long=True)
-            for attention, table in self._ops.alibi.items():
-                table[:, slots] = attention.alibi_bias(slots)
-            self._slots_ready += _SLOTS_AT_ONCE
+        self._ops.tables.reach(reach)
         return wanted
 
-    def read_pages(self, pages: Sequence[int]) -> list[bytes]:
-        return [cache.page(page).tobytes() for cache, page in zip(self._caches, pages, strict=True)]
+    def read_pages(self, pages: Sequence[int | None]) -> list[bytes]:
+        pairs = zip(self._caches, pages, strict=True)
+        return [b"" if page is None else cache.page(page).tobytes() for cache, page in pairs]
 
-    def write_pages(self, pages: Sequence[int], parts: Sequence[bytes | memoryview]) -> None:
+    def write_pages(self, pages: Sequence[int | None], parts: Sequence[bytes | memoryview]) -> None:
         for cache, page, part in zip(self._caches, pages, parts, strict=True):
-            cache.page(page)[:] = np.frombuffer(part, np.uint8)
+            if page is not None:
+                cache.page(page)[:] = np.frombuffer(part, np.uint8)
 
     def release(self, group: int, pages: Sequence[int]) -> None:
         self._caches[group].release(pages)

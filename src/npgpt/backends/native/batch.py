@@ -5,14 +5,16 @@ goes on with those rows alone, and nothing needs gathering.
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from npgpt.backends.cache_layout import pages_for
+from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import MAX_ROWS, Span
-from npgpt.kernels.calls import PIECE, PIECE_FIELDS, SEGMENT_FIELDS
+from npgpt.kernels.calls import PIECE, PIECE_FIELDS, SEGMENT_FIELDS, Run
 
 
 class Counts(NamedTuple):
@@ -25,8 +27,8 @@ class Counts(NamedTuple):
 class Routing:
     """Where the route kernel says how a step's tokens go to experts. `calls.Route` explains the arrays."""
 
-    def __init__(self, experts: int, chosen: int) -> None:
-        self.experts, self.chosen, self.most_rows = experts, chosen, MAX_ROWS * chosen
+    def __init__(self, experts: int, chosen: int, rows: int) -> None:
+        self.experts, self.chosen, self.most_rows = experts, chosen, rows * chosen
         self.counts = np.zeros(2, np.int64)
         self.row_count, self.segment_count = self.counts[0:], self.counts[1:]
         self.segments = np.zeros(self.most_rows * SEGMENT_FIELDS, np.int64)
@@ -35,14 +37,18 @@ class Routing:
 
 
 class Batch:
-    def __init__(self, slots: int, groups: int) -> None:
-        self.slots = slots  # the most that one sequence may fill
-        self.ids = np.zeros(MAX_ROWS, np.int64)
-        self.pieces = np.zeros(MAX_ROWS * PIECE_FIELDS, np.int64)
+    def __init__(self, dims: ModelDims, slots: int, groups: int) -> None:
+        """`slots` is the most that one sequence may fill, in each of so many groups of keys and values."""
+        self.dims, self.slots = dims, slots
+        self.rows = MAX_ROWS if dims.causal else max(MAX_ROWS, slots)
+        self.ids, self.positions, self.types = np.zeros((3, self.rows), np.int64)  # the last two are an encoder's
+        self.pieces = np.zeros(self.rows * PIECE_FIELDS, np.int64)
+        self.runs = np.zeros((MAX_ROWS, len(Run._fields)), np.int64)  # for recurrences
         self.page_tables = [np.zeros(MAX_ROWS * pages_for(slots), np.int64) for _ in range(groups)]
-        self._counts = np.zeros(4, np.int64)
+        self._counts = np.zeros(5, np.int64)
         self.all = Counts(self._counts[0:], self._counts[1:])
         self.wanted = Counts(self._counts[2:], self._counts[3:])
+        self.run_count = self._counts[4:]
 
     def fill(self, spans: Sequence[Span], inputs: np.ndarray) -> tuple[int, int]:
         """Describe these spans, and copy the rows that they bring to `inputs`.
@@ -54,8 +60,9 @@ class Batch:
 
         def add(span: Span, table: int, start: int, stop: int) -> None:
             position = span.position + self.slots * span.long  # LongRoPE's second table follows the first
+            end = span.slot + len(span.inputs)
             for at in range(start, stop, PIECE):
-                pieces.extend((len(ids) + at - start, min(PIECE, stop - at), span.slot + at, position + at, table))
+                pieces.extend((len(ids) + at - start, min(PIECE, stop - at), span.slot + at, position + at, table, end))
             if isinstance(span.inputs, np.ndarray):
                 inputs[len(ids) : len(ids) + stop - start] = span.inputs[start:stop]
                 ids.extend([-1] * (stop - start))
@@ -64,13 +71,13 @@ class Batch:
 
         reach = table = 0
         for span in spans:
-            tokens, slot, position, own_tables, wanted, _, long = span
+            tokens, slot, position, own_tables, wanted, _, long = span[:7]
             end = slot + len(tokens)
             pages = pages_for(end)
             for ours, own in zip(tables, own_tables):  # noqa: B905 (a draft model's may follow)
                 ours.extend(own[:pages])
             if wanted == end - slot == 1 and type(tokens) is array:  # decoding, which is worth a short cut
-                pieces += len(ids), 1, slot, position + self.slots * long, table
+                pieces += len(ids), 1, slot, position + self.slots * long, table, end
                 ids += tokens
             else:
                 add(span, table, end - slot - wanted, end - slot)
@@ -86,5 +93,33 @@ class Batch:
             page_table[:table] = filled  # which raises if a span has too few pages
         self.ids[: len(ids)] = ids
         self.pieces[: len(pieces)] = pieces
-        self._counts[:] = len(ids), len(pieces) // PIECE_FIELDS, wanted, wanted_pieces
+        self._counts[:] = len(ids), len(pieces) // PIECE_FIELDS, wanted, wanted_pieces, len(spans)
+        if spans[0].state:
+            self.runs[: len(spans)] = [
+                _run(span, *starts) for span, starts in zip(spans, _first_rows(spans), strict=True)
+            ]
+        if not self.dims.causal:
+            for span, rows in rows_of(spans):
+                self.positions[rows], self.types[rows] = span.positions_and_types(self.dims.padding)
         return wanted, reach
+
+
+def _first_rows(spans: Sequence[Span]) -> Iterator[tuple[int, int]]:
+    """Each span's first row of unwanted tokens, and of wanted ones."""
+    wanted = list(accumulate((span.wanted for span in spans), initial=0))
+    return zip(
+        accumulate((len(span.inputs) - span.wanted for span in spans), initial=wanted.pop()), wanted, strict=False
+    )
+
+
+def rows_of(spans: Sequence[Span]) -> Iterator[tuple[Span, np.ndarray]]:
+    """Each span, with the row of each of its tokens."""
+    for span, (unwanted, wanted) in zip(spans, _first_rows(spans), strict=True):
+        rows = np.arange(-len(span.inputs), 0) + span.wanted
+        yield span, rows + np.where(rows < 0, unwanted - rows[0], wanted)
+
+
+def _run(span: Span, unwanted_row: int, wanted_row: int) -> Run:
+    assert span.state
+    tokens, state = len(span.inputs), span.state if span.slot else span.state._replace(source=-1)
+    return Run(tokens, tokens - span.wanted, unwanted_row, wanted_row, *state)

@@ -156,13 +156,15 @@ class Matmuls:
 
     def _maker(self, x: Buffer, user: Call) -> Call | None:
         """The call that makes x, unless it runs on other items, such as all tokens where only the wanted ones go on."""
-        maker = self._plan.calls[self._plan.makers[x]] if x in self._plan.makers else None
+        maker = (
+            self._plan.calls[self._plan.makers[x]] if x in self._plan.makers and x not in self._plan.sealed else None
+        )
         return maker if maker and maker.items is user.items else None
 
     def _add_by_rows(self, call: Call, x: Buffer, out: Buffer) -> None:
         """Add a call that takes x row by row. It joins the call that makes x, if that works so too."""
         maker = self._maker(x, call)
-        if maker and isinstance(maker.arguments, calls.Normalise | calls.Gather):
+        if maker and isinstance(maker.arguments, calls.Normalise | calls.Gather | calls.Scale):
             self._plan.calls[self._plan.makers[x]] = maker.fuse(call)
         else:
             self._plan.add(call, out)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npgpt.backends.step import MAX_ROWS
 from npgpt.kernels import library
 from npgpt.kernels.calls import ROW_FUSED
 from npgpt.kernels.registry import FOLLOW, LEAD
@@ -24,7 +23,7 @@ class Buffer:
 
     memory: np.ndarray
 
-    def __init__(self, width: int, stride: int, rows: int = MAX_ROWS) -> None:
+    def __init__(self, width: int, stride: int, rows: int) -> None:
         self.width, self.stride, self.rows = width, stride, rows
 
     @property
@@ -36,7 +35,7 @@ class Buffer:
         return self.memory[:, : self.width]
 
 
-def activations(width: int, rows: int = MAX_ROWS) -> Buffer:
+def activations(width: int, rows: int) -> Buffer:
     """A new buffer of float32 rows.
 
     A row has room for a whole tile after any column. Its stride is never a power of two, which would crowd the CPU's
@@ -97,6 +96,7 @@ class CallList:
         self.threads = threads
         self.calls: list[Call] = []
         self.makers: dict[Buffer, int] = {}  # the last call that writes each buffer
+        self.sealed: set[Buffer] = set()  # that may change between calls, so that no reader may join their maker
         self._constants: dict[tuple[float, int], np.ndarray] = {}
 
     def add(self, call: Call, out: Buffer | None = None, fuse: bool = False) -> None:

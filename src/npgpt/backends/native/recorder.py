@@ -8,11 +8,23 @@ from npgpt.backends.cache_layout import CacheLayout, key_frames
 from npgpt.backends.native.attention_cuts import AttentionCuts
 from npgpt.backends.native.batch import Batch, Routing
 from npgpt.backends.native.matmuls import Epilogue, Matmuls, Rows
-from npgpt.backends.native.plan import Buffer, Call, CallList, activations, fixed_count
-from npgpt.backends.ops import Activation, AttentionSpec, Experts, Linear, Norm, Rotary, SoftCap
+from npgpt.backends.native.plan import Buffer, Call, CallList, Columns, activations, fixed_count
+from npgpt.backends.native.positions import PositionTables
+from npgpt.backends.ops import (
+    Activation,
+    AttentionSpec,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Linear,
+    Norm,
+    SoftCap,
+    Stream,
+    Vector,
+)
 from npgpt.kernels import calls, registry
 from npgpt.kernels.sets import KernelSet
-from npgpt.system.arrays import aligned_zeros, round_up
+from npgpt.system.arrays import ceil_div, round_up
 from npgpt.weights.format import GROUP, PANEL
 from npgpt.weights.projection import Weights
 
@@ -23,18 +35,6 @@ _ACTIVATIONS = {
     "relu": calls.RELU,
     "silu": calls.SILU,
 }
-
-
-def rope_lanes(rotary: Rotary, slots: np.ndarray, long: bool = False) -> np.ndarray:
-    """RoPE's table as the kernels read it: in whole vectors, and with adjacent pairs' entries doubled."""
-    table = rotary.table(slots, long)
-    if rotary.adjacent or rotary.dims == 2:
-        table = table.repeat(2, axis=2)
-        table[:, 1, ::2] *= -1
-    lanes = np.zeros((len(slots), 2, round_up(table.shape[2], PANEL)), np.float32)
-    lanes[:, 0] = 1
-    lanes[..., : table.shape[2]] = table
-    return lanes
 
 
 class Recorder:
@@ -53,22 +53,34 @@ class Recorder:
         self._layout, self._caches = layout, caches  # of each group
         self._key_frames: dict[int, np.ndarray | None] = {}  # of each entry that has been stored
         self._slots = round_up(batch.slots, calls.BYTE_BLOCK)
-        self._tokens = batch.all if layout.entries else batch.wanted
+        self._cache_writes = len(layout.entries) + len(layout.states)  # that are still to be recorded
+        self._tokens = batch.all if self._cache_writes else batch.wanted
         self._biases: dict[Buffer, np.ndarray | None] = {}  # of the matmuls that made them
         self._routings: dict[tuple[int, int], Routing] = {}
 
         self.calls = self._plan.calls
         self.prefill_work = 0  # multiplications for a token whose output is not wanted
+        self.streams: dict[Stream, Any] = {}
         self.embedded: list[Buffer] = []  # where rows that are given in place of ids must be put
+        self.given_rows: Buffer | None = None  # and those that are given beside them
+        self.queries: list[tuple[int, Buffer]] = []  # each attention's input, and its first call
         self.matrix_inputs: dict[str, tuple[int, Buffer]] = {}  # each matrix's input, and the call after its maker
-        self.rope: dict[Rotary, np.ndarray] = {}  # position tables, for the backend to fill as far as steps reach
-        self.alibi: dict[AttentionSpec, np.ndarray] = {}
+        self.tables = PositionTables(batch.slots, self._slots)
         self.attention_cuts: dict[tuple[AttentionSpec, bool], AttentionCuts] = {}  # for it to choose at each step
         self.scratch_floats = self._matmuls.scratch_floats  # what a thread needs
 
-    def embed(self, tokens: Linear | None, positions: Linear | None = None, *, gain: float = 1) -> Buffer:
-        tables = [table for table in (tokens, positions) if table]
-        out = activations(tables[0].inputs)
+    def buffer(self, width: int) -> Buffer:
+        return activations(width, self._batch.rows)
+
+    def seal(self, x: Buffer) -> None:
+        """Let the backend change x between the calls so far and the next."""
+        self._plan.sealed.add(x)
+
+    def embed(
+        self, tokens: Linear | None, positions: Linear | None = None, types: Linear | None = None, *, gain: float = 1
+    ) -> Buffer:
+        tables, batch = [table for table in (tokens, positions, types) if table], self._batch
+        out, counted = self.buffer(tables[0].inputs), batch.dims.padding is not None
         for table in tables:
             projection, first = self._weights.projections[table.key], 0
             factor = np.float32(gain if table is tokens else 1)
@@ -77,8 +89,12 @@ class Recorder:
                     out=out,
                     out_stride=out.stride,
                     pieces=self._batch.pieces,
-                    ids=self._batch.ids,
-                    by_position=table is positions,
+                    ids=batch.types
+                    if table is types
+                    else batch.positions
+                    if table is positions and counted
+                    else batch.ids,
+                    by_position=table is positions and not counted,
                     adds=table is not tables[0],
                     weights=part.data,
                     traits=calls.format_traits(part.format),
@@ -97,21 +113,54 @@ class Recorder:
         self.embedded.append(out)
         return out
 
+    def given(self, width: int) -> Buffer:
+        self.given_rows = self.buffer(width)
+        return self.given_rows
+
     def norm(self, x: Any, norm: Norm, *, add: Any = None) -> Buffer:
-        out, affine = activations(x.width), self._weights.norms[norm.key]
+        out, (weight, bias) = self.buffer(x.width), self._weights.norms[norm.key] if norm.key else (None, None)
         arguments = calls.Normalise(
             out=out,
             x=x,
             stride=x.stride,
-            width=x.width,
-            weight=self._plan.vector(affine.weight + norm.offset if norm.offset else affine.weight, x.width),
-            bias=None if norm.rms else self._plan.vector(affine.bias, x.width),
+            width=norm.width,
+            weight=self._plan.vector(
+                weight + norm.offset if norm.offset and weight is not None else weight, norm.width, 1
+            ),
+            bias=None if norm.rms else self._plan.vector(bias, norm.width),
             epsilon=norm.epsilon,
             add=add,
+            runs=x.width // norm.width,
         )
-        self._plan.add(
-            self._plan.by_rows(registry.NORMALISE.variant(), arguments, self._tokens.rows, x.width, "norm"), out
-        )
+        return self._by_tokens(registry.NORMALISE, arguments, out, "norm")
+
+    def _by_tokens(
+        self, kernel: registry.Kernel, arguments: Any, out: Buffer, label: str, fuse: bool = False
+    ) -> Buffer:
+        self._plan.add(self._plan.by_rows(kernel.variant(), arguments, self._tokens.rows, out.width, label), out, fuse)
+        return out
+
+    def scale(self, x: Any, factor: float | Vector, *, add: Any = None) -> Buffer:
+        value = float(self._weights.norms[factor.key].weight[0]) if isinstance(factor, Vector) else factor
+        return self._scale(x, 0, x.width, factor=value, add=add)
+
+    def gate(self, x: Any, gates: Any, *, add: Any = None) -> Buffer:
+        return self._scale(x, 0, x.width, run=x.width // gates.width, add=add, gates=gates, gates_stride=gates.stride)
+
+    def columns(self, x: Any, start: int, stop: int) -> Buffer:
+        return self._scale(x, start, stop - start)
+
+    def _scale(self, x: Buffer, start: int, width: int, **fields: Any) -> Buffer:
+        out = self.buffer(width)
+        arguments = calls.Scale(out, out.stride, Columns(x, start), x.stride, width, run=width)._replace(**fields)
+        return self._by_tokens(registry.SCALE, arguments, out, "scale")
+
+    def join(self, *parts: Any) -> Buffer:
+        out, start = self.buffer(sum(part.width for part in parts)), 0
+        for x in parts:  # each overwrites what the one before wrote past its end
+            arguments = calls.Scale(Columns(out, start), out.stride, x, x.stride, x.width, run=x.width)
+            self._by_tokens(registry.SCALE, arguments, out, "scale", fuse=start > 0)
+            start += x.width
         return out
 
     def linear(
@@ -136,9 +185,9 @@ class Recorder:
         label = "matmul " + ".".join([name for name in weight.key.split(".") if not name.isdigit()][-2:])
         return self._matmuls.project(x, self._weights.projections[weight.key], weight.outputs, rows, then, label)
 
-    def experts(self, x: Any, experts: Experts, *, add: Any = None) -> Buffer:
-        logits, sizes = self.linear(x, experts.router), (experts.router.outputs, experts.chosen)
-        routing = self._routings.get(sizes) or self._routings.setdefault(sizes, Routing(*sizes))
+    def experts(self, x: Any, experts: Experts, *, by: Any = None, add: Any = None) -> Buffer:
+        logits, sizes = self.linear(by or x, experts.router), (experts.router.outputs, experts.chosen)
+        routing = self._routings.get(sizes) or self._routings.setdefault(sizes, Routing(*sizes, self._batch.rows))
         route = calls.Route(
             tokens=self._tokens.rows,
             counts=routing.counts,
@@ -153,6 +202,7 @@ class Recorder:
             chosen=routing.chosen,
             renormalise=experts.renormalise,
             longest_segment=self._tuning.block,
+            scales=self._plan.vector(self._values(experts.scales), routing.experts, default=1),
         )
         self._plan.add(Call(registry.ROUTE.variant(), route, fixed_count(1), label="route"))
 
@@ -169,7 +219,7 @@ class Recorder:
         hidden = self._project(routed, experts.gate, rows, after_gate._replace(times=up))
         each = self._project(hidden, experts.down, rows, Epilogue())
 
-        out = activations(each.width)
+        out = self.buffer(each.width)
         combine = calls.Combine(
             out, each, out.stride, out.width, routing.expert_rows, routing.shares, routing.chosen, add
         )
@@ -177,18 +227,77 @@ class Recorder:
         self._plan.add(self._plan.by_rows(registry.COMBINE.variant(), combine, self._tokens.rows, width, "route"), out)
         return out
 
+    def _values(self, vector: Vector | None) -> Any:
+        return self._weights.norms[vector.key].weight if vector else None
+
+    def causal_conv(self, x: Any, convolution: Convolution) -> Buffer:
+        out, (weight, bias), taps = self.buffer(x.width), self._weights.norms[convolution.weight.key], convolution.taps
+        arguments = calls.Convolve(
+            out=out,
+            x=x,
+            stride=x.stride,
+            **self._state(convolution),
+            channels=round_up(x.width, GROUP),
+            taps=taps,
+            weights=self._plan.vector(weight.reshape(-1, taps).T, x.width),
+            bias=self._plan.vector(bias, x.width),
+            zeros=self._plan.vector(None, x.width),
+            activation=_ACTIVATIONS[convolution.activation],
+        )
+        parts = ceil_div(x.width, calls.CHANNELS)
+        return self._recur(Call(registry.CONVOLVE.variant(), arguments, self._batch.run_count, parts=parts), out, taps)
+
+    def gated_delta(self, qkv: Any, gates: Any, rule: DeltaRule) -> Buffer:
+        out, heads = self.buffer(rule.value_heads * rule.value_size), rule.value_heads
+        splits = min(ceil_div(rule.value_size, PANEL), ceil_div(2 * self._plan.threads, heads))
+        arguments = calls.Delta(
+            out=out,
+            out_stride=out.stride,
+            qkv=qkv,
+            qkv_stride=qkv.stride,
+            gates=gates,
+            gates_stride=gates.stride,
+            **self._state(rule),
+            head_stride=calls.delta_floats(rule.key_size, rule.value_size),
+            key_heads=rule.key_heads,
+            value_heads=heads,
+            key_size=rule.key_size,
+            value_size=rule.value_size,
+            key_head_of=rule.key_head_of,
+            decays=np.exp(self._values(rule.log_decay)),
+            step_bias=self._values(rule.step_bias),
+            splits=splits,
+        )
+        call = Call(registry.DELTA.variant(), arguments, self._batch.run_count, parts=heads * splits)
+        return self._recur(call, out, rule.key_size)
+
+    def _state(self, layer: Convolution | DeltaRule) -> dict[str, Any]:
+        states, stride = self._caches[-1][self._layout.states[layer] :], self._layout.groups[-1].page_bytes // 4
+        return {"runs": self._batch.runs, "states": states, "page_stride": stride}
+
+    def _recur(self, call: Call, out: Buffer, size: int) -> Buffer:
+        self.scratch_floats = max(self.scratch_floats, calls.recurrence_scratch(self._batch.rows, size))
+        self._write_cache(call._replace(label=call.kernel), out)
+        return out
+
+    def _write_cache(self, call: Call, out: Buffer | None = None) -> None:
+        self._plan.add(call, out)
+        self._cache_writes -= 1
+        if not self._cache_writes:  # nothing later needs the tokens that have no output
+            self._tokens, self.prefill_work = self._batch.wanted, sum(call.work for call in self.calls)
+
     def store_kv(self, qkv: Any, attention: AttentionSpec, entry: int) -> None:
+        self.streams[Stream.of_entry(entry, attention)] = qkv
         format = self._layout.format
         self._key_frames[entry] = key_frames(attention, self._biases.get(qkv)) if format.coded else None
         arguments, kernel = self._attention_arguments(qkv, attention, entry), registry.STORE_KV.variant(format)
-        self.calls.append(
+        self._write_cache(
             Call(kernel, arguments, self._tokens.pieces, parts=attention.kv_heads, by_part=True, label="KV store")
         )
-        if len(self._key_frames) == len(self._layout.entries):  # nothing later needs the tokens that have no output
-            self._tokens, self.prefill_work = self._batch.wanted, sum(call.work for call in self.calls)
 
     def attend(self, queries: Any, attention: AttentionSpec, entry: int) -> Buffer:
-        out = activations(attention.heads * attention.head_size)
+        self.queries.append((len(self.calls), queries))
+        out = self.buffer(attention.heads * attention.head_size)
         if (kind := (attention, self._tokens is self._batch.all)) not in self.attention_cuts:
             self.attention_cuts[kind] = AttentionCuts(attention, self._tokens, self._slots, self._plan.threads)
         cuts, kernel = self.attention_cuts[kind], registry.ATTEND.variant(self._layout.format)
@@ -202,12 +311,8 @@ class Recorder:
     def _attention_arguments(self, qkv: Buffer, attention: AttentionSpec, entry: int) -> calls.Attend:
         layout, rotary, norms = self._layout, attention.rotary, attention.qk_norms
         group, start = layout.entries[entry]
-        if rotary and rotary not in self.rope:
-            self.rope[rotary] = aligned_zeros(
-                (2 * self._slots if rotary.long_divisors else self._slots, *rope_lanes(rotary, np.arange(1)).shape[1:])
-            )
-        if attention.alibi and attention not in self.alibi:
-            self.alibi[attention] = aligned_zeros((attention.heads, self._slots))
+        rope, (bias, origin) = self.tables.rope(rotary) if rotary else None, self._score_bias(attention)
+        window = min(attention.window or self._slots, self._slots)
         return calls.Attend(
             out=None,
             out_stride=0,
@@ -216,24 +321,34 @@ class Recorder:
             pieces=self._batch.pieces,
             page_tables=self._batch.page_tables[group],
             cache=self._caches[group][start:],
-            page_stride=layout.groups[group].page_bytes // layout.format.element_bytes,
+            page_stride=(layout.step_page_bytes or layout.groups[group].page_bytes) // layout.format.element_bytes,
             **calls.PageLayout.of(layout.format, attention.head_size)._asdict(),
             heads=attention.heads,
             kv_heads=attention.kv_heads,
             size=attention.head_size,
             scale=attention.scale,
-            window=attention.window or self._slots,
+            window=window,
+            ahead=1 if self._batch.dims.causal else window,
+            soft_cap=attention.soft_cap,
+            query_gains=self.tables.query_gains(attention) if attention.query_growth else None,
             qk_norms=self._qk_norms(norms) if norms else None,
             centred=bool(norms and not norms[0].rms),
             epsilon=norms[0].epsilon if norms else 0,
-            rope=self.rope[rotary] if rotary else None,
-            rope_width=self.rope[rotary].shape[2] if rotary else 0,
+            rope=rope,
+            rope_width=0 if rope is None else rope.shape[2],
             partner=rotary.dims // 2 if rotary and not rotary.adjacent else 1,
             key_frames=self._key_frames[entry],
-            alibi=self.alibi.get(attention),
-            alibi_stride=self._slots,
-            sinks=self._weights.norms[attention.sinks.key].weight if attention.sinks else None,
+            score_bias=None if bias is None else bias[0, origin:],
+            score_bias_stride=0 if bias is None else bias.shape[1],
+            relative=origin > 0,
+            sinks=self._values(attention.sinks),
         )
+
+    def _score_bias(self, attention: AttentionSpec) -> tuple[np.ndarray | None, int]:
+        """A table by head and slot, and its column for slot 0 or, if it is relative, for a query's own slot."""
+        if attention.buckets:
+            return self.tables.relative_bias(attention, self._values(attention.buckets)), self._slots
+        return self.tables.alibi(attention) if attention.alibi else None, 0
 
     def _qk_norms(self, norms: tuple[Norm, Norm]) -> np.ndarray:
         vectors = np.zeros((2, 2, round_up(norms[0].width, GROUP)), np.float32)

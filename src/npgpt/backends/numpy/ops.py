@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from npgpt.backends.ops import Activation, AttentionSpec, Experts, Norm, Rotary
+from npgpt.backends.ops import Activation, AttentionSpec, Convolution, DeltaRule, Experts, Network, Norm, Rotary
+from npgpt.backends.stages import list_stage
 from npgpt.backends.step import Span
 from npgpt.kernels.calls import BYTE_BLOCK, OUTLIER
 from npgpt.system.arrays import round_up
@@ -38,7 +39,12 @@ ACTIVATIONS: dict[Activation, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def normalise(x: np.ndarray, norm: Norm, affine: Affine) -> np.ndarray:
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def normalise(x: np.ndarray, norm: Norm, norms: Mapping[str, Affine]) -> np.ndarray:
+    affine = norms[norm.key] if norm.key else Affine(np.ones(1, np.float32), None)
     if not norm.rms:
         x = x - x.mean(-1, keepdims=True)
     x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon) * (affine.weight + np.float32(norm.offset))
@@ -117,6 +123,8 @@ def expert_hidden(x: np.ndarray, experts: Experts, index: int, weights: Weights)
 
 def mix_experts(x: np.ndarray, logits: np.ndarray, experts: Experts, weights: Weights) -> np.ndarray:
     chosen, shares = route(logits, experts)
+    if experts.scales:
+        shares *= weights.norms[experts.scales.key].weight[chosen]
     y = np.zeros((len(x), experts.down.outputs), np.float32)
     for index in np.unique(chosen).tolist():
         tokens, ranks = np.nonzero(chosen == index)
@@ -126,15 +134,38 @@ def mix_experts(x: np.ndarray, logits: np.ndarray, experts: Experts, weights: We
     return y
 
 
+def convolve(layer: Convolution, affine: Affine, earlier: np.ndarray, row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One token's step: the rows that the next token needs, and the output."""
+    rows = np.concatenate([earlier, row[None]])
+    y = (rows * affine.weight.reshape(-1, layer.taps).T).sum(0) + (0 if affine.bias is None else affine.bias)
+    return rows[1:], ACTIVATIONS[layer.activation](y) if layer.activation else y
+
+
+def apply_delta_rule(
+    rule: DeltaRule, norms: Mapping[str, Affine], state: np.ndarray, row: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """One token's step, whose row ends with its gates: the new state, and the output."""
+    qk, v, gates = np.split(row, [2 * rule.key_heads * rule.key_size, -2 * rule.value_heads])
+    qk = qk.reshape(2, rule.key_heads, 1, -1)
+    q, k = (qk / np.sqrt(np.square(qk).sum(-1, keepdims=True) + 1e-6))[:, rule.key_head_of]
+    b, a = gates.reshape(2, -1, 1, 1)
+    log_decay, step_bias = (norms[each.key].weight[:, None, None] for each in (rule.log_decay, rule.step_bias))
+    state = state * np.exp(-np.exp(log_decay) * np.logaddexp(0, a + step_bias))
+    state = state + k.transpose(0, 2, 1) * (sigmoid(b) * (v.reshape(len(k), 1, -1) - k @ state))
+    return state, (q @ state).ravel() * np.float32(rule.key_size**-0.5)
+
+
 def prepare_heads(
     x: np.ndarray, attention: AttentionSpec, norms: Mapping[str, Affine], span: Span, are_keys: bool
 ) -> np.ndarray:
     """A span's queries or keys, as [tokens, heads, size], with their norm and RoPE applied."""
     if attention.qk_norms:
         norm = attention.qk_norms[are_keys]
-        x = normalise(x, norm, norms[norm.key])
+        x = normalise(x, norm, norms)
     if rotary := attention.rotary:
         x = _apply_rope(x, rotary, rotary.table(span.slot + np.arange(len(x)), span.long))
+    if attention.query_growth and not are_keys:
+        x = x * attention.query_gains(span.slot + np.arange(len(x)))[:, None, None]
     return x
 
 
@@ -148,32 +179,61 @@ def _apply_rope(x: np.ndarray, rotary: Rotary, table: np.ndarray) -> np.ndarray:
     return rotated
 
 
-def attend(
+def attention_weights(
     q: np.ndarray,
     k: np.ndarray,
-    v: np.ndarray,
     attention: AttentionSpec,
-    sinks: np.ndarray | None,
-    frames: np.ndarray | None,
+    norms: Mapping[str, Affine],
+    causal: bool,
+    frames: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The last len(q) tokens of a sequence attend to its keys and values."""
+    """[heads, queries, keys]: how the last len(q) tokens of a sequence attend to its keys."""
     if frames is not None:
         axes = frames[:, 1, : q.shape[2]].repeat(attention.heads // attention.kv_heads, axis=0)
         q = _round_off_axis(q, axes, _round_query)
     slots = np.arange(len(k))
     distance = slots[-len(q) :, None] - slots
     grouped = q.transpose(1, 0, 2).reshape(attention.kv_heads, -1, q.shape[2])
-    scores = (grouped @ k.transpose(1, 2, 0)).reshape(attention.heads, len(q), -1) * np.float32(attention.scale)
+    scores = (grouped @ k.transpose(1, 2, 0)).reshape(attention.heads, len(q), -1)
+    scores *= np.float32(attention.scale)
+    if cap := attention.soft_cap:
+        scores = np.tanh(scores / cap) * cap
     if attention.alibi:
         scores += attention.alibi_bias(slots)[:, None]
-    scores += np.where((distance >= 0) & (distance < (attention.window or len(k))), 0, -np.inf).astype(np.float32)
-    sink = np.float32(-np.inf) if sinks is None else sinks[:, None, None]
+    if attention.buckets:
+        scores += attention.relative_bias(norms[attention.buckets.key].weight, -distance)
+    seen = ((distance >= 0) | (not causal)) & (np.abs(distance) < (attention.window or len(k)))
+    scores += np.where(seen, 0, -np.inf).astype(np.float32)
+    sink = norms[attention.sinks.key].weight[:, None, None] if attention.sinks else np.float32(-np.inf)
     peak = np.maximum(scores.max(-1, keepdims=True), sink)
-    probs = np.exp(scores - peak)
+    scores -= peak
+    probs = np.exp(scores, out=scores)
     probs /= probs.sum(-1, keepdims=True) + np.exp(sink - peak)
-    probs = probs.reshape(attention.kv_heads, -1, len(k))
-    mixed = (probs if frames is None else _round_probabilities(probs, v)) @ v.transpose(1, 0, 2)
-    return mixed.reshape(attention.heads, len(q), -1).transpose(1, 0, 2).reshape(len(q), -1)
+    return probs
+
+
+def attention_maps(
+    network: Network, norms: Mapping[str, Affine], qkv: Mapping[int, np.ndarray], long: bool
+) -> np.ndarray:
+    """[attention layers, heads, tokens, tokens], from `Output.qkv` of all the tokens of a sequence."""
+    attended, span = list_stage(network).attended, Span((), 0, 0, (), 0, long=long)
+    tokens = len(qkv[min(attended)])
+    maps = np.empty((len(attended), network.dims.heads, tokens, tokens), np.float32)
+    for out, (block, (attention, entry)) in zip(maps, attended.items(), strict=True):
+        own, stored = (qkv[each].reshape(tokens, -1, attention.head_size) for each in (block, entry))
+        q = prepare_heads(own[:, : attention.heads], attention, norms, span, are_keys=False)
+        k = stored[:, attention.heads : attention.heads + attention.kv_heads]
+        k = prepare_heads(k, list_stage(network).stored[entry], norms, span, are_keys=True)
+        out[:] = attention_weights(q, k, attention, norms, network.dims.causal)
+    return maps
+
+
+def mix_values(probs: np.ndarray, v: np.ndarray, rounded: bool) -> np.ndarray:
+    """[queries, heads x size]. With an int8 cache, the probabilities are `rounded`."""
+    heads, queries, slots = probs.shape
+    probs = probs.reshape(v.shape[1], -1, slots)
+    mixed = (_round_probabilities(probs, v) if rounded else probs) @ v.transpose(1, 0, 2)
+    return mixed.reshape(heads, queries, -1).transpose(1, 0, 2).reshape(queries, -1)
 
 
 def round_for_cache(k: np.ndarray, v: np.ndarray, format: Format, frames: np.ndarray | None) -> list[np.ndarray]:

@@ -2,7 +2,17 @@
 
 from npgpt.kernels.calls import CLAMPED_GATE, CLAMPED_UP, GELU_ERF, GELU_TANH, NO_ACTIVATION, SILU, SOFT_CAP
 from npgpt.kernels.dsl.jit import Vector, inline
-from npgpt.kernels.dsl.vector import absolute, bits_of, fma, from_bits, hadamard_lanes, maximum, minimum, where_less
+from npgpt.kernels.dsl.vector import (
+    absolute,
+    bits_of,
+    floats,
+    fma,
+    from_bits,
+    hadamard_lanes,
+    maximum,
+    minimum,
+    where_less,
+)
 
 HADAMARD_GAIN = 8
 LOG2_E = 1.4426950408889634
@@ -53,6 +63,21 @@ def rough_exp2(x: Vector) -> Vector:
 def _gated(x: Vector, exponent: Vector) -> Vector:
     """x * sigmoid(gate), given the gate times -LOG2_E."""
     return x / (exp2(minimum(72.0, exponent)) + 1.0)
+
+
+@inline
+def sigmoid(x: Vector) -> Vector:
+    return _gated(floats(1), x * -LOG2_E)
+
+
+@inline
+def softplus(x: Vector) -> Vector:
+    """ln(1 + e^x), by the series of ln(1 + u) = 2 atanh(u / (2 + u))."""
+    u = exp2(absolute(x) * -LOG2_E)
+    z, series = u / (u + 2.0), floats(0)
+    for n in range(13, 0, -2):
+        series = fma(series, z * z, floats(2) / n)
+    return fma(series, z, maximum(0.0, x))
 
 
 @inline
