@@ -1,0 +1,49 @@
+"""The base class of the encoders, which read a text whole and predict no token."""
+
+from typing import Any, Literal, NamedTuple
+
+from npgpt.architectures.base import Architecture
+from npgpt.backends.ops import Linear, Ops, Tensor, Vector
+from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
+
+_HEADS = ("pooler.", "cls.", "lm_head.", "vocab_", "head.", "decoder.", "pre_classifier.", "2_Dense.", "3_Dense.")
+_BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
+
+
+class HeadLayer(NamedTuple):
+    """A published module that acts on a text's pooled vector: a matrix or, with an `epsilon`, a LayerNorm."""
+
+    module: str
+    activation: str = "identity"
+    epsilon: float | None = None
+
+
+class Classifier(NamedTuple):
+    """The head that a family's ...ForSequenceClassification adds. The defaults are every decoder's."""
+
+    pooling: Literal["cls", "mean", "last"] = "last"
+    layers: tuple[HeadLayer, ...] = (HeadLayer("score"),)
+
+
+class Encoder(Architecture):
+    causal = False
+    classifier = Classifier()
+
+    def rename(self, published: str) -> str | None:
+        name = super().rename(published.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"))
+        return None if name is None or name.startswith(_HEADS + _BUFFERS) else name
+
+    def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, None]:
+        return ops.norm(x, self.final_norm), None
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        config = {"is_causal": file.get("attention.causal"), "intermediate_size": file.size("feed_forward_length")}
+        if file.has("cls.weight") and file.has("cls.output.weight"):
+            config |= {"architectures": ["ForSequenceClassification"], "num_labels": file.rows("cls.output")}
+        return config
+
+    def _gguf_classifier(self) -> dict[str, Linear | Vector]:
+        """As Vectors, these tensors only get their names back. Their shapes are checked when they are read."""
+        first, *norm, last = (Vector(layer.module, 0) for layer in self.classifier.layers)
+        return {"cls": first, "cls.output": last} | dict(zip(["cls.norm"], norm, strict=False))
