@@ -48,7 +48,7 @@ class LoadKeywords:
     chat_template: str | os.PathLike[str] | None = None
     model_defaults: bool = False
     nibble_order: str | None = None
-    progress: bool = False
+    progress: bool | Callable[[str, int, int | None], object] = False
 
 
 def with_signature(keywords: Callable[P, K]) -> Callable[[Callable[[K], R]], Callable[P, R]]:
@@ -69,6 +69,7 @@ def with_signature(keywords: Callable[P, K]) -> Callable[[Callable[[K], R]], Cal
 class LoadOptions(LoadKeywords):
     """The same, checked, with what bulk jobs and clusters set."""
 
+    progress: bool = False  # whether to draw bars; `load` has given a function to `reporting`
     digest: str | None = None  # that the metadata files must have
     adapter_revision: str | None = None
     engines: int = 1  # that share this machine's memory
