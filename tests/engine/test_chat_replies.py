@@ -6,9 +6,9 @@ import pytest
 
 import npgpt
 from npgpt.text.reply_parser import (
-    CALL_FORMATS,
     HARMONY,
     REASONING_FORMATS,
+    THINK,
     ReplyFormat,
     ReplyParser,
     TextTokens,
@@ -16,6 +16,7 @@ from npgpt.text.reply_parser import (
     join_deltas,
 )
 from tests.support.chats import CHATML, chat_llama, tool, wanting
+from tests.text.tool_cases import JSON_FORMATS
 
 TOOLS = [tool("save", {"text": {"type": "string"}}, ["text"])]
 CALL = '<tool_call>\n{"name": "save", "arguments": {"text": "a.\\n b"}}\n</tool_call>'
@@ -48,7 +49,7 @@ def chat(model, reply, **options):
     return out
 
 
-@pytest.mark.parametrize("calls", CALL_FORMATS, ids=range(len(CALL_FORMATS)))
+@pytest.mark.parametrize("calls", JSON_FORMATS, ids=range(len(JSON_FORMATS)))
 def test_a_calls_name_comes_first_and_each_character_of_its_arguments_at_once(calls):
     arguments = {"a": ['}"{', "\\", {"b": None}], "c": 1.5, "d": '<tool_call>\n{"name": "x", "arguments": {}}'}
     written = [ToolCall("a1b2c3d4e", name, arguments) for name in ("one", "two")[: 1 + bool(calls.separator)]]
@@ -136,7 +137,7 @@ def test_the_texts_logprobs_spell_it(thinker, reply, options, text):
 
 
 def test_a_token_with_a_characters_first_bytes_goes_with_that_character():
-    parser, tokens = ReplyParser(ReplyFormat(REASONING_FORMATS[1])), TextTokens()
+    parser, tokens = ReplyParser(ReplyFormat(THINK)), TextTokens()
     pieces = ["<think>", "", "日", "</think>", "\n", "", "", "本", " a", ""]
     parts = [(piece, parser.push(piece)) for piece in pieces]
     assert [index for piece, part in parts for index in tokens.push(piece, part.spans, part.text)] == [5, 6, 7, 8]

@@ -14,7 +14,24 @@ from npgpt.server.app import Served, create_app
 from npgpt.text.chat import ChatTemplate
 from npgpt.text.healing import Healer
 from npgpt.text.infill import find_infill
-from npgpt.text.reply_parser import CALL_FORMATS, REASONING_FORMATS, ReplyFormat, ReplyParser, ToolCall
+from npgpt.text.reply_parser import (
+    BRACKETS,
+    CALL_FORMATS,
+    CHANNELS,
+    GEMMA,
+    GRANITE,
+    HARMONY,
+    HERMES,
+    LFM2,
+    MISTRAL,
+    QWEN_XML,
+    RESPONSE,
+    THINK,
+    THOUGHT,
+    ReplyFormat,
+    ReplyParser,
+    ToolCall,
+)
 from npgpt.text.special_tokens import SpecialTokens
 from npgpt.text.tokenizer import load_tokenizer
 from npgpt.text.tools import check_tools
@@ -74,8 +91,18 @@ def conversation(*_):
 
 def schema(*_):
     wrapped = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
-    use = partial(start_reply, ReplyFormat(REASONING_FORMATS[1], CALL_FORMATS[0]), check_tools([SWITCH], None))
+    use = partial(start_reply, ReplyFormat(THINK, HERMES), check_tools([SWITCH], None))
     return of_text(json.dumps(wrapped), lambda text: use(json_schema=text))
+
+
+def parameters(calls):
+    def use(schema):
+        tools = check_tools([{"function": {"name": CALL.name, "parameters": schema}}], "required")
+        reply_format = ReplyFormat(calls=calls, schemas=tools.schemas)
+        start_reply(reply_format, tools)
+        ReplyParser(reply_format).finish(calls.write([CALL]))
+
+    return lambda *_: of_json({"schema": SCHEMA}, use)
 
 
 def reply(reasoning, calls):
@@ -137,15 +164,18 @@ TOKENIZERS = {
     "sentencepiece-config": tokenizer_file(_FOLDERS["bpe as llama"], "tokenizer_config.json"),
     "special-tokens": tokenizer_file(_FOLDERS["bpe as llama"] | _NAMED, "special_tokens_map.json"),
     **{name: tokenizer_file(_FOLDERS["add_bos_token"], name) for name in LEGACY_FILES},
+    "word-pieces": tokenizer_file(_FOLDERS["bert"], "vocab.txt"),
+    "word-pieces-config": tokenizer_file(_FOLDERS["bert, cased"], "tokenizer_config.json"),
     "sentencepiece-bpe": tokenizer_file(_FOLDERS["bpe as llama"], "tokenizer.model"),
     "sentencepiece-unigram": tokenizer_file(_FOLDERS["unigram"], "tokenizer.model"),
 }
-_REASONING = [REASONING_FORMATS[index] for index in (1, 1, 0, 2, 2, 2, 2)]
+_REASONING = {HARMONY: CHANNELS, GEMMA: THOUGHT, GRANITE: RESPONSE, **dict.fromkeys(MISTRAL, BRACKETS)}
 CHAT = {
     **{f"template-{name.replace(' ', '-')}": template(source) for name, source in TEMPLATES.items()},
     "conversation": conversation,
     "schema": schema,
-    **{f"reply-{n}": reply(*formats) for n, formats in enumerate(zip(_REASONING, CALL_FORMATS, strict=True))},
+    **{f"reply-{n}": reply(_REASONING.get(calls, THINK), calls) for n, calls in enumerate(CALL_FORMATS)},
+    **{f"parameters-{n}": parameters(calls) for n, calls in enumerate((QWEN_XML, GEMMA, LFM2))},
 }
 
 _SAMPLING = {"temperature": 0.5, "top_p": 0.9, "top_k": 3, "seed": 1, "stop": ["zz"], "logit_bias": {"3": 1.5}}

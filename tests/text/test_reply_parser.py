@@ -10,19 +10,29 @@ from hypothesis import strategies as st
 
 from npgpt import InvalidRequest
 from npgpt.text.reply_parser import (
+    BRACKETS,
     CALL_FORMATS,
+    CHANNELS,
+    GEMMA,
+    GRANITE,
     HARMONY,
     HERMES,
+    LFM2,
+    LFM3,
     LLAMA,
     MISTRAL,
+    OLMO,
+    QWEN_XML,
     REASONING_FORMATS,
+    RESPONSE,
+    THINK,
+    THOUGHT,
     ReplyFormat,
     ReplyParser,
 )
 from npgpt.text.tools import check_tools
 from tests.text.tool_cases import END, MARKERS, SWITCH, WEATHER, allows, constraints_of, tiny_tokenizer, tool
 
-CHANNELS, THINK, BRACKETS = REASONING_FORMATS
 QWEN, GPT_OSS = ReplyFormat(THINK, HERMES), ReplyFormat(CHANNELS, HARMONY)
 PLAIN_LLAMA = ReplyFormat(calls=LLAMA)
 AUTO, REQUIRED = (check_tools([WEATHER, SWITCH], choice) for choice in ("auto", "required"))
@@ -32,6 +42,11 @@ A, B = '{"city": "Ø\\"}"}', '{"on": true}'
 CALL_A = f'<tool_call>\n{{"name": "weather", "arguments": {A}}}\n</tool_call>'
 CALL_B = f'<tool_call>\n{{"name": "switch", "arguments": {B}}}\n</tool_call>'
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+XML_A = '<tool_call>\n<function=weather>\n<parameter=city>\nØ"}\n</parameter>\n</function>\n</tool_call>'
+XML_B = "<tool_call>\n<function=switch>\n<parameter=on>\nTrue\n</parameter>\n</function>\n</tool_call>"
+GEMMA_A = '<|tool_call>call:weather{city:<|"|>Ø"}<|"|>}<tool_call|>'
+GEMMA_B = "<|tool_call>call:switch{on:true}<tool_call|>"
+QWEN_35, GEMMA_4 = ReplyFormat(THINK, QWEN_XML, "reasoning", AUTO.schemas), ReplyFormat(THOUGHT, GEMMA)
 
 REPLIES = [  # the format and the reply, then its text, its reasoning and its calls
     (QWEN, " a < b <tool <think> \n", " a < b <tool <think> \n", "", []),
@@ -60,8 +75,26 @@ REPLIES = [  # the format and the reply, then its text, its reasoning and its ca
     (GPT_OSS, f"{ANALYSIS}<|channel|>final<|message|>Yes to=functions.", "Yes to=functions.", "Hm.", []),
     (GPT_OSS, f"{ANALYSIS}<|channel|>commentary to=functions.switch <|constrain|>json<|message|>{B}", "", "Hm.", [ON]),
     (GPT_OSS, f" to=functions.weather<|channel|>commentary json<|message|>{A}", "", "", [OSLO]),
+    (QWEN_35, f"Hm.\n</think>\n\nWait.\n\n{XML_A}\n{XML_B}", "Wait.", "Hm.", [OSLO, ON]),
+    (ReplyFormat(calls=LFM3), f"{XML_A}\n\n{XML_B.replace('True', 'true')}", "", "", [OSLO, ON]),
+    (GEMMA_4, f"<|channel>thought\nHm.\n<channel|>{GEMMA_A}{GEMMA_B}", "", "Hm.", [OSLO, ON]),
+    (GEMMA_4, "<|turn>model\n<|channel>thought\n<channel|>Yes.", "Yes.", "", []),
+    (
+        ReplyFormat(THINK, LFM2),
+        """<think>Hm.</think><|tool_call_start|>[weather(city='Ø"}'), switch(on=True)]<|tool_call_end|>""",
+        *("", "Hm.", [OSLO, ON]),
+    ),
+    (
+        ReplyFormat(calls=OLMO),
+        '<function_calls>weather(city="Ø\\"}")\nswitch(on=true)</function_calls>',
+        *("", "", [OSLO, ON]),
+    ),
+    (ReplyFormat(calls=GRANITE), f'<|tool_call|>[{{"name": "switch", "arguments": {B}}}]', "", "", [ON]),
 ]
-CUT_SHORT = [
+UNCONSTRAINED = [
+    (ReplyFormat(RESPONSE), "<think>Hm.</think><response>Yes.</response>", "Yes.", "Hm.", []),
+    (QWEN_35, f"</think>{XML_B}\n{XML_A[:50]}", XML_A[11:50], "", [ON]),
+    (GEMMA_4, GEMMA_B.replace("true", "[1 2]"), GEMMA_B.replace("true", "[1 2]"), "", []),
     (QWEN, "<think>\nHm </thi", "", "Hm </thi", []),
     (QWEN, f"So\n{CALL_A[:45]}", f"So\n{CALL_A[:45]}", "", []),
     (QWEN, f"{CALL_B}\n{CALL_A[:50]}", CALL_A[11:50], "", [ON]),
@@ -76,14 +109,27 @@ def parse(reply_format, pieces):
     return "".join(part.text + part.cut_call for part in parts), "".join(part.reasoning for part in parts), calls
 
 
-@pytest.mark.parametrize("case", REPLIES + CUT_SHORT, ids=lambda case: case[1][:30])
+@pytest.mark.parametrize("case", REPLIES + UNCONSTRAINED, ids=lambda case: case[1][:30])
 def test_a_reply_is_read_the_same_wherever_it_is_cut(case):
     reply_format, reply, *expected = case
     for pieces in [[reply], list(reply), *([reply[:cut], reply[cut:]] for cut in range(len(reply)))]:
         assert list(parse(reply_format, pieces)) == expected
 
 
-FRAGMENTS = [*MARKERS, ANALYSIS, "<|channel|>final<|message|>", CALL_A, '{"name": "', "<", " ", "\n", "a"]
+FRAGMENTS = [
+    *MARKERS,
+    ANALYSIS,
+    "<|channel|>final<|message|>",
+    CALL_A,
+    XML_A,
+    GEMMA_A,
+    '{"name": "',
+    "f(a='",
+    "<",
+    " ",
+    "\n",
+    "a",
+]
 FORMATS = st.builds(ReplyFormat, st.sampled_from([None, *REASONING_FORMATS]), st.sampled_from([None, *CALL_FORMATS]))
 
 
@@ -157,7 +203,8 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(calls, special):
     numbers = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "maxItems": 2}
     tools = [SWITCH, tool("switch_all", "", ["ids"], ids=numbers, label={"type": "string", "maxLength": 4})]
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in tools}
-    tokenizer, reply_format, random = tiny_tokenizer(special), ReplyFormat(calls=calls), np.random.default_rng(0)
+    tokenizer, random = tiny_tokenizer(special), np.random.default_rng(0)
+    reply_format = ReplyFormat(calls=calls, schemas=schemas)
     start = constraints_of(tokenizer).start_reply(reply_format, check_tools(tools, "required"))
     for _ in range(5):
         matcher, tokens = start.copy(), []

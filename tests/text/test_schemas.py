@@ -12,10 +12,10 @@ import pytest
 import npgpt
 from npgpt import InvalidRequest
 from npgpt.text import constraints, schema_check
-from npgpt.text.reply_parser import CALL_FORMATS, HARMONY, HERMES, REASONING_FORMATS, ReplyFormat, ReplyParser, ToolCall
+from npgpt.text.reply_parser import HARMONY, HERMES, REASONING_FORMATS, ReplyFormat, ReplyParser, ToolCall
 from npgpt.text.tools import check_tools
 from tests.support.chats import CHATML, chat_llama, wanting
-from tests.text.tool_cases import SWITCH, WEATHER, allows, constraints_of, tiny_tokenizer
+from tests.text.tool_cases import JSON_FORMATS, SWITCH, WEATHER, allows, constraints_of, tiny_tokenizer
 
 INTEGER, NUMBER, STRING = ({"type": kind} for kind in ("integer", "number", "string"))
 
@@ -59,7 +59,7 @@ def as_call(model, parameters, arguments, **more):
     return made.arguments
 
 
-@pytest.mark.parametrize("call_format", CALL_FORMATS, ids=range(len(CALL_FORMATS)))
+@pytest.mark.parametrize("call_format", JSON_FORMATS, ids=range(len(JSON_FORMATS)))
 def test_arguments_come_in_any_order_and_once_each(call_format):
     schema = record("b", a=INTEGER, b=INTEGER, c=INTEGER)
     for keys in (keys for count in range(4) for keys in itertools.product("abcx", repeat=count)):
@@ -236,7 +236,7 @@ def test_what_no_mask_enforces_is_checked_at_the_end(model, inner, good, bad):
         as_call(model, schema, {}, strict=True)
 
 
-@pytest.mark.parametrize("call_format", CALL_FORMATS, ids=range(len(CALL_FORMATS)))
+@pytest.mark.parametrize("call_format", JSON_FORMATS, ids=range(len(JSON_FORMATS)))
 def test_each_call_is_checked_in_every_format(call_format):
     tokenizer = tiny_tokenizer(True)
     tools = check_tools(function(record(v={"not": {"const": 3}})), "required")

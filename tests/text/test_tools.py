@@ -11,7 +11,7 @@ import npgpt
 from npgpt import InvalidRequest
 from npgpt.cli import main
 from npgpt.text.chat import ChatTemplate
-from npgpt.text.reply_parser import HERMES, LLAMA, PLAIN
+from npgpt.text.reply_parser import GRANITE, HERMES, LFM2, LFM3, LLAMA, PLAIN, QWEN_XML, RESPONSE, THINK
 from npgpt.text.tools import Tools, check_tools
 from tests.support.tiny import TINY, edit_config
 from tests.text.tool_cases import SWITCH, WEATHER
@@ -63,6 +63,32 @@ def test_a_template_that_asks_for_calls_but_cannot_write_them_keeps_its_own_prom
     prompt = ChatTemplate(asking + TURNS).prompt(HISTORY, TOOLS)
     assert prompt.text.startswith(f'Turn it on or off.<tool_call>\n{{"name": ...}}[user]On![assistant]{WRITTEN}')
     assert prompt.reply_format.calls == HERMES
+
+
+@pytest.mark.parametrize(("between", "expected"), [("\n", QWEN_XML), ("\n\n", LFM3)])
+def test_a_format_is_known_by_its_calls_and_what_is_between_them(between, expected):
+    call = "<tool_call>\n<function={{ c.function.name }}>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+    calls = "{% for m in messages %}{% for c in m.tool_calls %}" + call + between + "{% endfor %}{% endfor %}"
+    reply_format = ChatTemplate("{{ tools }}" + calls).prompt([ASK], TOOLS).reply_format
+    assert (reply_format.calls, reply_format.schemas) == (expected, TOOLS.schemas)
+
+
+@pytest.mark.parametrize(
+    ("hint", "expected", "written"),
+    [
+        ("List of tools: ", LFM2, "<|tool_call_start|>[switch(on=true)]<|tool_call_end|>"),
+        ("Respond with <|tool_call|>.", GRANITE, '<|tool_call|>[{"name": "switch", "arguments": {"on": true}}]'),
+    ],
+)
+def test_a_template_that_only_lists_tools_gets_earlier_calls_as_its_model_wrote_them(hint, expected, written):
+    prompt = ChatTemplate(hint + "{{ tools | tojson }}" + TURNS).prompt(HISTORY, TOOLS)
+    assert prompt.text.endswith(f"[user]On![assistant]{written}[tool]Done") and prompt.reply_format.calls == expected
+
+
+def test_a_response_is_tagged_only_if_the_prompt_asks_for_that():
+    template = ChatTemplate("{% if thinking %}<think></think>, and between <response></response>{% endif %}" + TURNS)
+    formats = [template.prompt([ASK], Tools(), {"thinking": each}).reply_format.reasoning for each in (True, False)]
+    assert formats == [RESPONSE, THINK]
 
 
 def test_with_no_choice_of_tools_the_history_keeps_its_calls():

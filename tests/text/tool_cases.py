@@ -6,14 +6,19 @@ import json
 import numpy as np
 
 from npgpt.text.constraints import Constraints
+from npgpt.text.notation import JSON
+from npgpt.text.reply_parser import CALL_FORMATS
 from npgpt.text.tokenizer import Tokenizer
 from tests.support.tiny import TINY
 
 MARKERS = (
     *("<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     *("[THINK]", "[/THINK]", "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    *("<|tool_call|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|turn>"),
+    *("<|tool_call_start|>", "<|tool_call_end|>", "<function_calls>", "</function_calls>"),
 )
 END = 0
+JSON_FORMATS = [each for each in CALL_FORMATS if each.notation == JSON]
 
 
 def tool(name, description, required, /, **properties):

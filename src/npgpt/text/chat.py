@@ -111,9 +111,9 @@ class ChatTemplate:
             return self._for_tools.apply(conversation)
         call_format = None
         if tools.definitions or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
-            own_format = self._own_call_format if self.describes_tools else None
-            turns = with_template_calls(turns, own_format) if own_format else with_plain_calls(turns)
-            call_format = (own_format or (HERMES if self.describes_tools else PLAIN)) if tools.definitions else None
+            known = self._call_format or PLAIN
+            shape = with_template_calls if known == self._own_call_format else with_plain_calls
+            turns, call_format = shape(turns, known), known if tools.definitions else None
         if call_format and self.describes_tools:
             variables["tools"] = tools.definitions
         elif call_format:
@@ -128,7 +128,7 @@ class ChatTemplate:
                 raise InvalidRequest("the model's chat template leaves the last message out, so it can't be continued")
         else:
             text = self._render(turns, variables)
-        return ChatPrompt(text, self._reply_format(text.rstrip(), call_format, continues), continues)
+        return ChatPrompt(text, self._reply_format(text.rstrip(), call_format, tools, continues), continues)
 
     def check(self) -> None:
         """Compile the template now, to raise what its first use would."""
@@ -170,36 +170,42 @@ class ChatTemplate:
     @cached_property
     def _reasoning_formats(self) -> list[ReasoningFormat]:
         source = self._source or ""
-        return [f for f in REASONING_FORMATS if f.opening in source or (f.closing in source and not f.resumption)]
+        known = (each for each in REASONING_FORMATS if each.instruction in source)
+        return [each for each in known if each.opening in source or (each.closing in source and not each.resumption)]
 
-    def _reply_format(self, prompt: str, calls: CallFormat | None, continues: bool) -> ReplyFormat | None:
-        for reasoning in self._reasoning_formats:
+    def _reply_format(self, prompt: str, calls: CallFormat | None, tools: Tools, continues: bool) -> ReplyFormat | None:
+        for reasoning in (each for each in self._reasoning_formats if each.instruction in prompt):
             if prompt.endswith(reasoning.opening):
-                return ReplyFormat(reasoning, calls, first="reasoning")
+                return ReplyFormat(reasoning, calls, "reasoning", tools.schemas)
             if not continues and not prompt.endswith(reasoning.closing):  # that is how thinking is turned off
-                return ReplyFormat(reasoning, calls)
-        return ReplyFormat(calls=calls) if calls else None
+                return ReplyFormat(reasoning, calls, "start", tools.schemas)
+        return ReplyFormat(calls=calls, schemas=tools.schemas) if calls else None
 
     @cached_property
     def _own_call_format(self) -> CallFormat | None:
-        """The format in which the template writes a call, if it writes one and the format is known here."""
-        call = ToolCall("123456789", "probe", {"a": 1})
-        messages: list[Message] = [
-            _HELLO,
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": _PROBE, "tool_call_id": call.id},
-        ]
-        written = self._probe(with_template_calls(messages, HERMES), tools=[_PROBE_TOOL])
-        for call_format in CALL_FORMATS:
-            if any(call_format.write([call], index) in written for index in range(len(call_format.spellings))):
-                return call_format
-        return None
+        """The format in which the template writes a call, if it is known here. Some differ only between two calls."""
+        call, found = ToolCall("123456789", "probe", {"a": 1}), list(CALL_FORMATS)
+        for calls in [call], [call, call]:
+            messages: list[Message] = [
+                _HELLO,
+                {"role": "assistant", "content": "", "tool_calls": calls},
+                {"role": "tool", "content": _PROBE, "tool_call_id": call.id},
+            ]
+            written = self._probe(with_template_calls(messages, HERMES), tools=[_PROBE_TOOL])
+            fitting = [f for f in found if any(f.write(calls, n) in written for n in range(len(f.spellings)))]
+            found = fitting if len(calls) == 1 else fitting or found
+        return found[0] if found else None
 
     @cached_property
-    def describes_tools(self) -> bool:
-        """Whether the template tells the model of its tools, and asks for calls in the format that will be read."""
+    def _call_format(self) -> CallFormat | None:
+        """The format that the template writes or asks for, if it tells the model of its tools."""
         written = self._probe([_HELLO], tools=[_PROBE_TOOL])
-        return _PROBE in written and (self._own_call_format is not None or '<tool_call>\n{"name": ' in written)
+        hinted = (each for each in CALL_FORMATS if any(hint in written for hint in each.hints))
+        return self._own_call_format or next(hinted, None) if _PROBE in written else None
+
+    @property
+    def describes_tools(self) -> bool:
+        return self._call_format is not None
 
     def _probe(self, messages: list[Message], /, **variables: Any) -> str:
         """Render a sample, to learn the template's ways. A failure gives nothing: a real prompt will report it."""

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from npgpt.errors import BadCheckpoint, InvalidRequest, import_extra
 from npgpt.system.caching import cached_property
 from npgpt.text.arguments_grammar import ArgumentsGrammar
+from npgpt.text.notation import JSON
 from npgpt.text.number_limit import TAIL_BYTES, NumberLimit
 from npgpt.text.reply_grammar import ReplyGrammar
 from npgpt.text.reply_parser import ReplyFormat, ReplyParser
@@ -60,7 +61,7 @@ class _Grammar:
         self.limit_number: Callable[[NDArray[np.bool_], bytes], None] | None = None
         self.reply_format = ReplyFormat()
         self.text_check: SchemaCheck | None = None
-        self.call_checks: dict[str, SchemaCheck] = {}  # by the rule for a tool's arguments
+        self.call_checks: dict[str, SchemaCheck] = {}  # by the tool's name
         self.compile()
         self.start.compute_bitmask()  # often the slowest, and here it is outside the shared step
         self.forced = _forced(self.start, vocabulary)
@@ -113,13 +114,15 @@ class GrammarMatcher:
     def finish(self) -> None:
         """Raise if a complete value breaks a part of its schema that no mask enforces."""
         grammar = self._grammar
-        calls = self._matcher.get_captures()
-        for rule, arguments in calls:
-            if check := grammar.call_checks.get(rule):
-                check(arguments.decode())
-        if calls or not (grammar.text_check or grammar.reply_format.calls):
+        has_calls = bool(self._matcher.get_captures())
+        if not (grammar.call_checks if has_calls else grammar.text_check or grammar.reply_format.calls):
             return
         reply = ReplyParser(grammar.reply_format).finish(grammar.vocabulary.decode_str(self._tokens.tolist()))
+        if has_calls:
+            for call in reply.call_deltas[: len(reply.tool_calls)]:
+                if check := grammar.call_checks.get(call.name):
+                    check(call.arguments)
+            return
         if reply.tool_calls:
             raise InvalidRequest("the output matches its pattern, but reads as a tool call; bar that in the pattern")
         if grammar.text_check and self._matcher.is_accepting():
@@ -182,7 +185,10 @@ class Constraints:
         pattern = None if json_schema is None and regex is None else _pattern(json_schema, regex)
         _check_size("the tools' parameters", json.dumps(tools.schemas))
         names = {name: f"tool_{index}" for index, name in enumerate(tools.schemas)}
-        rules, checks = _argument_rules(tools, names)
+        notation = reply_format.calls.notation if reply_format.calls else JSON
+        vocabulary = None if notation == JSON else self._vocabulary  # for the rules that name special tokens
+        writer = ArgumentsGrammar(lambda lark: not _new_matcher(lark, vocabulary).is_error(), notation, self._special)
+        rules, checks = _argument_rules(tools, names, writer)
         lark = ReplyGrammar(reply_format, self._special).write(tools, names, "@pattern" if pattern else None)
         grammars = [{"lark_grammar": "\n".join([lark, *rules])}]
         if pattern:
@@ -271,9 +277,10 @@ def _pattern(json_schema: Schema | None, regex: str | None) -> _Pattern:
         return _Pattern(what, grammar, None if exact else _schema_check(what, schema))
 
 
-def _argument_rules(tools: Tools, names: Mapping[str, str]) -> tuple[list[str], dict[str, SchemaCheck]]:
+def _argument_rules(
+    tools: Tools, names: Mapping[str, str], writer: ArgumentsGrammar
+) -> tuple[list[str], dict[str, SchemaCheck]]:
     """Return the rules for the tools' arguments, under these names, and checks of what they can't enforce."""
-    writer = ArgumentsGrammar(lambda lark: not _new_matcher(lark).is_error())
     rules, checks = [], {}
     for tool, name in names.items():
         what, schema = f"the parameters of {tool!r}", simplified(tools.schemas[tool])
@@ -282,7 +289,7 @@ def _argument_rules(tools: Tools, names: Mapping[str, str]) -> tuple[list[str], 
         written, exact = writer.write(schema, name)
         rules += written
         if not (enforceable and exact):
-            checks[name] = _schema_check(what, schema)
+            checks[tool] = _schema_check(what, schema)
     return rules, checks
 
 
@@ -305,18 +312,18 @@ def _schema_check(what: str, schema: Any) -> SchemaCheck:
     """Make a check whose regexes llguidance matches: as in the masks, and within the same limits."""
 
     @functools.cache
-    def matcher_of(pattern: str) -> Any:
-        grammar = _schema_grammar({"type": "string", "pattern": pattern}, lenient=False)
-        return _refuse_if_failed(f"the pattern {pattern!r:.60}", _new_matcher(grammar))
+    def matcher_of(keyword: str, rule: str) -> Any:
+        grammar = _schema_grammar({"type": "string", keyword: rule}, lenient=keyword == "format")
+        return _refuse_if_failed(f"the {keyword} {rule!r:.60}", _new_matcher(grammar))
 
-    def search(pattern: str, text: str) -> bool:
+    def matches(keyword: str, rule: str, text: str) -> bool:
         spelling = list(json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f").encode())
-        matcher = matcher_of(pattern).deep_copy()
+        matcher = matcher_of(keyword, rule).deep_copy()
         matched = matcher.validate_tokens(spelling)
-        _refuse_if_failed(f"the pattern {pattern!r:.60}", matcher)
+        _refuse_if_failed(f"the {keyword} {rule!r:.60}", matcher)
         return matched == len(spelling)
 
-    return SchemaCheck(what, schema, search)
+    return SchemaCheck(what, schema, matches)
 
 
 def _new_matcher(grammar: str, vocabulary: Any = None) -> Any:

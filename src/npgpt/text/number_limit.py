@@ -23,7 +23,7 @@ class NumberLimit:
         self._end_ids = [token for token in end_ids if token < len(spellings)]
         digits = {token: found[0] for token, text in enumerate(spellings) if (found := re.match(rb"\d+", text))}
         self._digits = sorted(digits.items(), key=lambda entry: -len(entry[1]))  # that tokens begin with
-        self._foreign = np.array([text[:1] not in b"0123456789.eE+-,]}" for text in spellings])
+        self._foreign = np.array([text[:1] not in b"0123456789.eE+-,]})\n" for text in spellings])
 
     def narrow(self, allowed: NDArray[np.bool_], tail: bytes, may_be_last: bool) -> None:
         """Bar the tokens that would make the number at the end of `tail` too long, or infinite.

@@ -15,6 +15,19 @@ _FIRST_KEY = re.compile(r'^(\{)("\w+")(:)')
 _HEADER_END = re.compile(r"( (<\|constrain\|>)?json)?<\|message\|>")  # in gpt-oss's format
 
 
+def literal(text: str, special: Mapping[str, int], fields: Mapping[str, str] | None = None) -> list[str]:
+    """Return the parts of a rule for fixed text: its special tokens, its fields and the plain text between them."""
+    parts, plain, fields = [], "", fields or {}
+    for piece in _TOKEN_OR_FIELD.split(text):
+        token = special.get(piece)
+        if piece in fields or token is not None:
+            parts += [plain and json.dumps(plain), fields.get(piece, f"<[{token}]>")]
+            plain = ""
+        else:
+            plain += piece
+    return list(filter(None, [*parts, plain and json.dumps(plain)]))
+
+
 class ReplyGrammar:
     """`special` has the ids of the special tokens, which llguidance matches by id and never as text."""
 
@@ -37,7 +50,9 @@ class ReplyGrammar:
         if not tools.required:
             text = pattern or self._text(markers["text"], markers["start"]) + "?"
             opening = reasoning.text_openings[0] if reasoning and reasoning.text_openings else ""
-            answers.append(f"{self._literal(self._with_content_type(opening))} {text}")
+            closing = reasoning.text_closing if reasoning and not reasoning.headers else ""
+            ending = closing and f"({self._literal(closing)})?"
+            answers.append(f"{self._literal(self._with_content_type(opening))} {text} {ending}")
         if calls and arguments:
             lead = self._until(calls.marker, markers["start"]) if free and calls.marker else self._literal(calls.marker)
             if free and reasoning and reasoning.headers:  # a remark to the user may come before the call
@@ -51,6 +66,8 @@ class ReplyGrammar:
             thought = f"{self._reasoning(reasoning.closing)} {self._literal(reasoning.resumption)} {gap}"
             if self._format.first != "reasoning":
                 thought = f"({self._literal(reasoning.opening)} {thought})?"
+            if reasoning.turn:
+                thought = f"({self._literal(reasoning.turn)})? {thought}"
         return "\n".join([f"start: {thought} ({' | '.join(answers)})", *self._rules])
 
     def _reasoning(self, closing: str) -> str:
@@ -80,15 +97,7 @@ class ReplyGrammar:
     def _literal(self, text: str, arguments: str = "") -> str:
         """Match fixed text, with its special tokens and its fields."""
         fields = {"$arguments": arguments, "$id": f"/{ID_PATTERN}/", "$type": self._content_type}
-        parts, plain = [], ""
-        for piece in _TOKEN_OR_FIELD.split(text):
-            token = self._special.get(piece)
-            if piece in fields or token is not None:
-                parts += [plain and json.dumps(plain), fields.get(piece, f"<[{token}]>")]
-                plain = ""
-            else:
-                plain += piece
-        return " ".join(filter(None, [*parts, plain and json.dumps(plain)]))
+        return " ".join(literal(text, self._special, fields))
 
     def _text(self, without: Collection[str], not_first: Collection[str]) -> str:
         """Match any text that holds none of some markers, and begins with none of some others."""

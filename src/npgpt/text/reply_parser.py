@@ -4,12 +4,13 @@ import hashlib
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from npgpt.system.caching import cached_property
+from npgpt.text.notation import DICTIONARY, JSON, KEYWORDS, XML, ArgumentsReader, JsonReader, Notation
 from npgpt.text.stops import partial_start
 
 ID_LENGTH = 9  # Mistral's templates take no other
@@ -36,7 +37,7 @@ class ToolCall:
 
 
 class CallDelta(NamedTuple):
-    """A piece of a call. The first has its id and name, and all together have its arguments as the model wrote them."""
+    """A piece of a call. The first has its id and name, and all together have its arguments."""
 
     number: int  # of the call in its reply, from 0
     arguments: str  # JSON text
@@ -64,13 +65,15 @@ class CallFormat:
     before: str = ""
     separator: str | None = None  # None: a reply has one call at most
     after: str = ""
+    notation: Notation = JSON  # of the arguments
+    hints: tuple[str, ...] = ()  # how a template that can't write calls shows that its model does so in this format
 
     def write(self, calls: Sequence[ToolCall], spelling: int = 0) -> str:
         written = (
             self.spellings[spelling]
             .replace("$id", call.id)
             .replace("$name", call.name)
-            .replace("$arguments", json.dumps(call.arguments, ensure_ascii=False))
+            .replace("$arguments", self.notation.write(call.arguments))
             for call in calls
         )
         return self.marker + self.before + (self.separator or "").join(written) + self.after
@@ -79,6 +82,8 @@ class CallFormat:
     def heads(self) -> re.Pattern[str]:
         """Matches a call up to its arguments. The last group that took part is its name."""
         heads = "|".join(re.escape(spelling.partition("$arguments")[0]) for spelling in self.spellings)
+        if heads.endswith("$name"):  # only the arguments show where it ends
+            heads += f"(?={re.escape(self.notation.opening)})"
         return re.compile(heads.replace(r"\$name", f"({NAME_PATTERN})").replace(r"\$id", ID_PATTERN))
 
 
@@ -86,7 +91,9 @@ _JSON_CALL = '{"name": "$name", "arguments": $arguments}'
 _LLAMA_CALL = '"name": "$name", "parameters": $arguments}'
 _MISTRAL_CALLS = (_JSON_CALL, _JSON_CALL[:-1] + ', "id": "$id"}')
 
-HERMES = CallFormat((f"\n{_JSON_CALL}\n</tool_call>",), marker="<tool_call>", separator="\n<tool_call>")  # Qwen's too
+HERMES = CallFormat(  # also Qwen's until 3, and Granite 4's
+    (f"\n{_JSON_CALL}\n</tool_call>",), "<tool_call>", separator="\n<tool_call>", hints=('<tool_call>\n{"name": ',)
+)
 PLAIN = replace(HERMES, separator=None)  # a model that wasn't trained on tools would go on with call after call
 LLAMA = CallFormat(("{" + _LLAMA_CALL, '{"type": "function", ' + _LLAMA_CALL, "<|python_tag|>{" + _LLAMA_CALL))
 HARMONY = CallFormat(  # gpt-oss
@@ -101,7 +108,23 @@ MISTRAL = (  # from the oldest to the newest
     CallFormat(("$name[CALL_ID]$id[ARGS]$arguments",), marker="[TOOL_CALLS]", separator="[TOOL_CALLS]"),
     CallFormat(("$name[ARGS]$arguments",), marker="[TOOL_CALLS]", separator="[TOOL_CALLS]"),
 )
-CALL_FORMATS = (HERMES, LLAMA, HARMONY, *MISTRAL)
+GRANITE = CallFormat((_JSON_CALL,), "<|tool_call|>", before="[", separator=", ", after="]", hints=("<|tool_call|>",))
+QWEN_XML = replace(HERMES, spellings=("\n<function=$name>$arguments\n</tool_call>",), notation=XML, hints=())
+LFM3 = replace(QWEN_XML, separator="\n\n<tool_call>")
+GEMMA = CallFormat(("call:$name$arguments<tool_call|>",), "<|tool_call>", separator="<|tool_call>", notation=DICTIONARY)
+OLMO = CallFormat(
+    ("$name$arguments",), "<function_calls>", separator="\n", after="</function_calls>", notation=KEYWORDS
+)
+LFM2 = CallFormat(
+    ("$name$arguments",),
+    marker="<|tool_call_start|>",
+    before="[",
+    separator=", ",
+    after="]<|tool_call_end|>",
+    notation=KEYWORDS,
+    hints=("List of tools: [", "List of tools: <|tool_list_start|>"),
+)
+CALL_FORMATS = (HERMES, LLAMA, HARMONY, *MISTRAL, GRANITE, QWEN_XML, LFM3, GEMMA, OLMO, LFM2)
 
 
 class ReasoningFormat(NamedTuple):
@@ -110,21 +133,28 @@ class ReasoningFormat(NamedTuple):
     opening: str
     closing: str
     resumption: str = ""  # follows `closing`
-    text_openings: tuple[str, ...] = ()  # if there are any, text also lies between one of them and `closing`
+    text_openings: tuple[str, ...] = ()  # if there are any, text lies between one of them and `text_closing`
+    text_closing: str = ""
     headers: bool = False  # the openings are only the usual spellings of gpt-oss's headers
+    turn: str = ""  # begins the reply, where the template has left that to the model
+    instruction: str = ""  # is in the prompt, if the model writes in this format only when it is told to
 
 
-REASONING_FORMATS = (
-    ReasoningFormat(
-        opening="<|channel|>analysis<|message|>",
-        closing="<|end|>",
-        resumption="<|start|>assistant",
-        text_openings=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
-        headers=True,
-    ),
-    ReasoningFormat("<think>", "</think>"),
-    ReasoningFormat("[THINK]", "[/THINK]"),
+CHANNELS = ReasoningFormat(
+    opening="<|channel|>analysis<|message|>",
+    closing="<|end|>",
+    resumption="<|start|>assistant",
+    text_openings=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+    text_closing="<|end|>",
+    headers=True,
 )
+THINK = ReasoningFormat("<think>", "</think>")
+RESPONSE = THINK._replace(  # Granite 3's
+    text_openings=("<response>",), text_closing="</response>", instruction="between <response></response>"
+)
+BRACKETS = ReasoningFormat("[THINK]", "[/THINK]")
+THOUGHT = ReasoningFormat("<|channel>thought", "<channel|>", turn="<|turn>model\n")  # Gemma 4's
+REASONING_FORMATS = (CHANNELS, RESPONSE, THINK, BRACKETS, THOUGHT)
 
 # At "start", a marker counts only if nothing but white space is before it; anything else there begins the text.
 Section = Literal["start", "reasoning", "text", "calls"]
@@ -137,6 +167,7 @@ class ReplyFormat:
     reasoning: ReasoningFormat | None = None
     calls: CallFormat | None = None
     first: Section = "start"  # where the prompt leaves off
+    schemas: Mapping[str, Any] = field(default_factory=dict, compare=False)  # of the tools' arguments
 
     @cached_property
     def markers(self) -> dict[Section, dict[str, Section]]:
@@ -146,8 +177,9 @@ class ReplyFormat:
         if reasoning := self.reasoning:
             start[reasoning.opening] = "reasoning"
             start |= dict.fromkeys(reasoning.text_openings, "text")
-            if reasoning.resumption:
-                start[reasoning.resumption] = text[reasoning.closing] = "start"
+            start |= dict.fromkeys(filter(None, (reasoning.resumption, reasoning.turn)), "start")
+            if reasoning.text_closing:
+                text[reasoning.text_closing] = "start"
         if self.calls and self.calls.marker:
             text[self.calls.marker] = "calls"
         elif self.calls:
@@ -173,50 +205,50 @@ class ReplyParser:
 
     def __init__(self, reply_format: ReplyFormat) -> None:
         self._format = reply_format
-        self._section = reply_format.first
-        self._after_marker = self._section == "reasoning"
+        self.section = reply_format.first
+        self._after_marker = self.section == "reasoning"
         self._length = 0  # of the reply so far
         self._space: list[str] = []  # white space that a marker may yet follow
-        self._held = ""  # then, what may be the start of that marker
-        self._calls = _CallReader(reply_format.calls) if reply_format.calls else None
+        self.held = ""  # then, what may be the start of that marker
+        self._calls = _CallReader(reply_format.calls, reply_format.schemas) if reply_format.calls else None
 
     def push(self, piece: str, context: object = None) -> Parsed:
         """Return all that is now safe to show. `context` tells this reply from others, and goes into calls' ids."""
-        parsed, rest = Parsed(), self._held + piece
+        parsed, rest = Parsed(), self.held + piece
         self._length += len(piece)
-        while self._section != "calls":
-            place, marker, section = self._find_first(rest) if self._section == "start" else self._find(rest)
+        while self.section != "calls":
+            place, marker, section = self._find_first(rest) if self.section == "start" else self._find(rest)
             if section and not marker:
-                self._section = section
+                self.section = section
                 continue
             self._release(rest[:place], self._length - len(rest) + place, parsed)
             if not section:
-                self._held = rest[place:]
+                self.held = rest[place:]
                 return parsed
-            self._section, self._after_marker = section, True
+            self.section, self._after_marker = section, True
             if section == "calls":
                 rest = self._usual_spelling(marker) + rest[place + len(marker) :]
             else:
                 self._space, rest = [], rest[place + len(marker) :]
         assert self._calls is not None
-        self._held = ""
+        self.held = ""
         parsed.call_deltas = self._calls.push(rest, context)
         return parsed
 
     def finish(self, piece: str, context: object = None) -> Parsed:
         """End the reply with a last piece."""
         parsed = self.push(piece, context)
-        rest = "".join(self._space) + self._held
-        if self._calls and self._section == "calls":
+        rest = "".join(self._space) + self.held
+        if self._calls and self.section == "calls":
             parsed.tool_calls, cut = self._calls.finish()
             parsed.cut_call = cut and rest + cut
-        elif rest and not self._is_header(self._held):
+        elif rest and not self._is_header(self.held):
             self._add(rest, self._length, parsed)
         return parsed
 
     def _find(self, text: str) -> tuple[int, str, Section | None]:
         """Return the next marker's place, its text and the section that it begins, or where one may be starting."""
-        markers = self._format.markers[self._section]
+        markers = self._format.markers[self.section]
         if found := [(text.find(marker), marker, section) for marker, section in markers.items() if marker in text]:
             return min(found)
         return min((partial_start(text, marker) for marker in markers), default=len(text)), "", None
@@ -240,7 +272,7 @@ class ReplyParser:
         return self._format.reasoning is not None and self._format.reasoning.headers
 
     def _is_header(self, text: str) -> bool:
-        return self._section == "start" and self._has_headers and text.startswith(_HEADER_STARTS)
+        return self.section == "start" and self._has_headers and text.startswith(_HEADER_STARTS)
 
     def _section_after(self, header: str) -> Section:
         if self._format.calls == HARMONY and _RECIPIENT.search(header):
@@ -257,14 +289,14 @@ class ReplyParser:
         """Pass on text that ends at `end` in the reply, but for white space that a marker may follow."""
         if self._after_marker:
             text = text.lstrip()
-        body = text.rstrip() if self._section == "start" or self._format.markers[self._section] else text
+        body = text.rstrip() if self.section == "start" or self._format.markers[self.section] else text
         if body:
             self._add("".join(self._space) + body, end - len(text) + len(body), parsed)
             self._space, self._after_marker = [], False
         self._space.append(text[len(body) :])
 
     def _add(self, text: str, end: int, parsed: Parsed) -> None:
-        if self._section == "reasoning":
+        if self.section == "reasoning":
             parsed.reasoning += text
         else:
             parsed.text += text
@@ -272,31 +304,33 @@ class ReplyParser:
 
 
 class _CallReader:
-    """Finds each call's name, and follows its arguments to their closing brace."""
+    """Finds each call's name, and follows its arguments to their end."""
 
-    def __init__(self, call_format: CallFormat) -> None:
-        self._format = call_format
+    def __init__(self, call_format: CallFormat, schemas: Mapping[str, Any]) -> None:
+        self._format, self._schemas = call_format, schemas
         self._written: list[str] = []
         self._between = "" if call_format.marker else " "  # since the last arguments. A spelling may start with a space
-        self._heads: list[str] = []
+        self._texts: list[list[str]] = []  # each call as it was written, in pieces
         self._deltas: list[CallDelta] = []
-        self._json: _JsonScanner | None = None  # while in the arguments
+        self._reader: JsonReader | ArgumentsReader | None = None  # while in the arguments
 
     def push(self, text: str, context: object) -> tuple[CallDelta, ...]:
         self._written.append(text)
         known = len(self._deltas)
         while text:
-            if self._json:
-                length = self._json.push(text)
-                self._deltas.append(CallDelta(len(self._heads) - 1, text[:length]))
-                text = text[length:]
-                if self._json.closed:
-                    self._json = None
+            if self._reader:
+                arguments, rest = self._reader.push(text)
+                if arguments:
+                    self._deltas.append(CallDelta(len(self._texts) - 1, arguments))
+                if rest is not None:
+                    self._reader = None
+                self._texts[-1].append(text.removesuffix(rest or ""))
+                text = rest or ""
             elif head := self._format.heads.search(self._between + text):
-                number = len(self._heads)
-                self._deltas.append(CallDelta(number, "", call_id((context, number)), head[head.lastindex or 0]))
-                self._heads.append(head[0])
-                self._between, self._json = "", _JsonScanner()
+                number, name = len(self._texts), head[head.lastindex or 0]
+                self._deltas.append(CallDelta(number, "", call_id((context, number)), name))
+                self._texts.append([head[0]])
+                self._between, self._reader = "", self._format.notation.reader(self._schemas.get(name))
                 text = head.string[head.end() :]
             else:
                 self._between += text
@@ -306,39 +340,15 @@ class _CallReader:
     def finish(self) -> tuple[list[ToolCall], str]:
         """Return the complete calls, and the text of one that was cut short."""
         calls, cut = list[ToolCall](), ""
-        for head, call in zip(self._heads, join_deltas(self._deltas), strict=True):
+        for pieces, call in zip(self._texts, join_deltas(self._deltas), strict=True):
             try:
                 arguments = json.loads(call.arguments)
                 json.dumps(arguments, allow_nan=False)  # 1e999 is JSON, but reads as infinity
             except (ValueError, RecursionError):
-                cut = head + call.arguments
+                cut = "".join(pieces)
                 break
             calls.append(ToolCall(call.id, call.name, arguments))
         return calls, cut if calls else "".join(self._written)
-
-
-class _JsonScanner:
-    """Finds the end of a JSON object that arrives in pieces."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = self._escaped = self.closed = False
-
-    def push(self, text: str) -> int:
-        """Return how many of these characters are the object's."""
-        for length, character in enumerate(text, 1):
-            if self._escaped:
-                self._escaped = False
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = character == "\\"
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if self._depth <= 0:
-                    self.closed = True
-                    return length
-        return len(text)
 
 
 class TextTokens:

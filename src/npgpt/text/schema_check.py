@@ -7,6 +7,7 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from npgpt.errors import InvalidRequest, import_extra
@@ -17,10 +18,10 @@ Keyword = Callable[[Any, Any, Any, Any], Any]  # of the validator, the keyword's
 
 
 class SchemaCheck:
-    """`search(pattern, text)` stands in for Python's `re`, which may backtrack without end."""
+    """`matches(keyword, value, text)` checks a `format`, or a `pattern`: Python's `re` may backtrack without end."""
 
-    def __init__(self, what: str, schema: Any, search: Callable[[str, str], bool]) -> None:
-        self._what, self._search = what, search
+    def __init__(self, what: str, schema: Any, matches: Callable[[str, str, str], bool]) -> None:
+        self._what, self._string_matches = what, matches
         self._jsonschema = jsonschema = import_extra("jsonschema", "json")
         self._deadline = 0.0
         self._keys: set[str] = set()
@@ -34,7 +35,7 @@ class SchemaCheck:
             "dependencies": older["dependencies"],
             **dialect.VALIDATORS,
             "items": lambda validator, items, *rest: self._items[isinstance(items, list)](validator, items, *rest),
-            "pattern": self._pattern,
+            **{keyword: partial(self._string_rule, keyword) for keyword in ("pattern", "format")},
             "patternProperties": self._pattern_properties,
             "additionalProperties": self._additional_properties,
             "uniqueItems": self._unique_items,
@@ -73,13 +74,13 @@ class SchemaCheck:
 
         return timed
 
-    def _matches(self, pattern: str, text: str) -> bool:
+    def _matches(self, rule: str, text: str, keyword: str = "pattern") -> bool:
         self._check_deadline()
-        return self._search(pattern, text)
+        return self._string_matches(keyword, rule, text)
 
-    def _pattern(self, validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Exception]:
-        if isinstance(value, str) and not self._matches(pattern, value):
-            yield self._jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+    def _string_rule(self, keyword: str, validator: Any, rule: str, value: Any, schema: Any) -> Iterator[Exception]:
+        if isinstance(value, str) and not self._matches(rule, value, keyword):
+            yield self._jsonschema.ValidationError(f"{value!r} does not match {rule!r}")
 
     def _pattern_properties(self, validator: Any, patterns: Any, value: Any, schema: Any) -> Iterator[Exception]:
         for name in value if isinstance(value, dict) else ():

@@ -3,11 +3,14 @@
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from npgpt.errors import InvalidRequest
 from npgpt.system.checks import short_repr
 
 Schema = Mapping[str, Any] | str | type  # the last is a pydantic class
+
+JSON_TYPES = {dict: "object", list: "array", str: "string", float: "number", bool: "boolean", type(None): "null"}
 
 # What APIs put around a schema. JSON Schema would ignore an object under these keys, and so allow any JSON.
 _WRAPPER_KEYS = ("response_format", "format", "json_schema", "schema", "function", "parameters", "input_schema")
@@ -69,6 +72,50 @@ def map_subschemas(schema: dict[str, Any], change: Callable[[Any], Any], keyword
         else:
             changed[key] = list(map(change, value)) if isinstance(value, list) else change(value)
     return changed
+
+
+def json_type(value: Any) -> str:
+    return JSON_TYPES.get(type(value), "number")
+
+
+def referred(root: Any, reference: str) -> Any:
+    """Return the part of a schema that a `$ref` points to, or None if it is no pointer into it."""
+    start, *path = unquote(reference).split("/")
+    target = root if start == "#" else None
+    for step in path:
+        key = step.replace("~1", "/").replace("~0", "~")
+        members = {str(index): each for index, each in enumerate(target)} if isinstance(target, list) else target
+        target = members.get(key) if isinstance(members, dict) else None
+    return target
+
+
+def own_types(schema: dict[str, Any]) -> set[str]:
+    """Return the types that a schema's `type` allows. An integer counts as a number."""
+    named = schema.get("type", JSON_TYPES.values())
+    return {"number" if name == "integer" else name for name in ([named] if isinstance(named, str) else named)}
+
+
+def property_types(root: Any, name: str) -> set[str]:
+    """Return the types that an object's valid schema may allow for one of its properties."""
+    known: dict[tuple[int, bool], set[str]] = {}
+
+    def types(schema: Any, of_property: bool) -> set[str]:
+        if not isinstance(schema, dict):
+            return set() if schema is False else set(JSON_TYPES.values())
+        if (key := (id(schema), of_property)) not in known:
+            found = known[key] = own_types({} if of_property else schema)  # first, for one that refers to itself
+            if of_property:
+                others = "patternProperties" in schema or schema.get("additionalProperties")
+                found &= types(schema.get("properties", {}).get(name, others), False)
+            elif "enum" in schema or "const" in schema:
+                found &= set(map(json_type, schema.get("enum", [schema.get("const")])))
+            for part in (*schema.get("allOf", ()), referred(root, schema.get("$ref", ""))):
+                found &= types(part, of_property)
+            for options in filter(None, map(schema.get, ("anyOf", "oneOf"))):
+                found &= {each for option in options for each in types(option, of_property)}
+        return known[key]
+
+    return types(root, True)
 
 
 def closed(schema: Any) -> Any:

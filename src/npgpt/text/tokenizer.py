@@ -281,6 +281,11 @@ class StreamDecoder:
             spelling, self._skip = spelling[self._skip :], max(0, self._skip - len(spelling))
         return self._utf8.decode(spelling)
 
+    @property
+    def in_character(self) -> bool:
+        """Whether it is holding back the first bytes of a character."""
+        return bool(self._utf8.getstate()[0])
+
     def skips(self, token: int) -> bool:
         """Whether all of a next token would be among the skipped bytes."""
         return self._skip > 0 and self._skip >= len(self._tokenizer.token_bytes(token))

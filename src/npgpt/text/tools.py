@@ -10,7 +10,7 @@ from typing import Any
 from npgpt.errors import InvalidRequest
 from npgpt.system.checks import check_bool, check_choice, json_copy, short_repr
 from npgpt.system.files import decode_json
-from npgpt.text.reply_parser import HERMES, ID_PATTERN, NAME_PATTERN, CallFormat, ToolCall, call_id
+from npgpt.text.reply_parser import HERMES, ID_PATTERN, NAME_PATTERN, PLAIN, CallFormat, ToolCall, call_id
 from npgpt.text.schemas import closed
 from npgpt.text.tokenizer import check_text
 
@@ -156,8 +156,11 @@ def with_template_calls(messages: Sequence[Message], call_format: CallFormat) ->
     return result
 
 
-def with_plain_calls(messages: Sequence[Message]) -> list[Message]:
-    """Write calls into the assistant's text, and their results into the user's, for a template that knows neither."""
+def with_plain_calls(messages: Sequence[Message], call_format: CallFormat) -> list[Message]:
+    """Write calls into the assistant's text, for a template that can't. With Hermes's, results go into the user's."""
+    if call_format not in (HERMES, PLAIN):
+        texts = (each["content"] + (call_format.write(c) if (c := each.get("tool_calls")) else "") for each in messages)
+        return [{"role": each["role"], "content": text} for each, text in zip(messages, texts, strict=True)]
     result: list[Message] = []
     after_tool = False
     for message in messages:
