@@ -35,7 +35,7 @@ def locate_with_adapter(
 ) -> tuple[Source, Adapter | None]:
     """Find a base model and its adapter: the one that is given, the one that `model` is, or one among its files."""
     store, file = find_files(model, revision)
-    name, given = os.fspath(model), None if adapter is None else _locate_adapter(adapter, adapter_revision)
+    name, given = os.fspath(model), None if adapter is None else locate_adapter(adapter, adapter_revision)
     if _is_adapter(store, file):
         if given:
             raise InvalidRequest(f"{name} is an adapter itself; give its base as the model, and one adapter")
@@ -51,7 +51,7 @@ def locate_with_adapter(
     return base, Adapter(name, store)
 
 
-def _locate_adapter(adapter: str | os.PathLike[str], revision: str | None) -> Adapter:
+def locate_adapter(adapter: str | os.PathLike[str], revision: str | None) -> Adapter:
     if not isinstance(adapter, str | os.PathLike) or not adapter:
         raise InvalidRequest(f"the adapter must be a Hub id or a path, not {adapter!r:.80}")
     store, file = find_files(adapter, revision)
