@@ -23,6 +23,8 @@ _LANGUAGE_MODEL = re.compile("CausalLM|LMHead|ConditionalGeneration|DoubleHeads"
 def lacks_head(spec: "ModelSpec") -> bool:
     """Whether a checkpoint was saved without the head that predicts tokens, as embedders and classifiers are."""
     architecture = spec.architecture
+    if not architecture.dims.causal:
+        return True
     if architecture.modality != "text" or architecture.output is architecture.tokens:
         return False
     classes = spec.config.get("architectures")
@@ -32,6 +34,12 @@ def lacks_head(spec: "ModelSpec") -> bool:
     names = (our_name(architecture, name) or "" for name in listing.tensors)
     is_stored = any(name.startswith(architecture.output.key) for name in names)
     return not is_stored and not listing.problems  # where only a download would tell, the class is believed
+
+
+def is_encoder_classifier(spec: "ModelSpec") -> bool:
+    """Whether an encoder's config, or its adapter, says that it classifies whole texts."""
+    adapted = bool(spec.adapter and spec.adapter.heads)
+    return not spec.architecture.dims.causal and (adapted or "SequenceClass" in str(spec.config.get("architectures")))
 
 
 def read_score_head(spec: "ModelSpec") -> np.ndarray | None:

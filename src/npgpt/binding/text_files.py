@@ -16,7 +16,7 @@ from npgpt.text.tokenizer_files import SENTENCEPIECE_FILES, TOOL_TEMPLATE, json_
 def with_adapter_files(files: Mapping[str, bytes], own: Mapping[str, bytes]) -> dict[str, bytes]:
     """Return a base's metadata files under an adapter's `own` tokenizer and generation config."""
     outdated: tuple[str, ...] = ()
-    if any(name in own for name in ("tokenizer.json", "vocab.json", *SENTENCEPIECE_FILES)):
+    if any(name in own for name in ("tokenizer.json", "vocab.json", "vocab.txt", *SENTENCEPIECE_FILES)):
         outdated = TOKENIZER_FILES
     elif b'"chat_template"' in own.get("tokenizer_config.json", b""):
         outdated = CHAT_TEMPLATE_FILES
@@ -36,7 +36,7 @@ def with_tokenizer(files: Mapping[str, bytes], tokenizer: str | os.PathLike[str]
     if tokenizer_origin(new) is None:
         raise BadCheckpoint(
             f"{os.fspath(tokenizer)} has no tokenizer: expected tokenizer.json, vocab.json with merges.txt, "
-            "or tokenizer.model"
+            "tokenizer.model or vocab.txt"
         )
     if not load_chat_template(new).available:
         new |= {name: files[name] for name in CHAT_TEMPLATE_FILES if name in files}

@@ -29,6 +29,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
     *SENTENCEPIECE_FILES,
     *CHAT_TEMPLATE_FILES,
 )
