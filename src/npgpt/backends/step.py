@@ -60,7 +60,7 @@ class Span(NamedTuple):
         """Of its tokens. ModelDims explains `padding`."""
         indices = np.arange(len(self.inputs))
         types = indices >= (len(indices) if self.second is None else self.second)
-        if padding is None:
+        if padding is None or isinstance(self.inputs, np.ndarray):
             return self.position + indices, types.astype(int)
         counted = np.not_equal(self.inputs, padding)
         return padding + counted.cumsum() * counted, types.astype(int)

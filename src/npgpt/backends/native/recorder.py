@@ -186,6 +186,7 @@ class Recorder:
         return self._matmuls.project(x, self._weights.projections[weight.key], weight.outputs, rows, then, label)
 
     def experts(self, x: Any, experts: Experts, *, by: Any = None, add: Any = None) -> Buffer:
+        self.matrix_inputs[experts.up.key] = self._plan.makers.get(x, -1) + 1, x
         logits, sizes = self.linear(by or x, experts.router), (experts.router.outputs, experts.chosen)
         routing = self._routings.get(sizes) or self._routings.setdefault(sizes, Routing(*sizes, self._batch.rows))
         route = calls.Route(
