@@ -7,6 +7,7 @@ import stat
 import threading
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -99,9 +100,12 @@ def test_a_request_goes_on_if_the_one_that_it_waits_for_is_cancelled():
     assert second.result() == alone(toy_request(900)) and computed(backend) < 1200
 
 
-def test_requests_with_other_salts_share_nothing():
+@pytest.mark.parametrize(
+    "fields", [[{"cache_salt": "a"}, {"cache_salt": "b"}], [{"adapter": 1}, {}], [{"steer": {0: np.ones(4)}}] * 2]
+)
+def test_requests_with_other_salts_or_adapters_or_with_steering_share_nothing(fields):
     engine, backend = toy_engine()
-    outs = engine.run([toy_request(100, 1, cache_salt=salt) for salt in "ab"])
+    outs = engine.run([toy_request(100, 1, **each) for each in fields])
     assert computed(backend) == 200 and not any(out.cached_tokens for out in outs)
 
 

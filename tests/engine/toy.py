@@ -29,7 +29,7 @@ class ToyBackend:
         if window:
             groups = [CacheGroup(kind, 0, page_bytes // 4), CacheGroup("sliding", window, page_bytes * 3 // 4)]
         self.budget = pages * (page_bytes + sum(group.page_bytes for group in beside))
-        self.groups = CacheLayout(None, tuple(groups), {}).within(self.budget, DIMS.context, beside).groups
+        self.groups = CacheLayout(None, tuple(groups), {}, {}).within(self.budget, DIMS.context, beside).groups
         self._logits = logits
         self.caches = [np.zeros((group.pages, PAGE), np.int64) for group in self.groups]
         self.committed = [set() for _ in groups]

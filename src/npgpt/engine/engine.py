@@ -14,7 +14,7 @@ from npgpt.engine.cache.coordinator import Prefixes
 from npgpt.engine.drafts.speculator import Speculator
 from npgpt.engine.driver import Driver
 from npgpt.engine.request import Generation, Limits, Request
-from npgpt.engine.scheduler import Scheduler, Stats
+from npgpt.engine.scheduler import EncoderScheduler, Scheduler, Stats
 from npgpt.engine.state import RequestState
 from npgpt.engine.streams import Stream
 from npgpt.errors import NpgptError
@@ -42,7 +42,11 @@ class Engine:
         backends = [backend, draft] if draft else [backend]
         groups = [group for each in backends for group in each.groups]
         self.limits = Limits(dims, longest_sequence(groups, backend.budget, dims.context), has_head)
-        self._driver = Driver(Scheduler(backends, prefixes, sampling.Scratch(dims.vocab, draw), speculator))
+        scratch = sampling.Scratch(dims.vocab, draw)
+        if dims.causal:
+            self._driver = Driver(Scheduler(backends, prefixes, scratch, speculator))
+        else:
+            self._driver = Driver(EncoderScheduler(backend, scratch, dims.context))
         self._bridges: dict[int, AsyncBridge] = {}  # by process: a forked child has none of its parent's threads
         self._finalizer = weakref.finalize(self, self._driver.close)
 

@@ -5,9 +5,10 @@ the choices of one request, or the prompts of one batch. No choice here changes 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import zip_longest
 
-from npgpt.backends.step import MAX_ROWS
+from npgpt.backends.step import MAX_ROWS, MAX_SEQUENCES
 from npgpt.engine.sequence import RunningSequence
 from npgpt.engine.state import RequestState
 
@@ -65,6 +66,25 @@ def share_rows(prompts: Sequence[RunningSequence], beside_decoding: bool) -> dic
             left -= more
         rows -= granted
     return +shares
+
+
+def share_whole(sizes: Mapping[RequestState, int], rows: int, turn: int) -> list[RequestState]:
+    """Fill a step with requests whose rows can't be divided. Each `turn` another goes first, whatever its size."""
+    by_client = defaultdict[str, dict[object, list[RequestState]]](dict)
+    for state in sizes:
+        by_client[state.request.client].setdefault(state.call, []).append(state)
+    clients = [_interleaved(list(calls.values()), turn // len(by_client)) for calls in by_client.values()]
+    chosen: list[RequestState] = []
+    for state in _interleaved(clients, turn):
+        if not chosen or sizes[state] <= rows:
+            chosen.append(state)
+            rows -= sizes[state]
+    return chosen[:MAX_SEQUENCES]
+
+
+def _interleaved(queues: list[list[RequestState]], turn: int) -> list[RequestState]:
+    first = turn % max(1, len(queues))
+    return [state for states in zip_longest(*queues[first:], *queues[:first]) for state in states if state]
 
 
 def _unfilled(sequences: Iterable[RunningSequence]) -> int:

@@ -1,7 +1,6 @@
 """The engine's requests: which wait, and which run and hold cache pages."""
 
 from collections import Counter
-from functools import partial
 from typing import NamedTuple
 
 from npgpt.backends.cache_layout import PAGE
@@ -58,8 +57,7 @@ class RequestQueue:
 
     def refresh(self) -> None:
         """Give each running sequence the pages for its next step, and start those that there is room for."""
-        if self._has_deadlines:
-            self._time_out()
+        self._time_out()
         for sequence in list(self.running.values()):
             if sequence.state not in self.running:  # preempted just now
                 continue
@@ -74,6 +72,13 @@ class RequestQueue:
                 self._grow(sequence)
         if len(self.running) < len(self.requests):
             self._admit()
+
+    def waiting(self) -> list[RequestState]:
+        """In place of `refresh`, for an encoder. Its requests take no pages, so none is ever running."""
+        self._time_out()
+        for state in [state for state in list(self.requests) if state.done]:
+            self.remove(state)
+        return list(self.requests)
 
     def finish(self, sequence: RunningSequence) -> None:
         """Remove a sequence that has ended. Those that waited for it start first, while it still holds its pages."""
@@ -94,6 +99,8 @@ class RequestQueue:
         return self.cache.extend(sequence.tables, sequence.filled, length, spare, alone=len(self.running) == 1)
 
     def _time_out(self) -> None:
+        if not self._has_deadlines:
+            return
         for state in [state for state in list(self.requests) if state.overdue and not state.done]:
             try:
                 no_pages = PageTables([], [], [0], ())
@@ -111,7 +118,7 @@ class RequestQueue:
                 break
             place = sequence.filled // PAGE
             try:
-                self.cache.restore(sequence.tables, place, sequence.key(place), parts)
+                self.cache.restore(sequence.tables, place, sequence.keys(place), parts)
             except NpgptError:  # a pipeline has lost a stage, which its next step will report
                 load.pending.clear()
                 break
@@ -159,14 +166,14 @@ class RequestQueue:
 
     def _finds_leader(self, state: RequestState) -> bool:
         """Have a request wait, if a running sequence is about to compute the tokens that it would start with."""
-        prompt, salt, long = state.request.prompt, state.request.cache_salt, state.is_long()
+        prompt, keys = state.request.prompt, state.keys
         for sequence in self.running.values():
             other, ahead = sequence.state.request, slice(sequence.filled, sequence.filled + LEAST_SHARED)
-            alike = other.reuse and other.cache_salt == salt and sequence.long == long
+            alike = other.reuse and sequence.keys(-1) == keys(-1)
             if alike and ahead.stop <= state.reusable and prompt[ahead] == other.prompt[ahead]:
                 most = min(state.reusable, len(prompt), len(other.prompt))
                 shared = next((at for at in range(most) if prompt[at] != other.prompt[at]), most)
-                known = max(sequence.filled, PAGE * self.cache.hit(partial(state.page_key, long=long), shared // PAGE))
+                known = max(sequence.filled, PAGE * self.cache.hit(keys, shared // PAGE))
                 if shared - known >= LEAST_SHARED:
                     self._leaders[state] = _Leader(sequence, shared)
                     return True
@@ -183,7 +190,7 @@ class RequestQueue:
     def _start(self, state: RequestState) -> bool:
         """Give a request pages for all its tokens, cached ones first, if each running one can still grow a page."""
         cache, length, reusable = self.cache, state.prefix_rows + state.length, state.reusable // PAGE
-        tables = cache.open(partial(state.page_key, long=state.is_long()), reusable, length, len(self.running))
+        tables = cache.open(state.keys, reusable, length, len(self.running))
         if tables is None:
             return False
         if not cache.extend(tables, tables.cached[0], length, alone=not self.running):
@@ -197,7 +204,7 @@ class RequestQueue:
             shared = min(leader.shared, leader.sequence.filled) if leader and self._runs(leader.sequence) else 0
             if leader and 0 < shared - sequence.filled < PAGE and cache.copy(leader.sequence.tables, tables, place):
                 sequence.filled = shared
-            elif load := cache.load(tables, sequence.key, range(place, reusable)):
+            elif load := cache.load(tables, sequence.keys, range(place, reusable)):
                 self.loads[sequence] = load
         except BaseException as error:
             state.fail_alone(error)

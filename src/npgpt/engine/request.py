@@ -1,11 +1,13 @@
 """What the engine is asked to do, the checks that let kernels trust it, and what it gives back."""
 
 import copy
+import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import Need, Output
@@ -54,11 +56,14 @@ class Options(TypedDict, total=False):
     truncate: bool
     cache_salt: str | None
     timeout: float | None
+    adapter: str | None
+    steer: Mapping[int, ArrayLike] | None
     heal: bool  # these two are not for chat
     suffix: str | None
-    tools: Sequence[Mapping[str, Any]] | None  # these three are for chat
+    tools: Sequence[Mapping[str, Any]] | None  # these four are for chat
     tool_choice: str | Mapping[str, Any] | None
     template_options: Mapping[str, Any] | None
+    max_reasoning_tokens: int | None
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,7 @@ def _checked_bias(bias: object) -> dict[int, float]:
 MAX_TOP_LOGPROBS = 1000
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1000
+ONLY_ENCODES = "this model is an encoder, so it predicts no tokens: it can embed, rerank or classify texts"
 
 
 class Constraint(Protocol):
@@ -145,6 +151,13 @@ class PromptReader(NamedTuple):
     first: int = 0
     need: Need = Need.LOGITS
 
+    def read(self, index: int, output: Output, rows: slice) -> None:
+        """Take these rows of a step's output."""
+        logits = None if output.logits is None else output.logits[rows]
+        layers = None if output.layers is None else output.layers[:, rows]
+        qkv = output.qkv and {block: values[rows] for block, values in output.qkv.items()}
+        self.take(index, Output(output.hidden[rows], logits, layers, qkv=qkv))
+
 
 @dataclass(frozen=True)
 class Request:
@@ -159,12 +172,16 @@ class Request:
     continues: bool = True  # the new text goes on from the prompt's, so its first word keeps its space
     healed_bytes: int = 0  # the new tokens start by spelling the prompt's end again, which is no part of their text
     constraint: Callable[[], Constraint] | None = None  # makes one in its first state
+    json_schema: Any = None  # as the caller gave it, for `Generation.parsed`
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     reader: PromptReader | None = None  # in place of `prompt_logprobs`
     prefix: np.ndarray | None = None  # float32 [rows, width] before the prompt, whose learned positions start at 0
     seen: Sequence[int] = ()  # the repetition penalty counts these as it counts the prompt
     keep_hidden: bool = False
+    adapter: int = 0  # these three are as in a Span, and their maker checks them
+    steer: Mapping[int, np.ndarray] | None = None
+    second: int | None = None
     reuse: bool = True  # take pages from the prefix cache, and leave them there
     cache_salt: str = ""  # only requests with the same one share pages
     client: str = ""  # each gets an equal share of the engine
@@ -198,6 +215,8 @@ class Limits:
         prompt = id_sequence("the prompt", request.prompt)
         room = self.room(len(prompt), 0 if prefix is None else len(prefix))
         reads_logits = request.prompt_logprobs is not None or (request.reader and Need.LOGITS in request.reader.need)
+        if not self.dims.causal and (request.max_tokens or reads_logits):
+            raise InvalidRequest(ONLY_ENCODES)
         if not self.has_head and (request.max_tokens or reads_logits):
             raise InvalidRequest("this checkpoint has no head (lm_head.weight), so it can only embed or classify texts")
         check_text(request.cache_salt, "cache_salt")
@@ -211,7 +230,7 @@ class Limits:
             prompt_logprobs=_checked_top("prompt_logprobs", request.prompt_logprobs),
             prefix=prefix,
             seen=token_ids("the seen ids", request.seen, vocab),
-            reuse=request.reuse and prefix is None,
+            reuse=request.reuse and prefix is None and not request.steer,
         )
 
     def check_ids(self, ids: Sequence[int]) -> Sequence[int]:
@@ -304,6 +323,18 @@ class Generation:
     truncated_tokens: int = 0  # that `truncate` cut from the prompt
     call_deltas: tuple[CallDelta, ...] = field(default=(), repr=False)  # one for each call, even an incomplete one
     text_logprobs: list[TokenLogprob] | None = field(default=None, repr=False)  # without reasoning, calls and markers
+    json_schema: Any = field(default=None, repr=False, compare=False)  # that the text was held to
+
+    @property
+    def parsed(self) -> Any:
+        """The pydantic instance, or else the JSON value, that a `json_schema` asked for. None if it is not whole."""
+        if self.json_schema is None or self.finish_reason != "stop":
+            return None
+        try:
+            value = json.loads(self.text)
+        except ValueError:  # a stop cut it off
+            return None
+        return self.json_schema.model_validate_json(self.text) if isinstance(self.json_schema, type) else value
 
 
 def as_plain_data(out: Generation) -> dict[str, Any]:

@@ -1,22 +1,26 @@
 """Continuous batching: each step advances every decoding request, and prompts share the rows that are left."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
-from npgpt.backends.step import Backend, Output, Pause, Span
+from npgpt.backends.step import MAX_ROWS, Backend, Need, Output, Pause, Span
 from npgpt.engine.cache.coordinator import CacheCoordinator, Prefixes
 from npgpt.engine.constraint_budget import ConstraintBudget
 from npgpt.engine.drafts.speculator import Speculator
-from npgpt.engine.policy import share_rows
+from npgpt.engine.policy import share_rows, share_whole
 from npgpt.engine.queue import RequestQueue
+from npgpt.engine.request import Request
 from npgpt.engine.sampling import Scratch
 from npgpt.engine.sequence import RunningSequence
+from npgpt.engine.state import RequestState
 from npgpt.errors import NpgptError
 
 MAX_OUTPUTS = 64  # rows of logits in a step: the memory that they take stays small
+_ENCODER_ROWS = 512  # that its texts share. More would gain nothing, and a new request would wait longer
 _DISK_SECONDS = 0.005  # that a step waits for pages from disk, when it has nothing to run
 
 
@@ -78,19 +82,9 @@ class Scheduler:
             wait([load.pending[0] for load in self.queue.loads.values()], _DISK_SECONDS, FIRST_COMPLETED)
             return
 
-        def pause() -> None:
-            if all(sequence.state.done or sequence.state.overdue for sequence in batch):
-                raise _Unwanted
-
         start = time.perf_counter()
-        try:
-            output = self._run(batch, pause)
-        except _Unwanted:
-            return
-        except NpgptError as error:
-            self._dirty = True  # a backend that failed may have lost its cache
-            for sequence in batch:
-                sequence.state.fail(error)
+        output = self._attempt(partial(self._run, batch), [sequence.state for sequence in batch])
+        if output is None:
             return
 
         self._budget.pay(time.perf_counter() - start)
@@ -140,6 +134,23 @@ class Scheduler:
         for backend in self._backends:
             backend.close()
 
+    def _attempt(self, run: Callable[[Pause], Output], states: Collection[RequestState]) -> Output | None:
+        """Run a step for these requests. Returns None if all of them have ended meanwhile, or have failed with it."""
+
+        def pause() -> None:
+            if all(state.done or state.overdue for state in states):
+                raise _Unwanted
+
+        try:
+            return run(pause)
+        except _Unwanted:
+            return None
+        except NpgptError as error:
+            self._dirty = True  # a backend that failed may have lost its cache
+            for state in states:
+                state.fail(error)
+            return None
+
     def _run(self, batch: dict[RunningSequence, Span], pause: Pause) -> Output:
         """Run a step. Drafts join it only if all its sequences are generating: beside a prompt, no row is cheap."""
         speculator = self._speculator
@@ -188,3 +199,34 @@ class Scheduler:
                 batch[sequence] = sequence.span(rows, rows if headless else 1 + spare)
                 spare -= max(0, batch[sequence].wanted - 1)
         return batch
+
+
+class EncoderScheduler(Scheduler):
+    """An encoder reads a text whole, in one step, and keeps nothing of it."""
+
+    def __init__(self, backend: Backend, scratch: Scratch, context: int) -> None:
+        super().__init__([backend], Prefixes(), scratch)
+        self._rows = max(MAX_ROWS, min(context, _ENCODER_ROWS))
+
+    def step(self) -> None:
+        sizes = {state: len(state.request.prompt) for state in self.queue.waiting()}
+        states = share_whole(sizes, self._rows, self._steps)
+        spans = [_whole_span(state.request) for state in states]
+        if not spans or (output := self._attempt(partial(self.backend.step, spans), states)) is None:
+            return
+        for state, end in zip(states, accumulate(map(sizes.__getitem__, states)), strict=True):
+            try:
+                if reader := state.request.reader:
+                    reader.read(reader.first, output, slice(end - sizes[state] + reader.first, end))
+            except BaseException as error:
+                state.fail_alone(error)
+            self.queue.totals["prompt_tokens"] += sizes[state]
+            state.unread = state.prompt_read = sizes[state]
+            state.end_if_only_read()
+            self.queue.remove(state)
+        self._steps += 1
+
+
+def _whole_span(request: Request) -> Span:
+    ids, need = request.prompt, request.reader.need if request.reader else Need.HIDDEN
+    return Span(ids, 0, 0, (), len(ids), need, adapter=request.adapter, steer=request.steer, second=request.second)

@@ -16,8 +16,6 @@ from npgpt.kernels.calls import Choice
 from npgpt.text.reply_parser import Parsed, ReplyParser, TextTokens
 from npgpt.text.stops import IndentMatcher, StopMatcher
 
-_LOGITS = Need.LOGITS  # an enum's member is slow to look up
-
 
 class RunningSequence:
     """A request while it holds pages. It can be thrown away, and made again from its `RequestState`.
@@ -32,6 +30,7 @@ class RunningSequence:
         self.tokens = array("i", request.prompt)  # in a list, an id takes up to 40 bytes
         self.tables, self.filled = tables, tables.cached[0]
         self.long = state.is_long()  # when that changes, the sequence is made anew
+        self.keys = state.keys
 
         tokenizer = request.tokenizer
         self._constraint = request.constraint() if request.constraint else None
@@ -82,10 +81,11 @@ class RunningSequence:
     def decoding_span(self) -> Span:
         if not self.state.transcript.progress.chunks:  # its last token is the prompt's, or it has none
             return self.span(1, 1)
-        return Span(self.tokens[-1:], self.filled, len(self.tokens) - 1, self.tables.pages, 1, _LOGITS, self.long)
+        return self._span(self.tokens[-1:], len(self.tokens) - 1, 1)
 
     def _span(self, inputs: Sequence[int] | np.ndarray, position: int, wanted: int, need: Need = Need.LOGITS) -> Span:
-        return Span(inputs, self.filled, position, self.tables.pages, wanted, need, self.long)
+        adapter, steer = self._request.adapter, self._request.steer
+        return Span(inputs, self.filled, position, self.tables.pages, wanted, need, self.long, None, adapter, steer)
 
     def forced_tokens(self) -> Sequence[int]:
         """The tokens that should come next, if its constraint leaves no choice of text."""
@@ -142,22 +142,17 @@ class RunningSequence:
             self._constraint.finish()
         self.state.transcript.add(*self._chunk([], self._decoder.flush() if self._decoder else "", "timeout"))
 
-    def key(self, place: int) -> bytes:
-        return self.state.page_key(place, self.long)
-
     def publish(self, places: range, draft: bool = False) -> None:
         """Offer for reuse the pages that a step has filled."""
         for place in places if self._request.reuse else ():
-            self._cache.publish(self.tables, place, self.key(place), draft)
+            self._cache.publish(self.tables, place, self.keys(place), draft)
 
     def _read_prompt(self, output: Output, rows: slice) -> None:
         state, request = self.state, self._request
-        logits = None if output.logits is None else output.logits[rows]
         if request.reader:
-            layers = None if output.layers is None else output.layers[:, rows]
-            request.reader.take(state.unread, Output(output.hidden[rows], logits, layers))
-        if request.prompt_logprobs is not None and logits is not None:
-            for index, row in zip(range(state.unread + 1, len(request.prompt)), logits, strict=False):
+            request.reader.read(state.unread, output, rows)
+        if request.prompt_logprobs is not None and output.logits is not None:
+            for index, row in zip(range(state.unread + 1, len(request.prompt)), output.logits[rows], strict=False):
                 entry = token_logprob(row, request.prompt[index], request.prompt_logprobs, self._scratch.row)
                 state.transcript.prompt_logprobs.put(index, entry)
         state.unread = self.filled - state.prefix_rows

@@ -3,8 +3,7 @@
 import os
 import time
 
-from npgpt.backends.cache_layout import PAGE
-from npgpt.engine.cache.keys import page_key, root_key
+from npgpt.engine.cache.keys import Keys
 from npgpt.engine.request import Chunk, Generation, Request
 from npgpt.engine.transcript import Transcript
 
@@ -32,7 +31,7 @@ class RequestState:
         if request.prompt_logprobs is not None:
             self.unread = 0
         self.prefix_rows = 0 if request.prefix is None else len(request.prefix)
-        self._keys: dict[bool, list[bytes]] = {False: [], True: []}
+        self._keys: dict[bool, Keys] = {}
         self.end_if_only_read()
 
     @property
@@ -71,14 +70,13 @@ class RequestState:
         """Whether the sequence, with `more` tokens, is past the context that LongRoPE's short divisors serve."""
         return self._short_context is not None and self.length + more > self._short_context
 
-    def page_key(self, index: int, long: bool) -> bytes:
-        """The prefix cache's name for a full page of this sequence. Long sequences share none with short ones."""
-        keys, prompt = self._keys[long], self.request.prompt
-        for start in range(len(keys) * PAGE, (index + 1) * PAGE, PAGE):
-            new = self.transcript.tokens[max(0, start - len(prompt)) : max(0, start + PAGE - len(prompt))]
-            tokens = [*prompt[start : start + PAGE], *new]
-            keys.append(page_key(keys[-1] if keys else root_key(self.request.cache_salt, long), tokens))
-        return keys[index]
+    @property
+    def keys(self) -> Keys:
+        """The prefix cache's names for its pages. Long sequences share none with short ones."""
+        request, long = self.request, self.is_long()
+        if long not in self._keys:
+            self._keys[long] = Keys(request.prompt, self.transcript.tokens, request.cache_salt, request.adapter, long)
+        return self._keys[long]
 
     def fail(self, error: BaseException) -> None:
         if not self.done:

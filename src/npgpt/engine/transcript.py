@@ -132,6 +132,7 @@ class Transcript:
             truncated_tokens=request.truncated_tokens,
             call_deltas=tuple(join_deltas(chain.from_iterable(self._call_deltas[:chunks]))),
             text_logprobs=text_logprobs,
+            json_schema=request.json_schema,
             **counts,
         )
 
