@@ -10,9 +10,10 @@ from pathlib import Path
 from npgpt.architectures.base import Architecture
 from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.ops import Stage, smallest_stages
-from npgpt.backends.stages import matrices_used
+from npgpt.backends.stages import input_width, matrices_used
 from npgpt.binding.names import count_parameters, our_name
 from npgpt.binding.quantised_folder import QUANTS
+from npgpt.binding.roles import roles
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.source import Listing
 from npgpt.errors import InvalidRequest, Unavailable, WriteError
@@ -45,9 +46,13 @@ def parse_size(size: int | float | str) -> int:
 
 
 def packed_bytes(architecture: Architecture, format: str, stage: Stage | None = None) -> int:
-    """The size of a stage's matrices in a format."""
-    matrices = matrices_used(architecture, stage)
-    return int(sum(_matrix_bytes(format, each.rows, each.inputs, bool(each.experts)) for each in matrices))
+    """The size of a stage's matrices in a format, without the side tables, of which little is ever in memory."""
+    matrices = set(matrices_used(architecture, stage)) - roles(architecture).side_tables
+    return int(math.fsum(_matrix_bytes(format, each.rows, each.inputs, bool(each.experts)) for each in matrices))
+
+
+def side_table_bytes(architecture: Architecture, format: str) -> int:
+    return int(sum(_matrix_bytes(format, each.rows, each.inputs) for each in roles(architecture).side_tables))
 
 
 def quantised_bytes(spec: ModelSpec, quant: str, stage: Stage | None = None) -> int:
@@ -94,6 +99,15 @@ def published_formats(spec: ModelSpec, listing: Listing) -> dict[str, float]:
     return {claimed if claimed in FLOAT_TYPES else "float16": 1}
 
 
+def weight_bytes(spec: ModelSpec, quant: str | None, stage: Stage | None = None) -> int:
+    """What a stage's weights will take once they are loaded."""
+    architecture = spec.architecture
+    if spec.source.quantised:
+        whole = packed_bytes(architecture, "int8") + side_table_bytes(architecture, "int8")
+        return spec.listing().weight_bytes * packed_bytes(architecture, "int8", stage) // whole
+    return quantised_bytes(spec, quant, stage) if quant else published_bytes(spec, spec.listing(), stage)
+
+
 def memory_needed(weight_bytes: int) -> int:
     """What a process that is already running must still be able to take, to run weights of this size."""
     return weight_bytes + min(weight_bytes, _WORKING_BYTES)
@@ -121,22 +135,17 @@ def _fits(needed: int, what: str) -> bool:
 
 def check_weights_fit(spec: ModelSpec, quant: str | None, stage: Stage | None = None, draft_bytes: int = 0) -> None:
     """Refuse a model whose weights can't fit in memory beside its draft model's, and say what would."""
-    architecture = spec.architecture
 
-    def needs(quant: str) -> int:
-        return memory_needed(quantised_bytes(spec, quant, stage) + draft_bytes)
+    def needs(quant: str | None) -> int:
+        return memory_needed(weight_bytes(spec, quant, stage) + draft_bytes)
 
-    if memory_needed(packed_bytes(architecture, "float32", stage) + draft_bytes) <= available_memory():
+    if memory_needed(packed_bytes(spec.architecture, "float32", stage) + draft_bytes) <= available_memory():
         return  # the usual case, and it reads no tables
-    if spec.source.quantised:
-        share = packed_bytes(architecture, "int8", stage) / packed_bytes(architecture, "int8")
-        needed = memory_needed(int(share * spec.listing().weight_bytes) + draft_bytes)
-        precision, choices = "as it is quantised", []
-    else:
-        needed = needs(quant) if quant else memory_needed(published_bytes(spec, spec.listing(), stage) + draft_bytes)
-        precision, choices = f"with --quant {quant}" if quant else "at its own precision", list(QUANTS)
-    if _fits(needed, spec.name):
+    if _fits(needed := needs(quant), spec.name):
         return
+    precision, choices = f"with --quant {quant}" if quant else "at its own precision", list(QUANTS)
+    if spec.source.quantised:
+        precision, choices = "as it is quantised", []
     available = available_memory(under_pressure=True)
     if draft_bytes:
         precision += f", {in_units(draft_bytes)} of it for the draft model"
@@ -152,6 +161,11 @@ def check_weights_fit(spec: ModelSpec, quant: str | None, stage: Stage | None = 
     )
 
 
+def widest_rows(architecture: Architecture) -> int:
+    """The most values that a token takes from one block to the next."""
+    return max(input_width(architecture, stage) for stage in smallest_stages(architecture.dims))
+
+
 def quantiser_bytes(
     architecture: Architecture,
     formats: Mapping[str, float],
@@ -161,16 +175,18 @@ def quantiser_bytes(
     refit: bool = False,
 ) -> int:
     """What quantising the largest stage takes. `formats` gives the share of the published weights in each."""
+    width = widest_rows(architecture)
 
     def held(stage: Stage) -> float:
-        matrices = matrices_used(architecture, stage)
+        matrices = set(matrices_used(architecture, stage)) - roles(architecture).side_tables
         copies = [*formats.items(), (quant, 2 if refit and stage.head else 1)]
         weights = sum(share * FORMATS[name].nbytes(m.rows, m.inputs) for m in matrices for name, share in copies)
-        inputs, widest = sum(matrix.inputs for matrix in matrices), max(matrix.inputs for matrix in matrices)
+        weights += side_table_bytes(architecture, quant) if stage.embed else 0  # as published, they are read in slabs
+        inputs, widest = sum(m.inputs for m in matrices), max((m.inputs for m in matrices), default=0)
         span = min(widest, gptq_span)
         covariances = 4 * sum(matrix.inputs * min(matrix.inputs, span) for matrix in matrices)
-        rows = 4 * tokens * architecture.dims.width * (4 if refit else 2)
-        rows += 4 * min(tokens, HELD_OUT_TOKENS) * architecture.dims.width * 4  # with each KV cache, in and out
+        rows = 4 * tokens * width * (4 if refit else 2)
+        rows += 4 * min(tokens, HELD_OUT_TOKENS) * width * 4  # with each KV cache, in and out
         solving = covariances + 24 * span**2  # GPTQ's feedback, and a Cholesky factor in the making
         if refit and stage.blocks:  # the last matrix's inputs, and three float copies of it
             solving += 4 * widest * (tokens + 3 * architecture.dims.width)
@@ -231,7 +247,10 @@ def default_kv_memory(weights: Weights, engines: int = 1, draft_bytes: int = 0) 
 
 
 def kv_budget(page_bytes: int, kv_memory: int | str | None, default: int) -> int:
-    """The bytes that the KV cache may take: `kv_memory`, or else the default, less for a model with tiny pages."""
+    """The bytes that the KV cache may take: `kv_memory`, or else the default, less for a model with tiny pages.
+
+    `page_bytes` is what the shortest sequence needs.
+    """
     if kv_memory is None:
         return max(1, default // max(page_bytes, _LEAST_PAGE_COST)) * page_bytes
     if (budget := parse_size(kv_memory)) < page_bytes:

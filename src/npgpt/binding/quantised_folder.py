@@ -14,6 +14,7 @@ from npgpt.backends.mapped import MappedFile, MappedWeights
 from npgpt.backends.ops import Linear, Stage, Vector
 from npgpt.backends.stages import weights_used
 from npgpt.binding import digests
+from npgpt.binding.roles import roles
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.folder import FolderSource
 from npgpt.checkpoints.identity import check_unchanged, digest, identify
@@ -45,8 +46,28 @@ class HeldOut(NamedTuple):
     kl: float
     top1_agreement: float
 
+    @property
+    def loss(self) -> float:
+        return self.kl
+
     def __str__(self) -> str:
         return f"KL {self.kl:.4f}, top-1 agreement {self.top1_agreement:.1%}, on {self.tokens:,} held-out tokens"
+
+
+class HeldOutVectors(NamedTuple):
+    """The same for an encoder: the cosines between the two models' vectors for each text."""
+
+    texts: int
+    mean_cosine: float
+    least_cosine: float
+
+    @property
+    def loss(self) -> float:
+        """Scaled so that a cosine of 0.98 counts as a KL of 0.1, from which on `quantize` warns."""
+        return 5 * (1 - self.mean_cosine)
+
+    def __str__(self) -> str:
+        return f"cosine {self.mean_cosine:.5f}, and at least {self.least_cosine:.5f}, on {self.texts} held-out texts"
 
 
 def stage_file(stage: int) -> str:
@@ -117,13 +138,13 @@ def read_manifest(folder: Path) -> Mapping[str, Any]:
     return {**manifest, "files": names, "sizes": sizes, "digests": stated}
 
 
-def read_held_out(folder: Path) -> HeldOut | None:
+def read_held_out(folder: Path) -> HeldOut | HeldOutVectors | None:
     """What `npgpt quantize` measured, if it could."""
     match read_manifest(folder).get("held_out"):
-        case {"tokens": int(tokens), "kl": float(kl), "top1_agreement": float(agreement)} if math.isfinite(
-            kl + agreement
-        ):
-            return HeldOut(tokens, kl, agreement)
+        case {"tokens": int(tokens), "kl": float(kl), "top1_agreement": float(same)} if math.isfinite(kl + same):
+            return HeldOut(tokens, kl, same)
+        case {"texts": int(n), "mean_cosine": float(mean), "least_cosine": float(least)} if math.isfinite(mean + least):
+            return HeldOutVectors(n, mean, least)
     return None
 
 
@@ -172,7 +193,6 @@ def map_files(
     """The same for some of a folder's files, which must hold that stage."""
     weights = MappedWeights(precision, quantised=True, mapped=True)
     tensors, folder = _Tensors(files, manifest or {}), files[0].parent
-    tables = architecture.tokens, architecture.positions
     wanted = weights_used(architecture, stage)
     tensors.skip({each.key for each in weights_used(architecture)} - {each.key for each in wanted})
     for weight in wanted:
@@ -180,9 +200,7 @@ def map_files(
             bias = tensors.vector(f"{weight.key}.bias", weight.biases) if weight.biases else None
             weights.norms[weight.key] = Affine(tensors.vector(f"{weight.key}.weight", weight.width), bias)
         else:
-            weights.projections[weight.key] = tensors.projection(
-                weight, weight is architecture.output or weight not in tables
-            )
+            weights.projections[weight.key] = tensors.projection(weight, weight in roles(architecture).multiplied)
     if tensors.left:
         raise BadCheckpoint(
             f"{folder} holds tensor {min(tensors.left)!r:.200}, which its config.json doesn't account for"

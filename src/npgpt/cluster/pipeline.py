@@ -12,7 +12,7 @@ import numpy as np
 
 from npgpt.architectures.base import Architecture
 from npgpt.backends.ops import smallest_stages
-from npgpt.backends.step import Output, Pause, Span, joint_need
+from npgpt.backends.step import Output, Pause, Span, State, joint_need
 from npgpt.binding.memory import packed_bytes
 from npgpt.cluster.connection import connect
 from npgpt.cluster.nodes import Share, node_cpus, warn_of_mixed_kernels
@@ -65,8 +65,8 @@ class Pipeline:
         # Every call is queued now. An actor runs its calls in order, each once the stage before it has the input ready.
         results = []
         count = count_micro_batches(sum(len(span.inputs) for span in spans), len(self._actors))
-        for batch in split_spans(spans, count):
-            flowing = Packet(batch, [])
+        for batch in split_spans(spans, count, whole=not self.groups):
+            flowing = Packet(batch, [], {})
             for actor in self._actors:
                 flowing = actor.step.remote(flowing)
             results.append(flowing)
@@ -81,13 +81,14 @@ class Pipeline:
             raise lost from error
         if len(outputs) == 1:
             return outputs[0]
-        hidden, logits, layers, _ = (
+        hidden, logits, layers, _, qkv = (
             [each for each in field if each is not None] for field in zip(*outputs, strict=True)
         )
         return Output(
             hidden=np.concatenate(hidden),
             logits=np.concatenate(logits) if logits else None,
             layers=np.concatenate(layers, axis=1) if layers else None,
+            qkv={block: np.concatenate([each[block] for each in qkv]) for block in qkv[0]} if qkv else None,
         )
 
     def read_pages(self, pages: Sequence[int | None]) -> list[bytes]:
@@ -236,21 +237,26 @@ def count_micro_batches(rows: int, stages: int) -> int:
     return max(1, min(rows, round(((stages - 1) * rows / _ROWS_WORTH_A_PASS) ** 0.5)))
 
 
-def split_spans(spans: Sequence[Span], count: int) -> list[list[Span]]:
-    """`count` micro-batches with the same tokens in the same order. A long span is cut where need be."""
+def split_spans(spans: Sequence[Span], count: int, whole: bool = False) -> list[list[Span]]:
+    """At most `count` micro-batches with the same tokens in the same order.
+
+    A long span is cut where need be, unless spans must stay `whole`, as an encoder's do, or its state has guesses.
+    """
     rows = sum(len(span.inputs) for span in spans)
     batches: list[list[Span]] = [[] for _ in range(count)]
     need = joint_need(spans)  # of every micro-batch, so that their outputs can be joined
     row = 0
     for span in spans:
-        length, start = len(span.inputs), 0
+        length, start, state = len(span.inputs), 0, span.state
+        stays_whole = whole or (state and (state.replayed or state.provisional))
         while start < length:
             index = row * count // rows
             batch_end = ceil_div((index + 1) * rows, count)
-            stop = min(length, start + batch_end - row)
+            stop = length if stays_whole else min(length, start + batch_end - row)
             wanted = max(0, stop - max(start, length - span.wanted))
             inputs, slot, position = span.inputs[start:stop], span.slot + start, span.position + start
-            piece = span._replace(inputs=inputs, slot=slot, position=position, wanted=wanted, need=need)
+            piece = span._replace(inputs=inputs, slot=slot, position=position, wanted=wanted, need=need, state=state)
             batches[index].append(piece)
+            state = state and State(state.target, state.target)
             row, start = row + stop - start, stop
-    return batches
+    return [batch for batch in batches if batch]

@@ -15,10 +15,11 @@ from npgpt.loading.options import LoadOptions
 
 
 class Packet(NamedTuple):
-    """A micro-batch on its way. After the first stage, its spans' inputs are the residual stream."""
+    """A micro-batch on its way. After the first stage, its spans' inputs are rows, as `backends.stages` says."""
 
     spans: list[Span]
     layers: list[np.ndarray]  # if needed: from each stage so far, [blocks, wanted rows, width]
+    qkv: dict[int, np.ndarray]  # if needed: by block, [wanted rows, columns]
 
 
 class StageInfo(NamedTuple):
@@ -49,22 +50,24 @@ class StageActor:
 
     def step(self, packet: Packet) -> Packet | Output:
         """Run a micro-batch. Results are copies, since Ray may still be sending them when the next step begins."""
-        spans, earlier = packet
+        spans, earlier, qkv = packet
         if self._stage.head:
-            hidden, logits, layers = self._backend.step(spans)[:3]
+            output = self._backend.step(spans)
             return Output(
-                hidden=hidden.copy(),
-                logits=None if logits is None else logits.copy(),
-                layers=None if layers is None else np.concatenate([*earlier, layers]),
+                hidden=output.hidden.copy(),
+                logits=None if output.logits is None else output.logits.copy(),
+                layers=None if output.layers is None else np.concatenate([*earlier, output.layers]),
+                qkv=None if output.qkv is None else {**qkv, **output.qkv},
             )
 
         output = self._backend.step([span._replace(wanted=len(span.inputs)) for span in spans])  # the next needs all
         ends = np.cumsum([len(span.inputs) for span in spans])
+        wanted = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.wanted, end)]
         if output.layers is not None:
-            wanted = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.wanted, end)]
             earlier = [*earlier, output.layers[:, wanted]]
+        qkv = qkv | {block: rows[wanted] for block, rows in (output.qkv or {}).items()}
         rows = np.split(output.hidden.copy(), ends[:-1])
-        return Packet([span._replace(inputs=each) for span, each in zip(spans, rows, strict=True)], earlier)
+        return Packet([span._replace(inputs=each) for span, each in zip(spans, rows, strict=True)], earlier, qkv)
 
     def read_pages(self, pages: Sequence[int | None]) -> list[bytes]:
         return self._backend.read_pages(pages)

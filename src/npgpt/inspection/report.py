@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from npgpt.architectures.base import Architecture
-from npgpt.backends.cache_layout import PAGE, CacheLayout, cache_format
+from npgpt.backends.cache_layout import PAGE, RECURRENT, CacheLayout, cache_format
 from npgpt.binding.memory import (
     bytes_per_weight,
     compilers_memory,
@@ -18,9 +18,19 @@ from npgpt.binding.memory import (
     published_formats,
     quantised_bytes,
     quantiser_bytes,
+    weight_bytes,
 )
 from npgpt.binding.names import bind_tensors, count_parameters
-from npgpt.binding.quantised_folder import QUANTS, HeldOut, cache_check, map_folder, read_held_out, read_manifest
+from npgpt.binding.quantised_folder import (
+    QUANTS,
+    HeldOut,
+    HeldOutVectors,
+    cache_check,
+    map_folder,
+    read_held_out,
+    read_manifest,
+)
+from npgpt.binding.roles import roles
 from npgpt.binding.spec import ModelSpec, describe
 from npgpt.checkpoints.locating import locate_with_adapter
 from npgpt.checkpoints.maps import list_map
@@ -58,7 +68,7 @@ class Report:
     context_length: int | None = None
     precision: str | None = None
     quantised_with: str | None = None  # by another program
-    held_out: HeldOut | None = None  # as `npgpt quantize` measured it
+    held_out: HeldOut | HeldOutVectors | None = None  # as `npgpt quantize` measured it
     int8_cache: CacheCheck | None = None  # as the quantiser measured it, which was without any adapter
     verified: str | None = None  # what was read and found whole
     commit: str | None = None
@@ -73,6 +83,7 @@ class Report:
     )  # to serve it, first start included, by precision; "stored" is its own
     kv_cache: str | None = None  # the default
     kv_bytes_per_token: int | None = None
+    state_bytes: int | None = None  # of each running sequence, if the model has recurrent layers
     available_memory: int = field(default_factory=lambda: available_memory(under_pressure=True))
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -135,11 +146,7 @@ def _inspect_spec(report: Report, spec: ModelSpec) -> None:
     if quantised and not spec.adapter and (check := cache_check(read_manifest(spec.source.folder))):
         report.int8_cache = check
         report.notes.append(str(check))
-    layout = CacheLayout.of(architecture, cache_format(None, quantised, report.int8_cache))
-    report.kv_cache, report.kv_bytes_per_token = layout.format.name, layout.page_bytes // PAGE
-    if window := max(group.window for group in layout.groups):
-        later = in_units(sum(group.page_bytes for group in layout.groups if not group.window) // PAGE)
-        report.notes.append(f"Past its window of {window:,} tokens, a token adds only {later} to the KV cache.")
+    _note_cache(report, CacheLayout.of(architecture, cache_format(None, quantised, report.int8_cache)))
     if architecture.modality == "text":
         with _noting_problems(report):
             files = spec.metadata_files
@@ -165,8 +172,22 @@ def _inspect_spec(report: Report, spec: ModelSpec) -> None:
         report.notes.append("Some tensors can be checked only once their files are downloaded.")
 
 
+def _note_cache(report: Report, layout: CacheLayout) -> None:
+    if not layout.groups:
+        report.notes.append("An encoder: it reads each text whole, and keeps no KV cache.")
+        return
+    groups = [group for group in layout.groups if group.kind != RECURRENT]
+    report.kv_cache, report.kv_bytes_per_token = layout.format.name, sum(each.page_bytes for each in groups) // PAGE
+    if window := max(group.window for group in layout.groups):
+        later = in_units(sum(group.page_bytes for group in groups if not group.window) // PAGE)
+        report.notes.append(f"Past its window of {window:,} tokens, a token adds only {later} to the KV cache.")
+    if (last := layout.groups[-1]).kind == RECURRENT:
+        report.state_bytes = last.page_bytes * last.most_pages(1)
+        report.notes.append(f"A running sequence also takes {in_units(report.state_bytes)} for its recurrent state.")
+
+
 def _inspect_quantised(report: Report, spec: ModelSpec, listing: Listing) -> None:
-    report.memory = {"stored": process_memory(listing.weight_bytes)}
+    report.memory = {"stored": process_memory(weight_bytes(spec, None))}
     folder = spec.source.folder
     manifest = read_manifest(folder)
     report.precision, report.held_out = manifest["precision"], read_held_out(folder)
@@ -194,9 +215,13 @@ def _inspect_map(report: Report, listing: Listing) -> None:
 def _note_sizes(report: Report, architecture: Architecture) -> None:
     dims = architecture.dims
     report.layers, report.width, report.vocab = dims.layers, dims.width, dims.vocab
-    report.context_length = architecture.positions.outputs if architecture.positions else dims.context
+    report.context_length = (
+        min(dims.context, architecture.positions.outputs) if architecture.positions else dims.context
+    )
     report.parameters = count_parameters(architecture)
     report.memory = {each: process_memory(packed_bytes(architecture, each)) for each in _PRECISIONS}
+    if looked_up := sum(table.outputs * table.inputs for table in roles(architecture).side_tables):
+        report.notes.append(f"{looked_up:,} of its parameters are only looked up, and stay on disk.")
     if architecture.modality == "speech":
         report.notes.append("A speech model, for `npgpt speak`. These figures are of its GPT alone.")
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from npgpt.backends.ops import Stage
 from npgpt.backends.stages import weights_used
-from npgpt.binding.memory import check_quantiser_fits, parse_size, quantised_bytes
+from npgpt.binding.memory import check_quantiser_fits, parse_size, quantised_bytes, side_table_bytes
 from npgpt.binding.quantised_folder import folder_bytes, map_folder, partial_folder, read_manifest
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.identity import identify, prune_records
@@ -135,6 +135,7 @@ def _quantise_in_memory(spec: ModelSpec, recipe: Recipe, stage: Stage, threads: 
     from npgpt.quantisation.layerwise import Progress, QuantisedStage, quantise_stages
 
     sample, finished = take_sample(spec, recipe, hold_out=False), quantised_bytes(spec, recipe.quant, stage)
+    finished += side_table_bytes(spec.architecture, recipe.quant) if stage.embed else 0
     check_quantiser_fits(spec, recipe.quant, sample.calibration.size, recipe.effort.gptq_span, kept=finished)
     kept = Weights(recipe.quant, quantised=True)
     wanted = {each.key for each in weights_used(spec.architecture, stage)}

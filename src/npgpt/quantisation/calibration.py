@@ -11,10 +11,10 @@ from npgpt.backends.cache_layout import CacheLayout, cache_format, pages_for
 from npgpt.backends.native.backend import NativeBackend
 from npgpt.backends.native.team import Team
 from npgpt.backends.numpy.backend import NumpyBackend
-from npgpt.backends.ops import Stage
-from npgpt.backends.step import MAX_ROWS, Backend, Need, Output, Span
-from npgpt.binding.memory import HELD_OUT_TOKENS
-from npgpt.binding.quantised_folder import HeldOut
+from npgpt.backends.ops import ModelDims, Stage
+from npgpt.backends.step import MAX_ROWS, Backend, Need, Output, Span, State
+from npgpt.binding.memory import HELD_OUT_TOKENS, widest_rows
+from npgpt.binding.quantised_folder import HeldOut, HeldOutVectors
 from npgpt.binding.spec import ModelSpec
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.quantisation.recipe import Effort, Recipe
@@ -26,6 +26,8 @@ BUILT_IN = Path(__file__).with_name("sample.txt")
 _LEAST_FOR_CACHE = 256  # tokens
 _LOGIT_ROWS = 32  # in a step, for a row of logits is large
 _MOST_SEQUENCES = 32
+_MOST_SIDE_BYTES = 300_000_000  # of side streams, for all the tokens to calibrate on
+_ENCODER_LENGTH = 128  # tokens in a text, at most
 _LEAST_SEQUENCES = 8  # one in so many, at most, is held out
 _MOST_CHARACTERS = 8  # of text that is tokenised, for each token wanted
 
@@ -44,7 +46,9 @@ def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool, encoding: str |
     architecture = spec.architecture
     dims, positions = architecture.dims, architecture.positions
     context = min(dims.context, positions.outputs if positions else dims.short_context or dims.context)
-    length = min(recipe.effort.sequence_length, context)
+    length = min(recipe.effort.sequence_length, context if dims.causal else min(context, _ENCODER_LENGTH))
+    affordable = _MOST_SIDE_BYTES // max(1, 4 * length * (widest_rows(architecture) - dims.width))
+    wanted = min(recipe.effort.tokens // length, _MOST_SEQUENCES, max(1, affordable))
     tokenizer = load_tokenizer(spec.metadata_files) if architecture.modality == "text" else None
     if tokenizer is None and recipe.text_file:
         raise InvalidRequest(f"{spec.name} does not read text through a tokenizer: leave out --calibration")
@@ -52,18 +56,16 @@ def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool, encoding: str |
         try:
             file = recipe.text_file or BUILT_IN
             text = read_text(file, encoding=encoding if recipe.text_file else "utf-8")
-            ids, apart = _from_text(text, file, tokenizer, dims.vocab, recipe.effort, length)
-            apart = apart if spec.has_head else apart[:0]
-            for_cache = _longest_sequences(apart.ravel()[: recipe.effort.cache_tokens], context)
+            ids, apart = _from_text(text, file, tokenizer, dims, recipe.effort, wanted, length)
+            apart = apart if spec.has_head or not dims.causal else apart[:0]
+            for_cache = _longest_sequences(apart.ravel()[: recipe.effort.cache_tokens if dims.causal else 0], context)
             return Sample(ids, apart if hold_out else apart[:0], for_cache)
         except NpgptError:  # a tokenizer for notes or molecules may not read our text
             if recipe.text_file:
                 raise
-    ids = np.random.default_rng(0).integers(
-        0, dims.vocab, (min(recipe.effort.tokens // length, _MOST_SEQUENCES), length)
-    )
+    ids = np.random.default_rng(0).integers(0, dims.vocab, (wanted, length))
     if tokenizer is not None:
-        _start_each(ids, tokenizer, dims.vocab)
+        _add_special_tokens(ids, tokenizer, dims)
     return Sample(ids, ids[:0], ids[:0])
 
 
@@ -74,27 +76,28 @@ def _longest_sequences(ids: np.ndarray, context: int) -> np.ndarray:
     return ids[: count * length].reshape(count, length)
 
 
-def _start_each(sequences: np.ndarray, tokenizer: Tokenizer, vocab: int) -> None:
-    """Put the tokenizer's start token first in each sequence, as every prompt has it."""
-    start = [token for token in tokenizer.prepended if token < vocab][: sequences.shape[1] - 1]
+def _add_special_tokens(sequences: np.ndarray, tokenizer: Tokenizer, dims: ModelDims) -> None:
+    """Put the tokenizer's start token first in each sequence and, for an encoder, its end token last."""
+    length, around = sequences.shape[1], (tokenizer.prepended, [] if dims.causal else tokenizer.appended)
+    start, end = ([token for token in tokens if token < dims.vocab][: length - 1] for tokens in around)
     sequences[:, : len(start)] = start
+    sequences[:, length - len(end) :] = end
 
 
 def _from_text(
-    text: str, file: Path, tokenizer: Tokenizer, vocab: int, effort: Effort, length: int
+    text: str, file: Path, tokenizer: Tokenizer, dims: ModelDims, effort: Effort, wanted: int, length: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sequences to calibrate on, and those that are held out."""
-    wanted = min(effort.tokens // length, _MOST_SEQUENCES)
     wanted_apart = min(HELD_OUT_TOKENS // length, wanted)
     piece = _MOST_CHARACTERS * length
     if len(text) > piece * (wanted + wanted_apart):
         text = "".join(text[start : start + piece] for start in _spread(len(text) - piece, wanted + wanted_apart))
-    ids = np.array([token for token in tokenizer.encode(text, add_special_tokens=False) if token < vocab])
+    ids = np.array([token for token in tokenizer.encode(text, add_special_tokens=False) if token < dims.vocab])
     if len(ids) < (least := min(effort.least_tokens, length)):
         raise InvalidRequest(f"{file} has {len(ids)} tokens; calibration needs at least {least}")
     length = min(length, max(1, len(ids) // _LEAST_SEQUENCES))
     sequences = ids[: len(ids) // length * length].reshape(-1, length)
-    _start_each(sequences, tokenizer, vocab)
+    _add_special_tokens(sequences, tokenizer, dims)
     apart = _spread(len(sequences), min(wanted_apart, len(sequences) // _LEAST_SEQUENCES))
     others = np.delete(sequences, apart, axis=0)
     return others[_spread(len(others), wanted)], sequences[apart]
@@ -121,6 +124,7 @@ def steps(
         architecture, cache_format(kv_cache, weights.quantised, weights.cache_check), stage, kind="full"
     ).with_pages(pages)
     tables, size = [range(pages)], _LOGIT_ROWS if Need.LOGITS in need else MAX_ROWS
+    size = size if architecture.dims.causal else inputs.shape[1]
     backend: Backend
     if stage.blocks or Need.LOGITS in need:
         backend = NativeBackend(architecture, weights, stage, layout, team)
@@ -129,7 +133,8 @@ def steps(
     for sequence in inputs:
         for slot in range(0, len(sequence), size):
             rows = sequence[slot : slot + size]
-            yield backend.step([Span(rows.tolist() if stage.embed else rows, slot, slot, tables, len(rows), need)])
+            span = Span(rows.tolist() if stage.embed else rows, slot, slot, tables, len(rows), need, state=State(0, 0))
+            yield backend.step([span])
 
 
 def run_stage(
@@ -141,16 +146,17 @@ def run_stage(
     observed: Collection[str] = (),
     kv_cache: str | None = None,
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Run a stage. Returns its hidden states, and what went into the `observed` matrices, as [all tokens, inputs].
+    """Run a stage. Returns its output rows, and what went into the `observed` matrices, as [all tokens, inputs].
 
     Matrices that meet the same rows get the same array.
     """
     if not inputs.size:
         return inputs, {}
     tokens, done = inputs.shape[0] * inputs.shape[1], 0
-    hidden, seen = np.empty((tokens, architecture.dims.width), np.float32), dict[str, np.ndarray]()
+    hidden, seen = np.empty(0), dict[str, np.ndarray]()
     need = Need.MATRIX_INPUTS if observed else Need.HIDDEN
     for output in steps(architecture, stage, weights, inputs, team, need, kv_cache):
+        hidden = hidden if done else np.empty((tokens, output.hidden.shape[1]), np.float32)
         rows, shared = slice(done, done + len(output.hidden)), dict[int, np.ndarray]()
         hidden[rows], done = output.hidden, rows.stop
         for key, x in (output.matrix_inputs or {}).items():
@@ -178,3 +184,10 @@ def compare_predictions(reference: Iterable[np.ndarray], other: Iterable[np.ndar
         divergence += float((np.exp(log_p) * (log_p - log_q)).sum())
         agreed += int(log_p.argmax() == log_q.argmax())
     return HeldOut(tokens, max(divergence / tokens, 0.0), agreed / tokens)
+
+
+def compare_vectors(reference: np.ndarray, other: np.ndarray) -> HeldOutVectors:
+    """Compare two encoders' final rows [texts, tokens, width], by each text's mean row."""
+    ours, theirs = (rows.mean(1, dtype=np.float64) for rows in (other, reference))
+    cosines = np.vecdot(ours, theirs) / np.sqrt(np.vecdot(ours, ours) * np.vecdot(theirs, theirs))
+    return HeldOutVectors(len(cosines), float(cosines.mean()), float(cosines.min()))

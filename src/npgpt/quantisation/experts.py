@@ -1,5 +1,7 @@
 """Quantises a layer's experts, each for the calibration tokens that are routed to it."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from npgpt.backends.native.team import Team
@@ -23,7 +25,7 @@ def calibration_tokens(logits: np.ndarray, chosen: int) -> list[np.ndarray]:
 
 
 def quantise_experts(
-    experts: Experts, exact: Weights, x: np.ndarray, recipe: Recipe, team: Team
+    experts: Experts, exact: Weights, met: Mapping[str, np.ndarray], recipe: Recipe, team: Team
 ) -> dict[str, Projection]:
     """The projections of the gate, up and down matrices. One whose codes are already as short stays as it is."""
     matrices, format = (experts.gate, experts.up, experts.down), FORMATS[recipe.quant]
@@ -31,7 +33,7 @@ def quantise_experts(
     projections = {linear.key: exact.projections[linear.key] for linear in matrices}
     rounded = [linear for linear in matrices if not _stays(projections[linear.key].parts[0], format)]
     projections |= {linear.key: _empty(linear, format) for linear in rounded}
-    logits = ops.project(x, exact.projections[experts.router.key])
+    x, logits = met[experts.up.key], ops.project(met[experts.router.key], exact.projections[experts.router.key])
     for index, tokens in enumerate(calibration_tokens(logits, experts.chosen)):
         for linear in rounded:
             inputs = ops.expert_hidden(x[tokens], experts, index, exact) if linear is experts.down else x[tokens]

@@ -16,11 +16,19 @@ import numpy as np
 from npgpt.architectures.base import Architecture
 from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Stage, Vector
-from npgpt.backends.stages import last_matrix, list_stage, weights_used
+from npgpt.backends.stages import last_matrix, weights_used
 from npgpt.binding import quantised_folder
 from npgpt.binding.heads import score_head_files
-from npgpt.binding.memory import check_disk, check_quantiser_fits, packed_bytes, quantised_bytes
+from npgpt.binding.memory import (
+    check_disk,
+    check_quantiser_fits,
+    packed_bytes,
+    quantised_bytes,
+    side_table_bytes,
+    widest_rows,
+)
 from npgpt.binding.quantised_folder import folder_bytes, partial_folder, stage_file
+from npgpt.binding.roles import roles
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.source import Source
 from npgpt.checkpoints.store import QUANTISED
@@ -89,7 +97,7 @@ def make_folder(
             notes |= _keep_best(validator, [unfinished / stage_file(number) for number in range(end.stages)])
     config = json.dumps(dict(spec.config), indent=1).encode()
     for name, content in {**used_files(spec), **score_head_files(spec.tensors()), "config.json": config}.items():
-        (unfinished / name).parent.mkdir(exist_ok=True)
+        (unfinished / name).parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(unfinished / name) as file:
             file.write(content)
     method = "thorough" if recipe.thorough else "quick"
@@ -144,13 +152,13 @@ def _peak_bytes(spec: ModelSpec, recipe: Recipe, sample: Sample) -> int:
     for each in weights_used(architecture):  # float32 vectors, and an entry in a file's table
         values = 2 * each.width if isinstance(each, Vector) else each.rows + 3 * each.inputs * (each.experts or 1)
         size += 4 * values + _TABLE_BYTES
-    floats = [architecture.positions, *(experts.router for experts in list_stage(architecture).mixtures)]
-    size += sum(FLOAT16.nbytes(each.rows, each.inputs) for each in floats if each)
+    size += sum(FLOAT16.nbytes(each.rows, each.inputs) for each in roles(architecture).floats)
+    size += side_table_bytes(architecture, recipe.quant)
     rows = sample.calibration.size + sample.held_out.size + 2 * sample.for_cache.size
     if recipe.effort.optional_steps and sample.held_out.size:
         size += _alternatives_bytes(architecture, recipe.quant)
         rows += sample.calibration.size
-    return size + 2 * 4 * rows * architecture.dims.width  # the resume file, and the one that replaces it
+    return size + 2 * 4 * rows * widest_rows(architecture)  # the resume file, and the one that replaces it
 
 
 def _alternatives_bytes(architecture: Architecture, quant: str) -> int:

@@ -13,6 +13,7 @@ from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Linear, Stage, smallest_stages
 from npgpt.backends.stages import last_matrix, list_stage, matrices_used, weights_used
 from npgpt.binding.published import PublishedWeights
+from npgpt.binding.roles import roles
 from npgpt.binding.spec import ModelSpec
 from npgpt.errors import BadCheckpoint
 from npgpt.kernels import library, registry
@@ -81,6 +82,11 @@ def quantise_stages(
 class LayerwiseQuantiser:
     def __init__(self, spec: ModelSpec, recipe: Recipe, threads: int, show_progress: bool = False) -> None:
         self._name, self._architecture = spec.name, spec.architecture
+        self._roles, blocks = roles(spec.architecture), range(spec.architecture.dims.layers)
+        self._looked_up = {spec.architecture.tokens, *self._roles.side_tables}
+        self._tables = {spec.architecture.output, *self._looked_up}  # with a row for each token
+        self._tied = spec.architecture.tokens if spec.architecture.tokens in self._roles.multiplied else None
+        self._refits = any(last_matrix(spec.architecture, block) for block in blocks)
         self._recipe, self._effort, self._format = recipe, recipe.effort, FORMATS[recipe.quant]
         self._published = PublishedWeights(spec, threads, show_progress)
         self._team, self._widener = Team(threads), Widener(spec.architecture)
@@ -122,7 +128,7 @@ class LayerwiseQuantiser:
         held_out = progress.held_out if stage.head else self._run(stage, exact, progress.held_out)[0]
 
         weights = Weights(self._recipe.quant, quantised=True, float_activations=True, norms=exact.norms)
-        weights.projections = self._tables_and_experts(stage, exact, inputs)
+        weights.projections = self._floats_and_experts(stage, exact, inputs)
         quantisers = self._quantisers(stage, exact, inputs, done=weights.projections)
         del inputs
         layouts, widened = self._layouts(stage, progress, x, weights, quantisers)
@@ -132,15 +138,14 @@ class LayerwiseQuantiser:
 
         alternative, refitted = None, progress.refitted
         if effort.optional_steps and held_out.size:  # which alone can tell whether they help
-            changed = None
-            if stage.head and architecture.output is architecture.tokens:
-                changed = architecture.output
-            elif stage.blocks and (changed := last_matrix(architecture, stage.blocks.start)):
+            changed = self._tied if stage.head else None
+            if stage.blocks and (changed := last_matrix(architecture, stage.blocks.start)):
                 unrounded = _having(weights, {changed.key: exact.projections[changed.key]})
                 quantisers[changed].refit(*self._shortfall(stage, unrounded, changed, refitted, wanted=x))
             if changed:
                 alternative = _having(weights, {changed.key: quantisers[changed].gptq(layouts[changed])})
-            refitted = self._run(stage, alternative or weights, refitted)[0] if stage.blocks else x
+            if self._refits:
+                refitted = self._run(stage, alternative or weights, refitted)[0] if stage.blocks else x
 
         both, check = progress.both_caches, None
         if both.size and stage.head:
@@ -151,37 +156,33 @@ class LayerwiseQuantiser:
         return QuantisedStage(weights, alternative, after)
 
     def _takes_gptq(self, linear: Linear) -> bool:
-        return bool(self._effort.gptq_span) and linear is not self._architecture.tokens  # it can spoil the lookups
+        return bool(self._effort.gptq_span) and linear not in self._looked_up  # it can spoil the lookups
 
     def _shortfall(
         self, block: Stage, weights: Weights, last: Linear, x: np.ndarray, wanted: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The inputs of a block's last matrix, and what its output lacks for the errors of all before that matrix."""
         output, inputs = self._run(block, weights, x, observed={last.key})
-        return inputs[last.key], np.subtract(wanted, output, out=output).reshape(-1, last.outputs)
+        return inputs[last.key], np.subtract(wanted, output, out=output)[..., : last.outputs].reshape(-1, last.outputs)
 
     def _run(
         self, stage: Stage, weights: Weights, x: np.ndarray, observed: Collection[str] = ()
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         return run_stage(self._architecture, stage, weights, x, self._team, observed)
 
-    def _tables_and_experts(
+    def _floats_and_experts(
         self, stage: Stage, exact: Weights, inputs: Mapping[str, np.ndarray]
     ) -> dict[str, Projection]:
-        """The position table and the routers stay floats: a rounded router would send tokens to other experts."""
-        mixtures = list_stage(self._architecture, stage).mixtures
-        floats = [self._architecture.positions, *(experts.router for experts in mixtures)]
-        keys = [linear.key for linear in floats if linear and linear.key in exact.projections]
+        keys = [each.key for each in matrices_used(self._architecture, stage) if each in self._roles.floats]
         projections = {key: _to_float16(exact.projections[key]) for key in keys}
-        for experts in mixtures:
-            projections |= quantise_experts(experts, exact, inputs[experts.router.key], self._recipe, self._team)
+        for experts in list_stage(self._architecture, stage).mixtures:
+            projections |= quantise_experts(experts, exact, inputs, self._recipe, self._team)
         return projections
 
     def _quantisers(
         self, stage: Stage, exact: Weights, inputs: Mapping[str, np.ndarray], done: Collection[str]
     ) -> dict[Linear, MatrixQuantiser]:
-        tables = self._architecture.tokens, self._architecture.output
-        waiting = None if stage.head else self._architecture.output  # a tied embedding waits for the head's inputs
+        waiting = None if stage.head else self._tied  # a tied embedding waits for the head's inputs
         matrices = [each for each in matrices_used(self._architecture, stage) if each.key not in done]
         matrices = [each for each in matrices if each is not waiting]
         widest_first = sorted(matrices, key=lambda each: -each.inputs)  # so that the pool's threads end together
@@ -192,7 +193,7 @@ class LayerwiseQuantiser:
 
         def prepare(linear: Linear) -> MatrixQuantiser:
             source, met = exact.projections[linear.key], statistics.get(id(inputs.get(linear.key)))
-            quantiser = MatrixQuantiser(source, met, self._effort, self._team, centre=linear in tables)
+            quantiser = MatrixQuantiser(source, met, self._effort, self._team, centre=linear in self._tables)
             if self._takes_gptq(linear) and not self._recipe.thorough:  # large ones wait until the inputs are freed
                 quantiser.prepare_gptq()
             return quantiser
@@ -209,15 +210,16 @@ class LayerwiseQuantiser:
         quantisers: Mapping[Linear, MatrixQuantiser],
     ) -> tuple[dict[Linear, Layout], int]:
         """Each matrix's parts, and the weights widened so far. `x` is the stage's output as published."""
+        residual = np.s_[0, :_PROBE_TOKENS, : self._architecture.dims.width]
 
         def probe(projections: dict[str, Projection]) -> np.ndarray:
-            return self._run(stage, _having(weights, projections), progress.calibration[:1, :_PROBE_TOKENS])[0][0]
+            output, _ = self._run(stage, _having(weights, projections), progress.calibration[:1, :_PROBE_TOKENS])
+            return output[residual]
 
         if stage.blocks and self._format == INT4:
-            return self._widener.layouts(stage.blocks.start, quantisers, probe, x[0, :_PROBE_TOKENS], progress.widened)
-        tables = self._architecture.tokens, self._architecture.output
+            return self._widener.layouts(stage.blocks.start, quantisers, probe, x[residual], progress.widened)
         layouts = {
-            each: (table_layout if each in tables else uniform_layout)(each, self._format) for each in quantisers
+            each: (table_layout if each in self._tables else uniform_layout)(each, self._format) for each in quantisers
         }
         return layouts, progress.widened
 

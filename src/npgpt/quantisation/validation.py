@@ -11,10 +11,10 @@ from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Stage, smallest_stages
 from npgpt.backends.stages import weights_used
 from npgpt.binding.published import PublishedWeights
-from npgpt.binding.quantised_folder import HeldOut, map_files
+from npgpt.binding.quantised_folder import HeldOut, HeldOutVectors, map_files
 from npgpt.binding.spec import ModelSpec
 from npgpt.errors import BadCheckpoint
-from npgpt.quantisation.calibration import compare_predictions, log_probabilities, run_stage
+from npgpt.quantisation.calibration import compare_predictions, compare_vectors, log_probabilities, run_stage
 from npgpt.quantisation.layerwise import Progress
 
 
@@ -28,7 +28,7 @@ class Validator:
         head = PublishedWeights(spec, team.threads).read(weights_used(spec.architecture, Stage(head=True)))
         self._exact_head = replace(head, float_activations=True)
 
-    def measure(self, files: list[Path]) -> HeldOut:
+    def measure(self, files: list[Path]) -> HeldOut | HeldOutVectors:
         """Compare the model that has these files for its stages."""
         architecture, x = self._architecture, self._ids
         *stages, head = smallest_stages(architecture.dims)
@@ -36,20 +36,21 @@ class Validator:
             weights = map_files([file, files[-1]], self._quant, architecture, stage)  # the head has a tied embedding
             weights.cache_check = self._end.cache_check
             x, _ = run_stage(architecture, stage, weights, x, self._team)
-        rounded_head = map_files(files[-1:], self._quant, architecture, head)
-        return compare_predictions(
-            log_probabilities(architecture, self._exact_head, self._end.held_out, self._team),
-            log_probabilities(architecture, rounded_head, x, self._team),
-        )
+        both = (self._exact_head, self._end.held_out), (map_files(files[-1:], self._quant, architecture, head), x)
+        if architecture.dims.causal:
+            return compare_predictions(*(log_probabilities(architecture, *each, self._team) for each in both))
+        return compare_vectors(*(run_stage(architecture, head, *each, self._team)[0] for each in both))
 
-    def choose(self, files: list[Path], options: Mapping[str, Mapping[Path, Path]]) -> tuple[list[str], HeldOut]:
+    def choose(
+        self, files: list[Path], options: Mapping[str, Mapping[Path, Path]]
+    ) -> tuple[list[str], HeldOut | HeldOutVectors]:
         """Try each optional step, which swaps some files for others, on top of those that were kept before it."""
         kept, best = [], self.measure(files)
         for step, swaps in options.items():
             trial = [swaps.get(file, file) for file in files]
-            if swaps and (held_out := self.measure(trial)).kl < best.kl:
+            if swaps and (held_out := self.measure(trial)).loss < best.loss:
                 files, best = trial, held_out
                 kept.append(step)
-        if not math.isfinite(best.kl):
-            raise BadCheckpoint(f"can't quantise {self._name} to {self._quant}: its logits overflow")
+        if not math.isfinite(best.loss):
+            raise BadCheckpoint(f"can't quantise {self._name} to {self._quant}: its outputs overflow")
         return kept, best
