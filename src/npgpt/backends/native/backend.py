@@ -53,7 +53,7 @@ class NativeBackend:
         rows = ops.buffer(input_width(network, stage))
         hidden, logits = forward(network, ops, stage, rows, before_block)
         inputs = ops.embedded[0] if stage.embed else rows
-        allocate(ops.calls, kept={each for each in (inputs, ops.given_rows, hidden, logits) if each})
+        allocate(ops.calls, kept={each for each in (inputs, *ops.host_rows, hidden, logits) if each})
         self._inputs, self._hidden, self._logits = inputs.values, hidden.values, logits and logits.values
         self._logits_start = ops.matrix_inputs[network.output.key][0] if logits else len(ops.calls)
         self._queries = dict(zip(list_stage(network, stage).attended, ops.queries, strict=True))
@@ -98,9 +98,9 @@ class NativeBackend:
         """Make the plan ready to run these spans. Returns the number of wanted tokens."""
         spans = spans if self._batch.dims.causal else with_own_pages(spans)
         wanted, reach = self._batch.fill(spans, self._inputs)
-        if given := self._ops.given_rows:
+        for buffer, read in self._ops.host_rows.items():
             for span, rows in rows_of(spans):
-                given.values[rows] = span.given
+                buffer.values[rows] = read(span)
         for cuts in self._ops.attention_cuts.values():
             cuts.choose(reach)
         if ReservedMemory.needs_commit:

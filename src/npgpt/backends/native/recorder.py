@@ -1,5 +1,6 @@
 """The operations of the native backend. They compute nothing: each adds kernel calls to a list."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from npgpt.backends.ops import (
     Stream,
     Vector,
 )
+from npgpt.backends.step import Span
 from npgpt.kernels import calls, registry
 from npgpt.kernels.sets import KernelSet
 from npgpt.system.arrays import ceil_div, round_up
@@ -62,7 +64,7 @@ class Recorder:
         self.prefill_work = 0  # multiplications for a token whose output is not wanted
         self.streams: dict[Stream, Any] = {}
         self.embedded: list[Buffer] = []  # where rows that are given in place of ids must be put
-        self.given_rows: Buffer | None = None  # and those that are given beside them
+        self.host_rows: dict[Buffer, Callable[[Span], Any]] = {}  # buffers that the backend fills with each span's rows
         self.queries: list[tuple[int, Buffer]] = []  # each attention's input, and its first call
         self.matrix_inputs: dict[str, tuple[int, Buffer]] = {}  # each matrix's input, and the call after its maker
         self.tables = PositionTables(batch.slots, self._slots)
@@ -81,6 +83,9 @@ class Recorder:
     ) -> Buffer:
         tables, batch = [table for table in (tokens, positions, types) if table], self._batch
         out, counted = self.buffer(tables[0].inputs), batch.dims.padding is not None
+        if not (lazy := self._weights.projections[tables[0].key]).parts:  # the table stays in its file
+            self.host_rows[out] = lambda span: gain * np.concatenate([lazy.read(at, at + 1) for at in span.inputs])
+            return out
         for table in tables:
             projection, first = self._weights.projections[table.key], 0
             factor = np.float32(gain if table is tokens else 1)
@@ -114,8 +119,8 @@ class Recorder:
         return out
 
     def given(self, width: int) -> Buffer:
-        self.given_rows = self.buffer(width)
-        return self.given_rows
+        self.host_rows[out := self.buffer(width)] = lambda span: span.given
+        return out
 
     def norm(self, x: Any, norm: Norm, *, add: Any = None) -> Buffer:
         out, (weight, bias) = self.buffer(x.width), self._weights.norms[norm.key] if norm.key else (None, None)
