@@ -42,7 +42,7 @@ CONFIGS = {name: json.loads((TINY / name / "config.json").read_text()) for name 
         ("qwen3", "layer_types", ["full_attention", "linear_attention"]),
         ("smollm3", "no_rope_layers", [1]),
         ("gemma3_text", "attn_logit_softcapping", 30.0),
-        ("gemma3_text", "use_bidirectional_attention", True),
+        ("gemma3", "use_bidirectional_attention", True),
         ("opt", "layer_norm_elementwise_affine", False),
         ("llama", "is_causal", False),
     ],

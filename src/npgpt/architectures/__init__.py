@@ -5,9 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from npgpt.architectures.base import Architecture
+from npgpt.architectures.bert import Bert, DistilBert, MPNet, Roberta
 from npgpt.architectures.bloom import Bloom
 from npgpt.architectures.codegen import CodeGen
 from npgpt.architectures.config import Config
+from npgpt.architectures.embedding_gemma import EmbeddingGemma
 from npgpt.architectures.falcon import Falcon
 from npgpt.architectures.gemma3 import Gemma3
 from npgpt.architectures.gpt2 import GPT2
@@ -18,6 +20,8 @@ from npgpt.architectures.gpt_oss import GPTOSS
 from npgpt.architectures.gptj import GPTJ
 from npgpt.architectures.llama import Llama
 from npgpt.architectures.mistral import Mistral
+from npgpt.architectures.modernbert import ModernBert
+from npgpt.architectures.nomic_bert import NomicBert
 from npgpt.architectures.opt import OPT
 from npgpt.architectures.phi import Phi
 from npgpt.architectures.phi3 import Phi3
@@ -54,6 +58,13 @@ FAMILIES: dict[str, type[Architecture]] = {  # by model_type
     "opt": OPT,
     "bloom": Bloom,
     "xtts": XTTS,
+    "bert": Bert,
+    "roberta": Roberta,
+    "xlm-roberta": Roberta,
+    "distilbert": DistilBert,
+    "mpnet": MPNet,
+    "modernbert": ModernBert,
+    "nomic_bert": NomicBert,
 }
 GGUF_FAMILIES: dict[str, type[Architecture]] = {  # by general.architecture
     "gpt2": GPT2,
@@ -72,6 +83,10 @@ GGUF_FAMILIES: dict[str, type[Architecture]] = {  # by general.architecture
     "gemma3": Gemma3,
     "starcoder2": StarCoder2,
     "bloom": Bloom,
+    "bert": Bert,  # and RoBERTa, XLM-R and DistilBERT
+    "modern-bert": ModernBert,
+    "nomic-bert": NomicBert,
+    "gemma-embedding": EmbeddingGemma,
 }
 
 
@@ -82,10 +97,14 @@ def build_architecture(values: Mapping[str, Any]) -> Architecture:
         raise BadCheckpoint(f"unknown architecture {family!r:.80} (model_type); npgpt runs {', '.join(FAMILIES)}")
     config = Config(values)
     config.require("add_cross_attention", False)
-    config.require("is_causal", True)
     config.require("pruned_heads", {})
-    is_santacoder = family == "gpt2" and values.get("attention_head_type") == "multiquery"
-    architecture = (SantaCoder if is_santacoder else FAMILIES[family])(config)
+    kind = FAMILIES[family]
+    if family == "gpt2" and values.get("attention_head_type") == "multiquery":
+        kind = SantaCoder
+    elif family == "gemma3_text" and values.get("use_bidirectional_attention"):
+        kind = EmbeddingGemma
+    config.require("is_causal", kind.causal)
+    architecture = kind(config)
     rotaries = [layer.attention.rotary for layer in architecture.layers if layer.attention.rotary]
     stretched = [rotary.context for rotary in rotaries if isinstance(rotary, YarnRotary)]
     short_contexts = {rotary.short_context for rotary in rotaries if rotary.short_context}
@@ -93,4 +112,4 @@ def build_architecture(values: Mapping[str, Any]) -> Architecture:
         raise BadCheckpoint("config.json gives its layers different original_max_position_embeddings")
     context = max([architecture.dims.context, *stretched])
     dims = replace(architecture.dims, context=context, short_context=min(short_contexts, default=None))
-    return architecture.replace(dims=dims)
+    return architecture.replace(dims=replace(dims, causal=kind.causal))

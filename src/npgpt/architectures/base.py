@@ -31,6 +31,7 @@ class Architecture(ABC):
     """Built from a config alone. It names tensors without `prefix`, which published files may or may not have."""
 
     modality: ClassVar[Literal["text", "speech"]] = "text"
+    causal: ClassVar[bool] = True  # an encoder is not
     prefix: ClassVar[str] = "transformer."
     aliases: ClassVar[Mapping[str, str]] = {}  # other published names of modules -> ours
     interleaved_experts: ClassVar[bool] = False  # whether stacked experts are [in, out], with gate and up in turn
@@ -39,6 +40,7 @@ class Architecture(ABC):
     dims: ModelDims
     tokens: Linear
     positions: Linear | None = None
+    types: Linear | None = None  # an encoder's rows for the first and the second text of a pair
     layers: Sequence[Layer]
     final_norm: Norm
     output: Linear
@@ -69,7 +71,7 @@ class Architecture(ABC):
         ops.store_kv(qkv, attention, index)
         return ops.attend(qkv, attention, index)
 
-    def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
+    def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor | None]:
         hidden = ops.norm(x, self.final_norm)
         return hidden, ops.linear(hidden, self.output)
 

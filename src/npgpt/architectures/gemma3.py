@@ -30,7 +30,7 @@ class Gemma3(Llama):
     def __init__(self, config: Config) -> None:
         config.require("text_config.final_logit_softcapping")  # transformers skips the cap in a model with vision
         config = config.section("text_config")
-        config.require("use_bidirectional_attention", False)
+        config.require("use_bidirectional_attention", not self.causal)
         config.require("attn_logit_softcapping")
         super().__init__(config)
         limit = config.number("final_logit_softcapping", default=0)
@@ -55,7 +55,7 @@ class Gemma3(Llama):
         hidden = ops.linear(h, layer.gate, activation=self.activation, times=ops.linear(h, layer.up))
         return ops.norm(ops.linear(hidden, layer.down), after_mlp, add=x)
 
-    def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
+    def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor | None]:
         hidden = ops.norm(x, self.final_norm)
         return hidden, ops.linear(hidden, self.output, activation=self.logit_cap)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from npgpt.backends.ops import Linear, RowRange, Vector
 from npgpt.backends.stages import matrices_used
+from npgpt.binding.heads import is_encoder_classifier
 from npgpt.binding.names import bind_tensors, spare_heads
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
@@ -51,7 +52,7 @@ class PublishedWeights:
         if binding.problems:
             problems = "\n  ".join(binding.problems[:10])
             raise BadCheckpoint(f"the weights of {spec.name} don't match its config.json:\n  {problems}")
-        if spare := spare_heads(tensors):
+        if (spare := spare_heads(tensors)) and not is_encoder_classifier(spec):
             logger.warning("%s has a head that npgpt leaves unused: %.300s", spec.name, ", ".join(spare))
         self._names = binding.names
         self._tensors = {ours: tensors[theirs] for ours, theirs in binding.names.items()}

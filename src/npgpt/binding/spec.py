@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,7 @@ class ModelSpec:
     has_head: bool = True  # whether it can predict tokens
     adapter: Adaptation | None = None
     base: "ModelSpec | None" = None  # the same model without its adapter
+    adapters: Mapping[str, "ModelSpec"] = field(default_factory=dict)  # the same model with each of its named adapters
     tokenizer: Name | None = None  # these two take the place of the model's own
     chat_template: Name | None = None
 
