@@ -183,6 +183,17 @@ def test_ctrl_c_stops_the_answer_and_keeps_what_was_said(model, monkeypatch, cap
     assert model.runtime.engine.stats().pages_used == 0
 
 
+def test_a_template_that_adds_nothing_and_a_limit_on_reasoning(tmp_path):
+    def ask(template, *flags):
+        (file := tmp_path / "chat.jinja").write_text(template)
+        flags = "Hi", "-m", TINY / "llama", "--backend=numpy", "--chat-template", file, "--seed=0", "--json", *flags
+        return json.loads(CliRunner().invoke(chat.command, list(map(str, flags)), catch_exceptions=False).stdout)
+
+    assert ask("{{ messages[-1].content }}", "--max-tokens=1")["prompt_tokens"] == 2
+    assert not ask("<think>", "--max-tokens=20")["text"]
+    assert ask("<think>", "--max-tokens=20", "--max-reasoning-tokens=2")["text"]
+
+
 def test_a_model_without_a_template_says_so():
     with pytest.raises(npgpt.NpgptError, match="no chat template"):
         converse("", model="gpt2")

@@ -4,7 +4,7 @@ import json
 import select
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, cast
 
@@ -67,26 +67,20 @@ def command(question: str | None, session: str | None, encoding: str | None, **f
 
     Piped text follows QUESTION; if that is "-", it is the whole question.
     """
+    from npgpt.cli.session import open_session
+
     options = sampling_from(flags)
     if question is not None:
         question = _with_piped_text(question, encoding)
     elif not sys.stdin:
         raise click.UsageError('give a question: npgpt chat "Why is the sky blue?"')
     interactive = question is None and sys.stdin.isatty()
-    with _session(session) as file, open_model(flags) as model:
+    with nullcontext() if session is None else open_session(session) as file, open_model(flags) as model:
         conversation = _Conversation(model, options, flags["system"], file, interactive, flags["as_json"])
         if question is None:
             _converse(conversation, interactive, encoding)
         else:
             conversation.answer(question)
-
-
-def _session(path: str | None) -> "AbstractContextManager[Session | None]":
-    if path is None:
-        return nullcontext()
-    from npgpt.cli.session import open_session
-
-    return open_session(path)
 
 
 def _with_piped_text(question: str, encoding: str | None) -> str:
@@ -141,7 +135,7 @@ class _Conversation:
         self._turns = saved[len(opening) :]
         self._forgotten = 0  # the oldest turns, which the model is no longer shown. A session keeps them
         # A missing template or a bad flag shows now, not after the user has typed.
-        self._request([*self._system, {"role": "user", "content": ""}], options)
+        self._request([*self._system, {"role": "user", "content": "Hello"}], options)
 
     def reset(self) -> None:
         self._keep([])

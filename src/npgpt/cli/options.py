@@ -127,6 +127,7 @@ _CHAT: dict[str, dict[str, Any]] = {
     "tools": {"metavar": "FILE|JSON", "help": "Functions that the model may call, as a list in OpenAI's shape."},
     "tool_choice": {"metavar": "auto|none|required|NAME", "help": "Whether it must call one.  [default: auto]"},
     "template_options": {"metavar": "FILE|JSON", "help": 'For the chat template, such as {"enable_thinking": false}.'},
+    "max_reasoning_tokens": {"type": click.IntRange(0), "metavar": "N", "help": "End the thinking after N tokens."},
 }
 _CLUSTER: dict[str, dict[str, Any]] = {
     "ray": {"metavar": "ADDRESS", "help": "A Ray head's HOST:PORT, auto, or local to start one."},
@@ -247,7 +248,7 @@ def sampling_from(flags: Mapping[str, Any]) -> "Options":
     """The keywords of `generate` that were given. Call it before loading a model: it refuses bad numbers."""
     from npgpt.engine.request import sampling_of
 
-    values = {name: flags.get(name) for name in (*_SAMPLING, *_COMPLETION)}
+    values = {name: flags.get(name) for name in (*_SAMPLING, *_COMPLETION, "max_reasoning_tokens")}
     given: dict[str, Any] = {
         name: value for name, value in values.items() if value not in (None, ()) and value is not False
     }

@@ -67,5 +67,5 @@ def command(
         write(f"{output}: {quant}, {in_units(size)}, in {seconds:.0f} s\n")
         write(f"{held_out or 'KL not measured: that needs a head, and a tokenizer that reads text'}\n")
         write(f"{check}\n" if check else "")
-    if held_out and held_out.kl > _POOR_KL and quant == "int4":
+    if held_out and held_out.loss > _POOR_KL and quant == "int4":
         warn(f"INT4 changes this model's predictions a lot: try {'leaving out --fast, or ' * fast}--quant int8")

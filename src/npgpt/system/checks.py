@@ -52,6 +52,20 @@ def json_copy(name: str, value: object) -> Any:
     return decode_json(encoded, name, InvalidRequest)
 
 
+def float_array(name: str, values: Any, width: int) -> np.ndarray:
+    """A float32 copy of finite numbers whose last axis has this width."""
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(values).astype(np.float32, order="C", casting="same_kind")
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"{name} must be an array of real numbers, not {short_repr(values)}") from error
+    if array.shape[-1:] != (width,):
+        raise InvalidRequest(f"{name} must have the model's width, {width}, and has the shape {array.shape}")
+    if not np.isfinite(array).all():
+        raise InvalidRequest(f"{name} holds NaN or infinity, or a number too large for float32")
+    return array
+
+
 def id_sequence(name: str, ids: Any) -> Sequence[int]:
     """`ids`, if it has a length and one dimension. Its items are left unread: there may be too many."""
     if isinstance(ids, np.ndarray):

@@ -4,18 +4,29 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from npgpt.engine.request import CheckedRequest, Limits, Options, Request, sampling_of
 from npgpt.errors import ContextTooLong, InvalidRequest
 from npgpt.system.caching import cached_property
-from npgpt.system.checks import check_bool, check_float, check_int, id_sequence, short_repr, token_ids
+from npgpt.system.checks import (
+    check_bool,
+    check_choice,
+    check_float,
+    check_int,
+    float_array,
+    id_sequence,
+    short_repr,
+    token_ids,
+)
 from npgpt.text.chat import ChatPrompt, Conversation, load_chat_template
 from npgpt.text.chat_encoder import ChatEncoder
 from npgpt.text.healing import Healer, Healing
 from npgpt.text.infill import Infill, find_infill
+from npgpt.text.reasoning_limit import limit_reasoning
 from npgpt.text.reply_parser import ReplyFormat
 from npgpt.text.special_tokens import SpecialTokens
 from npgpt.text.tokenizer import Tokenizer, check_text
@@ -30,18 +41,42 @@ Messages = Sequence[Mapping[str, Any]]
 
 DEFAULT_MAX_TOKENS = 256
 
-_CHAT_ONLY = ("tools", "tool_choice", "template_options")
+_CHAT_ONLY = ("tools", "tool_choice", "template_options", "max_reasoning_tokens")
 _NO_TOOLS = Tools()
 _ALWAYS_COUNTED = 200_000  # characters: the tokens of a longer text are counted only if it might fit
+
+
+class ReadOptions(TypedDict, total=False):
+    """Of the keywords of `generate`, those that bear on reading a text."""
+
+    adapter: str | None
+    steer: Mapping[int, ArrayLike] | None
+    cache_salt: str | None
+
+
+class BeamOptions(ReadOptions, total=False):
+    ignore_eos: bool
+    stop_token_ids: Sequence[int] | None
+
+
+def check_keywords(options: Mapping[str, Any], kind: type) -> None:
+    if unknown := options.keys() - kind.__annotations__.keys():
+        raise InvalidRequest(f"unknown keyword {short_repr(min(unknown))}; there are {', '.join(kind.__annotations__)}")
 
 
 class Prompter:
     """Makes checked requests, with one model's tokenizer, special tokens and chat template."""
 
     def __init__(
-        self, files: Mapping[str, bytes], tokenizer: Tokenizer | None, limits: Limits, defaults: Options | None = None
+        self,
+        files: Mapping[str, bytes],
+        tokenizer: Tokenizer | None,
+        limits: Limits,
+        defaults: Options | None = None,
+        adapters: Iterable[str] = (),
     ) -> None:
         self.tokenizer, self._limits = tokenizer, limits
+        self._adapters = [None, *adapters]  # their names, by their numbers
         self._context, self._vocab = limits.dims.context, limits.dims.vocab
         self.defaults = defaults or Options()  # the model's own, for the keywords that a caller leaves out
         self.chat_template = load_chat_template(files)
@@ -62,10 +97,10 @@ class Prompter:
 
     @cached_property
     def _chat_encoder(self) -> ChatEncoder:
-        return ChatEncoder(self.chat_template, self._text_tokenizer, self._special.turn_markers)
+        return ChatEncoder(self.chat_template, self.text_tokenizer, self._special.turn_markers)
 
     @property
-    def _text_tokenizer(self) -> Tokenizer:
+    def text_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise InvalidRequest(
                 "this model has no tokenizer files, so it takes token ids and not text; or use --tokenizer"
@@ -80,8 +115,8 @@ class Prompter:
             return id_sequence("the prompt", text)
         if not any_length:
             self._refuse_huge(text)
-        ids, ends = self._text_tokenizer.encode_document(text), self._text_tokenizer.appended
-        return ids[: len(ids) - len(ends)]  # a prompt is to be continued, and not ended
+        ids, ends = self.text_tokenizer.encode_document(text), self.text_tokenizer.appended
+        return ids[: len(ids) - len(ends)] if self._limits.dims.causal else ids  # a prompt is continued, not ended
 
     def _refuse_huge(self, text: str) -> None:
         if (least := self._least_tokens(text)) > self._context:
@@ -92,7 +127,7 @@ class Prompter:
 
     def _least_tokens(self, text: str) -> int:
         """A lower bound, which spares encoding a text that can't fit."""
-        return len(text) // self._text_tokenizer.longest_token if len(text) > _ALWAYS_COUNTED else 0
+        return len(text) // self.text_tokenizer.longest_token if len(text) > _ALWAYS_COUNTED else 0
 
     def ids(self, prompt: Prompt) -> Sequence[int]:
         """The ids that a sequence starts with: never none."""
@@ -112,11 +147,34 @@ class Prompter:
             scored = self.encode(text)
         else:
             self._refuse_huge(text)
-            tokenizer = self._text_tokenizer
+            tokenizer = self.text_tokenizer
             begins = len(given) == 1 and given[0] in (self._special.start, *tokenizer.prepended)  # no text is before it
             scored = tokenizer.encode(text, add_special_tokens=False) if begins else tokenizer.encode_continuation(text)
         self._limits.room(len(given) + len(scored))  # before they are copied
         return [*given, *scored], len(given)
+
+    def option_ids(self, option: Prompt, context: Sequence[int]) -> tuple[int, ...]:
+        """The ids of one of the texts that may follow a context."""
+        ids, given = self.scored_ids(option, context)
+        if given == len(ids):
+            raise InvalidRequest("an option is empty, so it has no score to compare")
+        return tuple(token_ids("an option", ids[given:], self._vocab))
+
+    def reading(self, options: Mapping[str, Any]) -> Request:
+        """A request with no prompt, which has what `ReadOptions` decide."""
+        check_keywords(options, ReadOptions)
+        adapter, steer, salt = options.get("adapter"), options.get("steer"), options.get("cache_salt")
+        check_choice("adapter, a name in load's adapters,", adapter, self._adapters)
+        if not isinstance(steer, Mapping | None):
+            raise InvalidRequest(f"steer must map blocks' numbers to vectors, not {short_repr(steer)}")
+        vectors, dims = {}, self._limits.dims
+        for key, vector in (steer or {}).items():
+            block = check_int("a block in steer", key, 0, dims.layers - 1)
+            vectors[block] = vector = float_array(f"steer[{block}]", vector, dims.width)
+            if vector.ndim != 1:
+                raise InvalidRequest(f"steer[{block}] must be one vector, and has the shape {vector.shape}")
+        number = self._adapters.index(adapter)
+        return Request((), 0, adapter=number, steer=vectors or None, cache_salt="" if salt is None else salt)
 
     def request(self, prompt: Prompt, options: Mapping[str, Any], extra: Sequence[int] = ()) -> CheckedRequest:
         """`extra` has ids that go before the prompt and its infill markers. They are the first to be cut."""
@@ -198,14 +256,11 @@ class Prompter:
             return prompt, ids, 0
         kept = shortened(conversation, lambda part: bool(fitting(part, self.chat_template.apply(part))))
         shorter, ids, _ = self.encode_chat(kept)
-        return shorter, ids, 0 if kept == conversation else max(1, self._text_tokenizer.count(prompt.text) - len(ids))
+        return shorter, ids, 0 if kept == conversation else max(1, self.text_tokenizer.count(prompt.text) - len(ids))
 
     def _given(self, options: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords that have values, with the model's defaults. Only for `max_tokens` is None not the default."""
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise InvalidRequest(
-                f"unknown keyword {short_repr(min(unknown))}; there are {', '.join(Options.__annotations__)}"
-            )
+        check_keywords(options, Options)
         chosen = {name: value for name, value in options.items() if value is not None or name == "max_tokens"}
         given = {name: value for name, value in {**defaults, **self.defaults, **chosen}.items() if value is not None}
         for name in ("ignore_eos", "heal", "truncate"):
@@ -286,17 +341,20 @@ class Prompter:
                 constraint = self._constraints.start(**patterns).copy
             end, ignore_eos = self._special.chat_end, False  # the only way out of a pattern that could go on
             continues |= bool(patterns)  # a space that the pattern starts with is part of the text
-        return Request(
-            prompt=(),
+        limited = None
+        if "max_reasoning_tokens" in given:
+            limited = limit_reasoning(constraint, reply_format, self.text_tokenizer, given["max_reasoning_tokens"])
+        return replace(
+            self.reading({name: given.get(name) for name in ReadOptions.__annotations__}),
             max_tokens=given.get("max_tokens", self._context),
             sampling=sampling_of(given),
             stop_ids=frozenset(stop_ids).union(() if ignore_eos else end),
             stop=given.get("stop", ()),
             tokenizer=self.tokenizer,
             continues=continues,
-            constraint=constraint,
+            constraint=limited or constraint,
+            json_schema=given.get("json_schema"),
             reply_format=reply_format,
-            cache_salt=given.get("cache_salt", ""),
             call=object(),
             deadline=time.monotonic() + check_float("timeout", given["timeout"], 0, 1e9)
             if "timeout" in given
