@@ -51,7 +51,8 @@ SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required":
 
 def tokenizer_file(files, name):
     def use(data):
-        tokenizer = load_tokenizer(changed := files | {name: data})
+        if (tokenizer := load_tokenizer(changed := files | {name: data})) is None:
+            raise npgpt.NpgptError("no tokenizer")
         ids = tokenizer.encode("the cat<s> 日本 ### End")
         tokenizer.decode([*ids, *tokenizer.prepended, *tokenizer.encode_continuation(" the")])
         _ = SpecialTokens(changed, tokenizer, ChatTemplate("{{ eos_token }}"), 512).chat_end

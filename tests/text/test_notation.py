@@ -150,3 +150,11 @@ def test_what_no_mask_holds_is_checked_at_the_end(calls, inner, good, bad):
 def test_a_number_ends(calls):
     started = start(calls, record(v=INTEGER))
     assert read(started, {"v": 10**19}) and not read(started, {"v": 10**20})
+
+
+@each_notation
+@pytest.mark.parametrize("special", [False, True])
+def test_a_long_limit_on_a_string_is_within_the_lexers_means(calls, special):
+    arguments = {"v": 'a\n</parameter <|"| b' * 12}
+    started = start(calls, record(v=STRING | {"minLength": 200, "maxLength": 50_000}), special)
+    assert read(started, arguments, special) == arguments

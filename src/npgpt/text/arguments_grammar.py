@@ -26,7 +26,8 @@ MAX_WORK = 2_000_000  # characters of subschemas, for all of a request's tools
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # as templates write
 _ANY_KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'  # with one spelling, so that it can't pass for a listed one
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
-_ANY = "/(?s:.*)/"
+# Any bytes. With any *characters*, the lexer would search all of a `maxLength` to find that a string has ended.
+_ANY = r"(~/[^\s\S]/)"
 _PYTHON_CHARACTER = r"""([^'\\]|\\['"\\nrt])"""
 _DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _MINUTES = "([01][0-9]|2[0-3]):[0-5][0-9]"
