@@ -14,6 +14,7 @@ import sys
 import numpy as np
 
 import npgpt
+from npgpt.backends.stages import list_stage
 from npgpt.evaluation.benchmark import started
 from scripts.benchmarks.environments import command
 from scripts.benchmarks.peers.worker import DECODE, PROMPT
@@ -25,7 +26,7 @@ MOST_REPEATED = 3  # times the share of a token's experts that the token before 
 def npgpt_choices(model):
     """[1, tokens, chosen]: the last layer's experts, which the plan still holds after each step."""
     (routing,) = model.runtime.engine.backend._ops._routings.values()  # noqa: SLF001
-    chosen = model.runtime.spec.architecture.mixtures[-1].chosen
+    chosen = list_stage(model.runtime.spec.architecture).mixtures[-1].chosen
     (stream,) = started(model, 1, PROMPT, DECODE)
     return [[routing.row_experts[:chosen].tolist() for _ in stream]]
 

@@ -3,6 +3,7 @@
     python -m scripts.benchmarks.models MODEL FORMAT...     makes the files, and prints their paths
 
 A FORMAT is a GGUF type such as Q4_0, `int4` for a folder that npgpt has quantised, or `published` for safetensors.
+The models of random_codes.py have only `int4` and Q4_0.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from npgpt.quantisation.recipe import Recipe
 from npgpt.system.host import default_threads
 from npgpt.weights.format import to_float32
 from scripts.benchmarks.environments import HOME, command
+from scripts.benchmarks.random_codes import GEOMETRIES, WRITERS
 from scripts.benchmarks.random_models import CONFIGS, random_tensors, write_folder
 from tests.support.gguf_writer import Deferred, vocabulary_settings, write_gguf
 
@@ -32,7 +34,7 @@ _FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 def model_files(model, formats, threads=None):
-    """The path of each format of a model, which is a name in MODELS or in CONFIGS, or a Hub id."""
+    """The path of each format of a model, which is a name in MODELS, CONFIGS or GEOMETRIES, or a Hub id."""
     model = MODELS.get(model, model)
     stem = model.replace("/", "--")
     paths = {each: HOME / f"{stem}.{each}{'.gguf' if each[0].isupper() else ''}" for each in formats}
@@ -42,7 +44,9 @@ def model_files(model, formats, threads=None):
         for format, path in paths.items():
             if path.exists():
                 continue
-            if format == "published":
+            if model in GEOMETRIES:
+                WRITERS[format](GEOMETRIES[model], made)
+            elif format == "published":
                 write_folder(CONFIGS[model], made)
             elif format in _FLOATS.values():
                 _write_floats(model, made, format)
@@ -75,7 +79,7 @@ def _read(tensor):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help=f"{', '.join([*MODELS, *CONFIGS])}, or a Hub id")
+    parser.add_argument("model", help=f"{', '.join([*MODELS, *CONFIGS, *GEOMETRIES])}, or a Hub id")
     parser.add_argument("formats", nargs="+")
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()

@@ -17,7 +17,7 @@ from tests.support.random_checkpoint import write_safetensors
 from tests.support.torch_writer import Streamed
 
 
-def _sizes(layers, width, inner, heads, kv_heads, head_size, vocab, context):
+def sizes(layers, width, inner, heads, kv_heads, head_size, vocab, context):
     return {
         "num_hidden_layers": layers,
         "hidden_size": width,
@@ -35,25 +35,25 @@ _YARN = {"rope_type": "yarn", "beta_fast": 32.0, "beta_slow": 1.0, "truncate": F
 CONFIGS = {
     "Qwen3-0.6B": {
         **{"model_type": "qwen3", "tie_word_embeddings": True, "rope_theta": 1e6},
-        **_sizes(28, 1024, 3072, 16, 8, 128, 151936, 40960),
+        **sizes(28, 1024, 3072, 16, 8, 128, 151936, 40960),
     },
     "Llama-3.2-1B": {
         **{"model_type": "llama", "tie_word_embeddings": True, "rope_theta": 5e5, "rms_norm_eps": 1e-5},
-        **_sizes(16, 2048, 8192, 32, 8, 64, 128256, 131072),
+        **sizes(16, 2048, 8192, 32, 8, 64, 128256, 131072),
         "rope_scaling": _LLAMA3 | {"factor": 32.0, "original_max_position_embeddings": 8192},
     },
     "Gemma-3-1B": {
         **{"model_type": "gemma3_text", "tie_word_embeddings": True, "rope_theta": 1e6, "sliding_window": 512},
-        **_sizes(26, 1152, 6912, 4, 1, 256, 262144, 32768),
+        **sizes(26, 1152, 6912, 4, 1, 256, 262144, 32768),
     },
     "Qwen3-30B-A3B-12": {  # 12 of its 48 layers
         **{"model_type": "qwen3_moe", "tie_word_embeddings": False, "rope_theta": 1e6},
-        **_sizes(12, 2048, 6144, 32, 4, 128, 151936, 40960),
+        **sizes(12, 2048, 6144, 32, 4, 128, 151936, 40960),
         **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
     },
     "gpt-oss-20b": {
         **{"model_type": "gpt_oss", "tie_word_embeddings": False, "rope_theta": 150000, "sliding_window": 128},
-        **_sizes(24, 2880, 2880, 64, 8, 64, 201088, 131072),
+        **sizes(24, 2880, 2880, 64, 8, 64, 201088, 131072),
         **{"num_local_experts": 32, "num_experts_per_tok": 4, "attention_bias": True, "rms_norm_eps": 1e-5},
         "rope_scaling": _YARN | {"factor": 32.0, "original_max_position_embeddings": 4096},
         "quantization_config": {"quant_method": "mxfp4"},

@@ -4,6 +4,7 @@
     python -m scripts.benchmarks.speed --against COMMIT --peers   compares with that commit alone
     python -m scripts.benchmarks.speed --write                    writes it and its plot to the docs (needs matplotlib)
     python -m scripts.benchmarks.speed families                   random weights at the sizes of newer models
+    python -m scripts.benchmarks.speed hybrids                    Qwen3.5, Gemma 4 and LFM2 likewise, with memory
     python -m scripts.benchmarks.speed gguf                       npgpt and llama.cpp on the same GGUF files
 
 Each peer first tries all its settings on a workload, and keeps its fastest. Then the engines take turns.
@@ -26,12 +27,14 @@ from npgpt.system.host import default_threads
 from scripts.benchmarks.environments import DOCS, command, older_source, write_between_marks
 from scripts.benchmarks.experts import check_experts_vary
 from scripts.benchmarks.models import MODELS, model_files
+from scripts.benchmarks.random_codes import GEOMETRIES
 from scripts.benchmarks.random_models import CONFIGS
 
 PEERS = {  # what each calls a weight format
     "llama.cpp": {"int4": "Q4_0", "int8": "Q8_0", "16-bit": "F16"},
     "OpenVINO": {"int4": "int4", "int8": "int8", "16-bit": "fp16"},
 }
+RANDOM_MODELS = CONFIGS | GEOMETRIES
 GGUF_TYPES = "Q4_0", "Q4_K_M", "Q8_0"  # in these cases, both engines read the same file
 SUITES = {
     "peers": [
@@ -40,6 +43,7 @@ SUITES = {
         *(f"{model}:16-bit" for model in ("pythia-410m", "SmolLM2-360M")),  # float16 and bfloat16
     ],
     "families": [f"{model}:int4" for model in ("Qwen3-0.6B", "Llama-3.2-1B", "Gemma-3-1B", "Qwen3-30B-A3B-12")],
+    "hybrids": [f"{model}:int4" for model in GEOMETRIES],
     "gguf": [f"SmolLM2-{size}:{kind}" for size in ("360M", "1.7B") for kind in GGUF_TYPES],
 }
 WORKLOADS = {
@@ -49,6 +53,7 @@ WORKLOADS = {
     "batch": "16 sequences at once",
     "long": "long decode",
     "long-int8": "long decode, int8 cache",
+    "memory": "peak memory, MB",  # of the workloads before it
 }
 MAIN_WORKLOADS = "decode", "prefill", "batch"
 LONG_CONTEXT_ONLY = "long-prefill", "long-int8"
@@ -63,7 +68,7 @@ def model_arguments(engine, model, width):
         return model_files(model, [PEERS[engine].get(width, width)])
     if engine in PEERS:
         return MODELS[model], PEERS[engine][width]
-    if width in GGUF_TYPES or model in CONFIGS:
+    if width in GGUF_TYPES or model in RANDOM_MODELS:
         return *model_files(model, [width]), "exact"
     return MODELS[model], width.replace("16-bit", "exact")
 
@@ -86,16 +91,20 @@ class Worker:
         print(workload, setting, file=self._process.stdin)
         return json.loads(self._process.stdout.readline())
 
-    def best_setting(self, workload):
-        tries = 1 if workload == "long-prefill" else 2  # that one is long enough to warm itself up
+    def peak_memory(self):
+        """In MB, with the pages of mapped files that it has read. It needs Linux."""
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self._process.pid}/status").read_text())[1]) * 1024e-6
+
+    def best_setting(self, workload, tries):
+        tries = 1 if workload == "long-prefill" else tries  # that one is long enough to warm itself up
         return max(self._settings, key=lambda setting: max(self.rate(workload, setting) for _ in range(tries)))
 
 
 def measure(case, engines, options):
     model, width = case.split(":")
-    if model in CONFIGS:
+    if model in RANDOM_MODELS:
         ours, *theirs = model_files(model, [width, PEERS["llama.cpp"][width]] if "llama.cpp" in engines else [width])
-        if "num_experts" in CONFIGS[model]:
+        if "num_experts" in RANDOM_MODELS[model] and options.check_experts:
             check_experts_vary(ours, None, *theirs)
     with ExitStack() as stack:
         workers = {engine: Worker(stack, engine, model, width, options.threads) for engine in engines}
@@ -104,13 +113,17 @@ def measure(case, engines, options):
                 continue
             if workload in ("long", "long-int8") and model in TOO_LARGE_FOR_LONG:
                 continue
-            settings = {engine: worker.best_setting(workload) for engine, worker in workers.items()}
+            versions = [worker.version for engine, worker in workers.items() if engine in PEERS]
+            result = {"case": case, "workload": workload, "settings": {}, "versions": versions}
+            if workload == "memory":
+                yield result | {"rates": {engine: [worker.peak_memory()] for engine, worker in workers.items()}}
+                continue
+            settings = {engine: worker.best_setting(workload, options.tries) for engine, worker in workers.items()}
             rates = {engine: [] for engine in engines}
             for _ in range(min(options.rounds, MOST_LONG_ROUNDS) if "long" in workload else options.rounds):
                 for engine, worker in workers.items():
                     rates[engine].append(worker.rate(workload, settings[engine]))
-            versions = [worker.version for engine, worker in workers.items() if engine in PEERS]
-            yield {"case": case, "workload": workload, "rates": rates, "settings": settings, "versions": versions}
+            yield result | {"rates": rates, "settings": settings}
 
 
 def ratio(result, others):
@@ -122,6 +135,8 @@ def ratio(result, others):
 
 def table_row(result, comparisons):
     cells = [f"{median(rates):.1f} ({min(rates):.0f}–{max(rates):.0f})" for rates in result["rates"].values()]
+    if result["workload"] == "memory":
+        cells = [f"{size:,.0f}" for (size,) in result["rates"].values()]
     ratios = [f"**{ratio(result, others):.2f}**" for others in comparisons.values()]
     return "| " + " | ".join([*result["case"].split(":"), WORKLOADS[result["workload"]], *cells, *ratios]) + " |"
 
@@ -168,13 +183,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", nargs="?", choices=list(SUITES), default="peers")
     suite = next((each for each in sys.argv[1:] if each in SUITES), "peers")
-    peers, workloads = (list(PEERS), list(WORKLOADS)) if suite == "peers" else (["llama.cpp"], MAIN_WORKLOADS)
+    peers = list(PEERS) if suite == "peers" else ["llama.cpp"]
+    usual = {"peers": [each for each in WORKLOADS if each != "memory"], "hybrids": ["decode", "prefill", "memory"]}
+    workloads = usual.get(suite, MAIN_WORKLOADS)
     parser.add_argument("--cases", nargs="+", choices=SUITES[suite], default=SUITES[suite])
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=workloads)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--against", metavar="COMMIT", help="add a column for this commit of npgpt")
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tries", type=int, default=2, help="of each of a peer's settings, to find its fastest")
+    parser.add_argument("--check-experts", action=argparse.BooleanOptionalAction, default=True, help="that they vary")
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
     older = [options.against] if options.against else []

@@ -33,8 +33,7 @@ def quantise_experts(
     projections = {linear.key: exact.projections[linear.key] for linear in matrices}
     rounded = [linear for linear in matrices if not _stays(projections[linear.key].parts[0], format)]
     projections |= {linear.key: _empty(linear, format) for linear in rounded}
-    x = met.get(experts.up.key, met[experts.router.key])
-    logits = ops.project(met[experts.router.key], exact.projections[experts.router.key])
+    x, logits = met[experts.up.key], ops.project(met[experts.router.key], exact.projections[experts.router.key])
     for index, tokens in enumerate(calibration_tokens(logits, experts.chosen)):
         for linear in rounded:
             inputs = ops.expert_hidden(x[tokens], experts, index, exact) if linear is experts.down else x[tokens]
