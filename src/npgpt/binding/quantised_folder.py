@@ -193,20 +193,26 @@ def map_files(
     """The same for some of a folder's files, which must hold that stage."""
     weights = MappedWeights(precision, quantised=True, mapped=True)
     tensors, folder = _Tensors(files, manifest or {}), files[0].parent
-    wanted = weights_used(architecture, stage)
+    wanted, uses = weights_used(architecture, stage), roles(architecture)
     tensors.skip({each.key for each in weights_used(architecture)} - {each.key for each in wanted})
     for weight in wanted:
         if isinstance(weight, Vector):
             bias = tensors.vector(f"{weight.key}.bias", weight.biases) if weight.biases else None
             weights.norms[weight.key] = Affine(tensors.vector(f"{weight.key}.weight", weight.width), bias)
         else:
-            weights.projections[weight.key] = tensors.projection(weight, weight in roles(architecture).multiplied)
+            weights.projections[weight.key] = tensors.projection(
+                weight, weight in uses.multiplied, weight in uses.side_tables
+            )
     if tensors.left:
         raise BadCheckpoint(
             f"{folder} holds tensor {min(tensors.left)!r:.200}, which its config.json doesn't account for"
         )
     weights.files = list(tensors.maps.values())
     return weights
+
+
+class _SideTable(Projection):
+    nbytes = 0  # only the rows that are looked up ever leave the file
 
 
 class _Tensors:
@@ -230,7 +236,7 @@ class _Tensors:
             raise BadCheckpoint(f"{self._folder}: tensor {name} holds NaN or infinite values")
         return values
 
-    def projection(self, linear: Linear, multiplied: bool) -> Projection:
+    def projection(self, linear: Linear, multiplied: bool, is_side_table: bool) -> Projection:
         key, parts, missing = linear.key, list[Matrix](), linear.rows
         formats = _EXPERT_FORMATS if linear.experts else _PART_FORMATS
         while missing:
@@ -240,7 +246,7 @@ class _Tensors:
                 raise BadCheckpoint(f"{self._folder} lacks {missing} of the {linear.rows} rows of {key}")
             rows = min(missing, PANEL * max((1, *self.left[name].shape[:1])))
             data = self._mapped(self._take(name, "uint8", names[name].shape(rows, linear.inputs)))
-            if numa_nodes():  # a file's pages lie on the node that first read them
+            if numa_nodes() and not is_side_table:  # a file's pages lie on the node that first read them
                 parts.append(Matrix.empty(names[name], rows, linear.inputs))
                 parts[-1].data[:] = data
             else:
@@ -257,7 +263,7 @@ class _Tensors:
         vectors: dict[str, Any] = {
             _VECTORS[name]: self.vector(f"{key}.{name}", sizes[name]) for name in needed if needed[name]
         }
-        return Projection(tuple(parts), **vectors)
+        return (_SideTable if is_side_table else Projection)(tuple(parts), **vectors)
 
     def _take(self, name: str, dtype: str, shape: tuple[int, ...]) -> FileTensor:
         tensor = self.left.pop(name, None)

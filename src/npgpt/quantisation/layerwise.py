@@ -20,7 +20,7 @@ from npgpt.kernels import library, registry
 from npgpt.quantisation.cache_check import judge, run_with_both
 from npgpt.quantisation.calibration import Sample, run_stage
 from npgpt.quantisation.experts import quantise_experts
-from npgpt.quantisation.matrix import Layout, MatrixQuantiser
+from npgpt.quantisation.matrix import Layout, MatrixQuantiser, quantise_table
 from npgpt.quantisation.mixed_precision import Widener, table_layout, uniform_layout
 from npgpt.quantisation.recipe import Recipe
 from npgpt.quantisation.statistics import InputStatistics
@@ -83,8 +83,7 @@ class LayerwiseQuantiser:
     def __init__(self, spec: ModelSpec, recipe: Recipe, threads: int, show_progress: bool = False) -> None:
         self._name, self._architecture = spec.name, spec.architecture
         self._roles, blocks = roles(spec.architecture), range(spec.architecture.dims.layers)
-        self._looked_up = {spec.architecture.tokens, *self._roles.side_tables}
-        self._tables = {spec.architecture.output, *self._looked_up}  # with a row for each token
+        self._tables = spec.architecture.tokens, spec.architecture.output
         self._tied = spec.architecture.tokens if spec.architecture.tokens in self._roles.multiplied else None
         self._refits = any(last_matrix(spec.architecture, block) for block in blocks)
         self._recipe, self._effort, self._format = recipe, recipe.effort, FORMATS[recipe.quant]
@@ -129,6 +128,9 @@ class LayerwiseQuantiser:
 
         weights = Weights(self._recipe.quant, quantised=True, float_activations=True, norms=exact.norms)
         weights.projections = self._floats_and_experts(stage, exact, inputs)
+        for table in self._roles.side_tables if stage.embed else ():
+            source, layout = exact.projections[table.key], table_layout(table, self._format)
+            weights.projections[table.key] = quantise_table(source, layout, effort, self._team)
         quantisers = self._quantisers(stage, exact, inputs, done=weights.projections)
         del inputs
         layouts, widened = self._layouts(stage, progress, x, weights, quantisers)
@@ -156,7 +158,7 @@ class LayerwiseQuantiser:
         return QuantisedStage(weights, alternative, after)
 
     def _takes_gptq(self, linear: Linear) -> bool:
-        return bool(self._effort.gptq_span) and linear not in self._looked_up  # it can spoil the lookups
+        return bool(self._effort.gptq_span) and linear is not self._architecture.tokens  # it can spoil the lookups
 
     def _shortfall(
         self, block: Stage, weights: Weights, last: Linear, x: np.ndarray, wanted: np.ndarray

@@ -1,6 +1,7 @@
 """Quantises one matrix, given the statistics of the inputs that it meets."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from npgpt.backends.native.team import Team
 from npgpt.kernels import calls, registry
 from npgpt.quantisation.recipe import Effort
 from npgpt.quantisation.statistics import Compensation, InputStatistics, floored
+from npgpt.system.arrays import round_up
 from npgpt.weights.format import INT4, PANEL, TILE, Format
 from npgpt.weights.matrix import Matrix
 from npgpt.weights.projection import Projection
@@ -17,6 +19,7 @@ from npgpt.weights.projection import Projection
 Layout = Sequence[tuple[int, int, Format]]  # a matrix's parts: rows from the start of a tile, and their format
 
 _SAMPLED_PANELS = 32  # tell the size of each column
+_SLAB_WEIGHTS = 1 << 22  # of a table that is read as it is rounded
 
 
 class Smoothing(NamedTuple):
@@ -41,11 +44,12 @@ class MatrixQuantiser:
         (self._source,) = exact.parts
         self._bias, self._inputs, self._team, self._centre = exact.bias, inputs, team, centre
         zeros = np.zeros(self._source.columns, np.float32)
-        mean_row = np.concatenate([*_sampled_panels(self._source)]).mean(0) if centre else zeros
-        size = floored(_mean_squares(panel - mean_row for panel in _sampled_panels(self._source)))
+        panels = partial(_sampled_panels, self._source, self._source.rows)
+        mean_row = np.concatenate([*panels()]).mean(0) if centre else zeros
+        size = floored(_mean_squares(panel - mean_row for panel in panels()))
         scale = (size / floored(inputs.variance) if inputs else size) ** (effort.smoothing / 2)
         scale *= np.sqrt((size / scale**2).mean())  # weights near 1 suit float16 scales
-        self._smoothing = Smoothing(mean_row, scale.astype(np.float32), inputs.mean if inputs else zeros)
+        self.smoothing = Smoothing(mean_row, scale.astype(np.float32), inputs.mean if inputs else zeros)
         self._compensation: Compensation | None = None
         self._trials = effort.trials
 
@@ -61,7 +65,7 @@ class MatrixQuantiser:
     def prepare_gptq(self) -> None:
         """Do the part of `gptq` that needs no kernel, and so can run on any thread."""
         assert self._inputs
-        self._compensation = self._compensation or self._inputs.compensation(self._smoothing.scale)
+        self._compensation = self._compensation or self._inputs.compensation(self.smoothing.scale)
 
     def refit(self, x: np.ndarray, missing: np.ndarray) -> None:
         """Change the matrix so that, given x, it also makes up as much as it can of what is missing in its outputs."""
@@ -75,19 +79,33 @@ class MatrixQuantiser:
         parts, corrections = [], []
         for start, stop, format in layout:
             rows, own = self._source.tiles(start, stop), compensation if format == INT4 else None
-            part, correction = round_matrix(self._team, rows, format, self._smoothing, own, trials)
+            part, correction = round_matrix(self._team, rows, format, self.smoothing, own, trials)
             parts.append(part)
             corrections.append(correction)
-        mean_row = self._smoothing.mean_row if self._centre else None
+        mean_row = self.smoothing.mean_row if self._centre else None
         if self._inputs is None:
-            return Projection(tuple(parts), self._bias, None, self._smoothing.scale, mean_row)
+            return Projection(tuple(parts), self._bias, None, self.smoothing.scale, mean_row)
         bias = np.concatenate(corrections) if self._bias is None else np.concatenate(corrections) + self._bias
-        return Projection(tuple(parts), bias, self._smoothing.shift, self._smoothing.scale, mean_row)
+        return Projection(tuple(parts), bias, self.smoothing.shift, self.smoothing.scale, mean_row)
 
 
-def _sampled_panels(matrix: Matrix) -> Iterator[np.ndarray]:
-    for start in range(0, matrix.rows, PANEL * max(1, matrix.rows // PANEL // _SAMPLED_PANELS)):
-        yield matrix.read(start, min(start + PANEL, matrix.rows))
+def quantise_table(table: Projection, layout: Layout, effort: Effort, team: Team) -> Projection:
+    """Round a table that is only looked up, a slab at a time, since it may be larger than all the other weights."""
+    sample = Matrix.of_floats(np.concatenate([*_sampled_panels(table, layout[-1][1])]))
+    smoothing = MatrixQuantiser(Projection((sample,)), None, effort, team, centre=True).smoothing
+    parts, step = [], round_up(_SLAB_WEIGHTS // sample.columns + 1, TILE)
+    for first, last, format in layout:
+        parts.append(part := Matrix.empty(format, last - first, sample.columns))
+        for start in range(first, last, step):
+            slab = Matrix.of_floats(table.read(start, min(start + step, last)))
+            rounded, _ = round_matrix(team, slab, format, smoothing, None, calls.TRIALS_AT_ONCE)
+            part.tiles(start - first, start - first + slab.rows).data[:] = rounded.data
+    return Projection(tuple(parts), scale=smoothing.scale, mean_row=smoothing.mean_row)
+
+
+def _sampled_panels(matrix: Matrix | Projection, rows: int) -> Iterator[np.ndarray]:
+    for start in range(0, rows, PANEL * max(1, rows // PANEL // _SAMPLED_PANELS)):
+        yield matrix.read(start, min(start + PANEL, rows))
 
 
 def _mean_squares(panels: Iterable[np.ndarray]) -> np.ndarray:
