@@ -1,32 +1,51 @@
-"""The heads of a checkpoint: one that predicts tokens may be absent, and a classifier's may be there."""
+"""The heads of a checkpoint: one that predicts tokens may be absent, and a classifier's or an embedder's may be there.
+
+Those two act on one pooled vector a text, so they run in NumPy, unrounded.
+"""
 
 import json
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from npgpt.architectures.encoder import Classifier, Encoder, HeadLayer
+from npgpt.backends.numpy.ops import ACTIVATIONS, sigmoid
 from npgpt.binding.names import our_name
-from npgpt.checkpoints.store import SCORE_HEAD
-from npgpt.checkpoints.tensor import LazyTensor
-from npgpt.errors import BadCheckpoint
-from npgpt.text.tokenizer_files import json_object
+from npgpt.checkpoints.store import DENSE_FOLDERS, HEADS, SCORE_HEAD
+from npgpt.errors import BadCheckpoint, InvalidRequest
+from npgpt.system.files import decode_json
+from npgpt.tasks.pooling import OTHER_POOLINGS, Head, normalised
+from npgpt.text.tokenizer_files import POOLING, json_object
 from npgpt.weights.format import to_float32
 
 if TYPE_CHECKING:
     from npgpt.binding.spec import ModelSpec
 
 _LANGUAGE_MODEL = re.compile("CausalLM|LMHead|ConditionalGeneration|DoubleHeads")  # in the name of a class
+_ACTIVATIONS: dict[Any, Callable[..., Any]] = {  # by our names, and by those of torch's classes in lower case
+    **ACTIVATIONS,
+    "gelu": ACTIVATIONS["gelu_erf"],
+    "identity": np.asarray,
+    "sigmoid": sigmoid,
+    "tanh": np.tanh,
+}
+_MODES = {  # by sentence-transformers' names, in the order in which it joins the vectors of several flags
+    **dict.fromkeys(("cls", "cls_token"), "cls"),
+    **dict.fromkeys(("max", "max_tokens"), "max"),
+    **dict.fromkeys(("mean", "mean_tokens"), "mean"),
+    "mean_sqrt_len_tokens": "mean_sqrt_len",
+    **dict.fromkeys(("weightedmean", "weightedmean_tokens"), "weighted_mean"),
+    "lasttoken": "last",
+}
 
 
 def lacks_head(spec: "ModelSpec") -> bool:
     """Whether a checkpoint was saved without the head that predicts tokens, as embedders and classifiers are."""
     architecture = spec.architecture
-    if not architecture.dims.causal:
-        return True
     if architecture.modality != "text" or architecture.output is architecture.tokens:
-        return False
+        return not architecture.dims.causal
     classes = spec.config.get("architectures")
     if not classes or (_LANGUAGE_MODEL.search(str(classes)) and "modules.json" not in spec.metadata_files):
         return False
@@ -42,39 +61,130 @@ def is_encoder_classifier(spec: "ModelSpec") -> bool:
     return not spec.architecture.dims.causal and (adapted or "SequenceClass" in str(spec.config.get("architectures")))
 
 
-def read_score_head(spec: "ModelSpec") -> np.ndarray | None:
-    """Return a classifier's head as float32 [labels, width + 1], whose last column is the bias."""
-    width = spec.architecture.dims.width
-    parts: dict[str, np.ndarray]
-    if spec.source.quantised:
-        saved = json_object(spec.metadata_files, SCORE_HEAD)
-        parts = {name: _array(saved[name], spec) for name in ("weight", "bias") if name in saved}
-    else:
-        parts = _stored_parts(spec.tensors())
-    if "weight" not in parts:
-        return None
-    weight = parts["weight"]
-    bias = parts.get("bias", np.zeros(weight.shape[:1], np.float32))
-    if weight.shape[1:] != (width,) or bias.shape != weight.shape[:1]:
-        raise BadCheckpoint(f"{spec.name}: score.weight is {list(weight.shape)} but should be [labels, {width}]")
-    if not np.isfinite(head := np.column_stack([weight, bias])).all():
-        raise BadCheckpoint(f"{spec.name}: the score head holds NaN or infinite values")
-    return head
+def can_rerank(spec: "ModelSpec") -> bool:
+    """Whether the config is that of a cross-encoder with one label."""
+    names = spec.config.get("id2label")
+    return is_encoder_classifier(spec) and (len(names) if isinstance(names, dict) else spec.config.get("num_labels")) == 1
 
 
-def score_head_files(tensors: Mapping[str, LazyTensor]) -> dict[str, bytes]:
-    """Return the file in which a quantised folder keeps the score head, unrounded, if there is one."""
-    parts = {name: values.tolist() for name, values in _stored_parts(tensors).items()}
+def read_head(spec: "ModelSpec", task: Literal["embed", "classify"] = "classify") -> Head:
+    """Read what makes a vector of a text's last hidden states."""
+    return _embedder_head(spec) if task == "embed" else _classifier_head(spec)
+
+
+read_score_head = read_head
+
+
+def score_head_files(tensors: Mapping[str, Any]) -> dict[str, bytes]:
+    parts = {part: to_float32(tensors[f"score.{part}"].read()).tolist() for part in ("weight", "bias") if f"score.{part}" in tensors}
     return {SCORE_HEAD: json.dumps(parts).encode()} if parts else {}
 
 
-def _stored_parts(tensors: Mapping[str, LazyTensor]) -> dict[str, np.ndarray]:
-    names = {part: f"score.{part}" for part in ("weight", "bias")}
-    return {part: to_float32(tensors[name].read()) for part, name in names.items() if name in tensors}
+def head_files(spec: "ModelSpec") -> dict[str, bytes]:
+    """Return the file in which a quantised folder keeps the heads' weights, if there are any."""
+    from safetensors.numpy import save
+
+    weights = _head_weights(spec)
+    return {HEADS: save(weights)} if weights else {}
 
 
-def _array(values: object, spec: "ModelSpec") -> np.ndarray:
-    try:
-        return np.array(values, np.float32)
+def _classifier_head(spec: "ModelSpec") -> Head:
+    (pooling, layers), weights = _classifier(spec), _head_weights(spec)
+    architecture, names = spec.architecture, [f"{layer.module}.weight" for layer in layers]
+    if not weights.keys() >= set(names):
+        raise InvalidRequest(f"this checkpoint has no score head ({', '.join(names)}), so it is no classifier")
+    if not architecture.dims.causal and not is_encoder_classifier(spec):
+        raise InvalidRequest("the architectures in config.json name no ...ForSequenceClassification")
+    for name in spec.adapter.source.tensors() if spec.adapter else ():
+        if re.search(r"\.(pooler|head)\.", name):
+            raise BadCheckpoint(f"the adapter changes the classifier by {name:.200}, which npgpt does not implement")
+    types = architecture.types
+    head = Head((pooling,), architecture.dims.width, typed=bool(types and types.outputs > 1))
+    for layer in layers:
+        head = _with_layer(head, layer, weights)
+    return head
+
+
+def _embedder_head(spec: "ModelSpec") -> Head:
+    """Follow sentence-transformers' modules. A GGUF file lists none, and its Dense layers have no activation."""
+    files, dims = spec.metadata_files, spec.architecture.dims
+    modes = _pooling_modes(files)
+    head = Head(modes, len(modes) * dims.width)
+    modules = decode_json(files.get("modules.json", b"[]"), "modules.json")
+    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
+        raise BadCheckpoint("modules.json must hold a list of objects")
+    kinds = [(str(module.get("type")).rpartition(".")[2], module.get("path")) for module in modules]
+    weights = _head_weights(spec) if "Dense" in dict(kinds) or not (kinds or dims.causal) else {}
+    for kind, path in kinds or [("Dense", path) for path in DENSE_FOLDERS if f"{path}.linear.weight" in weights]:
+        if kind == "Normalize":
+            head = head._replace(steps=(*head.steps, normalised))
+        elif kind == "Dense":
+            if f"{path}.linear.weight" not in weights or (kinds and f"{path}/config.json" not in files):
+                raise BadCheckpoint(
+                    f"modules.json has a Dense module in {path!r:.80}, which needs its config.json and its weights, "
+                    f"in one of the folders {', '.join(DENSE_FOLDERS)}"
+                )
+            head = _with_layer(head, _dense_layer(files, str(path)), weights)
+        elif kind not in ("Transformer", "Pooling"):
+            raise BadCheckpoint(f"modules.json has a {kind:.80} module, which npgpt does not implement")
+    return head
+
+
+def _pooling_modes(files: Mapping[str, bytes]) -> tuple[str, ...]:
+    if POOLING not in files:
+        raise InvalidRequest(f"this model has no pooling config, so it wasn't made for embeddings: {OTHER_POOLINGS}")
+    config = json_object(files, POOLING)
+    flags = [key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on]
+    modes = config.get("pooling_mode") or sorted(flags, key=lambda flag: [*_MODES, flag].index(flag))
+    modes = modes if isinstance(modes, list) else [modes]
+    if not 0 < len(modes) <= len(_MODES) or not all(str(mode) in _MODES for mode in modes):
+        raise BadCheckpoint(f"the model pools by {modes!r:.80}, which npgpt does not implement: {OTHER_POOLINGS}")
+    return tuple(_MODES[mode] for mode in modes)
+
+
+def _dense_layer(files: Mapping[str, bytes], path: str) -> HeadLayer:
+    config = json_object(files, name := f"{path}/config.json")
+    activation = str(config.get("activation_function", "Tanh" if config else "Identity")).rpartition(".")[2]
+    if activation.lower() not in _ACTIVATIONS:
+        raise BadCheckpoint(f"{name} has the activation {activation:.80}, which npgpt does not implement")
+    for key in ("use_residual", "module_input_name", "module_output_name"):
+        if config.get(key) not in (None, False, "sentence_embedding"):
+            raise BadCheckpoint(f"{name} sets {key}, which npgpt does not implement")
+    return HeadLayer(f"{path}.linear", activation.lower())
+
+
+def _with_layer(head: Head, layer: HeadLayer, weights: Mapping[str, np.ndarray]) -> Head:
+    weight, activation = weights[f"{layer.module}.weight"], _ACTIVATIONS[layer.activation]
+    bias = weights.get(f"{layer.module}.bias", np.zeros(weight.shape[:1], np.float32))
+    inputs = weight.shape[1:] if layer.epsilon is None else weight.shape
+    if inputs != (head.size,) or bias.shape != weight.shape[:1] or not weight.size:
+        raise BadCheckpoint(
+            f"{layer.module} has a weight of {list(weight.shape)} and a bias of {list(bias.shape)}, "
+            f"which don't fit its {head.size} inputs"
+        )
+    if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
+        raise BadCheckpoint(f"{layer.module} holds NaN or infinite values")
+
+    def step(x: np.ndarray) -> np.ndarray:
+        if layer.epsilon is not None:
+            return (x - x.mean()) / np.sqrt(x.var() + layer.epsilon) * weight + bias
+        return activation(np.einsum("ij,j->i", weight, x) + bias)  # BLAS's bits may depend on its threads
+
+    return head._replace(size=len(weight), steps=(*head.steps, step))
+
+
+def _classifier(spec: "ModelSpec") -> Classifier:
+    return spec.architecture.classifier if isinstance(spec.architecture, Encoder) else Classifier()
+
+
+def _head_weights(spec: "ModelSpec") -> dict[str, np.ndarray]:
+    """The float32 weights of the classifier and the Dense modules. An adapter's take the place of the base's."""
+    modules = (*(f"{layer.module}." for layer in _classifier(spec).layers), *(f"{path}." for path in DENSE_FOLDERS))
+    tensors = {**spec.source.module_tensors(), **spec.tensors()}
+    tensors = {name.removeprefix(spec.architecture.prefix): each for name, each in tensors.items()}
+    weights = {name: to_float32(each.read()) for name, each in tensors.items() if name.startswith(modules)}
+    try:  # an older quantised folder has its score head as lists of numbers
+        listed = json_object(spec.metadata_files, SCORE_HEAD)
+        return {f"score.{part}": np.array(values, np.float32) for part, values in listed.items()} | weights
     except (TypeError, ValueError) as error:
         raise BadCheckpoint(f"{spec.source.folder / SCORE_HEAD} is damaged") from error

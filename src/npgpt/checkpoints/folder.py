@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from posixpath import dirname
 from typing import Any
 
 from npgpt.checkpoints.maps import parse_index, parse_mixlab_map
@@ -10,7 +11,7 @@ from npgpt.checkpoints.readers.gptq_awq import SETTINGS_FILES, Packing, parse_pa
 from npgpt.checkpoints.readers.safetensors import MAX_HEADER_BYTES, parse_header, read_table
 from npgpt.checkpoints.readers.trainers import undo_trainer
 from npgpt.checkpoints.source import Listed, Listing, Rename, Source
-from npgpt.checkpoints.store import CONFIG, METADATA_FILES, MIXLAB_MAP, QUANTISED, SPEAKERS, Store, weight_candidates
+from npgpt.checkpoints.store import CONFIG, DENSE_WEIGHTS, HEADS, METADATA_FILES, MIXLAB_MAP, QUANTISED, SPEAKERS, Store, weight_candidates
 from npgpt.checkpoints.tensor import LazyTensor, peek
 from npgpt.errors import BadCheckpoint, NpgptError
 from npgpt.system.caching import cached_property
@@ -32,7 +33,9 @@ class FolderSource(Source):
         if weights and weights[0].endswith(".json"):
             self._index = parse_index(read_json(self.folder / weights[0]), self.folder / weights[0])
             self._files = sorted(set(self._index.values()))
-        self._described_by = [CONFIG]
+        self._modules = {f"{dirname(name)}.": name for name in DENSE_WEIGHTS if name in store.sizes}  # by prefix
+        self._modules |= {"": HEADS} if HEADS in store.sizes else {}
+        self._described_by = [CONFIG, *self._modules.values()]
         self.config = self._read_config()
 
     def _read_config(self) -> dict[str, Any]:
@@ -69,7 +72,7 @@ class FolderSource(Source):
         self._store.check_unchanged({*self._weights, *self._files})
 
     def _downloads(self) -> list[str]:
-        return [name for name in (*self._files, SPEAKERS) if name in self._store.sizes]
+        return [name for name in (*self._files, *self._modules.values(), SPEAKERS) if name in self._store.sizes]
 
     def download_bytes(self) -> int:
         return sum(self._store.sizes[name] for name in self._store.absent(self._downloads()))
@@ -83,6 +86,11 @@ class FolderSource(Source):
         if problems := self._misplaced(tables):
             raise BadCheckpoint(problems[0])
         return rename(self._present(self._merge(tables)))
+
+    def module_tensors(self) -> Tensors:
+        self._store.fetch(self._modules.values())
+        tables = {prefix: read_container(self.folder / file) for prefix, file in self._modules.items()}
+        return {prefix + name: tensor for prefix, table in tables.items() for name, tensor in table.items()}
 
     def _read_table(self, path: Path) -> Tensors:
         """A hook that reads one weight file's table."""

@@ -74,6 +74,10 @@ class Source(ABC):
     def tensors(self, progress: bool = False, rename: Rename = dict) -> Mapping[str, LazyTensor]:
         """Download the weights if need be, and read and check their tables."""
 
+    def module_tensors(self) -> Mapping[str, LazyTensor]:
+        """The tensors that lie beside the network's files: Dense modules, or a quantised folder's heads."""
+        return {}
+
     @abstractmethod
     def listing(self, rename: Rename = dict) -> Listing:
         """List the tensors without downloading or reading weights. What is wrong with the files is not raised."""

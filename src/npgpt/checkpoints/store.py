@@ -18,6 +18,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 INT4_MAP = "int4_metadata.json"
 MIXLAB_MAP = "weight_map.json"
 SPEAKERS = "speakers_xtts.pth"
+HEADS = "npgpt_heads.safetensors"  # a quantised folder's; an older one has the next
 SCORE_HEAD = "npgpt_score.json"
 NESTED_POOLING = "1_Pooling/config.json"
 
@@ -33,15 +34,18 @@ TOKENIZER_FILES = (
     *SENTENCEPIECE_FILES,
     *CHAT_TEMPLATE_FILES,
 )
+DENSE_FOLDERS = ("2_Dense", "3_Dense", "4_Dense")
+DENSE_WEIGHTS = tuple(f"{path}/{name}" for path in DENSE_FOLDERS for name in ("pytorch_model.bin", "model.safetensors"))
 POOLING_FILES = (  # sentence-transformers'
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     NESTED_POOLING,
     POOLING,
+    *(f"{path}/config.json" for path in DENSE_FOLDERS),
 )
-METADATA_FILES = (CONFIG, "generation_config.json", QUANTISED, SCORE_HEAD, *TOKENIZER_FILES, *POOLING_FILES)
-NESTED_FILES = tuple(name for name in METADATA_FILES if "/" in name)
+METADATA_FILES = (CONFIG, "generation_config.json", QUANTISED, HEADS, SCORE_HEAD, *TOKENIZER_FILES, *POOLING_FILES)
+NESTED_FILES = tuple(name for name in (*METADATA_FILES, *DENSE_WEIGHTS) if "/" in name)
 _SETTINGS = (MIXLAB_MAP, ADAPTER_CONFIG, "quantize_config.json", "quant_config.json")  # of the weights
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".st", ".gguf")
 
@@ -78,7 +82,7 @@ def choose_weights(names: Collection[str]) -> list[str]:
 
 def weight_candidates(names: Collection[str]) -> list[str]:
     """List the files that could each be a model's weights. A split GGUF counts as its first part."""
-    unwanted = (".*", *_NOT_A_MODEL, *_XTTS_EXTRAS)
+    unwanted = (".*", *_NOT_A_MODEL, *_XTTS_EXTRAS, *DENSE_WEIGHTS)
     candidates: dict[object, str] = {}
     for name in sorted(names):
         if name.endswith((".index.json", *WEIGHT_SUFFIXES)) and not any(fnmatchcase(name, each) for each in unwanted):
@@ -102,8 +106,8 @@ def descriptive_files(names: Collection[str], weights: list[str]) -> list[str]:
 
 
 def _is_spare(name: str, names: Collection[str]) -> bool:
-    """Whether a file is a SentencePiece model, and some other file defines the tokenizer."""
-    return name in SENTENCEPIECE_FILES and name != tokenizer_origin(names)
+    """Whether a file is a SentencePiece model or a vocab.txt, and some other file defines the tokenizer."""
+    return name in (*SENTENCEPIECE_FILES, "vocab.txt") and name != tokenizer_origin(names)
 
 
 class Store:

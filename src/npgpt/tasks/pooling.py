@@ -1,7 +1,8 @@
 """Requests that make one vector of a text's last hidden states: an embedding, or a classifier's logits."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, get_args
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -9,22 +10,24 @@ from npgpt.backends.step import Need, Output
 from npgpt.engine.request import Limits, PromptReader, Request
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest
 from npgpt.system.caching import cached_property
-from npgpt.system.checks import check_bool, check_choice
-from npgpt.system.files import decode_json
+from npgpt.system.checks import check_bool, check_choice, check_int
 from npgpt.tasks.prompts import Prompt, Prompter
-from npgpt.text.tokenizer import check_text
+from npgpt.text.tokenizer import Encoded, check_text
 from npgpt.text.tokenizer_files import POOLING, json_object
 
-Pooling = Literal["mean", "weighted_mean", "last"]
+Pooling = Literal["mean", "weighted_mean", "last", "cls"]
 
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
+OTHER_POOLINGS = "choose mean, weighted_mean, last or cls, with pooling= or --pooling"
 
-_MODES: dict[str, Pooling] = {  # by sentence-transformers' names; a sum's scale is lost when it is normalised
-    **dict.fromkeys(("mean", "mean_tokens", "mean_sqrt_len_tokens"), "mean"),
-    **dict.fromkeys(("weightedmean", "weightedmean_tokens"), "weighted_mean"),
-    "lasttoken": "last",
-}
-_MODULES = ("Transformer", "Pooling", "Normalize")
+
+class Head(NamedTuple):
+    """The way from a text's last hidden states to its vector."""
+
+    modes: tuple[str, ...]  # of pooling, whose vectors are joined: POOLINGS, "max" or "mean_sqrt_len"
+    size: int  # of the result
+    steps: tuple[Callable[[np.ndarray], np.ndarray], ...] = ()
+    typed: bool = False  # whether the model has a token type for the second text of a pair
 
 
 class Pooled(NamedTuple):
@@ -35,79 +38,143 @@ class Pooled(NamedTuple):
 
 
 class Pooler:
-    """Makes one model's requests for embeddings and classes. They skip the head that predicts tokens."""
+    """Makes one model's requests for embeddings, classes and relevance. They skip the head that predicts tokens."""
 
     def __init__(
-        self, files: Mapping[str, bytes], prompter: Prompter, limits: Limits, read_head: Callable[[], np.ndarray | None]
+        self,
+        files: Mapping[str, bytes],
+        prompter: Prompter,
+        limits: Limits,
+        read_head: Callable[[Literal["embed", "classify"]], Head],
     ) -> None:
-        self._files, self._prompter, self._limits, self._read_head = files, prompter, limits, read_head
+        self._files, self._prompter, self._limits = files, prompter, limits
+        self._head = functools.cache(read_head)
 
-    def pooling(self, given: Pooling | None) -> Pooling:
-        """Check the caller's choice, or else take the model's own."""
-        check_choice("pooling", given, (None, *POOLINGS))
-        return given or self._own_pooling
+    def pooling(self, given: Pooling | None) -> str:
+        """Check the caller's choice, or else name the model's own."""
+        return "+".join(self._embedder(given).modes)
 
-    def embedding(self, text: Prompt, pooling: Pooling | None, truncate: bool = False, cache_salt: str = "") -> Pooled:
+    def embedding_size(self, pooling: Pooling | None, dimensions: int | None = None) -> int:
+        size = self._embedder(pooling).size
+        if dimensions is not None:
+            return check_int("dimensions", dimensions, 1, size)
+        return size if pooling else min(size, self._own_limit("truncate_dim") or size)
+
+    def embedding(
+        self,
+        text: Prompt,
+        pooling: Pooling | None,
+        truncate: bool = False,
+        cache_salt: str = "",
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+    ) -> Pooled:
         """A caller that names a pooling also goes without the model's other sentence-transformers settings."""
-        is_own, pooling = pooling is None, self.pooling(pooling)
-        longest = self._longest(truncate, self._own_longest if is_own else None)
-        ids, cut = self._own_ids(text, longest) if is_own and isinstance(text, str) else self._ids(text, longest)
-        weights = np.arange(1.0, len(ids) + 1) if pooling == "weighted_mean" else np.ones(len(ids))
-        total = _Sum(weights, first=len(ids) - 1 if pooling == "last" else 0)
-        return Pooled(total.request(ids, cut, cache_salt), lambda: _normalised(total.value))
+        size, prompt = self.embedding_size(pooling, dimensions), self._prompt(prompt_name, pooling)
+        if prompt_name is not None:
+            check_text(text, "a text that follows a named prompt")
+        if pooling or not isinstance(text, str):
+            longest = None if pooling else self._own_longest
+            encoded, skipped = self._encode(prompt + text if isinstance(text, str) else text, truncate, longest), 0
+        else:
+            encoded, skipped = self._encode_own(prompt, text, truncate), self._unpooled_tokens(prompt)
+        request, vector = self._job(self._embedder(pooling), encoded, cache_salt, skipped)
+        return Pooled(request, lambda: normalised(vector()[:size]))
 
-    def classification(self, text: Prompt, truncate: bool = False, cache_salt: str = "") -> Pooled:
-        """The score head reads the last token that is not padding, as in transformers."""
-        head = self.score_head
-        ids, cut = self._ids(text, self._longest(truncate, None))
-        while len(ids) > 1 and ids[-1] == self._padding:
-            ids.pop()
-        total = _Sum(np.ones(len(ids)), first=len(ids) - 1)
-        request = total.request(ids, cut, cache_salt)
-        return Pooled(request, lambda: (head * np.append(total.value, 1)).sum(1).astype(np.float32))
+    @property
+    def labels(self) -> int:
+        return self._head("classify").size
 
-    @cached_property
-    def score_head(self) -> np.ndarray:
-        if (head := self._read_head()) is None:
-            raise InvalidRequest("this checkpoint has no score head (score.weight), so it is no classifier")
-        return head
+    @property
+    def score_head(self) -> range:
+        return range(self.labels)
 
-    def _longest(self, truncate: bool, own: int | None) -> int | None:
-        """The tokens at which a text is cut. With None, one that is too long is refused."""
+    def classification(self, text: Prompt | tuple[str, str], truncate: bool = False, cache_salt: str = "") -> Pooled:
+        """A decoder's score head reads the last token that is not padding, as in transformers."""
+        head, encoded = self._head("classify"), self._encode(text, truncate)
+        while head.modes == ("last",) and len(encoded.ids) > 1 and encoded.ids[-1] == self._padding:
+            encoded.ids.pop()
+        return self._job(head, encoded, cache_salt)
+
+    def reranking(self, query: str, documents: Iterable[str], cache_salt: str = "") -> list[Pooled]:
+        """A job for each document. A pair that is too long is cut, as sentence-transformers' CrossEncoder cuts it."""
+        if self._limits.dims.causal or self.labels != 1:
+            raise InvalidRequest("rerank needs a cross-encoder with one label, such as ms-marco-MiniLM-L6-v2")
+        check_text(query, "the query")
+        query, longest = self._prompt(None, None) + query, self._own_longest or self._limits.longest
+        pairs = self._prompter._text_tokenizer.encode_batch([(query, each) for each in documents], longest)
+        return [self._job(self._head("classify"), pair, cache_salt) for pair in pairs]
+
+    def _job(self, head: Head, encoded: Encoded, cache_salt: str, skipped: int = 0) -> Pooled:
+        ids, types, cut = encoded
+        first = len(ids) - 1 if head.modes == ("last",) else min(skipped, len(ids) - 1)
+        pool = _Pool(head, first)
+        request = Request(
+            ids,
+            0,
+            reader=PromptReader(pool.take, first, Need.HIDDEN),
+            reuse=first > 0,
+            cache_salt=cache_salt,
+            truncated_tokens=cut,
+            second=types.index(1) if head.typed and 1 in types else None,
+        )
+        return Pooled(self._limits.check(request), pool.vector)
+
+    def _embedder(self, pooling: Pooling | None) -> Head:
+        check_choice("pooling", pooling, (None, *POOLINGS))
+        if not pooling and self._settings.get("processing_kwargs"):
+            raise BadCheckpoint(f"the model sets processing_kwargs, which npgpt does not implement: {OTHER_POOLINGS}")
+        return Head((pooling,), self._limits.dims.width) if pooling else self._head("embed")
+
+    def _encode(self, text: Any, truncate: bool, own_longest: int | None = None) -> Encoded:
+        """Encode a text or a pair, and cut it if the model or the caller says so. It keeps its end token."""
         check_bool("truncate", truncate)
-        room = self._limits.longest
-        return own if own and own <= room else room if truncate else None
+        longest, prompter = own_longest or self._limits.longest, self._prompter
+        may_cut = truncate or own_longest
+        if isinstance(text, str) and not may_cut:
+            prompter._refuse_huge(text)
+        if isinstance(text, str) or (isinstance(text, tuple) and len(text) == 2 and isinstance(text[0], str)):
+            (encoded,) = prompter._text_tokenizer.encode_batch([text], longest)
+            start = prompter._text_tokenizer.prepended
+            if self._limits.dims.causal and encoded.ids[len(start) : 2 * len(start)] == start:
+                del encoded.ids[: len(start)]  # the text spells its start token
+        else:
+            ids = prompter.encode(text)
+            encoded = Encoded(list(ids[:longest]), [], max(0, len(ids) - longest))
+        if encoded.cut and not may_cut:
+            self._limits.room(longest + encoded.cut)
+        return encoded if encoded.ids else Encoded(list(prompter.ids([])), [], 0)
 
-    def _own_ids(self, text: str, longest: int | None) -> tuple[list[int], int]:
+    def _encode_own(self, prompt: str, text: str, truncate: bool) -> Encoded:
         """Prepare a text as sentence-transformers does: for some models, as a message in their chat template."""
         check_text(text)
-        prompt, modalities = self._default_prompt, self._settings.get("modality_config")
+        longest, modalities = self._own_longest, self._settings.get("modality_config")
         if not (isinstance(modalities, dict) and "message" in modalities):
             text = prompt + text
-            return self._ids(text.lower() if self._settings.get("do_lower_case") else text, longest)
+            return self._encode(text.lower() if self._settings.get("do_lower_case") else text, truncate, longest)
         messages = [{"role": "system", "content": prompt}] if prompt else []
         messages.append({"role": "user", "content": text})
         template = self._prompter.chat_template
         _, ids, _ = self._prompter.encode_chat(template.conversation(messages, None, {"add_generation_prompt": False}))
         if longest and len(ids) > longest:
             raise ContextTooLong(f"the text has {len(ids)} tokens, and the model embeds {longest}; shorten it")
-        return list(self._limits.check_ids(ids)), 0
+        return Encoded(list(ids), [], 0)
 
-    def _ids(self, text: Prompt, longest: int | None) -> tuple[list[int], int]:
-        """A text's first ids, and how many more it has.
+    def _unpooled_tokens(self, prompt: str) -> int:
+        """How many of a text's first tokens are left out of its pooling."""
+        if not prompt or self._settings.get("include_prompt") is not False:
+            return 0
+        ids = self._encode_own("", prompt, True).ids
+        return len(ids) - self._prompter._text_tokenizer.is_special(ids[-1])
 
-        It keeps the end token that its tokenizer appends: such models are trained to pool at it.
-        """
-        tokenizer, ends, unread = self._prompter.tokenizer, [], 0
-        if isinstance(text, str) and tokenizer:
-            ends = tokenizer.appended
-            if longest:
-                most = tokenizer.characters_for(longest)
-                text, unread = text[:most], tokenizer.count(text[most:])
-        ids = self._prompter.encode(text, any_length=longest is not None)
-        kept = ids[: longest and longest - len(ends)]
-        self._limits.room(max(1, len(kept)))  # before they are copied
-        return list(self._limits.check_ids(self._prompter.ids([*kept, *ends]))), len(ids) - len(kept) + unread
+    def _prompt(self, name: str | None, pooling: Pooling | None) -> str:
+        """The prompt of this name, or else the model's default one. As in sentence-transformers, two always exist."""
+        own = self._settings.get("prompts")
+        prompts = {"query": "", "document": ""} | (own if isinstance(own, dict) else {})
+        check_choice("prompt_name", name, (None, *prompts))
+        prompt = prompts.get(str(name if name is not None or pooling else self._settings.get("default_prompt_name")))
+        return prompt if isinstance(prompt, str) else ""
 
     @cached_property
     def _padding(self) -> object:
@@ -117,72 +184,58 @@ class Pooler:
 
     @cached_property
     def _settings(self) -> dict[str, object]:
-        names = ("sentence_bert_config.json", "config_sentence_transformers.json", POOLING)
+        names = ("tokenizer_config.json", "sentence_bert_config.json", "config_sentence_transformers.json", POOLING)
         return {key: value for name in names for key, value in json_object(self._files, name).items()}
 
     @cached_property
-    def _own_pooling(self) -> Pooling:
-        way_out = "choose mean, weighted_mean or last, with pooling= or --pooling"
-        if POOLING not in self._files:
-            raise InvalidRequest(f"this model has no pooling config, so it wasn't made for embeddings: {way_out}")
-        modules = decode_json(self._files.get("modules.json", b"[]"), "modules.json")
-        if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
-            raise BadCheckpoint("modules.json must hold a list of objects")
-        for module in modules:
-            if (kind := str(module.get("type")).rpartition(".")[2]) not in _MODULES:
-                raise BadCheckpoint(f"modules.json has a {kind:.80} module, which npgpt does not implement")
-        for key in ("truncate_dim", "processing_kwargs"):
-            if self._settings.get(key):
-                raise BadCheckpoint(f"the model sets {key}, which npgpt does not implement: {way_out}")
-        flags = [key for key, value in self._settings.items() if key.startswith("pooling_mode_") and value]
-        modes = self._settings.get("pooling_mode") or [flag.removeprefix("pooling_mode_") for flag in flags]
-        match [modes] if isinstance(modes, str) else modes:
-            case [str(mode)] if mode in _MODES:
-                return _MODES[mode]
-        raise BadCheckpoint(f"the model pools by {modes!r:.80}, which npgpt does not implement: {way_out}")
-
-    @cached_property
     def _own_longest(self) -> int | None:
-        """The tokens at which sentence-transformers cuts a text. Its newer versions keep that with the tokenizer."""
-        longest = json_object(self._files, "tokenizer_config.json").get("model_max_length")
-        if not (longest := self._settings.get("max_seq_length") or longest):
+        """The tokens at which sentence-transformers cuts a text, if so many fit."""
+        longest = self._own_limit("max_seq_length") or self._own_limit("model_max_length")
+        return longest if longest and longest <= self._limits.longest else None
+
+    def _own_limit(self, key: str) -> int | None:
+        if not (limit := self._settings.get(key)):
             return None
-        if not isinstance(longest, int | float) or not longest >= 1:
-            raise BadCheckpoint(f"max_seq_length or model_max_length is {longest!r:.40}, and no number of tokens")
-        return int(min(longest, 2**62))
-
-    @cached_property
-    def _default_prompt(self) -> str:
-        prompts, name = self._settings.get("prompts"), self._settings.get("default_prompt_name")
-        prompt = prompts.get(name) if isinstance(prompts, dict) and isinstance(name, str) else None
-        if prompt and self._settings.get("include_prompt") is False and self._own_pooling != "last":
-            raise BadCheckpoint("the pooling config sets include_prompt to false, which npgpt does not implement")
-        return prompt if isinstance(prompt, str) else ""
+        if not isinstance(limit, int | float) or not limit >= 1:
+            raise BadCheckpoint(f"the model's {key} is {limit!r:.40}; it must be a number of 1 or more")
+        return int(min(limit, 2**62))
 
 
-class _Sum:
-    """A weighted sum of hidden states. It adds a token at a time, so it has the same bits however they are chunked."""
+class _Pool:
+    """Pools hidden states. A sum goes token by token, so it has the same bits however they are chunked."""
 
-    def __init__(self, weights: np.ndarray, first: int) -> None:
-        self._weights, self._first = weights, first
-        self._state: tuple[int, np.ndarray] = first, np.zeros(1)  # the next token, and the sum so far
+    def __init__(self, head: Head, first: int) -> None:
+        self._head, self._first = head, first
+        self._state: tuple[int, dict[str, np.ndarray]] = first, {}  # the next token, and each mode's row so far
 
-    def request(self, ids: Sequence[int], cut: int, cache_salt: str) -> Request:
-        reader = PromptReader(self._take, self._first, Need.HIDDEN)
-        return Request(ids, 0, reader=reader, reuse=self._first > 0, cache_salt=cache_salt, truncated_tokens=cut)
+    def take(self, index: int, output: Output) -> None:
+        start, pooled = self._state
+        rows, stop = output.hidden[start - index :], index + len(output.hidden)
+        if len(rows):
+            self._state = stop, {mode: _fold(mode, pooled.get(mode), rows, start) for mode in self._head.modes}
 
-    @property
-    def value(self) -> np.ndarray:
-        if not np.isfinite(total := self._state[1]).all():
+    def vector(self) -> np.ndarray:
+        stop, pooled = self._state
+        count = stop - self._first
+        divisors = {"mean": count, "mean_sqrt_len": count**0.5, "weighted_mean": count * (self._first + 1 + stop) / 2}
+        vector = np.concatenate([pooled[mode] / divisors.get(mode, 1) for mode in self._head.modes])
+        if not np.isfinite(vector).all():
             raise BadCheckpoint("the model's hidden states hold NaN or infinity: its weights are damaged")
-        return total
-
-    def _take(self, index: int, output: Output) -> None:
-        start, total = self._state
-        for token, row in enumerate(output.hidden[start - index :], start):
-            total = total + self._weights[token : token + 1] * row
-        self._state = max(start, index + len(output.hidden)), total
+        for step in self._head.steps:
+            vector = step(vector)
+        return vector
 
 
-def _normalised(vector: np.ndarray) -> np.ndarray:
-    return (vector / max(np.sqrt(np.square(vector).sum()), 1e-12)).astype(np.float32)
+def _fold(mode: str, pooled: np.ndarray | None, rows: np.ndarray, start: int) -> np.ndarray:
+    """Add the rows of the tokens from `start` on to what has been pooled. A mean is left as a sum."""
+    if mode == "weighted_mean":
+        rows = rows * np.arange(start + 1, start + 1 + len(rows), dtype=np.float32)[:, None]
+    if pooled is not None:
+        rows = np.vstack([pooled, rows])
+    if mode in ("cls", "last"):
+        return rows[0 if mode == "cls" else -1].copy()
+    return rows.max(0) if mode == "max" else rows.sum(0)
+
+
+def normalised(vector: np.ndarray) -> np.ndarray:
+    return vector / max(np.sqrt(np.square(vector).sum()), 1e-12)
