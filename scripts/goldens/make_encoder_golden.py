@@ -54,7 +54,9 @@ def make(family):
     (folder / "vocab.txt").write_text("\n".join(VOCAB) + "\n", "utf-8")
     inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if family in ("bert", "nomic_bert") else [])]
     tokens = {"tokenizer_class": "BertTokenizer", "model_max_length": LONGEST, "model_input_names": inputs}
-    write_json(folder / "tokenizer_config.json", tokens)
+    write_json(folder / "tokenizer_config.json", tokens | {"pad_token": "[PAD]"})
+    if family in ("modernbert", "gemma3_text"):  # for these, transformers takes no vocab.txt
+        transformers.BertTokenizer.from_pretrained(folder).backend_tokenizer.save(str(folder / "tokenizer.json"), False)
     return folder
 
 

@@ -94,7 +94,7 @@ def test_refusals():
     with npgpt.load(TINY / "llama", backend="numpy") as model:
         for call, message in [
             (lambda: model.embed(["a"]), "no pooling config"),
-            (lambda: model.embed(["a"], "cls"), "pooling must be"),
+            (lambda: model.embed(["a"], "first"), "pooling must be"),
             (lambda: model.embed("a", "mean"), "embed takes a list"),
             (lambda: model.embed([[10**6]], "mean"), "token id"),
             (lambda: model.embed(["a " * 500], "mean"), "context"),
@@ -107,11 +107,11 @@ def test_refusals():
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("1_Pooling/config.json", {"pooling_mode_cls_token": True}, "pools by .*cls_token"),
-        ("1_Pooling/config.json", {"pooling_mode": ["mean", "max"]}, "pools by"),
-        ("1_Pooling/config.json", {"pooling_mode": "mean", "include_prompt": False}, "include_prompt"),
+        ("1_Pooling/config.json", {"pooling_mode_median": True}, "pools by .*median"),
+        ("1_Pooling/config.json", {"pooling_mode": ["mean", "min"]}, "pools by"),
+        ("modules.json", [{"type": "sentence_transformers.models.LSTM"}], "a LSTM module"),
         ("modules.json", [{"type": "sentence_transformers.models.Dense"}], "a Dense module"),
-        ("config_sentence_transformers.json", {"truncate_dim": 8}, "sets truncate_dim"),
+        ("config_sentence_transformers.json", {"truncate_dim": "8"}, "truncate_dim"),
         ("modules.json", {}, "list of objects"),
         ("sentence_bert_config.json", {"max_seq_length": "9"}, "max_seq_length"),
     ],

@@ -74,9 +74,10 @@ class Pooler:
         size, prompt = self.embedding_size(pooling, dimensions), self._prompt(prompt_name, pooling)
         if prompt_name is not None:
             check_text(text, "a text that follows a named prompt")
-        if pooling or not isinstance(text, str):
-            longest = None if pooling else self._own_longest
-            encoded, skipped = self._encode(prompt + text if isinstance(text, str) else text, truncate, longest), 0
+        if not isinstance(text, str):
+            encoded, skipped = self._encode(self._prompter.encode(text), truncate, None if pooling else self._own_longest), 0
+        elif pooling:
+            encoded, skipped = self._encode(prompt + text, truncate), 0
         else:
             encoded, skipped = self._encode_own(prompt, text, truncate), self._unpooled_tokens(prompt)
         request, vector = self._job(self._embedder(pooling), encoded, cache_salt, skipped)
