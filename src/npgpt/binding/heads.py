@@ -64,7 +64,9 @@ def is_encoder_classifier(spec: "ModelSpec") -> bool:
 def can_rerank(spec: "ModelSpec") -> bool:
     """Whether the config is that of a cross-encoder with one label."""
     names = spec.config.get("id2label")
-    return is_encoder_classifier(spec) and (len(names) if isinstance(names, dict) else spec.config.get("num_labels")) == 1
+    return (
+        is_encoder_classifier(spec) and (len(names) if isinstance(names, dict) else spec.config.get("num_labels")) == 1
+    )
 
 
 def read_head(spec: "ModelSpec", task: Literal["embed", "classify"] = "classify") -> Head:
@@ -76,7 +78,11 @@ read_score_head = read_head
 
 
 def score_head_files(tensors: Mapping[str, Any]) -> dict[str, bytes]:
-    parts = {part: to_float32(tensors[f"score.{part}"].read()).tolist() for part in ("weight", "bias") if f"score.{part}" in tensors}
+    parts = {
+        part: to_float32(tensors[f"score.{part}"].read()).tolist()
+        for part in ("weight", "bias")
+        if f"score.{part}" in tensors
+    }
     return {SCORE_HEAD: json.dumps(parts).encode()} if parts else {}
 
 

@@ -11,7 +11,17 @@ from npgpt.checkpoints.readers.gptq_awq import SETTINGS_FILES, Packing, parse_pa
 from npgpt.checkpoints.readers.safetensors import MAX_HEADER_BYTES, parse_header, read_table
 from npgpt.checkpoints.readers.trainers import undo_trainer
 from npgpt.checkpoints.source import Listed, Listing, Rename, Source
-from npgpt.checkpoints.store import CONFIG, DENSE_WEIGHTS, HEADS, METADATA_FILES, MIXLAB_MAP, QUANTISED, SPEAKERS, Store, weight_candidates
+from npgpt.checkpoints.store import (
+    CONFIG,
+    DENSE_WEIGHTS,
+    HEADS,
+    METADATA_FILES,
+    MIXLAB_MAP,
+    QUANTISED,
+    SPEAKERS,
+    Store,
+    weight_candidates,
+)
 from npgpt.checkpoints.tensor import LazyTensor, peek
 from npgpt.errors import BadCheckpoint, NpgptError
 from npgpt.system.caching import cached_property

@@ -75,7 +75,10 @@ class Pooler:
         if prompt_name is not None:
             check_text(text, "a text that follows a named prompt")
         if not isinstance(text, str):
-            encoded, skipped = self._encode(self._prompter.encode(text), truncate, None if pooling else self._own_longest), 0
+            encoded, skipped = (
+                self._encode(self._prompter.encode(text), truncate, None if pooling else self._own_longest),
+                0,
+            )
         elif pooling:
             encoded, skipped = self._encode(prompt + text, truncate), 0
         else:
@@ -104,7 +107,7 @@ class Pooler:
             raise InvalidRequest("rerank needs a cross-encoder with one label, such as ms-marco-MiniLM-L6-v2")
         check_text(query, "the query")
         query, longest = self._prompt(None, None) + query, self._own_longest or self._limits.longest
-        pairs = self._prompter._text_tokenizer.encode_batch([(query, each) for each in documents], longest)
+        pairs = self._prompter.text_tokenizer.encode_batch([(query, each) for each in documents], longest)
         return [self._job(self._head("classify"), pair, cache_salt) for pair in pairs]
 
     def _job(self, head: Head, encoded: Encoded, cache_salt: str, skipped: int = 0) -> Pooled:
@@ -136,8 +139,8 @@ class Pooler:
         if isinstance(text, str) and not may_cut:
             prompter._refuse_huge(text)
         if isinstance(text, str) or (isinstance(text, tuple) and len(text) == 2 and isinstance(text[0], str)):
-            (encoded,) = prompter._text_tokenizer.encode_batch([text], longest)
-            start = prompter._text_tokenizer.prepended
+            (encoded,) = prompter.text_tokenizer.encode_batch([text], longest)
+            start = prompter.text_tokenizer.prepended
             if self._limits.dims.causal and encoded.ids[len(start) : 2 * len(start)] == start:
                 del encoded.ids[: len(start)]  # the text spells its start token
         else:
@@ -167,7 +170,7 @@ class Pooler:
         if not prompt or self._settings.get("include_prompt") is not False:
             return 0
         ids = self._encode_own("", prompt, True).ids
-        return len(ids) - self._prompter._text_tokenizer.is_special(ids[-1])
+        return len(ids) - self._prompter.text_tokenizer.is_special(ids[-1])
 
     def _prompt(self, name: str | None, pooling: Pooling | None) -> str:
         """The prompt of this name, or else the model's default one. As in sentence-transformers, two always exist."""
