@@ -1,4 +1,4 @@
-"""The tiny encoders in models/encoders. scripts/goldens/make_encoder_golden.py makes them, and records their results."""
+"""The tiny encoders in models/encoders. scripts/goldens/make_encoder_golden.py makes them, and their results."""
 
 import json
 import shutil

@@ -135,9 +135,6 @@ class Pooler:
         """Encode a text or a pair, and cut it if the model or the caller says so. It keeps its end token."""
         check_bool("truncate", truncate)
         longest, prompter = own_longest or self._limits.longest, self._prompter
-        may_cut = truncate or own_longest
-        if isinstance(text, str) and not may_cut:
-            prompter._refuse_huge(text)
         if isinstance(text, str) or (isinstance(text, tuple) and len(text) == 2 and isinstance(text[0], str)):
             (encoded,) = prompter.text_tokenizer.encode_batch([text], longest)
             start = prompter.text_tokenizer.prepended
@@ -146,7 +143,7 @@ class Pooler:
         else:
             ids = prompter.encode(text)
             encoded = Encoded(list(ids[:longest]), [], max(0, len(ids) - longest))
-        if encoded.cut and not may_cut:
+        if encoded.cut and not (truncate or own_longest):
             self._limits.room(longest + encoded.cut)
         return encoded if encoded.ids else Encoded(list(prompter.ids([])), [], 0)
 
