@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from inspect import Parameter, signature
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from npgpt.backends.native.backend import NativeBackend
 from npgpt.engine.request import Generation, Options, Sampling
@@ -16,10 +18,10 @@ from npgpt.loading.load import Runtime, load_text_model
 from npgpt.loading.options import LoadKeywords, LoadOptions, with_signature
 from npgpt.system.checks import short_repr
 from npgpt.system.progress import takes_listener
-from npgpt.tasks import scoring
+from npgpt.tasks import beam, scoring
 from npgpt.tasks.perplexity import Perplexity, Windows, measure
 from npgpt.tasks.pooling import Pooled, Pooling
-from npgpt.tasks.prompts import DEFAULT_MAX_TOKENS, Messages, Prompt
+from npgpt.tasks.prompts import DEFAULT_MAX_TOKENS, BeamOptions, Messages, Prompt, ReadOptions, check_keywords
 from npgpt.text.tools import check_tools
 
 if TYPE_CHECKING:
@@ -51,9 +53,9 @@ class ModelInfo:
 
 def _showing_keywords(method: Method) -> Method:
     """Spell out `**options` in a method's signature, for `help` and for editors that don't read types."""
-    *parameters, _ = (plain := signature(method)).parameters.values()
+    *parameters, options = (plain := signature(method)).parameters.values()
     defaults = vars(Sampling()) | ({} if "chat" in method.__name__ else {"max_tokens": DEFAULT_MAX_TOKENS})
-    for name, kind in Options.__annotations__.items():
+    for name, kind in get_args(options.annotation)[0].__annotations__.items():
         default = defaults.get(name, False if kind is bool else None)
         parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
     vars(method)["__signature__"] = plain.replace(parameters=parameters)
@@ -160,17 +162,55 @@ class Model:
         """The prompt that `chat` makes of these messages, as text."""
         return self._prompter.chat_template.prompt(messages, check_tools(tools, None), template_options).text
 
-    def logits(self, ids: Prompt) -> np.ndarray:
+    @_showing_keywords
+    def beam_search(
+        self,
+        prompt: Prompt,
+        beams: int = 4,
+        max_tokens: int = 32,
+        length_penalty: float = 1.0,
+        **options: Unpack[BeamOptions],
+    ) -> list[Generation]:
+        """The likeliest `beams` continuations that a beam search finds, best first, as in transformers."""
+        check_keywords(options, BeamOptions)
+        request = self._prompter.request(prompt, {**options, "max_tokens": max_tokens})
+        return beam.beam_search(self._engine, request, beams, length_penalty)
+
+    @_showing_keywords
+    def logits(self, ids: Prompt, **options: Unpack[ReadOptions]) -> np.ndarray:
         """float32 [tokens, vocab]: row i predicts token i + 1."""
-        return scoring.logits(self._engine, self._prompter.ids(ids))
+        return scoring.logits(self._engine, self._prompter.ids(ids), base=self._prompter.reading(options))
 
-    def score(self, text: Prompt, context: Prompt | None = None) -> np.ndarray:
+    @_showing_keywords
+    def score(self, text: Prompt, context: Prompt | None = None, **options: Unpack[ReadOptions]) -> np.ndarray:
         """float32 log p of each token after the first; with a `context` to follow, of every token."""
-        return scoring.score(self._engine, *self._prompter.scored_ids(text, context))
+        return scoring.score(self._engine, *self._prompter.scored_ids(text, context), self._prompter.reading(options))
 
-    def hidden_states(self, text: Prompt) -> np.ndarray:
+    @_showing_keywords
+    def choose(self, context: Prompt, options: Iterable[Prompt], **keywords: Unpack[ReadOptions]) -> np.ndarray:
+        """float32 [options], summing to 1: how likely each is to follow the context, if one of them does."""
+        given = self._prompter.ids(context)
+        if not (ids := [self._prompter.option_ids(each, given) for each in _listed("choose", options, "options")]):
+            raise InvalidRequest("choose needs at least one option")
+        return scoring.choose(self._engine, given, ids, self._prompter.reading(keywords))
+
+    @_showing_keywords
+    def hidden_states(self, text: Prompt, **options: Unpack[ReadOptions]) -> np.ndarray:
         """float32 [layers + 1, tokens, width], as transformers gives them: the last is after the final norm."""
-        return scoring.hidden_states(self._engine, self._prompter.ids(text))
+        return scoring.hidden_states(self._engine, self._prompter.ids(text), self._prompter.reading(options))
+
+    @_showing_keywords
+    def attentions(self, ids: Prompt, **options: Unpack[ReadOptions]) -> np.ndarray:
+        """float32 [attention layers, heads, tokens, tokens]: row i has the weights that token i gives to each."""
+        from npgpt.loading.probes import attentions
+
+        return attentions(self.runtime, self._prompter.ids(ids), self._prompter.reading(options))
+
+    def unembed(self, hidden: ArrayLike) -> np.ndarray:
+        """float32 [..., vocab]: the final norm and the head, on rows [..., width] of the residual stream."""
+        from npgpt.loading.probes import unembed
+
+        return unembed(self.runtime, hidden)
 
     def perplexity(self, text: Prompt, context: int | None = None, stride: int | None = None) -> Perplexity:
         """How well the model predicts a text, in windows of `context` tokens that start `stride` apart."""
@@ -178,18 +218,30 @@ class Model:
         start = self.tokenizer.prepended if self.tokenizer else ()
         return measure(self._engine, ids, Windows.checked(self.info.context_length, context, stride, start))
 
-    def embed(self, texts: Iterable[Prompt], pooling: Pooling | None = None, *, truncate: bool = False) -> np.ndarray:
-        """float32 [texts, width]: a vector of length 1 for each text. By default, pooled as the model's config says."""
+    def embed(
+        self,
+        texts: Iterable[Prompt],
+        pooling: Pooling | None = None,
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> np.ndarray:
+        """float32 [texts, dimensions]: a vector of length 1 for each text. By default, as the model's files say."""
         pooler = self.runtime.pooler
-        pooler.pooling(pooling)
-        jobs = [pooler.embedding(text, pooling, truncate) for text in _listed("embed", texts)]
-        return self._vectors(jobs, self.info.width)
+        size = pooler.embedding_size(pooling, dimensions)
+        embedding = partial(pooler.embedding, dimensions=dimensions, prompt_name=prompt_name)
+        return self._vectors([embedding(text, pooling, truncate) for text in _listed("embed", texts)], size)
 
-    def classify(self, texts: Iterable[Prompt], *, truncate: bool = False) -> np.ndarray:
-        """float32 [texts, labels]: the logits of a checkpoint's score head."""
+    def classify(self, texts: Iterable[Prompt | tuple[str, str]], *, truncate: bool = False) -> np.ndarray:
+        """float32 [texts, labels]: a classifier's logits, for texts or for pairs of them."""
         pooler = self.runtime.pooler
-        labels = len(pooler.score_head)
+        labels = pooler.labels
         return self._vectors([pooler.classification(text, truncate) for text in _listed("classify", texts)], labels)
+
+    def rerank(self, query: str, documents: Iterable[str]) -> np.ndarray:
+        """float32 [documents]: a cross-encoder's raw logits. The most relevant document has the highest."""
+        return self._vectors(self.runtime.pooler.reranking(query, _listed("rerank", documents, "documents")), 1)[:, 0]
 
     def _vectors(self, jobs: list[Pooled], size: int) -> np.ndarray:
         if cut := [index for index, job in enumerate(jobs) if job.request.truncated_tokens]:

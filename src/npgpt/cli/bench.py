@@ -120,18 +120,21 @@ def _shares(
 
 def _time_operations(model: "Model", prompt: int, slot: int, sequences: int) -> dict[str, dict[str, float]]:
     """Time each operation of a step, in milliseconds. This spoils the KV cache, so it comes last."""
-    from npgpt.backends.cache_layout import PAGE
+    from npgpt.backends.cache_layout import PAGE, RECURRENT
     from npgpt.backends.native.profile import seconds_by_operation
-    from npgpt.backends.step import MAX_ROWS, Span
+    from npgpt.backends.step import MAX_ROWS, Span, State
 
     backend = cast("NativeBackend", model.runtime.engine.backend)
-    rows, each = min(prompt, MAX_ROWS), slot // PAGE + 1
+    rows = min(prompt, MAX_ROWS)
 
-    def tables(first: int, count: int) -> list[list[int]]:
-        return [[page % group.pages for page in range(first, first + count)] for group in backend.groups]
+    def span(sequence: int, start: int, tokens: int) -> Span:
+        count = (start + tokens) // PAGE + 1
+        pages = range(sequence * count, (sequence + 1) * count)
+        tables = [[page % group.pages for page in pages] for group in backend.groups if group.kind != RECURRENT]
+        state = State(2 * sequence, 2 * sequence + 1) if len(tables) < len(backend.groups) else None
+        return Span([1] * tokens, start, start, tables, 1, state=state)
 
-    decode = [Span([1], slot, slot, tables(n * each, each), 1) for n in range(sequences)]
-    prefill = [Span([1] * rows, prompt - rows, prompt - rows, tables(0, prompt // PAGE + 1), 1)]
+    decode, prefill = [span(n, slot, 1) for n in range(sequences)], [span(0, prompt - rows, rows)]
     return {
         name: {label: 1e3 * seconds for label, seconds in seconds_by_operation(backend, *step).items()}
         for name, step in {"decode": (decode, 15), "prefill": (prefill, 3)}.items()

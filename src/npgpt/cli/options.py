@@ -147,7 +147,7 @@ lora_option = click.option(
 )
 pooling_option = click.option(
     "--pooling",
-    type=click.Choice(["mean", "weighted_mean", "last"]),
+    type=click.Choice(["mean", "weighted_mean", "last", "cls"]),
     help="How a text's hidden states make its embedding.  [default: the model's own]",
 )
 
