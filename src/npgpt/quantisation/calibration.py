@@ -27,7 +27,7 @@ _LEAST_FOR_CACHE = 256  # tokens
 _LOGIT_ROWS = 32  # in a step, for a row of logits is large
 _MOST_SEQUENCES = 32
 _MOST_SIDE_BYTES = 300_000_000  # of side streams, for all the tokens to calibrate on
-_ENCODER_LENGTH = 128  # tokens in a text, at most
+_ENCODER_CUTS = 8  # an encoder gets so many texts for each sequence: the vectors of short ones suffer most
 _LEAST_SEQUENCES = 8  # one in so many, at most, is held out
 _MOST_CHARACTERS = 8  # of text that is tokenised, for each token wanted
 
@@ -46,9 +46,10 @@ def take_sample(spec: ModelSpec, recipe: Recipe, hold_out: bool, encoding: str |
     architecture = spec.architecture
     dims, positions = architecture.dims, architecture.positions
     context = min(dims.context, positions.outputs if positions else dims.short_context or dims.context)
-    length = min(recipe.effort.sequence_length, context if dims.causal else min(context, _ENCODER_LENGTH))
+    cuts = 1 if dims.causal else _ENCODER_CUTS
+    length = min(recipe.effort.sequence_length // cuts, context)
     affordable = _MOST_SIDE_BYTES // max(1, 4 * length * (widest_rows(architecture) - dims.width))
-    wanted = min(recipe.effort.tokens // length, _MOST_SEQUENCES, max(1, affordable))
+    wanted = min(recipe.effort.tokens // length, _MOST_SEQUENCES * cuts, max(1, affordable))
     tokenizer = load_tokenizer(spec.metadata_files) if architecture.modality == "text" else None
     if tokenizer is None and recipe.text_file:
         raise InvalidRequest(f"{spec.name} does not read text through a tokenizer: leave out --calibration")
@@ -93,7 +94,7 @@ def _from_text(
     if len(text) > piece * (wanted + wanted_apart):
         text = "".join(text[start : start + piece] for start in _spread(len(text) - piece, wanted + wanted_apart))
     ids = np.array([token for token in tokenizer.encode(text, add_special_tokens=False) if token < dims.vocab])
-    if len(ids) < (least := min(effort.least_tokens, length)):
+    if len(ids) < (least := min(effort.least_tokens, length) if dims.causal else effort.least_tokens):
         raise InvalidRequest(f"{file} has {len(ids)} tokens; calibration needs at least {least}")
     length = min(length, max(1, len(ids) // _LEAST_SEQUENCES))
     sequences = ids[: len(ids) // length * length].reshape(-1, length)
