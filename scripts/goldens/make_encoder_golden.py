@@ -79,6 +79,7 @@ def record(family):
 def main(scratch):
     golden = {name: values for family in encoders.FAMILIES for name, values in record(family).items()}
     cases = {family: {"family": family} for family in encoders.FAMILIES} | encoders.SETTINGS
+    cases |= {f"{name} modules": {"family": name, "modules": each} for name, each in encoders.MODULES.items()}
     for name, keywords in cases.items():
         model = SentenceTransformer(str(encoders.embedder(scratch / name, **keywords)), device="cpu")
         golden[name] = model.encode(TEXTS, normalize_embeddings=True)

@@ -15,6 +15,7 @@ from npgpt.cli import main
 from tests.support.encoders import (
     ENCODERS,
     FAMILIES,
+    GGUF_FAMILIES,
     GOLDEN,
     LONGEST,
     PAIRS,
@@ -24,6 +25,7 @@ from tests.support.encoders import (
     WIDTH,
     as_transformers_saves_it,
     embedder,
+    gguf_error,
 )
 from tests.support.heads import write_json
 from tests.support.tiny import TINY, assert_close, edit_config, edit_tensors, read_tensors, stats_of
@@ -54,6 +56,11 @@ def test_a_family(tmp_path, family, backend, caplog):
 def test_a_config_in_its_newest_spelling(tmp_path, family):
     with load(as_transformers_saves_it(embedder(tmp_path / "model", family))) as model:
         assert_close(model.embed(TEXTS), EXPECTED[family])
+
+
+@pytest.mark.parametrize("family", GGUF_FAMILIES)
+def test_a_file_from_the_converter_of_llama_cpp(family):
+    assert gguf_error(ENCODERS / f"{family}.gguf", family) < 1e-5
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -6,12 +6,15 @@ import shutil
 import numpy as np
 from safetensors.numpy import save_file
 
+import npgpt
 from tests.support.heads import write_json
 from tests.support.tiny import MODELS
 
 ENCODERS = MODELS / "encoders"
 GOLDEN = ENCODERS / "golden.npz"
 FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert", "mpnet", "modernbert", "nomic_bert", "gemma3_text"]
+GGUF_FAMILIES = ["bert", "roberta", "distilbert", "modernbert", "nomic_bert", "gemma3_text"]
+MODULES = {"gemma3_text": [("Identity", 48), ("Identity", 32), "Normalize"]}  # as the published model has
 WIDTH, LONGEST = 32, 150  # a token is a letter, and MPNet's buckets end at a distance of 128
 TEXTS = ["The cat", "", "Café à l'été", "日本語 a [PAD] b", "the quick brown fox jumps over the lazy dog. " * 6]
 QUERY = "where is the cat?"
@@ -59,3 +62,13 @@ def as_transformers_saves_it(folder):
     """Put the newest spelling of a copy's config in place of the published one."""
     write_json(folder / "config.json", json.loads((folder / "saved_config.json").read_text()))
     return folder
+
+
+def gguf_error(path, family):
+    """How far a converted model is from the goldens. The converter leaves only three of the classifiers whole."""
+    texts = TEXTS[:3]  # the next spells the padding token, which a converted RoBERTa treats as any other
+    with npgpt.load(path, tokenizer=ENCODERS / family, backend="numpy") as model, np.load(GOLDEN) as golden:
+        errors = [model.embed(texts) - golden[f"{family} modules" if family in MODULES else family][:3]]
+        if family in ("roberta", "distilbert", "modernbert"):
+            errors.append(model.rerank(QUERY, texts[::2]) - golden[f"{family} pairs"][:2, 0])
+    return max(np.abs(each).max() for each in errors)
