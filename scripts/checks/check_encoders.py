@@ -91,7 +91,9 @@ def main():
         subprocess.run([options.torch_python, "-c", REFERENCE, path], input=task, text=True, check=True)
         with np.load(path) as file:
             references = list(file.values())
-    passed = [check(*model, theirs, not options.exact) for model, theirs in zip(models.items(), references, strict=True)]
+    passed = [
+        check(*model, theirs, not options.exact) for model, theirs in zip(models.items(), references, strict=True)
+    ]
     sys.exit(not all(passed))
 
 

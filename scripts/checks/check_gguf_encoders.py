@@ -55,9 +55,13 @@ def prepare(folder, family):
     encoders.embedder(folder, family, modules=encoders.MODULES.get(family, ()))
     if family in BARE:
         prefix, config = BARE[family]
-        tensors = {name.removeprefix(prefix): each for name, each in read_tensors(edit_config(folder, **config)).items()}
+        tensors = {
+            name.removeprefix(prefix): each for name, each in read_tensors(edit_config(folder, **config)).items()
+        }
         heads = "pooler", "classifier", "score"
-        save_file({name: each for name, each in tensors.items() if not name.startswith(heads)}, folder / "model.safetensors")
+        save_file(
+            {name: each for name, each in tensors.items() if not name.startswith(heads)}, folder / "model.safetensors"
+        )
     if family == "nomic_bert":  # the converter asks this file for the tokenizer's kind
         shutil.copy(encoders.ENCODERS / "modernbert/tokenizer.json", folder)
     return folder

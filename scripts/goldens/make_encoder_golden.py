@@ -34,7 +34,7 @@ CONFIGS = {  # in the spelling of the published models
     | dict.fromkeys(("bos_token_id", "cls_token_id", "eos_token_id", "sep_token_id"), 0),
     "nomic_bert": BERT,
     "gemma3_text": BERT
-    | {"use_bidirectional_attention": True, "sliding_window": 12, "sliding_window_pattern": 2}
+    | {"use_bidirectional_attention": True, "sliding_window": 12, "num_hidden_layers": 6, "intermediate_size": 16}
     | {"num_key_value_heads": 1, "head_dim": 16, "query_pre_attn_scalar": 16, "rope_theta": 1e6},
 }
 

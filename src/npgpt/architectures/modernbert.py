@@ -77,7 +77,7 @@ class ModernBert(Encoder):
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         return super().gguf_config(file) | {
             "model_type": "modernbert",
-            "norm_eps": file.layer_norm_epsilon,
+            "norm_eps": file.get("attention.layer_norm_rms_epsilon", file.layer_norm_epsilon),
             "norm_bias": file.has("output_norm.bias"),
             "attention_bias": file.has("blk.0.attn_qkv.bias"),
             "mlp_bias": file.has("blk.0.ffn_up.bias"),
