@@ -147,6 +147,12 @@ def test_what_no_mask_holds_is_checked_at_the_end(calls, inner, good, bad):
 
 
 @each_notation
+def test_a_malformed_part_that_llguidance_skips_does_no_harm(calls):
+    schema = record(a=INTEGER, v={"prefixItems": [{"type": 2.0}], "additionalItems": 1.5})
+    assert read(start(calls, schema), {"a": 1}) == {"a": 1}
+
+
+@each_notation
 def test_a_number_ends(calls):
     started = start(calls, record(v=INTEGER))
     assert read(started, {"v": 10**19}) and not read(started, {"v": 10**20})

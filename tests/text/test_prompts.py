@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import random
+import shutil
 import signal
 import threading
 
@@ -18,8 +19,8 @@ from npgpt.text.chat_encoder import ChatEncoder
 from npgpt.text.tokenizer import load_tokenizer
 from npgpt.text.tools import check_tools
 from tests.support.chats import ASK, CHATML, OPENING, TURN, chat_llama, edit_json, prompt_ids, prompt_text, tool
-from tests.support.tiny import edit_config
-from tests.text.cases import folders
+from tests.support.tiny import TINY, edit_config
+from tests.text.cases import WORD_PIECES, folders
 
 START = "<|endoftext|>"
 # It joins, cuts and wraps what it is given, as published templates do.
@@ -230,3 +231,12 @@ def test_a_fork_while_another_thread_computes_a_cached_property():
         os._exit(Slow().value)
     forked.set()
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+def test_a_gpt2_with_only_a_vocab_txt_continues_a_text(tmp_path):
+    folder = shutil.copytree(TINY / "gpt2", tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    (folder / "vocab.txt").write_bytes(WORD_PIECES["vocab.txt"])
+    with npgpt.load(folder, backend="numpy") as model:
+        options = {"max_tokens": 2, "temperature": 0, "logit_bias": {model.tokenizer.token_id("本"): 100}}
+        out, chunks = model.generate("日", **options), [chunk.text for chunk in model.stream("日", **options)]
+    assert (out.prompt_tokens, out.text, "".join(chunks)) == (2, " 本 本", " 本 本")  # [CLS] 日, and no [SEP]

@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 
+import npgpt
 from npgpt import InvalidRequest
+from npgpt.engine.queue import RequestQueue
 from npgpt.text.reasoning_limit import limit_reasoning
 from npgpt.text.reply_parser import CHANNELS, HARMONY, HERMES, REASONING_FORMATS, THINK, ReplyFormat, ReplyParser
 from npgpt.text.tools import Tools, check_tools
+from tests.support.chats import chat_llama
 from tests.text.tool_cases import END, SWITCH, constraints_of, tiny_tokenizer
 
 
@@ -77,3 +80,22 @@ def test_a_reply_that_cannot_reason_gets_no_constraint():
     assert limit_reasoning(None, ReplyFormat(calls=HERMES), tiny_tokenizer(True), 1) is None
     with pytest.raises(InvalidRequest, match="max_reasoning_tokens"):
         limit_reasoning(None, None, tiny_tokenizer(True), -1)
+
+
+@pytest.mark.parametrize("options", [{}, {"regex": "(yes|no){9}"}, {"tools": [SWITCH], "tool_choice": SWITCH}], ids=str)
+def test_a_model_gives_the_same_reply_under_speculation_and_after_preemption(tmp_path, monkeypatch, options):
+    asking = '{% if tools %}{{ tools[0].function.description }}<tool_call>\n{"name": {% endif %}'
+    folder = chat_llama(tmp_path / "model", "{{ messages[-1].content }}" + asking + "<think>")
+    chats = [[{"role": "user", "content": text}] for text in "abcdef"]
+    options = options | {"max_reasoning_tokens": 30, "max_tokens": 120, "temperature": 0, "logit_bias": {70: 50}}
+    with npgpt.load(folder, speculate=False) as model:
+        alone = [model.chat(chat, **options) for chat in chats]
+        assert {out.reasoning for out in alone} == {model.tokenizer.decode([70] * 30)}
+        assert all(out.text or out.tool_calls for out in alone)
+
+    preempted, preempt = [], RequestQueue._preempt
+    monkeypatch.setattr(RequestQueue, "_preempt", lambda *arguments: preempted.append(preempt(*arguments)))
+    with npgpt.load(folder, kv_memory=250_000) as model:
+        together = model.chat_batch(chats, **options)
+    assert [out.tokens for out in together] == [out.tokens for out in alone]
+    assert preempted and any(out.accepted_tokens for out in together)

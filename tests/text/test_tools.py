@@ -13,6 +13,7 @@ from npgpt.cli import main
 from npgpt.text.chat import ChatTemplate
 from npgpt.text.reply_parser import GRANITE, HERMES, LFM2, LFM3, LLAMA, PLAIN, QWEN_XML, RESPONSE, THINK
 from npgpt.text.tools import Tools, check_tools
+from tests.support.chats import CHATML, chat_llama, wanting
 from tests.support.tiny import TINY, edit_config
 from tests.text.tool_cases import SWITCH, WEATHER
 
@@ -206,3 +207,12 @@ def test_a_list_of_texts_is_pointed_to_generate_batch(model):
     for method in (model.generate, model.score):
         with pytest.raises(InvalidRequest, match="generate_batch"):
             method(["a", "b"])
+
+
+def test_a_model_that_writes_xml_gives_arguments_of_the_schemas_types(tmp_path):
+    sample = "<tool_call>\n<function=probe>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+    reply = sample.replace("probe", "weather").replace("=a>", "=city>\n7\n</parameter>\n<parameter=days>")
+    folder = chat_llama(tmp_path / "model", "{{ tools }}" + sample + CHATML, ["<tool_call>", "</tool_call>"], False)
+    with npgpt.load(folder, backend="numpy") as model:
+        out = model.chat(**wanting(model, reply, tools=[WEATHER]))
+    assert (out.finish_reason, out.tool_calls[0].arguments) == ("tool_calls", {"city": "7", "days": 1})

@@ -57,7 +57,7 @@ class ArgumentsGrammar:
 
     def write(self, schema: dict[str, Any], name: str) -> tuple[list[str], bool]:
         """Return the rule `name` and those that it needs, and whether they enforce all that llguidance's would."""
-        with suppress(_KeepOrder, RecursionError):
+        with suppress(_KeepOrder, RecursionError, TypeError, AttributeError):  # llguidance skips some malformed parts
             rules = self._all_rules(schema, name)
             if self._compiles("\n".join([f"start: {name}", *rules])):  # not if some part allows no value
                 return rules, self._exact
@@ -169,7 +169,8 @@ class ArgumentsGrammar:
 
     def _listed(self, schema: dict[str, Any], name: str, notation: Notation) -> str:
         """Match an `enum` or a `const`."""
-        values = [each for each in schema.get("enum", [schema.get("const")]) if json_type(each) in own_types(schema)]
+        listed = [schema["const"]] if "const" in schema else schema["enum"]
+        values = [each for each in listed if json_type(each) in own_types(schema)]
         if not values:
             raise _KeepOrder
         texts = [value for value in values if isinstance(value, str)]
@@ -275,10 +276,10 @@ def _regex(pattern: str) -> str:
 def _searching(pattern: str) -> str:
     """Match the texts in which a schema's `pattern` is found. With anchors inside it, that is left to the check."""
     body = re.sub(r"\A\^|(?<!\\)\$\Z", "", pattern)
-    if not body or re.search(r"[$^]", re.sub(r"\\.|\[(\\.|[^\]\\])*\]", "", body)):
+    if re.search(r"[$^]", re.sub(r"\\.|\[(\\.|[^\]\\])*\]", "", body)):
         return _ANY
     before, after = ("" if is_anchored else _ANY for is_anchored in (pattern[0] == "^", not pattern.endswith(body)))
-    return f"({before} {_regex(body)} {after})"
+    return f"({before} {_regex(f'({body})')} {after})"
 
 
 def _any_key(notation: Notation) -> str:

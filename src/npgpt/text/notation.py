@@ -118,7 +118,7 @@ class ArgumentsReader:
         try:
             yield from self._expect(notation.opening)
             yield from self._container(notation, notation.closing, 0)
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError, TypeError, AttributeError):  # the last two, if the schema is malformed
             while True:
                 yield
 
