@@ -188,7 +188,7 @@ def compare_predictions(reference: Iterable[np.ndarray], other: Iterable[np.ndar
 
 
 def compare_vectors(reference: np.ndarray, other: np.ndarray) -> HeldOutVectors:
-    """Compare two encoders' final rows [texts, tokens, width], by each text's mean row."""
+    """Compare two encoders' final rows [texts, tokens, width], by the mean of each text's."""
     ours, theirs = (rows.mean(1, dtype=np.float64) for rows in (other, reference))
     cosines = np.vecdot(ours, theirs) / np.sqrt(np.vecdot(ours, ours) * np.vecdot(theirs, theirs))
     return HeldOutVectors(len(cosines), float(cosines.mean()), float(cosines.min()))

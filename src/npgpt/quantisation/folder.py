@@ -18,7 +18,7 @@ from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Stage, Vector
 from npgpt.backends.stages import last_matrix, weights_used
 from npgpt.binding import quantised_folder
-from npgpt.binding.heads import score_head_files
+from npgpt.binding.heads import head_files
 from npgpt.binding.memory import (
     check_disk,
     check_quantiser_fits,
@@ -96,7 +96,7 @@ def make_folder(
             validator = Validator(spec, recipe.quant, sample.held_out, end, team)
             notes |= _keep_best(validator, [unfinished / stage_file(number) for number in range(end.stages)])
     config = json.dumps(dict(spec.config), indent=1).encode()
-    for name, content in {**used_files(spec), **score_head_files(spec.tensors()), "config.json": config}.items():
+    for name, content in {**used_files(spec), **head_files(spec), "config.json": config}.items():
         (unfinished / name).parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(unfinished / name) as file:
             file.write(content)

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Stage, smallest_stages
 from npgpt.backends.stages import weights_used
+from npgpt.binding.heads import is_encoder_classifier, read_head
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.quantised_folder import HeldOut, HeldOutVectors, map_files
 from npgpt.binding.spec import ModelSpec
-from npgpt.errors import BadCheckpoint
+from npgpt.errors import BadCheckpoint, NpgptError
 from npgpt.quantisation.calibration import compare_predictions, compare_vectors, log_probabilities, run_stage
 from npgpt.quantisation.layerwise import Progress
 
@@ -27,6 +30,11 @@ class Validator:
         self._name, self._ids, self._end = spec.name, ids, end
         head = PublishedWeights(spec, team.threads).read(weights_used(spec.architecture, Stage(head=True)))
         self._exact_head = replace(head, float_activations=True)
+        self._pooled = slice(None)  # the tokens that make an encoder's vector
+        with suppress(NpgptError):  # it may have no settings for that
+            task: Any = "classify" if is_encoder_classifier(spec) else "embed"
+            if not spec.architecture.dims.causal and read_head(spec, task).modes == ("cls",):
+                self._pooled = slice(1)
 
     def measure(self, files: list[Path]) -> HeldOut | HeldOutVectors:
         """Compare the model that has these files for its stages."""
@@ -39,7 +47,7 @@ class Validator:
         both = (self._exact_head, self._end.held_out), (map_files(files[-1:], self._quant, architecture, head), x)
         if architecture.dims.causal:
             return compare_predictions(*(log_probabilities(architecture, *each, self._team) for each in both))
-        return compare_vectors(*(run_stage(architecture, head, *each, self._team)[0] for each in both))
+        return compare_vectors(*(run_stage(architecture, head, *each, self._team)[0][:, self._pooled] for each in both))
 
     def choose(
         self, files: list[Path], options: Mapping[str, Mapping[Path, Path]]
