@@ -2,13 +2,18 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import npgpt
 from npgpt import NpgptError, cluster
-from npgpt.backends.step import Span
+from npgpt.backends.step import Need, Span, State
 from npgpt.binding.spec import open_spec
 from npgpt.cluster.pipeline import count_micro_batches, split_layers, split_spans
-from tests.support.tiny import TINY
+from tests.cluster.in_process import run_stages_here
+from tests.support.drafts import draft_eagerly
+from tests.support.encoders import ENCODERS, PAIRS, TEXTS
+from tests.support.tiny import TINY, backend_of, golden
 
 
 def tokens_of(spans):
@@ -28,6 +33,45 @@ def test_micro_batches_hold_the_same_tokens_evenly(seed):
     assert [token for batch in batches for token in tokens_of(batch)] == tokens_of(spans)
     assert len(batches) == count
     assert {len(tokens_of(batch)) for batch in batches} <= {sum(lengths) // count, -(-sum(lengths) // count)}
+
+
+def test_a_state_goes_from_piece_to_piece_and_one_with_guesses_stays_whole():
+    states = State(1, 2), State(3, 4, replayed=1), State(5, 6, provisional=2)
+    spans = [Span([7] * 6, 9, 9, [], 1, state=state) for state in states]
+    pieces = [(len(span.inputs), span.state) for batch in split_spans(spans, 6) for span in batch]
+    assert pieces == [(3, State(1, 2)), (3, State(2, 2)), (6, states[1]), (6, states[2])]
+
+
+@pytest.mark.parametrize(("name", "quant"), [("qwen3_5", None), ("lfm2", "int4"), ("gemma4", None), ("gemma4", "int8")])
+def test_a_stage_for_each_layer_gives_the_same_bits(name, quant, monkeypatch, tmp_path):
+    run_stages_here(monkeypatch)
+    draft_eagerly(monkeypatch)
+    ids, options = golden(name).ids, {"seed": 3, "max_tokens": 12, "ignore_eos": True, "logprobs": 1}
+    prompts = [ids[:100], ids[:3], ids[:5] * 8]
+    with npgpt.load(TINY / name, quant=quant, threads=1, speculate=False) as whole:
+        stages, steer = whole.info.layers, {1: np.linspace(-1, 1, width := whole.hidden_states([1]).shape[-1])}
+        expected, steered = whole.generate_batch(prompts, **options), whole.hidden_states(ids, steer=steer)
+    with cluster.load(TINY / name, quant=quant, stages=stages, prefix_dir=tmp_path) as staged:
+        assert staged.generate_batch(prompts, **options) == expected
+        assert np.array_equal(staged.hidden_states(ids, steer=steer), steered) and steered.shape[-1] == width
+    with cluster.load(TINY / name, quant=quant, stages=stages, prefix_dir=tmp_path) as restarted:
+        again = restarted.generate(prompts[0], **options)
+    assert again.cached_tokens and again.tokens == expected[0].tokens
+
+
+def test_stages_give_what_goes_into_each_attention(monkeypatch):
+    run_stages_here(monkeypatch)
+    spans = [Span(list(range(30)), 0, 0, [[0]], 20, Need.QKV)]
+    with npgpt.load(TINY / "gpt2", threads=1) as whole, cluster.load(TINY / "gpt2", stages=3) as staged:
+        np.testing.assert_equal(backend_of(staged).step(spans).qkv, backend_of(whole).step(spans).qkv)
+
+
+@pytest.mark.parametrize("family", ["bert", "mpnet"])
+def test_an_encoders_texts_pass_the_stages_whole(family, monkeypatch):
+    run_stages_here(monkeypatch)
+    with npgpt.load(ENCODERS / family, threads=1) as whole, cluster.load(ENCODERS / family, stages=2) as staged:
+        assert np.array_equal(*(model.embed(TEXTS, "mean", truncate=True) for model in (staged, whole)))
+        assert np.array_equal(*(model.classify(PAIRS, truncate=True) for model in (staged, whole)))
 
 
 def test_a_full_step_has_work_for_every_stage_at_once():

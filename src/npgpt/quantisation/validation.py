@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Stage, smallest_stages
 from npgpt.backends.stages import weights_used
-from npgpt.binding.heads import is_encoder_classifier, read_head
+from npgpt.binding.heads import read_head
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.quantised_folder import HeldOut, HeldOutVectors, map_files
 from npgpt.binding.spec import ModelSpec
@@ -30,11 +29,7 @@ class Validator:
         self._name, self._ids, self._end = spec.name, ids, end
         head = PublishedWeights(spec, team.threads).read(weights_used(spec.architecture, Stage(head=True)))
         self._exact_head = replace(head, float_activations=True)
-        self._pooled = slice(None)  # the tokens that make an encoder's vector
-        with suppress(NpgptError):  # it may have no settings for that
-            task: Any = "classify" if is_encoder_classifier(spec) else "embed"
-            if not spec.architecture.dims.causal and read_head(spec, task).modes == ("cls",):
-                self._pooled = slice(1)
+        self._pooled = slice(None if spec.architecture.dims.causal or not _pools_first_token(spec) else 1)
 
     def measure(self, files: list[Path]) -> HeldOut | HeldOutVectors:
         """Compare the model that has these files for its stages."""
@@ -62,3 +57,10 @@ class Validator:
         if not math.isfinite(best.loss):
             raise BadCheckpoint(f"can't quantise {self._name} to {self._quant}: its outputs overflow")
         return kept, best
+
+
+def _pools_first_token(spec: ModelSpec) -> bool:
+    for task in "embed", "classify":
+        with suppress(NpgptError):  # it is not made for that
+            return read_head(spec, task).modes == ("cls",)
+    return False
