@@ -164,3 +164,10 @@ def test_a_long_limit_on_a_string_is_within_the_lexers_means(calls, special):
     arguments = {"v": 'a\n</parameter <|"| b' * 12}
     started = start(calls, record(v=STRING | {"minLength": 200, "maxLength": 50_000}), special)
     assert read(started, arguments, special) == arguments
+
+
+@each_notation
+def test_a_schema_may_refer_to_itself(calls):
+    started, nested = start(calls, record("a", a=INTEGER, next={"$ref": "#"})), {"next": {"next": {"a": 1}, "a": 2}}
+    assert read(started, nested | {"a": 3}) == nested | {"a": 3}
+    assert read(started, {"next": {"next": {"a": 1}}, "a": 3}) is None
