@@ -150,7 +150,9 @@ class Vocabulary:
             for number, token in enumerate(self._tokens)
             if self._types[number] in (UNKNOWN, CONTROL, USER_DEFINED) and self._ids[token] == number
         ]
-        return {"version": "1.0", "added_tokens": added, **steps, "post_processor": self._post_processor()}
+        # The keys keep this order, since a bulk job records the file's digest.
+        last = {"post_processor": self._post_processor(), "model": steps.pop("model")}
+        return {"version": "1.0", "added_tokens": added, **steps, **last}
 
     def _post_processor(self) -> dict[str, Any] | None:
         if "bert" in str(self._settings["general.architecture"]):
