@@ -42,6 +42,8 @@ RECIPES = {
     "lora_bias": Recipe("opt", {"target_modules": ["k_proj", "fc1"], "lora_bias": True}),
     "rslora": Recipe("falcon_40b", ALL | {"use_rslora": True}),
     "patterns": Recipe("llama", {"target_modules": ["q_proj", "v_proj", "down_proj"], "use_rslora": True} | PATTERNS),
+    "wide": Recipe("llama", ALL | {"r": 18}),  # more than a panel
+    "dora_biases": Recipe("gpt2", {"target_modules": ["c_attn", "c_fc"], "use_dora": True, "bias": "lora_only"}),
     "dora": Recipe("llama_biased", {"target_modules": ["q_proj", "v_proj", "up_proj"], "use_dora": True}),
     "dora_conv1d": Recipe("gpt2", {"target_modules": ["c_attn", "c_fc", "wpe"], "use_dora": True}),
     "dora_interleaved": Recipe("bloom", {"target_modules": ["query_key_value", "word_embeddings"], "use_dora": True}),
@@ -101,7 +103,8 @@ def make(name, recipe):
             table.copy_((table + 0.1 * torch.randn_like(table)).bfloat16())
         return model
 
-    model = peft.get_peft_model(load(), peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_alpha=5, **recipe.settings))
+    settings = {"task_type": "CAUSAL_LM", "r": 2, "lora_alpha": 5} | recipe.settings
+    model = peft.get_peft_model(load(), peft.LoraConfig(**settings))
     train(model)
     shutil.rmtree(folder, ignore_errors=True)
     model.bfloat16().save_pretrained(folder, safe_serialization=recipe.safetensors)

@@ -63,7 +63,7 @@ def test_on_gptq_it_agrees_with_peft_and_the_codes_stay(base, name, backend):
     with npgpt.load(PACKED / base, activations="float32", **options) as model:
         assert_close(model.logits(ids)[rows], expected)
         weights, qkv = model.runtime.engine.backend.weights, model.runtime.spec.architecture.layers[0].qkv
-    assert weights.projections[qkv.key].adapter
+    assert weights.projections[qkv.key].adapters
     assert all(part.format.coded for part in weights.projections[qkv.key].parts)
     with npgpt.load(PACKED / base, **options) as model:
         assert divergence(expected, model.logits(ids)[rows]) < 0.02
@@ -113,6 +113,8 @@ def test_unmerged_is_merged_but_for_the_rounding_of_activations(name, quantised,
     for linear in matrices_used(network):
         x = np.eye(1 + linear.inputs, linear.inputs, -1, np.float32)  # zeros, and then each input alone
         found, expected = (ops.project(x, each.projections[linear.key]) for each in (ours, merged))
+        for adapter in ours.projections[linear.key].adapters.values():
+            found = ops.adapt(x, found, adapter)
         assert_close(found - found[0], expected - expected[0])
         if linear.bias:  # without one, the quantiser's correction remains
             assert_close(found, expected)

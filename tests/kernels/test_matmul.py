@@ -8,7 +8,7 @@ from npgpt.architectures.base import linear
 from npgpt.backends.ops import SoftCap
 from npgpt.weights.format import FORMATS, HALF_GROUP_BUDGET
 from npgpt.weights.matrix import Codes, InputMap, Matrix, hadamard
-from npgpt.weights.projection import LowRank, Projection, Weights
+from npgpt.weights.projection import LowRank, Projection, Weights, blocks_of
 from tests.kernels.probe import TRIED_FORMATS, assert_backends_agree, normal, random_codes, random_matrix, run
 
 pytestmark = pytest.mark.usefixtures("kernel_set")
@@ -105,17 +105,19 @@ def test_shuffled_inputs_and_an_adapter(float_activations):
     rng = np.random.default_rng(7)
     shuffled = InputMap(tuple(rng.permutation(128).tolist()), tuple(1 + rng.random(128)))
     parts = replace(random_matrix(rng, "q4_0", 40, 128), input_map=shuffled), random_matrix(rng, "q8_0", 9, 128)
-    a, b, gain = random_matrix(rng, "float32", 3, 128), random_matrix(rng, "float32", 49, 3), normal(rng, 49)
-    projection = Projection(parts, adapter=LowRank(Projection((a,)), Projection((b,)), gain))
+    a, b, (gain, bias) = normal(rng, 19, 128), normal(rng, 49, 19), normal(rng, 2, 49)
+    b[:20, 3:] = b[20:, :3] = 0
+    adapter = LowRank(Matrix.of_factor(a), np.full(19, 0.5, "f"), blocks_of(b, parts), np.stack([gain, bias]))
+    projection = Projection(parts, adapters={0: adapter})
     weights, x = weights_of(float_activations, w=projection), normal(rng, 9, 128)
 
     def block(ops, x):
         return ops.linear(x, linear("w", 49, 128), activation="relu")
 
     assert_backends_agree(block, weights, x, chunks=[1, 8], tolerance=FLIPS)
-    merged = gain[:, None] * projection.read(0, 49) + b.read(0, 49) @ a.read(0, 3)
+    merged = gain[:, None] * (projection.read(0, 49) + 0.5 * b @ a)
     np.testing.assert_allclose(
-        run("native", block, weights, x), np.maximum(x @ merged.T, 0), atol=1 if not float_activations else 1e-4
+        run("native", block, weights, x), np.maximum(x @ merged.T + bias, 0), atol=1 if not float_activations else 1e-3
     )
 
 

@@ -146,9 +146,9 @@ class Adaptation:
         own = self.source.tensors(progress)
         return self._combine(base, own, lambda tensor, lora: merged(tensor, lora, own))
 
-    def replaced_names(self, own: Mapping[str, LazyTensor]) -> set[str]:
-        """Our names of the tensors that the adapter's `own` replace whole."""
-        return set(self._combine({}, own, lambda tensor, _: tensor))
+    def replacements(self, own: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """Those of the adapter's `own` tensors that are new or replace one of the base's whole, by our names."""
+        return self._combine({}, own, lambda tensor, _: tensor)
 
     def listing(self, base: Listing, quantised: bool) -> Listing:
         own = self.source.listing()

@@ -1,64 +1,108 @@
-"""Applies an adapter beside the codes of a quantised base, which merging would turn into floats."""
+"""Keeps adapters beside the base's matrices: those that requests choose, and one that would turn codes into floats."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from npgpt.architectures.base import Architecture
 from npgpt.backends.ops import Linear, RowRange, Stage, Vector
 from npgpt.backends.stages import matrices_used, weights_used
-from npgpt.binding.adapted import HEAD, Lora, dora_gains, read_checked
+from npgpt.binding.adapted import HEAD, Adaptation, dora_gains, read_checked
+from npgpt.binding.names import our_name
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.quantised_folder import map_weights
+from npgpt.binding.roles import roles
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import BadCheckpoint
+from npgpt.weights.format import FLOAT32, to_float32
 from npgpt.weights.matrix import Matrix
-from npgpt.weights.projection import LowRank, Projection, Weights
+from npgpt.weights.projection import LowRank, Projection, Weights, blocks_of
 
 _SLAB_ROWS = 256
 
 Read = Callable[[int, int], np.ndarray]  # rows `start` to `stop`
+LoadBase = Callable[[ModelSpec], Weights]
 
 
-def load_unmerged(spec: ModelSpec, stage: Stage, load_base: Callable[[ModelSpec], Weights], progress: bool) -> Weights:
-    """Load a stage of the base, and adapt it. Only the matrices that are replaced, or looked up, become floats."""
-    adapter, network = spec.adapter, spec.architecture
-    assert adapter and spec.base
-    own = adapter.source.tensors(progress)
-    replaced = adapter.replaced_names(own)
-    changed = {name.rpartition(".")[0] for name in replaced} | adapter.loras.keys()
-    for linear in matrices_used(network):
-        if linear.experts and any(rows.name in changed for rows in linear.ranges):
+class _Unmerged:
+    """One adapter's tensors, for the matrices of a network."""
+
+    def __init__(self, adapter: Adaptation | None, network: Architecture, progress: bool) -> None:
+        assert adapter
+        self._loras, self._output, self._own = adapter.loras, network.output, adapter.source.tensors(progress)
+        self.replaced = adapter.replacements(self._own)
+        tables = network.tokens, network.positions, network.types, *roles(network).side_tables
+        self.tables = {table.key for table in tables if table} & self._loras.keys()  # the embeddings with a LoRA
+        changed = {name.rpartition(".")[0] for name in self.replaced} | self._loras.keys()
+        if any(rows.name in changed for linear in matrices_used(network) if linear.experts for rows in linear.ranges):
             raise BadCheckpoint(
-                f"the adapter {adapter.source.name} changes experts, which can't be done to a quantised base: "
-                "give it the original model"
+                f"the adapter {adapter.source.name} changes experts, which can only be done by merging: "
+                "load it as the one `adapter` of the original model"
             )
 
-    base = load_base(spec.base)
-    merged = PublishedWeights(spec, tensors=adapter.merge(_dequantised(spec.base)) if spec.source.quantised else None)
+    def modules(self, linear: Linear) -> dict[str, np.ndarray]:
+        """Each module of a Linear, with [2, outputs]: where its outputs are in the Linear, and in the module."""
+        places = defaultdict[str, list[np.ndarray]](list)
+        for rows, offset in _offsets(linear):
+            name = HEAD if linear is self._output else rows.name
+            places[name].append(np.add.outer((offset, rows.start), np.arange(rows.stop - rows.start)))
+        return {name: np.hstack(each) for name, each in places.items()}
+
+    def add_to(self, projection: Projection, linear: Linear, number: int) -> Projection:
+        """Join the LoRAs of a Linear's modules: their As are stacked, and each B fills its own rows and columns."""
+        read, modules = partial(read_checked, self._own), {} if linear.experts else self.modules(linear)
+        loras = {name: self._loras[name] for name in modules if name in self._loras}
+        biases = [name for name in modules if linear.bias and f"{name}.bias" in self.replaced]
+        if not loras and not biases:
+            return projection
+        stacked = {name: read(lora.a) for name, lora in loras.items()}
+        a = np.concatenate([np.zeros((0, linear.inputs), np.float32), *stacked.values()])
+        b, scales = np.zeros((linear.outputs, len(a)), np.float32), np.zeros(len(a), np.float32)
+        magnitude = np.full(linear.outputs, np.nan, np.float32)  # NaN where there is no DoRA
+        added_bias, first = np.zeros(linear.outputs, np.float32), 0
+        for name, lora in loras.items():
+            (ours, theirs), ranks = modules[name], slice(first, first + len(stacked[name]))
+            b[ours, ranks], scales[ranks], first = read(lora.b)[theirs], lora.scale, ranks.stop
+            if lora.magnitude:
+                magnitude[ours] = read(lora.magnitude)[theirs]
+            if lora.bias:
+                added_bias[ours] = read(lora.bias)[theirs] * np.float32(lora.scale)
+
+        gain = np.ones(linear.outputs, np.float32)
+        if has_gain := not np.isnan(magnitude).all():
+            slabs = (projection.read(*rows) + b[slice(*rows)] * scales @ a for rows in _slabs(0, linear.outputs))
+            gain = np.nan_to_num(dora_gains(magnitude, np.concatenate([np.square(s).sum(1) for s in slabs])), nan=1)
+        if linear.bias and (has_gain or biases):  # the base's bias comes before the gain, and the adapter's after it
+            published = _published_bias(projection, 0, linear.outputs)
+            bias = published.copy()
+            for name in biases:
+                bias[modules[name][0]] = read_checked(self.replaced, f"{name}.bias")[modules[name][1]]
+            added_bias += bias - published * gain
+        affine = np.stack([gain, added_bias]) if has_gain or added_bias.any() else None
+        low_rank = LowRank(Matrix.of_factor(a), scales, blocks_of(b, projection.parts), affine)
+        # Kernels divide B's sums by a part's gain, so zeros can't be held as codes with a gain of 0.
+        parts = tuple(p if p.gain else Matrix.empty(FLOAT32, p.rows, p.columns) for p in projection.parts)
+        return replace(projection, parts=parts, adapters={**projection.adapters, number: low_rank})
+
+
+def load_unmerged(spec: ModelSpec, stage: Stage, load_base: LoadBase, progress: bool) -> Weights:
+    """Load a stage of the base, and adapt it. Only the matrices that are replaced, or looked up, become floats."""
+    assert spec.adapter and spec.base
+    network = spec.architecture
+    adapter, base = _Unmerged(spec.adapter, network, progress), load_base(spec.base)
+    tensors = spec.adapter.merge(_dequantised(spec.base)) if spec.source.quantised else None
+    merged = PublishedWeights(spec, tensors=tensors)
 
     def adapted(linear: Linear) -> Projection:
-        modules = {rows.name for rows in linear.ranges}
-        loras = {name: adapter.loras[name] for name in sorted(modules) if name in adapter.loras}
-        is_table = linear in (network.tokens, network.positions)
-        if (is_table and loras) or any(f"{name}.weight" in replaced for name in modules):
+        if linear.key in adapter.tables or any(f"{rows.name}.weight" in adapter.replaced for rows in linear.ranges):
             return merged.projection(linear)
         is_untied_head = linear is network.output and linear.key not in base.projections
-        projection = base.projections[network.tokens.key if is_untied_head else linear.key]
-        low_rank = _low_rank(linear, projection, loras, own) if loras else None
-        gain = None if low_rank is None else low_rank.gain
-        biases = [f"{name}.bias" for name in ([HEAD] if linear is network.output else modules)]
-        has_new_bias = any(name in replaced for name in biases) or any(lora.bias for lora in loras.values())
-        if not linear.bias or not (has_new_bias or gain is not None):
-            return replace(projection, adapter=low_rank)
-        missing = merged.bias(linear) - _published_bias(projection, 0, linear.outputs) * (1 if gain is None else gain)
-        if low_rank is None:
-            return replace(projection, bias=projection.bias + missing)
-        return replace(projection, adapter=low_rank._replace(b=replace(low_rank.b, bias=missing)))
+        return adapter.add_to(base.projections[network.tokens.key if is_untied_head else linear.key], linear, 0)
 
     used = weights_used(network, stage)
     return replace(
@@ -69,32 +113,36 @@ def load_unmerged(spec: ModelSpec, stage: Stage, load_base: Callable[[ModelSpec]
     )
 
 
-def _low_rank(
-    linear: Linear, projection: Projection, loras: Mapping[str, Lora], own: Mapping[str, LazyTensor]
-) -> LowRank:
-    """Join the LoRAs of a Linear's modules: their As are stacked, and each B fills its own rows and columns."""
-    stacked = {name: read_checked(own, lora.a) for name, lora in loras.items()}
-    a = np.concatenate(list(stacked.values()))
-    b = np.zeros((linear.outputs, len(a)), np.float32)
-    magnitude = np.full(linear.outputs, np.nan, np.float32)  # NaN where there is no DoRA
-    first = 0
-    for name, lora in loras.items():
-        placed = [(rows, offset) for rows, offset in _offsets(linear) if rows.name == name]
-        ours = np.concatenate([offset + np.arange(rows.stop - rows.start) for rows, offset in placed])
-        theirs = np.concatenate([np.arange(rows.start, rows.stop) for rows, _ in placed])
-        b[ours, first : first + len(stacked[name])] = read_checked(own, lora.b)[theirs] * np.float32(lora.scale)
-        if lora.magnitude:
-            magnitude[ours] = read_checked(own, lora.magnitude)[theirs]
-        first += len(stacked[name])
-    if np.isnan(magnitude).all():
-        return LowRank(_packed(a), _packed(b))
-    slabs = (projection.read(start, stop) + b[start:stop] @ a for start, stop in _slabs(0, linear.outputs))
-    gain = np.nan_to_num(dora_gains(magnitude, np.concatenate([np.square(slab).sum(1) for slab in slabs])), nan=1)
-    return LowRank(_packed(a), _packed(b * gain[:, None]), gain)
+def load_named(spec: ModelSpec, stage: Stage, load_base: LoadBase, progress: bool) -> Weights:
+    """Load a stage of the base, with its named adapters beside it. They can change nothing but its matmuls."""
+    network = spec.architecture
+    adapters = {name: _Unmerged(each.adapter, network, progress) for name, each in spec.adapters.items()}
+    for name, adapter in adapters.items():
+        biases = {f"{module}.bias" for each in matrices_used(network) if each.bias for module in adapter.modules(each)}
+        whole = [key for key, each in adapter.replaced.items() if key not in biases and not _is_copy(spec, key, each)]
+        if changed := [*sorted(adapter.tables), *whole]:
+            raise BadCheckpoint(
+                f"the adapter {name} changes {', '.join(changed):.300}, which all of `adapters` share with the base: "
+                "load it alone, as `adapter`"
+            )
+    base = load_base(spec)
+    projections = dict(base.projections)
+    for number, adapter in enumerate(adapters.values(), 1):
+        for linear in matrices_used(network, stage):
+            projections[linear.key] = adapter.add_to(projections[linear.key], linear, number)
+    return replace(base, cache_check=None, projections=projections)
 
 
-def _packed(values: np.ndarray) -> Projection:
-    return Projection((Matrix.of_floats(values),))
+def _is_copy(spec: ModelSpec, name: str, tensor: LazyTensor) -> bool:
+    """Whether the base has just this tensor. PEFT saves the head's weights with a LoRA on it, trained or not."""
+    network = spec.architecture
+    name = f"{network.output.key}.weight" if name == f"{HEAD}.weight" else name
+    published = {} if spec.source.quantised else spec.tensors()
+    return any(
+        all(np.array_equal(to_float32(own.rows(*at)), to_float32(tensor.rows(*at))) for at in _slabs(0, own.shape[0]))
+        for key, own in published.items()
+        if our_name(network, key) == name and own.shape == tensor.shape
+    )
 
 
 def _published_bias(projection: Projection, start: int, stop: int) -> np.ndarray:

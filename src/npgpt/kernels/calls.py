@@ -57,6 +57,11 @@ FLOAT32_SCALES, FLOAT16_SCALES, BFLOAT16_SCALES, EXPONENT_SCALES = range(len(SCA
 # A segment is a run of rows that go to one expert: this many int64 fields.
 SEGMENT_EXPERT, SEGMENT_FIRST, SEGMENT_LAST, SEGMENT_FIELDS = range(4)
 
+# A bundle is so many rows that share an adapter, in rising order, and then its number. The last row may be repeated.
+BUNDLE, BUNDLE_ADAPTER, BUNDLE_FIELDS = 4, 4, 5
+# A factor is a panel of an adapter's A or B: its address, its type (numbered as scales' are), and the inputs it meets.
+FACTOR_WEIGHTS, FACTOR_TYPE, FACTOR_FIRST, FACTOR_COUNT, FACTOR_FIELDS = range(5)
+
 # A piece is a run of one sequence's tokens in a step: this many int64 fields.
 PIECE_ROW, PIECE_COUNT, PIECE_SLOT, PIECE_POSITION, PIECE_PAGES, PIECE_END, PIECE_FIELDS = range(7)
 
@@ -268,8 +273,27 @@ class Matmul(NamedTuple):
     tap_stride: int = 0
     limit: float = 0  # of the clamped activations, and of the soft cap
     segments: Longs = None
-    adapter: Floats = None  # before the activation, y becomes y * adapter_gain + adapter
-    adapter_gain: Floats = None
+    bundles: Longs = None  # this and the rest are for adapters
+    bundle_count: Longs = None
+    factors: Longs = None  # [adapter][panel], of B
+    reduced: Floats = None  # what B multiplies
+    reduced_stride: int = 0
+    affines: Floats = None  # [adapter][gain, bias][output], before the activation; absent if no adapter has them
+    row_adapters: Longs = None  # negative for none
+
+
+class Reduce(NamedTuple):
+    """Items are bundles, and a part is a panel. out = scales * (A @ x), with each row's adapter."""
+
+    out: Floats
+    out_stride: int
+    x: Floats
+    x_stride: int
+    tokens: Longs  # later rows are not needed
+    bundles: Longs
+    factors: Longs  # [adapter][panel]
+    scales: Floats  # [adapter][panel][16 rows]
+    panels: int
 
 
 class Stage(IntEnum):

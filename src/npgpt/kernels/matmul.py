@@ -6,6 +6,7 @@ part's tiles lie as far apart as they can, and they take turns along the inputs.
 
 from typing import Any, NamedTuple
 
+from npgpt.kernels.adapters import start_sums
 from npgpt.kernels.amx_matmul import tile_loop
 from npgpt.kernels.calls import (
     BLOCK_GROUPS,
@@ -132,8 +133,9 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
             y = fma(load(sums + (token - first) * TILE), a.gain, bias)
             if rotated and a.has_offsets:
                 y = y + offsets[token * words + X_SCALE]
-            if present(a.adapter):
-                y = fma(y, load(a.adapter_gain + row), load(a.adapter + (token * a.out_stride + row)))
+            if present(a.affines) and a.row_adapters[token] >= 0:
+                gains = a.affines + (a.row_adapters[token] * 2 * a.tiles * TILE + row)
+                y = fma(y, load(gains), load(gains + a.tiles * TILE))
             y = activate(y, a.activation, a.limit)
             if present(a.times):
                 y = y * load(a.times + (token * a.out_stride + row))
@@ -200,6 +202,9 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
             if expands and count >= fewest:
                 turn = min(turn, expanded_turn)
             clear(sums, tiles * count * TILE)
+            for n in range(2 * tiles if present(a.bundles) and a.bundle_count[0] else 0):
+                panel = part + n // 2 * a.parts + n % 2 * a.tiles
+                start_sums(a, sums + (n // 2 * count * TILE + n % 2 * PANEL), panel, first, last)
             for tap in range(a.taps):
                 start = 0
                 while start < a.inputs:

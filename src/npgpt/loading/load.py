@@ -16,7 +16,7 @@ from npgpt.backends.ops import Stage
 from npgpt.backends.stages import weights_used
 from npgpt.backends.step import Backend
 from npgpt.binding import quantised_folder
-from npgpt.binding.heads import read_score_head
+from npgpt.binding.heads import read_head
 from npgpt.binding.memory import check_kv_fits, check_weights_fit, default_kv_memory, kv_budget
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec, open_spec
@@ -26,6 +26,7 @@ from npgpt.engine.drafts.model import ModelDrafter
 from npgpt.engine.drafts.speculator import Speculator
 from npgpt.engine.engine import Engine
 from npgpt.errors import BadCheckpoint, InvalidRequest
+from npgpt.loading.adapters import with_named_adapters
 from npgpt.loading.defaults import generation_defaults
 from npgpt.loading.draft import DraftSpec, open_draft
 from npgpt.loading.options import LoadOptions, files_digest
@@ -57,12 +58,12 @@ def load_text_model(options: LoadOptions, backend: BuildBackend | None = None) -
     with ThreadPoolExecutor(1, "npgpt-tokenizer") as pool, ExitStack() as on_error:
         tokenizer = pool.submit(load_tokenizer, files)
         engine = on_error.enter_context(closing(build_engine(spec, options, backend)))
-        prompter = Prompter(files, tokenizer.result(), engine.limits, defaults)
+        prompter = Prompter(files, tokenizer.result(), engine.limits, defaults, spec.adapters)
         on_error.pop_all()
     if options.tokenizer and prompter.tokenizer and prompter.tokenizer.vocab_size > dims.vocab:
         message = "the tokenizer %s has %d tokens, and the model only %d: a prompt with any other will be refused"
         logger.warning(message, options.tokenizer, prompter.tokenizer.vocab_size, dims.vocab)
-    return Runtime(spec, engine, prompter, Pooler(files, prompter, engine.limits, partial(read_score_head, spec)))
+    return Runtime(spec, engine, prompter, Pooler(files, prompter, engine.limits, partial(read_head, spec)))
 
 
 def open_text_model(options: LoadOptions) -> ModelSpec:
@@ -73,7 +74,7 @@ def open_text_model(options: LoadOptions) -> ModelSpec:
     spec = replace(spec, tokenizer=options.tokenizer, chat_template=options.chat_template)
     if options.digest is not None and options.digest != files_digest(spec.metadata_files):
         raise BadCheckpoint(f"the config or the tokenizer of {options.model} is not the one that the job began with")
-    return spec
+    return with_named_adapters(spec, options)
 
 
 def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend | None = None) -> Engine:
@@ -123,7 +124,7 @@ def build_backend(
     if layout is None:
         layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised, weights.cache_check), stage)
         draft_groups = draft.layout.groups if draft else ()
-        page_bytes = sum(group.page_bytes for group in (*layout.groups, *draft_groups))
+        page_bytes = sum(group.page_bytes * group.most_pages(1) for group in (*layout.groups, *draft_groups))
         budget = kv_budget(page_bytes, options.kv_memory, default_kv_memory(weights, options.engines, draft_bytes))
         layout = layout.within(budget, network.dims.context, draft_groups)
     if options.backend == "numpy":
@@ -134,12 +135,12 @@ def build_backend(
 
 
 def load_weights(spec: ModelSpec, options: LoadOptions, stage: Stage, draft_bytes: int = 0) -> Weights:
-    """Load a stage's weights. An adapter is merged into them, unless they are codes: then it stays beside them."""
+    """Load a stage's weights. Its one adapter is merged into them, unless they are codes; named ones never are."""
     read = partial(_read_weights, options=options, stage=stage, draft_bytes=draft_bytes)
-    if spec.base and (spec.source.quantised or (options.quant is None and spec.base.is_coded())):
-        from npgpt.binding.unmerged import load_unmerged
+    if spec.adapters or (spec.base and (spec.source.quantised or (options.quant is None and spec.base.is_coded()))):
+        from npgpt.binding.unmerged import load_named, load_unmerged
 
-        return load_unmerged(spec, stage, read, options.progress)
+        return (load_named if spec.adapters else load_unmerged)(spec, stage, read, options.progress)
     return read(spec)
 
 

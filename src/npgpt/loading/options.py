@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import wraps
 from inspect import signature
 from typing import Literal, ParamSpec, Self, TypeVar
@@ -16,6 +16,7 @@ from npgpt.errors import InvalidRequest
 from npgpt.kernels.registry import CACHE_FORMATS
 from npgpt.system.checks import check_bool, check_choice, check_int, short_repr
 from npgpt.system.host import MAX_THREADS, default_threads
+from npgpt.system.progress import Listener
 from npgpt.system.sizes import size_in_bytes
 
 BACKENDS = ("native", "numpy")
@@ -44,11 +45,12 @@ class LoadKeywords:
     speculate: bool = True
     draft: str | os.PathLike[str] | None = None
     adapter: str | os.PathLike[str] | None = None
+    adapters: Mapping[str, str | os.PathLike[str]] | None = None
     tokenizer: str | os.PathLike[str] | None = None
     chat_template: str | os.PathLike[str] | None = None
     model_defaults: bool = False
     nibble_order: str | None = None
-    progress: bool | Callable[[str, int, int | None], object] = False
+    progress: bool | Listener = False
 
 
 def with_signature(keywords: Callable[P, K]) -> Callable[[Callable[[K], R]], Callable[P, R]]:
@@ -72,6 +74,7 @@ class LoadOptions(LoadKeywords):
     progress: bool = False  # whether to draw bars; `load` has given a function to `reporting`
     digest: str | None = None  # that the metadata files must have
     adapter_revision: str | None = None
+    adapter_revisions: Mapping[str, str | None] = field(default_factory=dict)  # of `adapters`, by name
     engines: int = 1  # that share this machine's memory
 
     @classmethod
@@ -87,6 +90,10 @@ class LoadOptions(LoadKeywords):
         check_bool("model_defaults", self.model_defaults)
         if not isinstance(self.chat_template, str | os.PathLike | None):
             raise InvalidRequest(f"chat_template must be the name of a file, not {short_repr(self.chat_template)}")
+        if self.adapters is not None and not (
+            isinstance(self.adapters, Mapping) and all(name and isinstance(name, str) for name in self.adapters)
+        ):
+            raise InvalidRequest(f"adapters must map names to folders or Hub ids, not {short_repr(self.adapters)}")
         if self.kv_memory is not None:
             parse_size(self.kv_memory)
         if self.prefix_dir == "" or not isinstance(self.prefix_dir, str | os.PathLike | None):
@@ -123,6 +130,9 @@ class LoadOptions(LoadKeywords):
         if spec.adapter:
             adapter = spec.adapter.source
             pinned = replace(pinned, adapter=_pinned_name(adapter), adapter_revision=adapter.commit)
+        if named := {name: each.sources[-1] for name, each in spec.adapters.items()}:
+            paths = {name: _pinned_name(each) for name, each in named.items()}
+            pinned = replace(pinned, adapters=paths, adapter_revisions={name: named[name].commit for name in named})
         return replace(pinned, model=_pinned_name(spec.source))
 
 

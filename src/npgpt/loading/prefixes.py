@@ -30,7 +30,7 @@ def open_prefixes(spec: ModelSpec, options: LoadOptions, backend: Backend) -> Pr
 def _model_digest(spec: ModelSpec, options: LoadOptions, backend: Backend) -> bytes:
     """Hash all that can change the bits of a page, besides its tokens."""
     source = {path.relative_to(_PACKAGE).as_posix(): path.read_bytes() for path in _PACKAGE.rglob("*.py")}
-    model = [options.weights_id(spec), dict(spec.config)]
+    model = [options.weights_id(spec), dict(spec.config), [each.fingerprint() for each in spec.adapters.values()]]
     if options.quant and not spec.source.quantised:  # one recipe may give other codes, when it is run again elsewhere
         from npgpt.quantisation.cache import entry_folder
 

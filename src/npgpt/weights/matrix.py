@@ -20,7 +20,7 @@ import numpy as np
 
 from npgpt.system.arrays import aligned_zeros, ceil_div, round_up
 from npgpt.system.topology import interleave
-from npgpt.weights.format import FLOAT_TYPES, FORMATS, GROUP, PANEL, TILE, Format, to_float32, widen_scales
+from npgpt.weights.format import FLOAT_TYPES, FORMATS, GROUP, PANEL, TILE, Format, to_bfloat16, to_float32, widen_scales
 
 
 class Codes(NamedTuple):
@@ -87,6 +87,17 @@ class Matrix:
         """Pack float32 or float16 rows."""
         matrix = cls.empty(FORMATS[values.dtype.name], *values.shape)
         matrix.write(0, values)
+        return matrix
+
+    @classmethod
+    def of_factor(cls, values: np.ndarray) -> "Matrix":
+        """Pack an adapter's float32 rows in the shortest type that holds them exactly, and in panels, not tiles."""
+        with np.errstate(over="ignore"):
+            types = {"bfloat16": to_bfloat16(values), "float16": values.astype(np.float16), "float32": values}
+        format = next(FORMATS[name] for name, each in types.items() if np.array_equal(to_float32(each), values))
+        shape = ceil_div(len(values), PANEL), values.shape[1], format.block_bytes
+        matrix = cls(format, len(values), values.shape[1], aligned_zeros(shape, np.uint8))
+        matrix.write(0, types[format.name])
         return matrix
 
     def write(self, first_row: int, values: np.ndarray | Codes) -> None:

@@ -1,21 +1,51 @@
 """A model's weights in memory."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from npgpt.system.arrays import round_up
-from npgpt.weights.format import TILE
+from npgpt.weights.format import PANEL, TILE
 from npgpt.weights.matrix import Matrix
 
 
-class LowRank(NamedTuple):
-    """An adapter that is not merged: y becomes y * gain + b(a(x)). Both of its projections hold floats."""
+class Block(NamedTuple):
+    """A piece of a matrix that has zeros elsewhere, with its first row and column there."""
 
-    a: "Projection"
-    b: "Projection"
-    gain: np.ndarray | None = None  # for each output
+    row: int
+    column: int
+    matrix: Matrix
+
+
+def blocks_of(values: np.ndarray, parts: Sequence[Matrix]) -> tuple[Block, ...]:
+    """Pack a B for these parts' outputs. Each panel leaves out the columns of zeros at its two ends."""
+    blocks, start = [], 0
+    for part in parts if values.size else ():
+        used = np.logical_or.reduceat(values[start : start + part.rows] != 0, range(0, part.rows, PANEL))
+        ends = np.stack([used.argmax(1), used.shape[1] - used[:, ::-1].argmax(1)], 1) * used.any(1, keepdims=True)
+        end = start + part.rows
+        for (first, last), panels in groupby(ends.tolist()):
+            stop = min(start + PANEL * len(list(panels)), end)
+            if last:
+                blocks.append(Block(start, first, Matrix.of_factor(values[start:stop, first:last])))
+            start = stop
+    return tuple(blocks)
+
+
+class LowRank(NamedTuple):
+    """An adapter that is not merged: y becomes (y + b @ (scales * (a @ x))) * gain + bias."""
+
+    a: Matrix
+    scales: np.ndarray
+    b: tuple[Block, ...]  # each starts a panel of one of the projection's parts, and ends within that part
+    affine: np.ndarray | None = None  # [gain, bias][outputs]
+
+    @property
+    def nbytes(self) -> int:
+        return self.a.data.nbytes + sum(block.matrix.data.nbytes for block in self.b)
 
 
 @dataclass(frozen=True)
@@ -34,7 +64,7 @@ class Projection:
     shift: np.ndarray | None = None
     scale: np.ndarray | None = None
     mean_row: np.ndarray | None = None
-    adapter: LowRank | None = None
+    adapters: Mapping[int, LowRank] = field(default_factory=dict)  # by `Span.adapter`; 0 is the model's own, if any
 
     def expert(self, index: int, outputs: int) -> "Projection":
         """One expert, which has this many outputs. It shares this projection's memory."""
@@ -45,7 +75,7 @@ class Projection:
         return Projection((matrix.tiles(first, first + outputs),), bias, shift, scale)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Rows of the matrix that this stands for, as float32, without its adapter."""
+        """Rows of the matrix that this stands for, as float32, without its adapters."""
         pieces = []
         for part in self.parts:
             if max(start, 0) < min(stop, part.rows):
@@ -58,7 +88,7 @@ class Projection:
     def nbytes(self) -> int:
         vectors = self.bias, self.shift, self.scale, self.mean_row
         own = sum(part.data.nbytes for part in self.parts) + sum(v.nbytes for v in vectors if v is not None)
-        return own + (self.adapter.a.nbytes + self.adapter.b.nbytes if self.adapter else 0)
+        return own + sum(adapter.nbytes for adapter in self.adapters.values())
 
 
 class Affine(NamedTuple):

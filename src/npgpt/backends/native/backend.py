@@ -98,6 +98,7 @@ class NativeBackend:
         """Make the plan ready to run these spans. Returns the number of wanted tokens."""
         spans = spans if self._batch.dims.causal else with_own_pages(spans)
         wanted, reach = self._batch.fill(spans, self._inputs)
+        self._ops.adapter_rows.fill(spans)
         for buffer, read in self._ops.host_rows.items():
             for span, rows in rows_of(spans):
                 buffer.values[rows] = read(span)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npgpt.backends.native.adapters import AdapterRows
 from npgpt.backends.native.batch import Routing
 from npgpt.backends.native.plan import Buffer, Call, CallList, Columns, Streams, activations
 from npgpt.kernels import calls, registry
@@ -35,9 +36,12 @@ class Epilogue(NamedTuple):
 
 
 class Matmuls:
-    def __init__(self, plan: CallList, kernel_set: KernelSet, float_activations: bool) -> None:
+    def __init__(
+        self, plan: CallList, kernel_set: KernelSet, float_activations: bool, adapter_rows: AdapterRows
+    ) -> None:
         tuning, self._splits = kernel_set.tuning, kernel_set.splits
         self._plan, self._tuning, self._float_activations = plan, tuning, float_activations
+        self._adapter_rows = adapter_rows
         self._least_chunks = tuning.chunks * plan.threads
         self._readied: dict[tuple[Any, ...], Buffer] = {}  # inputs that several matrices may share
         self.scratch_floats = calls.MATMUL_ROOM + tuning.streams * tuning.block * TILE
@@ -45,13 +49,16 @@ class Matmuls:
     def project(
         self, x: Buffer, projection: Projection, outputs: int, rows: Rows, then: Epilogue, label: str
     ) -> Buffer:
-        plan, tuning, routing, adapter = self._plan, self._tuning, rows.routing, projection.adapter
-        out, adapted = activations(outputs, x.rows), None
-        if adapter:
-            reduced = self.project(x, adapter.a, adapter.a.parts[0].rows, rows, Epilogue(), "adapter")
-            adapted = self.project(reduced, adapter.b, outputs, rows, Epilogue(), "adapter")
+        plan, tuning, routing, adapters = self._plan, self._tuning, rows.routing, projection.adapters
+        out = activations(outputs, x.rows)
         kinds = {(part.format, part.input_map): part for part in projection.parts}
         inputs = {kind: self._ready(x, projection, part, rows) for kind, part in kinds.items()}
+        is_gate = len(projection.parts) == 1 and self._is_gate(ceil_div(outputs, TILE), then.times, x)
+        if adapters:  # before the matmul that a gate joins, so that adapters cost the base no fusion
+            reduce = self._adapter_rows.reduce(x, adapters, rows.number)
+            plan.calls.insert(len(plan.calls) - is_gate, reduce)
+            if is_gate and then.times:
+                plan.makers[then.times] += 1
         # A part writes whole tiles. Where it ends within one, the next part overwrites the excess.
         size, spare = sum(part.rows for part in projection.parts), TILE if len(projection.parts) > 1 else 0
         bias = plan.vector(projection.bias, size, spare=spare)
@@ -85,9 +92,10 @@ class Matmuls:
                 has_offsets=projection.mean_row is not None,
                 limit=then.limit,
                 segments=routing and routing.segments,
-                adapter=adapted and Columns(adapted, first),
-                adapter_gain=adapter and plan.vector(adapter.gain, size, default=1, spare=spare)[first:],
             )
+            if adapters:
+                fields = self._adapter_rows.matmul_fields(reduce.arguments.out, adapters, first, first + part.rows)
+                arguments = arguments._replace(**fields)
             streams = Streams(part.data.ctypes.data, parts * part.data.strides[0], part.data.nbytes // 2)
             call = Call(
                 registry.UNPACKING_MATMUL.variant() if unpacks else registry.MATMUL.variant(part.format),
@@ -101,7 +109,7 @@ class Matmuls:
                 weight_bytes=part.data.nbytes * chosen // experts,
                 streams=Streams() if routing else streams,  # nobody knows the experts ahead
             )
-            plan.add(call, out, fuse=len(projection.parts) == 1 and self._is_gate(call, then.times, x))
+            plan.add(call, out, fuse=is_gate)
             first += part.rows
         return out
 
@@ -169,13 +177,13 @@ class Matmuls:
         else:
             self._plan.add(call, out)
 
-    def _is_gate(self, call: Call, times: Buffer | None, x: Buffer) -> bool:
+    def _is_gate(self, tiles: int, times: Buffer | None, x: Buffer) -> bool:
         """Whether a matmul is multiplied by the output of the last call, and is cut into the same chunks."""
         makers, end = self._plan.makers, len(self._plan.calls) - 1
         if times is None or times is x or makers.get(times) != end:
             return False
         last = self._plan.calls[end]
-        alike = isinstance(last.arguments, calls.Matmul) and last.arguments.tiles == call.arguments.tiles
+        alike = isinstance(last.arguments, calls.Matmul) and last.arguments.tiles == tiles
         return alike and last.arguments.out.first == 0 and makers.get(x) != end
 
     def _by_groups(self, call: Call, x: Buffer) -> Call | None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from npgpt.backends.cache_layout import CacheLayout, key_frames
+from npgpt.backends.native.adapters import AdapterRows
 from npgpt.backends.native.attention_cuts import AttentionCuts
 from npgpt.backends.native.batch import Batch, Routing
 from npgpt.backends.native.matmuls import Epilogue, Matmuls, Rows
@@ -51,7 +52,8 @@ class Recorder:
     ) -> None:
         self._weights, self._batch = weights, batch
         self._plan, self._tuning = CallList(threads), kernel_set.tuning
-        self._matmuls = Matmuls(self._plan, kernel_set, weights.float_activations)
+        self.adapter_rows = AdapterRows(weights, batch)
+        self._matmuls = Matmuls(self._plan, kernel_set, weights.float_activations, self.adapter_rows)
         self._layout, self._caches = layout, caches  # of each group
         self._key_frames: dict[int, np.ndarray | None] = {}  # of each entry that has been stored
         self._slots = round_up(batch.slots, calls.BYTE_BLOCK)

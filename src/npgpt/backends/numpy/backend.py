@@ -66,6 +66,7 @@ class NumpyBackend:
         hidden: Any = x[wanted]
         logits = None
         if stage.head and wanted.any():
+            step.adapters = step.adapters[wanted]
             step.skipped = None if Need.LOGITS in need else network.output
             hidden, logits = network.head(step, hidden)
         return Output(
@@ -106,6 +107,7 @@ class _StepOps:
         self.streams: dict[Stream, Any] = {}
         self.queries: dict[int, np.ndarray] = {}  # by block
         self._weights, self._layout, self._cache, self._spans = weights, layout, cache, spans
+        self.adapters = np.repeat([span.adapter for span in spans], [len(span.inputs) for span in spans])  # by row
         self._key_frames: dict[int, np.ndarray | None] = {}  # of each entry that has been stored
         self._observing = Need.MATRIX_INPUTS in joint_need(spans)
         self._matrix_inputs: dict[str, np.ndarray] = {}
@@ -167,7 +169,11 @@ class _StepOps:
             self._matrix_inputs[weight.key] = x
         if weight is self.skipped:
             return np.empty((0, weight.outputs), np.float32)
-        y = ops.project(x, self._weights.projections[weight.key], self._weights.float_activations)
+        projection = self._weights.projections[weight.key]
+        y = ops.project(x, projection, self._weights.float_activations)
+        for number, adapter in projection.adapters.items():
+            if (rows := self.adapters == number).any():
+                y[rows] = ops.adapt(x[rows], y[rows], adapter)
         if isinstance(activation, SoftCap):
             y = np.tanh(y / activation.limit) * activation.limit
         elif activation:
@@ -175,7 +181,7 @@ class _StepOps:
         if times is not None:
             y = y * times
         y = _plus(y, add)
-        self._last_output, self._last_bias = y, self._weights.projections[weight.key].bias
+        self._last_output, self._last_bias = y, projection.bias
         return y
 
     def experts(self, x: Any, experts: Experts, *, by: Any = None, add: Any = None) -> np.ndarray:

@@ -13,7 +13,7 @@ from npgpt.kernels.calls import BYTE_BLOCK, OUTLIER
 from npgpt.system.arrays import round_up
 from npgpt.weights.format import FLOAT16, GROUP, PANEL, Format
 from npgpt.weights.matrix import Matrix, hadamard
-from npgpt.weights.projection import Affine, Projection, Weights
+from npgpt.weights.projection import Affine, LowRank, Projection, Weights
 
 _WEIGHTS_AT_ONCE = 1 << 20  # unpacked to float32
 _LARGEST_FLOAT16 = 65504
@@ -89,7 +89,7 @@ def _multiply(x: np.ndarray, matrix: Matrix, float_activations: bool) -> np.ndar
 
 
 def project(x: np.ndarray, projection: Projection, float_activations: bool = False) -> np.ndarray:
-    """Multiply rows by a projection, as its docstring says."""
+    """Multiply rows by a projection, as its docstring says, without its adapters."""
     inputs = x if projection.shift is None else x - projection.shift
     inputs = inputs if projection.scale is None else inputs * projection.scale
     y = np.concatenate([_multiply(inputs, part, float_activations) for part in projection.parts], axis=1)
@@ -97,9 +97,16 @@ def project(x: np.ndarray, projection: Projection, float_activations: bool = Fal
         y += projection.bias
     if projection.mean_row is not None:
         y += (x @ projection.mean_row)[:, None]
-    if adapter := projection.adapter:
-        y = (y if adapter.gain is None else y * adapter.gain) + project(project(x, adapter.a), adapter.b)
     return y
+
+
+def adapt(x: np.ndarray, y: np.ndarray, adapter: LowRank) -> np.ndarray:
+    """What an adapter makes of a projection's outputs y for rows x."""
+    y = y.copy()
+    reduced = _multiply(x, adapter.a, True) * adapter.scales if adapter.b else x
+    for row, column, matrix in adapter.b:
+        y[:, row : row + matrix.rows] += _multiply(reduced[:, column : column + matrix.columns], matrix, True)
+    return y if adapter.affine is None else y * adapter.affine[0] + adapter.affine[1]
 
 
 def route(logits: np.ndarray, experts: Experts) -> tuple[np.ndarray, np.ndarray]:
