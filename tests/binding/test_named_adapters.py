@@ -176,9 +176,11 @@ def test_the_one_adapter_rules_out_named_ones():
 
 
 def test_prefixes_on_disk_follow_an_adapters_contents(tmp_path):
-    def cached(name):
-        folder = copy_adapter(name, tmp_path / "adapter")
-        with load(adapters={"it": folder}, backend="native", prefix_dir=tmp_path / "prefixes") as model:
+    def cached():
+        with load(adapters={"it": tmp_path / "it"}, backend="native", prefix_dir=tmp_path / "prefixes") as model:
             return model.generate(IDS, adapter="it", max_tokens=1).cached_tokens
 
-    assert [cached(name) for name in ("lora", "lora", "patterns")] == [0, 64, 0]
+    copy_adapter("lora", tmp_path / "it")
+    assert [cached(), cached()] == [0, 64]
+    copy_adapter("patterns", tmp_path / "it")
+    assert cached() == 0
