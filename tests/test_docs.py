@@ -13,6 +13,7 @@ import pytest
 import npgpt
 from npgpt.cli import main
 from tests.speech.checkpoint import write_coqui
+from tests.support.encoders import embedder
 from tests.support.server_process import serve
 from tests.support.tiny import TINY
 
@@ -51,6 +52,14 @@ def stand_in_for_speech(monkeypatch, folder):
     npgpt.Audio(np.random.default_rng(0).uniform(-0.3, 0.3, 24000).astype(np.float32), 24000).save(folder / "me.wav")
 
 
+def stand_in_for_search(monkeypatch, folder, load):
+    """The tiny BERT both embeds and reranks."""
+    bert, language_model = embedder(folder / "bert"), npgpt.load
+    monkeypatch.setattr(npgpt, "load", lambda name, **k: load(bert, **k) if "MiniLM" in name else language_model(name))
+    (folder / "notes").mkdir()
+    (folder / "notes/island.txt").write_text("The ferry leaves at six.\n\nThe shop sells bread.")
+
+
 def stand_in_for_a_server(monkeypatch, stack):
     import openai
 
@@ -70,6 +79,8 @@ def test_python_examples_run(page, monkeypatch, tmp_path):
         monkeypatch.setattr(npgpt, "load", lambda _, **keywords: stack.enter_context(load(MODEL, **keywords)))
         if "load_speech" in "".join(examples):
             stand_in_for_speech(monkeypatch, tmp_path)
+        if "rerank" in "".join(examples):
+            stand_in_for_search(monkeypatch, tmp_path, lambda *a, **k: stack.enter_context(load(*a, **k)))
         if "OpenAI" in "".join(examples):
             stand_in_for_a_server(monkeypatch, stack)
         for example in examples:

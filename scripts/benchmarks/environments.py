@@ -12,6 +12,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 _PEERS = {  # an environment, its packages, and a script in peers/
     "llama.cpp": ("llama", ["llama-cpp-python"], "llama_cpp_peer.py"),
     "OpenVINO": ("openvino", ["torch", "optimum-intel[openvino]"], "openvino_peer.py"),
+    "encoders": ("encoders", ["sentence-transformers", "onnx", "onnxruntime"], "encoder_peer.py"),
 }
 
 

@@ -7,6 +7,7 @@ TORCH_PYTHON has sentence-transformers. A model with a classifier is compared on
 
 import argparse
 import json
+import logging
 import subprocess
 import sys
 import tempfile
@@ -42,7 +43,7 @@ import json, sys, numpy as np, torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 models, query, texts = json.load(sys.stdin)
 np.savez(sys.argv[1], *(
-    CrossEncoder(name, device="cpu", activation_fn=torch.nn.Identity()).predict([(query, text) for text in texts], batch_size=2)
+    CrossEncoder(name, device="cpu", activation_fn=torch.nn.Identity()).predict([(query, text) for text in texts])
     if is_classifier else SentenceTransformer(name, device="cpu").encode(texts, batch_size=1, normalize_embeddings=True)
     for name, is_classifier in models.items()
 ))
@@ -85,6 +86,7 @@ def main():
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--exact", action="store_true", help="leave int8 out")
     options = parser.parse_args()
+    logging.getLogger("npgpt.model").setLevel(logging.ERROR)  # the last text is meant to be cut
     models = {name: is_encoder_classifier(open_spec(name)) for name in options.models}
     with tempfile.TemporaryDirectory() as folder:
         path, task = Path(folder, "theirs.npz"), json.dumps([models, QUERY, TEXTS])
