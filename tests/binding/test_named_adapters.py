@@ -9,10 +9,12 @@ import pytest
 import npgpt
 from npgpt.backends.ops import Stage
 from npgpt.backends.step import Span
+from npgpt.binding.spec import open_spec
 from npgpt.loading.load import build_backend, open_text_model
 from npgpt.loading.options import LoadOptions
+from scripts.benchmarks.adapters import write_adapter
 from tests.support.adapters import ADAPTERS, PACKED, adapter_tensors, base_of, copy_adapter, divergence
-from tests.support.tiny import TINY, assert_close, edit_tensors, read_tensors, weights_of
+from tests.support.tiny import MODELS, TINY, assert_close, edit_tensors, read_tensors, weights_of
 
 LLAMA = TINY / "llama"
 TWO = {name: ADAPTERS / name for name in ("lora", "patterns")}
@@ -184,3 +186,15 @@ def test_prefixes_on_disk_follow_an_adapters_contents(tmp_path):
     assert [cached(), cached()] == [0, 64]
     copy_adapter("patterns", tmp_path / "it")
     assert cached() == 0
+
+
+def test_the_int8_cache_is_not_the_default_with_adapters_that_its_check_did_not_see(tmp_path):
+    folder = shutil.copytree(MODELS / "stored" / "version-2", tmp_path / "base")
+    manifest = json.loads((folder / "npgpt.json").read_text()) | {
+        "int8_cache": {"tokens": 9, "kl": 0.0, "harmless": True}
+    }
+    (folder / "npgpt.json").write_text(json.dumps(manifest))
+    adapter = write_adapter(open_spec(folder).architecture, tmp_path / "adapter", 2, "float32")
+    for adapters, expected in ((None, "int8"), ({"it": adapter}, "float16")):
+        with load(folder, adapters=adapters) as model:
+            assert model.runtime.engine.backend.arithmetic.split()[1] == expected
