@@ -6,6 +6,7 @@ Run it in an environment with torch and transformers 5:  python -m scripts.golde
 import argparse
 import copy
 import json
+import re
 import shutil
 import zlib
 from pathlib import Path
@@ -17,6 +18,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.modeling_layers import MtpLayer
 
 TINY = Path(__file__).parents[2] / "models" / "tiny"
 VOCAB, CONTEXT = 307, 192  # the tokenizer has 300 tokens: real heads have spare rows too
@@ -30,6 +32,8 @@ class Recipe(NamedTuple):
     dtype: torch.dtype = torch.float16
     published: dict | None = None  # config.json as older programs wrote it
     tokenizer: bool = False
+    wrapper: str | None = None  # the model_type of a model with vision, of which this is the text model
+    multi_token_head: bool = False
 
 
 def sizes(width, heads, layers=2, **more):
@@ -58,6 +62,35 @@ GEMMA = gated(head_dim=24, query_pre_attn_scalar=40, sliding_window=37, num_hidd
 MOE = gated(head_dim=16, moe_intermediate_size=20, num_experts=6, num_experts_per_tok=2)
 OSS = gated(head_dim=16, num_local_experts=5, num_experts_per_tok=3, sliding_window=21, intermediate_size=32)
 NEW_FALCON = {"new_decoder_architecture": True, "num_kv_heads": 2}
+DELTA = gated(head_dim=16, linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=12)
+DELTA |= {"linear_value_head_dim": 16, "rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5}}
+DELTA_MOE = DELTA | MOE | {"shared_expert_intermediate_size": 24, "linear_value_head_dim": 8}
+LINEAR, FULL, SLIDING = "linear_attention", "full_attention", "sliding_attention"
+BY_KIND = {
+    SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+    FULL: {"rope_type": "proportional", "rope_theta": 900.0, "partial_rotary_factor": 0.5},
+}
+GEMMA4 = gated(head_dim=8, global_head_dim=16, sliding_window=37, rope_parameters=BY_KIND, intermediate_size=24)
+GRANITE = gated(embedding_multiplier=3.0, attention_multiplier=0.2, residual_multiplier=0.6, logits_scaling=1.5)
+MINISTRAL = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+TOWER = sizes(8, 1, 1, intermediate_size=8, patch_size=2)
+VISION = {
+    "gemma3": {"vision_config": TOWER | {"image_size": 4}, "mm_tokens_per_image": 1},
+    "gemma4": {"vision_config": TOWER | {"head_dim": 8, "num_key_value_heads": 1, "position_embedding_size": 4}},
+    "qwen3_5": {
+        "vision_config": {"depth": 1, "hidden_size": 8, "num_heads": 1, "intermediate_size": 8, "patch_size": 2}
+        | {"out_hidden_size": 32, "num_position_embeddings": 4, "spatial_merge_size": 1}
+    },
+    "mistral3": {"vision_config": TOWER | {"image_size": 4}, "spatial_merge_size": 1},
+    "lfm2_vl": {"vision_config": TOWER | {"num_patches": 4}, "projector_hidden_size": 8},
+}
+VISION["qwen3_5_moe"] = VISION["qwen3_5"]
+
+
+def layers(*kinds):
+    return {"num_hidden_layers": len(kinds), "layer_types": list(kinds)}
+
+
 RECIPES = {
     "gpt2": Recipe("gpt2", sizes(64, 4, 3, n_inner=128), tokenizer=True),
     "gpt2_scaled_by_depth": Recipe(
@@ -143,8 +176,56 @@ RECIPES = {
         {"rope_type": "linear", "factor": 8.0},
         **GEMMA | {"sliding_window_pattern": 2, "rope_local_base_freq": 100.0},
     ),
-    "gemma3": Recipe("gemma3", GEMMA | {"layer_types": ["sliding_attention"] * 2 + ["full_attention"]}, torch.bfloat16),
+    "gemma3": Recipe("gemma3_text", GEMMA | layers(SLIDING, SLIDING, FULL), torch.bfloat16, wrapper="gemma3"),
     "gemma3_capped": old_style("gemma3_text", **GEMMA | {"num_hidden_layers": 1, "final_logit_softcapping": 4.0}),
+    "gemma2": Recipe(
+        "gemma2",
+        gated(head_dim=12, query_pre_attn_scalar=12, sliding_window=37)
+        | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 9.0},
+    ),
+    "gemma4": Recipe(
+        "gemma4_text",
+        GEMMA4
+        | layers(SLIDING, FULL, SLIDING, FULL)
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 9.0}
+        | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB},
+        wrapper="gemma4",
+    ),
+    "gemma4_text": old_style(
+        "gemma4_text",
+        **GEMMA4 | layers(SLIDING, FULL) | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0},
+        **{"attention_k_eq_v": True, "num_global_key_value_heads": 1, "tie_word_embeddings": False},
+        **{"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 12},
+    )._replace(dtype=torch.float16),
+    "gemma4_unified_text": Recipe(
+        "gemma4_unified_text", GEMMA4 | layers(SLIDING, FULL) | {"tie_word_embeddings": False}
+    ),
+    "qwen3_5": Recipe(
+        "qwen3_5_text",
+        DELTA | layers(LINEAR, LINEAR, FULL) | {"tie_word_embeddings": True},
+        tokenizer=True,
+        wrapper="qwen3_5",
+        multi_token_head=True,
+    ),
+    "qwen3_5_moe_text": Recipe("qwen3_5_moe_text", DELTA_MOE | layers(FULL, LINEAR), multi_token_head=True),
+    "qwen3_next": Recipe("qwen3_next", DELTA_MOE | layers(LINEAR, FULL), multi_token_head=True),
+    "lfm2": Recipe("lfm2", gated(block_multiple_of=16) | layers("conv", FULL, "conv"), tokenizer=True),
+    "lfm3": Recipe(
+        "lfm3",
+        gated(head_dim=12, sliding_window=37, rope_parameters=BY_KIND, pad_token_id=0) | layers("conv", SLIDING, FULL),
+    ),
+    "granite": Recipe("granite", GRANITE),
+    "granitemoehybrid": old_style(
+        "granitemoehybrid",
+        **GRANITE | layers("attention", "attention") | {"shared_intermediate_size": 24, "mamba_n_heads": 4},
+        **{"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+    ),
+    "mistral3": Recipe("ministral3", gated(head_dim=12, rope_parameters=MINISTRAL), wrapper="mistral3"),
+    "olmo2": Recipe("olmo2", gated()),
+    "olmo3": Recipe(
+        "olmo3",
+        gated(sliding_window=37, rope_parameters={FULL: YARN, SLIDING: {"rope_theta": 50.0}}) | layers(SLIDING, FULL),
+    ),
     "starcoder2": Recipe("starcoder2", gated(sliding_window=70)),
     "opt": Recipe("opt", sizes(32, 4, ffn_dim=48)),
     "opt_post_norm": Recipe("opt", sizes(32, 4, ffn_dim=48, do_layer_norm_before=False, enable_bias=False)),
@@ -163,6 +244,10 @@ CHAT = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+def chats(recipe):
+    return recipe.tokenizer and recipe.family != "gpt2"
 
 
 def write_json(path, values):
@@ -196,9 +281,12 @@ def randomise(model, dtype):
     """Biases that aren't zero, norms that aren't one, and scores large enough to make attention sharp."""
     for path, module in model.named_modules():
         for name, values in module.named_parameters(recurse=False):
-            if values.ndim == 1:
-                fresh = 0.2 * torch.randn_like(values) + (name == "weight")
-                if path.endswith(".norm") and type(module).__name__ == "Gemma3RMSNorm":
+            if name == "A_log":  # some heads remember for long
+                fresh = 1.5 * torch.randn_like(values) - 2.5
+            elif values.ndim == 1:
+                adds_one = re.fullmatch("Qwen3(_5|Next).*RMSNorm", type(module).__name__)
+                fresh = 0.2 * torch.randn_like(values) + (name.endswith(("weight", "scale")) and not adds_one)
+                if path.endswith(".norm") and type(module).__name__ in ("Gemma2RMSNorm", "Gemma3RMSNorm"):
                     fresh = (1 + fresh) / 3 - 1  # it adds 1, which would make the logits twice the other families'
             elif isinstance(module, torch.nn.Embedding):
                 fresh = 0.3 * torch.randn_like(values)
@@ -215,6 +303,8 @@ def randomise(model, dtype):
                 inputs = values.shape[1 if isinstance(module, torch.nn.Linear) else 0]
                 fresh = 1.4 * inputs**-0.5 * torch.randn_like(values)
             values.copy_(fresh.to(dtype))
+        if hasattr(module, "layer_scalar"):
+            module.layer_scalar.copy_((0.5 + 0.4 * torch.rand(1)).to(dtype))
 
 
 def record(model, dtype):
@@ -242,18 +332,39 @@ def record(model, dtype):
             }
 
 
-def make(name, recipe):
+def record_head(model, golden, dtype):
+    """Draw a multi-token head, and record its logits. Return its tensors, as Qwen publishes them."""
+    text = model.get_decoder()
+    config = copy.deepcopy(text.config)
+    config.layer_types = [FULL]
+    head = MtpLayer(config, type(text.layers[0]), type(text.norm), 0).eval()
+    randomise(head, dtype)
+    ids = torch.tensor(np.concatenate([golden["prompt"], golden["greedy"]])).long()[None]
+    hidden, embedded = text(ids[:, :-1], use_cache=False).last_hidden_state, text.embed_tokens(ids[:, 1:])
+    positions = torch.arange(hidden.shape[1])[None]
+    rope = text.rotary_emb(hidden, positions if config.model_type == "qwen3_next" else positions.expand(3, 1, -1))
+    mask = torch.full((1, 1, *[hidden.shape[1]] * 2), -torch.inf).triu(1)
+    golden["head_logits"] = model.lm_head(head(embedded, hidden, rope, mask, positions, None))[0, ROWS[:-1]].numpy()
+    names = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc", "post_norm": "norm"}
+    parts = ((*key.split(".", 1), values) for key, values in head.named_parameters())
+    return {f"mtp.{names.get(module, 'layers.0')}.{rest}": values.to(dtype) for module, rest, values in parts}
+
+
+def make(name, recipe, root=TINY):
     torch.manual_seed(zlib.crc32(name.encode()))
     common = {"vocab_size": VOCAB, "max_position_embeddings": CONTEXT, "bos_token_id": 0}
-    common["eos_token_id"] = 2 if name == "llama" else 0
+    common["eos_token_id"] = 2 if chats(recipe) else 0
     settings = copy.deepcopy(recipe.settings) | common  # transformers rewrites RoPE's
-    if recipe.family == "gemma3":
-        vision = sizes(8, 1, 1, intermediate_size=8, image_size=4, patch_size=2)
-        settings = {"text_config": settings, "vision_config": vision, "mm_tokens_per_image": 1, "eos_token_id": 0}
-    spellings = transformers.CONFIG_MAPPING[recipe.family].attribute_map
-    config = transformers.AutoConfig.for_model(recipe.family, **{spellings.get(k, k): v for k, v in settings.items()})
+    family, kind = recipe.family, transformers.AutoModelForCausalLM
+    if recipe.wrapper:
+        tied = settings.get("tie_word_embeddings", family.startswith(("gemma", "lfm")))
+        settings = {"text_config": settings | {"model_type": family}, **copy.deepcopy(VISION[recipe.wrapper])}
+        settings |= {"tie_word_embeddings": tied} | ({"eos_token_id": 0} if recipe.wrapper == "gemma3" else {})
+        family, kind = recipe.wrapper, transformers.AutoModelForImageTextToText
+    spellings = transformers.CONFIG_MAPPING[family].attribute_map
+    config = transformers.AutoConfig.for_model(family, **{spellings.get(k, k): v for k, v in settings.items()})
     attention = "sdpa" if recipe.settings.get("alibi") else "eager"  # Falcon's eager path has added ALiBi twice
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    model = kind.from_config(config, attn_implementation=attention).eval()
     if name == "codegen2":  # transformers starts every CodeGen with four groups
         for block in model.transformer.h:
             assert block.attn.mp_num == 4
@@ -263,7 +374,7 @@ def make(name, recipe):
         block.mlp.experts.mxfp4 = packed
     golden = record(model, recipe.dtype)
 
-    folder = TINY / name
+    folder = root / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     tensors = {key: values.to(recipe.dtype) for key, values in model.named_parameters()}
@@ -274,9 +385,15 @@ def make(name, recipe):
         shutil.rmtree(folder / "saved")
     if recipe.family == "gpt_neox" and "lm_head.weight" in tensors:
         tensors["embed_out.weight"] = tensors.pop("lm_head.weight")
-    if recipe.family == "gemma3":  # as Google published them
+    tensors |= {key: values.to(recipe.dtype) for key, values in model.named_buffers() if key.endswith("layer_scalar")}
+    tensors |= record_head(model, golden, recipe.dtype) if recipe.multi_token_head else {}
+    if recipe.family == "lfm3":  # transformers renames it at load
+        tensors = {key.replace(".g_proj.", ".gate_proj."): values for key, values in tensors.items()}
+    if recipe.wrapper in ("gemma3", "mistral3"):  # as they were published
         tensors = {
-            key.replace("model.language_model.", "language_model.model.").removeprefix("model."): values
+            key.replace("model.language_model.", "language_model.model.")
+            .replace("lm_head", "language_model.lm_head")
+            .removeprefix("model."): values
             for key, values in tensors.items()
         }
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -285,7 +402,7 @@ def make(name, recipe):
     write_json(folder / "config.json", written | ({"quantization_config": {"quant_method": "mxfp4"}} if packed else {}))
     np.savez(folder / "golden.npz", **golden)
     if recipe.tokenizer:
-        write_tokenizer(folder, chat=recipe.family == "llama")
+        write_tokenizer(folder, chat=chats(recipe))
     print(name, "distinct greedy tokens:", len(set(golden["greedy"].tolist())), flush=True)
 
 

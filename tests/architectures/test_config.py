@@ -5,6 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npgpt.architectures import build_architecture
+from npgpt.backends.ops import Stage
+from npgpt.backends.stages import forward, list_stage
 from npgpt.binding.names import count_parameters, expected_shapes
 from npgpt.errors import NpgptError
 from tests.support.tiny import TEXT_MODELS, TINY, assert_golden, edit_config
@@ -88,8 +90,8 @@ def test_other_spellings(tiny_copy, name, changes):
 
 def test_mistral_has_a_window_unless_its_config_says_null():
     config = {key: value for key, value in CONFIGS["mistral"].items() if key != "sliding_window"}
-    assert build_architecture(config).layers[0].attention.window == 4096
-    assert build_architecture(config | {"sliding_window": None}).layers[0].attention.window is None
+    assert list_stage(build_architecture(config)).stored[0].window == 4096
+    assert list_stage(build_architecture(config | {"sliding_window": None})).stored[0].window is None
 
 
 def test_parameters_of_gpt2():
@@ -103,6 +105,59 @@ VALUES = st.recursive(
 )
 
 
+class Widths:
+    """Operations on tensors that are only their widths, which must suit the weights."""
+
+    def __init__(self):
+        self.streams = {}
+
+    def embed(self, tokens, positions=None, gain=1):
+        return (tokens or positions).inputs
+
+    def linear(self, x, weight, activation=None, times=None, add=None):
+        assert (x, sum(weight.sections)) in ((weight.inputs, 0), (weight.inputs, weight.outputs))
+        assert {times, add} <= {None, weight.outputs}
+        return weight.outputs
+
+    def norm(self, x, norm, add=None):
+        assert x % norm.width == 0
+        return self.scale(x, 1, add)
+
+    def scale(self, x, factor, add=None):
+        assert add in (None, x)
+        return x
+
+    def gate(self, x, gates, add=None):
+        assert x % gates == 0
+        return self.scale(x, 1, add)
+
+    def columns(self, x, start, stop):
+        assert 0 <= start < stop <= x
+        return stop - start
+
+    def join(self, *parts):
+        return sum(parts)
+
+    def experts(self, x, experts, by=None, add=None):
+        return self.linear(self.linear(x, experts.gate), experts.down, add=add)
+
+    def causal_conv(self, x, convolution):
+        assert x == convolution.channels
+        return x
+
+    def gated_delta(self, qkv, gates, rule):
+        values = rule.value_heads * rule.value_size
+        assert (qkv, gates) == (2 * rule.key_heads * rule.key_size + values, 2 * rule.value_heads)
+        return values
+
+    def store_kv(self, qkv, heads, entry):
+        assert qkv == (heads.heads + 2 * heads.kv_heads) * heads.head_size
+
+    def attend(self, queries, heads, entry):
+        assert queries >= heads.heads * heads.head_size
+        return heads.heads * heads.head_size
+
+
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(TEXT_MODELS), st.data())
 def test_any_config_is_consistent_or_refused(name, data):
@@ -112,8 +167,4 @@ def test_any_config_is_consistent_or_refused(name, data):
     except NpgptError:
         return
     assert all(size > 0 for shape in expected_shapes(architecture).values() for size in shape)
-    for layer in architecture.layers:
-        heads = layer.attention
-        assert layer.qkv.sections == (heads.heads * heads.head_size, *[heads.kv_heads * heads.head_size] * 2)
-        assert layer.qkv.outputs == sum(layer.qkv.sections)
-        assert layer.out.inputs == heads.heads * heads.head_size
+    forward(architecture, Widths(), Stage.whole(architecture.dims), None)

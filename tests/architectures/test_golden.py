@@ -3,9 +3,9 @@
 import pytest
 
 import npgpt
-from npgpt.architectures import FAMILIES
-from npgpt.backends.cache_layout import PAGE
-from npgpt.backends.step import Need, Span
+from npgpt.architectures import FAMILIES, WITH_VISION
+from npgpt.backends.cache_layout import PAGE, RECURRENT
+from npgpt.backends.step import Need, Span, State
 from npgpt.binding.spec import open_spec
 from npgpt.loading.load import build_backend
 from npgpt.loading.options import LoadOptions
@@ -13,7 +13,10 @@ from tests.support.tiny import TEXT_MODELS, TINY, assert_close, golden
 
 
 def test_every_text_family_has_a_golden_checkpoint():
-    assert {open_spec(TINY / name).config["model_type"] for name in TEXT_MODELS} == set(FAMILIES) - {"xtts"}
+    configs = [open_spec(TINY / name).config for name in TEXT_MODELS]
+    assert all(("text_config" in config) == (config["model_type"] in WITH_VISION) for config in configs)
+    found = {config.get("text_config", config)["model_type"] for config in configs}
+    assert found == {name for name, family in FAMILIES.items() if family.causal} - {"xtts"}
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
@@ -31,12 +34,14 @@ def test_logits_of_cached_decode(name, backend):
     expected, spec = golden(name), open_spec(TINY / name)
     pages = list(range(len(expected.ids) // PAGE + 1))[::-1]
     runner = build_backend(spec, LoadOptions(TINY / name, backend=backend, threads=1, activations="float32"))
-    tables = [pages] * len(runner.groups)
+    tables = [pages for group in runner.groups if group.kind != RECURRENT]
+    state = State(0, 0) if len(tables) < len(runner.groups) else None
     done, long = 0, len(expected.ids) > (spec.architecture.dims.short_context or 10**9)
     for row, logits in zip(expected.rows, expected.logits, strict=True):
         if row > done:
-            runner.step([Span(expected.ids[done:row], done, done, tables, wanted=0, long=long)])
-        assert_close(runner.step([Span([expected.ids[row]], row, row, tables, wanted=1, long=long)]).logits[0], logits)
+            runner.step([Span(expected.ids[done:row], done, done, tables, wanted=0, long=long, state=state)])
+        span = Span([expected.ids[row]], row, row, tables, wanted=1, long=long, state=state)
+        assert_close(runner.step([span]).logits[0], logits)
         done = row + 1
     runner.close()
 

@@ -142,7 +142,7 @@ def test_codes_are_kept_whether_or_not_their_gains_agree(key_gain, parts):
         return Coded(each.shape, key_gain if "k_proj" in name else 0.5) if "self_attn" in name else each
 
     spec = with_tensors("llama", code)
-    matrices = PublishedWeights(spec).projection(spec.architecture.layers[0].qkv).parts
+    matrices = PublishedWeights(spec).projection(spec.architecture.mixers[0].branch.qkv).parts
     stored = [spec.tensors(False)[f"model.layers.0.self_attn.{part}_proj.weight"] for part in "qkv"]
     assert [matrix.format.name for matrix in matrices] == ["q4_0"] * parts
     ours = np.concatenate([matrix.read(0, matrix.rows) for matrix in matrices])

@@ -62,7 +62,10 @@ def test_on_gptq_it_agrees_with_peft_and_the_codes_stay(base, name, backend):
         ids, rows, expected = file["ids"].tolist(), file["rows"], file[name]
     with npgpt.load(PACKED / base, activations="float32", **options) as model:
         assert_close(model.logits(ids)[rows], expected)
-        weights, qkv = model.runtime.engine.backend.weights, model.runtime.spec.architecture.layers[0].qkv
+        weights, qkv = (
+            model.runtime.engine.backend.weights,
+            matrices_used(model.runtime.spec.architecture, Stage(range(1)))[0],
+        )
     assert weights.projections[qkv.key].adapters
     assert all(part.format.coded for part in weights.projections[qkv.key].parts)
     with npgpt.load(PACKED / base, **options) as model:

@@ -6,6 +6,7 @@ import pytest
 
 import npgpt
 from npgpt import NpgptError
+from npgpt.backends.stages import list_stage
 from npgpt.binding.spec import open_spec
 from npgpt.bulk.state import describe_job
 from npgpt.checkpoints.readers.gguf import blocks
@@ -102,7 +103,7 @@ def test_gemma3(tmp_path, name):
 
 def test_gemma3_27b_scales_scores_by_its_width(tmp_path):
     path = save_gguf(tmp_path, "gemma3_text", settings={"gemma3.block_count": 62})
-    assert open_spec(path).architecture.layers[0].attention.scale == (32 / 4) ** -0.5
+    assert list_stage(open_spec(path).architecture).stored[0].scale == (32 / 4) ** -0.5
 
 
 @pytest.mark.parametrize("name", ["phi", "llama"])
@@ -128,7 +129,8 @@ def test_q_k_and_v_may_be_one_tensor(tmp_path, name):
 def test_a_quantised_folder_keeps_the_files_architecture(tmp_path, name):
     spec = open_spec(save_gguf(tmp_path, name))
     quantise_to(spec, Recipe("int8", False, None), tmp_path / "int8", 1, False)
-    assert open_spec(tmp_path / "int8").architecture.layers == spec.architecture.layers
+    stored, published = (list_stage(each.architecture) for each in (open_spec(tmp_path / "int8"), spec))
+    assert (stored.weights, stored.attended) == (published.weights, published.attended)
     with npgpt.load(tmp_path / "int8", backend="numpy") as ours, npgpt.load(spec.name, backend="numpy") as exact:
         logits = [model.logits(golden(name).ids) for model in (ours, exact)]
     assert np.corrcoef(logits[0].ravel(), logits[1].ravel())[0, 1] > 0.99

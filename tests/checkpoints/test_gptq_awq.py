@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import npgpt
+from npgpt.backends.stages import last_matrix
 from npgpt.binding.spec import open_spec
 from npgpt.checkpoints.folder import read_container
 from npgpt.checkpoints.locating import locate
@@ -65,7 +66,7 @@ def test_logits_are_those_of_the_unpacked_weights(name, backend):
 def test_codes_run_on_the_integer_kernels_with_their_values(name, caplog):
     spec = open_spec(PACKED / name)
     tensors, weights = spec.tensors(), published_weights(spec)
-    linear = spec.architecture.layers[0].down
+    linear = last_matrix(spec.architecture, 0)
     (matrix,) = weights.projections[linear.key].parts
     tensor = tensors[f"{spec.architecture.prefix}{linear.key}.weight"]
     expected = tensor.read().T if linear.transposed else tensor.read()

@@ -7,11 +7,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import numpy as np
 
 from npgpt.architectures.config import Config
-from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, RowRange, Tensor, Vector
+from npgpt.backends.ops import Activation, AttentionSpec, Linear, ModelDims, Norm, Ops, RowRange, Tensor, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
+
+
+class Converted(NamedTuple):
+    """A weight whose values llama.cpp's converter moved or changed, in a way that its description doesn't tell."""
+
+    weight: Linear | Vector
+    rows: np.ndarray | None = None  # where GGUF has each row
+    columns: np.ndarray | None = None
+    negative_exp: bool = False  # whether GGUF holds -exp(x)
+
+
+GGUFWeights = dict[str, Linear | Vector | Converted | None]  # by GGUF's names; None if a file may have it to no purpose
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,7 @@ class Architecture(ABC):
     causal: ClassVar[bool] = True  # an encoder is not
     prefix: ClassVar[str] = "transformer."
     aliases: ClassVar[Mapping[str, str]] = {}  # other published names of modules -> ours
+    bare_tensors: ClassVar[tuple[str, ...]] = ()  # the ends of names that are published without `.weight`
     interleaved_experts: ClassVar[bool] = False  # whether stacked experts are [in, out], with gate and up in turn
     gguf_adjacent_pairs: ClassVar[bool] = False  # whether GGUF moves the rows of q and k that RoPE pairs side by side
 
@@ -41,7 +56,6 @@ class Architecture(ABC):
     tokens: Linear
     positions: Linear | None = None
     types: Linear | None = None  # an encoder's rows for the first and the second text of a pair
-    layers: Sequence[Layer]
     final_norm: Norm
     output: Linear
 
@@ -57,7 +71,7 @@ class Architecture(ABC):
     def rename(self, published: str) -> str | None:
         """Our name for a published tensor, or None if it belongs to some other network in the same files."""
         module, dot, rest = published.removeprefix(self.prefix).partition(".")
-        return self.aliases.get(module, module) + dot + rest
+        return self.aliases.get(module, module) + dot + rest + ".weight" * published.endswith(self.bare_tensors)
 
     def embed(self, ops: Ops) -> Tensor:
         return ops.embed(self.tokens, self.positions)
@@ -65,45 +79,26 @@ class Architecture(ABC):
     @abstractmethod
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor: ...
 
-    def _attend(self, ops: Ops, qkv: Tensor, index: int) -> Tensor:
-        """A block's self-attention: it stores its keys and values, and attends to them and the earlier tokens'."""
-        attention = self.layers[index].attention
-        ops.store_kv(qkv, attention, index)
-        return ops.attend(qkv, attention, index)
-
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor | None]:
         hidden = ops.norm(x, self.final_norm)
         return hidden, ops.linear(hidden, self.output)
+
+    def multi_token_head(self) -> "Architecture | None":
+        """The network that guesses the token after the next, in a family whose checkpoints may have one."""
+        return None
 
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         """The config of a GGUF file, beyond `file.common()`. It records no activation: the family's usual one holds."""
         raise NotImplementedError
 
-    def gguf_ends(self) -> dict[str, Linear | Vector]:
-        """The weights outside the blocks, by their names in GGUF."""
-        ends: dict[str, Linear | Vector] = {
-            "token_embd": self.tokens,
-            "output_norm": self.final_norm,
-            "output": self.output,
-        }
+    def gguf_ends(self) -> GGUFWeights:
+        """The weights outside the blocks."""
+        ends: GGUFWeights = {"token_embd": self.tokens, "output_norm": self.final_norm, "output": self.output}
         return ends | ({"position_embd": self.positions} if self.positions else {})
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
-        """A block's weights, by their names in GGUF."""
-        layer = self.layers[index]
-        weights: dict[str, Linear | Vector] = {
-            "attn_norm": layer.attention_norm,
-            "attn_qkv": layer.qkv,
-            "attn_output": layer.out,
-            "ffn_norm": layer.mlp_norm,
-            "ffn_up": layer.up,
-            "ffn_down": layer.down,
-        }
-        if len({rows.name for rows in layer.qkv.ranges}) == 3:
-            for part, rows in zip("qkv", layer.qkv.ranges, strict=True):
-                weights[f"attn_{part}"] = replace(layer.qkv, ranges=(rows,), sections=())
-        return weights | dict(zip(("attn_q_norm", "attn_k_norm"), layer.attention.qk_norms or (), strict=False))
+    @abstractmethod
+    def gguf_block(self, index: int) -> GGUFWeights: ...
 
     def _vocabulary(
         self, config: Config, embedding: str, *, tied: bool, bias: bool = False, width: int | None = None
@@ -116,25 +111,81 @@ class Architecture(ABC):
         return tokens, linear("lm_head", tokens.outputs, tokens.inputs, bias=bias)
 
 
+class GPTStyle(Architecture):
+    """GPT-2's block, for the families whose every layer is attention and a plain MLP."""
+
+    layers: Sequence[Layer]
+    activation: Activation
+    parallel: bool = False  # whether the MLP runs beside attention, as it does wherever the two share a norm
+
+    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
+        layer = self.layers[index]
+        h = ops.norm(x, layer.attention_norm)
+        mixed = ops.linear(self._attend(ops, ops.linear(h, layer.qkv), index), layer.out, add=x)
+        if layer.mlp_norm != layer.attention_norm:
+            h = ops.norm(x if self.parallel else mixed, layer.mlp_norm)
+        return ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=mixed)
+
+    def _attend(self, ops: Ops, qkv: Tensor, index: int) -> Tensor:
+        """A block's self-attention: it stores its keys and values, and attends to them and the earlier tokens'."""
+        attention = self.layers[index].attention
+        ops.store_kv(qkv, attention, index)
+        return ops.attend(qkv, attention, index)
+
+    def gguf_block(self, index: int) -> GGUFWeights:
+        layer = self.layers[index]
+        others = {"attn_norm": layer.attention_norm, "ffn_norm": layer.mlp_norm}
+        return (
+            gguf_attention(layer.qkv, layer.attention, layer.out)
+            | others
+            | {"ffn_up": layer.up, "ffn_down": layer.down}
+        )
+
+
+def gguf_attention(qkv: Linear, attention: AttentionSpec, out: Linear) -> GGUFWeights:
+    """Where q, k and v are published apart, a file may have them apart or joined."""
+    weights: GGUFWeights = {"attn_qkv": qkv, "attn_output": out}
+    if len(modules := modules_of(qkv)) == 3 or modules[0].key.endswith(".q_proj"):
+        weights |= zip(("attn_q", "attn_k", "attn_v"), modules, strict=False)
+        weights["attn_qkv"] = joined(*modules)
+    return weights | dict(zip(("attn_q_norm", "attn_k_norm"), attention.qk_norms or (), strict=False))
+
+
 def linear(name: str, outputs: int, inputs: int, *, bias: bool = False, transposed: bool = False) -> Linear:
     return Linear((RowRange(name, 0, outputs, outputs),), inputs, bias, transposed)
 
 
+def modules_of(matrix: Linear) -> list[Linear]:
+    """The whole of each published module that a matrix has rows of."""
+    totals = {rows.name: rows.total for rows in matrix.ranges}
+    return [linear(name, total, matrix.inputs, bias=matrix.bias) for name, total in totals.items()]
+
+
+def joined(*parts: Linear) -> Linear:
+    """Matrices that read the same rows, as one, with a section for each."""
+    ranges = tuple(rows for part in parts for rows in part.ranges)
+    return replace(parts[0], ranges=ranges, sections=tuple(part.outputs for part in parts), role="")
+
+
+def split(stored: Linear, **sizes: int) -> list[Linear]:
+    """A matrix for each role in a module whose outputs repeat so many rows of each, once or more."""
+    name, total, period = stored.key, stored.outputs, sum(sizes.values())
+    parts, first = [], 0
+    for role, size in sizes.items():
+        ranges = tuple(RowRange(name, start, start + size, total) for start in range(first, total, period))
+        parts.append(replace(stored, ranges=ranges, role=role))
+        first += size
+    return parts
+
+
 def fused_qkv(stored: Linear, sizes: tuple[int, int, int], order: str = "qkv") -> Linear:
     """Regroup outputs that repeat (`sizes` rows of each of `order`) into all queries, all keys, all values."""
-    name, total, period = stored.key, stored.outputs, sum(sizes)
-    ranges, sections = list[RowRange](), []
-    for index in map(order.index, "qkv"):
-        starts = range(sum(sizes[:index]), total, period)
-        for start in starts:
-            first = ranges.pop().start if ranges and ranges[-1].stop == start else start  # neighbours make one range
-            ranges.append(RowRange(name, first, start + sizes[index], total))
-        sections.append(len(starts) * sizes[index])
-    return replace(stored, ranges=tuple(ranges), sections=tuple(sections))
+    parts = split(stored, **dict(zip(order, sizes, strict=True)))
+    qkv = joined(*(parts[order.index(part)] for part in "qkv"))
+    return replace(qkv, ranges=stored.ranges) if order == "qkv" and sum(sizes) == stored.outputs else qkv
 
 
 def separate_qkv(module: str, queries: int, keys: int, inputs: int, *, bias: bool = False) -> Linear:
     """The `q_proj`, `k_proj` and `v_proj` of a module as one matrix."""
-    sizes = queries, keys, keys
-    ranges = tuple(RowRange(f"{module}.{part}_proj", 0, size, size) for part, size in zip("qkv", sizes, strict=True))
-    return Linear(ranges, inputs, bias, sections=sizes)
+    sizes = {"q": queries, "k": keys, "v": keys}
+    return joined(*(linear(f"{module}.{part}_proj", size, inputs, bias=bias) for part, size in sizes.items()))

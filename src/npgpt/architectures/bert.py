@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
-from npgpt.architectures.base import Layer, linear
+from npgpt.architectures.base import GGUFWeights, GPTStyle, Layer, linear
 from npgpt.architectures.config import Config
 from npgpt.architectures.encoder import Classifier, Encoder, HeadLayer
 from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, RowRange, Tensor, Vector
@@ -24,7 +24,7 @@ class Names(NamedTuple):
     mlp_norm: str = "output.LayerNorm"
 
 
-class Bert(Encoder):
+class Bert(Encoder, GPTStyle):
     prefix = "bert."
     names: ClassVar = Names()
     biased: ClassVar = True
@@ -91,12 +91,12 @@ class Bert(Encoder):
             family = {"model_type": "bert", "type_vocab_size": file.rows("token_types")}
         return super().gguf_config(file) | family | {"layer_norm_eps": file.get("attention.layer_norm_epsilon")}
 
-    def gguf_ends(self) -> dict[str, Linear | Vector]:
+    def gguf_ends(self) -> GGUFWeights:
         tables = {"token_embd": self.tokens, "position_embd": self.positions, "token_types": self.types}
-        present: dict[str, Linear | Vector] = {name: table for name, table in tables.items() if table}
+        present: GGUFWeights = {name: table for name, table in tables.items() if table}
         return present | {"token_embd_norm": self.embedding_norm} | self._gguf_classifier()
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
+    def gguf_block(self, index: int) -> GGUFWeights:
         weights = super().gguf_block(index)
         weights["attn_output_norm"], weights["layer_output_norm"] = weights.pop("attn_norm"), weights.pop("ffn_norm")
         return weights

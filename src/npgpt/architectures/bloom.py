@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
+from npgpt.architectures.base import GGUFWeights, GPTStyle, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor, Vector
+from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
-class Bloom(Architecture):
+class Bloom(GPTStyle):
     def __init__(self, config: Config) -> None:
         if config.size("pretraining_tp", default=1) > 1:
             config.require("slow_but_exact", False)  # transformers then leaves two biases out
@@ -55,5 +55,5 @@ class Bloom(Architecture):
             "max_position_embeddings": max(file.size("context_length", 2048), 2048),  # the converter may put the width
         }
 
-    def gguf_ends(self) -> dict[str, Linear | Vector]:
+    def gguf_ends(self) -> GGUFWeights:
         return super().gguf_ends() | {"token_embd_norm": self.embedding_norm}

@@ -1,6 +1,6 @@
 """Checked access to a model's config.json."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from npgpt.backends.ops import Activation, ModelDims
@@ -8,6 +8,7 @@ from npgpt.errors import BadCheckpoint
 
 MAX_LAYERS = 1024
 MAX_HEADS = 512
+MAX_TAPS = 64  # of a convolution
 MAX_SIZE = 1 << 24  # of any dimension
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -100,14 +101,24 @@ class Config:
             raise _bad(name, value, "a positive number")
         return float(value)
 
-    def by_layer(self, name: str, layers: int, choices: tuple[Any, Any], default: Callable[[int], bool]) -> list[bool]:
-        """For each layer, whether a list has the second of two `choices` for it."""
+    def count(self, name: str, default: int = 0, most: int = MAX_SIZE) -> int:
+        """A size that may be 0."""
+        return self.size(name, default=default, most=most) if self.find(name, default=default)[1] != 0 else 0
+
+    def layer_numbers(self, name: str, default: Iterable[int] = ()) -> list[int]:
+        values = self.find(name, default=list(default))[1]
+        if not isinstance(values, list):
+            raise _bad(name, values, "a list of layers")
+        return values
+
+    def by_layer(self, name: str, layers: int, choices: tuple[Any, ...], default: Callable[[int], int]) -> list[int]:
+        """For each layer, the index of the one of `choices` that a list has for it."""
         values = self.find(name, default=[choices[default(n)] for n in range(layers)])[1]
         if not isinstance(values, list) or len(values) < layers or any(value not in choices for value in values):
-            raise _bad(name, values, f"a list with {choices[0]!r} or {choices[1]!r} for each of {layers} layers")
-        return [value == choices[1] for value in values[:layers]]
+            raise _bad(name, values, f"a list with {' or '.join(map(repr, choices))} for each of {layers} layers")
+        return [choices.index(value) for value in values[:layers]]
 
-    def sliding_layers(self, layers: int, default: Callable[[int], bool]) -> list[bool]:
+    def sliding_layers(self, layers: int, default: Callable[[int], bool]) -> list[int]:
         return self.by_layer("layer_types", layers, ("full_attention", "sliding_attention"), default)
 
     def section(self, name: str) -> "Config":
@@ -115,6 +126,10 @@ class Config:
         values = self.find(name, default={})[1]
         if not isinstance(values, Mapping):
             raise _bad(name, values, "an object")
+        return Config({**self._values, **values})
+
+    def over(self, **values: Any) -> "Config":
+        """Put these settings in the place of its own."""
         return Config({**self._values, **values})
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":

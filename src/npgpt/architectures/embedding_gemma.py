@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
+from npgpt.architectures.base import GGUFWeights
 from npgpt.architectures.config import Config
 from npgpt.architectures.encoder import Encoder
 from npgpt.architectures.gemma3 import Gemma3
-from npgpt.backends.ops import AttentionSpec, Linear, Vector
+from npgpt.backends.ops import AttentionSpec, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
@@ -22,5 +23,5 @@ class EmbeddingGemma(Encoder, Gemma3):
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         return Gemma3.gguf_config(file) | super().gguf_config(file) | {"use_bidirectional_attention": True}
 
-    def gguf_ends(self) -> dict[str, Linear | Vector]:
+    def gguf_ends(self) -> GGUFWeights:
         return super().gguf_ends() | {f"dense_{n}": Vector(f"{n}_Dense.linear", 0) for n in (2, 3)}

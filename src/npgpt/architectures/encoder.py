@@ -2,8 +2,8 @@
 
 from typing import Any, Literal, NamedTuple
 
-from npgpt.architectures.base import Architecture
-from npgpt.backends.ops import Linear, Ops, Tensor, Vector
+from npgpt.architectures.base import Architecture, GGUFWeights
+from npgpt.backends.ops import Ops, Tensor, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 _HEADS = ("pooler.", "cls.", "lm_head.", "vocab_", "head.", "decoder.", "pre_classifier.", "2_Dense.", "3_Dense.")
@@ -43,7 +43,7 @@ class Encoder(Architecture):
             config |= {"architectures": ["ForSequenceClassification"], "num_labels": file.rows("cls.output")}
         return config
 
-    def _gguf_classifier(self) -> dict[str, Linear | Vector]:
+    def _gguf_classifier(self) -> GGUFWeights:
         """As Vectors, these tensors only get their names back. Their shapes are checked when they are read."""
         first, *norm, last = (Vector(layer.module, 0) for layer in self.classifier.layers)
         return {"cls": first, "cls.output": last} | dict(zip(["cls.norm"], norm, strict=False))

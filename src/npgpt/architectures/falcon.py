@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
+from npgpt.architectures.base import GGUFWeights, GPTStyle, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import whole_rotary
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor, Vector
+from npgpt.backends.ops import AttentionSpec, Norm
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
-class Falcon(Architecture):
+class Falcon(GPTStyle):
     def __init__(self, config: Config) -> None:
         config.require("apply_residual_connection_post_layernorm", False)
         legacy_kv_heads = config.optional_size("n_head_kv")  # RefinedWeb configs have no other sign of the new form
@@ -53,14 +53,6 @@ class Falcon(Architecture):
         ]
         self.final_norm = Norm("ln_f", width, epsilon)
 
-    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        layer = self.layers[index]
-        h = ops.norm(x, layer.attention_norm)
-        mixed = ops.linear(self._attend(ops, ops.linear(h, layer.qkv), index), layer.out, add=x)
-        if layer.mlp_norm != layer.attention_norm:
-            h = ops.norm(x if self.parallel else mixed, layer.mlp_norm)
-        return ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=mixed)
-
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         two_norms = file.has("blk.0.attn_norm_2.weight")
@@ -75,6 +67,6 @@ class Falcon(Architecture):
             **file.rope(),
         }
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
+    def gguf_block(self, index: int) -> GGUFWeights:
         layer = self.layers[index]
         return super().gguf_block(index) | {"attn_norm": layer.mlp_norm, "attn_norm_2": layer.attention_norm}

@@ -2,13 +2,13 @@
 
 from typing import Any, ClassVar
 
-from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
+from npgpt.architectures.base import GPTStyle, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
-from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
-class GPT2(Architecture):
+class GPT2(GPTStyle):
     transposed: ClassVar[bool] = True
     inner_setting: ClassVar[str] = "n_inner"
 
@@ -32,13 +32,6 @@ class GPT2(Architecture):
             for n in range(self.dims.layers)
         ]
         self.final_norm = Norm("ln_f", width, epsilon)
-
-    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        layer = self.layers[index]
-        attended = self._attend(ops, ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), index)
-        x = ops.linear(attended, layer.out, add=x)
-        hidden = ops.linear(ops.norm(x, layer.mlp_norm), layer.up, activation=self.activation)
-        return ops.linear(hidden, layer.down, add=x)
 
     def _dims(self, config: Config) -> ModelDims:
         return config.dims(layers=12, width=768, heads=12, vocab=50257, context=1024)

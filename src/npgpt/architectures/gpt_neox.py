@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from npgpt.architectures.base import Architecture, Layer, fused_qkv, linear
+from npgpt.architectures.base import GPTStyle, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import read_rotary, rotary_share
-from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Norm
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
-class GPTNeoX(Architecture):
+class GPTNeoX(GPTStyle):
     prefix = "gpt_neox."
     aliases: ClassVar[Mapping[str, str]] = {"embed_out": "lm_head"}
 
@@ -41,13 +41,6 @@ class GPTNeoX(Architecture):
             for n in range(self.dims.layers)
         ]
         self.final_norm = Norm("final_layer_norm", width, epsilon)
-
-    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        layer = self.layers[index]
-        attended = self._attend(ops, ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), index)
-        mixed = ops.linear(attended, layer.out, add=x)
-        h = ops.norm(x if self.parallel else mixed, layer.mlp_norm)
-        return ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=mixed)
 
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:

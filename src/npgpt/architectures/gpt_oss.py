@@ -4,16 +4,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from npgpt.architectures.base import GGUFWeights
 from npgpt.architectures.config import Config
-from npgpt.architectures.llama import Biases
-from npgpt.architectures.moe import MixtureLlama
-from npgpt.backends.ops import AttentionSpec, Experts, Linear, Vector
+from npgpt.architectures.llama import Biases, Llama
+from npgpt.architectures.moe import Mixture, gguf_experts, read_experts
+from npgpt.backends.ops import AttentionSpec, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 
 
-class GPTOSS(MixtureLlama):
+class GPTOSS(Llama):
+    model_type = "gpt_oss"
+    bare_tensors = (".sinks",)
+    gguf_adjacent_pairs = False
+    gguf_mlp_norm = "post_attention_norm"
     interleaved_experts = True
     defaults: ClassVar[Mapping[str, Any]] = {
         "head_dim": 64,
@@ -25,9 +30,6 @@ class GPTOSS(MixtureLlama):
         "num_experts": 128,
         "num_experts_per_tok": 4,
     }
-
-    def rename(self, published: str) -> str | None:
-        return super().rename(f"{published}.weight" if published.endswith(".sinks") else published)
 
     def _attentions(self, config: Config) -> list[AttentionSpec]:
         window = config.size("sliding_window", default=128)
@@ -45,22 +47,19 @@ class GPTOSS(MixtureLlama):
         bias = config.flag("attention_bias", default=True)
         return Biases(qkv=bias, out=bias)
 
-    def _mixture(self, config: Config, n: int) -> Experts:
+    def _mlp(self, config: Config, n: int) -> Mixture:
         config.require("swiglu_alpha", 1.702)
-        experts = self._experts(config, n, "router", config.size("intermediate_size"), bias=True)
-        return replace(experts, limit=config.positive("swiglu_limit", default=7))
+        experts = read_experts(self, config, f"layers.{n}.mlp", "router", config.size("intermediate_size"), bias=True)
+        return Mixture(replace(experts, limit=config.positive("swiglu_limit", default=7)))
 
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         config = super().gguf_config(file)
         return config | {
-            "model_type": "gpt_oss",
-            "intermediate_size": file.size("expert_feed_forward_length"),
+            **gguf_experts(file, "intermediate_size"),
             "sliding_window": file.size("attention.sliding_window"),
             "rope_scaling": {"truncate": False} | config.get("rope_scaling", {}),  # the first files don't record it
         }
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
-        layer = self.layers[index]
-        assert layer.attention.sinks
-        return super().gguf_block(index) | {"post_attention_norm": layer.mlp_norm, "attn_sinks": layer.attention.sinks}
+    def gguf_block(self, index: int) -> GGUFWeights:
+        return super().gguf_block(index) | {"attn_sinks": Vector(f"layers.{index}.self_attn.sinks", self.dims.heads)}

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
+from npgpt.architectures.base import GPTStyle, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import read_rotary
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Linear, Norm
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
-class GPTJ(Architecture):
+class GPTJ(GPTStyle):
     def __init__(self, config: Config) -> None:
         config.require("rope_scaling", {}, {"rope_type": "default"}, {"type": "default"})
         for name in ("rope_parameters.rope_type", "rope_parameters.type"):
@@ -40,14 +40,6 @@ class GPTJ(Architecture):
             for n, norm in enumerate(norms)
         ]
         self.final_norm = Norm("ln_f", width, epsilon)
-
-    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        layer = self.layers[index]
-        h = ops.norm(x, layer.attention_norm)
-        attended = self._attend(ops, ops.linear(h, layer.qkv), index)
-        hidden = ops.linear(h, layer.up, activation=self.activation)
-        x = ops.linear(attended, layer.out, add=x)
-        return ops.linear(hidden, layer.down, add=x)
 
     def _qkv(self, config: Config, module: str) -> Linear:
         width = self.dims.width

@@ -4,19 +4,30 @@ Its many variants override the methods that describe a layer.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
-from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
+from npgpt.architectures.base import Architecture, GGUFWeights, linear, separate_qkv, split
+from npgpt.architectures.blocks import Attention, Branch, GatedMLP, Residual
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import whole_rotary
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, Rotary, Tensor, Vector
+from npgpt.backends.ops import AttentionSpec, Norm, Ops, Rotary, Tensor
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
+_OTHER_NETWORKS = ("visual.", "vision_", "audio_tower.", "embed_vision.", "embed_audio.", "multi_modal_projector.")
 
-@dataclass(frozen=True)
-class GatedLayer(Layer):
-    gate: Linear
+
+class Names(NamedTuple):
+    """Of a layer's modules. A norm with no name is absent."""
+
+    before_mixer: str = "input_layernorm"
+    after_mixer: str = ""
+    before_mlp: str = "post_attention_layernorm"
+    after_mlp: str = ""
+    qk_norm: str = ""  # what follows `q_` and `k_`
+    out: str = "o_proj"
+    mlp: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")  # or two, if the first has gate and up
+    final_norm: str = "norm"
 
 
 class Biases(NamedTuple):
@@ -27,11 +38,14 @@ class Biases(NamedTuple):
 
 class Llama(Architecture):
     prefix = "model."
+    model_type: ClassVar[str] = "llama"
     defaults: ClassVar[Mapping[str, Any]] = {}  # a variant's, for settings that its config leaves out
     activation_setting: ClassVar[str] = "hidden_act"
+    norm_offset: ClassVar[float] = 0
     gguf_adjacent_pairs = True
-
-    layers: list[GatedLayer]
+    gguf_mlp_norm: ClassVar[str] = "ffn_norm"
+    names = Names()
+    stack = "layers"  # the module that holds them
 
     def __init__(self, config: Config) -> None:
         config = config.with_defaults(self.defaults)
@@ -41,35 +55,55 @@ class Llama(Architecture):
         )
         self.activation = config.activation(self.activation_setting, default="silu")
         self.tokens, self.output = self._vocabulary(config, "embed_tokens", tied=False)
-        self.layers = [self._layer(config, n, attention) for n, attention in enumerate(self._attentions(config))]
-        self.final_norm = self._norm(config, "norm")
+        self.final_norm = self._norm(config, self.names.final_norm)
+        self._build(config)
+
+    def rename(self, published: str) -> str | None:
+        name = published.removeprefix(self.prefix).removeprefix("language_model.")
+        return None if name.startswith(_OTHER_NETWORKS) else super().rename(name)
 
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        layer = self.layers[index]
-        attended = self._attend(ops, ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), index)
-        x = ops.linear(attended, layer.out, add=x)
-        h = ops.norm(x, layer.mlp_norm)
-        hidden = ops.linear(h, layer.gate, activation=self.activation, times=ops.linear(h, layer.up))
-        return ops.linear(hidden, layer.down, add=x)
+        return self.mlps[index](ops, self.mixers[index](ops, x))
 
-    def _layer(self, config: Config, n: int, attention: AttentionSpec) -> GatedLayer:
-        width, inner, biases = self.dims.width, config.size("intermediate_size"), self._biases(config)
-        queries, keys = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
-        return GatedLayer(
-            attention_norm=self._norm(config, f"layers.{n}.input_layernorm"),
-            qkv=separate_qkv(f"layers.{n}.self_attn", queries, keys, width, bias=biases.qkv),
-            attention=attention,
-            out=linear(f"layers.{n}.self_attn.o_proj", width, queries, bias=biases.out),
-            mlp_norm=self._norm(config, f"layers.{n}.post_attention_layernorm"),
-            up=linear(f"layers.{n}.mlp.up_proj", inner, width, bias=biases.mlp),
-            gate=linear(f"layers.{n}.mlp.gate_proj", inner, width, bias=biases.mlp),
-            down=linear(f"layers.{n}.mlp.down_proj", width, inner, bias=biases.mlp),
-        )
+    def _build(self, config: Config) -> None:
+        """Describe the layers, and whatever else a variant has."""
+        names, self.mixers, self.mlps = self.names, list[Residual](), list[Residual]()
+        for n, mixer in enumerate(self._mixers(config)):
+            self.mixers.append(self._residual(config, n, names.before_mixer, mixer, names.after_mixer))
+            self.mlps.append(self._residual(config, n, names.before_mlp, self._mlp(config, n), names.after_mlp))
+
+    def _residual(self, config: Config, n: int, before: str, branch: Branch, after: str) -> Residual:
+        first, last = (self._norm(config, f"{self.stack}.{n}.{name}") if name else None for name in (before, after))
+        return Residual(first, branch, last)
+
+    def _mixers(self, config: Config) -> list[Branch]:
+        return [self._attention(config, n, spec) for n, spec in enumerate(self._attentions(config))]
 
     def _attentions(self, config: Config) -> list[AttentionSpec]:
         dims = self.dims
         attention = AttentionSpec(dims.heads, dims.kv_heads, dims.head_size, dims.head_size**-0.5, self._rotary(config))
         return [attention] * dims.layers
+
+    def _attention(self, config: Config, n: int, spec: AttentionSpec) -> Attention:
+        module, width, biases = f"{self.stack}.{n}.self_attn", self.dims.width, self._biases(config)
+        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        if self.names.qk_norm:
+            q, k = (self._norm(config, f"{module}.{part}_{self.names.qk_norm}", spec.head_size) for part in "qk")
+            spec = replace(spec, qk_norms=(q, k))
+        qkv = separate_qkv(module, queries, keys, width, bias=biases.qkv)
+        return Attention(qkv, spec, linear(f"{module}.{self.names.out}", width, queries, bias=biases.out), n)
+
+    def _mlp(self, config: Config, n: int) -> Branch:
+        return self._gated_mlp(config, n, config.size("intermediate_size"), self.names.mlp)
+
+    def _gated_mlp(self, config: Config, n: int, inner: int, names: tuple[str, ...]) -> GatedMLP:
+        *first, last = (f"{self.stack}.{n}.{name}" for name in names)
+        width, bias = self.dims.width, self._biases(config).mlp
+        if len(first) == 1:
+            gate, up = split(linear(first[0], 2 * inner, width, bias=bias), gate=inner, up=inner)
+        else:
+            gate, up = (linear(name, inner, width, bias=bias) for name in first)
+        return GatedMLP(gate, up, linear(last, width, inner, bias=bias), self.activation)
 
     def _rotary(self, config: Config) -> Rotary | None:
         return whole_rotary(config, self.dims.head_size)
@@ -79,24 +113,22 @@ class Llama(Architecture):
         return Biases(qkv=attention, out=attention, mlp=config.flag("mlp_bias", default=False))
 
     def _norm(self, config: Config, name: str, width: int | None = None) -> Norm:
-        return Norm(name, width or self.dims.width, config.number("rms_norm_eps", default=1e-6), rms=True)
-
-    def _qk_norms(self, config: Config, n: int) -> tuple[Norm, Norm]:
-        queries, keys = (self._norm(config, f"layers.{n}.self_attn.{part}_norm", self.dims.head_size) for part in "qk")
-        return queries, keys
+        epsilon = config.number("rms_norm_eps", default=1e-6)
+        return Norm(name, width or self.dims.width, epsilon, rms=True, offset=self.norm_offset)
 
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         return {
-            "model_type": "llama",
-            "intermediate_size": file.size("feed_forward_length"),
+            "model_type": cls.model_type,
+            "intermediate_size": min(file.by_layer("feed_forward_length", 0)),
             "rms_norm_eps": file.get("attention.layer_norm_rms_epsilon", 1e-6),
             "num_key_value_heads": file.kv_heads,
             "head_dim": file.head_size,
-            "attention_bias": file.has("blk.0.attn_output.bias"),
+            "attention_bias": file.in_any_block("attn_output.bias"),
             "mlp_bias": file.has("blk.0.ffn_up.bias"),
             **file.rope(),
         }
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
-        return super().gguf_block(index) | {"ffn_gate": self.layers[index].gate}
+    def gguf_block(self, index: int) -> GGUFWeights:
+        mixer = self.mixers[index].gguf("attn_norm", "post_attention_norm")
+        return mixer | self.mlps[index].gguf(self.gguf_mlp_norm, "post_ffw_norm")

@@ -1,18 +1,22 @@
 """ModernBERT: norms before the branches, rotary, a gated MLP, and two local layers to a global one."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from npgpt.architectures.base import fused_qkv, linear
+from npgpt.architectures.base import GGUFWeights, GPTStyle, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
 from npgpt.architectures.encoder import Classifier, Encoder, HeadLayer
-from npgpt.architectures.llama import GatedLayer
 from npgpt.architectures.rope import whole_rotary
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, RowRange, Tensor, Vector
+from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, RowRange, Tensor
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
-class ModernBert(Encoder):
+@dataclass(frozen=True)
+class GatedLayer(Layer):
+    gate: Linear
+
+
+class ModernBert(Encoder, GPTStyle):
     prefix = "model."
 
     layers: list[GatedLayer]
@@ -90,9 +94,9 @@ class ModernBert(Encoder):
             "classifier_activation": file.get("classifier.activation"),
         }
 
-    def gguf_ends(self) -> dict[str, Linear | Vector]:
+    def gguf_ends(self) -> GGUFWeights:
         return super().gguf_ends() | {"token_embd_norm": self.embedding_norm} | self._gguf_classifier()
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
+    def gguf_block(self, index: int) -> GGUFWeights:
         both = self.layers[index].up.ranges[0]
         return super().gguf_block(index) | {"ffn_up": linear(both.name, both.total, self.dims.width)}

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from npgpt.architectures.base import linear
+from npgpt.architectures.base import GGUFWeights, linear
 from npgpt.architectures.bert import Bert, Names
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import whole_rotary
-from npgpt.backends.ops import AttentionSpec, Linear, Ops, Tensor, Vector
+from npgpt.backends.ops import AttentionSpec, Ops, Tensor
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 _DEFAULTS = {"max_position_embeddings": 2048, "hidden_act": "silu", "rotary_emb_base": 1000}
@@ -46,5 +46,5 @@ class NomicBert(Bert):
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         return super().gguf_config(file) | file.rope() | {"model_type": "nomic_bert"}
 
-    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
+    def gguf_block(self, index: int) -> GGUFWeights:
         return super().gguf_block(index) | {"ffn_gate": self.gates[index]}

@@ -3,14 +3,14 @@
 The 350M has a narrower embedding, with a matrix on the way in and another on the way out.
 """
 
-from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
+from npgpt.architectures.base import GPTStyle, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
 from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, RowRange, Tensor
 
 _SPARE_POSITIONS = 2  # the table's first rows, which no token uses
 
 
-class OPT(Architecture):
+class OPT(GPTStyle):
     prefix = "model."
 
     def __init__(self, config: Config) -> None:

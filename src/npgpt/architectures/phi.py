@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
+from npgpt.architectures.base import GPTStyle, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import read_rotary, rotary_share
-from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Norm
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
-class Phi(Architecture):
+class Phi(GPTStyle):
     prefix = "model."
 
     def __init__(self, config: Config) -> None:
@@ -41,12 +41,6 @@ class Phi(Architecture):
             for n in range(self.dims.layers)
         ]
         self.final_norm = Norm("final_layernorm", width, epsilon)
-
-    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        layer = self.layers[index]
-        h = ops.norm(x, layer.attention_norm)
-        mixed = ops.linear(self._attend(ops, ops.linear(h, layer.qkv), index), layer.out, add=x)
-        return ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=mixed)
 
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:

@@ -5,28 +5,26 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from npgpt.architectures.base import fused_qkv, linear
+from npgpt.architectures.blocks import Attention
 from npgpt.architectures.config import Config
-from npgpt.architectures.llama import GatedLayer
+from npgpt.architectures.llama import Names
 from npgpt.architectures.mistral import Mistral
 from npgpt.architectures.rope import read_rotary, rotary_share
-from npgpt.backends.ops import AttentionSpec, Linear, Rotary, RowRange, Vector
+from npgpt.backends.ops import AttentionSpec, Rotary
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class Phi3(Mistral):
+    model_type = "phi3"
     defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}
     gguf_adjacent_pairs = False
+    names = Names(mlp=("mlp.gate_up_proj", "mlp.down_proj"))
 
-    def _layer(self, config: Config, n: int, attention: AttentionSpec) -> GatedLayer:
-        layer, width = super()._layer(config, n, attention), self.dims.width
-        inner, (queries, keys, _) = layer.up.outputs, layer.qkv.sections
-        both = f"layers.{n}.mlp.gate_up_proj"
-        return replace(
-            layer,
-            qkv=fused_qkv(linear(f"layers.{n}.self_attn.qkv_proj", layer.qkv.outputs, width), (queries, keys, keys)),
-            gate=Linear((RowRange(both, 0, inner, 2 * inner),), width, role="gate"),
-            up=Linear((RowRange(both, inner, 2 * inner, 2 * inner),), width, role="up"),
-        )
+    def _attention(self, config: Config, n: int, spec: AttentionSpec) -> Attention:
+        attention = super()._attention(config, n, spec)
+        queries, keys, values = attention.qkv.sections
+        stored = linear(f"layers.{n}.self_attn.qkv_proj", attention.qkv.outputs, self.dims.width)
+        return replace(attention, qkv=fused_qkv(stored, (queries, keys, values)))
 
     def _rotary(self, config: Config) -> Rotary | None:
         size = self.dims.head_size
@@ -37,13 +35,6 @@ class Phi3(Mistral):
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         return super().gguf_config(file) | {
-            "model_type": "phi3",
             "partial_rotary_factor": file.rotary_share,
             "sliding_window": file.get("attention.sliding_window") or None,
         }
-
-    def gguf_block(self, index: int) -> dict[str, Linear | Vector]:
-        both = self.layers[index].up.ranges[0]
-        weights = super().gguf_block(index) | {"ffn_up": linear(both.name, both.total, self.dims.width)}
-        del weights["ffn_gate"]
-        return weights

@@ -43,9 +43,17 @@ def rotary_share(config: Config, default: float, *spellings: str) -> float:
 
 
 def whole_rotary(config: Config, head_size: int, section: str = "rope_parameters") -> Rotary | None:
-    for name in ("partial_rotary_factor", f"{section}.partial_rotary_factor"):
-        config.require(name, 1)
+    config.require("partial_rotary_factor", 1)
+    if config.find(f"{section}.rope_type")[1] != "proportional":
+        config.require(f"{section}.partial_rotary_factor", 1)
     return read_rotary(config, head_size, head_size, section=section)
+
+
+def layer_rotary(config: Config, head_size: int, sliding: int, base: str = "rope_theta") -> Rotary | None:
+    """RoPE where each kind of layer has its own. In older configs, sliding layers have a `base`, and no scaling."""
+    if sliding:
+        config = config.over(rope_theta=config.find(base)[1], rope_scaling=None)
+    return whole_rotary(config, head_size, f"rope_parameters.{'sliding' if sliding else 'full'}_attention")
 
 
 class _Scaling:
@@ -71,6 +79,13 @@ class _Scaling:
 
 def _linear(rotary: Rotary, scaling: _Scaling) -> Rotary:
     return replace(rotary, divisors=(scaling.positive("factor"),) * (rotary.dims // 2))
+
+
+def _proportional(rotary: Rotary, scaling: _Scaling) -> Rotary:
+    """The pairs span the whole head, and only the first few turn."""
+    pairs, factor = rotary.dims // 2, scaling.positive("factor", 1)
+    turning = int(scaling.positive("partial_rotary_factor", 1) * rotary.dims // 2)
+    return replace(rotary, divisors=tuple(factor if pair < turning else math.inf for pair in range(pairs)))
 
 
 def _blended(rotary: Rotary, factor: float, slowed: np.ndarray) -> Rotary:
@@ -124,6 +139,7 @@ def _long_rope(rotary: Rotary, scaling: _Scaling) -> Rotary:
 _KINDS: dict[str, Callable[[Rotary, _Scaling], Rotary]] = {
     "default": lambda rotary, _: rotary,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _long_rope,

@@ -11,6 +11,7 @@ from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class SmolLM3(Llama):
+    model_type = "smollm3"
     defaults: ClassVar[Mapping[str, Any]] = {"tie_word_embeddings": True, "rope_theta": 2e6, "num_key_value_heads": 4}
 
     def _attentions(self, config: Config) -> list[AttentionSpec]:
@@ -25,7 +26,4 @@ class SmolLM3(Llama):
 
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
-        return super().gguf_config(file) | {
-            "model_type": "smollm3",
-            "no_rope_layers": file.get("attention.rope_pattern"),
-        }
+        return super().gguf_config(file) | {"no_rope_layers": file.get("attention.rope_pattern")}

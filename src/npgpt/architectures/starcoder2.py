@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from npgpt.architectures.base import Architecture, Layer, linear, separate_qkv
+from npgpt.architectures.base import GPTStyle, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import whole_rotary
-from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Norm
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
-class StarCoder2(Architecture):
+class StarCoder2(GPTStyle):
     prefix = "model."
 
     def __init__(self, config: Config) -> None:
@@ -36,13 +36,6 @@ class StarCoder2(Architecture):
             for n in range(self.dims.layers)
         ]
         self.final_norm = Norm("norm", width, epsilon)
-
-    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        layer = self.layers[index]
-        attended = self._attend(ops, ops.linear(ops.norm(x, layer.attention_norm), layer.qkv), index)
-        x = ops.linear(attended, layer.out, add=x)
-        hidden = ops.linear(ops.norm(x, layer.mlp_norm), layer.up, activation=self.activation)
-        return ops.linear(hidden, layer.down, add=x)
 
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:

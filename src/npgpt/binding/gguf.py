@@ -5,19 +5,20 @@ then v. So the way back to the published tensors is read off the architecture.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from npgpt.architectures import GGUF_FAMILIES
-from npgpt.architectures.base import Architecture
+from npgpt.architectures import GGUF_FAMILIES, unsupported
+from npgpt.architectures.base import Architecture, Converted, GGUFWeights
 from npgpt.backends.ops import Linear, Norm, Vector
 from npgpt.checkpoints.readers.gguf.blocks import Reordered
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import BadCheckpoint
 from npgpt.weights.format import to_float32
+from npgpt.weights.matrix import Codes, InputMap
 
 
 def gguf_config(settings: GGUFSettings) -> dict[str, Any]:
@@ -25,21 +26,21 @@ def gguf_config(settings: GGUFSettings) -> dict[str, Any]:
     name = settings.architecture
     if not isinstance(name, str) or name not in GGUF_FAMILIES:
         raise BadCheckpoint(
-            f"{settings.path} has the architecture {name!r:.80}; in GGUF, npgpt runs {', '.join(GGUF_FAMILIES)}"
+            f"{settings.path} has the architecture {name!r:.80}{unsupported(name)}; "
+            f"in GGUF, npgpt runs {', '.join(GGUF_FAMILIES)}"
         )
     config = settings.common() | GGUF_FAMILIES[name].gguf_config(settings)
     settings.refuse_unused()
     return config
 
 
-def gguf_weights(architecture: Architecture) -> dict[str, Linear | Vector]:
-    """Each weight by its name in GGUF. Where q, k and v may be apart or joined, both forms are listed."""
-    blocks = {
-        f"blk.{n}.{name}": weight
-        for n in range(architecture.dims.layers)
-        for name, weight in architecture.gguf_block(n).items()
-    }
-    return architecture.gguf_ends() | blocks
+def gguf_weights(architecture: Architecture) -> GGUFWeights:
+    """Each weight by its name in GGUF, in every form that a file may have. A multi-token head is one more block."""
+    blocks = [architecture.gguf_block(n) for n in range(architecture.dims.layers)]
+    if head := architecture.multi_token_head():
+        blocks.append(head.gguf_block(0))
+    named = {f"blk.{n}.{name}": weight for n, block in enumerate(blocks) for name, weight in block.items()}
+    return architecture.gguf_ends() | named
 
 
 def rename_gguf(
@@ -48,12 +49,14 @@ def rename_gguf(
     """Give a GGUF file's tensors the names, and the order of rows, that they were published with."""
     weights, published = gguf_weights(architecture), {}
     for name, tensor in stored.items():
-        module, _, kind = name.rpartition(".")
+        module, kind = (name, "weight") if name in weights else name.rpartition(".")[::2]
         if module not in weights or kind not in ("weight", "bias"):
             raise BadCheckpoint(
                 f"{tensor.file} has the tensor {name!r:.200}, which npgpt's {config['model_type']} does not use"
             )
-        for ours, restored in _restored(architecture, weights[module], name, tensor):
+        if (weight := weights[module]) is None:
+            continue
+        for ours, restored in _restored(architecture, weight, name, tensor):
             if f"{ours}.{kind}" in published:
                 raise BadCheckpoint(f"{tensor.file}: tensor {name} and another both stand for {ours}.{kind}")
             published[f"{ours}.{kind}"] = restored
@@ -61,35 +64,75 @@ def rename_gguf(
 
 
 def _restored(
-    architecture: Architecture, weight: Linear | Vector, name: str, tensor: LazyTensor
+    architecture: Architecture, listed: Linear | Vector | Converted, name: str, tensor: LazyTensor
 ) -> Iterator[tuple[str, LazyTensor]]:
     """The published modules that a GGUF tensor was made from, each with its tensor."""
+    weight, places, columns, negative_exp = listed if isinstance(listed, Converted) else Converted(listed)
     if isinstance(weight, Vector):
-        yield weight.key, _Shifted(tensor, -weight.offset) if isinstance(weight, Norm) and weight.offset else tensor
+        shape = weight.shape or (weight.width,)
+        if (name.endswith(".bias") and weight.bias) or _squeezed(tensor.shape) != _squeezed(shape):
+            yield weight.key, tensor  # binding checks its shape
+            return
+
+        def restore(values: np.ndarray) -> np.ndarray:
+            values = np.log(-values) if negative_exp else values - (weight.offset if isinstance(weight, Norm) else 0)
+            return values if places is None else values[places]
+
+        yield weight.key, _Restored(tensor, shape, restore)
         return
+
     expected = (weight.outputs,) if name.endswith(".bias") else (weight.outputs, weight.inputs)
-    if tensor.shape != expected:
+    if (1, *tensor.shape) == expected:
+        tensor = _Restored(tensor, expected, np.asarray)
+    orders = {rows.name: np.full(rows.total, -1, np.int32) for rows in weight.ranges if tensor.shape == expected}
+    if sum(map(len, orders.values())) != weight.outputs or (places is not None and len(places) != weight.outputs):
         raise BadCheckpoint(
             f"{tensor.file}: tensor {name} has the shape {list(tensor.shape)}, but the settings give {list(expected)}"
         )
-    orders = {rows.name: np.empty(rows.total, np.int32) for rows in weight.ranges}  # where each published row is
     start = 0
-    for rows in weight.ranges:
+    for rows in weight.ranges:  # note where each published row is
         orders[rows.name][rows.start : rows.stop] = np.arange(start, start + rows.stop - rows.start)
         start += rows.stop - rows.start
+    if columns is not None and not _is_in_order(columns, weight.inputs):
+        tensor = _Columns(tensor, columns)
     for module, order in orders.items():
+        order = order if places is None else places[order]
         if architecture.gguf_adjacent_pairs and re.search(r"\.[qk]_proj$", module):
             order = order.reshape(-1, architecture.dims.head_size // 2, 2).swapaxes(1, 2).ravel()
-        restored = tensor if np.array_equal(order, np.arange(weight.outputs)) else Reordered(tensor, order)
+        restored = tensor if _is_in_order(order, weight.outputs) else Reordered(tensor, order)
         yield module, restored.transposed() if weight.transposed and len(expected) == 2 else restored
 
 
-class _Shifted(LazyTensor):
-    """A norm's weight plus a number: GGUF holds Gemma's with their 1 already added."""
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
-    def __init__(self, original: LazyTensor, shift: float) -> None:
-        self.file, self.shape, self.dtype = original.file, original.shape, "float32"
-        self._original, self._shift = original, np.float32(shift)
+
+def _is_in_order(order: np.ndarray, size: int) -> bool:
+    return np.array_equal(order, np.arange(size))
+
+
+class _Restored(LazyTensor):
+    """A small tensor, with its axes of size 1 put back, and a change of its values undone."""
+
+    def __init__(self, original: LazyTensor, shape: tuple[int, ...], undo: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.file, self.shape, self.dtype = original.file, shape, "float32"
+        self._original, self._undo = original, undo
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        return to_float32(self._original.rows(start, stop)) + self._shift
+        with np.errstate(all="ignore"):  # whoever reads weights checks that they are finite
+            return self._undo(to_float32(self._original.read()).reshape(self.shape))[start:stop]
+
+
+class _Columns(LazyTensor):
+    """Column i is the original's column `order[i]`. Codes stay as they are, and their inputs are reordered."""
+
+    def __init__(self, original: LazyTensor, order: np.ndarray) -> None:
+        self.file, self.shape, self.dtype = original.file, original.shape, original.dtype
+        self.input_map = InputMap(tuple(np.argsort(order).tolist()), (1.0,) * len(order))
+        self._original, self._order = original, order
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        return self._original.rows(start, stop).take(self._order, axis=-1)
+
+    def codes(self, start: int, stop: int) -> Codes:
+        return self._original.codes(start, stop)

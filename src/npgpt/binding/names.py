@@ -28,6 +28,7 @@ _OTHER_HEADS = (
     "value_head.",
     "reward_head.",
     "classifier.",
+    "pre_classifier.",
     "multiple_choice_head.",
     "qa_outputs.",
 )

@@ -4,7 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from npgpt.backends.ops import Linear, RowRange, Vector
 from npgpt.backends.stages import matrices_used
 from npgpt.binding.heads import is_encoder_classifier
 from npgpt.binding.names import bind_tensors, spare_heads
+from npgpt.binding.roles import roles
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
 from npgpt.errors import BadCheckpoint
@@ -37,6 +39,16 @@ class _Storage(NamedTuple):
     format: Format = FLOAT32
     gain: float = 1.0
     input_map: InputMap | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TableInFile(Projection):
+    """A table that is only looked up. It has no parts: each row is read from its file when a token needs it."""
+
+    rows: Callable[[int, int], np.ndarray]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.rows(start, stop)
 
 
 class PublishedWeights:
@@ -64,6 +76,8 @@ class PublishedWeights:
         """The format that most of the weights are in."""
         counts = Counter[str]()
         for matrix in matrices_used(self._architecture):
+            if matrix in roles(self._architecture).side_tables:
+                continue
             counts[self._tensors[f"{matrix.ranges[0].name}.weight"].dtype] += matrix.rows * matrix.inputs
         return FORMATS.get(counts.most_common(1)[0][0], FLOAT32)
 
@@ -77,6 +91,8 @@ class PublishedWeights:
             for weight in used:
                 if isinstance(weight, Vector):
                     weights.norms[weight.key] = self.affine(weight)
+                elif weight in roles(self._architecture).side_tables:
+                    weights.projections[weight.key] = self._table(weight)
                 else:
                     weights.projections[weight.key] = self.projection(weight, joined, pool.map)
                 advance(1)
@@ -116,6 +132,10 @@ class PublishedWeights:
             parts.append(replace(Matrix.empty(format, stretch.rows, linear.inputs, gain), input_map=input_map))
             (self._pack_experts if linear.experts else self._pack)(stretch, parts[-1], each)
         return Projection(tuple(parts), self.bias(linear))
+
+    def _table(self, table: Linear) -> Projection:
+        name = f"{table.key}.weight"
+        return _TableInFile((), rows=partial(self._read, name, self._tensors[name], dtype="float32"))
 
     def _pack_experts(self, linear: Linear, packed: Matrix, each: Map) -> None:
         def pack(index: int) -> None:

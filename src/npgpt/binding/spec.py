@@ -11,7 +11,7 @@ from npgpt.architectures import build_architecture
 from npgpt.architectures.base import Architecture
 from npgpt.binding.adapted import CODED, Adaptation
 from npgpt.binding.experts import unstack
-from npgpt.binding.heads import lacks_head, score_head_files
+from npgpt.binding.heads import lacks_head
 from npgpt.binding.text_files import with_adapter_files, with_chat_template, with_tokenizer
 from npgpt.checkpoints.locating import locate_with_adapter
 from npgpt.checkpoints.readers.peft import Adapter
@@ -60,11 +60,16 @@ class ModelSpec:
             files = config | self.source.configs()
         if self.adapter:
             files = with_adapter_files(files, self.adapter.source.metadata_files) | config
-            if self.source.quantised and self.adapter.heads:
-                files |= score_head_files(self.tensors())
         if self.tokenizer is not None:
             files = with_tokenizer(files, self.tokenizer)
         return files if self.chat_template is None else with_chat_template(files, self.chat_template)
+
+    @cached_property
+    def multi_token_head(self) -> "ModelSpec | None":
+        """The same files as a network that guesses the token after the next, if they have one."""
+        head = self.architecture.multi_token_head()
+        names = self.listing().tensors if head and self.has_head else ()
+        return replace(self, architecture=head) if head and any("mtp.fc." in name for name in names) else None
 
     def fingerprint(self) -> str:
         """Identify the published weights. The first call for local files reads them all."""

@@ -23,6 +23,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {  # settings that change the maths, and 
     "attention.rope_pattern": (),
     "attention.scale": (0,),
     "attention.sliding_window": (0,),
+    "attention.temperature_scale": (0,),
     "attn_logit_softcapping": (0,),
     "expert_count": (0,),
     "expert_group_count": (0, 1),
@@ -69,6 +70,23 @@ class GGUFSettings:
             )
         return value
 
+    def by_layer(self, key: str, default: int | None = None) -> list[int]:
+        """A setting that is one whole number for all blocks, or a list with one for each."""
+        value, blocks = self.get(key, default), self.size("block_count")
+        values = value if isinstance(value, list) else [value] * blocks
+        if len(values) != blocks or not all(isinstance(each, int) and 0 <= each <= _MOST for each in values):
+            raise BadCheckpoint(
+                f"{self.path}: {self.architecture}.{key} is {value!r:.80}; it must be a whole number for each block"
+            )
+        return values
+
+    def require(self, key: str, *supported: Any) -> None:
+        if self.get(key) not in (None, *supported):
+            raise self._unsupported(key)
+
+    def in_any_block(self, tensor: str) -> bool:
+        return any(name.endswith(f".{tensor}") for name in self._tensors)
+
     def has(self, tensor: str) -> bool:
         return tensor in self._tensors
 
@@ -79,7 +97,7 @@ class GGUFSettings:
 
     @property
     def kv_heads(self) -> int:
-        return self.size("attention.head_count_kv", self.size("attention.head_count"))
+        return max(self.by_layer("attention.head_count_kv", self.size("attention.head_count"))) or 1
 
     @property
     def head_size(self) -> int:
@@ -133,6 +151,16 @@ class GGUFSettings:
         scaling = self._rope_scaling()
         return {"rope_theta": self.get("rope.freq_base", 1e4)} | ({"rope_scaling": scaling} if scaling else {})
 
+    def rope_by_kind(self) -> dict[str, Any]:
+        """Laid over `rope`, where sliding layers have their own base, and the others turn only their first pairs."""
+        divisors = (self._rope_scaling() or {}).get("short_factor", [])
+        turning = divisors.count(1)
+        if not turning or self._gain != 1 or not all(each > 1e29 for each in divisors[turning:]):
+            raise BadCheckpoint(f"{self.path}: {ROPE_TENSORS[0]} must be 1 for the pairs that turn, and then 1e30")
+        full = {"rope_type": "proportional", "partial_rotary_factor": (turning + 1e-6) / len(divisors)}
+        sliding = {"rope_theta": self.get("rope.freq_base_swa", 1e4)}
+        return {"rope_scaling": None, "rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+
     def linear_rope(self, factor: Any = 1) -> dict[str, Any] | None:
         """Scaling that slows all pairs alike. If the file has a gain too, only LongRoPE's settings can say so."""
         if self._gain == 1:
@@ -145,8 +173,8 @@ class GGUFSettings:
         """Refuse a setting that changes the maths, if the family has not asked for it."""
         whole_heads = dict.fromkeys(("rope.dimension_count", "attention.value_length"), (self.head_size,))
         for key, neutral in (_NEUTRAL | whole_heads).items():
-            if key not in self._used and self.get(key) not in (None, *neutral):
-                raise self._unsupported(key)
+            if key not in self._used:
+                self.require(key, *neutral)
         for name in ROPE_TENSORS:
             if self.has(name) and name not in self._used:
                 raise BadCheckpoint(f"{self.path} has the tensor {name}, which does not suit its other settings")
