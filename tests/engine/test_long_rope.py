@@ -12,7 +12,7 @@ GREEDY = {"temperature": 0, "logprobs": 1}
 
 def test_short_and_long_sequences_share_no_page():
     with npgpt.load(MODEL) as model:
-        for length, cached in (140, 0), (155, 0), (141, 128), (156, 128):
+        for length, cached in (140, 0), (155, 0), (141, 140), (156, 155):
             out = model.generate(EXPECTED.ids[:length], max_tokens=3, **GREEDY)
             assert (out.tokens, out.cached_tokens) == (EXPECTED.ids[length : length + 3], cached)
 

@@ -6,6 +6,7 @@ import random
 import stat
 import threading
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,9 +16,9 @@ from hypothesis import strategies as st
 from npgpt import InvalidRequest
 from npgpt.backends.cache_layout import PAGE
 from npgpt.engine import driver
-from npgpt.engine.cache import coordinator, disk
+from npgpt.engine.cache import coordinator, disk, kinds
 from npgpt.engine.cache.disk import PrefixStore
-from tests.engine.toy import alone, is_idle, toy_engine, toy_request
+from tests.engine.toy import alone, check_ctrl_c, is_idle, toy_engine, toy_request
 
 MB = 1 << 20
 
@@ -42,11 +43,11 @@ def cached_from(folder, request, model=b"model", limit=10**9, **keywords):
 
 
 def test_conversations_in_turn_keep_their_prefixes_and_the_least_recent_goes_first():
-    engine, backend = toy_engine(memory=25 * MB)  # two and a half of them
+    engine, backend = toy_engine(memory=27 * MB)  # two and a half of them
     turns = [(0, 0), (1, 0), (0, 320), (1, 320), (2, 0), (1, 320), (0, 160)]
     for seed, cached in turns:
         assert engine.run([toy_request(321, 1, seed)])[0].cached_tokens in (cached, cached - PAGE * bool(cached))
-        assert backend.committed_bytes <= 25 * MB
+        assert backend.committed_bytes <= 27 * MB
 
 
 def test_no_memory_keeps_nothing():
@@ -66,7 +67,7 @@ def test_what_a_window_has_passed_goes_before_another_conversations_prefix():
     engine, _ = toy_engine(memory=30 * MB, window=40)
     for seed in 0, 1:
         engine.run([toy_request(900, 1, seed)])
-    assert [engine.run([toy_request(910, 1, seed)])[0].cached_tokens for seed in (0, 1)] == [896, 896]
+    assert [engine.run([toy_request(910, 1, seed)])[0].cached_tokens for seed in (0, 1)] == [900, 900]
 
 
 def test_an_idle_model_frees_its_pages_when_the_machine_runs_short(monkeypatch):
@@ -81,7 +82,9 @@ def test_an_idle_model_frees_its_pages_when_the_machine_runs_short(monkeypatch):
 
 
 @pytest.mark.parametrize("max_tokens", [1, 5])
-@pytest.mark.parametrize("keywords", [{}, {"memory": 0}, {"window": 400}], ids=["kept", "not kept", "window"])
+@pytest.mark.parametrize(
+    "keywords", [{}, {"memory": 0}, {"window": 400}, {"hybrid": True}, {"hybrid": True, "memory": 0}], ids=str
+)
 def test_a_common_prefix_is_computed_once(keywords, max_tokens):
     engine, backend = toy_engine(**keywords)
     start = toy_request(700, max_tokens)
@@ -109,12 +112,13 @@ def test_requests_with_other_salts_or_adapters_or_with_steering_share_nothing(fi
     assert computed(backend) == 200 and not any(out.cached_tokens for out in outs)
 
 
+@pytest.mark.parametrize("hybrid", [False, True])
 @pytest.mark.parametrize("window", [None, 40])
-def test_a_prefix_outlasts_a_restart_but_not_another_model_or_salt(tmp_path, window):
+def test_a_prefix_outlasts_a_restart_but_not_another_model_or_salt(tmp_path, window, hybrid):
     request = toy_request(900)
-    assert [cached_from(tmp_path, request, window=window) for _ in range(2)] == [0, 896]
-    assert cached_from(tmp_path, request, b"other", window=window) == 0
-    assert cached_from(tmp_path, replace(request, cache_salt="a"), window=window) == 0
+    assert [cached_from(tmp_path, request, window=window, hybrid=hybrid) for _ in range(2)] == [0, 896]
+    assert cached_from(tmp_path, request, b"other", window=window, hybrid=hybrid) == 0
+    assert cached_from(tmp_path, replace(request, cache_salt="a"), window=window, hybrid=hybrid) == 0
 
 
 @pytest.mark.parametrize("damage", ["flipped", "cut", "empty", "swapped", "gone"])
@@ -171,29 +175,37 @@ def test_a_slow_disk_holds_up_no_other_request(tmp_path, monkeypatch):
     engine.close()
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(st.integers(0, 2**32), st.sampled_from([None, 33]), st.integers(14, 30), st.sampled_from([0, 8 * MB, None]))
-def test_any_load_gives_each_its_lone_answer_and_no_salt_anothers_prefix(tmp_path_factory, seed, window, pages, memory):
-    """The toy backend checks that all pages stay within the budget."""
-    draw, folder = random.Random(seed), tmp_path_factory.mktemp("prefixes")
-    store = PrefixStore(folder, draw.choice([6, 100]) * 4096, b"") if draw.random() < 0.6 else None
-    engine, _ = toy_engine(pages, window=window, memory=memory, store=store)
-    kept = []
+def check_any_load(engine, draw, lone, longest=350):
+    """Submit requests that share parts of their prompts, or go on from earlier replies, and cancel some."""
+    kept, texts = [], [toy_request(longest, seed=seed).prompt for seed in range(2)]
     for _ in range(draw.randint(3, 12)):
-        salt, text = draw.choice("ab"), draw.randrange(2)
-        request = toy_request(
-            draw.randint(1, 350), draw.randint(0, 50), text, cache_salt=salt, client=draw.choice("xy")
-        )
-        fork = draw.randint(1, 350)  # where it leaves the text that others share
-        request = replace(request, prompt=[*request.prompt[:fork], *request.prompt[fork:][::-1]])
+        request = toy_request(1, draw.randint(0, 50), cache_salt=draw.choice("ab"), client=draw.choice("xy"))
+        prompt, fork = draw.choice(texts)[: draw.randint(1, longest)], draw.randint(1, longest)
+        request = replace(request, prompt=[*prompt[:fork], *prompt[fork:][::-1]])
+        if kept and draw.random() < 0.3:
+            stream, request = draw.choice(kept)
+            request = replace(request, prompt=[*request.prompt, *stream.result().tokens, 3][:longest])
         stream = engine.stream(request)
         list(itertools.islice(stream, draw.choice([0, 0, 3, 99])))
         stream.close() if draw.random() < 0.2 else kept.append((stream, request))
     for stream, request in kept:
         list(stream)
-        assert stream.result() == alone(request)
+        assert stream.result() == lone(request)
     assert is_idle(engine)
-    assert engine.run([toy_request(350, 1, cache_salt="c")])[0].cached_tokens == 0
+    assert engine.run([toy_request(longest, 1, cache_salt="c")])[0].cached_tokens == 0
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 2**32), st.sampled_from([None, 33]), st.integers(14, 30), st.sampled_from([0, 8 * MB, None]))
+def test_any_load_gives_each_its_lone_answer_and_no_salt_anothers_prefix(
+    tmp_path_factory, hybrid, seed, window, pages, memory
+):
+    """The toy backend checks that all pages stay within the budget."""
+    draw, folder = random.Random(seed), tmp_path_factory.mktemp("prefixes")
+    store = PrefixStore(folder, draw.choice([6, 100]) * 4096, b"") if draw.random() < 0.6 else None
+    engine, _ = toy_engine(pages, window=window, memory=memory, store=store, hybrid=hybrid)
+    check_any_load(engine, draw, alone)
     engine.close()
 
 
@@ -214,3 +226,35 @@ def test_one_that_starts_again_takes_no_other_prompt_for_its_own_reply():
     for stream, request in zip(streams, (longer, shorter), strict=True):
         list(stream)
         assert stream.result() == alone(request)
+
+
+def test_what_is_known_of_pages_that_have_gone_is_forgotten():
+    engine, _ = toy_engine(memory=4 * MB)
+    for seed in range(60):
+        engine.run([toy_request(40, 1, seed)])
+    assert len(engine._driver.scheduler.queue.cache._tails) <= 12
+
+
+def test_a_hybrids_later_turn_goes_on_from_the_reply_or_else_from_just_before_the_prompts_end():
+    engine, _ = toy_engine(hybrid=True)
+    first = toy_request(322, 40)
+    reply = engine.run([first])[0].tokens
+    turns = [([*first.prompt, *reply, 1], 361), ([*first.prompt, 1, 1], 320), ([*first.prompt[:-4], 1, 1, 1], 288)]
+    for prompt, cached in turns:
+        (out,) = engine.run([request := replace(first, prompt=prompt)])
+        assert (out, out.cached_tokens) == (alone(request), cached)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_hybrid_keeps_its_state_at_intervals_and_where_prompts_have_parted(tmp_path, monkeypatch, restarts):
+    monkeypatch.setattr(kinds, "SNAPSHOT_INTERVAL", 128)
+    (engine, _), document = toy_engine(hybrid=True), toy_request(360, 1)
+    questions = [replace(document, prompt=document.prompt + [n] * 90) for n in range(3)]
+    run = partial(cached_from, tmp_path, hybrid=True) if restarts else lambda each: engine.run([each])[0].cached_tokens
+    assert list(map(run, questions)) == [0, 256, 352]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # it may land in a finaliser
+def test_ctrl_c_anywhere_leaves_a_hybrids_other_requests_right():
+    other, interrupted = toy_request(40, 4), toy_request(37, 2)
+    assert check_ctrl_c(lambda: toy_engine(hybrid=True)[0], other, interrupted, stride=7) > 400

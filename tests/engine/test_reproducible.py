@@ -72,7 +72,7 @@ def test_after_a_cached_prefix(load, expected):
     model = load()
     model.generate(IDS[:140], max_tokens=1)  # in one step of 140 rows
     tail = scoring.logits(model.runtime.engine, IDS, 130, reuse=True)
-    assert model.runtime.engine.stats().cached_tokens == 128
+    assert model.runtime.engine.stats().cached_tokens == 130
     assert expected.endswith(tail.tobytes())
 
 

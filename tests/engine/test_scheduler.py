@@ -81,11 +81,13 @@ def test_a_prompt_takes_whole_steps_alone_and_small_ones_beside_a_stream():
     assert [[tokens for _, _, tokens in step] for step in backend.steps] == [[1, PREFILL_BESIDE_DECODING]] * 4
 
 
-def test_a_prefix_is_reused_by_whole_pages():
+def test_a_prefix_is_reused_to_the_token():
     engine, backend = toy_engine()
     first = engine.run([toy_request(100, 40)])[0]
     turn = replace(toy_request(100), prompt=[*toy_request(100).prompt, *first.tokens, 1])
-    for request, cached in [(toy_request(96), 64), (toy_request(97), 96), (turn, 128), (replace(turn, reuse=False), 0)]:
+    changed = replace(turn, prompt=[*turn.prompt[:45], *turn.prompt[46:]])
+    cases = [(turn, 139), (toy_request(96), 95), (changed, 45), (toy_request(15), 0), (replace(turn, reuse=False), 0)]
+    for request, cached in cases:
         backend.steps.clear()
         (out,) = engine.run([request])
         assert out == alone(request)
@@ -104,7 +106,7 @@ def test_idle_memory_is_bounded_and_the_longest_prompt_stays():
         engine.run([toy_request(70, 1, seed)])
         assert len(backend.committed[0]) <= 4
     engine.run([toy_request(900, 1)])
-    assert engine.run([toy_request(900, 1)])[0].cached_tokens == 896
+    assert engine.run([toy_request(900, 1)])[0].cached_tokens == 899
     peaks = []
     backend.before_step = lambda _: peaks.append(len(backend.committed[0]))
     engine.run([toy_request(900, 2, seed=1)])

@@ -19,7 +19,7 @@ from tests.support.drafts import draft_eagerly
 GREEDY = Sampling(temperature=0)
 
 
-def speculating(right=None, pages=256, row_cost=0.01, draft_cost=0.01, **dims):
+def speculating(right=None, pages=256, row_cost=0.01, draft_cost=0.01, hybrid=False, **dims):
     """An engine whose steps take made-up times. Its draft model, if it has one, is `right` that often."""
     now, model, drafters = [0.0], None, [LookupDrafter()]
 
@@ -35,10 +35,11 @@ def speculating(right=None, pages=256, row_cost=0.01, draft_cost=0.01, **dims):
     if right is not None:
         rng = np.random.default_rng(1)
         logits = np.where(rng.random((len(LOGITS), 1)) < right, LOGITS, rng.permutation(LOGITS))
-        model = ToyBackend(pages, 1, logits, kind="draft")
+        model = ToyBackend(pages, 1, logits, kind="draft", hybrid=hybrid)
         drafters.append(ModelDrafter(model, replace(DIMS, **dims), draft_cost, lambda: now[0]))
+        model.budget = float("inf")  # its pages come from the main model's budget
         timed(model, lambda rows: draft_cost)
-    engine, backend = toy_engine(pages, 16 << 20, Speculator(drafters, lambda: now[0]), draft=model)
+    engine, backend = toy_engine(pages, 16 << 20, Speculator(drafters, lambda: now[0]), draft=model, hybrid=hybrid)
     timed(backend, lambda rows: 1 + row_cost * (rows - 1))
     return engine, backend, model
 
@@ -66,14 +67,14 @@ requests = st.builds(
 
 
 @pytest.mark.usefixtures("eager")
-@pytest.mark.parametrize("right", [None, 0, 0.7, 1], ids=["lookup", "wrong", "partly right", "right"])
-def test_any_drafts_under_any_load_give_each_request_its_plain_answer(right):
+@pytest.mark.parametrize(("right", "hybrid"), [(None, False), (0, False), (0.7, False), (1, False), (0.7, True)])
+def test_any_drafts_under_any_load_give_each_request_its_plain_answer(right, hybrid):
     totals = np.zeros(2)
 
     @settings(max_examples=15, derandomize=True, deadline=None, database=None)
     @given(st.lists(st.tuples(requests, st.integers(0, 9), st.booleans()), min_size=1, max_size=6), st.integers(6, 14))
     def check(plan, pages):
-        engine, _, _ = speculating(right, pages)
+        engine, _, _ = speculating(right, pages, hybrid=hybrid)
         kept = []
         for request, head_start, cancel in plan:
             stream = engine.stream(request)
@@ -135,8 +136,9 @@ def test_a_full_batch_gets_no_drafts_and_the_draft_model_rests():
     assert not any(out.drafted_tokens for out in outs) and not model.steps
 
 
-def test_the_draft_model_reuses_a_prefix_and_keeps_within_its_context():
-    engine, _, model = speculating(right=1, context=700)
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_the_draft_model_reuses_a_prefix_and_keeps_within_its_context(hybrid):
+    engine, _, model = speculating(right=1, hybrid=hybrid, context=700)
     engine.run([toy_request(600, 10)])
     model.steps.clear()
     assert engine.run([toy_request(640, 200)]) == [alone(toy_request(640, 200))]
@@ -175,6 +177,10 @@ def test_no_request_drafts_from_anothers_text():
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # it may land in a finaliser
 @pytest.mark.usefixtures("eager")
-def test_ctrl_c_anywhere_in_a_speculating_step_leaves_other_requests_right():
+@pytest.mark.parametrize(("hybrid", "stride"), [(False, 2), (True, 11)])
+def test_ctrl_c_anywhere_in_a_speculating_step_leaves_other_requests_right(hybrid, stride):
     other, interrupted = toy_request(29, 7, seed=1), toy_request(30, 4)
-    assert check_ctrl_c(lambda: speculating(0.7, pages=6)[0], other, interrupted, stride=2) > 400
+    assert (
+        check_ctrl_c(lambda: speculating(0.7, pages=12 if hybrid else 6, hybrid=hybrid)[0], other, interrupted, stride)
+        > 400
+    )

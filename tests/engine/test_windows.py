@@ -40,7 +40,7 @@ def test_a_long_sequence_commits_two_windows_at_most():
 def test_a_prefix_is_reused_as_far_as_its_window_is_cached():
     engine, _ = toy_engine(page_bytes=128 << 20, window=40)
     lengths = 990, 991, 800, 100
-    assert [engine.run([toy_request(length, 20)])[0].cached_tokens for length in lengths] == [0, 960, 768, 0]
+    assert [engine.run([toy_request(length, 20)])[0].cached_tokens for length in lengths] == [0, 990, 799, 32]
 
 
 def with_context(folder, context=131072):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from npgpt.backends.cache_layout import PAGE, CacheGroup, CacheLayout
+from npgpt.backends.cache_layout import PAGE, RECURRENT, CacheGroup, CacheLayout
 from npgpt.backends.ops import ModelDims
-from npgpt.backends.step import MAX_ROWS, Output
+from npgpt.backends.step import MAX_PROVISIONAL, MAX_ROWS, Output
 from npgpt.engine.cache.coordinator import Prefixes
 from npgpt.engine.engine import Engine
 from npgpt.engine.request import Request, Sampling
@@ -23,12 +23,18 @@ LOGITS = np.random.default_rng(0).normal(size=(997, DIMS.vocab)).astype(np.float
 
 
 class ToyBackend:
-    def __init__(self, pages, page_bytes, logits=LOGITS, window=None, kind="full", beside=()):
-        """The budget is for `pages` of each group. With a `window`, its group takes three quarters of the bytes."""
+    def __init__(self, pages, page_bytes, logits=LOGITS, window=None, kind="full", beside=(), hybrid=False):
+        """The budget is for `pages` of each group. With a `window`, its group takes three quarters of the bytes.
+
+        A `hybrid` also has a state, of twice those bytes, and room for two. A page of it holds a checksum of the tokens
+        so far, and then the provisional tokens, up to a -1.
+        """
         groups = [CacheGroup(kind, 0, page_bytes)]
         if window:
             groups = [CacheGroup(kind, 0, page_bytes // 4), CacheGroup("sliding", window, page_bytes * 3 // 4)]
-        self.budget = pages * (page_bytes + sum(group.page_bytes for group in beside))
+        self.hybrid, self.attention = hybrid, len(groups)
+        groups += [CacheGroup(RECURRENT, 0, 2 * page_bytes)] * hybrid
+        self.budget = sum(each.page_bytes * (2 if each.kind == RECURRENT else pages) for each in (*groups, *beside))
         self.groups = CacheLayout(None, tuple(groups), {}, {}).within(self.budget, DIMS.context, beside).groups
         self._logits = logits
         self.caches = [np.zeros((group.pages, PAGE), np.int64) for group in self.groups]
@@ -41,6 +47,9 @@ class ToyBackend:
         assert not self.closed
         assert sum(len(span.inputs) for span in spans) <= MAX_ROWS
         assert sum(span.wanted for span in spans) <= MAX_OUTPUTS
+        assert len({span.state.target for span in spans if span.state}) == len(spans) * self.hybrid
+        for span in spans if self.hybrid else ():  # as an abandoned step may leave it
+            self.caches[-1][span.state.target] = -1
         self.before_step(pause)
         self.steps.append([(span.slot, span.position, len(span.inputs)) for span in spans])
         hashes = []
@@ -49,28 +58,44 @@ class ToyBackend:
             assert 0 <= span.wanted <= len(span.inputs) > 0 and end <= DIMS.context
             entries = np.sum(span.inputs, axis=1) if isinstance(span.inputs, np.ndarray) else span.inputs
             slots, seen = np.arange(span.slot, end), []
-            for cache, committed, table in zip(self.caches, self.committed, span.tables, strict=False):
+            for cache, committed, table in zip(
+                self.caches, self.committed, span.tables[: self.attention], strict=False
+            ):
                 pages = np.array(table)
                 cache[pages[slots // PAGE], slots % PAGE] = entries
                 committed.update(pages[slots // PAGE].tolist())
                 seen.append(cache[pages].reshape(-1)[:end])
-            visible = max(0, span.slot + 1 - self.groups[-1].window) if self.groups[-1].window else 0
+            if self.hybrid:
+                self._recur(span, seen[0])
+            window = self.groups[self.attention - 1].window
+            visible = max(0, span.slot + 1 - window) if window else 0
             assert (seen[-1][visible:] == seen[0][visible:]).all()
             assert self.committed_bytes <= self.budget
             hashes += [zlib.crc32(seen[0][: slot + 1]) % len(LOGITS) for slot in range(end - span.wanted, end)]
         return Output(self._logits[hashes, : DIMS.width], self._logits[hashes])
+
+    def _recur(self, span, entries):
+        source, target, replayed, provisional = span.state
+        states, settled = self.caches[-1], len(entries) - provisional
+        assert source != target and 0 <= provisional <= min(MAX_PROVISIONAL, replayed + len(span.inputs))
+        if span.slot:
+            assert 0 <= replayed <= MAX_PROVISIONAL
+            assert zlib.crc32(states[source, 1 : 1 + replayed], states[source, 0]) == zlib.crc32(entries[: span.slot])
+        states[target, : 1 + provisional] = zlib.crc32(entries[:settled]), *entries[settled:]
+        self.committed[-1].add(target)
 
     @property
     def committed_bytes(self):
         return sum(group.page_bytes * len(pages) for group, pages in zip(self.groups, self.committed, strict=True))
 
     def read_pages(self, pages):
-        return [cache[page].tobytes() for cache, page in zip(self.caches, pages, strict=True)]
+        return [b"" if page is None else cache[page].tobytes() for cache, page in zip(self.caches, pages, strict=True)]
 
     def write_pages(self, pages, parts):
         for cache, committed, page, part in zip(self.caches, self.committed, pages, parts, strict=True):
-            cache[page] = np.frombuffer(part, np.int64)
-            committed.add(page)
+            if page is not None:
+                cache[page] = np.frombuffer(part, np.int64)
+                committed.add(page)
 
     def release(self, group, pages):
         self.caches[group][list(pages)] = -1
@@ -81,9 +106,17 @@ class ToyBackend:
 
 
 def toy_engine(
-    pages=256, page_bytes=1 << 20, speculator=None, window=None, draft=None, memory=None, store=None, **dims
+    pages=256,
+    page_bytes=1 << 20,
+    speculator=None,
+    window=None,
+    draft=None,
+    memory=None,
+    store=None,
+    hybrid=False,
+    **dims,
 ):
-    backend = ToyBackend(pages, page_bytes, window=window, beside=draft.groups if draft else ())
+    backend = ToyBackend(pages, page_bytes, window=window, beside=draft.groups if draft else (), hybrid=hybrid)
     return Engine(
         backend, replace(DIMS, **dims), speculator=speculator, draft=draft, prefixes=Prefixes(memory, store)
     ), backend

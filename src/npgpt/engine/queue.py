@@ -5,17 +5,18 @@ from typing import NamedTuple
 
 from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.step import MAX_SEQUENCES
-from npgpt.engine.cache.coordinator import CacheCoordinator, PageTables
+from npgpt.engine.branches import BranchingSequence
+from npgpt.engine.cache.coordinator import LEAST_SHARED, CacheCoordinator
 from npgpt.engine.cache.disk import PrefixLoad
+from npgpt.engine.cache.kinds import PageTables
 from npgpt.engine.constraint_budget import ConstraintBudget
 from npgpt.engine.policy import Shares
 from npgpt.engine.sampling import Scratch
 from npgpt.engine.sequence import RunningSequence
 from npgpt.engine.state import RequestState
-from npgpt.errors import NpgptError, Unavailable
+from npgpt.errors import ContextTooLong, Unavailable
 
 PATIENCE = 256  # rounds of admission for which a request that doesn't fit lets smaller ones go before it
-LEAST_SHARED = 16  # tokens that make it worth a request's while to wait until another has computed them
 
 
 class _Leader(NamedTuple):
@@ -96,14 +97,14 @@ class RequestQueue:
 
     def extend(self, sequence: RunningSequence, length: int, spare: int = 0) -> bool:
         """Give a sequence the pages for `length` slots, if the budget and the machine have them."""
-        return self.cache.extend(sequence.tables, sequence.filled, length, spare, alone=len(self.running) == 1)
+        return sequence.extend(length, spare, alone=len(self.running) == 1)
 
     def _time_out(self) -> None:
         if not self._has_deadlines:
             return
         for state in [state for state in list(self.requests) if state.overdue and not state.done]:
             try:
-                no_pages = PageTables([], [], [0], ())
+                no_pages = PageTables([], [], [0], set())
                 (self.running.get(state) or RunningSequence(state, self.cache, no_pages, self._scratch)).time_out()
             except BaseException as error:
                 state.fail_alone(error)
@@ -113,23 +114,23 @@ class RequestQueue:
         """Give a sequence the pages that have come from disk."""
         load = self.loads[sequence]
         for parts in load.take():
-            if not self.extend(sequence, sequence.length):
-                load.pending.clear()
-                break
+            self._grow(sequence)
+            if sequence not in self.loads:
+                return
             place = sequence.filled // PAGE
-            try:
-                self.cache.restore(sequence.tables, place, sequence.keys(place), parts)
-            except NpgptError:  # a pipeline has lost a stage, which its next step will report
-                load.pending.clear()
-                break
-            sequence.filled += PAGE
-            self.totals["disk_tokens"] += self._count_cached(sequence)
+            self.cache.restore(sequence.tables, sequence.keys, place, parts)
+            sequence.filled = (place + 1) * PAGE
+            if self.cache.resumes(parts):
+                self.totals["disk_tokens"] += self._count_cached(sequence)
         if not load.pending:
+            sequence.tables.resumptions.add(PAGE * (sequence.filled // PAGE + len(load.unusable)))
             del self.loads[sequence]
 
     def _grow(self, sequence: RunningSequence) -> None:
         """Give a sequence the pages for its next step, preempting others until it can. It may have to go itself."""
         while sequence.state in self.running and not self.extend(sequence, sequence.length):
+            if len(self.running) == 1:
+                sequence.state.fail(ContextTooLong("the KV cache can't hold this request's branches; raise kv_memory"))
             self._preempt(Shares(self.running).victim())
 
     def _admit(self) -> None:
@@ -176,6 +177,7 @@ class RequestQueue:
                 known = max(sequence.filled, PAGE * self.cache.hit(keys, shared // PAGE))
                 if shared - known >= LEAST_SHARED:
                     self._leaders[state] = _Leader(sequence, shared)
+                    sequence.tables.resumptions |= {shared, shared - shared % PAGE}
                     return True
         return False
 
@@ -189,22 +191,22 @@ class RequestQueue:
 
     def _start(self, state: RequestState) -> bool:
         """Give a request pages for all its tokens, cached ones first, if each running one can still grow a page."""
-        cache, length, reusable = self.cache, state.prefix_rows + state.length, state.reusable // PAGE
-        tables = cache.open(state.keys, reusable, length, len(self.running))
+        if (leader := self._leaders.get(state)) and self._runs(leader.sequence):
+            leader.sequence.offer(leader.shared)
+        cache, length = self.cache, state.prefix_rows + state.length
+        tables = cache.open(state.keys, state.reusable, length, len(self.running))
         if tables is None:
             return False
         if not cache.extend(tables, tables.cached[0], length, alone=not self.running):
             cache.close(tables)
             return False
-        leader, place = self._leaders.pop(state, None), tables.cached[0] // PAGE
+        self._leaders.pop(state, None)
         self._blocked.pop(state, None)
         try:
             with self._budget.charging(state):  # one that was preempted takes all its tokens again
-                sequence = RunningSequence(state, cache, tables, self._scratch)
-            shared = min(leader.shared, leader.sequence.filled) if leader and self._runs(leader.sequence) else 0
-            if leader and 0 < shared - sequence.filled < PAGE and cache.copy(leader.sequence.tables, tables, place):
-                sequence.filled = shared
-            elif load := cache.load(tables, sequence.keys, range(place, reusable)):
+                kind = BranchingSequence if state.request.branch else RunningSequence
+                sequence = kind(state, cache, tables, self._scratch)
+            if load := cache.load(tables, state.keys, range(sequence.filled // PAGE, state.reusable // PAGE)):
                 self.loads[sequence] = load
         except BaseException as error:
             state.fail_alone(error)
@@ -230,5 +232,6 @@ class RequestQueue:
 
     def _preempt(self, state: RequestState) -> None:
         sequence = self.running.pop(state)
-        self.loads.pop(sequence, None)
-        self.cache.close(sequence.tables)
+        if not self.loads.pop(sequence, None):  # or else its pages may be ahead of its state
+            sequence.offer(sequence.filled)
+        sequence.close()

@@ -29,6 +29,11 @@ MAX_NGRAM_SIZE = 100
 
 LogitsProcessor = Callable[[list[int], np.ndarray], np.ndarray]
 
+# Gets a depth and the logits of each live branch: at depth 0, of the prompt alone. After Ctrl-C it may get a depth
+# again. Gives the next branches as (parent's row, token), at most MAX_BRANCHES, or none to end the request.
+Branch = Callable[[int, np.ndarray], Sequence[tuple[int, int]]]
+MAX_BRANCHES = 64
+
 
 class Options(TypedDict, total=False):
     """What `generate` and its relatives take."""
@@ -176,6 +181,7 @@ class Request:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     reader: PromptReader | None = None  # in place of `prompt_logprobs`
+    branch: Branch | None = None  # in place of the sampler. It is called `max_tokens` times at most
     prefix: np.ndarray | None = None  # float32 [rows, width] before the prompt, whose learned positions start at 0
     seen: Sequence[int] = ()  # the repetition penalty counts these as it counts the prompt
     keep_hidden: bool = False

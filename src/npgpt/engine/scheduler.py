@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
-from npgpt.backends.step import MAX_ROWS, Backend, Need, Output, Pause, Span
+from npgpt.backends.step import MAX_PROVISIONAL, MAX_ROWS, Backend, Need, Output, Pause, Span
+from npgpt.engine.branches import BranchingSequence
 from npgpt.engine.cache.coordinator import CacheCoordinator, Prefixes
 from npgpt.engine.constraint_budget import ConstraintBudget
 from npgpt.engine.drafts.speculator import Speculator
@@ -22,6 +23,8 @@ from npgpt.errors import NpgptError
 MAX_OUTPUTS = 64  # rows of logits in a step: the memory that they take stays small
 _ENCODER_ROWS = 512  # that its texts share. More would gain nothing, and a new request would wait longer
 _DISK_SECONDS = 0.005  # that a step waits for pages from disk, when it has nothing to run
+
+Branches = dict[BranchingSequence, list[Span]]
 
 
 class Stats(NamedTuple):
@@ -76,14 +79,19 @@ class Scheduler:
     def step(self) -> None:
         """Run the model once on a batch, and let each of its sequences sample."""
         self._begin_changes()
-        batch = self._schedule()
+        try:
+            batch, branches = self._schedule()
+        except NpgptError as error:  # a pipeline has lost a stage, whose pages were to be read or written
+            for state in self.queue.running:
+                state.fail(error)
+            return
         self._dirty = False
-        if not batch:
+        if not batch and not branches:
             wait([load.pending[0] for load in self.queue.loads.values()], _DISK_SECONDS, FIRST_COMPLETED)
             return
 
         start = time.perf_counter()
-        output = self._attempt(partial(self._run, batch), [sequence.state for sequence in batch])
+        output = self._attempt(partial(self._run, batch, branches), [each.state for each in chain(batch, branches)])
         if output is None:
             return
 
@@ -108,6 +116,8 @@ class Scheduler:
             self._accepted_tokens += state.accepted_tokens - accepted
             if state.done:
                 self.queue.finish(sequence)
+        if branches:
+            self._commit_branches(branches, output, rows[-1])
         self._steps += 1
         self._dirty = False
 
@@ -151,12 +161,23 @@ class Scheduler:
                 state.fail(error)
             return None
 
-    def _run(self, batch: dict[RunningSequence, Span], pause: Pause) -> Output:
+    def _commit_branches(self, branches: Branches, output: Output, row: int) -> None:
+        assert output.logits is not None
+        for sequence, spans in branches.items():
+            try:
+                sequence.commit_branches(output.logits[row : row + len(spans)])
+            except BaseException as error:
+                sequence.state.fail_alone(error)
+            row += len(spans)
+            if sequence.state.done:
+                self.queue.finish(sequence)
+
+    def _run(self, batch: dict[RunningSequence, Span], branches: Branches, pause: Pause) -> Output:
         """Run a step. Drafts join it only if all its sequences are generating: beside a prompt, no row is cheap."""
         speculator = self._speculator
         generating = (each.decoding and each.state.generated for each in batch)
-        if not (speculator and speculator.wants_turn() and all(generating)):
-            return self.backend.step(list(batch.values()), pause)
+        if branches or not (speculator and speculator.wants_turn() and all(generating)):
+            return self.backend.step(list(chain(batch.values(), *branches.values())), pause)
         drafts = speculator.draft(list(batch), MAX_OUTPUTS - len(batch), self._reserve, pause)
         batch |= {sequence: sequence.span_with_draft(draft) for sequence, draft in drafts.items()}
         start = speculator.clock()
@@ -167,6 +188,8 @@ class Scheduler:
     def _reserve(self, sequence: RunningSequence, drafted: int) -> bool:
         """Make room for a draft of this length, if the request can use it and no other would have to give way."""
         if sequence.state.generated + drafted >= sequence.state.request.max_tokens:
+            return False
+        if drafted > MAX_PROVISIONAL and (sequence.cache.recurrent or sequence.cache.draft_recurrent):
             return False
         if sequence.state.is_long(drafted) != sequence.long or not self._budget.book(sequence.state):
             return False
@@ -181,7 +204,7 @@ class Scheduler:
             self.queue.restart(CacheCoordinator(self._backends, self._prefixes))
         self._dirty = True
 
-    def _schedule(self) -> dict[RunningSequence, Span]:
+    def _schedule(self) -> tuple[dict[RunningSequence, Span], Branches]:
         starts = self.queue.totals["starts"]
         self.queue.refresh()
         if self._speculator and self.queue.totals["starts"] > starts:
@@ -190,15 +213,21 @@ class Scheduler:
         running, loading = self.queue.running, self.queue.loads
         due = [each for state, each in running.items() if each not in loading and self._budget.book(state)]
         batch = {sequence: sequence.decoding_span() for sequence in due if sequence.decoding}
-        if len(batch) < len(due):
-            shares = share_rows([sequence for sequence in due if sequence not in batch], beside_decoding=bool(batch))
-            readers = [sequence.state.request.reader for sequence in shares]
-            headless = not batch and all(reader and not reader.need for reader in readers)  # its outputs are small
-            spare = MAX_OUTPUTS - len(batch) - len(shares)  # beyond one for each
-            for sequence, rows in shares.items():
-                batch[sequence] = sequence.span(rows, rows if headless else 1 + spare)
-                spare -= max(0, batch[sequence].wanted - 1)
-        return batch
+        if len(batch) == len(due):
+            return batch, {}
+        forked = {each.state: each for each in due if isinstance(each, BranchingSequence) and each.branches}
+        sizes = {state: len(sequence.branches) for state, sequence in forked.items()}
+        chosen = share_whole(sizes, MAX_OUTPUTS - len(batch), self._steps)
+        outputs = len(batch) + sum(sizes[state] for state in chosen)
+        prompts = [sequence for sequence in due if sequence not in batch and sequence.state not in forked]
+        shares = share_rows(prompts, beside_decoding=bool(outputs))
+        readers = [sequence.state.request.reader for sequence in shares]
+        headless = not outputs and all(reader and not reader.need for reader in readers)  # its outputs are small
+        spare = max(0, MAX_OUTPUTS - outputs - len(shares))  # beyond one for each
+        for sequence, rows in shares.items():
+            batch[sequence] = sequence.span(rows, rows if headless else 1 + spare)
+            spare -= max(0, batch[sequence].wanted - 1)
+        return batch, {forked[state]: forked[state].branch_spans() for state in chosen}
 
 
 class EncoderScheduler(Scheduler):

@@ -8,7 +8,8 @@ import numpy as np
 
 from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.step import Need, Output, Span
-from npgpt.engine.cache.coordinator import CacheCoordinator, PageTables
+from npgpt.engine.cache.coordinator import CacheCoordinator
+from npgpt.engine.cache.kinds import PageTables
 from npgpt.engine.request import Chunk, FinishReason
 from npgpt.engine.sampling import Sampler, Scratch, token_logprob
 from npgpt.engine.state import RequestState
@@ -25,7 +26,8 @@ class RunningSequence:
 
     def __init__(self, state: RequestState, cache: CacheCoordinator, tables: PageTables, scratch: Scratch) -> None:
         """`tables` hold the cached pages that it starts from."""
-        self.state, self._cache, self._scratch = state, cache, scratch
+        self.state, self.cache, self._scratch = state, cache, scratch
+        self._recurrent = cache.recurrent
         self._request = request = state.request
         self.tokens = array("i", request.prompt)  # in a list, an id takes up to 40 bytes
         self.tables, self.filled = tables, tables.cached[0]
@@ -70,6 +72,8 @@ class RunningSequence:
     def span(self, rows: int, wanted: int) -> Span:
         """The next tokens to run: at most `rows`, with at most `wanted` outputs. Both are at least 1."""
         slot, request, rows = self.filled, self._request, min(rows, self.tables.room - self.filled)
+        if self._recurrent and request.reuse:
+            rows = min(rows, self.tables.next_snapshot(slot) - slot)
         if request.prefix is not None and slot < len(request.prefix):
             return self._span(request.prefix[slot : slot + rows], 0, wanted=0)
         start = slot - self.state.prefix_rows
@@ -84,8 +88,11 @@ class RunningSequence:
         return self._span(self.tokens[-1:], len(self.tokens) - 1, 1)
 
     def _span(self, inputs: Sequence[int] | np.ndarray, position: int, wanted: int, need: Need = Need.LOGITS) -> Span:
-        adapter, steer = self._request.adapter, self._request.steer
-        return Span(inputs, self.filled, position, self.tables.pages, wanted, need, self.long, None, adapter, steer)
+        request, tables, slot = self._request, self.tables, self.filled
+        state = self._recurrent and self._recurrent.state(tables, slot, max(0, len(inputs) - self.unfilled))
+        return Span(
+            inputs, slot, position, tables.pages, wanted, need, self.long, state, request.adapter, request.steer
+        )
 
     def forced_tokens(self) -> Sequence[int]:
         """The tokens that should come next, if its constraint leaves no choice of text."""
@@ -110,6 +117,8 @@ class RunningSequence:
     def commit(self, span: Span, output: Output, row: int, drawn: int | None = None) -> None:
         """Go on from a step that ran `span`, whose outputs start at `row`. `drawn` is the outcome of its `choice`."""
         state, request = self.state, self._request
+        if self._recurrent:
+            self._recurrent.commit(self.tables, span)
         if len(span.inputs) == 1 and state.transcript.progress.chunks and self.decoding:  # the usual step
             self.filled += 1
             self._sample(output, row, drawn)
@@ -145,7 +154,18 @@ class RunningSequence:
     def publish(self, places: range, draft: bool = False) -> None:
         """Offer for reuse the pages that a step has filled."""
         for place in places if self._request.reuse else ():
-            self._cache.publish(self.tables, place, self.keys(place), draft)
+            self.cache.publish(self.tables, self.keys, place, draft)
+
+    def offer(self, slots: int) -> None:
+        """Let another go on from its first slots, though they may end inside a page."""
+        if self._request.reuse:
+            self.cache.offer(self.tables, self.keys, self.filled, slots)
+
+    def extend(self, length: int, spare: int, alone: bool) -> bool:
+        return self.cache.extend(self.tables, self.filled, length, spare, alone)
+
+    def close(self) -> None:
+        self.cache.close(self.tables)
 
     def _read_prompt(self, output: Output, rows: slice) -> None:
         state, request = self.state, self._request

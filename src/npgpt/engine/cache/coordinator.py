@@ -1,21 +1,20 @@
 """Gives sequences their pages in every cache group, within one budget of bytes."""
 
-import time
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from npgpt.backends.cache_layout import PAGE, pages_for
-from npgpt.backends.step import MAX_ROWS, Backend
+from npgpt.backends.cache_layout import PAGE, RECURRENT, pages_for
+from npgpt.backends.step import MAX_PROVISIONAL, MAX_ROWS, Backend
 from npgpt.engine.cache.disk import Parts, PrefixLoad, PrefixStore
-from npgpt.engine.cache.keys import Keys
-from npgpt.engine.cache.kinds import DraftCache, FullAttention, SlidingWindow
-from npgpt.engine.cache.pool import Page, PagePool, Worth
+from npgpt.engine.cache.keys import KeyAt, Keys, page_key
+from npgpt.engine.cache.kinds import FullAttention, PageTables, Recurrent, SlidingWindow
+from npgpt.engine.cache.pool import Page, PagePool
 from npgpt.system.host import spare_memory
 
-KINDS = {"full": FullAttention, "sliding": SlidingWindow, "draft": DraftCache}
+KINDS = {"full": FullAttention, "sliding": SlidingWindow, "draft": FullAttention, RECURRENT: Recurrent}
+LEAST_SHARED = 16  # tokens. Fewer are not worth a wait, or the copy of a page
 DEFAULT_IDLE_BYTES = 512 << 20
 _RESERVE_BYTES = 64 << 20  # of the machine's memory, which running sequences leave free
 _MOST_IDLE_RESERVE = 1 << 30  # idle pages leave an eighth of the budget free, up to this
@@ -30,24 +29,18 @@ class Prefixes(NamedTuple):
     store: PrefixStore | None = None
 
 
-@dataclass
-class PageTables:
-    """A sequence's pages in each group, by their place in it. Each step copies them, which is quick from an array."""
+class _Tail(NamedTuple):
+    """A published page, full or not, whose first tokens another sequence may have."""
 
-    pages: "list[array[int]]"
-    starts: list[int]  # in each group, the places before this are no longer its own
-    cached: list[int]  # the slots that it found filled in each group
-    resumptions: tuple[int, ...]  # the slots at which later requests are likely to go on from this sequence
-    room: int = 0  # the slots that a step may reach, until the next `extend`
-    opened_ns: int = field(default_factory=time.time_ns)
-
-    def used_ns(self, place: int) -> int:
-        """When a page counts as used, on disk. Later pages go first, since they are useless without earlier ones."""
-        return self.opened_ns - 1000 * place
+    key: bytes
+    tokens: "array[int]"
 
 
 class CacheCoordinator:
-    """The groups are those of a model's backend, and then those of its draft model's."""
+    """The groups are those of a model's backend, and then those of its draft model's.
+
+    A draft model catches up when it is asked to guess, and publishes its pages itself.
+    """
 
     def __init__(self, backends: Sequence[Backend], prefixes: Prefixes) -> None:
         self._backend, self._prefixes = backends[0], prefixes
@@ -56,95 +49,107 @@ class CacheCoordinator:
         idle_limit = DEFAULT_IDLE_BYTES if prefixes.memory is None else prefixes.memory
         self.pool = PagePool(self.groups, self._backend.budget, idle_limit, partial(_release, self._owners))
         self._kinds = [KINDS[group.kind](self.pool, index, group) for index, group in enumerate(self.groups)]
-        self._required = [kind for kind in self._kinds if kind.required]
+        self._main, self._draft = self._kinds[: len(self._backend.groups)], self._kinds[len(self._backend.groups) :]
+        self._attention = [kind for kind in self._main if kind.grows]
+        self.recurrent, self.draft_recurrent = _recurrent(self._main), _recurrent(self._draft)
+        self._tails: dict[bytes, _Tail] = {}  # the latest page to follow each key
         self._unchecked = _UNCHECKED_BYTES
         self._idle_reserve = max(_RESERVE_BYTES, min(self._backend.budget // 8, _MOST_IDLE_RESERVE))
 
-    def hit(self, keys: Keys, most: int) -> int:
+    def hit(self, keys: KeyAt, most: int, draft: bool = False) -> int:
         """The pages in the longest cached prefix, of at most so many, from which every group can go on."""
-        while (shorter := min(kind.hit(keys, most) for kind in self._required)) < most:
+        kinds = self._draft if draft else self._main
+        while (shorter := min((kind.hit(keys, most) for kind in kinds), default=0)) < most:
             most = shorter
         return most
 
     def open(self, keys: Keys, reusable: int, length: int, spare: int) -> PageTables | None:
         """Tables for `length` slots, if that leaves `spare` pages. They hold only cached pages: `extend` them next."""
-        shared = self._required[0].hit(keys, reusable)  # a group of full attention comes first
-        hit = self.hit(keys, shared)
-        tables, more = PageTables([], [], [], (hit * PAGE, shared * PAGE, length - PAGE, length)), []
+        shared = self._main[0].hit(keys, reusable // PAGE)  # a group of full attention comes first
+        names, filled = self._into_tail(keys, shared, reusable) or (keys, PAGE * self.hit(keys, shared))
+        drafted = PAGE * self.hit(keys, filled // PAGE, draft=True)
+        ends = filled, shared * PAGE, length - PAGE, length - 1  # a later prompt may change this one's last tokens
+        tables, more = PageTables([], [], [], {slot - slot % PAGE for slot in ends}), []
         for kind in self._kinds:
-            own = hit if kind.required else kind.hit(keys, hit)
-            needed = kind.needed(own * PAGE, length)
-            found = [self.pool.find(kind.index, keys(page)) or 0 for page in range(needed.start, own)]
+            own = filled if kind in self._main else drafted
+            needed, found = kind.needed(own, length), [number or 0 for number in kind.find(names, own)]
             tables.pages.append(array("q", [0] * needed.start + found))
             tables.starts.append(needed.start)
-            tables.cached.append(own * PAGE)
-            more.append(len(needed) + spare - sum(self.pool.is_held(kind.index, number) for number in found))
+            tables.cached.append(own)
+            held = sum(self.pool.holders(kind.index, number) > 0 for number in found)
+            more.append(len(needed) + spare * kind.grows - held)
         if not self.pool.has_room(more):
             return None
-        for page in self._held(tables):
-            self.pool.hold(*page)
-        if hit and self._prefixes.store:
-            self._prefixes.store.touch({keys(place): tables.used_ns(place) for place in range(hit)})
+        self._hold(tables)
+        if filled >= PAGE and self._prefixes.store:
+            self._prefixes.store.touch({keys(place): tables.used_ns(place) for place in range(filled // PAGE)})
         return tables
+
+    def fork(self, tables: PageTables) -> PageTables:
+        """Tables that share all of a sequence's pages of the main model. `extend` copies those that a step changes."""
+        pages = [tables.pages[kind.index][: None if kind.grows else 1] for kind in self._main]
+        branch, tables.room = PageTables(pages, tables.starts[: len(pages)], [], set()), 0
+        self._hold(branch)
+        return branch
 
     def extend(self, tables: PageTables, filled: int, length: int, spare: int = 0, alone: bool = True) -> bool:
         """Ready a sequence's tables for its next step, if that leaves `spare` pages. It has filled so many slots.
 
         When the machine runs short, only a sequence that is `alone` may grow.
         """
-        missing = []
-        for kind, pages in zip(self._kinds, tables.pages, strict=True):
+        kinds, missing = self._kinds[: len(tables.pages)], []
+        for kind, pages in zip(kinds, tables.pages, strict=True):
             needed = kind.needed(filled, length)
-            for place in range(tables.starts[kind.index], needed.start):  # a window has moved on
-                wanted = any(place in kind.needed(slot, slot) for slot in tables.resumptions)
-                tables.starts[kind.index] = place + 1
-                self.pool.give_back([(kind.index, pages[place])], Worth.USUAL if wanted else Worth.LOW)
+            kind.move_on(tables, needed)
             missing.append(max(0, needed.stop - len(pages)))
-        room = PAGE * pages_for(min(length, filled + MAX_ROWS))
-        if not any(missing):
-            tables.room = room
-            return True
-        if not self.pool.has_room([count + spare for count in missing]):
-            return False
-        growth = sum(group.page_bytes * count for group, count in zip(self.groups, missing, strict=True))
-        if not self._machine_has(growth) and not alone:
-            return False
-        if self._prefixes.memory is None:  # with a window more, in case the next turn goes on from an earlier token
-            kept = sum(each.page_bytes * min(pages_for(length), 2 * each.most_pages(length)) for each in self.groups)
-            self.pool.idle_limit = max(self.pool.idle_limit, kept)
-        columns = zip(self.groups, tables.pages, tables.starts, strict=True)
-        size = sum(group.page_bytes * (len(pages) - start) for group, pages, start in columns)
-        for index, count in enumerate(missing):
-            for _ in range(count):
-                tables.pages[index].append(self.pool.take(index, size))
-                size += self.groups[index].page_bytes
-        tables.room = room
+        last = [(kind.index, tables.pages[kind.index][filled // PAGE]) for kind in self._attention if filled % PAGE]
+        borrowed = [page for page in last if not self.pool.is_private(*page)]
+        if any(missing) or borrowed:
+            more = missing.copy()
+            for page in borrowed:
+                more[page[0]] += self.pool.holders(*page) > 1
+            if not self.pool.has_room([more[kind.index] + spare * kind.grows for kind in kinds]):
+                return False
+            if not self._machine_has(sum(kind.group.page_bytes * more[kind.index] for kind in kinds)) and not alone:
+                return False
+            self._take(tables, length, missing, borrowed, filled // PAGE)
+        tables.room = PAGE * pages_for(min(length, filled + MAX_ROWS))
         return True
 
-    def publish(self, tables: PageTables, place: int, key: bytes, draft: bool = False, save: bool = True) -> None:
-        """Offer for reuse a page that the main model, or else the draft model, has filled."""
-        for kind in self._kinds:
-            if kind.required != draft:
-                self.pool.publish(kind.index, tables.pages[kind.index][place], key)
-        if (store := self._prefixes.store) and save and not draft:
-            store.write(key, self._backend.read_pages(self._at(tables, place)), tables.used_ns(place))
+    def publish(self, tables: PageTables, keys: Keys, place: int, draft: bool = False) -> None:
+        """Offer for reuse a page that the main model, or else the draft model, has filled, and a snapshot if due."""
+        end, recurrent = (place + 1) * PAGE, self.draft_recurrent if draft else self.recurrent
+        snapshot = bool(recurrent and recurrent.settled(tables) == end == tables.next_snapshot(end - 1))
+        pages = self._publish(tables, keys, end, snapshot, draft)
+        if (store := self._prefixes.store) and not draft:
+            store.write(keys(place), self._backend.read_pages(pages), tables.used_ns(place))
+
+    def offer(self, tables: PageTables, keys: Keys, filled: int, wanted: int) -> None:
+        """Offer the page in which a sequence's first `wanted` slots end, full or not, and the state, if it is there."""
+        end = min(filled, PAGE * pages_for(wanted))
+        if end >= LEAST_SHARED and max(tables.starts) * PAGE < end:
+            current = self.recurrent and end == filled <= self.recurrent.settled(tables) + MAX_PROVISIONAL
+            self._publish(tables, keys, end, bool(current))
 
     def load(self, tables: PageTables, keys: Keys, places: range) -> PrefixLoad | None:
         """Begin to read these pages from disk, if there is a folder for prefixes."""
         if not (places and (store := self._prefixes.store)):
             return None
-        return PrefixLoad(store.read(keys(place), tables.used_ns(place)) for place in places)
+        return PrefixLoad((store.read(keys(place), tables.used_ns(place)) for place in places), self.resumes)
 
-    def restore(self, tables: PageTables, place: int, key: bytes, parts: Parts) -> None:
-        """Fill a page with what the disk had."""
-        self._backend.write_pages(self._at(tables, place), parts)
-        self.publish(tables, place, key, save=False)
+    def resumes(self, parts: Parts) -> bool:
+        """Whether a sequence can go on from the end of a page that was on disk. A pipeline has each stage's parts."""
+        return not self.recurrent or any(parts[self.recurrent.index :: len(self._main)])
 
-    def copy(self, source: PageTables, target: PageTables, place: int) -> bool:
-        """Give a sequence its own copy of another's page, if the other still holds it."""
-        if held := max(source.starts) <= place:
-            self._backend.write_pages(self._at(target, place), self._backend.read_pages(self._at(source, place)))
-        return held
+    def restore(self, tables: PageTables, keys: Keys, place: int, parts: Parts) -> None:
+        """Fill a page, and the state if there is a snapshot, with what the disk had."""
+        pages: list[int | None] = [tables.pages[kind.index][place] for kind in self._attention]
+        if self.recurrent:
+            pages.append(tables.pages[self.recurrent.index][1] if self.resumes(parts) else None)
+        self._backend.write_pages(pages, parts)
+        if self.recurrent and self.resumes(parts):
+            self.recurrent.advance(tables, (place + 1) * PAGE)
+        self._publish(tables, keys, (place + 1) * PAGE, self.resumes(parts))
 
     def is_short(self) -> bool:
         """Whether the machine needs idle pages back. Any thread may ask."""
@@ -171,14 +176,67 @@ class CacheCoordinator:
             self._unchecked = min(spare, max(_UNCHECKED_BYTES, spare // _UNCHECKED_SHARE))
         return self._unchecked >= 0
 
-    def _at(self, tables: PageTables, place: int) -> list[int]:
-        return [tables.pages[kind.index][place] for kind in self._required]
+    def _into_tail(self, keys: Keys, place: int, reusable: int) -> tuple[KeyAt, int] | None:
+        """If a sequence can go on from inside a cached page at this place: the keys that lead there, and the slot."""
+        if not (tail := self._tails.get(keys(place - 1))):
+            return None
+        own = keys.tokens(place * PAGE, min(reusable, place * PAGE + len(tail.tokens)))
+        common = next((at for at, token in enumerate(own) if token != tail.tokens[at]), len(own))
+        filled = place * PAGE + common
+        if not common or filled < LEAST_SHARED or (self.recurrent and common < len(tail.tokens)):
+            return None
+
+        def names(at: int) -> bytes:
+            return tail.key if at == place else keys(at)
+
+        return None if any(None in kind.find(names, filled) for kind in self._main) else (names, filled)
+
+    def _take(self, tables: PageTables, length: int, missing: list[int], borrowed: list[Page], place: int) -> None:
+        """Add the `missing` pages, and put copies at a place whose pages are `borrowed`."""
+        if self._prefixes.memory is None:  # with a window more, in case the next turn goes on from an earlier token
+            kept = sum(each.page_bytes * min(pages_for(length), 2 * each.most_pages(length)) for each in self.groups)
+            self.pool.idle_limit = max(self.pool.idle_limit, kept)
+        columns = zip(self.groups, tables.pages, tables.starts, strict=False)
+        size = sum(group.page_bytes * (len(pages) - start) for group, pages, start in columns)
+        if borrowed:
+            parts = self._backend.read_pages([dict(borrowed).get(kind.index) for kind in self._main])
+            self.pool.give_back(borrowed)
+            copies = {index: self.pool.take(index, size) for index, _ in borrowed}
+            for index, number in copies.items():
+                tables.pages[index][place] = number
+            self._backend.write_pages([copies.get(kind.index) for kind in self._main], parts)
+        for index, count in enumerate(missing):
+            for _ in range(count):
+                tables.pages[index].append(self.pool.take(index, size))
+                size += self.groups[index].page_bytes
+
+    def _publish(self, tables: PageTables, keys: Keys, end: int, state: bool, draft: bool = False) -> list[int | None]:
+        """Name the page that is filled up to a slot, and perhaps the `state`. Returns them, as `read_pages` takes."""
+        place, kinds = (end - 1) // PAGE, self._draft if draft else self._main
+        parent, tokens = keys(place - 1), keys.tokens(place * PAGE, end)
+        key = page_key(parent, tokens)
+        pages = {each.index: tables.pages[each.index][place * each.grows] for each in kinds if each.grows or state}
+        for index, number in pages.items():
+            self.pool.publish(index, number, key)
+        if not draft:
+            self._tails[parent] = _Tail(key, tokens)
+            if len(self._tails) > 2 * self.pool.published:  # forget those whose pages have gone
+                self._tails = {at: tail for at, tail in self._tails.items() if self.pool.find(0, tail.key) is not None}
+        return [pages.get(kind.index) for kind in kinds]
+
+    def _hold(self, tables: PageTables) -> None:
+        for page in self._held(tables):
+            self.pool.hold(*page)
 
     def _held(self, tables: PageTables) -> list[Page]:
         """In the order of their places."""
         places = range(min(tables.starts), max(map(len, tables.pages)))
         columns = list(enumerate(zip(tables.pages, tables.starts, strict=True)))
         return [(group, pages[at]) for at in places for group, (pages, start) in columns if start <= at < len(pages)]
+
+
+def _recurrent(kinds: Sequence[FullAttention]) -> Recurrent | None:
+    return next((kind for kind in kinds if isinstance(kind, Recurrent)), None)
 
 
 def _release(owners: Sequence[tuple[Backend, int]], group: int, pages: Sequence[int]) -> None:

@@ -1,4 +1,4 @@
-"""Prefixes on disk: a file for each full page, read and written on threads of their own.
+"""Prefixes on disk: a file for each full page and its snapshot, if any, read and written on threads of their own.
 
 A file is a SHA-256 digest of its name and of the rest, then the number of its parts, their sizes, and the parts. Files
 go in the order of their times, which are those of their last use.
@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,8 @@ class PrefixStore:
         return _submit(self._readers, self._read, key, used_ns)
 
     def write(self, key: bytes, parts: Parts, used_ns: int) -> None:
-        if (len(self._unwritten) + 1) * sum(map(len, parts)) <= _MOST_UNWRITTEN and key not in self._unwritten:
+        size = sum(map(len, chain(parts, *list(self._unwritten.values()))))
+        if size <= _MOST_UNWRITTEN and key not in self._unwritten:
             self._unwritten[key] = parts
             _submit(self._writer, self._write, key, used_ns)
 
@@ -141,20 +142,28 @@ class PrefixStore:
 class PrefixLoad:
     """A sequence's pages on their way from disk, in order."""
 
-    def __init__(self, reads: "Iterator[Future[Parts | None]]") -> None:
+    def __init__(self, reads: "Iterator[Future[Parts | None]]", resumes: Callable[[Parts], bool]) -> None:
+        self._resumes = resumes
         self._reads = reads  # each begins when it is taken
         self.pending = deque(islice(self._reads, 1))  # most prompts have none there
+        self.unusable: list[Parts] = []  # that have arrived, but lead to no snapshot yet
 
     def take(self) -> list[Parts]:
-        """The pages that have arrived. After the last, or one that is missing, nothing is `pending`."""
+        """The pages that have arrived, up to the last at which a sequence `resumes`.
+
+        After the last page, or one that is missing, nothing is `pending`.
+        """
         pages: list[Parts] = []
         while self.pending and self.pending[0].done():
             if (parts := self.pending.popleft().result()) is None:
                 self.pending.clear()
-                return pages
-            pages.append(parts)
-        if pages:
+                break
             self.pending.extend(islice(self._reads, _READ_AHEAD - len(self.pending)))
+            self.unusable.append(parts)
+            if self._resumes(parts):
+                pages, self.unusable = pages + self.unusable, []
+            if len(pages) >= _READ_AHEAD:  # other requests wait for the step
+                break
         return pages
 
 

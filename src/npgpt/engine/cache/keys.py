@@ -1,10 +1,12 @@
 """The names under which pages are found again."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import blake2b
 
 from npgpt.backends.cache_layout import PAGE
+
+KeyAt = Callable[[int], bytes]  # gives the key of a sequence's page, by its place
 
 
 class Keys:

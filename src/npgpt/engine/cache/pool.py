@@ -43,15 +43,23 @@ class PagePool:
         """The idle pages that can be found again."""
         return len(self._idle[Worth.LOW]) + len(self._idle[Worth.USUAL])
 
+    @property
+    def published(self) -> int:
+        return len(self._key_of)
+
     def find(self, group: int, key: bytes) -> int | None:
         return self._page_of[group].get(key)
 
-    def is_held(self, group: int, number: int) -> bool:
-        return (group, number) in self._holders
+    def holders(self, group: int, number: int) -> int:
+        return self._holders.get((group, number), 0)
+
+    def is_private(self, group: int, number: int) -> bool:
+        """Whether no other sequence holds a page, or could find it."""
+        return self._holders[group, number] == 1 and (group, number) not in self._key_of
 
     def has_room(self, more: Sequence[int]) -> bool:
         """Whether so many more pages of each group could be held."""
-        counts = list(zip(self._groups, self.held, more, strict=True))
+        counts = list(zip(self._groups, self.held, more, strict=False))
         within_budget = self.held_bytes + sum(group.page_bytes * count for group, _, count in counts) <= self._budget
         return within_budget and all(held + count <= group.pages for group, held, count in counts)
 
@@ -88,8 +96,10 @@ class PagePool:
         return self.hold(group, blank.pop())
 
     def publish(self, group: int, number: int, key: bytes) -> None:
-        """Offer a full page for reuse."""
-        if self._page_of[group].setdefault(key, number) == number:
+        """Offer a page for reuse. It loses the key that it had when it was less full."""
+        if key not in self._page_of[group]:
+            self._page_of[group].pop(self._key_of.get((group, number), key), None)
+            self._page_of[group][key] = number
             self._key_of[group, number] = key
 
     def give_back(self, pages: Iterable[Page], worth: Worth = Worth.USUAL) -> None:

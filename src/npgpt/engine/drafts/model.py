@@ -1,4 +1,4 @@
-"""A smaller model that guesses a larger one's tokens. Its KV cache is the last group of each sequence's."""
+"""A smaller model that guesses a larger one's tokens. Its cache is the last groups of each sequence's."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -90,6 +90,8 @@ class ModelDrafter:
         for sequence, span in spans.items():
             record, draft, end = self._records[sequence], step.drafts[sequence], span.slot + len(span.inputs)
             known = min(end, len(sequence.tokens))
+            if recurrent := sequence.cache.draft_recurrent:
+                recurrent.commit(sequence.tables, span)
             sequence.publish(range(min(span.slot, record.known) // PAGE, known // PAGE), draft=True)
             record.known, record.ahead = known, draft[: end - known]
             if span.wanted:
@@ -106,6 +108,13 @@ class ModelDrafter:
                 break
             start += 1
         start = min(start, len(tokens) + len(draft) - 1)
+        tables, recurrent = sequence.tables, sequence.cache.draft_recurrent
+        if recurrent:
+            start = start and max(start, recurrent.settled(tables))  # after Ctrl-C, the record may be behind
+            rows = min(rows, tables.next_snapshot(start) - start)
         missing = [*tokens[start : start + rows + 1], *draft[max(0, start - len(tokens)) :]]
         inputs = [token if token < self._dims.vocab else 0 for token in missing[:rows]]  # the other head may be wider
-        return Span(inputs, start, start, sequence.tables.pages[-1:], wanted=int(len(missing) <= rows))
+        provisional = max(0, start + len(inputs) + 1 - len(tokens))  # with the last token, which may be run again
+        state = recurrent and recurrent.state(tables, start, provisional)
+        pages = tables.pages[-len(self._backend.groups) :]
+        return Span(inputs, start, start, pages, wanted=int(len(missing) <= rows), state=state)
