@@ -100,6 +100,18 @@ def test_an_outlier_does_not_drown_its_neighbours(format, backend):
         np.testing.assert_array_equal(run(backend, multiplying(40, 256), weights, x, chunks=[1] * 11), y)
 
 
+@pytest.mark.parametrize("format", ["bfloat16", "int4"])
+def test_an_adapter_over_a_gain_and_across_chunks_of_tokens(format):
+    rng = np.random.default_rng(8)
+    parts, x = (replace(random_matrix(rng, format, 70, 128), gain=0.3),), normal(rng, 141, 128)
+    a, b = normal(rng, 5, 128).astype(np.float16), normal(rng, 70, 5)
+    adapter = LowRank(Matrix.of_factor(a.astype(np.float32)), np.ones(5, "f"), blocks_of(b, parts))
+    plain, adapted = (weights_of(w=Projection(parts, adapters=each)) for each in ({}, {0: adapter}))
+    y = run("native", multiplying(70, 128), adapted, x)
+    np.testing.assert_allclose(y - run("native", multiplying(70, 128), plain, x), x @ a.T @ b.T, atol=1e-3)
+    np.testing.assert_array_equal(run("native", multiplying(70, 128), adapted, x, chunks=[1, 2, 138]), y)
+
+
 @pytest.mark.parametrize("float_activations", [False, True])
 def test_shuffled_inputs_and_an_adapter(float_activations):
     rng = np.random.default_rng(7)
