@@ -2,7 +2,7 @@
 
 python -m scripts.checks.check_pyinstaller [--onefile] [--hook-from-source]
 
-It needs `pip install pyinstaller`, and Linux's `unshare`. The build compiles every kernel set that the cache lacks;
+It needs `pip install pyinstaller`, the extras, and Linux's `unshare`. The build compiles every kernel set that the cache lacks;
 with NPGPT_ISA set, it ships only that one.
 """
 
@@ -17,12 +17,23 @@ from shutil import which
 from npgpt.pyinstaller import hook_dirs
 from tests.support.tiny import TINY
 
+BY_NAME = (
+    "gguf",
+    "soundfile",
+    "num2words",
+    "babel.units",
+    "uvicorn",
+    "chardet",
+    "huggingface_hub",
+)  # as npgpt imports some
+GIVEN = TINY / "llama", *BY_NAME
 APP = """
 import sys, npgpt, pydantic
 
 class Verdict(pydantic.BaseModel):
     ok: bool
 
+print([__import__(name).__name__ for name in sys.argv[2:]])
 for quant in None, "int4":
     with npgpt.load(sys.argv[1], quant=quant, prefix_dir="prefixes") as model:
         out = model.chat([{"role": "user", "content": "Is it?"}], json_schema=Verdict, seed=1)
@@ -47,12 +58,12 @@ def main():
             [sys.executable, "-m", "PyInstaller", "--log-level=WARN", *flags, "app.py"], cwd=folder, check=True
         )
         own = os.environ | {"NPGPT_CACHE": str(folder / "cache")}
-        expected = subprocess.check_output([sys.executable, "app.py", TINY / "llama"], cwd=folder, env=own, text=True)
+        expected = subprocess.check_output([sys.executable, "app.py", *GIVEN], cwd=folder, env=own, text=True)
 
         (home := folder / "home").mkdir()
         bare = {"HOME": str(home), "PATH": str(home), "NPGPT_ISA": os.environ.get("NPGPT_ISA", "")}
         app = folder / ("dist/app" if arguments.onefile else "dist/app/app")
-        command = [which("unshare"), "--map-root-user", "--net", app, TINY / "llama"]
+        command = [which("unshare"), "--map-root-user", "--net", app, *GIVEN]
         done = subprocess.run(command, cwd=home, env=bare, capture_output=True, text=True)
         assert (done.returncode, done.stdout, done.stderr) == (0, expected, ""), done.stderr or done.stdout
         assert not list(home.rglob("*.bin")), "it compiled kernels"
