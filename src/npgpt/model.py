@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from inspect import Parameter, signature
+from inspect import Parameter, isfunction, signature
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, get_args
 
 import numpy as np
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -49,17 +48,6 @@ class ModelInfo:
     threads: int | None  # these two are None on the NumPy backend, and for a pipeline
     kernel_set: str | None
     kv_memory: int  # the KV cache's budget, in bytes
-
-
-def _showing_keywords(method: Method) -> Method:
-    """Spell out `**options` in a method's signature, for `help` and for editors that don't read types."""
-    *parameters, options = (plain := signature(method)).parameters.values()
-    defaults = vars(Sampling()) | ({} if "chat" in method.__name__ else {"max_tokens": DEFAULT_MAX_TOKENS})
-    for name, kind in get_args(options.annotation)[0].__annotations__.items():
-        default = defaults.get(name, False if kind is bool else None)
-        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
-    vars(method)["__signature__"] = plain.replace(parameters=parameters)
-    return method
 
 
 @takes_listener
@@ -96,50 +84,41 @@ class Model:
             kv_memory=backend.budget,
         )
 
-    @_showing_keywords
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """Continue a text, or a list of token ids."""
         return self._engine.run([self._prompter.request(prompt, options)])[0]
 
-    @_showing_keywords
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Generation]:
         """What `generate` gives for each prompt, with the same seed too. All are checked before any runs."""
         return self._engine.run(list(self._prompter.requests(_listed("generate_batch", prompts), options)))
 
-    @_showing_keywords
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """`generate`, a token at a time. Closing the stream, or dropping it, cancels the request."""
         return self._engine.stream(self._prompter.request(prompt, options))
 
-    @_showing_keywords
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Generation:
         """Answer a list of {"role": ..., "content": ...}, through the model's chat template."""
         return self._engine.run([self._prompter.chat_request(messages, options)])[0]
 
-    @_showing_keywords
     def chat_batch(self, conversations: Iterable[Messages], **options: Unpack[Options]) -> list[Generation]:
         """What `chat` gives for each list of messages. All are checked before any runs."""
         chats = _listed("chat_batch", conversations, "conversations")
         return self._engine.run(list(self._prompter.chat_requests(chats, options)))
 
-    @_showing_keywords
     def stream_chat(self, messages: Messages, **options: Unpack[Options]) -> Stream:
         """`chat`, a token at a time."""
         return self._engine.stream(self._prompter.chat_request(messages, options))
 
-    @_showing_keywords
     async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """`generate`, without blocking the event loop. Cancelling the task cancels the request."""
         import asyncio
 
         return await self._engine.astream(await asyncio.to_thread(self._prompter.request, prompt, options)).finish()
 
-    @_showing_keywords
     def astream(self, prompt: Prompt, **options: Unpack[Options]) -> "AsyncStream":
         """`stream`, for `async for`."""
         return self._engine.astream(self._prompter.request(prompt, options))
 
-    @_showing_keywords
     async def achat(self, messages: Messages, **options: Unpack[Options]) -> Generation:
         """`chat`, as `agenerate` is `generate`."""
         import asyncio
@@ -147,7 +126,6 @@ class Model:
         request = await asyncio.to_thread(self._prompter.chat_request, messages, options)
         return await self._engine.astream(request).finish()
 
-    @_showing_keywords
     def astream_chat(self, messages: Messages, **options: Unpack[Options]) -> "AsyncStream":
         """`stream_chat`, for `async for`."""
         return self._engine.astream(self._prompter.chat_request(messages, options))
@@ -162,7 +140,6 @@ class Model:
         """The prompt that `chat` makes of these messages, as text."""
         return self._prompter.chat_template.prompt(messages, check_tools(tools, None), template_options).text
 
-    @_showing_keywords
     def beam_search(
         self,
         prompt: Prompt,
@@ -176,17 +153,14 @@ class Model:
         request = self._prompter.request(prompt, {**options, "max_tokens": max_tokens})
         return beam.beam_search(self._engine, request, beams, length_penalty)
 
-    @_showing_keywords
     def logits(self, ids: Prompt, **options: Unpack[ReadOptions]) -> np.ndarray:
         """float32 [tokens, vocab]: row i predicts token i + 1."""
         return scoring.logits(self._engine, self._prompter.ids(ids), base=self._prompter.reading(options))
 
-    @_showing_keywords
     def score(self, text: Prompt, context: Prompt | None = None, **options: Unpack[ReadOptions]) -> np.ndarray:
         """float32 log p of each token after the first; with a `context` to follow, of every token."""
         return scoring.score(self._engine, *self._prompter.scored_ids(text, context), self._prompter.reading(options))
 
-    @_showing_keywords
     def choose(self, context: Prompt, options: Iterable[Prompt], **keywords: Unpack[ReadOptions]) -> np.ndarray:
         """float32 [options], summing to 1: how likely each is to follow the context, if one of them does."""
         given = self._prompter.ids(context)
@@ -194,12 +168,10 @@ class Model:
             raise InvalidRequest("choose needs at least one option")
         return scoring.choose(self._engine, given, ids, self._prompter.reading(keywords))
 
-    @_showing_keywords
     def hidden_states(self, text: Prompt, **options: Unpack[ReadOptions]) -> np.ndarray:
         """float32 [layers + 1, tokens, width], as transformers gives them: the last is after the final norm."""
         return scoring.hidden_states(self._engine, self._prompter.ids(text), self._prompter.reading(options))
 
-    @_showing_keywords
     def attentions(self, ids: Prompt, **options: Unpack[ReadOptions]) -> np.ndarray:
         """float32 [attention layers, heads, tokens, tokens]: row i has the weights that token i gives to each."""
         from npgpt.loading.probes import attentions
@@ -271,3 +243,18 @@ def _listed(method: str, items: Iterable[Item], noun: str = "prompts") -> Iterab
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
         raise InvalidRequest(f"{method} takes a list of {noun}, not {short_repr(items)}")
     return items
+
+
+def _spell_out_keywords(method: Callable[..., object]) -> None:
+    """Put each keyword of `**options` in a method's signature, for `help` and for editors that don't read types."""
+    *parameters, options = (plain := signature(method)).parameters.values()
+    if options.kind is Parameter.VAR_KEYWORD:
+        defaults = vars(Sampling()) | ({} if "chat" in method.__name__ else {"max_tokens": DEFAULT_MAX_TOKENS})
+        for name, kind in get_args(options.annotation)[0].__annotations__.items():
+            default = defaults.get(name, False if kind is bool else None)
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
+        vars(method)["__signature__"] = plain.replace(parameters=parameters)
+
+
+for _method in filter(isfunction, vars(Model).values()):
+    _spell_out_keywords(_method)

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npgpt.backends.step import MAX_SEQUENCES as MAX_BRANCHES
 from npgpt.engine.engine import Engine
-from npgpt.engine.request import Generation, Request, TokenLogprob
+from npgpt.engine.request import MAX_BRANCHES, Generation, Request, TokenLogprob
 from npgpt.engine.sampling import token_logprob
 from npgpt.system.checks import check_float, check_int
 

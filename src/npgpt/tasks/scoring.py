@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from npgpt.backends.step import MAX_SEQUENCES as MAX_BRANCHES
 from npgpt.backends.step import Need, Output
 from npgpt.engine.engine import Engine
-from npgpt.engine.request import PromptReader, Request
+from npgpt.engine.request import MAX_BRANCHES, PromptReader, Request
 from npgpt.engine.sampling import log_sum_exp
 
 _PLAIN = Request((), 0)
