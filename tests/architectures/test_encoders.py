@@ -103,6 +103,21 @@ def test_a_quantised_folder_keeps_the_dense_layers_and_the_classifier(tmp_path):
         np.testing.assert_allclose(model.rerank(QUERY, TEXTS), EXPECTED["rerank"], atol=0.05)
 
 
+def test_an_adapter_brings_its_classifier_and_may_not_change_the_pooler(tmp_path):
+    tensors = read_tensors(ENCODERS / "bert")
+    head = {f"base_model.model.classifier.{part}": 2 * tensors[f"classifier.{part}"] for part in ("weight", "bias")}
+    base, adapter = edit_config(copy(tmp_path), architectures=["BertModel"]), tmp_path / "adapter"
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "modules_to_save": ["classifier"]}
+    write_json(adapter / "adapter_config.json", config)
+    save_file(head, adapter / "adapter_model.safetensors")
+    with load(base, adapter=adapter) as model:
+        assert_close(model.rerank(QUERY, TEXTS), 2 * EXPECTED["rerank"])
+    pooler = {"base_model.model.bert.pooler.dense.lora_A.weight": np.ones((1, WIDTH), np.float32)}
+    save_file(head | pooler, adapter / "adapter_model.safetensors")
+    with load(base, adapter=adapter) as model, pytest.raises(npgpt.BadCheckpoint, match=r"pooler\.dense"):
+        model.classify(["a"])
+
+
 def test_other_dense_weights_make_another_model(tmp_path):
     folder = embedder(tmp_path / "model", modules=[("Identity", 4)])
     before = open_spec(folder).fingerprint()

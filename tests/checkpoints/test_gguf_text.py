@@ -102,7 +102,7 @@ def test_an_embedder_pools_its_own_way_over_the_end_token(tmp_path, kind, number
         assert np.array_equal(model.logits("cat"), model.logits(ids))
 
 
-@pytest.mark.parametrize(("number", "message"), [(0, "no pooling config"), (2, "cls"), (9, "pooling_type 9")])
+@pytest.mark.parametrize(("number", "message"), [(0, "no pooling config"), (4, "rank"), (9, "pooling_type 9")])
 def test_other_poolings_are_refused_by_name(tmp_path, number, message):
     path = save_with(tmp_path, settings={"llama.pooling_type": number})
     with load(path) as model, pytest.raises(NpgptError, match=message):

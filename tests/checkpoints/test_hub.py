@@ -31,6 +31,7 @@ from npgpt.quantisation.recipe import Recipe
 from tests.checkpoints.writers import save, save_gguf, save_sharded, tiny
 from tests.support.adapters import PACKED, assert_agrees, copy_adapter
 from tests.support.gguf_writer import write_gguf
+from tests.support import encoders
 from tests.support.heads import sentence_transformer
 from tests.support.tiny import TINY, assert_golden
 
@@ -380,6 +381,14 @@ def test_a_tokenizer_by_its_id_needs_no_weights(hub, monkeypatch):
         shutil.rmtree(hub.home / "trees", ignore_errors=True)
         go_offline(monkeypatch)
     assert not [name for name in hub.sent if name.endswith((".safetensors", ".bin"))]
+
+
+def test_dense_modules_are_downloaded_with_the_weights(hub, monkeypatch):
+    encoders.embedder(hub.files / "dense", **encoders.SETTINGS["dense"])
+    npgpt.load(f"{MODEL}/dense", backend="numpy").close()
+    go_offline(monkeypatch)
+    with npgpt.load(f"{MODEL}/dense", backend="numpy") as model:
+        assert model.embed(["a"]).shape == (1, 20)
 
 
 def test_a_pooling_config_is_downloaded_from_its_subfolder(hub):

@@ -1,6 +1,7 @@
 """`embed` and `classify`, against transformers and sentence-transformers."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from tests.support.heads import (
     without_head,
     write_json,
 )
-from tests.support.tiny import TINY, edit_config, edit_tensors
+from tests.support.tiny import QUANTISED_FOLDER, TINY, edit_config, edit_tensors
 
 EXPECTED = dict(np.load(GOLDEN))
 
@@ -77,6 +78,15 @@ def test_a_quantised_folder_keeps_the_pooling_and_the_score_head(tmp_path):
     with npgpt.load(tmp_path / "int8") as model:
         assert (model.embed(TEXTS) * EXPECTED["mean"]).sum(1).min() > 0.99
         np.testing.assert_allclose(model.classify(["a"])[0], model.hidden_states("a")[-1, -1, :2])
+
+
+def test_an_older_quantised_folder_has_its_score_head_in_json(tmp_path):
+    folder = shutil.copytree(QUANTISED_FOLDER, tmp_path / "int8")
+    with npgpt.load(folder, backend="numpy") as model:
+        last = model.hidden_states([5, 9])[-1, -1]
+    write_json(folder / "npgpt_score.json", {"weight": np.eye(2, len(last)).tolist(), "bias": [1, 2]})
+    with npgpt.load(folder, backend="numpy") as model:
+        np.testing.assert_allclose(model.classify([[5, 9]])[0], last[:2] + np.array([1, 2]), atol=1e-5)
 
 
 def test_without_a_head_nothing_is_predicted(tmp_path):

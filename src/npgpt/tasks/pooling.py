@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 
 from npgpt.backends.step import Need, Output
-from npgpt.engine.request import Limits, PromptReader, Request
+from npgpt.engine.request import Limits, PromptReader, Request, Sampling
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest
 from npgpt.system.caching import cached_property
 from npgpt.system.checks import check_bool, check_choice, check_int
@@ -19,6 +19,8 @@ Pooling = Literal["mean", "weighted_mean", "last", "cls"]
 
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
 OTHER_POOLINGS = "choose mean, weighted_mean, last or cls, with pooling= or --pooling"
+
+_UNUSED_SAMPLING = Sampling()  # checking a new one would take as long as tokenising a text
 
 
 class Head(NamedTuple):
@@ -78,6 +80,7 @@ class Pooler:
             encoded, skipped = (
                 self._encode(self._prompter.encode(text), truncate, None if pooling else self._own_longest),
                 0,
+            _UNUSED_SAMPLING,
             )
         elif pooling:
             encoded, skipped = self._encode(prompt + text, truncate), 0
@@ -89,10 +92,6 @@ class Pooler:
     @property
     def labels(self) -> int:
         return self._head("classify").size
-
-    @property
-    def score_head(self) -> range:
-        return range(self.labels)
 
     def classification(self, text: Prompt | tuple[str, str], truncate: bool = False, cache_salt: str = "") -> Pooled:
         """A decoder's score head reads the last token that is not padding, as in transformers."""
