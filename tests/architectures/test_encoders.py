@@ -146,6 +146,13 @@ def test_nomics_own_names_of_settings(tmp_path):
         assert_close(model.embed(TEXTS), EXPECTED["nomic_bert"])
 
 
+def test_a_tokenizers_lower_case_spares_its_special_tokens(tmp_path):
+    path = embedder(tmp_path / "model") / "tokenizer_config.json"
+    write_json(path, json.loads(path.read_text()) | {"do_lower_case": True})
+    with load(path.parent) as model:
+        assert_close(model.embed(TEXTS), EXPECTED["bert"])
+
+
 def test_a_model_with_one_token_type_is_given_no_second(tmp_path):
     folder = copy(tmp_path, "roberta")  # its tokenizer is BERT's, which gives two
     with load(folder) as model:

@@ -122,6 +122,7 @@ def test_refusals():
         ("modules.json", [{"type": "sentence_transformers.models.LSTM"}], "a LSTM module"),
         ("modules.json", [{"type": "sentence_transformers.models.Dense"}], "a Dense module"),
         ("config_sentence_transformers.json", {"truncate_dim": "8"}, "truncate_dim"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "q"}, "no such prompt"),
         ("modules.json", {}, "list of objects"),
         ("sentence_bert_config.json", {"max_seq_length": "9"}, "max_seq_length"),
     ],

@@ -1,4 +1,4 @@
-"""BERT: learned positions and token types, and a norm after each residual add. RoBERTa, DistilBERT and MPNet vary it."""
+"""BERT and its variants: learned positions and token types, and a norm after each residual add."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -103,7 +103,7 @@ class Bert(Encoder, GPTStyle):
 
 
 class Roberta(Bert):
-    """Also XLM-R and CamemBERT. Positions count from after the padding token's id."""
+    """Also XLM-R. Positions count from after the padding token's id."""
 
     prefix = "roberta."
     classifier = Classifier("cls", (HeadLayer("classifier.dense", "tanh"), HeadLayer("classifier.out_proj")))

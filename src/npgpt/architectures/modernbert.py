@@ -1,42 +1,33 @@
 """ModernBERT: norms before the branches, rotary, a gated MLP, and two local layers to a global one."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from npgpt.architectures.base import GGUFWeights, GPTStyle, Layer, fused_qkv, linear
+from npgpt.architectures.base import GGUFWeights, fused_qkv, linear, split
+from npgpt.architectures.blocks import Attention, GatedMLP, Residual
 from npgpt.architectures.config import Config
 from npgpt.architectures.encoder import Classifier, Encoder, HeadLayer
 from npgpt.architectures.rope import whole_rotary
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, RowRange, Tensor
+from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
-@dataclass(frozen=True)
-class GatedLayer(Layer):
-    gate: Linear
-
-
-class ModernBert(Encoder, GPTStyle):
+class ModernBert(Encoder):
     prefix = "model."
-
-    layers: list[GatedLayer]
 
     def __init__(self, config: Config) -> None:
         self.dims = dims = config.dims(context=8192)
-        self.activation = config.activation("hidden_activation", default="gelu")
         self.tokens = self.output = linear("embeddings.tok_embeddings", dims.vocab, dims.width)
         self.embedding_norm = self._norm(config, "embeddings.norm")
         self.final_norm = self._norm(config, "final_norm")
 
-        period, window = (
-            config.size("global_attn_every_n_layers", default=3),
-            config.size("local_attention", default=128),
-        )
+        period = config.size("global_attn_every_n_layers", default=3)
         full = self._attention(config, "full_attention", config.number("global_rope_theta", default=160000))
         local = self._attention(config, "sliding_attention", config.number("local_rope_theta", default=10000))
-        local = replace(local, window=window // 2 + 1)
+        local = replace(local, window=config.size("local_attention", default=128) // 2 + 1)
         sliding = config.sliding_layers(dims.layers, lambda n: n % period != 0)
-        self.layers = [self._layer(config, f"layers.{n}", local if sliding[n] else full) for n in range(dims.layers)]
+        self.attentions = [self._mixer(config, n, local if sliding[n] else full) for n in range(dims.layers)]
+        self.mlps = [self._mlp(config, f"layers.{n}") for n in range(dims.layers)]
 
         config.require("classifier_pooling", "cls", "mean")
         dense = HeadLayer("head.dense", config.activation("classifier_activation", default="gelu"))
@@ -47,26 +38,20 @@ class ModernBert(Encoder, GPTStyle):
         return ops.norm(ops.embed(self.tokens), self.embedding_norm)
 
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        layer = self.layers[index]
-        h = ops.norm(x, layer.attention_norm) if index else x  # the first block's is the embedding's
-        x = ops.linear(self._attend(ops, ops.linear(h, layer.qkv), index), layer.out, add=x)
-        h = ops.norm(x, layer.mlp_norm)
-        hidden = ops.linear(h, layer.gate, activation=self.activation, times=ops.linear(h, layer.up))
-        return ops.linear(hidden, layer.down, add=x)
+        return self.mlps[index](ops, self.attentions[index](ops, x))
 
-    def _layer(self, config: Config, block: str, attention: AttentionSpec) -> GatedLayer:
-        width, inner, both = self.dims.width, config.size("intermediate_size"), f"{block}.mlp.Wi"
-        attention_bias, mlp_bias = (config.flag(f"{part}_bias", default=False) for part in ("attention", "mlp"))
-        return GatedLayer(
-            attention_norm=self._norm(config, f"{block}.attn_norm"),
-            qkv=fused_qkv(linear(f"{block}.attn.Wqkv", 3 * width, width, bias=attention_bias), (width, width, width)),
-            attention=attention,
-            out=linear(f"{block}.attn.Wo", width, width, bias=attention_bias),
-            mlp_norm=self._norm(config, f"{block}.mlp_norm"),
-            gate=Linear((RowRange(both, 0, inner, 2 * inner),), width, mlp_bias, role="gate"),
-            up=Linear((RowRange(both, inner, 2 * inner, 2 * inner),), width, mlp_bias, role="up"),
-            down=linear(f"{block}.mlp.Wo", width, inner, bias=mlp_bias),
-        )
+    def _mixer(self, config: Config, n: int, spec: AttentionSpec) -> Residual:
+        width, bias = self.dims.width, config.flag("attention_bias", default=False)
+        qkv = fused_qkv(linear(f"layers.{n}.attn.Wqkv", 3 * width, width, bias=bias), (width, width, width))
+        norm = self._norm(config, f"layers.{n}.attn_norm") if n else None  # the first follows the embedding's norm
+        return Residual(norm, Attention(qkv, spec, linear(f"layers.{n}.attn.Wo", width, width, bias=bias), n))
+
+    def _mlp(self, config: Config, block: str) -> Residual:
+        width, inner, bias = self.dims.width, config.size("intermediate_size"), config.flag("mlp_bias", default=False)
+        gate, up = split(linear(f"{block}.mlp.Wi", 2 * inner, width, bias=bias), gate=inner, up=inner)
+        down = linear(f"{block}.mlp.Wo", width, inner, bias=bias)
+        mlp = GatedMLP(gate, up, down, config.activation("hidden_activation", default="gelu"))
+        return Residual(self._norm(config, f"{block}.mlp_norm"), mlp)
 
     def _attention(self, config: Config, kind: str, base: float) -> AttentionSpec:
         heads, size = self.dims.heads, self.dims.head_size
@@ -98,5 +83,4 @@ class ModernBert(Encoder, GPTStyle):
         return super().gguf_ends() | {"token_embd_norm": self.embedding_norm} | self._gguf_classifier()
 
     def gguf_block(self, index: int) -> GGUFWeights:
-        both = self.layers[index].up.ranges[0]
-        return super().gguf_block(index) | {"ffn_up": linear(both.name, both.total, self.dims.width)}
+        return self.attentions[index].gguf("attn_norm", "") | self.mlps[index].gguf("ffn_norm", "")

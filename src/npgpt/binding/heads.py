@@ -3,7 +3,6 @@
 Those two act on one pooled vector a text, so they run in NumPy, unrounded.
 """
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
@@ -75,15 +74,6 @@ def read_head(spec: "ModelSpec", task: Literal["embed", "classify"] = "classify"
 
 
 read_score_head = read_head
-
-
-def score_head_files(tensors: Mapping[str, Any]) -> dict[str, bytes]:
-    parts = {
-        part: to_float32(tensors[f"score.{part}"].read()).tolist()
-        for part in ("weight", "bias")
-        if f"score.{part}" in tensors
-    }
-    return {SCORE_HEAD: json.dumps(parts).encode()} if parts else {}
 
 
 def head_files(spec: "ModelSpec") -> dict[str, bytes]:

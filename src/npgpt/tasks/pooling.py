@@ -73,18 +73,15 @@ class Pooler:
         prompt_name: str | None = None,
     ) -> Pooled:
         """A caller that names a pooling also goes without the model's other sentence-transformers settings."""
-        size, prompt = self.embedding_size(pooling, dimensions), self._prompt(prompt_name, pooling)
+        size, skipped = self.embedding_size(pooling, dimensions), 0
         if prompt_name is not None:
             check_text(text, "a text that follows a named prompt")
         if not isinstance(text, str):
-            encoded, skipped = (
-                self._encode(self._prompter.encode(text), truncate, None if pooling else self._own_longest),
-                0,
-            _UNUSED_SAMPLING,
-            )
+            encoded = self._encode(self._prompter.encode(text), truncate, None if pooling else self._own_longest)
         elif pooling:
-            encoded, skipped = self._encode(prompt + text, truncate), 0
+            encoded = self._encode(text if prompt_name is None else self._prompt(prompt_name) + text, truncate)
         else:
+            prompt = self._prompt(prompt_name)
             encoded, skipped = self._encode_own(prompt, text, truncate), self._unpooled_tokens(prompt)
         request, vector = self._job(self._embedder(pooling), encoded, cache_salt, skipped)
         return Pooled(request, lambda: normalised(vector()[:size]))
@@ -105,7 +102,7 @@ class Pooler:
         if self._limits.dims.causal or self.labels != 1:
             raise InvalidRequest("rerank needs a cross-encoder with one label, such as ms-marco-MiniLM-L6-v2")
         check_text(query, "the query")
-        query, longest = self._prompt(None, None) + query, self._own_longest or self._limits.longest
+        query, longest = self._prompt(None) + query, self._own_longest or self._limits.longest
         pairs = self._prompter.text_tokenizer.encode_batch([(query, each) for each in documents], longest)
         return [self._job(self._head("classify"), pair, cache_salt) for pair in pairs]
 
@@ -116,6 +113,7 @@ class Pooler:
         request = Request(
             ids,
             0,
+            _UNUSED_SAMPLING,
             reader=PromptReader(pool.take, first, Need.HIDDEN),
             reuse=first > 0,
             cache_salt=cache_salt,
@@ -168,13 +166,14 @@ class Pooler:
         ids = self._encode_own("", prompt, True).ids
         return len(ids) - self._prompter.text_tokenizer.is_special(ids[-1])
 
-    def _prompt(self, name: str | None, pooling: Pooling | None) -> str:
+    def _prompt(self, name: str | None) -> str:
         """The prompt of this name, or else the model's default one. As in sentence-transformers, two always exist."""
-        own = self._settings.get("prompts")
+        own, default = self._settings.get("prompts"), self._settings.get("default_prompt_name")
         prompts = {"query": "", "document": ""} | (own if isinstance(own, dict) else {})
         check_choice("prompt_name", name, (None, *prompts))
-        prompt = prompts.get(str(name if name is not None or pooling else self._settings.get("default_prompt_name")))
-        return prompt if isinstance(prompt, str) else ""
+        if name is None and default is not None and str(default) not in prompts:
+            raise BadCheckpoint(f"the model's default_prompt_name is {default!r:.80}, and it has no such prompt")
+        return str(prompts.get(str(default) if name is None else name) or "")
 
     @cached_property
     def _padding(self) -> object:
@@ -184,8 +183,9 @@ class Pooler:
 
     @cached_property
     def _settings(self) -> dict[str, object]:
-        names = ("tokenizer_config.json", "sentence_bert_config.json", "config_sentence_transformers.json", POOLING)
-        return {key: value for name in names for key, value in json_object(self._files, name).items()}
+        names = ("sentence_bert_config.json", "config_sentence_transformers.json", POOLING)
+        longest = {"model_max_length": json_object(self._files, "tokenizer_config.json").get("model_max_length")}
+        return longest | {key: value for name in names for key, value in json_object(self._files, name).items()}
 
     @cached_property
     def _own_longest(self) -> int | None:
