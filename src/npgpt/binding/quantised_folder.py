@@ -194,15 +194,18 @@ def map_files(
     weights = MappedWeights(precision, quantised=True, mapped=True)
     tensors, folder = _Tensors(files, manifest or {}), files[0].parent
     wanted, uses = weights_used(architecture, stage), roles(architecture)
-    tensors.skip({each.key for each in weights_used(architecture)} - {each.key for each in wanted})
+    drafter = architecture.multi_token_head()
+    optional = drafter.own_weights() if drafter else []  # in the head's file
+    if (stage is None or stage.head) and any(f"{each.key}.weight" in tensors.left for each in optional):
+        wanted += optional
+    tensors.skip({each.key for each in weights_used(architecture) + optional} - {each.key for each in wanted})
     for weight in wanted:
         if isinstance(weight, Vector):
             bias = tensors.vector(f"{weight.key}.bias", weight.biases) if weight.biases else None
             weights.norms[weight.key] = Affine(tensors.vector(f"{weight.key}.weight", weight.width), bias)
         else:
-            weights.projections[weight.key] = tensors.projection(
-                weight, weight in uses.multiplied, weight in uses.side_tables
-            )
+            multiplied = weight in uses.multiplied or weight in optional
+            weights.projections[weight.key] = tensors.projection(weight, multiplied, weight in uses.side_tables)
     if tensors.left:
         raise BadCheckpoint(
             f"{folder} holds tensor {min(tensors.left)!r:.200}, which its config.json doesn't account for"

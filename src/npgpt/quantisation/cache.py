@@ -139,6 +139,8 @@ def _quantise_in_memory(spec: ModelSpec, recipe: Recipe, stage: Stage, threads: 
     check_quantiser_fits(spec, recipe.quant, sample.calibration.size, recipe.effort.gptq_span, kept=finished)
     kept = Weights(recipe.quant, quantised=True)
     wanted = {each.key for each in weights_used(spec.architecture, stage)}
+    if stage.head and spec.multi_token_head:
+        wanted |= {each.key for each in weights_used(spec.multi_token_head.architecture)}
 
     def keep(done: QuantisedStage) -> None:
         kept.projections |= {key: each for key, each in done.weights.projections.items() if key in wanted}

@@ -147,8 +147,9 @@ def _alternative(file: Path) -> Path:
 
 def _peak_bytes(spec: ModelSpec, recipe: Recipe, sample: Sample) -> int:
     """Count the most that the partial folder holds at once."""
-    architecture = spec.architecture
+    architecture, drafter = spec.architecture, spec.multi_token_head
     size = quantised_bytes(spec, recipe.quant) + sum(map(len, used_files(spec).values()))
+    size += quantised_bytes(drafter, recipe.quant) if drafter else 0  # with the tables again, which is on the safe side
     for each in weights_used(architecture):  # float32 vectors, and an entry in a file's table
         values = 2 * each.width if isinstance(each, Vector) else each.rows + 3 * each.inputs * (each.experts or 1)
         size += 4 * values + _TABLE_BYTES

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npgpt.architectures.base import Architecture
 from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Linear, Stage, smallest_stages
 from npgpt.backends.stages import last_matrix, list_stage, matrices_used, weights_used
@@ -28,7 +29,7 @@ from npgpt.system.host import one_blas_thread
 from npgpt.system.progress import progress_bar
 from npgpt.weights.format import FLOAT16, FLOAT32, FORMATS, INT4, INT8
 from npgpt.weights.matrix import Matrix
-from npgpt.weights.projection import CacheCheck, Projection, Weights
+from npgpt.weights.projection import Affine, CacheCheck, Projection, Weights
 
 _PROBE_TOKENS = 128
 
@@ -81,7 +82,7 @@ def quantise_stages(
 
 class LayerwiseQuantiser:
     def __init__(self, spec: ModelSpec, recipe: Recipe, threads: int, show_progress: bool = False) -> None:
-        self._name, self._architecture = spec.name, spec.architecture
+        self._name, self._architecture, self._drafter = spec.name, spec.architecture, spec.multi_token_head
         self._roles, blocks = roles(spec.architecture), range(spec.architecture.dims.layers)
         self._tables = spec.architecture.tokens, spec.architecture.output
         self._tied = spec.architecture.tokens if spec.architecture.tokens in self._roles.multiplied else None
@@ -119,6 +120,9 @@ class LayerwiseQuantiser:
     def quantise(self, stage: Stage, progress: Progress) -> QuantisedStage:
         """Run a stage on the calibration rows as published, and round each matrix for the inputs that it met."""
         architecture, effort = self._architecture, self._effort
+        weights = Weights(self._recipe.quant, quantised=True, float_activations=True)
+        if stage.head and self._drafter:
+            weights.projections, weights.norms = self._multi_token_head(self._drafter)
         exact = replace(self._published.read(weights_used(architecture, stage), joined=True), float_activations=True)
         x, inputs = self._run(stage, exact, progress.calibration, observed=exact.projections)
         if not np.isfinite(x).all():
@@ -126,8 +130,8 @@ class LayerwiseQuantiser:
             raise BadCheckpoint(f"can't quantise {self._name}: the activations of {where} overflow")
         held_out = progress.held_out if stage.head else self._run(stage, exact, progress.held_out)[0]
 
-        weights = Weights(self._recipe.quant, quantised=True, float_activations=True, norms=exact.norms)
-        weights.projections = self._floats_and_experts(stage, exact, inputs)
+        weights.norms |= exact.norms
+        weights.projections |= self._floats_and_experts(architecture, stage, exact, inputs, self._recipe)
         for table in self._roles.side_tables if stage.embed else ():
             source, layout = exact.projections[table.key], table_layout(table, self._format)
             weights.projections[table.key] = quantise_table(source, layout, effort, self._team)
@@ -157,6 +161,21 @@ class LayerwiseQuantiser:
         after = Progress(progress.stages + 1, x, held_out, refitted, both, widened, check)
         return QuantisedStage(weights, alternative, after)
 
+    def _multi_token_head(self, head: ModelSpec) -> tuple[dict[str, Projection], dict[str, Affine]]:
+        """Round its own weights to the nearest codes, as for inputs of white noise. An error costs only a guess."""
+        network, normal = head.architecture, np.random.default_rng(0).standard_normal
+        own = [each for each in weights_used(network) if each not in self._tables]
+        exact = PublishedWeights(head, self._team.threads).read(own, joined=True)
+        matrices = [each for each in own if isinstance(each, Linear)]
+        noise = {each.key: normal((_PROBE_TOKENS, each.inputs), np.float32) for each in matrices}
+        done = self._floats_and_experts(network, None, exact, noise, replace(self._recipe, thorough=False))
+        for each in matrices:
+            if each.key not in done:
+                source, inputs = exact.projections[each.key], InputStatistics(noise[each.key], span=0)
+                quantiser = MatrixQuantiser(source, inputs, self._effort, self._team)
+                done[each.key] = quantiser.nearest(uniform_layout(each, self._format))
+        return done, exact.norms
+
     def _takes_gptq(self, linear: Linear) -> bool:
         return bool(self._effort.gptq_span) and linear is not self._architecture.tokens  # it can spoil the lookups
 
@@ -173,12 +192,17 @@ class LayerwiseQuantiser:
         return run_stage(self._architecture, stage, weights, x, self._team, observed)
 
     def _floats_and_experts(
-        self, stage: Stage, exact: Weights, inputs: Mapping[str, np.ndarray]
+        self,
+        network: Architecture,
+        stage: Stage | None,
+        exact: Weights,
+        inputs: Mapping[str, np.ndarray],
+        recipe: Recipe,
     ) -> dict[str, Projection]:
-        keys = [each.key for each in matrices_used(self._architecture, stage) if each in self._roles.floats]
+        keys = [each.key for each in matrices_used(network, stage) if each in roles(network).floats]
         projections = {key: _to_float16(exact.projections[key]) for key in keys}
-        for experts in list_stage(self._architecture, stage).mixtures:
-            projections |= quantise_experts(experts, exact, inputs, self._recipe, self._team)
+        for experts in list_stage(network, stage).mixtures:
+            projections |= quantise_experts(experts, exact, inputs, recipe, self._team)
         return projections
 
     def _quantisers(
