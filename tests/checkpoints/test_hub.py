@@ -29,9 +29,9 @@ from npgpt.loading.options import LoadOptions
 from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
 from tests.checkpoints.writers import save, save_gguf, save_sharded, tiny
+from tests.support import encoders
 from tests.support.adapters import PACKED, assert_agrees, copy_adapter
 from tests.support.gguf_writer import write_gguf
-from tests.support import encoders
 from tests.support.heads import sentence_transformer
 from tests.support.tiny import TINY, assert_golden
 

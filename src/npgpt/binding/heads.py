@@ -15,7 +15,7 @@ from npgpt.binding.names import our_name
 from npgpt.checkpoints.store import DENSE_FOLDERS, HEADS, SCORE_HEAD
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.system.files import decode_json
-from npgpt.tasks.pooling import OTHER_POOLINGS, Head, normalised
+from npgpt.tasks.vectors import OTHER_POOLINGS, Head, normalised
 from npgpt.text.tokenizer_files import POOLING, json_object
 from npgpt.weights.format import to_float32
 

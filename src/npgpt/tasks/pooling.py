@@ -6,30 +6,21 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from npgpt.backends.step import Need, Output
+from npgpt.backends.step import Need
 from npgpt.engine.request import Limits, PromptReader, Request, Sampling
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest
 from npgpt.system.caching import cached_property
 from npgpt.system.checks import check_bool, check_choice, check_int
 from npgpt.tasks.prompts import Prompt, Prompter
+from npgpt.tasks.vectors import OTHER_POOLINGS, Head, Pool, normalised
 from npgpt.text.tokenizer import Encoded, check_text
 from npgpt.text.tokenizer_files import POOLING, json_object
 
 Pooling = Literal["mean", "weighted_mean", "last", "cls"]
 
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
-OTHER_POOLINGS = "choose mean, weighted_mean, last or cls, with pooling= or --pooling"
 
 _UNUSED_SAMPLING = Sampling()  # checking a new one would take as long as tokenising a text
-
-
-class Head(NamedTuple):
-    """The way from a text's last hidden states to its vector."""
-
-    modes: tuple[str, ...]  # of pooling, whose vectors are joined: POOLINGS, "max" or "mean_sqrt_len"
-    size: int  # of the result
-    steps: tuple[Callable[[np.ndarray], np.ndarray], ...] = ()
-    typed: bool = False  # whether the model has a token type for the second text of a pair
 
 
 class Pooled(NamedTuple):
@@ -109,7 +100,7 @@ class Pooler:
     def _job(self, head: Head, encoded: Encoded, cache_salt: str, skipped: int = 0) -> Pooled:
         ids, types, cut = encoded
         first = len(ids) - 1 if head.modes == ("last",) else min(skipped, len(ids) - 1)
-        pool = _Pool(head, first)
+        pool = Pool(head, first)
         request = Request(
             ids,
             0,
@@ -199,43 +190,3 @@ class Pooler:
         if not isinstance(limit, int | float) or not limit >= 1:
             raise BadCheckpoint(f"the model's {key} is {limit!r:.40}; it must be a number of 1 or more")
         return int(min(limit, 2**62))
-
-
-class _Pool:
-    """Pools hidden states. A sum goes token by token, so it has the same bits however they are chunked."""
-
-    def __init__(self, head: Head, first: int) -> None:
-        self._head, self._first = head, first
-        self._state: tuple[int, dict[str, np.ndarray]] = first, {}  # the next token, and each mode's row so far
-
-    def take(self, index: int, output: Output) -> None:
-        start, pooled = self._state
-        rows, stop = output.hidden[start - index :], index + len(output.hidden)
-        if len(rows):
-            self._state = stop, {mode: _fold(mode, pooled.get(mode), rows, start) for mode in self._head.modes}
-
-    def vector(self) -> np.ndarray:
-        stop, pooled = self._state
-        count = stop - self._first
-        divisors = {"mean": count, "mean_sqrt_len": count**0.5, "weighted_mean": count * (self._first + 1 + stop) / 2}
-        vector = np.concatenate([pooled[mode] / divisors.get(mode, 1) for mode in self._head.modes])
-        if not np.isfinite(vector).all():
-            raise BadCheckpoint("the model's hidden states hold NaN or infinity: its weights are damaged")
-        for step in self._head.steps:
-            vector = step(vector)
-        return vector
-
-
-def _fold(mode: str, pooled: np.ndarray | None, rows: np.ndarray, start: int) -> np.ndarray:
-    """Add the rows of the tokens from `start` on to what has been pooled. A mean is left as a sum."""
-    if mode == "weighted_mean":
-        rows = rows * np.arange(start + 1, start + 1 + len(rows), dtype=np.float32)[:, None]
-    if pooled is not None:
-        rows = np.vstack([pooled, rows])
-    if mode in ("cls", "last"):
-        return rows[0 if mode == "cls" else -1].copy()
-    return rows.max(0) if mode == "max" else rows.sum(0)
-
-
-def normalised(vector: np.ndarray) -> np.ndarray:
-    return vector / max(np.sqrt(np.square(vector).sum()), 1e-12)
