@@ -2,7 +2,9 @@ import ctypes
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -99,3 +101,32 @@ def test_a_team_ends_though_the_system_refuses_to_place_its_threads(monkeypatch)
         time.sleep(0.1)
         assert len(workers) == 7 and all(each.is_alive() for each in workers)
     assert not any(each.is_alive() for each in workers)
+
+
+def test_teams_that_share_the_cores_run_one_at_a_time_on_one_set_of_threads(monkeypatch):
+    names, running, order = ("llama", "gpt2"), [], []
+    prompt, run_slice = list(range(3, 40)), team.Team.run_slice
+
+    def watched(self, *arguments):
+        running.append(self)
+        order.append((threading.get_ident(), tuple(running)))
+        try:
+            return run_slice(self, *arguments)
+        finally:
+            running.pop()
+
+    with npgpt.load(TINY / names[0], threads=2) as first, npgpt.load(TINY / names[1], threads=2) as second:
+
+        def generate(model):
+            return model.generate(prompt, max_tokens=20, seed=1, ignore_eos=True, logprobs=1)
+
+        alone = [generate(first), generate(second)]
+        monkeypatch.setattr(team, "_cores", team._SharedCores())
+        monkeypatch.setattr(team, "SLICE_SECONDS", 0)
+        monkeypatch.setattr(team, "_TURN_SECONDS", 0)
+        monkeypatch.setattr(team.Team, "run_slice", watched)
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(generate, (first, second))) == alone
+    (teams,) = {teams for _, teams in order}
+    assert len(teams) == 1
+    assert len(list(groupby(thread for thread, _ in order))) > 20

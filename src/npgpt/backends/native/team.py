@@ -4,8 +4,11 @@ import ctypes
 import os
 import sys
 import threading
+import time
 import weakref
-from contextlib import suppress
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -20,6 +23,8 @@ from npgpt.system.topology import fast_cores
 KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # ctypes lets go of the GIL for the call
 SLICE_SECONDS = 0.075  # after which Python gets a turn, for Ctrl-C. Beside a busy Python thread, each takes 5 ms
 
+_TURN_SECONDS = 0.05  # for which a team that shares the cores may start further runs, while others wait
+_GAP_SECONDS = 0.003  # between two runs, for which it keeps its turn
 _LAST_TASK = 2**62  # a team that has run for some hours is replaced, before its serial numbers overflow
 
 # Python's own locks, which need no GIL at this level
@@ -109,15 +114,19 @@ class Team:
 
     def run(self, plan: Plan, first: int, last: int, pause: Pause = None) -> None:
         """Run calls `first` to `last` of a plan. `pause` is called between slices of time."""
+        while (first := (_cores.run_slice if _cores else Team.run_slice)(self, plan, first, last)) < last:
+            if pause:
+                pause()
+
+    def run_slice(self, plan: Plan, first: int, last: int) -> int:
+        """Run calls on this team's own threads for one slice of time. Returns the call that is next."""
         workers = self._workers
         if workers is None or not workers.usable:
             self.close()
             workers = _Workers(self.kernel_set, self.threads, self.scratch_floats)
             self._stop = weakref.finalize(self, workers.stop)
             self._workers = workers
-        while (first := workers.run(plan.address, first, last)) < last:
-            if pause:
-                pause()
+        return workers.run(plan.address, first, last)
 
     def call(self, call: Call) -> None:
         """Run one kernel on arrays."""
@@ -127,3 +136,54 @@ class Team:
         if self._workers:
             self._workers = None
             self._stop()
+
+
+class _SharedCores:
+    """Lets teams take turns, in the order of their asking, on one set of threads: so none spins while another works.
+
+    A turn outlasts a short run, or a model that decodes would wait for another's slice before each step and draw.
+    """
+
+    def __init__(self) -> None:
+        self._teams: dict[int, Team] = {}  # that own the threads, by their number
+        self._changed = threading.Condition(threading.Lock())
+        self._waiting = deque[int]()  # threads
+        self._holder, self._running = 0, False
+        self._turn_ends = self._kept_until = 0.0
+
+    def run_slice(self, team: Team, plan: Plan, first: int, last: int) -> int:
+        with self._turn():
+            shared = self._teams.get(team.threads) or self._teams.setdefault(team.threads, Team(team.threads))
+            shared.reserve_scratch(team.scratch_floats)
+            return shared.run_slice(plan, first, last)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        with self._changed:
+            if self._holder != thread or (self._waiting and time.monotonic() >= self._turn_ends):
+                self._waiting.append(thread)
+                try:
+                    while self._waiting[0] != thread or self._running or time.monotonic() < self._kept_until:
+                        self._changed.wait(None if self._running else _GAP_SECONDS)
+                finally:
+                    self._waiting.remove(thread)
+                self._holder, self._turn_ends = thread, time.monotonic() + _TURN_SECONDS
+            self._running = True
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._running, self._kept_until = False, min(self._turn_ends, time.monotonic() + _GAP_SECONDS)
+                self._changed.notify_all()
+
+
+_cores: _SharedCores | None = None
+
+
+def share_cores() -> None:
+    """Make all teams of this process take turns from now on. It is for a program that owns its process."""
+    global _cores
+    if _cores is None and hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=share_cores)  # another thread may have had the turn
+    _cores = _SharedCores()
