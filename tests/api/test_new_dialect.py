@@ -10,6 +10,7 @@ from npgpt.api import dialects
 from npgpt.api.call import Call
 from npgpt.api.dialect import Dialect, GenerationBody, Reply
 from npgpt.server import Settings, app
+from tests.support.apps import app_for
 from tests.support.tiny import TINY
 
 
@@ -52,7 +53,7 @@ def test_a_new_dialect_is_served(monkeypatch):
         monkeypatch.setattr(module, "DIALECTS", [*module.DIALECTS, Dialect({"/say": SayBody}, error_object, "x-key")])
     with npgpt.load(TINY / "llama", backend="numpy", threads=1) as model:
         expected = model.generate("Hi", temperature=0, max_tokens=5).text
-        served = app.create_app(app.Served(model, ("tiny",)), None, Settings(api_keys=("k",)))
+        served = app_for(model, Settings(api_keys=("k",)))
         with closing(TestClient(served, headers={"x-key": "k"})) as client:
             assert client.post("/say", json={"text": "Hi"}).json() == {"said": expected}
             streamed = client.post("/say", json={"text": "Hi", "stream": True})
@@ -61,4 +62,4 @@ def test_a_new_dialect_is_served(monkeypatch):
             assert client.post("/say", json={}).json() == {"problem": "text: Field required"}
             refused = client.post("/say", json={"text": "Hi"}, headers={"x-key": "wrong"})
             assert (refused.status_code, list(refused.json())) == (401, ["problem"])
-            assert client.post("/v1/completions", json={}).status_code == 401
+            assert "error" in client.post("/v1/completions", json={}).json()

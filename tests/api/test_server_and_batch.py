@@ -65,7 +65,7 @@ REFUSED = {
     "'functions' is not supported": (CHAT, HELLO | {"functions": [SAVE["function"]]}),
     "stores nothing": (RESPONSES, {"input": "Hi", "previous_response_id": "a"}),
     "only tools of type": (RESPONSES, {"input": "Hi", "tools": [{"type": "web_search"}]}),
-    "dimensions": (EMBEDDINGS, {"input": "a", "pooling": "mean", "dimensions": 3}),
+    "dimensions": (EMBEDDINGS, {"input": "a", "pooling": "mean", "dimensions": 3000}),
     "no pooling config": (EMBEDDINGS, {"input": "a"}),
 }
 

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,7 +8,8 @@ from hypothesis import strategies as st
 import npgpt
 from npgpt.bulk.answers import answer_rows
 from npgpt.bulk.rows import FIELDS, parse_row
-from tests.bulk.jobs import SEEDED, prompts
+from tests.bulk.jobs import SEEDED, prompts, results_of, write_rows
+from tests.support.encoders import ENCODERS, SETTINGS, embedder
 from tests.support.tiny import TINY
 
 
@@ -134,3 +136,39 @@ def test_any_values_give_one_result(model, fields, score):
     (result,) = answer(model, [{"prompt": "ab", "score": score, **fields}])
     assert ("error" in result) != ("tokens" in result)
     json.dumps(result, allow_nan=False)
+
+
+def test_rows_rerank_in_each_shape_and_a_bad_one_fails_alone(tmp_path):
+    documents = ["one", "a cat sat", "", *(f"text {n}" for n in range(70))]  # more than run at once
+    asked = {"query": "cats", "documents": documents}
+    rows = [asked, {"url": "/v2/rerank", "body": asked}, {"prompt": "cats", "documents": documents, "rerank": True}]
+    rows += [asked | {"documents": bad} for bad in ([], "text", ["a", 5])]
+    results = results_of(write_rows(tmp_path / "in.jsonl", rows), {}, ENCODERS / "bert", backend="numpy")
+    with npgpt.load(ENCODERS / "bert", backend="numpy") as model:
+        expected = model.rerank("cats", documents)
+    np.testing.assert_allclose([result["scores"] for result in results[:3]], [expected] * 3, atol=1e-5)
+    assert ["error" in result for result in results[3:]] == [True] * 3
+
+
+def test_rows_embed_with_dimensions_and_a_prompt(tmp_path):
+    folder, asked = embedder(tmp_path / "model", **SETTINGS["prompts"]), {"dimensions": 8, "prompt_name": "passage"}
+    rows = [{"prompt": "a cat", "embed": True, **asked}, {"url": "/v1/embeddings", "body": {"input": "a cat", **asked}}]
+    results = results_of(write_rows(tmp_path / "in.jsonl", rows), {}, folder, backend="numpy")
+    with npgpt.load(folder, backend="numpy") as model:
+        expected = model.embed(["a cat"] * 2, **asked)
+    np.testing.assert_allclose([result["embedding"] for result in results], expected, atol=1e-6)
+
+
+def test_rows_choose_their_adapter_and_a_job_resumes_only_with_the_same(tmp_path):
+    folders = TINY.parent / "adapters"
+    keywords = {"backend": "numpy", "adapters": {"tuned": folders / "lora"}}
+    greedy = {"prompt": "Hello", "temperature": 0, "max_tokens": 8}
+    rows = [greedy, greedy | {"adapter": "tuned"}, {"body": greedy | {"model": "tuned"}}]
+    input = write_rows(tmp_path / "in.jsonl", [*rows, {"prompt": "Hello", "score": True, "adapter": "tuned"}])
+    *generated, scored = results_of(input, {}, TINY / "llama", **keywords)
+    with npgpt.load(TINY / "llama", **keywords) as model:
+        base, tuned = (model.generate(**greedy, adapter=name).tokens for name in (None, "tuned"))
+        np.testing.assert_allclose(scored["scores"], model.score("Hello", adapter="tuned"), atol=1e-5)
+    assert [result["tokens"] for result in generated] == [base, tuned, tuned] and base != tuned
+    with pytest.raises(npgpt.InvalidRequest, match="--lora tuned"):
+        results_of(input, {}, TINY / "llama", backend="numpy", adapters={"tuned": folders / "patterns"})

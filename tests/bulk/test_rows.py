@@ -26,7 +26,7 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
 
 
 def test_joined_files_have_a_mark_each(tmp_path):
-    assert [row[1:] for row in read(tmp_path, b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES))] == ROWS
+    assert [row[1:5] for row in read(tmp_path, b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES))] == ROWS
 
 
 @pytest.mark.parametrize(

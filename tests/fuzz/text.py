@@ -10,7 +10,6 @@ import numpy as np
 
 import npgpt
 from npgpt.server import Settings
-from npgpt.server.app import Served, create_app
 from npgpt.text.chat import ChatTemplate
 from npgpt.text.healing import Healer
 from npgpt.text.infill import find_infill
@@ -36,6 +35,7 @@ from npgpt.text.special_tokens import SpecialTokens
 from npgpt.text.tokenizer import load_tokenizer
 from npgpt.text.tools import check_tools
 from tests.fuzz.target import in_memory, of_json, of_text
+from tests.support.apps import app_for
 from tests.support.tiny import TINY, edit_config
 from tests.text.cases import LEGACY_FILES, MESSAGES, TEMPLATES, folders
 from tests.text.tool_cases import SWITCH, WEATHER, constraints_of, tiny_tokenizer
@@ -150,7 +150,7 @@ def route(path, body, context=64):
             "{% for m in messages %}{{ m.content[:2] }}{% endfor %}"
         )
         model = npgpt.load(edit_config(folder, max_position_embeddings=context), backend="numpy", kv_memory="8MB")
-        app = create_app(Served(model, ("tiny",)), None, Settings(pooling="mean", max_choices=4))
+        app = app_for(model, Settings(max_choices=4), pooling="mean")
         return in_memory(json.dumps({"model": "tiny", **body}).encode(), partial(post, app, path))
 
     return build

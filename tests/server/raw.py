@@ -6,7 +6,7 @@ import tracemalloc
 from contextlib import closing
 
 from npgpt.server import Settings
-from npgpt.server.app import Served, create_app
+from tests.support.apps import app_for
 
 
 def begin(server, body, path="/v1/completions", headers=None, method="POST"):
@@ -38,8 +38,7 @@ def run_app(model, path, body, on_message, **settings):
         on_message(message)
 
     scope = {"type": "http", "method": "POST", "path": path, "headers": [], "query_string": b""}
-    served = Served(model, ("tiny",))
-    app = create_app(*((None, served) if path.endswith("speech") else (served, None)), Settings(**settings))
+    app = app_for(model, Settings(**settings))
     asyncio.run(app(scope, receive, send))
 
 

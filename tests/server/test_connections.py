@@ -13,15 +13,15 @@ from tests.support.tiny import TINY
 
 SERVER = """
 import sys, npgpt
-from npgpt.server import Settings, app, process
+from npgpt.server import Settings, process
+from tests.support.apps import announce, app_for
 
 settings = Settings(head_seconds=float(sys.argv[2]), max_idle_connections=int(sys.argv[3]))
 if sys.argv[4:]:
     import resource
     resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[4]),) * 2)
-served = app.Served(npgpt.load(sys.argv[1], backend="numpy", threads=1), ("tiny",))
-routes = app.create_app(served, None, settings)
-process.run(routes, process.bind("127.0.0.1", 0), settings, lambda url: print(f"Serving tiny at {url}/v1"))
+routes = app_for(npgpt.load(sys.argv[1], backend="numpy", threads=1), settings)
+process.run(routes, process.bind("127.0.0.1", 0), settings, announce)
 """
 HALF = b"GET /health HTTP/1.1\r\nHost: localhost\r\nX-Slow: "
 WHOLE = HALF + b"no\r\n\r\n"

@@ -79,7 +79,7 @@ def test_embeddings(embedder, encoding):
         ({"input": ["a"] * 2049}, "at most 2048"),
         ({"input": ["a", LONG]}, "context"),
         ({"input": [10**6]}, "token id"),
-        ({"input": "a", "dimensions": 3}, "no other number"),
+        ({"input": "a", "dimensions": 3000}, "dimensions"),
     ],
 )
 def test_bad_inputs(embedder, body, message):

@@ -128,19 +128,19 @@ def test_the_listed_context_is_what_the_kv_cache_holds(start_server):
 
 IMPATIENT_SERVER = """
 import asyncio, gc, socket, sys, npgpt
-from npgpt.server import Settings, app, process
+from npgpt.server import Settings, process
+from tests.support.apps import announce, app_for
 
 settings, listener = Settings(max_queue=8, read_seconds=1), process.bind("127.0.0.1", 0)
 listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a small reply fills it
-served = app.Served(npgpt.load(sys.argv[1], backend="numpy", threads=1), ("tiny",))
-routes = app.create_app(served, None, settings)
+routes = app_for(npgpt.load(sys.argv[1], backend="numpy", threads=1), settings)
 
 @routes.post("/connections")
 def connections_in_memory():
     gc.collect()
     return sum(isinstance(each, asyncio.Protocol) for each in gc.get_objects())
 
-process.run(routes, listener, settings, lambda url: print(f"Serving tiny at {url}/v1"))
+process.run(routes, listener, settings, announce)
 """
 
 

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 from tests.server.raw import begin, call
 from tests.support.browser import CHROMIUM, ScriptedReplies, chromium
+from tests.support.tiny import TINY
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")
 expect.set_options(timeout=30_000)
@@ -475,3 +476,15 @@ def test_only_the_pages_own_files_are_served(server):
     with closing(begin(server, None, "/", method="GET")) as connection:
         assert "default-src 'self'" in connection.getresponse().getheader("Content-Security-Policy")
     assert [call(server, None, path, method="GET")[0] for path in ("/__init__.py", "/index.html")] == [404, 404]
+
+
+def test_the_page_chooses_among_the_models(start_server, visit):
+    with start_server("-m", TINY / "gpt2") as server:
+        page = visit(server)
+        page.get_by_label("Model", exact=True).select_option(str(TINY / "gpt2"))
+        page.fill("#prompt", PROMPT)
+        page.click("#run")
+        expected = call(server, GREEDY | {"model": "gpt2", "prompt": PROMPT})[1]["choices"][0]["text"]
+        expect(page.locator("#ending")).to_contain_text("limit")
+        assert page.locator("#output").text_content() == PROMPT + expected
+        expect(page.locator("#code")).to_contain_text("tiny/gpt2")

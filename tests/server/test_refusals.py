@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from npgpt.api.openai.bodies import ChatBody, CompletionBody
 from tests.server.raw import call
+from tests.support.server_process import wait_until
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -143,6 +144,7 @@ def test_without_a_key_only_the_servers_own_page_is_served(server, origin, host,
 def test_a_refusal_is_one_line_in_the_log(server):
     call(server, {"prompt": "a", "bad\nkey": 1})
     call(server, {}, "/one%0Atwo")
+    wait_until(lambda: "two" in server.log(), "the line")
     key, route = server.log().splitlines()[-2:]
     assert key.startswith("npgpt: warning: 400 for 'POST /v1/completions'") and "is not supported" in key
     assert route.startswith("npgpt: warning: 404 for 'POST /one\\ntwo'")

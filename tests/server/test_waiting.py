@@ -14,8 +14,8 @@ from npgpt.api.errors import ApiError
 from npgpt.engine.state import RequestState
 from npgpt.server import Settings
 from npgpt.server.admission import Admission
-from npgpt.server.app import Served, create_app
 from tests.server.raw import post, run_app
+from tests.support.apps import app_for
 from tests.support.chats import chat_llama
 from tests.support.tiny import backend_of
 
@@ -51,7 +51,7 @@ def test_the_engine_is_told_each_requests_client_and_call(model, monkeypatch):
     engine, seen = model.runtime.engine, []
     astream = engine.astream
     monkeypatch.setattr(engine, "astream", lambda request: seen.append(request) or astream(request))
-    with closing(TestClient(create_app(Served(model, ("tiny",)), None, Settings(api_keys=("a", "b"))))) as client:
+    with closing(TestClient(app_for(model, Settings(api_keys=("a", "b"))))) as client:
         for key, path, body in [
             ("a", "completions", {"prompt": ["x", "y"], "n": 2, "max_tokens": 1}),
             ("b", "embeddings", {"input": ["x", "y"], "pooling": "mean"}),

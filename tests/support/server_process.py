@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
@@ -32,28 +33,32 @@ class Server:
     def connect(self, timeout=120):
         return HTTPConnection("127.0.0.1", self.port, timeout=timeout)
 
-    def send_and_never_read(self, path, body):
+    def send_and_never_read(self, path, body, headers=None):
         """The connection of a client that has little room for its reply, and takes none of it."""
         connection = self.connect()
         connection.sock = socket.socket()
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.sock.connect(("127.0.0.1", self.port))
-        connection.request("POST", path, json.dumps(body))
+        connection.request("POST", path, json.dumps(body), headers or {})
         return connection
 
     def metrics(self, headers=None):
-        """Each sample's name, with its labels, and its value."""
+        """Each sample's name, with its labels, and its value. It also has the sums over all models."""
         connection = self.connect()
         connection.request("GET", "/metrics", headers=headers or {})
         lines = connection.getresponse().read().decode().splitlines()
         connection.close()
         samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
-        return {name: float(value) for name, value in samples}
+        metrics = Counter()
+        for name, value in samples:
+            for key in {name, re.sub(r',?model="[^"]*",?', "", name).removesuffix("{}")}:
+                metrics[key] += float(value)
+        return dict(metrics)
 
-    def wait_until_idle(self):
+    def wait_until_idle(self, headers=None):
         """Until no request has a place in the queue, and no page of the cache is in use."""
         busy = ("npgpt_queue_places", "npgpt_sequences_running", "npgpt_sequences_waiting", "npgpt_kv_pages_used")
-        wait_until(lambda: not any(map(self.metrics().get, busy)), "the server to free its places and pages")
+        wait_until(lambda: not any(map(self.metrics(headers).get, busy)), "the server to free its places and pages")
 
 
 class HealthWatch:
@@ -106,5 +111,6 @@ def running(command, env=None):
 
 @contextmanager
 def serve(model, *flags, env=None):
-    with running([sys.executable, "-m", "npgpt", "serve", "-m", model, "--port", 0, *flags], env) as child:
+    first = ["-m", model] if model else []
+    with running([sys.executable, "-m", "npgpt", "serve", *first, "--port", 0, *flags], env) as child:
         yield Server(*child)

@@ -2,17 +2,29 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from npgpt.api.encoding import Json
 from npgpt.api.errors import ApiError
 from npgpt.engine.request import Limits, Request
+from npgpt.errors import ContextTooLong
 from npgpt.tasks.pooling import Pooled, Pooler
-from npgpt.tasks.prompts import Messages, Prompt, Prompter
+from npgpt.tasks.prompts import DEFAULT_MAX_TOKENS, Messages, Prompt, Prompter
 from npgpt.text.infill import encode_other_files
 
 MAX_LOGPROBS = 2_000_000  # in one reply, alternatives included
+
+
+@dataclass
+class Timing:
+    """Moments in a request's life, by `time.perf_counter`. One that is still to come is 0."""
+
+    arrived: float = field(default_factory=time.perf_counter)
+    started: float = 0  # its model was ready
+    first_token: float = 0
 
 
 @dataclass(frozen=True)
@@ -26,8 +38,11 @@ class Call:
     stream: bool = False
     client: str = ""  # its API key, if the server has keys
     longest: int | None = None  # the most tokens that `truncate` keeps
+    exact_longest: bool = True  # if not, a conversation that can't be cut to `longest` may fill the context
+    context: Sequence[int] = ()  # ids of earlier turns, which go before the prompt's, as far as they fit
+    timing: Timing = field(default_factory=Timing, compare=False)
     parallel_tool_calls: bool = True
-    dimensions: int | None = None  # of an embedding
+    query: str | None = None  # against which a reranker scores the prompts
 
     # For code editors.
     other_files: Sequence[tuple[str, str]] = ()  # names and texts, which go before the prompt
@@ -49,6 +64,8 @@ class Call:
         """
         total = 0
         for request in self._prompt_requests(prompter, limits):
+            if self.context:
+                request = self._after_context(request, prompter, limits)
             request = replace(request, min_indent=self.min_indent, soft_timeout=self.soft_timeout)
             if request.logprobs is not None:
                 each = request.logprobs + 1
@@ -64,16 +81,22 @@ class Call:
             message = f"this asks for up to {total:,} logprobs, and the limit is {MAX_LOGPROBS:,}"
             raise ApiError(f"{message}; split it, or ask for fewer", param="logprobs")
 
-    def embeddings(self, pooler: Pooler, limits: Limits) -> Iterator[Pooled]:
-        if self.dimensions not in (None, width := limits.dims.width):
-            raise ApiError(f"this model's embeddings have {width} dimensions, and no other number", param="dimensions")
-        settings = self.options.get("pooling"), self.options.get("truncate", False), self._salt()
-        return (pooler.embedding(text, *settings) for text in self.prompts)
+    def embeddings(self, pooler: Pooler) -> Iterator[Pooled]:
+        """Yield the work for each prompt's embedding or, given a query, its score."""
+        options, salt = self.options, self._salt()
+        if options.get("adapter"):
+            raise ApiError("an adapter is only for generating; ask for its base model", param="adapter")
+        if self.query is not None:
+            yield from pooler.reranking(self.query, map(str, self.prompts), salt)
+            return
+        named = {name: options.get(name) for name in ("dimensions", "prompt_name")}
+        for text in self.prompts:
+            yield pooler.embedding(text, options.get("pooling"), options.get("truncate", False), salt, **named)
 
     def _prompt_requests(self, prompter: Prompter, limits: Limits) -> Iterator[Request]:
         options = {**self.options, "cache_salt": self._salt()}
         if self.messages is not None:
-            return iter([prompter.chat_request(self.messages, options, self.parallel_tool_calls, self.longest)])
+            return iter([self._chat_request(prompter, self.messages, options)])
         if self.optional_suffix and not prompter.infill:
             options["suffix"] = None
         tokenizer, dims = prompter.tokenizer, limits.dims
@@ -81,6 +104,22 @@ class Call:
             raise ApiError("input_extra needs a tokenizer, and this model has none", param="input_extra")
         extra = encode_other_files(self.other_files, tokenizer, dims.vocab, dims.context) if tokenizer else []
         return prompter.requests(self.prompts, options, self.longest, extra)
+
+    def _chat_request(self, prompter: Prompter, messages: Messages, options: Json) -> Request:
+        try:
+            return prompter.chat_request(messages, options, self.parallel_tool_calls, self.longest)
+        except ContextTooLong:
+            if self.exact_longest:
+                raise
+            return prompter.chat_request(messages, options, self.parallel_tool_calls)
+
+    def _after_context(self, request: Request, prompter: Prompter, limits: Limits) -> Request:
+        start = prompter.tokenizer.prepended if prompter.tokenizer else []
+        new = request.prompt[len(start) :] if list(request.prompt[: len(start)]) == start else request.prompt
+        room = min(self.longest or limits.longest, limits.longest - min(request.max_tokens, DEFAULT_MAX_TOKENS))
+        cut = min(len(self.context), max(0, len(self.context) + len(new) - room))
+        changes = {"prompt": [*self.context[cut:], *new], "truncated_tokens": request.truncated_tokens + cut}
+        return limits.check(Request(**vars(request) | changes))
 
     def _salt(self) -> str:
         """Join the client and the salt that it asked for, so that no other pair gives the same salt."""

@@ -1,26 +1,34 @@
 """What a dialect is made of: a body for each route, its replies, and the shape of its errors."""
 
 import json
+import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from npgpt.api.call import Call
+from npgpt.api.card import Capability, Card
 from npgpt.api.encoding import Json
 from npgpt.api.errors import ApiError
 from npgpt.engine.request import Chunk, Generation, Options, Request
 from npgpt.engine.streams import BaseStream
 from npgpt.model import Model
 
+logger = logging.getLogger(__name__)
+
+ANY_OBJECT = {"type": "object"}
 MAX_CONTAINERS = 400_000  # arrays and objects in a body: each takes up to 200 bytes of memory
 MAX_TEMPLATE_DATA = 1_000_000  # characters of tools, of all calls, or of template options: templates indent them
 
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_KEYWORDS = {*Options.__optional_keys__, "pooling"} - {"logprobs"}  # that one is often a switch, and not a count
+_KEYWORDS = {*Options.__optional_keys__, "pooling", "dimensions", "prompt_name"} - {
+    "logprobs"
+}  # that one is often a switch, and not a count
 
 
 class JsonObject(BaseModel):
@@ -30,6 +38,8 @@ class JsonObject(BaseModel):
     unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
     # Labels and hints that change no output, whatever their values.
     ignored: ClassVar[set[str]] = set()
+    # Whether any other unknown field is only logged, as where a dialect's clients add some with each release.
+    lenient: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod
@@ -38,17 +48,37 @@ class JsonObject(BaseModel):
             raise ValueError("must be an object")
         known = {field.alias or name for name, field in cls.model_fields.items()}
         given = {key: value for key, value in data.items() if value is not None}  # null asks for the default
-        for key, value in given.items():
-            if key not in known and key not in cls.ignored and value not in cls.unimplemented.get(key, ()):
-                message = f"{key!r:.60} is not supported by this server; leave it out"
-                raise ApiError(message, param=key[:60], code="unsupported_parameter")
+        unknown = given.keys() - known - cls.ignored
+        unknown = {key for key in unknown if given[key] not in cls.unimplemented.get(key, ())}
+        if refused := unknown & cls.unimplemented.keys() if cls.lenient else unknown:
+            key = min(refused)
+            message = f"{key!r:.60} is not supported by this server; leave it out"
+            raise ApiError(message, param=key[:60], code="unsupported_parameter")
+        if unknown:
+            _log_unknown(f"{min(unknown)!a:.60}")
         return given
 
 
+@lru_cache(256)
+def _log_unknown(field: str) -> None:
+    logger.warning("ignoring the field %s, in this request and later ones", field)
+
+
 class Body(JsonObject):
+    task: ClassVar[Capability | None] = "completion"  # chooses among the models, for a request that names none
+    any_model: ClassVar[bool] = False  # its clients have names built in, so an unknown one is as none
+
     model: str | None = None
 
-    @field_validator("max_tokens", "seed", "top_k", mode="before", check_fields=False)
+    def for_model(self, card: Card) -> Self:
+        """Fit the request to what its model can do, or refuse it."""
+        return self
+
+    def idle_seconds(self) -> float | None:
+        """How long the request asks for its model to stay loaded."""
+        return None
+
+    @field_validator("max_tokens", "max_reasoning_tokens", "seed", "top_k", mode="before", check_fields=False)
     @classmethod
     def _minus_one_is_off(cls, value: Any, info: ValidationInfo) -> Any:
         off = 0 if info.field_name == "top_k" else None  # None would ask for the model's own top_k
@@ -78,17 +108,32 @@ def _decode(content: bytes) -> Any:
     return json.loads(text)
 
 
+class _TooLarge(ApiError, ValueError):
+    """As a ValueError in a validator, it gets the name of its field."""
+
+
 def check_template_data(data: Any, what: str = "of JSON") -> Any:
-    if (size := len(json.dumps(data, ensure_ascii=False, separators=(",", ":")))) > MAX_TEMPLATE_DATA:
-        raise ValueError(f"{size:,} characters {what}, and the limit is {MAX_TEMPLATE_DATA:,}")
+    try:
+        size = len(json.dumps(data, ensure_ascii=False, separators=(",", ":")))
+    except RecursionError:
+        raise _TooLarge(f"too many levels {what}") from None
+    if size > MAX_TEMPLATE_DATA:
+        raise _TooLarge(f"{size:,} characters {what}, and the limit is {MAX_TEMPLATE_DATA:,}")
     return data
 
 
 class CallBody(Body):
     """A body that runs the model. A field with the name of one of the library's keywords is that keyword."""
 
+    adapter: str | None = None
+    cache_salt: str | None = None
+
     @abstractmethod
     def call(self) -> Call: ...
+
+    def load_only(self, card: Card) -> Json | None:
+        """Return the reply, if the request only asks for its model to be loaded or unloaded."""
+        return None
 
     def options(self) -> dict[str, Any]:
         """Return the keywords that the client gave, and no defaults."""
@@ -106,7 +151,7 @@ class Reply(ABC):
     """
 
     stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
-    keep_alive: ClassVar[str] = ": keep-alive\n\n"  # what a silent stream sends, and its clients skip
+    keep_alive = ": keep-alive\n\n"  # what a silent stream sends, and its clients skip
 
     @abstractmethod
     def whole(self, streams: Sequence[BaseStream]) -> Json: ...
@@ -124,13 +169,24 @@ class Reply(ABC):
 
 
 class GenerationBody(CallBody):
+    # Every dialect takes these.
+    timeout: float | None = Field(None, ge=0)
+    max_reasoning_tokens: int | None = Field(None, ge=0)
+    ignore_eos: bool = False
+
     @abstractmethod
     def reply(self, call: Call, requests: Sequence[Request], model_name: str) -> Reply: ...
 
 
 class EmbeddingBody(CallBody):
+    """A body whose texts each give a vector: an embedding, or a reranker's score."""
+
+    task = "embedding"
+
     @abstractmethod
-    def reply(self, vectors: Sequence[np.ndarray], results: Sequence[Generation], model_name: str) -> Json: ...
+    def reply(
+        self, call: Call, vectors: Sequence[np.ndarray], results: Sequence[Generation], model_name: str
+    ) -> Json: ...
 
 
 class QueryBody(Body):
@@ -140,7 +196,22 @@ class QueryBody(Body):
     def reply(self, model: Model) -> Json: ...
 
 
+class CardBody(Body):
+    """A body that asks about a model, and doesn't load it."""
+
+    task = None
+
+    @abstractmethod
+    def reply(self, card: Card) -> Json: ...
+
+
+Listing = Callable[[Sequence[Card]], Json]
+
+
 class Dialect(NamedTuple):
-    routes: Mapping[str, type[GenerationBody | EmbeddingBody | QueryBody]]  # by path
+    routes: Mapping[str, type[Body]]  # for POST, by path
     error: Callable[[ApiError], Json]
     key_header: str = ""  # one that may hold the bare API key, in place of a bearer token
+    listings: Mapping[str, Listing] = {}  # for GET, by path
+    forbidden: tuple[str, ...] = ()  # paths at which other servers let a client change their models or files
+    prefixes: tuple[str, ...] = ()  # of the paths whose errors have its shape

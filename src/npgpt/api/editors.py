@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from npgpt.api.call import Call
 from npgpt.api.dialect import Dialect, JsonObject, Reply
@@ -18,14 +18,10 @@ from npgpt.engine.streams import BaseStream
 class EngineBody(CompletionBody):
     """A completion at an editor's cursor, which may be inside a word, and at the end of a file of any length."""
 
+    any_model = True
     ignored = CompletionBody.ignored | {"extra", "nwo", "code_annotations"}
 
     truncate: bool = True
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _any_model(cls, _name: Any) -> None:
-        """These clients have their models' names built in."""
 
     def options(self) -> dict[str, Any]:
         can_heal = not self.echo and self.response_format.type == "text"
@@ -46,6 +42,7 @@ class _OtherFile(JsonObject):
 class InfillBody(TextBody):
     """The defaults are llama.cpp's, but for `max_tokens`."""
 
+    task = "insert"
     unimplemented = {"n_cmpl": (1,), "n_probs": (0,)}
     ignored = TextBody.ignored | {
         *("id_slot", "response_fields", "return_tokens", "timings_per_token"),

@@ -3,12 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from npgpt.api.call import Call
-from npgpt.binding.heads import read_score_head
+from npgpt.binding.heads import read_head
 from npgpt.binding.spec import ModelSpec
 from npgpt.bulk.rows import INPUTS, TASKS, Row
 from npgpt.engine.request import Generation, Limits, Options, Request, as_plain_data
@@ -20,11 +19,11 @@ from npgpt.tasks import scoring
 from npgpt.tasks.endings import why_incomplete
 from npgpt.tasks.pooling import Pooled, Pooler
 from npgpt.tasks.prompts import DEFAULT_MAX_TOKENS, Prompter
-from npgpt.text.tokenizer import load_tokenizer
+from npgpt.text.tokenizer import check_text, load_tokenizer
 from npgpt.text.tools import check_tools
 
 Result = dict[str, Any]
-Describe = Callable[[Generation], Result]
+Describe = Callable[..., Result]  # from the generation of each of a row's requests
 
 _ATTEMPTS = 3
 _CUT_SHORT = "the KV cache holds only {} tokens; raise --kv-memory"
@@ -36,6 +35,7 @@ class _Ticket(NamedTuple):
     row: Row
     attempt: int
     describe: Describe
+    outcomes: list[Any]  # of its requests; None for one that hasn't ended
 
 
 def answer_rows(
@@ -50,21 +50,25 @@ def answer_rows(
     """
     fresh, again = ((row, 1) for row in rows), deque[tuple[Row, int]]()
 
-    def requests() -> Iterator[tuple[_Ticket, Request]]:
+    def requests() -> Iterator[tuple[tuple[_Ticket, int], Request]]:
         while entry := again.popleft() if again else next(fresh, None):
-            request, describe = _prepare(model, entry[0], defaults)
-            yield _Ticket(*entry, describe), request
+            parts, describe = _prepare(model, entry[0], defaults)
+            ticket = _Ticket(*entry, describe, [None] * len(parts))
+            yield from (((ticket, index), request) for index, request in enumerate(parts))
 
     while True:
-        with closing(model.runtime.engine.as_completed(requests())) as outcomes:
-            for (row, attempt, describe), outcome in outcomes:
-                if not isinstance(outcome, transient):
-                    fields = {"error": str(outcome)} if isinstance(outcome, NpgptError) else describe(outcome)
-                    yield {"id": row.id, "line": row.line, **fields}
+        with closing(model.runtime.engine.as_completed(requests())) as ended:
+            for ((row, attempt, describe, outcomes), index), outcome in ended:
+                outcomes[index] = outcome
+                if not all(outcomes):
+                    continue
+                error = next((each for each in outcomes if isinstance(each, NpgptError)), None)
+                if not isinstance(error, transient):
+                    yield {"id": row.id, "line": row.line, **({"error": str(error)} if error else describe(*outcomes))}
                 elif attempt < _ATTEMPTS:
                     again.append((row, attempt + 1))
                 else:
-                    raise outcome
+                    raise error
         if not again:
             return
 
@@ -74,7 +78,7 @@ def check_flags(spec: ModelSpec, options: LoadOptions, rows: Iterable[Row], defa
     dims = spec.architecture.dims
     files, limits = spec.metadata_files, Limits(dims, dims.context, spec.has_head)
     prompter = Prompter(files, load_tokenizer(files), limits)
-    pooler = Pooler(files, prompter, limits, partial(read_score_head, spec))
+    pooler = Pooler(files, prompter, limits, partial(read_head, spec))
 
     def refusal(row: Row) -> NpgptError | None:
         try:
@@ -82,7 +86,7 @@ def check_flags(spec: ModelSpec, options: LoadOptions, rows: Iterable[Row], defa
             if task is None:
                 _generation(prompter, limits, fields, row.call)
             elif task != "score":
-                _pooled(pooler, limits, task, fields, row.call)
+                _pooled(pooler, task, fields, row.call)
         except NpgptError as error:
             return error
         return None
@@ -97,6 +101,7 @@ def check_flags(spec: ModelSpec, options: LoadOptions, rows: Iterable[Row], defa
             # The plainest row of its kind. If that can run, whatever fails this one is its own fault.
             plain = {"prompt": "a" if isinstance(row.fields.get("prompt"), str) else [0], "messages": [_HELLO]}
             fields = {name: plain[name] for name in inputs} | {name: True for name in TASKS if row.fields.get(name)}
+            fields["documents"] = ["a"]
             if not refusal(row) or not (error := refusal(row._replace(fields=fields, call=None))):
                 return
             first = first or error
@@ -119,28 +124,31 @@ def _task(row: Row, defaults: Mapping[str, Any]) -> tuple[str | None, dict[str, 
         raise InvalidRequest('a row needs either "prompt" or "messages"')
     if tasks and "messages" in fields:
         raise InvalidRequest(f'{"scoring" if tasks == ["score"] else tasks[0]} takes a "prompt", not "messages"')
+    check_text(fields.get("cache_salt", ""), "cache_salt")
     return tasks[0] if tasks else None, fields
 
 
-def _prepare(model: Model, row: Row, defaults: Mapping[str, Any]) -> tuple[Request, Describe]:
+def _prepare(model: Model, row: Row, defaults: Mapping[str, Any]) -> tuple[list[Request], Describe]:
     runtime, limits = model.runtime, model.runtime.engine.limits
     try:
         task, fields = _task(row, defaults)
         if task == "score":
             return _scoring(model, fields)
         if task:
-            job = _pooled(runtime.pooler, limits, task, fields, row.call)
-            return job.request, partial(_describe_pooled, limits, task, job)
-        return _generation(runtime.prompter, limits, fields, row.call), partial(_describe_generation, model, fields)
+            jobs = _pooled(runtime.pooler, task, fields, row.call)
+            return [job.request for job in jobs], partial(_describe_pooled, limits, task, jobs)
+        if row.model in runtime.spec.adapters:
+            fields["adapter"] = row.model
+        return [_generation(runtime.prompter, limits, fields, row.call)], partial(_describe_generation, model, fields)
     except NpgptError as error:
         message = str(error)
-        return _NOTHING, lambda _: {"error": message}
+        return [_NOTHING], lambda _: {"error": message}
 
 
 def _generation(prompter: Prompter, limits: Limits, fields: Mapping[str, Any], call: Call | None) -> Request:
     if "context" in fields:
         raise InvalidRequest('"context" is for scoring: add "score": true or --score, or make it part of the prompt')
-    keywords = {name: value for name, value in fields.items() if name not in (*INPUTS, "pooling")}
+    keywords = {name: value for name, value in fields.items() if name in Options.__optional_keys__}
     if call:
         (request,) = call.with_defaults(keywords).requests(prompter, limits)
         return request
@@ -162,27 +170,32 @@ def _describe_generation(model: Model, fields: Mapping[str, Any], out: Generatio
     return result
 
 
-def _scoring(model: Model, fields: dict[str, Any]) -> tuple[Request, Describe]:
-    ids, given = model.runtime.prompter.scored_ids(fields["prompt"], fields.get("context"))
-    request, scores = scoring.score_request(model.runtime.engine, ids, given)
+def _scoring(model: Model, fields: dict[str, Any]) -> tuple[list[Request], Describe]:
+    engine, prompter = model.runtime.engine, model.runtime.prompter
+    ids, given = prompter.scored_ids(fields["prompt"], fields.get("context"))
+    base = prompter.reading({name: fields.get(name) for name in ("adapter", "cache_salt")})
+    request, scores = scoring.score_request(engine, ids, given, base)
     tokens = list(ids[given:])
-    request = model.runtime.engine.limits.check(replace(request, cache_salt=fields.get("cache_salt", "")))
-    return request, lambda _: {"tokens": tokens, "scores": scores.tolist(), "score": sum(scores.tolist(), 0.0)}
+    return [request], lambda _: {"tokens": tokens, "scores": scores.tolist(), "score": sum(scores.tolist(), 0.0)}
 
 
-def _pooled(pooler: Pooler, limits: Limits, task: str, fields: Mapping[str, Any], call: Call | None) -> Pooled:
-    if call and task == "embed":
-        return next(call.with_defaults(fields).embeddings(pooler, limits))
-    truncate, salt = fields.get("truncate", False), fields.get("cache_salt", "")
-    if task == "embed":
-        return pooler.embedding(fields["prompt"], fields.get("pooling"), truncate, salt)
-    return pooler.classification(fields["prompt"], truncate, salt)
+def _pooled(pooler: Pooler, task: str, fields: Mapping[str, Any], call: Call | None) -> list[Pooled]:
+    prompt, salt = fields["prompt"], fields.get("cache_salt", "")
+    if task == "classify":
+        return [pooler.classification(prompt, fields.get("truncate", False), salt)]
+    if task == "rerank":
+        if not isinstance(documents := fields.get("documents"), list) or not documents:
+            raise InvalidRequest(f'reranking needs "documents", a list of texts, not {short_repr(documents)}')
+        return pooler.reranking(prompt, documents, salt)
+    return list((call or Call({}, [prompt])).with_defaults(fields).embeddings(pooler))
 
 
-def _describe_pooled(limits: Limits, task: str, job: Pooled, out: Generation) -> Result:
-    result = {"embedding" if task == "embed" else "logits": job.vector().tolist(), "prompt_tokens": out.prompt_tokens}
-    if out.truncated_tokens:
-        result["truncated_tokens"] = out.truncated_tokens
-        if out.prompt_tokens == limits.longest < limits.dims.context:
+def _describe_pooled(limits: Limits, task: str, jobs: list[Pooled], *outs: Generation) -> Result:
+    name = {"embed": "embedding", "classify": "logits", "rerank": "scores"}[task]
+    result: Result = {name: [value for job in jobs for value in job.vector().tolist()]}
+    result["prompt_tokens"] = sum(out.prompt_tokens for out in outs)
+    if cut := sum(out.truncated_tokens for out in outs):
+        result["truncated_tokens"] = cut
+        if max(out.prompt_tokens for out in outs) == limits.longest < limits.dims.context:
             result["cut_short"] = _CUT_SHORT.format(limits.longest)
     return result

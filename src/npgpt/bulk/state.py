@@ -38,6 +38,9 @@ def describe_job(
     from_header = spec.source.configs().values()  # which the weights' fingerprint covers
     version = recipe.METHODS[options.quant] if options.quant and not spec.source.quantised else None
     method = f"{version}, with a given tokenizer" if version and options.tokenizer is not None else version
+    adapters = {
+        f"lora {name}": each.adapter and each.adapter.source.fingerprint() for name, each in spec.adapters.items()
+    }
     state = {
         "format": FORMAT,
         "version": VERSION,
@@ -52,7 +55,7 @@ def describe_job(
             "pooling": hashlib.sha256(b"\0".join(files[name] for name in POOLING_FILES if name in files)).hexdigest(),
             "tool_template": hashlib.sha256(files.get(TOOL_TEMPLATE, b"")).hexdigest(),
         },
-        "options": {**{name: getattr(options, name) for name in _LOAD_OPTIONS}, **defaults},
+        "options": {**{name: getattr(options, name) for name in _LOAD_OPTIONS}, **adapters, **defaults},
         "quantiser": method,
     }
     return json.loads(json.dumps(state))  # as it will be read back

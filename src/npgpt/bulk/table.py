@@ -19,7 +19,7 @@ MAX_TITLE_ROWS = 30  # above the header
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
-_TEXTS = ("id", "custom_id", "prompt", "context", "suffix", "regex", "cache_salt")
+_TEXTS = ("id", "custom_id", "prompt", "context", "suffix", "regex", "cache_salt", "adapter", "prompt_name")
 _FRACTIONS = frozenset(name for name, kind in Options.__annotations__.items() if kind is float)
 _OBJECT_START = re.compile(r"""\s*\{\s*["'}]""")
 _THOUSANDS = re.compile(r"\d{1,3}\.\d{3}")  # in much of the world, 1.000 is a thousand

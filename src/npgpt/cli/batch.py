@@ -14,6 +14,7 @@ from npgpt.cli.options import (
     encoding_option,
     json_option,
     load_keywords,
+    lora_option,
     model_options,
     pooling_option,
     prefix_options,
@@ -23,7 +24,7 @@ from npgpt.cli.options import (
     spell_flags,
     wants_pipeline,
 )
-from npgpt.cli.terminal import note, print_json
+from npgpt.cli.terminal import note, print_json, warn
 
 if TYPE_CHECKING:
     from npgpt.bulk.job import Answerer
@@ -38,8 +39,12 @@ if TYPE_CHECKING:
 @click.option("--score", is_flag=True, help="Score each prompt, and generate nothing.")
 @click.option("--embed", is_flag=True, help="Give each prompt's embedding, and generate nothing.")
 @click.option("--classify", is_flag=True, help="Give a classifier's logits for each prompt, and generate nothing.")
+@click.option("--rerank", is_flag=True, help="Score each row's documents against its prompt, and generate nothing.")
 @pooling_option
+@click.option("--dimensions", type=click.IntRange(1), metavar="N", help="Cut each embedding to this length.")
+@click.option("--prompt-name", metavar="NAME", help="One of the embedder's own prompts, such as query.")
 @model_options
+@lora_option
 @prefix_options
 @speculation_options
 @sampling_options
@@ -49,7 +54,7 @@ if TYPE_CHECKING:
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Engines on Ray.  [default: as many as fit]")
 @json_option
 def command(input: Path, output: Path, as_json: bool, **flags: Any) -> None:
-    """Generate, score, embed or classify each row of a file.
+    """Generate, score, embed, classify or rerank each row of a file.
 
     INPUT is JSON Lines, a JSON array, CSV or one of OpenAI's batch files, and may be in gzip. A row has a "prompt",
     and may have an "id" and sampling keywords of its own. Results are appended as JSON Lines, as they finish.
@@ -60,11 +65,12 @@ def command(input: Path, output: Path, as_json: bool, **flags: Any) -> None:
     from npgpt.loading.options import LoadOptions
 
     tasks = {name: True for name in TASKS if flags[name]}
-    if len(tasks) > 1 or (flags["pooling"] and tasks.keys() - {"embed"}):
-        raise click.UsageError("give at most one of --score, --embed and --classify; --pooling is for embeddings")
-    defaults = {**sampling_from(flags), **tasks, **({"pooling": flags["pooling"]} if flags["pooling"] else {})}
+    for_embeddings = {name: flags[name] for name in ("pooling", "dimensions", "prompt_name") if flags[name]}
+    if len(tasks) > 1 or (for_embeddings and tasks.keys() - {"embed"}):
+        raise click.UsageError(f"give at most one of {spell_flags(TASKS)}; --pooling and its like are for embeddings")
+    defaults = {**sampling_from(flags), **tasks, **for_embeddings}
     if tasks and (unused := sorted(unused_fields(defaults))):  # no error: a row may ask for another task
-        note(f"npgpt: warning: ignoring {spell_flags(unused)} in the rows that {spell_flags(tasks)} applies to")
+        warn(f"ignoring {spell_flags(unused)} in the rows that {spell_flags(tasks)} applies to")
     began, options = time.monotonic(), LoadOptions(flags["model"], **load_keywords(flags))
     summary = run_job(input, output, options, defaults, _answerer(flags), flags["encoding"])
     if as_json:

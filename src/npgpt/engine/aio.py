@@ -111,6 +111,15 @@ class AsyncStream(BaseStream):
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
+    def counts(self) -> dict[str, int]:
+        """Its tokens so far, even if it has failed."""
+        state = self._state
+        return {
+            "prompt_tokens": len(state.request.prompt),
+            "cached_tokens": state.cached_tokens or 0,
+            "completion_tokens": len(state.transcript.tokens),
+        }
+
     async def finish(self) -> Generation:
         """Wait for the end, with no wake-up for each token."""
         await self.wait_for(self._state.request.max_tokens + 2)

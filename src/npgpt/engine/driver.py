@@ -33,6 +33,7 @@ class Driver:
         self._watcher: threading.Event | None = None  # ends the thread that watches the memory
         self._stale = False  # a request was ended from outside, and may still hold pages
         self._short = False  # the machine needs idle pages back
+        self._wanted = 0  # bytes that something else is about to take
 
     @property
     def scheduler(self) -> Scheduler:
@@ -76,6 +77,10 @@ class Driver:
             with self._lock:
                 self._sweep()
 
+    def make_room(self, size: int) -> None:
+        self._wanted = size
+        self.wait(lambda: not (self._wanted and self._scheduler))
+
     def _sweep(self) -> None:
         """Free what ended requests hold. If another thread has the lock, it does this when it lets go."""
         while self._stale and self._take_turn(lambda: True):
@@ -114,6 +119,9 @@ class Driver:
             if self._stale:
                 self._stale, self._short, short = False, False, self._short
                 scheduler.sweep(short)
+            if size := self._wanted:
+                scheduler.queue.cache.relieve(size)
+                self._wanted = 0
             if ready():
                 if scheduler.queue.cache.pool.idle_bytes > _WATCHED_BYTES and not self._watcher:
                     self._watch_memory()
@@ -153,6 +161,12 @@ class Driver:
 
 
 _drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
+
+
+def free_idle_pages(size: int) -> None:
+    """Free as many of all models' idle pages as it takes for the machine to have so many bytes to spare."""
+    for driver in list(_drivers):
+        driver.make_room(size)
 
 
 def _after_fork() -> None:

@@ -1,7 +1,6 @@
-"""An OpenAI-compatible HTTP server. Its settings are here, as all its modules need the `server` extra."""
+"""The HTTP server. Its settings are here, as all its modules need the `server` extra."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -10,7 +9,7 @@ class Settings:
 
     api_keys: tuple[str, ...] = field(default=(), repr=False)  # each is a client; with none, all callers are one
     hosts: frozenset[str] | None = None  # names that it answers to, beside localhost and IP addresses; None for any
-    pooling: Literal["mean", "weighted_mean", "last"] | None = None  # for embeddings, in place of the model's own
+    origins: tuple[str, ...] = ()  # of other web pages that may use it; a * in one stands for any text
     max_body: int = 4 * 2**20  # bytes
     max_choices: int = 128  # prompts times `n`, in one request
     max_queue: int = 256  # choices running or waiting, over all requests

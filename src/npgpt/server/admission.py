@@ -25,16 +25,25 @@ def check_access(request: Request, settings: Settings) -> str:
     path, host = request.scope["path"], request.headers.get("host")
     if settings.hosts is not None and host and not _is_own_host(host, settings.hosts):
         raise ApiError(f"this server doesn't answer to the host {host!r:.100}; start it with --allow-host NAME", 403)
-    if path == "/health":
-        return ""
+    if path in ("/health", "/live") or (request.method == "OPTIONS" and allowed_origin(request, settings)):
+        return ""  # a browser's preflight has no key, and gets only headers
     if settings.api_keys:
         return "" if path in PLAYGROUND_FILES else _checked_key(request, settings.api_keys)
     # Any web page can make a browser post to localhost. Browsers say which page did; other clients don't.
     origin = request.headers.get("origin")
-    if origin is None or (origin == f"{request.scope['scheme']}://{host}" and _is_own_host(host, settings.hosts or ())):
+    is_own = origin and origin == f"{request.scope['scheme']}://{host}" and _is_own_host(host, settings.hosts or ())
+    if origin is None or is_own or allowed_origin(request, settings):
         return ""
     message = "without an API key, this server answers no web page but its own"
-    raise ApiError(f"{message}, at localhost, an IP address or a name given to --allow-host", 403)
+    raise ApiError(f"{message}, at localhost, an IP address or a name given to --allow-host; see --allow-origin", 403)
+
+
+def allowed_origin(request: Request, settings: Settings) -> str | None:
+    """Return the web page that sent a request, if it is another site's and the operator allows it."""
+    origin = request.headers.get("origin", "")
+    patterns = (re.escape(each).replace(r"\*", ".*") for each in settings.origins)
+    is_allowed = 0 < len(origin) < 300 and any(re.fullmatch(each, origin, re.IGNORECASE) for each in patterns)
+    return origin if is_allowed else None
 
 
 def _is_own_host(host: str | None, allowed: Collection[str]) -> bool:
@@ -50,7 +59,7 @@ def _is_own_host(host: str | None, allowed: Collection[str]) -> bool:
 
 def _checked_key(request: Request, keys: Collection[str]) -> str:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    bare = request.headers.get(dialect_of(request.scope["path"]).key_header, "")
+    bare = request.headers.get(dialect_of(request.scope["path"], request.headers).key_header, "")
     given = [each.encode("latin-1").strip() for each in (bare, token if scheme.lower() == "bearer" else "") if each]
     if not (matches := [key for key in keys for each in given if hmac.compare_digest(each, key.encode())]):
         message = 'the API key is missing or wrong; send it as "Authorization: Bearer KEY"'

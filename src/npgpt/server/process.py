@@ -1,9 +1,11 @@
 """Binds the listening socket, and runs uvicorn on it until a signal stops it."""
 
+import asyncio
 import gc
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -22,7 +24,7 @@ class _Listener(socket.socket):
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Take the port now, so that a clash shows before a long load. Connections are refused until `listen`."""
+    """Take the port. Connections are refused until `listen`."""
     try:
         # asyncio turns Nagle's delay off only if the socket names its protocol, as this one does.
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
@@ -40,18 +42,23 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def run(app: FastAPI, listener: socket.socket, settings: Settings, announce: Callable[[str], None]) -> None:
-    """Serve until SIGTERM, SIGHUP or Ctrl-C, then finish the requests that have been taken on."""
+def run(
+    app: FastAPI, listener: socket.socket, settings: Settings, start: Callable[[str], Coroutine[Any, Any, None]]
+) -> None:
+    """Serve until SIGTERM, SIGHUP or Ctrl-C, then finish the requests that have been taken on.
+
+    `start` gets the address, and runs beside the first requests. If it fails, the server stops with its error.
+    """
     # Idle connections get at most half of the open files. The rest are for running requests and the model.
     files = allow_open_files(2 * (settings.max_idle_connections + settings.max_queue))
     max_idle = min(settings.max_idle_connections, files // 2)
     config = uvicorn.Config(
         app,
         http=guarded_protocol(settings, max_idle),
-        loop="asyncio",
         backlog=1 + max_idle // 16,  # accepted in a turn: few, so that each is read before newer ones push it out
         lifespan="off",
         ws="none",
+        log_config=None,
         log_level="warning",
         access_log=False,
         server_header=False,
@@ -72,5 +79,12 @@ def run(app: FastAPI, listener: socket.socket, settings: Settings, announce: Cal
     gc.freeze()  # else a full collection walks all that Numba and the imports left, and stalls every stream
     listener.listen()
     host, port = listener.getsockname()[:2]
-    announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
-    server.run([listener])
+
+    async def serve() -> None:
+        starting = asyncio.create_task(start(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"))
+        starting.add_done_callback(lambda task: stop() if not task.cancelled() and task.exception() else None)
+        await server.serve([listener])
+        if starting.done():
+            starting.result()
+
+    asyncio.run(serve())

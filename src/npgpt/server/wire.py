@@ -1,7 +1,6 @@
 """Writes a reply to its connection, and stops the work when the client goes away."""
 
 import asyncio
-import logging
 import os
 import threading
 import time
@@ -11,6 +10,7 @@ from contextlib import contextmanager, suppress
 from itertools import takewhile
 from typing import IO, Any, TypeVar
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -27,14 +27,12 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 _WRITE_BYTES = 2**18  # a longer reply is sent in parts
 _TURN_SECONDS = 0.02  # of encoding one reply, before other requests get their turns
 
-logger = logging.getLogger(__name__)
-
 
 def error_response(error: ApiError, scope: Scope, headers: Mapping[str, str] | None = None) -> Response:
-    """Log an error, and write it in its route's dialect. The client's text is escaped, so the line stays one line."""
+    """Write an error in its route's dialect, and note it for the log."""
     if error.status != CLIENT_LEFT:
-        logger.warning("%d for %.200a: %.500a", error.status, f"{scope['method']} {scope['path']}", str(error))
-    content = "".join(json_pieces(dialect_of(scope["path"]).error(error)))
+        scope["error"] = str(error)
+    content = "".join(json_pieces(dialect_of(scope["path"], Headers(scope=scope)).error(error)))
     return Response(content, error.status, headers or _ERROR_HEADERS.get(error.status), "application/json")
 
 
@@ -137,6 +135,7 @@ class CancellableResponse(Response):
             failure = ApiError("the server shut down before this request was finished", 503)
         if failure is None:
             return
+        scope["error"] = str(failure)
         if not wire.started:
             await error_response(failure, scope)(scope, receive, send)
         elif wire.error_events:

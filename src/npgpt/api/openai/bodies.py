@@ -9,10 +9,19 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from npgpt.api.call import Call
-from npgpt.api.dialect import Body, EmbeddingBody, GenerationBody, JsonObject, QueryBody, Reply, check_template_data
+from npgpt.api.dialect import (
+    ANY_OBJECT,
+    Body,
+    EmbeddingBody,
+    GenerationBody,
+    JsonObject,
+    QueryBody,
+    Reply,
+    check_template_data,
+)
 from npgpt.api.encoding import Json
 from npgpt.api.errors import ApiError
-from npgpt.api.openai.choices import ChatChoice, ChoicesReply, CompletionChoice, prompt_text
+from npgpt.api.openai.choices import ChatChoice, ChoicesReply, CompletionChoice, input_usage, prompt_text
 from npgpt.engine.request import Generation, Request
 from npgpt.model import Model
 from npgpt.tasks.pooling import Pooling
@@ -24,7 +33,12 @@ _Count = Annotated[int, Field(ge=0)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
-ANY_OBJECT = {"type": "object"}
+
+_LLAMA_CPP_NAMES = {
+    "repeat_penalty": "repetition_penalty",
+    "n_predict": "max_tokens",
+    **dict.fromkeys(("reasoning_budget_tokens", "thinking_budget_tokens"), "max_reasoning_tokens"),
+}
 
 
 class _StreamOptions(JsonObject):
@@ -90,12 +104,9 @@ class TextBody(GenerationBody):
     top_k: _Count | None = None
     min_p: float = Field(0, ge=0, le=1)
     repetition_penalty: float = Field(1, gt=0)
-    ignore_eos: bool = False
     min_tokens: _Count | None = None
     stop_token_ids: list[int] | None = Field(None, fail_fast=True)
     no_repeat_ngram_size: _Count | None = None
-    cache_salt: str | None = None
-    timeout: float | None = Field(None, ge=0)
     truncate: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)  # keep at most this many; -1: all that fit
 
@@ -106,7 +117,7 @@ class TextBody(GenerationBody):
         if not isinstance(data, dict):
             return data
         data = dict(data)
-        for theirs, ours in (("repeat_penalty", "repetition_penalty"), ("n_predict", "max_tokens")):
+        for theirs, ours in _LLAMA_CPP_NAMES.items():
             if (value := data.pop(theirs, None)) is not None and data.get(ours) is None:
                 data[ours] = value
         if data.get("best_of") in (1, data.get("n")):
@@ -285,21 +296,20 @@ class EmbeddingsBody(EmbeddingBody):
     dimensions: int | None = None
 
     # Not in OpenAI's API.
-    cache_salt: str | None = None
     truncate: bool = False
     pooling: Pooling | None = None
+    prompt_name: str | None = None
 
     def call(self) -> Call:
-        return Call(self.options(), self.inputs, dimensions=self.dimensions)
+        return Call(self.options(), self.inputs)
 
-    def reply(self, vectors: Sequence[np.ndarray], results: Sequence[Generation], model_name: str) -> Json:
+    def reply(self, call: Call, vectors: Sequence[np.ndarray], results: Sequence[Generation], model_name: str) -> Json:
         data = (
             {"object": "embedding", "index": index, "embedding": self._encoded(vectors[index])}
             | ({"truncated_tokens": out.truncated_tokens} if out.truncated_tokens else {})
             for index, out in enumerate(results)
         )
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(out.prompt_tokens for out in results))
-        return {"data": data, "object": "list", "model": model_name, "usage": usage}
+        return {"data": data, "object": "list", "model": model_name, "usage": input_usage(results)}
 
     def _encoded(self, vector: np.ndarray) -> str | list[float]:
         is_text = self.encoding_format == "base64"
@@ -307,6 +317,7 @@ class EmbeddingsBody(EmbeddingBody):
 
 
 class SpeechBody(Body):
+    task = "speech"
     unimplemented = {"instructions": ("",), "stream_format": ("audio",)}
 
     input: str = Field(min_length=1, max_length=4096)

@@ -16,6 +16,7 @@ from npgpt.engine.request import Chunk, Generation, Request, TokenLogprob
 from npgpt.engine.streams import BaseStream
 from npgpt.tasks.prompts import Prompt
 from npgpt.text.reply_parser import CallDelta
+from npgpt.text.tokenizer import Tokenizer
 
 _MIN_LOGPROB = -9999.0  # OpenAI's logprob in place of minus infinity, which JSON lacks
 _FEW = 16  # tokens, whose logprobs are encoded in one call
@@ -35,6 +36,10 @@ def event(data: Json) -> str:
 def prompt_details(cached: int, truncated: int) -> Json:
     """The details of a prompt in OpenAI's `usage`, which has no count of the tokens that were cut."""
     return {"cached_tokens": cached} | ({"truncated_tokens": truncated} if truncated else {})
+
+
+def input_usage(results: Sequence[Generation]) -> Json:
+    return dict.fromkeys(("prompt_tokens", "total_tokens"), sum(out.prompt_tokens for out in results))
 
 
 class ChoicesReply(Reply):
@@ -123,16 +128,28 @@ class Choice(ABC):
     def _choice(self, logprobs: Json | None, finish_reason: str | None, **content: Any) -> Json:
         return {"index": self.index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
 
-    def _token_bytes(self, token: int) -> bytes:
-        return self._tokenizer.token_bytes(token) if self._tokenizer else b""
 
-    def _token_text(self, token: int) -> str:
-        """Return a token's text, or a spelling of its own if it has none or is only part of a character."""
-        spelling = self._token_bytes(token)
-        try:
-            return spelling.decode() or f"token_id:{token}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+def _token_bytes(tokenizer: Tokenizer | None, token: int) -> bytes:
+    return tokenizer.token_bytes(token) if tokenizer else b""
+
+
+def _token_text(tokenizer: Tokenizer | None, token: int) -> str:
+    """Return a token's text, or a spelling of its own if it has none or is only part of a character."""
+    spelling = _token_bytes(tokenizer, token)
+    try:
+        return spelling.decode() or f"token_id:{token}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def logprob_objects(tokenizer: Tokenizer | None, entries: Iterable[TokenLogprob]) -> Iterator[Json]:
+    """The logprobs of a chat, which have this shape in Ollama's API too."""
+
+    def one(token: int, logprob: float) -> Json:
+        spelling = list(_token_bytes(tokenizer, token))
+        return {"token": _token_text(tokenizer, token), "logprob": max(_MIN_LOGPROB, logprob), "bytes": spelling}
+
+    return (one(each.token, each.logprob) | {"top_logprobs": [one(*other) for other in each.top]} for each in entries)
 
 
 class PromptText(NamedTuple):
@@ -190,7 +207,7 @@ class CompletionChoice(Choice):
             return None
         first = self.request.prompt[0]
         columns = {
-            "tokens": (self._token_text(entry.token if entry else first) for entry in chain(*parts)),
+            "tokens": (_token_text(self._tokenizer, entry.token if entry else first) for entry in chain(*parts)),
             "token_logprobs": (entry and max(_MIN_LOGPROB, entry.logprob) for entry in chain(*parts)),
             "top_logprobs": (entry and self._top_logprobs(entry) for entry in chain(*parts)),
             "text_offset": (offset for offset in offsets),
@@ -201,7 +218,7 @@ class CompletionChoice(Choice):
         """List the likeliest tokens and the chosen one. If two share a text, the likelier keeps it."""
         alternatives: dict[str, float] = {}
         for token, logprob in (*entry.top, (entry.token, entry.logprob)):
-            alternatives.setdefault(self._token_text(token), max(_MIN_LOGPROB, logprob))
+            alternatives.setdefault(_token_text(self._tokenizer, token), max(_MIN_LOGPROB, logprob))
         return alternatives
 
     def _offsets(self, entries: Iterable[TokenLogprob]) -> Iterator[int]:
@@ -227,7 +244,7 @@ class CompletionChoice(Choice):
 
     def _lead(self, piece: str, token: int) -> int:
         """Count the characters that a token releases before its own: those for bytes that made no character."""
-        own = self._token_text(token)
+        own = _token_text(self._tokenizer, token)
         return len(piece) - len(own) if piece.endswith(own) else 0
 
 
@@ -256,18 +273,8 @@ class ChatChoice(Choice):
     def _logprobs(self, entries: Sequence[TokenLogprob] | None) -> Json | None:
         if entries is None:
             return None
-        content = (
-            self._entry(entry.token, entry.logprob) | {"top_logprobs": [self._entry(*other) for other in entry.top]}
-            for entry in entries
-        )
+        content = logprob_objects(self._tokenizer, entries)
         return {"content": content if len(entries) > _FEW else list(content), "refusal": None}
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        return {
-            "token": self._token_text(token),
-            "logprob": max(_MIN_LOGPROB, logprob),
-            "bytes": list(self._token_bytes(token)),
-        }
 
 
 def _call(call: CallDelta) -> Json:

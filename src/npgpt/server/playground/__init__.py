@@ -24,4 +24,4 @@ def add_playground(app: FastAPI) -> None:
         return Response(files(__name__).joinpath(name).read_bytes(), headers=_HEADERS, media_type=media_type)
 
     for path in PLAYGROUND_FILES:
-        app.get(path)(send_file)
+        app.api_route(path, methods=["GET", "HEAD"])(send_file)

@@ -17,6 +17,7 @@ const modes = {
 const currentMode = () => modes[picked("mode")];
 
 const state = {
+  models: [], // those that generate text
   model: undefined,
   key: "",
   connectError: null,
@@ -83,11 +84,20 @@ async function call(route, options = {}) {
   throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
 }
 
+function chooseModel() {
+  const { id, context_length } = state.models[$("models").selectedIndex];
+  state.model = id;
+  $("model").textContent = `${$("models").hidden ? `${id} · ` : ""}${context_length.toLocaleString("en")} tokens of context`;
+}
+
 async function findModel(signal) {
-  const { data: [model] } = await (await call("models", { signal })).json();
-  state.model = model.id;
+  const { data } = await (await call("models", { signal })).json();
+  state.models = data.filter(({ capabilities }) => capabilities.includes("completion"));
+  if (!state.models.length) throw new Error("This server has no model that generates text.");
+  $("models").replaceChildren(...state.models.map(({ id }) => new Option(id, id, false, id === state.model)));
+  $("models").hidden = state.models.length < 2;
   state.connectError = null;
-  $("model").textContent = `${model.id} · ${model.context_length.toLocaleString("en")} tokens of context`;
+  chooseModel();
   if ($("key-form").contains(document.activeElement)) currentMode().box.focus();
   $("key-form").hidden = true;
 }
@@ -444,6 +454,7 @@ async function connect() {
 
 $("run").onclick = () => run();
 $("halt").onclick = () => state.running?.abort();
+$("models").oninput = chooseModel;
 $("clear").onclick = clear;
 $("copy").onclick = copyCode;
 $("output").onkeydown = (event) => moveFocus(event, state.pieces.map((piece) => piece.span), $("choices").firstChild);
