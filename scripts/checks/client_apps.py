@@ -8,10 +8,13 @@ import os
 import sys
 import traceback
 
+import httpx
+import httpx2
 import openai
 import pydantic
 
-MODEL = "local"
+MODEL, EMBEDDER = "local", "all-MiniLM-L6-v2"
+HOST = os.environ["OPENAI_BASE_URL"].removesuffix("/v1")
 QUESTION = "What is the temperature in Oslo?"
 SECRET = "17"
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -93,15 +96,117 @@ def llama_index_query():
     address = {"api_base": os.environ["OPENAI_BASE_URL"], "api_key": "none"}
     Settings.tokenizer = str.split  # not tiktoken, which downloads its tables
     Settings.llm = OpenAILike(model=MODEL, is_chat_model=True, temperature=0, max_tokens=60, **address)
-    Settings.embed_model = OpenAILikeEmbedding(model_name=MODEL, **address)
+    Settings.embed_model = OpenAILikeEmbedding(model_name=EMBEDDER, **address)
     facts = [f"The temperature in Oslo is {SECRET} degrees.", "Bread needs flour and yeast.", "A violin has 4 strings."]
     index = VectorStoreIndex.from_documents([Document(text=fact) for fact in facts])
     return str(index.as_query_engine(similarity_top_k=1).query(QUESTION))
 
 
+def anthropic_messages():
+    import anthropic
+
+    client, messages = anthropic.Anthropic(base_url=HOST, api_key="none"), [{"role": "user", "content": QUESTION}]
+    tools = [{"name": FUNCTION["name"], "description": FUNCTION["description"], "input_schema": PARAMETERS}]
+    options = {"model": MODEL, "tools": tools, "max_tokens": 100, "extra_body": {"temperature": 0}}
+    counted = client.messages.count_tokens(model=MODEL, tools=tools, messages=messages).input_tokens
+    with client.messages.stream(messages=messages, **options) as stream:
+        reply = stream.get_final_message()
+    assert counted == reply.usage.input_tokens + reply.usage.cache_read_input_tokens
+    results = [
+        {"type": "tool_result", "tool_use_id": block.id, "content": get_temperature(**block.input)}
+        for block in reply.content
+        if block.type == "tool_use"
+    ]
+    messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
+    return client.messages.create(messages=messages, **options).content[0].text
+
+
+def ollama_chat():
+    import ollama
+
+    client, messages = ollama.Client(host=HOST), [{"role": "user", "content": QUESTION}]
+    options = {"model": MODEL, "tools": [get_temperature], "options": {"temperature": 0, "num_predict": 100}}
+    messages.append(client.chat(messages=messages, **options).message)
+    for call in messages[-1].tool_calls:
+        messages.append({"role": "tool", "content": get_temperature(**call.function.arguments)})
+    return "".join(part.message.content for part in client.chat(messages=messages, stream=True, **options))
+
+
+def ollama_index():
+    import ollama
+
+    client, facts = ollama.Client(host=HOST), ["A violin has 4 strings.", f"It is {SECRET} degrees in Oslo."]
+    assert [each.model for each in client.list().models] == [
+        f"{MODEL}:latest",
+        f"sentence-transformers/{EMBEDDER}:latest",
+    ]
+    assert [part.status for part in client.pull(EMBEDDER, stream=True)] == ["success"]
+    assert client.show(EMBEDDER).capabilities == ["embedding"]
+    asked, rows = (
+        client.embeddings(EMBEDDER, QUESTION).embedding,
+        client.embed(EMBEDDER, facts, keep_alive=0).embeddings,
+    )
+    assert [each.model for each in client.ps().models] == [f"{MODEL}:latest"]
+    _, best = max(
+        (sum(a * b for a, b in zip(asked, row, strict=True)), fact) for row, fact in zip(rows, facts, strict=True)
+    )
+    shape = Temperature.model_json_schema()
+    return client.generate(MODEL, f"{best} {QUESTION}", format=shape, options={"temperature": 0}).response
+
+
+def three_clients_agree():
+    import anthropic
+    import ollama
+
+    asked = {"model": MODEL, "messages": [{"role": "user", "content": "Tell me of Tromsø."}]}
+    sampling = {"temperature": 0.7, "top_p": 0.9, "top_k": 40, "seed": 3}
+    limited, options = asked | {"max_tokens": 24, "extra_body": sampling}, sampling | {"num_predict": 24}
+    first, second = openai.OpenAI().chat.completions, anthropic.Anthropic(base_url=HOST, api_key="none").messages
+    third = ollama.Client(host=HOST)
+    with second.stream(**limited) as stream:
+        streamed = "".join(stream.text_stream)
+    (text,) = {
+        first.create(**limited).choices[0].message.content,
+        "".join(chunk.choices[0].delta.content or "" for chunk in first.create(**limited, stream=True)),
+        second.create(**limited).content[0].text,
+        streamed,
+        third.chat(**asked, options=options).message.content,
+        "".join(part.message.content for part in third.chat(**asked, options=options, stream=True)),
+    }
+    return text and f"{SECRET}: all six are {text}"
+
+
+def langchain_ollama():
+    from langchain_ollama import ChatOllama
+
+    model = ChatOllama(model=MODEL, base_url=HOST, temperature=0, num_predict=100, validate_model_on_init=True)
+    model, messages = model.bind_tools([get_temperature]), [("user", QUESTION)]
+    messages.append(model.invoke(messages))
+    for call in messages[-1].tool_calls:
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": get_temperature(**call["args"])})
+    return "".join(chunk.content for chunk in model.stream(messages))
+
+
+def llama_index_ollama():
+    from llama_index.core import Settings
+    from llama_index.core.llms import ChatMessage
+    from llama_index.core.tools import FunctionTool
+    from llama_index.llms.ollama import Ollama
+
+    Settings.tokenizer = str.split
+    llm = Ollama(MODEL, base_url=HOST, temperature=0, request_timeout=600, additional_kwargs={"num_predict": 100})
+    tools, messages = [FunctionTool.from_defaults(get_temperature)], [ChatMessage(role="user", content=QUESTION)]
+    reply = llm.chat_with_tools(tools, chat_history=list(messages))
+    messages.append(reply.message)
+    for call in llm.get_tool_calls_from_response(reply):
+        messages.append(ChatMessage(role="tool", content=get_temperature(**call.tool_kwargs)))
+    return "".join(part.delta or "" for part in llm.stream_chat_with_tools(tools, chat_history=messages))
+
+
 APPS = (
     *(openai_chat, openai_responses, langchain_agent, pydantic_ai_responses, pydantic_ai_typed),
-    *(instructor_extraction, llama_index_query),
+    *(instructor_extraction, llama_index_query, anthropic_messages, ollama_chat, ollama_index),
+    *(three_clients_agree, langchain_ollama, llama_index_ollama),
 )
 
 
@@ -112,22 +217,21 @@ def keep_to_loopback(event, arguments):
 
 
 def record_requests(into):
-    """All these libraries send through OpenAI's client."""
-    base = openai._base_client.BaseClient  # noqa: SLF001
-    build = base._build_request  # noqa: SLF001
+    """All these libraries send through httpx or httpx2."""
+    for client in httpx.Client, httpx.AsyncClient, httpx2.Client, httpx2.AsyncClient:
 
-    def recorded(*arguments, **keywords):
-        request = build(*arguments, **keywords)
-        into.append({"path": request.url.path, "body": json.loads(request.content)})
-        return request
+        def send(self, request, send=client.send, **keywords):
+            into.append({"path": request.url.path, "body": json.loads(request.content or "null")})
+            return send(self, request, **keywords)
 
-    base._build_request = recorded  # noqa: SLF001
+        client.send = send
 
 
 def main(record, *only):
     sys.addaudithook(keep_to_loopback)
     record_requests(sent := [])
-    lines, failed = [], False
+    with open(record, encoding="utf-8") as file:
+        lines, failed = [line for line in file if only and json.loads(line)["app"] not in only], False
     for app in APPS:
         if only and app.__name__ not in only:
             continue

@@ -97,6 +97,7 @@ def largest_cases():
     every_token = {"logit_bias": dict.fromkeys(range(50257), 1.5), "stop_token_ids": list(range(50257)) * 12}
     repeats = {"prompt": list(range(50257)), "no_repeat_ngram_size": 100, "repetition_penalty": 2}
     lexer_states = {"response_format": {"type": "regex", "regex": "[a-z ]*[aeiou][a-z ]{30}X{999}"}}
+    blocks = [{"type": "text", "text": "a"}] * (BODY // 32)
     text = "".join(rng.choices(string.ascii_letters + string.digits + ",. ", k=BODY))
     return {
         "chat-logprobs": ("gpt2", CHAT, top, 200),
@@ -126,6 +127,25 @@ def largest_cases():
         "nested-call": ("gpt2", "/tokenize", {"messages": [{"role": "assistant", "tool_calls": [call]}]}, 200),
         "messages": ("gpt2", RESPONSES, {"input": HELLO * 10_000, "max_output_tokens": 1}, 200),
         "embeddings": ("wide", "/v1/embeddings", {"input": ["a"] * 2048}, 200),
+        "ollama-logprobs": (
+            "gpt2",
+            "/api/chat",
+            {
+                "messages": HELLO,
+                "logprobs": True,
+                "top_logprobs": 20,
+                "ignore_eos": True,
+                "options": {"num_predict": 20_000},
+            },
+            200,
+        ),
+        "ollama-embeddings": ("wide", "/api/embed", {"input": ["a"] * 2048}, 200),
+        "anthropic-blocks": (
+            "gpt2",
+            "/v1/messages/count_tokens",
+            {"messages": [{"role": "user", "content": blocks}]},
+            200,
+        ),
         "speech": ("speech", "/v1/audio/speech", slow_numbers | {"response_format": "wav"}, 200),
         "tokenize": ("gpt2", "/tokenize", {"prompt": text}, 200),
         "detokenize": ("gpt2", "/detokenize", {"tokens": [LONGEST_TOKEN] * (BODY // 6)}, 200),
@@ -214,6 +234,7 @@ GROWTH_CASES = {
     "tokens from /v1/responses": (30, RESPONSES, lambda n: {"input": "a", "max_tokens": n, "stream": True}),
     "tokens without repeats": (30, COMPLETIONS, lambda n: {"max_tokens": n, "no_repeat_ngram_size": 3}),
     "stop_token_ids": (300, COMPLETIONS, lambda n: {"stop_token_ids": list(range(n)), "min_tokens": 4}),
+    "tokens from /v1/messages": (30, "/v1/messages", lambda n: {"messages": HELLO, "max_tokens": n, "stream": True}),
     "texts to embed": (20, "/v1/embeddings", lambda n: {"input": words(n)}),
     "characters to embed": (1000, "/v1/embeddings", lambda n: {"input": text(n)}),
     "characters to /tokenize": (30_000, "/tokenize", lambda n: {"prompt": text(n)}),
