@@ -13,6 +13,7 @@ from npgpt.binding.spec import open_spec
 from npgpt.loading.load import build_backend, open_text_model
 from npgpt.loading.options import LoadOptions
 from scripts.benchmarks.adapters import write_adapter
+from tests.checkpoints.writers import save_int4, tiny
 from tests.support.adapters import ADAPTERS, PACKED, adapter_tensors, base_of, copy_adapter, divergence
 from tests.support.tiny import MODELS, TINY, assert_close, edit_tensors, read_tensors, weights_of
 
@@ -198,3 +199,13 @@ def test_the_int8_cache_is_not_the_default_with_adapters_that_its_check_did_not_
     for adapters, expected in ((None, "int8"), ({"it": adapter}, "float16")):
         with load(folder, adapters=adapters) as model:
             assert model.runtime.engine.backend.arithmetic.split()[1] == expected
+
+
+def test_a_matrix_whose_one_scale_is_zero(tmp_path):
+    save_int4(tmp_path, *tiny("gpt2"))
+    scales = json.loads((tmp_path / "int4_metadata.json").read_text())
+    next(entry for name, entry in scales.items() if name.endswith("0.mlp.c_fc.weight"))["scale"] = 0
+    (tmp_path / "int4_metadata.json").write_text(json.dumps(scales))
+    keywords = {"adapters": {"it": ADAPTERS / "lora_conv1d"}, "activations": "float32"}
+    with load(tmp_path, backend="native", **keywords) as native, load(tmp_path, **keywords) as oracle:
+        assert_close(native.logits(IDS[:9], adapter="it"), oracle.logits(IDS[:9], adapter="it"))
