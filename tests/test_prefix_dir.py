@@ -123,7 +123,7 @@ for number in itertools.count():
 
 
 def test_the_limits_apply(folder):
-    for memory, cached in (None, 96), (0, 0), ("0", 0):
+    for memory, cached in (None, len(PROMPT) - 1), (0, 0), ("0", 0):
         with npgpt.load(folder, threads=1, prefix_memory=memory) as model:
             assert [model.generate(PROMPT, **OPTIONS).cached_tokens for _ in range(2)] == [0, cached]
     generate(folder, PROMPT * 10, prefix_disk="100kB")

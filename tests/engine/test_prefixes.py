@@ -18,7 +18,7 @@ from npgpt.backends.cache_layout import PAGE
 from npgpt.engine import driver
 from npgpt.engine.cache import coordinator, disk, kinds
 from npgpt.engine.cache.disk import PrefixStore
-from tests.engine.toy import alone, check_ctrl_c, is_idle, toy_engine, toy_request
+from tests.engine.toy import alone, check_any_load, check_ctrl_c, toy_engine, toy_request
 
 MB = 1 << 20
 
@@ -173,26 +173,6 @@ def test_a_slow_disk_holds_up_no_other_request(tmp_path, monkeypatch):
     list(reading)
     assert reading.result().cached_tokens == 192 and reading.progress == (200, 200)
     engine.close()
-
-
-def check_any_load(engine, draw, lone, longest=350):
-    """Submit requests that share parts of their prompts, or go on from earlier replies, and cancel some."""
-    kept, texts = [], [toy_request(longest, seed=seed).prompt for seed in range(2)]
-    for _ in range(draw.randint(3, 12)):
-        request = toy_request(1, draw.randint(0, 50), cache_salt=draw.choice("ab"), client=draw.choice("xy"))
-        prompt, fork = draw.choice(texts)[: draw.randint(1, longest)], draw.randint(1, longest)
-        request = replace(request, prompt=[*prompt[:fork], *prompt[fork:][::-1]])
-        if kept and draw.random() < 0.3:
-            stream, request = draw.choice(kept)
-            request = replace(request, prompt=[*request.prompt, *stream.result().tokens, 3][:longest])
-        stream = engine.stream(request)
-        list(itertools.islice(stream, draw.choice([0, 0, 3, 99])))
-        stream.close() if draw.random() < 0.2 else kept.append((stream, request))
-    for stream, request in kept:
-        list(stream)
-        assert stream.result() == lone(request)
-    assert is_idle(engine)
-    assert engine.run([toy_request(longest, 1, cache_salt="c")])[0].cached_tokens == 0
 
 
 @pytest.mark.parametrize("hybrid", [False, True])

@@ -1,5 +1,6 @@
 """On the native backend, a request's logits are the same bits however it is run."""
 
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,9 @@ import npgpt
 from npgpt.engine import policy
 from npgpt.engine.request import PromptReader, Request
 from npgpt.tasks import scoring
-from tests.support.tiny import TINY, page_bytes
+from tests.engine.toy import check_any_load
+from tests.support.drafts import draft_eagerly
+from tests.support.tiny import TINY, backend_of, edit_config, page_bytes, stats_of
 
 PRECISIONS = [
     ("gpt2_scaled_by_depth", None, "float32"),
@@ -86,3 +89,37 @@ def test_samples_and_logprobs_alone_in_a_batch_and_under_pressure(load):
     assert cramped.generate_batch(prompts, **SAMPLED) == together
     scores = model.score(lone[4].tokens, context=prompts[4])
     assert scores.tolist() == np.float32([entry.logprob for entry in lone[4].logprobs]).tolist()
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe_text", "lfm3"])  # a last layer that is recurrent; a window too
+def test_any_load_with_eviction_preemption_salts_drafts_and_the_disk(tiny_copy, name, seed, monkeypatch):
+    draft_eagerly(monkeypatch)
+    folder, draw = edit_config(tiny_copy(name), max_position_embeddings=512), random.Random(seed)
+    with npgpt.load(folder, threads=1, speculate=False, prefix_memory=0) as plain:
+        needs = sum(group.page_bytes * group.most_pages(400) for group in backend_of(plain).groups)
+        keywords = {
+            "kv_memory": needs * draw.choice([2, 3]),
+            "prefix_memory": [None, 0, needs // 2, None][seed],
+            "prefix_dir": folder.parent / "kept" if seed else None,
+            "draft": folder if seed % 2 else None,
+        }
+        with npgpt.load(folder, threads=1, **keywords) as model:
+            for _ in range(2):
+                check_any_load(model.runtime.engine, draw, lambda each: plain.runtime.engine.run([each])[0])
+            assert stats_of(model).cached_tokens and stats_of(model).drafted_tokens
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe_text"])
+def test_a_branch_has_the_bits_of_its_text_alone(name):
+    texts, rows = [[IDS[:60]]], []
+
+    def branch(depth, logits):
+        rows.append(logits.copy())
+        chosen = [(row * depth // 2 % len(logits), IDS[3 * depth + row]) for row in range(3)]
+        texts.append([[*texts[-1][row], token] for row, token in chosen])
+        return chosen
+
+    with npgpt.load(TINY / name, threads=1) as model:
+        model.runtime.engine.run([Request(IDS[:60], 9, branch=branch)])
+        np.testing.assert_array_equal(rows[-1], [model.logits(text)[-1] for text in texts[-2]])

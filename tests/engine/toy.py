@@ -161,3 +161,23 @@ def check_ctrl_c(new_engine, other, interrupted, stride=1):
         assert [stream.result(), *engine.run([interrupted])] == expected, place
         assert is_idle(engine), place
     return place
+
+
+def check_any_load(engine, draw, lone, longest=350):
+    """Submit requests that share parts of their prompts, or go on from earlier replies, and cancel some."""
+    kept, texts = [], [toy_request(longest, seed=seed).prompt for seed in range(2)]
+    for _ in range(draw.randint(3, 12)):
+        request = toy_request(1, draw.randint(0, 50), cache_salt=draw.choice("ab"), client=draw.choice("xy"))
+        prompt, fork = draw.choice(texts)[: draw.randint(1, longest)], draw.randint(1, longest)
+        request = replace(request, prompt=[*prompt[:fork], *prompt[fork:][::-1]])
+        if kept and draw.random() < 0.3:
+            stream, request = draw.choice(kept)
+            request = replace(request, prompt=[*request.prompt, *stream.result().tokens, 3][:longest])
+        stream = engine.stream(request)
+        list(itertools.islice(stream, draw.choice([0, 0, 3, 99])))
+        stream.close() if draw.random() < 0.2 else kept.append((stream, request))
+    for stream, request in kept:
+        list(stream)
+        assert stream.result() == lone(request)
+    assert is_idle(engine)
+    assert engine.run([toy_request(longest, 1, cache_salt=str(draw.random()))])[0].cached_tokens == 0

@@ -72,7 +72,7 @@ def test_with_no_key_a_salt_keeps_callers_apart(server):
         body = {"prompt": [211, *range(100, 170)], "max_tokens": 1, "cache_salt": salt}
         return call(server, body)[1]["usage"]["prompt_tokens_details"]["cached_tokens"]
 
-    assert [cached(salt) for salt in (None, "x", "y", "x", None)] == [0, 0, 0, 64, 64]
+    assert [cached(salt) for salt in (None, "x", "y", "x", None)] == [0, 0, 0, 70, 70]
 
 
 @pytest.mark.parametrize(

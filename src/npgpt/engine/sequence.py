@@ -2,6 +2,7 @@
 
 import time
 from array import array
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,6 +34,7 @@ class RunningSequence:
         self.tables, self.filled = tables, tables.cached[0]
         self.long = state.is_long()  # when that changes, the sequence is made anew
         self.keys = state.keys
+        self.trail: deque[np.ndarray] | None = None  # for a drafter: the hidden states that gave its last tokens
 
         tokenizer = request.tokenizer
         self._constraint = request.constraint() if request.constraint else None
@@ -183,6 +185,8 @@ class RunningSequence:
         request = self._request
         token = self.sampler.choose(output.logits[row]) if drawn is None or drawn < 0 else drawn
         piece, reason = self._append(token)
+        if self.trail is not None:
+            self.trail.append(output.hidden[row].copy())
         if self._only_text:
             self.state.transcript.add_text(piece, [token], reason, [])
             return token

@@ -8,14 +8,14 @@ class Estimate:
     """A running mean that starts at a prior, and drifts back to it, so that what was given up is tried again."""
 
     def __init__(self, prior: float, weight: float, memory: int) -> None:
-        self._prior, self._prior_weight, self._kept = prior, weight, 1 - 1 / memory
+        self.prior, self._prior_weight, self._kept = prior, weight, 1 - 1 / memory
         self._sum = self.weight = 0.0
         self.value = prior
 
     def add(self, value: float, weight: float = 1) -> None:
         self._sum = self._sum * self._kept + value * weight
         self.weight = self.weight * self._kept + weight
-        self.value = (self._sum + self._prior * self._prior_weight) / (self.weight + self._prior_weight)
+        self.value = (self._sum + self.prior * self._prior_weight) / (self.weight + self._prior_weight)
 
     def fade(self) -> None:
         self.add(0, weight=0)

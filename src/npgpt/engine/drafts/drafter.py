@@ -1,7 +1,7 @@
 """What a source of guesses must do, and the drafts of one step, which it adds to."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from npgpt.backends.step import Pause
@@ -21,10 +21,10 @@ class Guess(NamedTuple):
 class Record:
     """How one drafter's guesses have fared in one sequence."""
 
-    def __init__(self, priors: Mapping[int, float], overall: float = 0) -> None:
-        """`priors` has the chance that a guess is right, by its evidence, until the sequence has shown its own."""
-        self.chances = {evidence: Estimate(prior, weight=4, memory=40) for evidence, prior in priors.items()}
-        self.overall = Estimate(overall, weight=4, memory=40)  # whatever the evidence
+    def __init__(self, chances: Sequence[Estimate]) -> None:
+        """`chances` has the chance that a guess is right, by its evidence. Other sequences may share them."""
+        self.chances = chances
+        self.overall = Estimate(0, weight=4, memory=40)  # whatever the evidence
         self.guesses: list[Guess] = []  # the last ones, whether or not they were worth a row
         self._first = 0  # the index of the token that they start at
 

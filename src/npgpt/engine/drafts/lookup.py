@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, cycle
 from weakref import WeakKeyDictionary
 
+from npgpt.engine.drafts.costs import Estimate
 from npgpt.engine.drafts.drafter import MAX_DRAFT, Guess, Record, StepDrafts
 from npgpt.engine.sequence import RunningSequence
 
 LONGEST_MATCH = 16  # tokens; a longer one is no better evidence
 
 _FORCED = 0  # other evidence is the bits in the match's length
-_PRIORS = dict(enumerate((0.9, 0.15, 0.35, 0.6, 0.8, 0.92)))
+_PRIORS = 0.9, 0.15, 0.35, 0.6, 0.8, 0.92
 _CODE_POINTS = 0x110000
 
 
@@ -34,7 +35,7 @@ class Lookup:
 
 class _Guesses(Record):
     def __init__(self) -> None:
-        super().__init__(_PRIORS)
+        super().__init__([Estimate(prior, weight=4, memory=40) for prior in _PRIORS])
         self.lookup = Lookup()
         self.rest: Iterator[Guess] = iter(())  # after the first
 
