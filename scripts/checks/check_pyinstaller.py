@@ -2,8 +2,8 @@
 
 python -m scripts.checks.check_pyinstaller [--onefile] [--hook-from-source]
 
-It needs `pip install pyinstaller`, the extras, and Linux's `unshare`. The build compiles every kernel set that the cache lacks;
-with NPGPT_ISA set, it ships only that one.
+It needs `pip install pyinstaller`, the extras, and Linux's `unshare`. The build compiles every kernel set that
+the cache lacks; with NPGPT_ISA set, it ships only that one.
 """
 
 import argparse

@@ -101,6 +101,17 @@ def test_a_function_hears_of_the_download_and_the_load(server, capsys):
     assert not heard and not capsys.readouterr().err
 
 
+def test_that_function_may_cancel_a_download(server):
+    def cancel(what, done, total):
+        if done and total > 100_000:
+            raise LookupError("cancelled")
+
+    with pytest.raises(LookupError, match="cancelled"):
+        npgpt.load(MODEL, backend="numpy", progress=cancel)
+    assert listed() == []
+    assert_golden(MODEL, "gpt2")
+
+
 def test_completion_offers_downloaded_models_and_files(server):
     def offered(*words):
         items = BashComplete(main, {}, "npgpt", "_NPGPT_COMPLETE").get_completions(list(words[:-1]), words[-1])

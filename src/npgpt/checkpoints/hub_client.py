@@ -64,12 +64,23 @@ def download(
             self._counts = options.get("unit") == "B" and options.get("desc") != "Downloading bytes"
 
         def update(self, n: float = 1) -> None:
-            if self._counts:
-                advance(int(n))
+            try:
+                if self._counts:
+                    advance(int(n))
+            except Exception as error:
+                raised.append(error)
+                raise
 
     patterns = [glob.escape(path) for path in paths]
-    with _asking(repository, revision):
-        snapshot_download(repository, revision=revision, cache_dir=cache, allow_patterns=patterns, tqdm_class=Counter)
+    raised: list[Exception] = []  # by the caller's function, which may cancel in that way: no failure of the Hub's
+    try:
+        with _asking(repository, revision):
+            snapshot_download(
+                repository, revision=revision, cache_dir=cache, allow_patterns=patterns, tqdm_class=Counter
+            )
+    finally:
+        if raised:
+            raise raised[0]
 
 
 def read_range(repository: str, commit: str, path: str, size: int, offset: int, count: int) -> bytes:
