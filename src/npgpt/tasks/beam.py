@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npgpt.engine.engine import Engine
-from npgpt.engine.request import MAX_BRANCHES, Generation, Request, TokenLogprob
+from npgpt.engine.request import MAX_BRANCHES, FinishReason, Generation, Request, TokenLogprob
 from npgpt.engine.sampling import token_logprob
 from npgpt.system.checks import check_float, check_int
 
@@ -47,7 +47,7 @@ def beam_search(engine: Engine, request: Request, beams: int, length_penalty: fl
         may_improve = running and (len(ended) < beams or running[0].score / penalty > ended[-1].score)
         return branches if may_improve else []
 
-    (outcome,) = engine.run([Request(**vars(request) | {"branch": advance})])
+    (outcome,) = engine.run([replace(request, branch=advance)])
     return [_generation(outcome, request, beam) for beam in history[-1][1] or [_Beam(0, ())] * beams]
 
 
@@ -57,5 +57,5 @@ def _generation(outcome: Generation, request: Request, beam: _Beam) -> Generatio
     if request.tokenizer:
         decoder = request.tokenizer.stream(continues=request.continues)
         text = "".join(map(decoder.push, tokens[:-1] if stopped else tokens)) + decoder.flush()
-    reason = "stop" if stopped else "length"
+    reason: FinishReason = "stop" if stopped else "length"
     return replace(outcome, text=text, tokens=tokens, finish_reason=reason, logprobs=list(beam.steps))
