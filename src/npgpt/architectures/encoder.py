@@ -45,5 +45,6 @@ class Encoder(Architecture):
 
     def _gguf_classifier(self) -> GGUFWeights:
         """As Vectors, these tensors only get their names back. Their shapes are checked when they are read."""
-        first, *norm, last = (Vector(layer.module, 0) for layer in self.classifier.layers)
-        return {"cls": first, "cls.output": last} | dict(zip(["cls.norm"], norm, strict=False))
+        layers = self.classifier.layers
+        names = ("cls", "cls.output") if len(layers) == 2 else ("cls", "cls.norm", "cls.output")
+        return {name: Vector(layer.module, 0) for name, layer in zip(names, layers, strict=True)}

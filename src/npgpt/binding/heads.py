@@ -11,11 +11,11 @@ import numpy as np
 
 from npgpt.architectures.encoder import Classifier, Encoder, HeadLayer
 from npgpt.backends.numpy.ops import ACTIVATIONS, sigmoid
+from npgpt.backends.vectors import OTHER_POOLINGS, Head, normalised
 from npgpt.binding.names import our_name
 from npgpt.checkpoints.store import DENSE_FOLDERS, HEADS, SCORE_HEAD
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.system.files import decode_json
-from npgpt.tasks.vectors import OTHER_POOLINGS, Head, normalised
 from npgpt.text.tokenizer_files import POOLING, json_object
 from npgpt.weights.format import to_float32
 
@@ -68,12 +68,9 @@ def can_rerank(spec: "ModelSpec") -> bool:
     )
 
 
-def read_head(spec: "ModelSpec", task: Literal["embed", "classify"] = "classify") -> Head:
+def read_head(spec: "ModelSpec", task: Literal["embed", "classify"]) -> Head:
     """Read what makes a vector of a text's last hidden states."""
     return _embedder_head(spec) if task == "embed" else _classifier_head(spec)
-
-
-read_score_head = read_head
 
 
 def head_files(spec: "ModelSpec") -> dict[str, bytes]:

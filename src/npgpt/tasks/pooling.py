@@ -7,12 +7,12 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 
 from npgpt.backends.step import Need
+from npgpt.backends.vectors import OTHER_POOLINGS, Head, Pool, normalised
 from npgpt.engine.request import Limits, PromptReader, Request, Sampling
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest
 from npgpt.system.caching import cached_property
 from npgpt.system.checks import check_bool, check_choice, check_int
 from npgpt.tasks.prompts import Prompt, Prompter
-from npgpt.tasks.vectors import OTHER_POOLINGS, Head, Pool, normalised
 from npgpt.text.tokenizer import Encoded, check_text
 from npgpt.text.tokenizer_files import POOLING, json_object
 
