@@ -4,11 +4,13 @@
 
 LLAMA_PYTHON has llama-cpp-python, TORCH_PYTHON has transformers, and LLAMA_SOURCE is a checkout of llama.cpp. The
 models have random weights and the configs of models/tiny, less what GGUF can't record. The tests' own GGUF writer must
-give the converter's tensors.
+give the converter's tensors. The families that it can't write are converted as they stand in models/tiny, and compared
+with transformers alone. --save keeps those files in models/gguf, for the tests.
 """
 
 import argparse
 import json
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -19,7 +21,7 @@ import numpy as np
 import npgpt
 from scripts.checks.check_gguf import LLAMA, divergence
 from tests.support.gguf_writer import write_gguf
-from tests.support.tiny import TINY, read_tensors
+from tests.support.tiny import MODELS, TINY, edit_config, edit_tensors, golden, read_tensors
 
 NO_WINDOW = {"sliding_window": None, "use_sliding_window": False, "layer_types": None}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 48}
@@ -49,6 +51,21 @@ CHANGES = {  # to a tiny model's config
     "gpt_oss": {"swiglu_limit": 7.0, "rope_parameters": OSS_YARN},
     "gpt_oss_mxfp4": {"rope_scaling": OSS_YARN},
 }
+AS_THEY_STAND = {  # and each one's class in transformers
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    "qwen3_next": "Qwen3NextForCausalLM",
+    "lfm2": "Lfm2ForCausalLM",
+    "lfm3": "Lfm3ForCausalLM",
+    "gemma2": "Gemma2ForCausalLM",
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "gemma4_text": "Gemma4ForCausalLM",
+    "granite": "GraniteForCausalLM",
+    "granitemoehybrid": "GraniteMoeHybridForCausalLM",
+    "mistral3": "Mistral3ForConditionalGeneration",
+    "olmo2": "Olmo2ForCausalLM",
+    "olmo3": "Olmo3ForCausalLM",
+}
 CONVERT = """
 import json, logging, os, pathlib, sys
 source, *folders = sys.argv[1:]
@@ -60,7 +77,20 @@ from scripts.goldens.make_golden import random_mxfp4
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 logging.disable(logging.WARNING)
+def convert(folder, kind, name, vocab):
+    counted = folder / "tokenizer.json"  # Gemma's converter cuts the embedding to the tokens that it counts here
+    counted.write_text(json.dumps({"model": {"vocab": [0] * vocab}, "added_tokens": []}))
+    converter = conversion.get_model_class(kind)(folder, gguf.LlamaFileType(name == "F16"), folder / f"{name}.gguf")
+    inner = getattr(converter, "impl", converter)
+    inner.set_vocab = lambda: (inner._set_vocab_none(), inner.gguf_writer.add_vocab_size(vocab))
+    converter.write()
+    counted.unlink()
 for folder in map(pathlib.Path, folders):
+    if (folder / "golden.npz").exists():
+        saved = json.loads((folder / "config.json").read_text())
+        for name in "F32", "F16":
+            convert(folder, saved["architectures"][0], name, saved.get("text_config", saved)["vocab_size"])
+        continue
     config = transformers.AutoConfig.from_pretrained(folder)
     is_mxfp4, packed = vars(config).pop("quantization_config", None), {}
     torch.manual_seed(0)
@@ -76,12 +106,7 @@ for folder in map(pathlib.Path, folders):
         save_file(floats | packed, folder / "model.safetensors")
         saved = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(saved | {"quantization_config": is_mxfp4}))
-    counted = folder / "tokenizer.json"  # Gemma's converter cuts the embedding to the tokens that it counts here
-    counted.write_text(json.dumps({"model": {"vocab": [0] * config.vocab_size}, "added_tokens": []}))
-    converter = conversion.get_model_class(type(model).__name__)(folder, gguf.LlamaFileType(0), folder / "F32.gguf")
-    converter.set_vocab = lambda: (converter._set_vocab_none(), converter.gguf_writer.add_vocab_size(config.vocab_size))
-    converter.write()
-    counted.unlink()
+    convert(folder, type(model).__name__, "F32", config.vocab_size)
 """
 
 
@@ -93,29 +118,42 @@ def same_tensors(first, second):
     return ours.keys() == theirs.keys() and all(np.allclose(ours[name], theirs[name], atol=0) for name in ours)
 
 
+def prepare(name, folder):
+    if name in AS_THEY_STAND:
+        shutil.copytree(TINY / name, folder)
+        wide = {key: np.float32(each) for key, each in read_tensors(folder).items()}
+        edit_tensors(folder, wide)  # or the converter would add 1 to a norm in float16
+        edit_config(folder, architectures=[AS_THEY_STAND[name]])
+        np.save(folder / "ids.npy", golden(name).ids)
+        np.save(folder / "transformers.npy", golden(name).logits)
+        return None
+    config = json.loads((TINY / name / "config.json").read_text()) | CHANGES[name]
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    np.save(folder / "ids.npy", np.random.default_rng(0).integers(0, 300, 160))
+    return config
+
+
 def check(options, scratch):
-    names, configs, passed = options.names or list(CHANGES), {}, True
-    ids = np.random.default_rng(0).integers(0, 300, 160).tolist()
-    for name in names:
-        configs[name] = json.loads((TINY / name / "config.json").read_text()) | CHANGES[name]
-        (scratch / name).mkdir()
-        (scratch / name / "config.json").write_text(json.dumps(configs[name]))
-        np.save(scratch / name / "ids.npy", ids)
-    subprocess.run(
-        [options.torch_python, "-c", CONVERT, options.llama_source, *(scratch / n for n in names)], check=True
-    )
+    configs = {name: prepare(name, scratch / name) for name in options.names or [*CHANGES, *AS_THEY_STAND]}
+    folders, passed = [scratch / name for name in configs], True
+    subprocess.run([options.torch_python, "-c", CONVERT, options.llama_source, *folders], check=True)
     print("| model | mean KL from transformers | from llama.cpp | the tests' writer |\n|---|--:|--:|---|")
-    for name in names:
-        folder = scratch / name
-        subprocess.run([options.llama_python, "-c", LLAMA, folder], check=True)
+    for (name, config), folder in zip(configs.items(), folders, strict=True):
         with npgpt.load(folder / "F32.gguf", backend=options.backend, activations="float32") as model:
-            logits = model.logits(ids)
-        exact, peer = (divergence(np.load(folder / f"{each}.npy"), logits) for each in ("transformers", "llama"))
-        same = same_tensors(write_gguf(folder / "ours.gguf", configs[name], read_tensors(folder)), folder / "F32.gguf")
+            logits = model.logits(np.load(folder / "ids.npy").tolist())
+        exact = divergence(np.load(folder / "transformers.npy"), logits if config else logits[golden(name).rows])
+        passed &= exact < 1e-7
+        if not config:
+            print(f"| {name} | {exact:.0e} | | |", flush=True)
+            if options.save:
+                shutil.copy(folder / "F16.gguf", MODELS / "gguf" / f"{name}.gguf")
+            continue
+        subprocess.run([options.llama_python, "-c", LLAMA, folder], check=True)
+        peer = divergence(np.load(folder / "llama.npy"), logits)
+        same = same_tensors(write_gguf(folder / "ours.gguf", config, read_tensors(folder)), folder / "F32.gguf")
         print(f"| {name} | {exact:.0e} | {peer:.0e} | {'agrees' if same else 'DIFFERS'} |", flush=True)
-        passed &= (
-            exact < 1e-7 and peer < (1e-3 if "mxfp4" in name else 1e-6) and same
-        )  # llama.cpp rounds MXFP4's inputs
+        passed &= same and peer < (1e-3 if "mxfp4" in name else 1e-6)  # llama.cpp rounds MXFP4's inputs
     return passed
 
 
@@ -123,7 +161,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for argument in ("llama_python", "torch_python", "llama_source"):
         parser.add_argument(argument)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CHANGES))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*CHANGES, *AS_THEY_STAND]))
+    parser.add_argument("--save", action="store_true")
     parser.add_argument("--backend", default="native")
     with tempfile.TemporaryDirectory() as scratch:
         raise SystemExit(not check(parser.parse_args(), Path(scratch)))

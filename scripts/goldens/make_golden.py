@@ -219,6 +219,7 @@ RECIPES = {
         "granitemoehybrid",
         **GRANITE | layers("attention", "attention") | {"shared_intermediate_size": 24, "mamba_n_heads": 4},
         **{"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+        **{"mamba_n_groups": 1, "mamba_expand": 2, "mamba_d_conv": 4, "mamba_d_state": 8, "mamba_d_head": 16},
     ),
     "mistral3": Recipe("ministral3", gated(head_dim=12, rope_parameters=MINISTRAL), wrapper="mistral3"),
     "olmo2": Recipe("olmo2", gated()),
@@ -307,22 +308,26 @@ def randomise(model, dtype):
             module.layer_scalar.copy_((0.5 + 0.4 * torch.rand(1)).to(dtype))
 
 
-def record(model, dtype):
-    """Draw weights and a prompt until the greedy tokens are varied and no near tie decides one."""
+def record(model, dtype, greedy):
+    """Draw weights and a prompt until the greedy tokens are varied and no near tie decides one.
+
+    Without `greedy`, the new tokens are drawn too, and the first draw will do.
+    """
     unprojected = {}  # OPT-350M's last hidden state, from before it is narrowed
     for path, module in model.named_modules():
         if path.endswith("project_out"):
             module.register_forward_pre_hook(lambda _, inputs: unprojected.update(last=inputs[0]))
     while True:
         randomise(model, dtype)
-        ids = torch.randint(3, 300, (1, PROMPT))
-        for _ in range(NEW):
+        ids = torch.randint(3, 300, (1, PROMPT if greedy else PROMPT + NEW))
+        while ids.shape[1] < PROMPT + NEW:
             ids = torch.cat([ids, model(ids, use_cache=False).logits[:, -1:].argmax(-1)], 1)
         output = model(ids, output_hidden_states=True, use_cache=False)
         best = output.logits[0, PROMPT - 1 : -1].topk(2).values
         new = ids[0, PROMPT:]
         states = [*output.hidden_states[:-1], unprojected.get("last", output.hidden_states[-1])]
-        if (best[:, 0] - best[:, 1]).min() > 0.01 and new.min() >= 3 and new.max() < 300 and len(new.unique()) > 9:
+        varied = new.min() >= 3 and new.max() < 300 and len(new.unique()) > 9
+        if not greedy or (varied and (best[:, 0] - best[:, 1]).min() > 0.01):
             return {
                 "prompt": ids[0, :PROMPT].numpy().astype(np.int16),
                 "greedy": new.numpy().astype(np.int16),
@@ -350,7 +355,7 @@ def record_head(model, golden, dtype):
     return {f"mtp.{names.get(module, 'layers.0')}.{rest}": values.to(dtype) for module, rest, values in parts}
 
 
-def make(name, recipe, root=TINY):
+def make(name, recipe, root=TINY, greedy=True):
     torch.manual_seed(zlib.crc32(name.encode()))
     common = {"vocab_size": VOCAB, "max_position_embeddings": CONTEXT, "bos_token_id": 0}
     common["eos_token_id"] = 2 if chats(recipe) else 0
@@ -372,7 +377,7 @@ def make(name, recipe, root=TINY):
     packed = {}
     for block in model.model.layers if name.endswith("mxfp4") else ():
         block.mlp.experts.mxfp4 = packed
-    golden = record(model, recipe.dtype)
+    golden = record(model, recipe.dtype, greedy)
 
     folder = root / name
     shutil.rmtree(folder, ignore_errors=True)

@@ -47,6 +47,15 @@ CONFIGS = {name: json.loads((TINY / name / "config.json").read_text()) for name 
         ("gemma3", "use_bidirectional_attention", True),
         ("opt", "layer_norm_elementwise_affine", False),
         ("llama", "is_causal", False),
+        ("qwen3_next", "layer_types", ["full_attention", "sliding_attention"]),
+        ("qwen3_next", "mlp_only_layers", 1),
+        ("lfm2", "layer_types", ["conv", "sliding_attention", "conv"]),
+        ("lfm2", "conv_L_cache", 10**6),
+        ("gemma4_text", "use_bidirectional_attention", "all"),
+        ("gemma4_text", "num_kv_shared_layers", 1),
+        ("gemma4_text", "per_layer_config", {"1": {"intermediate_size": 8}}),
+        ("granitemoehybrid", "layer_types", ["attention", "mamba"]),
+        ("granitemoehybrid", "num_local_experts", 4),
     ],
 )
 def test_a_setting_that_we_cannot_honour_is_refused_by_name(name, setting, value):
@@ -61,11 +70,33 @@ def test_a_setting_that_we_cannot_honour_is_refused_by_name(name, setting, value
         ("llama", {"num_key_value_heads": 3}, "among 3 key-value"),
         ("gptj", {"rotary_dim": 26}, "26 of a head's 24"),
         ("codegen", {"n_head": 6}, "4 groups"),
+        ("qwen3_next", {"linear_num_key_heads": 3}, "4 value heads can't be split among 3"),
+        ("gemma4_text", {"num_global_key_value_heads": 3}, "among 3 key-value"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 300}, "less than the vocab"),
     ],
 )
 def test_sizes_that_do_not_divide(name, changes, message):
     with pytest.raises(NpgptError, match=message):
         build_architecture(CONFIGS[name] | changes)
+
+
+@pytest.mark.parametrize(
+    ("family", "need"),
+    [
+        *[("qwen4_exp", "Qwen4's"), ("muse_glimmer", "Muse's"), ("nemotron_h", "Mamba-2")],
+        *[("deepseek_v3", "multi-head latent"), ("lfm2_moe", "a router")],
+    ],
+)
+def test_a_family_that_we_lack_is_refused_with_what_it_needs(family, need):
+    with pytest.raises(NpgptError, match=f"'{family}' .model_type., which needs {need}"):
+        build_architecture({"model_type": family})
+
+
+@pytest.mark.parametrize(("outer", "inner", "tied"), [(False, True, False), (True, False, True), (None, True, True)])
+def test_a_model_with_vision_decides_whether_its_text_model_is_tied(outer, inner, tied):
+    text = CONFIGS["qwen3_5"]["text_config"] | {"tie_word_embeddings": inner}
+    architecture = build_architecture(CONFIGS["qwen3_5"] | {"tie_word_embeddings": outer, "text_config": text})
+    assert (architecture.output is architecture.tokens) == tied
 
 
 def test_the_old_falcon_decoder_has_one_kv_head_whatever_num_kv_heads_says():
@@ -80,6 +111,12 @@ def test_the_old_falcon_decoder_has_one_kv_head_whatever_num_kv_heads_says():
         ("gpt_neo", {"attention_types": None, "attention_layers": ["global", "local"]}),
         ("phi3_long", {"rope_scaling": {"type": "su", "short_factor": [1, 1.2, 1.5], "long_factor": [1.1, 3, 9]}}),
         ("smollm3", {"no_rope_layer_interval": None, "no_rope_layers": [1, 0]}),
+        ("lfm2", {"layer_types": None, "full_attn_idxs": [1], "block_ff_dim": 40, "intermediate_size": 7}),
+        ("qwen3_next", {"layer_types": None, "full_attention_interval": 2}),
+        (
+            "gemma4_text",
+            {"global_head_dim": 99, "per_layer_config": {"01": {"head_dim": 16, "num_key_value_heads": 1}}},
+        ),
         ("llama", {"rope_theta": 7}),  # rope_parameters wins
         ("refinedweb", {"hidden_size": None, "n_embed": 32, "auto_map": {"AutoModel": "modelling_RW.RWModel"}}),
     ],
@@ -161,9 +198,10 @@ class Widths:
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(TEXT_MODELS), st.data())
 def test_any_config_is_consistent_or_refused(name, data):
-    changes = data.draw(st.dictionaries(st.sampled_from(sorted(CONFIGS[name])), VALUES, min_size=1, max_size=2))
+    config = CONFIGS[name].get("text_config", CONFIGS[name])
+    changes = data.draw(st.dictionaries(st.sampled_from(sorted(config)), VALUES, min_size=1, max_size=2))
     try:
-        architecture = build_architecture(CONFIGS[name] | changes)
+        architecture = build_architecture(config | changes)
     except NpgptError:
         return
     assert all(size > 0 for shape in expected_shapes(architecture).values() for size in shape)

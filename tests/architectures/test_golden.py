@@ -9,6 +9,7 @@ from npgpt.backends.step import Need, Span, State
 from npgpt.binding.spec import open_spec
 from npgpt.loading.load import build_backend
 from npgpt.loading.options import LoadOptions
+from tests.support.adapters import divergence
 from tests.support.tiny import TEXT_MODELS, TINY, assert_close, golden
 
 
@@ -23,7 +24,9 @@ def test_every_text_family_has_a_golden_checkpoint():
 def test_prefill_and_greedy_decode(name, backend):
     expected = golden(name)
     with npgpt.load(TINY / name, backend=backend, activations="float32") as model:
-        assert_close(model.logits(expected.ids)[expected.rows], expected.logits)
+        logits = model.logits(expected.ids)[expected.rows]
+        assert_close(logits, expected.logits)
+        assert divergence(expected.logits, logits) < 1e-7
         for ours, theirs in zip(model.hidden_states(expected.ids), expected.hidden_states, strict=True):
             assert_close(ours[expected.rows], theirs)
         assert model.generate(expected.prompt, max_tokens=len(expected.greedy), temperature=0).tokens == expected.greedy

@@ -16,6 +16,7 @@ from npgpt.weights.format import to_float32
 
 MODELS = Path(__file__).parents[2] / "models"
 TINY = MODELS / "tiny"
+GGUF = MODELS / "gguf"  # some of those, as llama.cpp's converter wrote them
 QUANTISED_FOLDER = MODELS / "stored" / "version-1"
 TEXT_MODELS = sorted(path.parent.name for path in TINY.glob("*/golden.npz") if not path.parent.name.startswith("xtts"))
 
