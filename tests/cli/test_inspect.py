@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from npgpt import NpgptError
 from npgpt.checkpoints.tensor import FileTensor
 from npgpt.cli import quantize
 from npgpt.cli.inspect import command
@@ -68,9 +69,15 @@ def test_json_that_maps_no_model(tmp_path, text):
 @pytest.mark.parametrize("name", sorted(set(TEXT_MODELS) - {"gptj_tied"}))  # that one looks like a lost head
 def test_names_alone_tell_the_family(name):
     family = inspect(TINY / name)["architecture"]
+    assert not inspect(TINY / name)["problems"]
+    if family.startswith(("qwen3_5", "qwen3_next", "gemma4", "lfm", "granitemoehybrid")):
+        with pytest.raises(NpgptError, match=f"(?i)names of {family[:3]}.*config.json"):
+            recognise(dict.fromkeys(read_tensors(TINY / name)))
+        return
     found = recognise(dict.fromkeys(read_tensors(TINY / name)))
     same_names = {"gpt_bigcode": "gpt2", "RefinedWeb": "falcon", "RefinedWebModel": "falcon"}
     same_names |= {"mistral": "llama", "smollm3": "llama", "gemma3": "gemma3_text"}
+    same_names |= {"granite": "llama", "mistral3": "llama", "olmo3": "olmo2"}
     assert (found.family, found.problems) == (same_names.get(family, family), [])
 
 

@@ -242,6 +242,17 @@ def test_an_odd_node_is_reported_and_a_lost_one_replaced(nodes, alone, monkeypat
     nodes.remove_node(spare)
 
 
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
+def test_states_and_side_streams_cross_stages_and_outlast_them(nodes, tmp_path, name):
+    prompts = [golden(name).ids[:100], golden(name).ids[:5] * 8]
+    with npgpt.load(TINY / name) as whole, cluster.load(TINY / name, stages=2, prefix_dir=tmp_path) as staged:
+        assert staged.generate_batch(prompts, **LONG) == (expected := whole.generate_batch(prompts, **LONG))
+    if name == "qwen3_5":  # stages are slow to start
+        with cluster.load(TINY / name, stages=2, prefix_dir=tmp_path) as restarted:
+            again = restarted.generate(prompts[0], **LONG)
+        assert again.cached_tokens and again.tokens == expected[0].tokens
+
+
 def test_stages_with_experts_and_windows_of_their_own(nodes, tmp_path):
     """Of the two stages, one has only a sliding layer, and the other only a full one."""
     folder = edit_config(shutil.copytree(TINY / "gpt_oss_mxfp4", tmp_path / "model"), max_position_embeddings=4096)

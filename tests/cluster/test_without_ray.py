@@ -49,11 +49,11 @@ def test_a_stage_for_each_layer_gives_the_same_bits(name, quant, monkeypatch, tm
     ids, options = golden(name).ids, {"seed": 3, "max_tokens": 12, "ignore_eos": True, "logprobs": 1}
     prompts = [ids[:100], ids[:3], ids[:5] * 8]
     with npgpt.load(TINY / name, quant=quant, threads=1, speculate=False) as whole:
-        stages, steer = whole.info.layers, {1: np.linspace(-1, 1, width := whole.hidden_states([1]).shape[-1])}
+        stages, steer = whole.info.layers, {1: np.linspace(-1, 1, whole.hidden_states([1]).shape[-1])}
         expected, steered = whole.generate_batch(prompts, **options), whole.hidden_states(ids, steer=steer)
     with cluster.load(TINY / name, quant=quant, stages=stages, prefix_dir=tmp_path) as staged:
         assert staged.generate_batch(prompts, **options) == expected
-        assert np.array_equal(staged.hidden_states(ids, steer=steer), steered) and steered.shape[-1] == width
+        assert np.array_equal(staged.hidden_states(ids, steer=steer), steered)
     with cluster.load(TINY / name, quant=quant, stages=stages, prefix_dir=tmp_path) as restarted:
         again = restarted.generate(prompts[0], **options)
     assert again.cached_tokens and again.tokens == expected[0].tokens

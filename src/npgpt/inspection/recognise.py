@@ -39,8 +39,17 @@ _FORMS: list[tuple[str, dict[str, Any]]] = [  # each set of names that a family 
     ("gpt_oss", {"num_key_value_heads": 1}),
     ("gemma3_text", {}),
     ("starcoder2", {"num_key_value_heads": 1}),
+    *((family, {"tie_word_embeddings": tied}) for family in ("gemma2", "olmo2") for tied in (False, True)),
     ("xtts", {}),
 ]
+_NEED_CONFIG = {  # a part of a name -> models whose names are too varied to check without their settings
+    ".linear_attn.": "Qwen3.5 or Qwen3-Next",
+    ".layer_scalar": "Gemma 4",
+    ".operator_norm.": "LFM",
+    ".shared_mlp.": "Granite 4",
+    "embeddings.word_embeddings.": "a BERT-style encoder",
+    "embeddings.tok_embeddings.": "ModernBERT",
+}
 
 
 class Recognised(NamedTuple):
@@ -51,6 +60,8 @@ class Recognised(NamedTuple):
 
 
 def recognise(tensors: Shapes) -> Recognised:
+    if kind := next((kind for part, kind in _NEED_CONFIG.items() for name in tensors if part in name), None):
+        raise BadCheckpoint(f"its tensors have the names of {kind}, which can be checked only beside a config.json")
     layers = _count_layers(tensors)
     shallow = {name: None for name in tensors if _layer(name) in (None, 0, 1)}  # enough to tell, at any depth
     experts = _experts(tensors, layers)
