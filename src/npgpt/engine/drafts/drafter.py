@@ -24,7 +24,7 @@ class Record:
     def __init__(self, chances: Sequence[Estimate]) -> None:
         """`chances` has the chance that a guess is right, by its evidence. Other sequences may share them."""
         self.chances = chances
-        self.overall = Estimate(0, weight=4, memory=40)  # whatever the evidence
+        self.overall = Estimate(0, weight=12, memory=40)  # whatever the evidence
         self.guesses: list[Guess] = []  # the last ones, whether or not they were worth a row
         self._first = 0  # the index of the token that they start at
 
