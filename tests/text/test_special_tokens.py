@@ -107,3 +107,14 @@ def test_a_ggufs_template_shows_what_ends_a_turn(tmp_path):
     with npgpt.load(save_gguf(tmp_path, "llama", settings=settings), backend="numpy") as model:
         assert model.chat(HELLO, max_tokens=2, logit_bias={TURN_END: 100}).tokens == [TURN_END]
         assert model.generate("the", max_tokens=2, logit_bias={TURN_END: 100}).tokens == [TURN_END] * 2
+
+
+def test_the_text_config_comes_last():
+    nested = {"text_config": {"bos_token_id": 3, "eos_token_id": [4, 5]}}
+    assert special(nested | {"eos_token_id": 6}, tokenizer=False).end == (6,)
+    assert special(nested | {"eos_token_id": 6}, tokenizer=False).start == 3
+    assert special(nested, generation={"eos_token_id": 7}, tokenizer=False).end == (7,)
+    assert special({"text_config": None}, tokenizer=False).end == ()
+    files = {"config.json": (TINY / "qwen3_5/config.json").read_bytes()}
+    tokens = SpecialTokens(files, None, load_chat_template(files), 320)
+    assert (tokens.start, tokens.end) == (0, (2,))

@@ -21,6 +21,8 @@ class SpecialTokens:
     ) -> None:
         self._tokenizer, self._template, self._vocab = tokenizer, template, vocab
         self._configs = {name: json_object(files, name) for name in ("generation_config.json", "config.json")}
+        if isinstance(nested := self._configs["config.json"].get("text_config"), dict):  # of a model with vision too
+            self._configs["config.json's text_config"] = nested
         self.end = self._ids("eos", logging.WARNING)  # any of these ends a generation
         self.start = next(iter(self._ids("bos", logging.INFO) or self.end), None)  # stands in for an empty prompt
         if tokenizer and tokenizer.appended:
