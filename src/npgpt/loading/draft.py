@@ -1,14 +1,19 @@
-"""Finds the model that `draft=` names, and checks that it can draft for the main one."""
+"""Finds what can draft for a model: the one that `draft=` names, if it fits, or else its own multi-token head."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from npgpt.architectures.base import linear
 from npgpt.backends.cache_layout import CacheLayout, cache_format
+from npgpt.backends.native.backend import NativeBackend
 from npgpt.backends.ops import Stage
+from npgpt.backends.stages import matrices_used, weights_used
 from npgpt.binding.memory import packed_bytes
+from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec, open_spec
 from npgpt.checkpoints.source import UnsupportedVocabulary
+from npgpt.engine.drafts.head import PAGES, HeadDrafter
 from npgpt.errors import InvalidRequest
 from npgpt.loading.options import LoadOptions
 from npgpt.system.caching import cached_property
@@ -17,6 +22,10 @@ from npgpt.text.tokenizer_files import tokenizer_origin
 from npgpt.weights.projection import Weights
 
 logger = logging.getLogger(__name__)
+
+_COMMON_TOKENS = (
+    98_304  # a head guesses among these alone. Ids are in order of frequency, and the rest cost much to read
+)
 
 LoadWeights = Callable[[ModelSpec, LoadOptions, Stage], Weights]
 
@@ -63,6 +72,28 @@ def open_draft(main: ModelSpec, options: LoadOptions, load: LoadWeights) -> Draf
     )
     weight_bytes = spec.listing().weight_bytes if source.quantised else packed_bytes(network, "int4")
     return DraftSpec(spec, own, weight_bytes, load)
+
+
+def head_drafter(spec: ModelSpec, options: LoadOptions, main: NativeBackend) -> HeadDrafter | None:
+    """Build the drafter of a model's multi-token head, if it has one. Quantised weights include the head's."""
+    network, weights = spec.architecture.multi_token_head(), main.weights
+    if network is None:
+        return None
+    projections, norms = dict(weights.projections), weights.norms
+    if missing := [each for each in weights_used(network) if each.key not in projections and each.key not in norms]:
+        if weights.quantised or not spec.multi_token_head:
+            return None
+        own = PublishedWeights(spec.multi_token_head, options.thread_count).read(missing)
+        projections, norms = projections | own.projections, norms | own.norms
+    if (output := projections[network.output.key]).parts[0].rows > _COMMON_TOKENS:
+        network = network.replace(output=linear("common_tokens", _COMMON_TOKENS, network.dims.width))
+        bias = None if output.bias is None else output.bias[:_COMMON_TOKENS]
+        projections["common_tokens"] = replace(output, parts=(output.parts[0].tiles(0, _COMMON_TOKENS),), bias=bias)
+    weights = replace(weights, projections=projections, norms=norms)
+    layout = CacheLayout.of(network, cache_format(options.kv_cache, True, None)).with_pages(PAGES)
+    backend = NativeBackend(network, weights, Stage.whole(network.dims), layout, main.team, options.progress)
+    read = {each.key for each in matrices_used(network)} - {network.tokens.key} | {network.output.key}
+    return HeadDrafter(backend, sum(projections[key].nbytes for key in read) / main.weight_bytes)
 
 
 def _has_tokenizer(spec: ModelSpec) -> bool:

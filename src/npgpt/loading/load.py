@@ -28,7 +28,7 @@ from npgpt.engine.engine import Engine
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.loading.adapters import with_named_adapters
 from npgpt.loading.defaults import generation_defaults
-from npgpt.loading.draft import DraftSpec, open_draft
+from npgpt.loading.draft import DraftSpec, head_drafter, open_draft
 from npgpt.loading.options import LoadOptions, files_digest
 from npgpt.loading.prefixes import open_prefixes
 from npgpt.tasks.pooling import Pooler
@@ -91,9 +91,10 @@ def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend | 
             if draft:  # it runs in this process, on the main model's threads if those are here too
                 layout = draft.layout.within(main.budget, dims.context, main.groups)
                 small = build_backend(draft.spec, draft.options, weights=draft.weights, layout=layout, team=team)
-                drafters.append(
-                    ModelDrafter(small, draft.spec.architecture.dims, small.weight_bytes / main.weight_bytes)
-                )
+                share = small.weight_bytes / main.weight_bytes
+                drafters.append(ModelDrafter(small, draft.spec.architecture.dims, share))
+            elif options.speculate and isinstance(main, NativeBackend) and (head := head_drafter(spec, options, main)):
+                drafters.append(head)
             speculator = Speculator(drafters) if options.speculate else None
             draw = NativeDraw(dims.vocab, team or Team(1), options.progress)
             engine = Engine(main, dims, draw, speculator, spec.has_head, small, prefixes)

@@ -1,0 +1,31 @@
+"""A multi-token head becomes a drafter, however the model's weights were loaded."""
+
+import numpy as np
+import pytest
+
+import npgpt
+from npgpt.backends.step import Span
+from npgpt.loading import draft
+from npgpt.loading.options import LoadOptions
+from tests.support.tiny import TINY
+
+
+def head_logits(name, monkeypatch, **keywords):
+    monkeypatch.setattr(draft, "HeadDrafter", lambda backend, _: backend)
+    with npgpt.load(TINY / name, threads=1, speculate=False, **keywords) as model:
+        spec, engine = model.runtime.spec, model.runtime.engine
+        backend = draft.head_drafter(spec, LoadOptions(TINY / name), engine.backend)
+        given = np.ones((2, spec.architecture.dims.width), np.float32)
+        return backend and backend.step([Span([5, 9], 0, 0, [[0]], 1, given=given)]).logits.copy()
+
+
+@pytest.mark.parametrize("quant", [None, "int8"])
+def test_a_head_guesses_among_the_common_tokens(quant, monkeypatch):
+    whole = head_logits("qwen3_5", monkeypatch, quant=quant)
+    monkeypatch.setattr(draft, "_COMMON_TOKENS", 64)
+    assert whole.shape[1] > 64
+    np.testing.assert_array_equal(head_logits("qwen3_5", monkeypatch, quant=quant), whole[:, :64])
+
+
+def test_a_model_without_one_has_no_such_drafter(monkeypatch):
+    assert head_logits("llama", monkeypatch) is None
