@@ -36,6 +36,13 @@ def test_branches_share_the_prompt_and_advance_in_one_step(length, keywords):
     assert is_idle(engine)
 
 
+def test_branches_that_come_and_go_give_no_memory_back_only_to_take_it_again():
+    (engine, backend), released = toy_engine(hybrid=True), []
+    backend.release = lambda _, pages: released.extend(pages)
+    engine.run([branching(40, 60)[0]])
+    assert not released
+
+
 @pytest.mark.parametrize("hybrid", [False, True])
 def test_branches_survive_preemption_beside_other_requests(hybrid):
     engine, _ = toy_engine(pages=30 if hybrid else 14, hybrid=hybrid)

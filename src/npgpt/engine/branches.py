@@ -32,7 +32,7 @@ class BranchingSequence(RunningSequence):
         request, recurrent, spans = self._request, self._recurrent, []
         slot, position = self.filled + self._depth - 1, len(self.tokens) + self._depth - 1
         for tables, (_, token) in zip(self.branches, self.state.branchings[self._depth - 1], strict=True):
-            own = self.long, recurrent and recurrent.state(tables, slot), request.adapter, request.steer
+            own = self.long, recurrent.state(tables, slot) if recurrent else None, request.adapter, request.steer
             spans.append(Span(array("i", [token]), slot, position, tables.pages, 1, Need.LOGITS, *own))
         return spans
 
@@ -45,7 +45,7 @@ class BranchingSequence(RunningSequence):
             return
         parents = self.branches or [self.tables]
         childless = dict(enumerate(self.branches))  # a first child takes over its parent's tables
-        self.branches = [childless.pop(row, None) or self.cache.fork(parents[row]) for row, _ in branching]
+        self.branches = [childless.pop(at) if at in childless else self.cache.fork(parents[at]) for at, _ in branching]
         for tables in childless.values():
             self.cache.close(tables)
         self._depth += 1

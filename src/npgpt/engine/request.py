@@ -337,10 +337,10 @@ class Generation:
         if self.json_schema is None or self.finish_reason != "stop":
             return None
         try:
-            value = json.loads(self.text)
+            json.loads(self.text)
         except ValueError:  # a stop cut it off
             return None
-        return self.json_schema.model_validate_json(self.text) if isinstance(self.json_schema, type) else value
+        return getattr(self.json_schema, "model_validate_json", json.loads)(self.text)
 
 
 def as_plain_data(out: Generation) -> dict[str, Any]:

@@ -91,7 +91,7 @@ class RunningSequence:
 
     def _span(self, inputs: Sequence[int] | np.ndarray, position: int, wanted: int, need: Need = Need.LOGITS) -> Span:
         request, tables, slot = self._request, self.tables, self.filled
-        state = self._recurrent and self._recurrent.state(tables, slot, max(0, len(inputs) - self.unfilled))
+        state = self._recurrent.state(tables, slot, max(0, len(inputs) - self.unfilled)) if self._recurrent else None
         return Span(
             inputs, slot, position, tables.pages, wanted, need, self.long, state, request.adapter, request.steer
         )

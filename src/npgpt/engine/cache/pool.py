@@ -81,9 +81,10 @@ class PagePool:
         Committing memory is slow, so the sequence reuses at once the pages that it would push out when it ends.
         """
         size, blank = self._groups[group].page_bytes, self._blank[group]
+        if worthless := next((page for page in self._idle[Worth.NONE] if page[0] == group), None):
+            return self.hold(*worthless)
         while any(self._idle) and (
-            self._idle[Worth.NONE]
-            or self.idle_bytes + own_bytes + size > self.idle_limit
+            self.idle_bytes + own_bytes + size > self.idle_limit
             or self.idle_bytes + self.held_bytes + size > self._budget
             or (not blank and self._touched[group] == self._groups[group].pages)
         ):

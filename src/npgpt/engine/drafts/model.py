@@ -155,6 +155,6 @@ class ModelDrafter(NetworkDrafter[Progress]):
         missing = [*tokens[start : start + rows + 1], *draft[max(0, start - len(tokens)) :]]
         inputs = [token if token < self._dims.vocab else 0 for token in missing[:rows]]  # the other head may be wider
         provisional = max(0, start + len(inputs) + 1 - len(tokens))  # with the last token, which may be run again
-        state = recurrent and recurrent.state(tables, start, provisional)
+        state = recurrent.state(tables, start, provisional) if recurrent else None
         pages = tables.pages[-len(self._backend.groups) :]
         return Span(inputs, start, start, pages, wanted=int(len(missing) <= rows), state=state)
