@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from npgpt.errors import NpgptError
-from npgpt.text.constraints import _LIMITS, Constraints
+from npgpt.text.constraints import Constraints
+from npgpt.text.matchers import LIMITS
 from npgpt.text.tokenizer import load_tokenizer
 from tests.text.cases import DEFINITIONS, LEGACY_FILES
 
@@ -101,10 +102,10 @@ def test_bad_patterns_are_refused(constraints, pattern, message):
         constraints.start(**pattern)
 
 
-@pytest.mark.parametrize("name", _LIMITS)
+@pytest.mark.parametrize("name", LIMITS)
 def test_each_of_llguidances_limits_is_named(constraints, monkeypatch, name):
-    _, words, meaning = _LIMITS[name]
-    monkeypatch.setitem(_LIMITS, name, (5, words, meaning))
+    _, words, meaning = LIMITS[name]
+    monkeypatch.setitem(LIMITS, name, (5, words, meaning))
     schema = {"properties": {letter: {"type": "string", "pattern": f"^.*{letter}.{{3}}$"} for letter in NAMES}}
     with pytest.raises(NpgptError, match=re.escape(f"over the limit of 5 {meaning}")):
         walk(constraints, constraints.start(json_schema=schema | {"type": "object"}), 0)
@@ -113,7 +114,7 @@ def test_each_of_llguidances_limits_is_named(constraints, monkeypatch, name):
 def test_texts_that_fill_a_lexer_together_are_what_they_are_alone(constraints, monkeypatch):
     pattern = "[a-z]{0,40}[aeiou][a-z]{9}"
     alone = [walk(constraints, constraints.start(regex=pattern), seed) for seed in range(30)]
-    monkeypatch.setitem(_LIMITS, "max_lexer_states", (300, *_LIMITS["max_lexer_states"][1:]))
+    monkeypatch.setitem(LIMITS, "max_lexer_states", (300, *LIMITS["max_lexer_states"][1:]))
     first = constraints.start(regex=pattern)
     matchers = [first.copy() for _ in alone]
     assert [walk(constraints, matcher, seed) for seed, matcher in enumerate(matchers)] == alone

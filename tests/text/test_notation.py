@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from npgpt import InvalidRequest
+from npgpt.text.notation import ArgumentsReader
 from npgpt.text.reply_parser import GEMMA, LFM2, QWEN_XML, ReplyFormat, ReplyParser, ToolCall
 from npgpt.text.tools import check_tools
 from tests.text.test_schemas import DEFS, INTEGER, NUMBER, POINT, STRING, TO_POINT, VALUES, compact, function, record
@@ -46,6 +47,7 @@ SCALARS = [0, 7, -1.5, True, False, [1, "a"], [1], {"k": [None, True, "a"]}]
 SCHEMAS = [
     *({}, STRING, INTEGER | {"minimum": 1}, NUMBER, {"type": "boolean"}, {"type": ["string", "null"]}),
     *(STRING | {"minLength": 1, "maxLength": 2}, STRING | {"pattern": "^a/?b$"}, STRING | {"pattern": "b"}),
+    *(STRING | {"pattern": ""}, STRING | {"pattern": "^$"}),
     *(STRING | {"format": "date"}, {"enum": ["a", "ab", TEXTS[5], 7, None, [1, "a"], {"y": 1}]}, {"const": True}),
     *(POINT, POINT | {"additionalProperties": INTEGER}, {"type": "object"}, {"type": "array"}),
     {"anyOf": [TO_POINT, {"type": "null"}]},
@@ -107,7 +109,11 @@ def test_properties_come_in_any_order_and_once_each(calls):
     [
         *((STRING, "1", "1"), (INTEGER, "1", 1), ({"$ref": "#/$defs/word"}, "null", "null"), ({}, "NaN", "NaN")),
         *(({"type": ["string", "null"]}, "None", None), ({"type": ["string", "null"]}, "1", "1"), ({}, '"a"', '"a"')),
-        ({"enum": ["1", "2"]}, "1", "1"),
+        *(({"enum": ["1", "2"]}, "1", "1"), ({"enum": ["1", 2]}, "1", "1"), ({"enum": ["1", 2]}, "2", 2)),
+        *(({"type": ["string", "integer"]}, "3.10", "3.10"), ({"type": ["string", "integer"]}, "3", 3)),
+        ({"anyOf": [STRING, {"type": "array", "items": STRING}]}, "[1]", "[1]"),
+        ({"anyOf": [STRING, {"type": "array", "items": STRING}]}, '["1"]', ["1"]),
+        ({"anyOf": [STRING, INTEGER | {"minimum": 5}]}, "1", "1"),
     ],
 )
 def test_only_the_schema_tells_a_string_in_xml(inner, text, expected):
@@ -171,3 +177,43 @@ def test_a_schema_may_refer_to_itself(calls):
     started, nested = start(calls, record("a", a=INTEGER, next={"$ref": "#"})), {"next": {"next": {"a": 1}, "a": 2}}
     assert read(started, nested | {"a": 3}) == nested | {"a": 3}
     assert read(started, {"next": {"next": {"a": 1}}, "a": 3}) is None
+
+
+def test_a_pattern_property_has_its_own_type_in_xml():
+    schema = {"type": "object", "patternProperties": {"^a": STRING, "^b": INTEGER}, "required": ["a", "b"]}
+    assert read(start(QWEN_XML, schema), {"a": "1", "b": 1}) == {"a": "1", "b": 1}
+
+
+@each_notation
+def test_a_string_of_digits_is_not_ended_as_a_number_is(calls):
+    started = start(calls, record(v=STRING | {"pattern": "^[0-9]{20,22}$"}, n=INTEGER))
+    assert read(started, {"v": "9" * 22}) == {"v": "9" * 22}
+    assert read(started, {"v": "9" * 22, "n": 10**20}) is None
+
+
+@pytest.mark.parametrize("inner", [{"enum": ["C:\\temp"]}, STRING | {"pattern": "^[^\t]*$"}])
+def test_an_escape_does_not_pass_for_the_text_that_it_spells(inner):
+    started = start(LFM2, record(v=inner))
+    assert read(started, r"(v='C:\temp')") is None
+    assert read(started, r'(v="C:\\temp")') == {"v": "C:\\temp"}
+
+
+@pytest.mark.parametrize("inner", [{"type": "object"}, record(**{"a:b (c)": INTEGER})])
+def test_a_python_dicts_key_may_hold_punctuation(inner):
+    assert read(start(LFM2, record(v=inner)), "(v={'a:b (c)': 1})") == {"v": {"a:b (c)": 1}}
+
+
+@each_notation
+def test_a_string_may_hold_its_calls_markers(calls):
+    arguments = {"v": calls.write([ToolCall("", "f", {})]) + "</think>", "w": "end"}
+    assert read(start(calls, record(v=STRING, w=STRING), special=False), arguments, special=False) == arguments
+
+
+@each_notation
+def test_a_whole_reply_is_not_copied_for_each_of_its_values(calls, monkeypatch):
+    copied, cut = [], ArgumentsReader._cut
+    monkeypatch.setattr(ArgumentsReader, "_cut", lambda self, n: copied.append(len(self._unread)) or cut(self, n))
+    arguments = {"v": list(range(3000))}
+    parser = ReplyParser(ReplyFormat(calls=calls, schemas={"f": record(v={"type": "array"})}))
+    assert parser.finish(calls.write([ToolCall("", "f", arguments)])).tool_calls[0].arguments == arguments
+    assert max(copied) < 2000

@@ -45,11 +45,7 @@ class SpeechTokenizer:
         self._unknown = tokenizer.token_id("[UNK]")
 
     def encode(self, text: str, language: Language) -> list[list[int]]:
-        if isinstance(text, str) and len(text) > MAX_CHARACTERS:
-            raise InvalidRequest(
-                f"the text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}; split it"
-            )
-        check_text(text)
+        check_text(text, limit=MAX_CHARACTERS)
         if self._tokenizer.token_id(f"[{language.code}]") is None:
             raise InvalidRequest(f"this model's vocabulary has no [{language.code}] token; choose another language")
         spoken = re.sub(r"\[([\w-]{1,12})\]", self._escape_special, normalise(text, language))

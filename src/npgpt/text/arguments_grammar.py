@@ -11,12 +11,13 @@ the finished call is checked.
 import json
 import re
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from npgpt.text.notation import BARE_KEY, JSON, PYTHON_CONSTANTS, Notation
+from npgpt.text.matchers import new_matcher
+from npgpt.text.notation import BARE_KEY, JSON, PYTHON_CONSTANTS, QUOTED_KEY, Notation
 from npgpt.text.reply_grammar import literal
 from npgpt.text.schemas import JSON_TYPES, json_type, own_types, referred
 
@@ -49,21 +50,23 @@ class _KeepOrder(Exception):
 
 
 class ArgumentsGrammar:
-    """Writes rules for schemas that llguidance has accepted. `compiles` says whether it accepts a Lark grammar."""
+    """Writes rules for schemas that llguidance has accepted. `special` has the ids of `vocabulary`'s special tokens."""
 
-    def __init__(self, compiles: Callable[[str], bool], notation: Notation, special: Mapping[str, int]) -> None:
-        self._compiles, self._notation, self._special = compiles, notation, special
+    def __init__(self, notation: Notation, special: Mapping[str, int], vocabulary: Any) -> None:
+        self._notation, self._special = notation, special
+        self._vocabulary = None if notation == JSON else vocabulary  # JSON's rules name no special token
         self._work = 0
 
     def write(self, schema: dict[str, Any], name: str) -> tuple[list[str], bool]:
         """Return the rule `name` and those that it needs, and whether they enforce all that llguidance's would."""
         with suppress(_KeepOrder, RecursionError, TypeError, AttributeError):  # llguidance skips some malformed parts
             rules = self._all_rules(schema, name)
-            if self._compiles("\n".join([f"start: {name}", *rules])):  # not if some part allows no value
+            lark = "\n".join([f"start: {name}", *rules])
+            if not new_matcher(lark, self._vocabulary).is_error():  # it is if some part allows no value
                 return rules, self._exact
         if self._notation == JSON:
             return [f"{name}[capture]: {_json_rule(schema)}"], True
-        unlimited = ArgumentsGrammar(self._compiles, self._notation, self._special)
+        unlimited = ArgumentsGrammar(self._notation, self._special, self._vocabulary)
         return unlimited._all_rules({"type": "object"}, name), False
 
     def _all_rules(self, schema: dict[str, Any], name: str) -> list[str]:
@@ -195,7 +198,10 @@ class ArgumentsGrammar:
         """The lexer never goes back, so a string and its quotes are one lexeme, unless those are special tokens."""
         end = notation.quote + notation.terminator
         length = f"{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}"
-        terms = [_regex((_PYTHON_CHARACTER if notation.escapes else "(?s:.)") + length)]
+        character = _PYTHON_CHARACTER if notation.escapes else "(?s:.)"
+        if notation.escapes and schema.keys() & {"enum", "pattern"}:  # they would be matched with an escape's spelling
+            character = r"[^'\\]"
+        terms = [_regex(character + length)]
         if not notation.escapes:
             terms.append(f"~({_ANY} {_text(end)} {_ANY})")
         if "enum" in schema:
@@ -275,14 +281,14 @@ def _regex(pattern: str) -> str:
 
 def _searching(pattern: str) -> str:
     """Match the texts in which a schema's `pattern` is found. With anchors inside it, that is left to the check."""
-    body = re.sub(r"\A\^|(?<!\\)\$\Z", "", pattern)
+    body = re.sub(r"(?<!\\)\$\Z", "", rest := pattern.removeprefix("^"))
     if re.search(r"[$^]", re.sub(r"\\.|\[(\\.|[^\]\\])*\]", "", body)):
         return _ANY
-    before, after = ("" if is_anchored else _ANY for is_anchored in (pattern[0] == "^", not pattern.endswith(body)))
+    before, after = ("" if is_anchored else _ANY for is_anchored in (rest != pattern, body != rest))
     return f"({before} {_regex(f'({body})')} {after})"
 
 
 def _any_key(notation: Notation) -> str:
     if notation.bare_keys:
         return _regex(BARE_KEY)
-    return _ANY_KEY if notation == JSON else f"({_ANY_KEY} | {_regex(notation.quote + BARE_KEY + notation.quote)})"
+    return _ANY_KEY if notation == JSON else f"({_ANY_KEY} | {_regex(QUOTED_KEY)})"

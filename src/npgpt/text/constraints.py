@@ -2,10 +2,9 @@
 
 import functools
 import json
-import re
 from array import array
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,8 @@ from numpy.typing import NDArray
 from npgpt.errors import BadCheckpoint, InvalidRequest, import_extra
 from npgpt.system.caching import cached_property
 from npgpt.text.arguments_grammar import ArgumentsGrammar
-from npgpt.text.notation import JSON
+from npgpt.text.matchers import LIMITS, explained, new_matcher, refuse_if_failed, refusing, schema_grammar, summary
+from npgpt.text.notation import JSON, Notation
 from npgpt.text.number_limit import TAIL_BYTES, NumberLimit
 from npgpt.text.reply_grammar import ReplyGrammar
 from npgpt.text.reply_parser import ReplyFormat, ReplyParser
@@ -24,24 +24,6 @@ from npgpt.text.tokenizer import Tokenizer, check_text
 from npgpt.text.tools import Tools
 
 MAX_PATTERN_CHARACTERS = 200_000
-
-# llguidance's limits, by its names, at its defaults: the value, how its error reads, and what that means to a user.
-_LIMITS = {
-    "max_items_in_row": (2_000, "items; max is", "alternatives at one place (an optional property makes up to four)"),
-    "step_max_items": (50_000, "Too many items", "parser steps for one token"),
-    "step_lexer_fuel": (200_000, "too many expressions", "lexer steps for one token"),
-    "max_lexer_states": (250_000, "too many states", "lexer states"),
-    "initial_lexer_fuel": (1_000_000, "initial lexer configuration|fuel exhausted", "lexer steps to compile it"),
-    "max_grammar_size": (500_000, "grammar size", "symbols in its grammar"),
-}
-# And those that can't be set.
-_FIXED_LIMITS = (
-    (50_000, "schema too large", "subschemas, once allOf and anyOf are multiplied out"),
-    (124, "recursion limit exceeded", "levels of nesting"),
-)
-
-# Left free, a model may write whitespace without end.
-_JSON_LAYOUT = {"whitespace_flexible": False}
 _FORCED_AHEAD = 64  # tokens
 
 
@@ -53,23 +35,28 @@ class _Pattern(NamedTuple):
     check: SchemaCheck | None = None  # of what the masks can't enforce
 
 
+@dataclass
 class _Grammar:
     """A compiled pattern. All copies of `start` share one lexer, which makes its states as texts reach them."""
 
-    def __init__(self, what: str, source: str, vocabulary: Any, size: int) -> None:
-        self._what, self._source, self.vocabulary, self.size = what, source, vocabulary, size
-        self.limit_number: Callable[[NDArray[np.bool_], bytes], None] | None = None
-        self.reply_format = ReplyFormat()
-        self.text_check: SchemaCheck | None = None
-        self.call_checks: dict[str, SchemaCheck] = {}  # by the tool's name
+    what: str
+    parts: list[dict[str, Any]]
+    vocabulary: Any
+    size: int  # of the logits
+    limit_number: Callable[[NDArray[np.bool_], bytes], None] | None
+    text_check: SchemaCheck | None
+    call_checks: Mapping[str, SchemaCheck] = field(default_factory=dict)  # by the tool's name
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
+
+    def __post_init__(self) -> None:
         self.compile()
         self.start.compute_bitmask()  # often the slowest, and here it is outside the shared step
-        self.forced = _forced(self.start, vocabulary)
-        _refuse_if_failed(what, self.start)
+        self.forced = _forced(self.start, self.vocabulary)
+        refuse_if_failed(self.what, self.start)
 
     def compile(self) -> None:
-        with _refusing(self._what):
-            self.start = _refuse_if_failed(self._what, _new_matcher(self._source, self.vocabulary))
+        with refusing(self.what):
+            self.start = refuse_if_failed(self.what, new_matcher(json.dumps({"grammars": self.parts}), self.vocabulary))
 
 
 class GrammarMatcher:
@@ -149,8 +136,8 @@ class GrammarMatcher:
             if not self._matcher.is_error():
                 return answer
             error = self._matcher.get_error()
-            if _LIMITS["max_lexer_states"][1] not in _summary(error) or self._compiled_at == len(self._tokens):
-                raise InvalidRequest(f"the output can't be held to its pattern: {_explained(error)}")
+            if LIMITS["max_lexer_states"][1] not in summary(error) or self._compiled_at == len(self._tokens):
+                raise InvalidRequest(f"the output can't be held to its pattern: {explained(error)}")
             if self._start is self._grammar.start:
                 self._grammar.compile()
                 self._compiled_at = len(self._tokens)
@@ -174,37 +161,34 @@ class Constraints:
     def start(self, json_schema: Schema | None = None, regex: str | None = None) -> GrammarMatcher:
         """Compile a schema or a regex into a matcher."""
         pattern = _pattern(json_schema, regex)
-        grammar = self._compile(pattern.what, [pattern.grammar], json_schema is not None)
-        grammar.text_check = pattern.check
-        return GrammarMatcher(grammar)
+        limit = functools.partial(self._number_limit.narrow, may_be_last=True) if json_schema is not None else None
+        return GrammarMatcher(
+            _Grammar(pattern.what, [pattern.grammar], self._vocabulary, self._size, limit, pattern.check)
+        )
 
     def start_reply(
         self, reply_format: ReplyFormat, tools: Tools, json_schema: Schema | None = None, regex: str | None = None
     ) -> GrammarMatcher:
         """Compile a matcher for a reply's reasoning and calls. A schema or a regex holds its text."""
         pattern = None if json_schema is None and regex is None else _pattern(json_schema, regex)
-        _check_size("the tools' parameters", json.dumps(tools.schemas))
+        check_text(json.dumps(tools.schemas), "the JSON of the tools' parameters", MAX_PATTERN_CHARACTERS)
         names = {name: f"tool_{index}" for index, name in enumerate(tools.schemas)}
         notation = reply_format.calls.notation if reply_format.calls else JSON
-        vocabulary = None if notation == JSON else self._vocabulary  # for the rules that name special tokens
-        writer = ArgumentsGrammar(lambda lark: not _new_matcher(lark, vocabulary).is_error(), notation, self._special)
+        writer = ArgumentsGrammar(notation, self._special, self._vocabulary)
         rules, checks = _argument_rules(tools, names, writer)
         lark = ReplyGrammar(reply_format, self._special).write(tools, names, "@pattern" if pattern else None)
         grammars = [{"lark_grammar": "\n".join([lark, *rules])}]
         if pattern:
             grammars.append(pattern.grammar | {"name": "pattern"})
         what = " with ".join(["the tools"] * bool(names) + ([pattern.what] if pattern else []))
-        grammar = self._compile(what, grammars, json_schema is not None, bool(names))
-        grammar.reply_format = reply_format
-        grammar.text_check = pattern.check if pattern else None
-        grammar.call_checks = checks
-        return GrammarMatcher(grammar)
-
-    def _compile(self, what: str, parts: list[dict[str, Any]], has_schema: bool, has_calls: bool = False) -> _Grammar:
-        grammar = _Grammar(what, json.dumps({"grammars": parts}), self._vocabulary, self._size)
-        if has_schema or has_calls:
-            grammar.limit_number = functools.partial(self._number_limit.narrow, may_be_last=has_schema)
-        return grammar
+        limit = None
+        if names or json_schema is not None:
+            texts = _patterned_texts(tools, notation)
+            limit = functools.partial(self._number_limit.narrow, may_be_last=json_schema is not None, texts=texts)
+        text_check = pattern.check if pattern else None
+        return GrammarMatcher(
+            _Grammar(what, grammars, self._vocabulary, self._size, limit, text_check, checks, reply_format)
+        )
 
     @cached_property
     def _number_limit(self) -> NumberLimit:
@@ -228,7 +212,7 @@ class Constraints:
         try:
             vocabulary = index(self._tokenizer.definition)
         except ValueError as error:
-            raise BadCheckpoint(f"llguidance can't use this model's tokenizer: {_summary(str(error))}") from error
+            raise BadCheckpoint(f"llguidance can't use this model's tokenizer: {summary(str(error))}") from error
         # llguidance takes any added token like <b> for special.
         tags = set(filter(vocabulary.is_special_token, self._tokenizer.bracketed_tokens.values()))
         plain = tags.difference(self._tokenizer.special_tokens.values(), self._markers, vocabulary.eos_tokens)
@@ -265,16 +249,16 @@ def _pattern(json_schema: Schema | None, regex: str | None) -> _Pattern:
     if (json_schema is None) == (regex is None):
         raise InvalidRequest("give either json_schema or regex, not both")
     what, text = ("the regex", regex) if regex is not None else ("the JSON Schema", schema_text(json_schema))
-    _check_size(what, text)
-    with _refusing(what):
+    check_text(text, what, MAX_PATTERN_CHARACTERS)
+    with refusing(what):
         if regex is not None:
             grammar = import_extra("llguidance", "json").LLMatcher.grammar_from_regex(text)
             return _Pattern(what, json.loads(grammar)["grammars"][0])
         given, strict = unwrapped(json.loads(text))
         schema = simplified(given)
         exact = _is_enforceable(what, schema, strict)
-        grammar = json.loads(_schema_grammar(schema, lenient=True))["grammars"][0]
-        return _Pattern(what, grammar, None if exact else _schema_check(what, schema))
+        grammar = json.loads(schema_grammar(schema, lenient=True))["grammars"][0]
+        return _Pattern(what, grammar, None if exact else SchemaCheck(what, schema))
 
 
 def _argument_rules(
@@ -284,93 +268,28 @@ def _argument_rules(
     rules, checks = [], {}
     for tool, name in names.items():
         what, schema = f"the parameters of {tool!r}", simplified(tools.schemas[tool])
-        with _refusing(what):
+        with refusing(what):
             enforceable = _is_enforceable(what, schema, tool in tools.strict)
         written, exact = writer.write(schema, name)
         rules += written
         if not (enforceable and exact):
-            checks[tool] = _schema_check(what, schema)
+            checks[tool] = SchemaCheck(what, schema)
     return rules, checks
+
+
+def _patterned_texts(tools: Tools, notation: Notation) -> tuple[bytes, ...]:
+    """Return what comes before each value that has a `pattern` and no quotes: its digits may look like a number."""
+    if not (notation.members and notation.members.terminator):
+        return ()
+    listed = (member for schema in tools.schemas.values() for member in schema.get("properties", {}).items())
+    keys = (notation.keys(key)[0] for key, value in listed if '"pattern"' in json.dumps(value))
+    return tuple((notation.before_key + key + notation.after_key).encode() for key in keys)
 
 
 def _is_enforceable(what: str, schema: Any, strict: bool) -> bool:
     """Whether masks can enforce all of a schema. Raises if they can't and it is `strict`, or if it is invalid."""
-    matcher = _new_matcher(_schema_grammar(schema, lenient=False))
+    matcher = new_matcher(schema_grammar(schema, lenient=False))
     if not matcher.is_error():
         return True
-    _refuse_if_failed(what, matcher if strict else _new_matcher(_schema_grammar(schema, lenient=True)))
+    refuse_if_failed(what, matcher if strict else new_matcher(schema_grammar(schema, lenient=True)))
     return False
-
-
-def _schema_grammar(schema: Any, lenient: bool) -> str:
-    """A `lenient` grammar ignores the keywords and formats that llguidance lacks, and takes oneOf for anyOf."""
-    options = _JSON_LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
-    return import_extra("llguidance", "json").LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=options)
-
-
-def _schema_check(what: str, schema: Any) -> SchemaCheck:
-    """Make a check whose regexes llguidance matches: as in the masks, and within the same limits."""
-
-    @functools.cache
-    def matcher_of(keyword: str, rule: str) -> Any:
-        grammar = _schema_grammar({"type": "string", keyword: rule}, lenient=keyword == "format")
-        return _refuse_if_failed(f"the {keyword} {rule!r:.60}", _new_matcher(grammar))
-
-    def matches(keyword: str, rule: str, text: str) -> bool:
-        spelling = list(json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f").encode())
-        matcher = matcher_of(keyword, rule).deep_copy()
-        matched = matcher.validate_tokens(spelling)
-        _refuse_if_failed(f"the {keyword} {rule!r:.60}", matcher)
-        return matched == len(spelling)
-
-    return SchemaCheck(what, schema, matches)
-
-
-def _new_matcher(grammar: str, vocabulary: Any = None) -> Any:
-    """Return llguidance's matcher, for bytes if there is no vocabulary. A bad grammar leaves it with an error."""
-    llguidance = import_extra("llguidance", "json")
-    limits = llguidance.LLParserLimits(**{name: limit for name, (limit, _, _) in _LIMITS.items()})
-    return llguidance.LLMatcher(vocabulary or _byte_vocabulary(), grammar, log_level=0, limits=limits)
-
-
-@functools.cache
-def _byte_vocabulary() -> Any:
-    return import_extra("llguidance", "json").LLTokenizer("byte", slices=[])
-
-
-@contextmanager
-def _refusing(what: str) -> Iterator[None]:
-    """Turn the errors of malformed JSON into a refusal."""
-    try:
-        yield
-    except InvalidRequest:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{what} can't be used: {_explained(str(error))}") from error
-
-
-def _refuse_if_failed(what: str, matcher: Any) -> Any:
-    if matcher.is_error():
-        raise InvalidRequest(f"{what} can't be used: {_explained(matcher.get_error())}")
-    return matcher
-
-
-def _check_size(what: str, pattern: str) -> None:
-    check_text(pattern, what)
-    if len(pattern) > MAX_PATTERN_CHARACTERS:
-        raise InvalidRequest(f"{what}: {len(pattern):,} characters, and the limit is {MAX_PATTERN_CHARACTERS:,}")
-
-
-def _explained(error: str) -> str:
-    """Name the limit that llguidance's message is about, if it is about one."""
-    summary = _summary(error)
-    for limit, words, meaning in (*_LIMITS.values(), *_FIXED_LIMITS):
-        if re.search(words, summary):
-            return f"it is over the limit of {limit:,} {meaning}; simplify it"
-    return summary
-
-
-def _summary(error: str) -> str:
-    """Cut the dump of its state from llguidance's message, and the copies of a regex, which may hide the cause."""
-    cause = re.search(r"^error: (.*)", error, re.MULTILINE)
-    return " ".join((cause[1] if cause else error.split("<state>")[0]).split())[:300]

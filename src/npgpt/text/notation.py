@@ -7,10 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from npgpt.system.caching import cached_property
+from npgpt.text.schema_check import SchemaCheck
 from npgpt.text.schemas import json_type, property_types
 from npgpt.text.stops import partial_start
 
 BARE_KEY = r"""[^\x00- "'\\<>=:,(){}][^\x00-\x1f"'\\<>=:,(){}]*"""  # any other key is a JSON string
+QUOTED_KEY = r"'[^\x00-\x1f'\\]*'"  # in a Python dict
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 _MAX_DEPTH = 124  # as llguidance's, for a schema
@@ -53,9 +56,10 @@ class Notation:
 
     def keys(self, key: str) -> list[str]:
         """Return the spellings of a property's name."""
-        if re.fullmatch(BARE_KEY, key):
-            return [key] if self.bare_keys else list(dict.fromkeys([JSON.write(key), self.quote + key + self.quote]))
-        return [JSON.write(key)]
+        if self.bare_keys:
+            return [key if re.fullmatch(BARE_KEY, key) else JSON.write(key)]
+        is_single_quoted = self.quote == "'" and re.fullmatch(QUOTED_KEY, f"'{key}'")
+        return [JSON.write(key), f"'{key}'"] if is_single_quoted else [JSON.write(key)]
 
     def reader(self, schema: Any) -> "JsonReader | ArgumentsReader":
         return JsonReader() if self == JSON else ArgumentsReader(self, schema)
@@ -114,6 +118,10 @@ class ArgumentsReader:
         ended = next(self._reading, True)
         return "".join(self._json[known:]), self._unread if ended else None
 
+    @cached_property
+    def _check(self) -> SchemaCheck:
+        return SchemaCheck("the tool's parameters", self._schema or {})
+
     def _arguments(self, notation: Notation) -> _Reading[None]:
         try:
             yield from self._expect(notation.opening)
@@ -160,7 +168,7 @@ class ArgumentsReader:
             self._json.append(PYTHON_CONSTANTS.get(scalar, scalar) or "?")
 
     def _bare_value(self, notation: Notation, key: str) -> _Reading[None]:
-        """A value that may be a string or something else is held back, and is a string unless it reads as the other."""
+        """What may be a string or something else is held back, and is a string unless it is valid as the other."""
         types = property_types(self._schema, key)
         if types == {"string"}:
             yield from self._string(notation.terminator, escapes=False)
@@ -174,7 +182,8 @@ class ArgumentsReader:
             with suppress(ValueError, RecursionError):
                 other = json.loads(PYTHON_CONSTANTS.get(value, value))
                 json.dumps(other, allow_nan=False, ensure_ascii=False).encode()  # not NaN, nor half a character
-                value = other if json_type(other) in types - {"string"} else value
+                if json_type(other) in types - {"string"} and self._check.allows_member(key, other):
+                    value = other
             self._json.append(JSON.write(value))
         yield from self._expect(notation.terminator)
 

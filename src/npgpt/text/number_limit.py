@@ -25,13 +25,14 @@ class NumberLimit:
         self._digits = sorted(digits.items(), key=lambda entry: -len(entry[1]))  # that tokens begin with
         self._foreign = np.array([text[:1] not in b"0123456789.eE+-,]})\n" for text in spellings])
 
-    def narrow(self, allowed: NDArray[np.bool_], tail: bytes, may_be_last: bool) -> None:
+    def narrow(self, allowed: NDArray[np.bool_], tail: bytes, may_be_last: bool, texts: tuple[bytes, ...] = ()) -> None:
         """Bar the tokens that would make the number at the end of `tail` too long, or infinite.
 
         Digits are a JSON number, and not part of a string or of free text, if the grammar lets only more of a number
-        follow them, or what follows a value. With `may_be_last`, that includes the end of the text.
+        follow them, or what follows a value. With `may_be_last`, that includes the end of the text. After one of
+        `texts`, they are part of a string all the same.
         """
-        if not (number := _LAST_NUMBER.search(tail)):
+        if not (number := _LAST_NUMBER.search(tail)) or tail.endswith(texts, 0, number.start()):
             return
         barred, has_exponent = [], b"e" in number[0].lower()
         for token, digits in self._digits:

@@ -16,6 +16,7 @@ from npgpt.text.stops import partial_start
 ID_LENGTH = 9  # Mistral's templates take no other
 ID_PATTERN = f"[a-zA-Z0-9]{{{ID_LENGTH}}}"
 NAME_PATTERN = "[a-zA-Z0-9_.:-]{1,128}"
+_SLICE = 1024  # characters of calls that are read at once, since each step copies what is left of them
 
 # A gpt-oss message's header has a channel, and may have a recipient and a content type, in any order.
 _HEADER_STARTS = ("<|channel|>", "to=", "<|constrain|>", "<|message|>")
@@ -205,6 +206,7 @@ class ReplyParser:
 
     def __init__(self, reply_format: ReplyFormat) -> None:
         self._format = reply_format
+        self._has_headers = bool(reply_format.reasoning and reply_format.reasoning.headers)
         self.section = reply_format.first
         self._after_marker = self.section == "reasoning"
         self._length = 0  # of the reply so far
@@ -232,7 +234,8 @@ class ReplyParser:
                 self._space, rest = [], rest[place + len(marker) :]
         assert self._calls is not None
         self.held = ""
-        parsed.call_deltas = self._calls.push(rest, context)
+        slices = (rest[start : start + _SLICE] for start in range(0, len(rest), _SLICE))
+        parsed.call_deltas = tuple(join_deltas(delta for each in slices for delta in self._calls.push(each, context)))
         return parsed
 
     def finish(self, piece: str, context: object = None) -> Parsed:
@@ -266,10 +269,6 @@ class ReplyParser:
             return place, marker, markers[marker]
         starts = [*markers, *(_HEADER_STARTS if self._has_headers else ())]
         return place, "", None if any(start.startswith(bare) for start in starts) else "text"
-
-    @property
-    def _has_headers(self) -> bool:
-        return self._format.reasoning is not None and self._format.reasoning.headers
 
     def _is_header(self, text: str) -> bool:
         return self.section == "start" and self._has_headers and text.startswith(_HEADER_STARTS)
@@ -314,7 +313,7 @@ class _CallReader:
         self._deltas: list[CallDelta] = []
         self._reader: JsonReader | ArgumentsReader | None = None  # while in the arguments
 
-    def push(self, text: str, context: object) -> tuple[CallDelta, ...]:
+    def push(self, text: str, context: object) -> list[CallDelta]:
         self._written.append(text)
         known = len(self._deltas)
         while text:
@@ -335,7 +334,7 @@ class _CallReader:
             else:
                 self._between += text
                 break
-        return tuple(join_deltas(self._deltas[known:]))
+        return self._deltas[known:]
 
     def finish(self) -> tuple[list[ToolCall], str]:
         """Return the complete calls, and the text of one that was cut short."""

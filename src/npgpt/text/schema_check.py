@@ -7,10 +7,11 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from fractions import Fraction
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from npgpt.errors import InvalidRequest, import_extra
+from npgpt.text.matchers import new_matcher, refuse_if_failed, schema_grammar
 
 MAX_SECONDS = 0.25  # of this thread's processor time, so a busy machine doesn't fail a good value
 
@@ -18,10 +19,10 @@ Keyword = Callable[[Any, Any, Any, Any], Any]  # of the validator, the keyword's
 
 
 class SchemaCheck:
-    """`matches(keyword, value, text)` checks a `format`, or a `pattern`: Python's `re` may backtrack without end."""
+    """llguidance matches each `format` and `pattern`, as in the masks: Python's `re` may backtrack without end."""
 
-    def __init__(self, what: str, schema: Any, matches: Callable[[str, str, str], bool]) -> None:
-        self._what, self._string_matches = what, matches
+    def __init__(self, what: str, schema: Any) -> None:
+        self._what, self._string_matcher = what, cache(_string_matcher)
         self._jsonschema = jsonschema = import_extra("jsonschema", "json")
         self._deadline = 0.0
         self._keys: set[str] = set()
@@ -46,17 +47,23 @@ class SchemaCheck:
 
     def __call__(self, text: str) -> None:
         """Raise if a JSON text breaks the schema."""
-        self._deadline = time.thread_time() + MAX_SECONDS
-        try:
-            value = json.loads(text, object_pairs_hook=_without_repeats, parse_float=_number)
-            error = next(self._validator.iter_errors(value), None)
-        except Exception as failure:  # a malformed keyword can cause any error
-            raise InvalidRequest(f"the output can't be checked against {self._what}: {failure!s:.200}") from failure
-        if error:
+        if error := self._first_error(text):
             raise InvalidRequest(
                 f"the output breaks {error.validator or 'a rule'} in {self._what}, which can be checked only at the "
                 f"end: at {error.json_path:.100}, {error.message:.200}; try again, or describe the rule in the prompt"
             )
+
+    def allows_member(self, name: str, value: Any) -> bool:
+        """Whether an object may have this property, as far as that shows without its others."""
+        return not self._first_error(json.dumps({name: value}), inside=True)
+
+    def _first_error(self, text: str, inside: bool = False) -> Any:
+        self._deadline = time.thread_time() + MAX_SECONDS
+        try:
+            value = json.loads(text, object_pairs_hook=_without_repeats, parse_float=_number)
+            return next((error for error in self._validator.iter_errors(value) if error.path or not inside), None)
+        except Exception as failure:  # a malformed keyword can cause any error
+            raise InvalidRequest(f"the output can't be checked against {self._what}: {failure!s:.200}") from failure
 
     def _without_dialect(self, part: dict[str, Any]) -> dict[str, Any]:
         """Drop `$schema`, at which jsonschema would go back to its own keywords."""
@@ -76,7 +83,11 @@ class SchemaCheck:
 
     def _matches(self, rule: str, text: str, keyword: str = "pattern") -> bool:
         self._check_deadline()
-        return self._string_matches(keyword, rule, text)
+        spelling = list(json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f").encode())
+        matcher = self._string_matcher(keyword, rule).deep_copy()
+        matched = matcher.validate_tokens(spelling)
+        refuse_if_failed(f"the {keyword} {rule!r:.60}", matcher)
+        return matched == len(spelling)
 
     def _string_rule(self, keyword: str, validator: Any, rule: str, value: Any, schema: Any) -> Iterator[Exception]:
         if isinstance(value, str) and not self._matches(rule, value, keyword):
@@ -103,6 +114,11 @@ class SchemaCheck:
         """Divide in decimal, as llguidance does: in binary, 0.07 is no multiple of 0.01."""
         if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
             yield self._jsonschema.ValidationError(f"{value} is not a multiple of {step}")
+
+
+def _string_matcher(keyword: str, rule: str) -> Any:
+    grammar = schema_grammar({"type": "string", keyword: rule}, lenient=keyword == "format")
+    return refuse_if_failed(f"the {keyword} {rule!r:.60}", new_matcher(grammar))
 
 
 def _number(text: str) -> float:

@@ -304,11 +304,11 @@ def load_tokenizer(files: Mapping[str, bytes]) -> Tokenizer | None:
     return Tokenizer(definition, named_tokens(files), described)
 
 
-def check_text(text: object, what: str = "the text") -> None:
+def check_text(text: object, what: str = "the text", limit: int = MAX_TEXT_CHARACTERS) -> None:
     if not isinstance(text, str):
         raise InvalidRequest(f"{what} must be a string, not {type(text).__name__}")
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise InvalidRequest(f"{what} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}; split it")
+    if len(text) > limit:
+        raise InvalidRequest(f"{what} has {len(text):,} characters, and the limit is {limit:,}; split or shorten it")
     try:
         text.encode()
     except UnicodeEncodeError as error:
