@@ -23,6 +23,7 @@ import numpy as np
 import npgpt
 from npgpt.system.host import default_threads
 from scripts.benchmarks.models import MODELS, model_files
+from scripts.benchmarks.random_codes import GEOMETRIES
 from scripts.benchmarks.speed import processor
 
 PROMPTS = tomllib.loads(Path(__file__).with_name("prompts.toml").read_text(encoding="utf-8"))
@@ -46,6 +47,7 @@ CASES = {
     "varied": Case("SmolLM2-1.7B", "varied", 0, DRAFT),
     "varied-sampled": Case("SmolLM2-1.7B", "varied", 0.8, DRAFT),
     "chat-sampled": Case("SmolLM2-1.7B", "chat", 0.8, DRAFT),
+    "head-misses": Case("Qwen3.5-0.8B", "random", 100),  # random weights, with a multi-token head
 }
 for name in "gpt2", "SmolLM2-360M":  # here drafts mostly miss, and should cost nothing
     CASES |= {
@@ -57,7 +59,8 @@ for name in "gpt2", "SmolLM2-360M":  # here drafts mostly miss, and should cost 
 
 @cache
 def load(model, draft, speculate):
-    return npgpt.load(MODELS.get(model, model), quant="int4", draft=draft, speculate=speculate, kv_memory="1GB")
+    path = model_files(model, ["int4"])[0] if model in GEOMETRIES else MODELS.get(model, model)
+    return npgpt.load(path, quant="int4", draft=draft, speculate=speculate, kv_memory="1GB")
 
 
 def prompts_of(case):
@@ -90,6 +93,22 @@ def race(case, prompt, tokens, seed):
     if plain != drafted:
         sys.exit("speculation changed an output")
     return seconds, drafted
+
+
+def prefill_ratio(case, rounds):
+    """How much faster a new prompt of 512 tokens gives its first token with speculation."""
+    models = load(case.model, None, False), load(case.model, case.draft, True)
+    draw, ratios = np.random.default_rng(1), []
+    for number in range(2 * rounds + 1):
+        prompt, times = draw.integers(100, 20_000, 512).tolist(), [0, 0]
+        for side in number % 2, 1 - number % 2:
+            time.sleep(0.01)
+            start = time.perf_counter()
+            with models[side].stream(prompt) as stream:
+                next(stream)
+                times[side] = time.perf_counter() - start
+        ratios.append(times[0] / times[1])
+    return np.median(ratios)
 
 
 def repeated_share(tokens):
@@ -179,6 +198,8 @@ def main():
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for name, case in cases.items():
         print(f"| {name} | {' | '.join(measure(case, options))} |", flush=True)
+    if case := cases.get("head-misses"):
+        print(f"\nWith a head that misses, prefill's ratio is {prefill_ratio(case, options.rounds):.2f}.")
     print(f"\nTokens a second, on {processor()}.")
 
 

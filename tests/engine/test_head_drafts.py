@@ -1,4 +1,4 @@
-"""A multi-token head as the drafter, on the toy backend."""
+"""A multi-token head as the drafter."""
 
 import itertools
 import zlib
@@ -7,12 +7,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import npgpt
 from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.step import MAX_PROVISIONAL, Output
 from npgpt.engine.drafts.head import PAGES, HeadDrafter
+from npgpt.engine.drafts.lookup import LookupDrafter
 from npgpt.engine.drafts.speculator import Speculator
 from npgpt.engine.request import Sampling
 from tests.engine.toy import DIMS, LOGITS, alone, toy_engine, toy_request
+from tests.support.drafts import draft_eagerly
+from tests.support.tiny import TINY
 
 
 class ToyHead:
@@ -88,3 +92,14 @@ def test_a_head_that_always_misses_costs_little_and_nothing_before_the_first_tok
         assert now[0] == pytest.approx(start + 1)
         list(itertools.islice(stream, 160))
     assert engine.stats().drafted_tokens and now[0] < 1.03 * len(backend.steps)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe_text"])
+def test_a_models_own_head_drafts_by_default_and_changes_no_output(name, monkeypatch):
+    draft_eagerly(monkeypatch)
+    monkeypatch.setattr(LookupDrafter, "chance", lambda *_: 0)
+    prompts, options = [range(10, 50), range(20, 25)], {"max_tokens": 40, "seed": 1, "logprobs": 1, "ignore_eos": True}
+    with npgpt.load(TINY / name, speculate=False, threads=1) as plain, npgpt.load(TINY / name, threads=1) as model:
+        outs = model.generate_batch(list(map(list, prompts)), **options)
+        assert outs == plain.generate_batch(list(map(list, prompts)), **options)
+        assert all(out.drafted_tokens for out in outs)

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npgpt import InvalidRequest
+from npgpt import InvalidRequest, Unavailable
 from npgpt.backends.cache_layout import PAGE
 from npgpt.engine import driver
 from npgpt.engine.cache import coordinator, disk, kinds
@@ -238,3 +238,15 @@ def test_a_hybrid_keeps_its_state_at_intervals_and_where_prompts_have_parted(tmp
 def test_ctrl_c_anywhere_leaves_a_hybrids_other_requests_right():
     other, interrupted = toy_request(40, 4), toy_request(37, 2)
     assert check_ctrl_c(lambda: toy_engine(hybrid=True)[0], other, interrupted, stride=7) > 400
+
+
+@pytest.mark.parametrize("max_tokens", [1, 5])
+def test_a_page_that_cannot_be_copied_is_computed_again(max_tokens):
+    def lost(pages):
+        raise Unavailable("a stage was lost")
+
+    engine, backend = toy_engine()
+    backend.read_pages, request = lost, toy_request(50, max_tokens)
+    _, follower = engine.stream(request), engine.stream(request)
+    list(follower)
+    assert follower.result() == alone(request)

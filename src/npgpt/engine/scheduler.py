@@ -78,13 +78,15 @@ class Scheduler:
 
     def step(self) -> None:
         """Run the model once on a batch, and let each of its sequences sample."""
-        self._begin_changes()
         try:
-            batch, branches = self._schedule()
+            self._step()
         except NpgptError as error:  # a pipeline has lost a stage, whose pages were to be read or written
             for state in self.queue.running:
                 state.fail(error)
-            return
+
+    def _step(self) -> None:
+        self._begin_changes()
+        batch, branches = self._schedule()
         self._dirty = False
         if not batch and not branches:
             wait([load.pending[0] for load in self.queue.loads.values()], _DISK_SECONDS, FIRST_COMPLETED)
