@@ -197,3 +197,5 @@ def test_a_template_that_adds_nothing_and_a_limit_on_reasoning(tmp_path):
 def test_a_model_without_a_template_says_so():
     with pytest.raises(npgpt.NpgptError, match="no chat template"):
         converse("", model="gpt2")
+    with pytest.raises(npgpt.NpgptError, match="is an encoder"):
+        converse("", model="../encoders/bert")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npgpt.engine.request import CheckedRequest, Limits, Options, Request, sampling_of
+from npgpt.engine.request import ONLY_ENCODES, CheckedRequest, Limits, Options, Request, sampling_of
 from npgpt.errors import ContextTooLong, InvalidRequest
 from npgpt.system.caching import cached_property
 from npgpt.system.checks import (
@@ -225,6 +225,8 @@ class Prompter:
         self, chats: Iterable[Messages], options: Mapping[str, Any], parallel: bool = True, longest: int | None = None
     ) -> Iterator[CheckedRequest]:
         """A request for each conversation. They share what the options give, as those of `requests` do."""
+        if not self._limits.dims.causal:
+            raise InvalidRequest(ONLY_ENCODES)
         given = self._given(options, {})
         if given.get("heal") or "suffix" in given:
             raise InvalidRequest("heal and suffix go with a prompt to continue, and not with messages")
