@@ -215,7 +215,7 @@ def map_files(
 
 
 class _SideTable(Projection):
-    nbytes = 0  # only the rows that are looked up ever leave the file
+    nbytes = 0  # a step reads a few rows, so the system need not keep the rest in memory
 
 
 class _Tensors:

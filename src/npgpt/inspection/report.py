@@ -136,8 +136,10 @@ def _note_source(report: Report, source: Source, adapter: Source | None) -> None
 def _inspect_spec(report: Report, spec: ModelSpec) -> None:
     report.architecture = spec.config["model_type"]
     architecture, dims = spec.architecture, spec.architecture.dims
-    if not spec.has_head:
+    if not spec.has_head and dims.causal:
         report.notes.append("It has no head, so it can only embed or classify texts.")
+    if spec.multi_token_head:
+        report.notes.append("It has a multi-token head, which can guess ahead.")
     _note_sizes(report, architecture)
     report.heads, report.kv_heads, report.head_size = dims.heads, dims.kv_heads, dims.head_size
     listing, quantised = spec.listing(), spec.source.quantised
@@ -174,7 +176,7 @@ def _inspect_spec(report: Report, spec: ModelSpec) -> None:
 
 def _note_cache(report: Report, layout: CacheLayout) -> None:
     if not layout.groups:
-        report.notes.append("An encoder: it reads each text whole, and keeps no KV cache.")
+        report.notes.append("An encoder: it can only embed, rerank or classify texts, and keeps no KV cache.")
         return
     groups = [group for group in layout.groups if group.kind != RECURRENT]
     report.kv_cache, report.kv_bytes_per_token = layout.format.name, sum(each.page_bytes for each in groups) // PAGE
