@@ -20,6 +20,7 @@ from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
 from tests.cli.test_quantize import contents, stop_once
 from tests.quantisation.test_quality import divergence
+from tests.support.drafts import draft_eagerly
 from tests.support.tiny import TINY, edit_tensors, golden, read_tensors, weights_of
 
 TABLE = "embed_tokens_per_layer"
@@ -53,6 +54,13 @@ def test_narrow_gates_stay_floats(tmp_path):
     projections = quantised(TINY / "qwen3_5_moe_text", tmp_path / "out", "int4").projections
     floats = {key.split(".")[-1] for key, each in projections.items() if each.parts[0].format.name == "float16"}
     assert floats == {"in_proj_b", "gate", "shared_expert_gate"}
+
+
+def test_experts_are_quantised_for_their_own_input_and_not_the_routers(tiny_copy, tmp_path):
+    tensors = read_tensors(source := tiny_copy("gemma4_text"))
+    edit_tensors(source, {name: 1000 * values for name, values in tensors.items() if name.endswith("router.scale")})
+    projections = quantised(source, tmp_path / "out").projections
+    assert 0 < max(np.abs(each.shift).max() for key, each in projections.items() if "experts" in key) < 10
 
 
 def test_a_side_table_is_rounded_in_slabs_and_takes_no_memory(tmp_path, monkeypatch):
@@ -102,6 +110,14 @@ def test_a_folder_keeps_the_multi_token_head(name, tmp_path):
         "mtp" in key
         for key in map_folder(tmp_path / "out", open_spec(TINY / name).architecture, Stage(range(1))).projections
     )
+
+
+def test_a_quantised_head_drafts(monkeypatch, tmp_path):
+    draft_eagerly(monkeypatch)
+    quantised(TINY / "qwen3_5", tmp_path / "out")
+    with npgpt.load(tmp_path / "out") as model, npgpt.load(tmp_path / "out", speculate=False) as plain:
+        ours, theirs = (each.generate([5, 6, 7], max_tokens=6, seed=0, ignore_eos=True) for each in (model, plain))
+    assert ours.tokens == theirs.tokens and ours.drafted_tokens
 
 
 def test_a_folder_without_that_head_opens(tiny_copy, tmp_path):

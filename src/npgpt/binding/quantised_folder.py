@@ -194,8 +194,8 @@ def map_files(
     weights = MappedWeights(precision, quantised=True, mapped=True)
     tensors, folder = _Tensors(files, manifest or {}), files[0].parent
     wanted, uses = weights_used(architecture, stage), roles(architecture)
-    drafter = architecture.multi_token_head()
-    optional = drafter.own_weights() if drafter else []  # in the head's file
+    drafter, shared = architecture.multi_token_head(), (architecture.tokens, architecture.output)
+    optional = [each for each in weights_used(drafter) if each not in shared] if drafter else []
     if (stage is None or stage.head) and any(f"{each.key}.weight" in tensors.left for each in optional):
         wanted += optional
     tensors.skip({each.key for each in weights_used(architecture) + optional} - {each.key for each in wanted})
