@@ -108,6 +108,8 @@ def _vector(vector):
 def write_int4(config, folder):
     architecture = build_architecture(config)
     uses, tokens, output = roles(architecture), architecture.tokens, architecture.output
+    head = architecture.multi_token_head()
+    floats = uses.floats | (roles(head).floats if head else set())
     width, made, room = architecture.dims.width, set(), 0
     embedding = _projection(
         tokens, table_layout(tokens, INT4), width**-0.5 if output is tokens else 1, output is tokens
@@ -125,7 +127,7 @@ def write_int4(config, folder):
         if linear in uses.side_tables:
             return _projection(linear, table_layout(linear, INT4), 0.05, multiplied=False)
         deviation = _deviation(linear.outputs, linear.inputs, width)
-        if linear in uses.floats:
+        if linear in floats:
             return Projection((Matrix.of_floats((_normal(linear.rows, linear.inputs) * deviation).astype("f2")),))
         count = 0 if linear.experts else linear.rows * linear.inputs
         room += WIDENED * count
@@ -139,6 +141,9 @@ def write_int4(config, folder):
         weights.norms = {v.key: _vector(v) for v in weights_used(architecture, stage) if isinstance(v, Vector)}
         weights.projections = {m.key: projection(m) for m in matrices_used(architecture, stage) if m not in made}
         made.update(matrices_used(architecture, stage))
+        if stage.head and head:  # mapped, and unread without speculation
+            weights.norms |= {v.key: _vector(v) for v in head.own_weights() if isinstance(v, Vector)}
+            weights.projections |= {m.key: projection(m) for m in head.own_weights() if not isinstance(m, Vector)}
         write_stage(folder / stage_file(number), weights)
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     write_manifest(folder, default_threads(), precision="int4", method="random", source="random codes")

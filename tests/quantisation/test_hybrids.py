@@ -34,7 +34,7 @@ def quantised(source, folder, quant="int8"):
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
 def test_a_stopped_job_resumes_and_its_figures_are_those_of_the_finished_folder(name, tiny_copy, tmp_path, monkeypatch):
     shutil.copy(TINY / "llama" / "tokenizer.json", source := tiny_copy(name))
-    (text := tmp_path / "text").write_text(calibration.BUILT_IN.read_text(encoding="utf-8")[:9000], encoding="utf-8")
+    (text := tmp_path / "text").write_text(calibration.BUILT_IN.read_text(encoding="utf-8")[:4000], encoding="utf-8")
     spec, recipe = open_spec(source), Recipe("int4", True, text)
     quantise_to(spec, recipe, tmp_path / "whole", 1)
     stop_once(monkeypatch, lambda stage: 2 in stage.blocks)  # where Gemma's rows carry keys and values
