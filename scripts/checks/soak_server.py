@@ -44,7 +44,7 @@ UNREAD = {"prompt": [5] * 120, "n": 128, "echo": True, "logprobs": 20, "max_toke
 # Each of glibc's arenas keeps the most that its threads ever held, which looks like a leak for some rounds.
 ONE_ARENA = {"MALLOC_ARENA_MAX": "1"}
 VARYING = re.compile(
-    rb'[0-9a-f]{32}|"(created|created_at|cached_tokens|\w+_duration|\w*input_tokens)": ?(\d+|"[^"]*")'
+    rb'[0-9a-f]{32}|"(created|created_at|cached_tokens|max_model_len|\w+_duration|\w*input_tokens)": ?(\d+|"[^"]*")'
     rb'|: keep-alive\n\n|event: ping\n.*\n\n|\{"model".*"(content|response)":""\}?,"done":false\}\n'  # signs of life
 )
 KEYS = ("one", "two", "three")

@@ -242,6 +242,7 @@ def test_the_port_opens_before_the_load_and_a_request_waits(tmp_path):
         ("[models.a]\nkv_memory = 'lots'", r"models\.a: kv_memory"),
         ("[models.qwen2.5]", "needs quotes"),
         ("[[models]]", r"\[models\.NAME\]"),
+        ("", "has no settings"),
         ("port = ", "not valid TOML.*line 1"),
     ],
 )

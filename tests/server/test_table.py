@@ -7,13 +7,16 @@ from contextlib import AsyncExitStack, closing
 
 import pytest
 
+import npgpt
 from npgpt.api.errors import ApiError
-from npgpt.errors import BadCheckpoint, InvalidRequest
+from npgpt.engine.cache import coordinator
+from npgpt.engine.driver import free_idle_pages
+from npgpt.errors import BadCheckpoint, InvalidRequest, Unavailable
 from npgpt.loading.options import LoadOptions
 from npgpt.server import table as module
 from npgpt.server.served import Served
 from npgpt.server.table import ModelTable
-from tests.support.tiny import TINY
+from tests.support.tiny import TINY, stats_of
 
 
 def served(name, folder=TINY / "llama", **keywords):
@@ -182,3 +185,32 @@ def test_names_are_keys_and_an_exact_one_comes_first(run):
     run(scenario, served("x/Tiny"), served("tiny"))
     with pytest.raises(InvalidRequest, match="named 'a'"):
         ModelTable([served("a"), served("a")])
+
+
+def test_every_model_is_downloaded_once_at_the_start_and_never_for_a_request(run, monkeypatch):
+    asked = []
+
+    def download(self):
+        asked.append(self.names[0])
+        if self.names[0] == "a":
+            raise Unavailable("no network")
+
+    async def scenario(table, a, b, c):
+        await until(lambda: len(asked) == 3)
+        with pytest.raises(ApiError) as caught:
+            await use(table, a)
+        await use(table, c)
+        assert (asked, caught.value.status, loaded(table)) == (["a", "b", "c"], 503, "bc")
+
+    monkeypatch.setattr(Served, "download", download)
+    run(scenario)
+
+
+def test_a_load_takes_the_memory_of_other_models_prefixes_if_it_must(monkeypatch):
+    with npgpt.load(TINY / "llama", backend="numpy") as model:
+        model.generate(list(range(10, 110)), max_tokens=1)
+        monkeypatch.setattr(coordinator, "spare_memory", lambda: 10**12)
+        free_idle_pages(10**9)
+        assert stats_of(model).pages_cached == 3
+        free_idle_pages(10**12)
+        assert stats_of(model).pages_cached == 0

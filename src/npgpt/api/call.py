@@ -118,7 +118,7 @@ class Call:
         new = request.prompt[len(start) :] if list(request.prompt[: len(start)]) == start else request.prompt
         room = min(self.longest or limits.longest, limits.longest - min(request.max_tokens, DEFAULT_MAX_TOKENS))
         cut = min(len(self.context), max(0, len(self.context) + len(new) - room))
-        changes = {"prompt": [*self.context[cut:], *new], "truncated_tokens": request.truncated_tokens + cut}
+        changes: Json = {"prompt": [*self.context[cut:], *new], "truncated_tokens": request.truncated_tokens + cut}
         return limits.check(Request(**vars(request) | changes))
 
     def _salt(self) -> str:

@@ -181,7 +181,7 @@ class GenerationBody(CallBody):
 class EmbeddingBody(CallBody):
     """A body whose texts each give a vector: an embedding, or a reranker's score."""
 
-    task = "embedding"
+    task: ClassVar[Capability] = "embedding"
 
     @abstractmethod
     def reply(

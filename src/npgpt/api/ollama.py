@@ -14,7 +14,6 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from npgpt import __version__
 from npgpt.api.call import Call, Timing
 from npgpt.api.card import Card
 from npgpt.api.dialect import (
@@ -64,8 +63,8 @@ class _Options(JsonObject):
         *("use_mlock", "typical_p", "tfs_z", "mirostat", "mirostat_tau", "mirostat_eta", "repeat_last_n"),
     }
 
-    max_tokens: int | None = Field(None, alias="num_predict")
-    repetition_penalty: float | None = Field(None, alias="repeat_penalty")
+    max_tokens: int | None = Field(default=None, alias="num_predict")
+    repetition_penalty: float | None = Field(default=None, alias="repeat_penalty")
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -73,7 +72,7 @@ class _Options(JsonObject):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: int | None = None
-    stop: list[str] = Field([], max_length=16, fail_fast=True)
+    stop: list[str] = Field(default=[], max_length=16, fail_fast=True)
     num_ctx: int = 0
 
     def keywords(self) -> Json:
@@ -396,7 +395,7 @@ DIALECT = Dialect(
     listings={
         "/api/tags": lambda cards: {"models": list(map(_tag, cards))},
         "/api/ps": _running,
-        "/api/version": lambda _: {"version": _API_VERSION, "npgpt": __version__},
+        "/api/version": lambda _: {"version": _API_VERSION},
     },
     forbidden=("/api/create", "/api/push", "/api/copy", "/api/delete", "/api/blobs/{digest:path}"),
     prefixes=("/api/",),

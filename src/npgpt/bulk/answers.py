@@ -99,7 +99,7 @@ def check_flags(spec: ModelSpec, options: LoadOptions, rows: Iterable[Row], defa
     for row in rows:
         if not row.error and len(inputs := row.fields.keys() & INPUTS) == 1:
             # The plainest row of its kind. If that can run, whatever fails this one is its own fault.
-            plain = {"prompt": "a" if isinstance(row.fields.get("prompt"), str) else [0], "messages": [_HELLO]}
+            plain: Result = {"prompt": "a" if isinstance(row.fields.get("prompt"), str) else [0], "messages": [_HELLO]}
             fields = {name: plain[name] for name in inputs} | {name: True for name in TASKS if row.fields.get(name)}
             fields["documents"] = ["a"]
             if not refusal(row) or not (error := refusal(row._replace(fields=fields, call=None))):

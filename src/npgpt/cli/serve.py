@@ -27,7 +27,7 @@ from npgpt.cli.options import (
     speech_keywords,
     wants_pipeline,
 )
-from npgpt.cli.terminal import QUIET, note
+from npgpt.cli.terminal import QUIET
 from npgpt.errors import InvalidRequest, import_extra
 from npgpt.server import Settings
 
@@ -153,7 +153,7 @@ def command(host: str, port: int, api_keys: tuple[str, ...], allowed_hosts: tupl
         import_extra(module, "server")
     from npgpt.server import process
     from npgpt.server.app import create_app
-    from npgpt.server.logs import logging_to_stderr
+    from npgpt.server.logs import logging_to_stderr, status
     from npgpt.server.table import ModelTable
 
     if not all(key and key == key.strip() and key.isprintable() for key in api_keys):
@@ -163,18 +163,18 @@ def command(host: str, port: int, api_keys: tuple[str, ...], allowed_hosts: tupl
     for origin in flags["origins"]:
         if not re.fullmatch(r"\*|null|[\w+.*-]+://[\w.*:\[\]-]*", origin, re.ASCII):
             raise InvalidRequest(f"--allow-origin takes a scheme and a host, such as https://chat.lan, not {origin!r}")
-    table, as_json = ModelTable(_models(flags)), flags["log_format"] == "json"
-    say = logger.info if as_json else note
+    table = ModelTable(_models(flags))
+    status.setLevel(logging.WARNING if QUIET.is_set() else logging.INFO)
 
     async def start(address: str) -> None:
-        say(f"Listening at {address}")
+        status.info(f"Listening at {address}")
         await table.start()
-        say(f"Serving {' and '.join(card.name for card in table.cards())} at {address}/v1")
+        status.info(f"Serving {' and '.join(card.name for card in table.cards())} at {address}/v1")
         if any("completion" in card.capabilities for card in table.cards()):
-            say(f"The playground is at {address}/")
+            status.info(f"The playground is at {address}/")
 
     level = flags["log_level"] or ("warning" if QUIET.is_set() else "info")
-    with logging_to_stderr(level, as_json), closing(table), process.bind(host, port) as listener:
+    with logging_to_stderr(level, flags["log_format"] == "json"), closing(table), process.bind(host, port) as listener:
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         if not api_keys and not is_local:
             logger.warning("anyone who can reach this port can use the server; set NPGPT_API_KEY to restrict it")
@@ -225,7 +225,8 @@ def _served(flags: Mapping[str, Any], is_alone: bool) -> "Served":
     try:
         if math.isnan(flags["keep_alive"] or 0):
             raise InvalidRequest("--keep-alive must be a number of seconds")
-        keywords = {"prefix_memory": sys.maxsize} | load_keywords(flags)  # the KV budget is then the only limit
+        keywords = load_keywords(flags)
+        keywords.setdefault("prefix_memory", sys.maxsize)  # the KV budget is then the only limit
         options, pipeline = LoadOptions(model, **keywords), None
         if wants_pipeline(flags):
             from npgpt import cluster

@@ -21,6 +21,8 @@ def read_config(
         top = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InvalidRequest(f"{path} is not valid TOML: {error}") from None
+    if not top:
+        raise InvalidRequest(f"{path} has no settings")
     tables = top.pop("models", {})
     if not isinstance(tables, dict):
         raise InvalidRequest(f"{path}: models must hold a table for each model, as in [models.NAME]")

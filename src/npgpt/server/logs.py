@@ -18,6 +18,7 @@ from npgpt.api.call import Timing
 from npgpt.server.worker import Worker
 
 logger = logging.getLogger(__name__)
+status = logger.getChild("status")  # for the address, which only --quiet hides
 
 _MAX_UNWRITTEN = 10_000  # lines
 _PLAIN = re.compile(r"[\w./:+=@-]{1,128}", re.ASCII)
@@ -34,15 +35,15 @@ class Record:
         self.model = ""
         self.tokens = Counter[str]()
 
-    def log(self, request: Request, status: int) -> None:
+    def log(self, request: Request, code: int) -> None:
         timing, error = self.timing, request.scope.get("error")
         moments = {"waited": timing.started, "first_token": timing.first_token, "total": time.perf_counter()}
-        fields = {"id": self.id, "model": self.model or None, **self.tokens}
+        fields: dict[str, object] = {"id": self.id, "model": self.model or None, **self.tokens}
         fields |= {f"{name}_ms": round(1e3 * (at - timing.arrived), 1) for name, at in moments.items() if at}
         if error:  # a message may quote the request
             fields["error"] = _QUOTED.sub("'...'", str(error).partition("\n")[0][:500])
-        route = {"method": request.method, "path": request.scope["path"][:200], "status": status}
-        message = f"{status} for " + ascii(f"{request.method} {route['path']}")
+        route = {"method": request.method, "path": request.scope["path"][:200], "status": code}
+        message = f"{code} for " + ascii(f"{request.method} {route['path']}")
         logger.log(logging.WARNING if error else logging.INFO, message, extra={"fields": fields, "json_only": route})
 
 
@@ -67,7 +68,7 @@ class _Handler(logging.Handler):
         else:
             pairs = (f"{name}={_spelt(value)}" for name, value in (fields and fields | when).items())
             shown = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in message)
-            line = " ".join([f"npgpt: {level}: {shown}", *pairs])
+            line = " ".join([shown if record.name == status.name else f"npgpt: {level}: {shown}", *pairs])
         if self.writer.jobs.qsize() < _MAX_UNWRITTEN:
             self.writer.submit(os.write, 2, f"{line}\n".encode(errors="backslashreplace"))
 

@@ -61,9 +61,8 @@ class Served:
     def describe(self, budget: int | None) -> None:
         """Find the model's files, and read no weight. `budget` is the memory that it shares with other models."""
         options, spec = self.options, self._open()
-        is_speech = spec.architecture.modality == "speech"
         card = card_of(self.names[0], spec, options.quant)
-        if is_speech:  # its vocoder is no part of the architecture
+        if "speech" in card.capabilities:  # its vocoder is no part of the architecture
             card = replace(card, weight_bytes=max(card.weight_bytes, spec.listing().weight_bytes))
         if not self.load_pipeline:
             drafts = [open_spec(options.draft)] if options.draft else []
@@ -78,8 +77,6 @@ class Served:
                     card, context=longest_sequence(layout.groups, parse_size(options.kv_memory), card.context)
                 )
             self.memory += sum(group.page_bytes * group.most_pages(card.context) for group in layout.groups)
-        if budget is not None and not is_speech:  # so that no later load looks for a newer commit
-            self.options = replace(options.pinned(spec), digest=None)
         self.card = card
 
     def download(self) -> None:

@@ -44,7 +44,7 @@ class ModelTable:
         self._change: asyncio.Future[None] | None = None  # a model falls idle, or no longer drains
 
     async def start(self) -> None:
-        """Describe all models, load the first that can be loaded, and download the others, which no request may do."""
+        """Describe and download all models, so that no request does, and load the first that can be loaded."""
         several, downloader = len(self.models) > 1, Worker("npgpt-downloader")
         if several:
             share_cores()
@@ -54,7 +54,7 @@ class ModelTable:
                 await asyncio.wrap_future(served.fetched)
             except Exception as error:
                 self._log_failure(served, error)
-        for served in self.models[1:]:
+        for served in self.models if several else ():  # a lone model's load downloads it, or ends the server
             if served.card:
                 served.fetched = downloader.submit(served.download)
         self.described.set()
