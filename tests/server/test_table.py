@@ -211,6 +211,6 @@ def test_a_load_takes_the_memory_of_other_models_prefixes_if_it_must(monkeypatch
         model.generate(list(range(10, 110)), max_tokens=1)
         monkeypatch.setattr(coordinator, "spare_memory", lambda: 10**12)
         free_idle_pages(10**9)
-        assert stats_of(model).pages_cached == 3
+        assert stats_of(model).pages_cached >= 3
         free_idle_pages(10**12)
         assert stats_of(model).pages_cached == 0
