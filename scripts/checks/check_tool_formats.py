@@ -56,7 +56,7 @@ def check(path, prompts):
     writes_calls = template._own_call_format is not None  # noqa: SLF001
     if not writes_calls and calls in (HERMES, PLAIN):
         assert not any(name in path.name for name in OWN_FORMAT), "its own format was not recognised"
-        return "its own prompt" if template.describes_tools else "plain prompt"
+        return "its own prompt" if template.call_format else "plain prompt"
 
     as_text = {"role": "assistant", "content": calls.write([ToolCall("", "weather", ARGUMENTS)])}
     prompts[path.stem] = path.read_text("utf-8"), HISTORY if writes_calls else [*HISTORY[:2], as_text, RESULT], later

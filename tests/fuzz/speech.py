@@ -9,7 +9,7 @@ import npgpt
 from npgpt.api.openai.bodies import SpeechBody
 from npgpt.architectures import build_architecture
 from npgpt.speech.audio import read_recording
-from npgpt.speech.config import read_config
+from npgpt.speech.config import SpeechConfig
 from npgpt.speech.languages import LANGUAGES
 from npgpt.speech.loading import load_preset
 from npgpt.speech.tokenizer import SpeechTokenizer
@@ -49,7 +49,7 @@ def config(*_):
     def use(data):
         if not isinstance(values := decode_json(data, "config.json"), dict):
             raise npgpt.NpgptError("no object")
-        read_config(values)
+        SpeechConfig(values)
         build_architecture({"model_type": "xtts"} | values)
 
     return in_memory((GOLDEN / "config.json").read_bytes(), use)

@@ -6,11 +6,12 @@ import wave
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from npgpt.errors import InvalidRequest, import_extra
+from npgpt.system.checks import check_choice
 from npgpt.system.files import atomic_write, reading
 
 LOWEST_RATE, HIGHEST_RATE = 4_000, 384_000
@@ -65,6 +66,7 @@ def encode(audio: Audio, format: str) -> bytes:
 
 def write_audio(file: IO[bytes], chunks: Iterable[Audio], sample_rate: int, format: str) -> None:
     """Encode each chunk as it comes, to a file that can seek."""
+    check_choice("the audio format", format, AUDIO_FORMATS)
     if format == "pcm":
         file.writelines(chunk.pcm() for chunk in chunks)
     elif format == "wav":
@@ -73,20 +75,15 @@ def write_audio(file: IO[bytes], chunks: Iterable[Audio], sample_rate: int, form
             for chunk in chunks:
                 wav.writeframes(chunk.pcm())
     else:
-        with _open_compressed(file, sample_rate, format) as compressed:
+        soundfile, (container, codec) = import_extra("soundfile", "speech"), _COMPRESSED[format]
+        try:
+            compressed = soundfile.SoundFile(file, "w", sample_rate, 1, codec, format=container)
+        except (soundfile.SoundFileError, ValueError) as error:
+            raise InvalidRequest(f"this build of libsndfile can't write {format} ({error}); use wav") from error
+        with compressed:
             for chunk in chunks:
                 for start in range(0, len(chunk.samples), _BLOCK):  # its Vorbis encoder puts a whole write on the stack
                     compressed.write(chunk.samples[start : start + _BLOCK])
-
-
-def _open_compressed(file: IO[bytes], sample_rate: int, format: str) -> Any:
-    if format not in _COMPRESSED:
-        raise InvalidRequest(f"unknown audio format {format!r:.40}; choose one of {', '.join(AUDIO_FORMATS)}")
-    soundfile, (container, codec) = import_extra("soundfile", "speech"), _COMPRESSED[format]
-    try:
-        return soundfile.SoundFile(file, "w", sample_rate, 1, codec, format=container)
-    except (soundfile.SoundFileError, ValueError) as error:
-        raise InvalidRequest(f"this build of libsndfile can't write {format} ({error}); use wav") from error
 
 
 def read_recording(path: str | os.PathLike[str], seconds: float) -> Audio:

@@ -1,7 +1,6 @@
 """What a model's config.json says about sampling, cloning and audio. Defaults are the published model's values."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from npgpt.architectures.config import Config
@@ -21,38 +20,28 @@ _FIXED = {
 }
 
 
-@dataclass(frozen=True)
 class SpeechConfig:
-    sampling: Sampling
-    reference_seconds: float  # of a recording, for the speaker embedding
-    conditioning_seconds: float  # of those, for the latents
-    chunk_seconds: float
-    level_reference: bool  # scale a recording to a fixed peak
+    """Checks a config.json, and takes from it what speech needs."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        config = Config(values)
+        for name, value in _FIXED.items():
+            config.require(f"model_args.{name}", value)
+        self.sampling = Sampling(
+            temperature=config.number("temperature", default=0.75),
+            top_k=config.find("top_k", default=50)[1],
+            top_p=config.number("top_p", default=0.85),
+            repetition_penalty=config.number("repetition_penalty", default=5),
+        )
+        self.reference_seconds = _seconds(config, "max_ref_len", 30)  # of a recording, for the speaker embedding
+        self.conditioning_seconds = _seconds(config, "gpt_cond_len", 30)  # of those, for the latents
+        self.chunk_seconds = _seconds(config, "gpt_cond_chunk_len", 4)
+        self.level_reference = config.flag("sound_norm_refs", default=False)  # scale a recording to a fixed peak
 
 
-def read_config(values: Mapping[str, Any]) -> SpeechConfig:
-    """Check a config.json, and take from it what speech needs."""
-    config = Config(values)
-    for name, value in _FIXED.items():
-        config.require(f"model_args.{name}", value)
-
-    def seconds(name: str, default: float) -> float:
-        if not MIN_REFERENCE_SECONDS < (value := config.number(name, default=default)) <= MAX_REFERENCE_SECONDS:
-            raise BadCheckpoint(
-                f"config.json: {name} is {value}; it must be {MIN_REFERENCE_SECONDS} to {MAX_REFERENCE_SECONDS} s"
-            )
-        return value
-
-    sampling = Sampling(
-        temperature=config.number("temperature", default=0.75),
-        top_k=config.find("top_k", default=50)[1],
-        top_p=config.number("top_p", default=0.85),
-        repetition_penalty=config.number("repetition_penalty", default=5),
-    )
-    return SpeechConfig(
-        sampling=sampling,
-        reference_seconds=seconds("max_ref_len", 30),
-        conditioning_seconds=seconds("gpt_cond_len", 30),
-        chunk_seconds=seconds("gpt_cond_chunk_len", 4),
-        level_reference=config.flag("sound_norm_refs", default=False),
-    )
+def _seconds(config: Config, name: str, default: float) -> float:
+    if not MIN_REFERENCE_SECONDS < (value := config.number(name, default=default)) <= MAX_REFERENCE_SECONDS:
+        raise BadCheckpoint(
+            f"config.json: {name} is {value}; it must be {MIN_REFERENCE_SECONDS} to {MAX_REFERENCE_SECONDS} s"
+        )
+    return value

@@ -73,6 +73,7 @@ _ENGLISH_ABBREVIATIONS = {
     "st": "saint",
     "vs": "versus",
 }
+ENGLISH_MONEY = {"$": "dollars", "£": "pounds", "€": "euro"}
 _ENGLISH_SYMBOLS = _symbols("point, minus, percent, and, degree, dollar, pound, euro") | {
     "#": "hash",
     "+": "plus",

@@ -12,7 +12,7 @@ from npgpt.checkpoints.locating import locate
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.loading.load import build_engine
 from npgpt.loading.options import LoadOptions
-from npgpt.speech.config import read_config
+from npgpt.speech.config import SpeechConfig
 from npgpt.speech.model import Components, SpeechModel
 from npgpt.speech.vocoder import NumpyConvolver
 from npgpt.speech.voice import Presets, Voice
@@ -56,7 +56,7 @@ def load_speech(
         sources.append(base_spec.source)
         unstated = {"num_attention_heads": whole.dims.heads, "max_text_tokens": whole.max_text}  # by an INT4 map
         architecture = XTTS(Config(unstated | dict(spec.config)))
-    config = read_config({key: value for each in reversed(sources) for key, value in each.config.items()})
+    config = SpeechConfig({key: value for each in reversed(sources) for key, value in each.config.items()})
     other_weights = next(filter(None, (find_weights(each, options.progress) for each in sources)), None)
     if other_weights is None and base is not None:
         raise BadCheckpoint(

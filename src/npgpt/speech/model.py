@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Generator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
 
 import numpy as np
@@ -22,6 +22,7 @@ from npgpt.speech.vocoder import Convolver, Vocoder, VocoderStream
 from npgpt.speech.voice import Presets, Voice
 from npgpt.speech.weights import ModuleWeights
 from npgpt.system.checks import check_float, check_int, short_repr
+from npgpt.tasks.prompts import check_keywords
 
 logger = logging.getLogger(__name__)
 
@@ -75,28 +76,20 @@ class Components:
         return np.concatenate([voice.latents, self._token_embeddings[ids] + self._position_embeddings[: len(ids)]])
 
 
+@dataclass(eq=False, repr=False)
 class SpeechModel:
     """Turns text into speech. Made by `load_speech`, and safe from many threads."""
 
     sample_rate = SAMPLE_RATE
     languages = tuple(LANGUAGES)
 
-    def __init__(
-        self,
-        name: str,
-        architecture: XTTS,
-        config: SpeechConfig,
-        engine: Engine,
-        convolver: Convolver,
-        components: Components | None,
-    ) -> None:
-        self._name = name
-        self._architecture = architecture
-        self._config = config
-        self._engine = engine
-        self._convolver = convolver
-        self._loaded_components = components
-        self._closed = False
+    _name: str
+    _architecture: XTTS
+    _config: SpeechConfig
+    _engine: Engine
+    _convolver: Convolver
+    _loaded_components: Components | None
+    _closed: bool = False
 
     @property
     def voices(self) -> tuple[str, ...]:
@@ -134,7 +127,7 @@ class SpeechModel:
         pieces = [
             components.add_special_tokens(ids) for ids in components.tokenizer.encode(text, find_language(language))
         ]
-        voice = self._resolve_voice(voice)
+        voice = self.resolve_voice(voice)
         longest = replace(template, prefix=components.prefix(voice, max(pieces, key=len)))
         if self._engine.limits.check(longest).max_tokens < template.max_tokens:
             raise InvalidRequest(
@@ -175,8 +168,8 @@ class SpeechModel:
             "name a whole XTTS-v2 folder to take them from, with --base (base= in Python)"
         )
 
-    def _resolve_voice(self, voice: object) -> Voice:
-        """Look up a preset, or check that a cloned voice suits this model."""
+    def resolve_voice(self, voice: object) -> Voice:
+        """Look up a preset (by default the first), or check that a cloned voice suits this model."""
         width = self._architecture.dims.width
         if voice is None or isinstance(voice, str):
             return self._components.presets.get(voice)
@@ -192,10 +185,7 @@ class SpeechModel:
 
     def _request(self, options: SpeechOptions) -> Request:
         """Check the options, and build a request that lacks only its prefix."""
-        if unknown := options.keys() - SpeechOptions.__annotations__:
-            raise InvalidRequest(
-                f"unknown keyword {min(unknown)!r}; sampling takes {', '.join(SpeechOptions.__annotations__)}"
-            )
+        check_keywords(options, SpeechOptions)
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         gpt = self._architecture
         max_tokens = min(check_int("max_tokens", given.pop("max_tokens", gpt.max_codes), 1), gpt.max_codes)

@@ -4,16 +4,8 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from npgpt.speech.languages import LANGUAGES, Language
-from npgpt.speech.numbers import (
-    ALONE,
-    ENGLISH_MONEY,
-    number_words,
-    spell_dates,
-    spell_digits,
-    spell_numbers,
-    substitute,
-)
+from npgpt.speech.languages import ENGLISH_MONEY, LANGUAGES, Language
+from npgpt.speech.numbers import ALONE, number_words, spell_dates, spell_digits, spell_numbers, substitute
 
 _TYPOGRAPHY = str.maketrans(
     dict.fromkeys('"“”„«»\u00ad\u200b\ufeff', "") | {"‘": "'", "’": "'", "…": "...", "İ": "i"}
@@ -29,9 +21,10 @@ def normalise(text: str, language: Language) -> str:
     text = re.sub(r"\S{1,256}", lambda word: unicodedata.normalize("NFC", word[0]), text)  # its cost is quadratic
     text = re.sub(" +", " ", _ANSI_ESCAPE.sub("", text).translate(_TYPOGRAPHY))
     if language.code == "en":
-        text = _rewrite_english(spell_dates(_expand_streets(text).lower(), language))
-    else:
-        text = spell_dates(text.lower(), language)
+        text = re.sub(r"\bSt\.(?! ?[A-Z])", "street", text)  # no name follows it, as only the original case shows
+    text = spell_dates(text.lower(), language)
+    for pattern, rewrite in _ENGLISH_RULES if language.code == "en" else ():
+        text = substitute(pattern, rewrite, text)
     text = spell_numbers(text, language).replace("İ", "i").lower()  # the vocabulary has no capitals, as in "Euro"
     if language.abbreviations:
         short = "|".join(map(re.escape, language.abbreviations))
@@ -106,15 +99,3 @@ _ENGLISH_RULES: tuple[tuple[str, Callable[..., str]], ...] = (
     ),
     (rf"(?<![\d,.])(\d[\d,.]*)(?<=\d) ?({'|'.join(sorted(_UNITS, key=len, reverse=True))})\b{_UNIT_STOP}", _measure),
 )
-
-
-def _expand_streets(text: str) -> str:
-    """Write "St." as "street" where no name follows it. This needs the text's original case."""
-    return re.sub(r"\bSt\.(?! ?[A-Z])", "street", text)
-
-
-def _rewrite_english(text: str) -> str:
-    """Rewrite the English forms in lower-case text as words, or as plain numbers."""
-    for pattern, rewrite in _ENGLISH_RULES:
-        text = substitute(pattern, rewrite, text)
-    return text

@@ -8,13 +8,11 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
-from typing import Any
 
 from npgpt.errors import import_extra
-from npgpt.speech.languages import CZECH_DAYS, HINDI_DIGITS, Language
+from npgpt.speech.languages import CZECH_DAYS, ENGLISH_MONEY, HINDI_DIGITS, Language
 
 ALONE = r"(?<![\w.,:/])"  # not the middle of a longer number
-ENGLISH_MONEY = {"$": "dollars", "£": "pounds", "€": "euro"}
 
 _MAX_DIGITS = 15  # a longer number is read digit by digit
 _NUMBER = r"(?<!\d)\d+(?:[.,]\d+)?"
@@ -96,10 +94,6 @@ def spell_digits(digits: str, language: Language) -> str:
     return " ".join(names[digit] for digit in digits)
 
 
-def _babel(module: str) -> Any:
-    return import_extra(f"babel.{module}", "speech")
-
-
 def _drop_separators(text: str, language: Language) -> str:
     """Drop the thousands separators: the language's own, and another's where they can mean nothing else."""
     own = language.thousands + "'\u00a0\u2009\u202f"
@@ -144,8 +138,8 @@ def _plural_count(written: str) -> Decimal:
 
 def _measure(written: str, sign: str, language: Language) -> str:
     unit = "percent" if sign == "%" else "angle-degree"
-    noun = _babel("units").format_unit(_plural_count(written), unit, locale=language.code).split()[-1]
-    return f"{_decimal(written, language)} {noun}"
+    measure = import_extra("babel.units", "speech").format_unit(_plural_count(written), unit, locale=language.code)
+    return f"{_decimal(written, language)} {measure.split()[-1]}"
 
 
 def _sign(language: Language) -> str:
@@ -190,7 +184,7 @@ def _currency_name(currency: str, written: str, language: Language) -> str:
     for sign in ENGLISH_MONEY:
         if _SIGNS[sign] == currency:
             return short_names[sign]
-    return _babel("numbers").get_currency_name(currency, _plural_count(written), language.code)
+    return import_extra("babel.numbers", "speech").get_currency_name(currency, _plural_count(written), language.code)
 
 
 def _date(year: str, month: str, day: str, language: Language) -> str | None:
@@ -202,7 +196,7 @@ def _date(year: str, month: str, day: str, language: Language) -> str | None:
     nth = date.day <= style.ordinal_days and number_words(date.day, code, to="ordinal", **style.day_form)
     return style.order.format(
         day=CZECH_DAYS[date.day - 1] if code == "cs" else nth or _cardinal(str(date.day), language),
-        month=_babel("dates").get_month_names(locale=code)[date.month],
+        month=import_extra("babel.dates", "speech").get_month_names(locale=code)[date.month],
         year=year and (number_words(int(year), code, **style.year_form) or _cardinal(year, language)),
     ).strip()
 

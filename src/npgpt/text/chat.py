@@ -107,14 +107,14 @@ class ChatTemplate:
     def apply(self, conversation: Conversation) -> ChatPrompt:
         """Render a conversation with its tools, and say what the reply may hold."""
         turns, tools, variables = conversation.messages, conversation.tools, dict(conversation.variables)
-        if tools.definitions and self._for_tools and self._for_tools.describes_tools:
+        if tools.definitions and self._for_tools and self._for_tools.call_format:
             return self._for_tools.apply(conversation)
         call_format = None
         if tools.definitions or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
-            known = self._call_format or PLAIN
+            known = self.call_format or PLAIN
             shape = with_template_calls if known == self._own_call_format else with_plain_calls
             turns, call_format = shape(turns, known), known if tools.definitions else None
-        if call_format and self.describes_tools:
+        if call_format and self.call_format:
             variables["tools"] = tools.definitions
         elif call_format:
             turns = with_instructions(turns, tools, self._takes_system)
@@ -197,15 +197,11 @@ class ChatTemplate:
         return found[0] if found else None
 
     @cached_property
-    def _call_format(self) -> CallFormat | None:
+    def call_format(self) -> CallFormat | None:
         """The format that the template writes or asks for, if it tells the model of its tools."""
         written = self._probe([_HELLO], tools=[_PROBE_TOOL])
         hinted = (each for each in CALL_FORMATS if any(hint in written for hint in each.hints))
         return self._own_call_format or next(hinted, None) if _PROBE in written else None
-
-    @property
-    def describes_tools(self) -> bool:
-        return self._call_format is not None
 
     def _probe(self, messages: list[Message], /, **variables: Any) -> str:
         """Render a sample, to learn the template's ways. A failure gives nothing: a real prompt will report it."""

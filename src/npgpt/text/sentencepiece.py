@@ -3,8 +3,7 @@
 import base64
 import re
 import struct
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from npgpt.errors import BadCheckpoint
@@ -25,12 +24,12 @@ class SentencePiece:
 
     def __init__(self, data: bytes, origin: str) -> None:
         try:
-            model = _fields(data)
-            self._pieces = [_piece(_fields(entry)) for entry in model[1]]
-            trainer, normalizer = _last_values(model[2][-1]), _last_values(model[3][-1])
+            model = list(_fields(data))
+            self._pieces = [_piece(dict(_fields(entry))) for number, entry in model if number == 1]
+            trainer, normalizer = (dict(_fields(dict(model)[number])) for number in (2, 3))
             self._charsmap = b"" + normalizer.get(2, b"")  # a TypeError if it is a number
             self._unknown = [piece.type for piece in self._pieces].index(UNKNOWN)
-        except (IndexError, ValueError, TypeError, AttributeError, struct.error) as error:
+        except (LookupError, ValueError, TypeError, AttributeError, struct.error) as error:
             raise BadCheckpoint(
                 f"{origin} is damaged, or is not SentencePiece's: put the model's tokenizer.json beside it"
             ) from error
@@ -105,31 +104,26 @@ def _replace(pattern: str, content: str) -> dict[str, Any]:
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
 
 
-def _piece(fields: Mapping[int, list[Any]]) -> _Piece:
-    (score,) = struct.unpack("<f", fields.get(2, [bytes(4)])[-1])
-    return _Piece(fields[1][-1].decode(), score, fields.get(3, [NORMAL])[-1])
+def _piece(fields: Mapping[int, Any]) -> _Piece:
+    (score,) = struct.unpack("<f", fields.get(2, bytes(4)))
+    return _Piece(fields[1].decode(), score, fields.get(3, NORMAL))
 
 
-def _last_values(message: bytes) -> dict[int, Any]:
-    return {number: values[-1] for number, values in _fields(message).items()}
-
-
-def _fields(message: bytes) -> dict[int, list[Any]]:
-    """Split a message into the values of each field: integers, or else bytes."""
-    fields, at = defaultdict[int, list[Any]](list), 0
+def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
+    """Yield the number and the value of each field of a message: an integer, or else bytes."""
+    at = 0
     while at < len(message):
         key, at = _varint(message, at)
         number, wire_type = divmod(key, 8)
         if wire_type == 0:
             value, at = _varint(message, at)
-            fields[number].append(value)
+            yield number, value
             continue
         size, at = _varint(message, at) if wire_type == 2 else ({1: 8, 5: 4}.get(wire_type, len(message)), at)
         if at + size > len(message):
             raise ValueError("a field runs past the end")
-        fields[number].append(message[at : at + size])
+        yield number, message[at : at + size]
         at += size
-    return fields
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Decides which tokens start and end a text, where a model's config, tokenizer and chat template may disagree."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from npgpt.errors import BadCheckpoint
 from npgpt.system.caching import cached_property
@@ -43,12 +43,7 @@ class SpecialTokens:
     @cached_property
     def markers(self) -> dict[str, int]:
         """The added tokens that give a prompt its structure: the special ones, and those that the template writes."""
-        if self._tokenizer is None:
-            return {}
-        bracketed = self._tokenizer.bracketed_tokens.items()
-        return self._tokenizer.special_tokens | {
-            text: token for text, token in bracketed if self._template.writes(text)
-        }
+        return self._special_or(self._template.writes)
 
     @cached_property
     def turn_markers(self) -> dict[str, int]:
@@ -56,13 +51,15 @@ class SpecialTokens:
 
         Reasoning and calls are left out, unless they are special: a model's own replies hold them, and come back.
         """
-        if self._tokenizer is None:
-            return {}
         chat = self._template.plain_chat()
         reasoning = {text for each in REASONING_FORMATS if not each.resumption for text in (each.opening, each.closing)}
+        return self._special_or(lambda text: text in chat and text not in reasoning)
+
+    def _special_or(self, is_marker: Callable[[str], bool]) -> dict[str, int]:
+        if self._tokenizer is None:
+            return {}
         bracketed = self._tokenizer.bracketed_tokens.items()
-        written = {text: token for text, token in bracketed if text in chat and text not in reasoning}
-        return self._tokenizer.special_tokens | written
+        return self._tokenizer.special_tokens | {text: token for text, token in bracketed if is_marker(text)}
 
     def _ids(self, role: str, log_level: int) -> tuple[int, ...]:
         """Return the config's tokens for a role, then the tokenizer's.

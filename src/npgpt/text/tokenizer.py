@@ -71,13 +71,14 @@ class Tokenizer:
     def encode_batch(self, texts: Iterable[str | tuple[str, str]], longest: int | None = None) -> list[Encoded]:
         """Encode texts or pairs with their special tokens, in `longest` tokens each: the longer text is cut first."""
         first_tokens = functools.cache(functools.partial(self._first_tokens, longest=longest))  # pairs share a query
+        single = [(token, 0) for token in (*self.prepended, None, *self.appended)]
         encoded = []
         for item in texts:
             parts = item if isinstance(item, tuple) and len(item) == 2 else (item,)
             for part in parts:
                 check_text(part)
             bodies, lengths = zip(*map(first_tokens, parts), strict=True)
-            layout = self._pair_layout if len(parts) == 2 else self._single_layout
+            layout = self._pair_layout if len(parts) == 2 else single
             room = sum(lengths) if longest is None else longest - len(layout) + len(parts)
             if room < 0:
                 raise InvalidRequest(f"a limit of {longest} tokens leaves no room for the model's special tokens")
@@ -219,10 +220,6 @@ class Tokenizer:
         if is_huge and len(ids) < (longest or 0):  # it is mostly white space, say
             ids, read = self._encoding(text, False).ids, len(text)
         return ids, len(ids) + self.count(text[read:])
-
-    @cached_property
-    def _single_layout(self) -> list[tuple[int | None, int]]:
-        return [(token, 0) for token in (*self.prepended, None, *self.appended)]
 
     @cached_property
     def _pair_layout(self) -> list[tuple[int | None, int]]:
