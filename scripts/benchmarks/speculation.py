@@ -38,6 +38,7 @@ class Case(NamedTuple):
     temperature: float
     draft: str | None = None
     sequences: int = 1
+    top_k: int = 0
 
 
 CASES = {
@@ -47,7 +48,8 @@ CASES = {
     "varied": Case("SmolLM2-1.7B", "varied", 0, DRAFT),
     "varied-sampled": Case("SmolLM2-1.7B", "varied", 0.8, DRAFT),
     "chat-sampled": Case("SmolLM2-1.7B", "chat", 0.8, DRAFT),
-    "head-misses": Case("Qwen3.5-0.8B", "random", 100),  # random weights, with a multi-token head
+    # Random weights. Without top_k, the model and its head would draw the same tokens from the same random numbers.
+    "head-misses": Case("Qwen3.5-0.8B", "random", 100, top_k=40),
 }
 for name in "gpt2", "SmolLM2-360M":  # here drafts mostly miss, and should cost nothing
     CASES |= {
@@ -75,6 +77,7 @@ def prompts_of(case):
 def race(case, prompt, tokens, seed):
     """Seconds without and with speculation for the same tokens after the first, and the results with it."""
     options = {"max_tokens": tokens, "temperature": case.temperature, "ignore_eos": case.work in ("prose", "random")}
+    options["top_k"] = case.top_k
     sides = []
     for model in load(case.model, None, False), load(case.model, case.draft, True):
         sides.append([model.stream(prompt, seed=seed + n, **options) for n in range(case.sequences)])
