@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 _MAX_TEXT_BYTES = 1 << 20  # more than the longest text takes in any encoding
 _EXAMPLE = 'npgpt speak "Hello there." -m MODEL -o hello.wav'
-_LOCATING = "model", "base", "revision", "nibble_order"
 _SPEAKING = "language", "speed", "temperature", "top_k", "top_p", "repetition_penalty", "seed", "max_tokens"
 
 
@@ -55,9 +54,8 @@ def command(text: str | None, output: str | None, as_json: bool, **flags: Any) -
 
     The text is TEXT; without one, or if it is "-", it comes from --text-file or stdin.
     """
-    from npgpt.speech import Voice, load_speech
+    from npgpt.speech import load_speech
     from npgpt.speech.languages import find_language
-    from npgpt.speech.loading import load_preset
 
     if flags["list_voices"]:
         refuse_unused(["output", "voice", "save_voice"], "with --list-voices")
@@ -75,9 +73,7 @@ def command(text: str | None, output: str | None, as_json: bool, **flags: Any) -
             return write("".join(printable(name) + "\n" for name in model.voices))
         voice = _find_voice(model, flags["voice"])
         if flags["save_voice"]:
-            if not isinstance(voice, Voice):
-                voice = load_preset(voice, **{name: flags[name] for name in _LOCATING})
-            voice.save(flags["save_voice"])
+            model.resolve_voice(voice).save(flags["save_voice"])
         figures = {} if output is None else _speak(model, text or "", voice, output, flags)
     if as_json:
         print_json(figures)
