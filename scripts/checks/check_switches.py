@@ -24,6 +24,7 @@ SWITCHES = {  # by recipe. None leaves a setting out, and with `bare`, config.js
     "qwen3_5": [
         {"attention_bias": True, "tie_word_embeddings": False, "hidden_act": "gelu"},
         {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 2, "rope_parameters": YARN | {"rope_theta": 50.0}},
+        {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
         {"linear_num_value_heads": 6, "linear_key_head_dim": 40, "linear_value_head_dim": 20},
     ],
     "qwen3_5_moe_text": [
@@ -57,6 +58,7 @@ SWITCHES = {  # by recipe. None leaves a setting out, and with `bare`, config.js
         {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_double_wide_mlp": False},
         {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 3, "moe_intermediate_size": 8},
         {"attention_bias": True, "use_bidirectional_attention": "vision", "vocab_size_per_layer_input": 320},
+        {"head_dim": 256, "global_head_dim": 512, "num_key_value_heads": 1, "hidden_size_per_layer_input": 256},
         {"num_kv_shared_layers": 1, "rms_norm_eps": 0.01, "tie_word_embeddings": False},
     ],
     "gemma4_text": [

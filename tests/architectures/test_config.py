@@ -48,6 +48,7 @@ CONFIGS = {name: json.loads((TINY / name / "config.json").read_text()) for name 
         ("opt", "layer_norm_elementwise_affine", False),
         ("llama", "is_causal", False),
         ("qwen3_next", "layer_types", ["full_attention", "sliding_attention"]),
+        ("qwen3_next", "output_gate_type", "sigmoid"),
         ("qwen3_next", "mlp_only_layers", 1),
         ("lfm2", "layer_types", ["conv", "sliding_attention", "conv"]),
         ("lfm2", "conv_L_cache", 10**6),
@@ -112,6 +113,8 @@ def test_the_old_falcon_decoder_has_one_kv_head_whatever_num_kv_heads_says():
         ("phi3_long", {"rope_scaling": {"type": "su", "short_factor": [1, 1.2, 1.5], "long_factor": [1.1, 3, 9]}}),
         ("smollm3", {"no_rope_layer_interval": None, "no_rope_layers": [1, 0]}),
         ("lfm2", {"layer_types": None, "full_attn_idxs": [1], "block_ff_dim": 40, "intermediate_size": 7}),
+        ("qwen3_5_moe_text", {"norm_topk_prob": False}),  # which transformers ignores in this family
+        ("gemma4_text", {"vocab_size_per_layer_input": 0}),
         ("qwen3_next", {"layer_types": None, "full_attention_interval": 2}),
         (
             "gemma4_text",

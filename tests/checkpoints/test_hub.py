@@ -337,7 +337,7 @@ def test_an_address_on_the_configured_endpoint(hub):
 
 
 @pytest.mark.parametrize("backend", ["numpy", "native"])
-def test_a_warm_load_chooses_its_weight_files_once_and_lists_the_network_once(hub, backend):
+def test_a_warm_load_chooses_its_weight_files_once_and_walks_the_network_twice(hub, backend):
     npgpt.load(MODEL, backend=backend).close()
     calls = Counter()
     sys.setprofile(lambda frame, event, _: calls.update([frame.f_code] * (event == "call")))
@@ -345,7 +345,7 @@ def test_a_warm_load_chooses_its_weight_files_once_and_lists_the_network_once(hu
         npgpt.load(MODEL, backend=backend).close()
     finally:
         sys.setprofile(None)
-    assert (calls[choose_weights.__code__], calls[WeightLister.__init__.__code__]) == (1, 1)
+    assert (calls[choose_weights.__code__], calls[WeightLister.__init__.__code__]) == (1, 2)  # weights, roles
 
 
 def test_a_gated_repository(hub):

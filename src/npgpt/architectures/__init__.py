@@ -144,12 +144,14 @@ def build_architecture(values: Mapping[str, Any]) -> Architecture:
     """Build the family that a config.json names. Of a model that sees or hears too, it builds the text model."""
     config, family = Config(values), values.get("model_type")
     if isinstance(family, str) and family in WITH_VISION:
-        family = config.find("text_config.model_type", default=WITH_VISION[family])[1]
+        family = config.find("text_config.model_type", default=family)[1]
+        family = WITH_VISION.get(str(family), family)
         tied = config.find("tie_word_embeddings", "text_config.tie_word_embeddings")[1]
         config = config.section("text_config").over(**({} if tied is None else {"tie_word_embeddings": tied}))
     if not isinstance(family, str) or family not in FAMILIES:
+        known = ", ".join(FAMILIES | WITH_VISION)
         raise BadCheckpoint(
-            f"unknown architecture {family!r:.80} (model_type){unsupported(family)}; npgpt runs {', '.join(FAMILIES)}"
+            f"unknown architecture {family!r:.80} (model_type){unsupported(family)}; npgpt runs {known}"
         )
     config.require("add_cross_attention", False)
     config.require("pruned_heads", {})
@@ -166,11 +168,11 @@ def build_architecture(values: Mapping[str, Any]) -> Architecture:
     short_contexts = {rotary.short_context for rotary in rotaries if rotary.short_context}
     if len(short_contexts) > 1:
         raise BadCheckpoint("config.json gives its layers different original_max_position_embeddings")
-    dims = replace(
+    architecture.dims = replace(
         architecture.dims,
         context=max([architecture.dims.context, *stretched]),
         short_context=min(short_contexts, default=None),
         causal=kind.causal,
         experts=max((experts.gate.experts for experts in used.mixtures), default=0),
     )
-    return architecture.replace(dims=dims)
+    return architecture

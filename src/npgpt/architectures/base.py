@@ -7,13 +7,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
 from npgpt.architectures.config import Config
 from npgpt.backends.ops import Activation, AttentionSpec, Linear, ModelDims, Norm, Ops, RowRange, Tensor, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
+
+if TYPE_CHECKING:
+    from npgpt.architectures.multi_token import MultiTokenHead
 
 
 class Converted(NamedTuple):
@@ -83,7 +86,7 @@ class Architecture(ABC):
         hidden = ops.norm(x, self.final_norm)
         return hidden, ops.linear(hidden, self.output)
 
-    def multi_token_head(self) -> "Architecture | None":
+    def multi_token_head(self) -> "MultiTokenHead | None":
         """The network that guesses the token after the next, in a family whose checkpoints may have one."""
         return None
 

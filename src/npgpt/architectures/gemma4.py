@@ -118,7 +118,7 @@ class Gemma4(Gemma):
         super()._build(config)
         self.scalars = [Vector(f"layers.{n}.layer_scalar", 1) for n in range(layers)]
 
-        rows = config.size("vocab_size_per_layer_input", default=self.dims.vocab)
+        rows = config.count("vocab_size_per_layer_input", default=self.dims.vocab)
         if size and rows < self.dims.vocab:
             raise BadCheckpoint(f"config.json: vocab_size_per_layer_input is {rows}, which is less than the vocabulary")
         self.input_table = linear("embed_tokens_per_layer", rows, layers * size)

@@ -45,7 +45,7 @@ class Ministral3(Mistral):
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         """Mistral Small's files have this architecture too, and no scaling."""
-        config = super().gguf_config(file) | {"rope_parameters": {}}
+        config: dict[str, Any] = super().gguf_config(file) | {"rope_parameters": {}}
         if "rope_scaling" in config:
             config["rope_scaling"] |= {
                 "mscale": 1,

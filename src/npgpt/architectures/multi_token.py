@@ -30,6 +30,8 @@ class MultiTokenHead(Architecture):
 
     def rename(self, published: str) -> str | None:
         name = published.removeprefix(self.prefix).removeprefix("language_model.")
+        if name.startswith(f"{_PREFIX}layers.") and not name.startswith(f"{_PREFIX}layers.0."):
+            return None  # for later guesses, which the first layer makes too
         return name if name.startswith((_PREFIX, f"{self.tokens.key}.", "lm_head.")) else None
 
     def embed(self, ops: Ops) -> Tensor:

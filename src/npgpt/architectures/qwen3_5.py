@@ -126,6 +126,7 @@ class Qwen35(Qwen3):
         return read_rotary(config, int(self.dims.head_size * rotary_share(config, 0.25)), self.dims.head_size)
 
     def _delta_net(self, config: Config, n: int) -> DeltaNet:
+        config.require("output_gate_type", "silu", "swish")
         module = f"{self.stack}.{n}.linear_attn"
         heads = config.size("linear_num_value_heads", default=32, most=MAX_HEADS)
         rule = DeltaRule(
@@ -180,6 +181,7 @@ class Qwen35MoE(Qwen35, Qwen3MoE):
     }
 
     def _mlp(self, config: Config, n: int) -> Branch:
+        config = config if self.model_type == "qwen3_next" else config.over(norm_topk_prob=True)
         if not isinstance(mlp := super()._mlp(config, n), Mixture):
             return mlp
         names = tuple(name.replace("mlp.", "mlp.shared_expert.") for name in self.names.mlp)
