@@ -85,10 +85,9 @@ def head_drafter(spec: ModelSpec, options: LoadOptions, main: NativeBackend) -> 
             return None
         own = PublishedWeights(spec.multi_token_head, options.thread_count).read(missing)
         projections, norms = projections | own.projections, norms | own.norms
-    if (output := projections[network.output.key]).parts[0].rows > _COMMON_TOKENS:
+    if network.output.outputs > _COMMON_TOKENS:
+        projections["common_tokens"] = projections[network.output.key].first_outputs(_COMMON_TOKENS)
         network = network.replace(output=linear("common_tokens", _COMMON_TOKENS, network.dims.width))
-        bias = None if output.bias is None else output.bias[:_COMMON_TOKENS]
-        projections["common_tokens"] = replace(output, parts=(output.parts[0].tiles(0, _COMMON_TOKENS),), bias=bias)
     weights = replace(weights, projections=projections, norms=norms)
     layout = CacheLayout.of(network, cache_format(options.kv_cache, True, None)).with_pages(PAGES)
     backend = NativeBackend(network, weights, Stage.whole(network.dims), layout, main.team, options.progress)

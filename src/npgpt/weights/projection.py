@@ -1,8 +1,8 @@
 """A model's weights in memory."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +73,12 @@ class Projection:
         bias = None if self.bias is None else self.bias[first : first + outputs]
         shift, scale = (None if each is None else each[inputs] for each in (self.shift, self.scale))
         return Projection((matrix.tiles(first, first + outputs),), bias, shift, scale)
+
+    def first_outputs(self, count: int) -> "Projection":
+        """So many outputs, in whole tiles, sharing this projection's memory."""
+        starts = accumulate((part.rows for part in self.parts), initial=0)
+        parts = [p.tiles(0, min(p.rows, count - at)) for p, at in zip(self.parts, starts, strict=False) if at < count]
+        return replace(self, parts=tuple(parts), bias=None if self.bias is None else self.bias[:count])
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Rows of the matrix that this stands for, as float32, without its adapters."""
