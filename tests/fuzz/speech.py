@@ -8,11 +8,12 @@ import soundfile
 import npgpt
 from npgpt.api.openai.bodies import SpeechBody
 from npgpt.architectures import build_architecture
+from npgpt.checkpoints.locating import locate
 from npgpt.speech.audio import read_recording
 from npgpt.speech.config import SpeechConfig
 from npgpt.speech.languages import LANGUAGES
-from npgpt.speech.loading import load_preset
 from npgpt.speech.tokenizer import SpeechTokenizer
+from npgpt.speech.voice import Presets
 from npgpt.system.files import decode_json
 from npgpt.text.tokenizer import Tokenizer
 from tests.fuzz.model_files import pickle_of
@@ -42,7 +43,7 @@ def recording(ending):
 def presets(folder, _):
     (folder / "config.json").write_bytes((GOLDEN / "config.json").read_bytes())
     write_torch(path := folder / "speakers_xtts.pth", {"Ann": recipe.preset("Ann", 4)})
-    return pickle_of(path, lambda: load_preset(None, model=str(folder), base=None, revision=None, nibble_order=None))
+    return pickle_of(path, lambda: Presets([locate(folder)], width=None).get(None))
 
 
 def config(*_):

@@ -8,14 +8,12 @@ from npgpt.architectures.config import Config
 from npgpt.architectures.xtts import XTTS
 from npgpt.backends.native.convolver import NativeConvolver
 from npgpt.binding.spec import ModelSpec, open_spec
-from npgpt.checkpoints.locating import locate
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.loading.load import build_engine
 from npgpt.loading.options import LoadOptions
 from npgpt.speech.config import SpeechConfig
 from npgpt.speech.model import Components, SpeechModel
 from npgpt.speech.vocoder import NumpyConvolver
-from npgpt.speech.voice import Presets, Voice
 from npgpt.speech.weights import find_weights
 from npgpt.system.progress import Listener, takes_listener
 
@@ -66,16 +64,6 @@ def load_speech(
     engine = build_engine(replace(spec, architecture=architecture), options)
     convolver = NumpyConvolver() if backend == "numpy" else NativeConvolver(options.thread_count, options.progress)
     return SpeechModel(spec.name, architecture, config, engine, convolver, components)
-
-
-def load_preset(
-    name: str | None, *, model: str, base: str | None, revision: str | None, nibble_order: str | None
-) -> Voice:
-    """Read one of a model's preset voices, by default the first, from the file that `load_speech` would use."""
-    sources = [locate(model, revision, nibble_order)]
-    if base is not None:
-        sources.append(locate(base))
-    return Presets(sources, width=None).get(name)
 
 
 def _open(
