@@ -124,7 +124,7 @@ def test_every_keyword_of_load_and_every_command_that_loads_is_tried():
     for each in list(inspect.signature(npgpt.load).parameters.values())[1:]:
         is_typed_dict = each.kind is each.VAR_KEYWORD
         keywords.update(typing.get_args(each.annotation)[0].__annotations__ if is_typed_dict else [each.name])
-    assert keywords == {*VALUES, "progress"}
+    assert keywords == {*VALUES, "progress", "adapters"}
     assert {name for name in main.list_commands(click.Context(main)) if options_of(name)} == set(COMMANDS)
 
 
@@ -145,6 +145,18 @@ def test_a_command_runs_the_model_that_load_gives(command, option, monkeypatch):
     monkeypatch.setattr("uvicorn.Server.run", lambda *_, **__: None)
     run(command, model, keywords)
     assert opened == [expected]
+
+
+def test_lora_gives_load_its_adapters(monkeypatch):
+    named, start = [], npgpt.Model.__init__
+
+    def watched(self, runtime):
+        start(self, runtime)
+        named.append({name: each.sources[-1].name for name, each in runtime.spec.adapters.items()})
+
+    monkeypatch.setattr(npgpt.Model, "__init__", watched)
+    run("batch", model_for("adapter"), USUAL | {"lora": f"it={VALUES['adapter']}"})
+    assert named == [{"it": str(VALUES["adapter"])}]
 
 
 @cases("speak")
