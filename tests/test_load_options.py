@@ -125,7 +125,8 @@ def test_every_keyword_of_load_and_every_command_that_loads_is_tried():
         is_typed_dict = each.kind is each.VAR_KEYWORD
         keywords.update(typing.get_args(each.annotation)[0].__annotations__ if is_typed_dict else [each.name])
     assert keywords == {*VALUES, "progress", "adapters"}
-    assert {name for name in main.list_commands(click.Context(main)) if options_of(name)} == set(COMMANDS)
+    loading = {name for name in main.list_commands(click.Context(main)) if options_of(name)}
+    assert loading == {*COMMANDS, "pull"}  # tests/cli/test_models.py tries that one, on a stand-in for the Hub
 
 
 @cases("generate", "chat", "batch", "perplexity", "bench", "serve")
