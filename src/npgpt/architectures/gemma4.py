@@ -183,7 +183,7 @@ class Gemma4(Gemma):
         config |= {
             "head_dim": sizes[1],
             "sliding_window": file.size("attention.sliding_window"),
-            "layer_types": ["sliding_attention" if each else "full_attention" for each in sliding],
+            "layer_types": file.layer_types,
             "per_layer_config": {
                 str(n): {"head_dim": sizes[each > 0], "num_key_value_heads": heads[n]} for n, each in enumerate(sliding)
             },

@@ -58,6 +58,8 @@ class LFM2(Llama):
     )
 
     def __init__(self, config: Config) -> None:
+        config.require("block_use_swiglu", True)
+        config.require("use_pos_enc", True)
         tied = all(config.flag(name, default=True) for name in ("tie_embedding", "tie_word_embeddings"))
         epsilon = config.number("norm_eps", "rms_norm_eps", default=1e-5)
         super().__init__(config.over(tie_word_embeddings=tied, rms_norm_eps=epsilon, hidden_act="silu"))

@@ -48,10 +48,10 @@ class OLMo2(Llama):
         config, pattern = super().gguf_config(file), "attention.sliding_window_pattern"
         if not (window := file.get("attention.sliding_window")):
             return config
-        if file.get(pattern) is not None:
-            config["layer_types"] = [
-                "sliding_attention" if each else "full_attention" for each in file.by_layer(pattern)
-            ]
+        if isinstance(file.get(pattern), list):
+            config["layer_types"] = file.layer_types
+        else:
+            file.require(pattern, 4)  # a number is the period
         local = {"sliding_attention": {"rope_theta": file.get("rope.freq_base_swa")}}
         return config | {"model_type": "olmo3", "sliding_window": window, "rope_parameters": local}
 

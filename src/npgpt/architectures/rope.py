@@ -26,7 +26,9 @@ def read_rotary(
     synonyms: Mapping[str, str] | None = None,
 ) -> Rotary | None:
     """RoPE over the first `dims` dimensions of each head. `synonyms` are a family's own names for kinds of scaling."""
-    base = config.number(f"{section}.rope_theta", "rope_theta", "rotary_emb_base", default=10000)
+    base = config.number(
+        "rope_scaling.rope_theta", f"{section}.rope_theta", "rope_theta", "rotary_emb_base", default=10000
+    )
     if dims % 2 or dims > head_size or base < 1:
         raise BadCheckpoint(f"config.json: rotary can't turn {dims} of a head's {head_size} dimensions by base {base}")
     scaling = _Scaling(config, "rope_scaling" if config.find("rope_scaling")[1] else section)
@@ -39,7 +41,8 @@ def read_rotary(
 
 def rotary_share(config: Config, default: float, *spellings: str) -> float:
     """The share of each head that RoPE turns."""
-    return config.number("rope_parameters.partial_rotary_factor", *spellings, "partial_rotary_factor", default=default)
+    nested = (f"{section}.partial_rotary_factor" for section in ("rope_scaling", "rope_parameters"))
+    return config.number(*nested, *spellings, "partial_rotary_factor", default=default)
 
 
 def whole_rotary(config: Config, head_size: int, section: str = "rope_parameters") -> Rotary | None:
@@ -51,6 +54,11 @@ def whole_rotary(config: Config, head_size: int, section: str = "rope_parameters
 
 def layer_rotary(config: Config, head_size: int, sliding: int, base: str = "rope_theta") -> Rotary | None:
     """RoPE where each kind of layer has its own. In older configs, sliding layers have a `base`, and no scaling."""
+    if config.find("rope_scaling.full_attention")[1]:
+        config = config.over(rope_parameters=config.find("rope_scaling")[1], rope_scaling=None)
+    flat = config.find("rope_parameters.rope_theta")[1]
+    if flat and not config.find("rope_parameters.full_attention")[1]:  # as early versions of transformers 5 save OLMo 3
+        config = config.over(rope_theta=flat, rope_scaling=config.find("rope_scaling", "rope_parameters")[1])
     if sliding:
         config = config.over(rope_theta=config.find(base)[1], rope_scaling=None)
     return whole_rotary(config, head_size, f"rope_parameters.{'sliding' if sliding else 'full'}_attention")

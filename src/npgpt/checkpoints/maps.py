@@ -9,6 +9,8 @@ from npgpt.checkpoints.tensor import MAX_TENSORS, is_count, is_shape
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import read_json
 
+MAX_INDEXED = 400_000  # tensors: GPTQ has twelve for each expert
+
 _LARGEST_SCALE = 1e37  # so that 8 times it is a float32
 
 
@@ -19,8 +21,8 @@ def is_file_name(name: Any) -> bool:
 
 def parse_index(index: Any, path: Path) -> dict[str, str]:
     shards = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(shards, dict) or not 0 < len(shards) <= MAX_TENSORS:
-        raise BadCheckpoint(f"{path} is no index of shards: it needs a weight_map of 1 to {MAX_TENSORS:,} tensors")
+    if not isinstance(shards, dict) or not 0 < len(shards) <= MAX_INDEXED:
+        raise BadCheckpoint(f"{path} is no index of shards: it needs a weight_map of 1 to {MAX_INDEXED:,} tensors")
     for name, shard in shards.items():
         if not is_file_name(shard):
             raise BadCheckpoint(

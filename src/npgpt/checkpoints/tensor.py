@@ -16,7 +16,7 @@ from npgpt.weights.format import FORMATS
 from npgpt.weights.matrix import Codes, InputMap
 
 MAX_RANK = 8
-MAX_TENSORS = 100_000  # in one file or index
+MAX_TENSORS = 100_000  # in one file or map
 
 _BEFORE_GGUF = b"ggml", b"ggmf", b"ggjt", b"ggla"  # magic numbers, which are stored little-endian
 

@@ -13,6 +13,7 @@ from npgpt.errors import NpgptError
 _WRAPPER = re.compile(
     r"^(?:(?:module|_orig_mod|_forward_module|pretrained_model)\.)+"  # DataParallel, torch.compile, Fabric, TRL
     r"|(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."  # these wrap blocks too
+    r"|(?<=\.language_model\.)(?:language_model\.)+"  # some versions of transformers repeat it as they save Qwen3.5
 )
 _LIGHTNING = re.compile(r"^model\.(?=(?:model|transformer|gpt_neox|lm_head|embed_out)\.)")
 _BLOCK_MATRICES = ("c_attn.weight", "c_proj.weight", "c_fc.weight")

@@ -104,6 +104,11 @@ class GGUFSettings:
         return self.size("attention.key_length", self.size("embedding_length") // self.size("attention.head_count"))
 
     @property
+    def layer_types(self) -> list[str]:
+        sliding = self.by_layer("attention.sliding_window_pattern")
+        return ["sliding_attention" if each else "full_attention" for each in sliding]
+
+    @property
     def layer_norm_epsilon(self) -> Any:
         return self.get("attention.layer_norm_epsilon", 1e-5)
 
