@@ -151,7 +151,7 @@ class Widths:
     def __init__(self):
         self.streams = {}
 
-    def embed(self, tokens, positions=None, gain=1):
+    def embed(self, tokens, positions=None, types=None, gain=1):
         return (tokens or positions).inputs
 
     def linear(self, x, weight, activation=None, times=None, add=None):

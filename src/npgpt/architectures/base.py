@@ -12,7 +12,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 
 from npgpt.architectures.config import Config
-from npgpt.backends.ops import Activation, AttentionSpec, Linear, ModelDims, Norm, Ops, RowRange, Tensor, Vector
+from npgpt.backends.ops import (
+    Activation,
+    AttentionSpec,
+    Linear,
+    ModelDims,
+    Norm,
+    Ops,
+    RowRange,
+    SoftCap,
+    Tensor,
+    Vector,
+)
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 if TYPE_CHECKING:
@@ -59,8 +70,11 @@ class Architecture(ABC):
     tokens: Linear
     positions: Linear | None = None
     types: Linear | None = None  # an encoder's rows for the first and the second text of a pair
+    embedding_gain: float = 1
+    embedding_norm: Norm | None = None
     final_norm: Norm
     output: Linear
+    logit_cap: SoftCap | None = None
 
     @abstractmethod
     def __init__(self, config: Config) -> None: ...
@@ -77,14 +91,15 @@ class Architecture(ABC):
         return self.aliases.get(module, module) + dot + rest + ".weight" * published.endswith(self.bare_tensors)
 
     def embed(self, ops: Ops) -> Tensor:
-        return ops.embed(self.tokens, self.positions)
+        x = ops.embed(self.tokens, self.positions, self.types, gain=self.embedding_gain)
+        return ops.norm(x, self.embedding_norm) if self.embedding_norm else x
 
     @abstractmethod
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor: ...
 
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor | None]:
         hidden = ops.norm(x, self.final_norm)
-        return hidden, ops.linear(hidden, self.output)
+        return hidden, ops.linear(hidden, self.output, activation=self.logit_cap)
 
     def multi_token_head(self) -> "MultiTokenHead | None":
         """The network that guesses the token after the next, in a family whose checkpoints may have one."""
@@ -97,8 +112,9 @@ class Architecture(ABC):
 
     def gguf_ends(self) -> GGUFWeights:
         """The weights outside the blocks."""
-        ends: GGUFWeights = {"token_embd": self.tokens, "output_norm": self.final_norm, "output": self.output}
-        return ends | ({"position_embd": self.positions} if self.positions else {})
+        tables = {"token_embd": self.tokens, "position_embd": self.positions, "token_types": self.types}
+        norms = {"token_embd_norm": self.embedding_norm, "output_norm": getattr(self, "final_norm", None)}
+        return {name: weight for name, weight in (tables | norms | {"output": self.output}).items() if weight}
 
     @abstractmethod
     def gguf_block(self, index: int) -> GGUFWeights: ...
@@ -120,14 +136,23 @@ class GPTStyle(Architecture):
     layers: Sequence[Layer]
     activation: Activation
     parallel: bool = False  # whether the MLP runs beside attention, as it does wherever the two share a norm
+    pre_norm: bool = True  # if not, a norm follows each residual add
+    normed_residual: bool = False  # whether a branch is added to its normed input
 
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer = self.layers[index]
-        h = ops.norm(x, layer.attention_norm)
-        mixed = ops.linear(self._attend(ops, ops.linear(h, layer.qkv), index), layer.out, add=x)
+        h = ops.norm(x, layer.attention_norm) if self.pre_norm else x
+        attended = self._attend(ops, ops.linear(h, layer.qkv), index)
+        mixed = ops.linear(attended, layer.out, add=h if self.normed_residual else x)
+        if not self.pre_norm:
+            h = ops.norm(mixed, layer.attention_norm)
+            return ops.norm(ops.linear(self._expand(ops, h, index), layer.down, add=h), layer.mlp_norm)
         if layer.mlp_norm != layer.attention_norm:
             h = ops.norm(x if self.parallel else mixed, layer.mlp_norm)
-        return ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=mixed)
+        return ops.linear(self._expand(ops, h, index), layer.down, add=h if self.normed_residual else mixed)
+
+    def _expand(self, ops: Ops, x: Tensor, index: int) -> Tensor:
+        return ops.linear(x, self.layers[index].up, activation=self.activation)
 
     def _attend(self, ops: Ops, qkv: Tensor, index: int) -> Tensor:
         """A block's self-attention: it stores its keys and values, and attends to them and the earlier tokens'."""
@@ -137,12 +162,9 @@ class GPTStyle(Architecture):
 
     def gguf_block(self, index: int) -> GGUFWeights:
         layer = self.layers[index]
-        others = {"attn_norm": layer.attention_norm, "ffn_norm": layer.mlp_norm}
-        return (
-            gguf_attention(layer.qkv, layer.attention, layer.out)
-            | others
-            | {"ffn_up": layer.up, "ffn_down": layer.down}
-        )
+        norms = {"attn_norm": layer.attention_norm, "ffn_norm": layer.mlp_norm}
+        mlp = {"ffn_up": layer.up, "ffn_down": layer.down}
+        return gguf_attention(layer.qkv, layer.attention, layer.out) | norms | mlp
 
 
 def gguf_attention(qkv: Linear, attention: AttentionSpec, out: Linear) -> GGUFWeights:
@@ -151,6 +173,8 @@ def gguf_attention(qkv: Linear, attention: AttentionSpec, out: Linear) -> GGUFWe
     if len(modules := modules_of(qkv)) == 3 or modules[0].key.endswith(".q_proj"):
         weights |= zip(("attn_q", "attn_k", "attn_v"), modules, strict=False)
         weights["attn_qkv"] = joined(*modules)
+    if attention.sinks:
+        weights["attn_sinks"] = attention.sinks
     return weights | dict(zip(("attn_q_norm", "attn_k_norm"), attention.qk_norms or (), strict=False))
 
 

@@ -26,6 +26,7 @@ class Names(NamedTuple):
 
 class Bert(Encoder, GPTStyle):
     prefix = "bert."
+    pre_norm = False
     names: ClassVar = Names()
     biased: ClassVar = True
     typed: ClassVar = True  # whether it has token types
@@ -47,18 +48,6 @@ class Bert(Encoder, GPTStyle):
         self.embedding_norm = self._norm(config, "embeddings.LayerNorm")
         attention = self._attention(config)
         self.layers = [self._layer(config, f"{self.names.blocks}.{n}", attention) for n in range(dims.layers)]
-
-    def embed(self, ops: Ops) -> Tensor:
-        return ops.norm(ops.embed(self.tokens, self.positions, self.types), self.embedding_norm)
-
-    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        layer = self.layers[index]
-        attended = self._attend(ops, ops.linear(x, layer.qkv), index)
-        x = ops.norm(ops.linear(attended, layer.out, add=x), layer.attention_norm)
-        return ops.norm(ops.linear(self._expand(ops, x, index), layer.down, add=x), layer.mlp_norm)
-
-    def _expand(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        return ops.linear(x, self.layers[index].up, activation=self.activation)
 
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, None]:
         return x, None
@@ -90,11 +79,6 @@ class Bert(Encoder, GPTStyle):
         if file.has("token_types.weight"):
             family = {"model_type": "bert", "type_vocab_size": file.rows("token_types")}
         return super().gguf_config(file) | family | {"layer_norm_eps": file.get("attention.layer_norm_epsilon")}
-
-    def gguf_ends(self) -> GGUFWeights:
-        tables = {"token_embd": self.tokens, "position_embd": self.positions, "token_types": self.types}
-        present: GGUFWeights = {name: table for name, table in tables.items() if table}
-        return present | {"token_embd_norm": self.embedding_norm} | self._gguf_classifier()
 
     def gguf_block(self, index: int) -> GGUFWeights:
         weights = super().gguf_block(index)

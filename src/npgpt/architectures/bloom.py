@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from npgpt.architectures.base import GGUFWeights, GPTStyle, Layer, fused_qkv, linear
+from npgpt.architectures.base import GPTStyle, Layer, fused_qkv, linear
 from npgpt.architectures.config import Config
-from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
+from npgpt.backends.ops import AttentionSpec, Norm
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class Bloom(GPTStyle):
+    activation = "gelu_tanh"
+
     def __init__(self, config: Config) -> None:
         if config.size("pretraining_tp", default=1) > 1:
             config.require("slow_but_exact", False)  # transformers then leaves two biases out
@@ -35,25 +37,9 @@ class Bloom(GPTStyle):
         ]
         self.final_norm = Norm("ln_f", width, epsilon)
 
-    def embed(self, ops: Ops) -> Tensor:
-        return ops.norm(ops.embed(self.tokens), self.embedding_norm)
-
-    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        layer = self.layers[index]
-        h = ops.norm(x, layer.attention_norm)
-        attended = self._attend(ops, ops.linear(h, layer.qkv), index)
-        x = ops.linear(attended, layer.out, add=h if self.normed_residual else x)
-        h = ops.norm(x, layer.mlp_norm)
-        hidden = ops.linear(h, layer.up, activation="gelu_tanh")
-        return ops.linear(hidden, layer.down, add=h if self.normed_residual else x)
-
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         return {
-            "model_type": "bloom",
             "layer_norm_epsilon": file.layer_norm_epsilon,
             "max_position_embeddings": max(file.size("context_length", 2048), 2048),  # the converter may put the width
         }
-
-    def gguf_ends(self) -> GGUFWeights:
-        return super().gguf_ends() | {"token_embd_norm": self.embedding_norm}

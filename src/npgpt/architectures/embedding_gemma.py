@@ -21,7 +21,8 @@ class EmbeddingGemma(Encoder, Gemma3):
 
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
-        return Gemma3.gguf_config(file) | super().gguf_config(file) | {"use_bidirectional_attention": True}
+        family = {"model_type": "gemma3_text", "use_bidirectional_attention": True}
+        return Gemma3.gguf_config(file) | super().gguf_config(file) | family
 
     def gguf_ends(self) -> GGUFWeights:
         return super().gguf_ends() | {f"dense_{n}": Vector(f"{n}_Dense.linear", 0) for n in (2, 3)}

@@ -43,8 +43,8 @@ class Encoder(Architecture):
             config |= {"architectures": ["ForSequenceClassification"], "num_labels": file.rows("cls.output")}
         return config
 
-    def _gguf_classifier(self) -> GGUFWeights:
-        """As Vectors, these tensors only get their names back. Their shapes are checked when they are read."""
+    def gguf_ends(self) -> GGUFWeights:
+        """As Vectors, a classifier's tensors only get their names back. Their shapes are checked when they are read."""
         layers = self.classifier.layers
-        names = ("cls", "cls.output") if len(layers) == 2 else ("cls", "cls.norm", "cls.output")
-        return {name: Vector(layer.module, 0) for name, layer in zip(names, layers, strict=True)}
+        names = {1: (), 2: ("cls", "cls.output"), 3: ("cls", "cls.norm", "cls.output")}[len(layers)]
+        return super().gguf_ends() | {name: Vector(layers[n].module, 0) for n, name in enumerate(names)}

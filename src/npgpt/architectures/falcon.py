@@ -57,7 +57,6 @@ class Falcon(GPTStyle):
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         two_norms = file.has("blk.0.attn_norm_2.weight")
         return {
-            "model_type": "falcon",
             "ffn_hidden_size": file.rows("blk.0.ffn_up"),
             "layer_norm_epsilon": file.layer_norm_epsilon,
             "bias": file.has("blk.0.attn_output.bias"),

@@ -1,19 +1,18 @@
 """Gemma 2: Llama with a norm after each branch, a window in every other layer, and caps on scores and logits."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Llama, Names
-from npgpt.backends.ops import AttentionSpec, Ops, SoftCap, Tensor
+from npgpt.backends.ops import AttentionSpec, SoftCap
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class Gemma(Llama):
     """What every generation has."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
         "head_dim": 256,
@@ -30,23 +29,16 @@ class Gemma(Llama):
         after_mlp="post_feedforward_layernorm",
     )
 
-    def embed(self, ops: Ops) -> Tensor:
-        return ops.embed(self.tokens, gain=self.dims.width**0.5)
-
-    def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        hidden = ops.norm(x, self.final_norm)
-        return hidden, ops.linear(hidden, self.output, activation=self.logit_cap)
-
     def _build(self, config: Config) -> None:
         config.require("use_bidirectional_attention", not self.causal, "vision")
+        self.embedding_gain = self.dims.width**0.5
         limit = _cap(config, "final_logit_softcapping")
         self.logit_cap = SoftCap(limit) if limit else None
         super()._build(config)
 
 
 class Gemma2(Gemma):
-    model_type = "gemma2"
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         **Gemma.defaults,
         "max_position_embeddings": 8192,
         "attn_logit_softcapping": 50,

@@ -1,6 +1,5 @@
 """Gemma 3: Gemma 2 with normed heads in place of the cap on scores, and five local layers to a global one."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -12,8 +11,7 @@ from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class Gemma3(Gemma):
-    model_type = "gemma3_text"
-    defaults: ClassVar[Mapping[str, Any]] = {**Gemma.defaults, "vocab_size": 262208, "rope_theta": 1e6}
+    defaults: ClassVar = {**Gemma.defaults, "vocab_size": 262208, "rope_theta": 1e6}
     names = Gemma.names._replace(qk_norm="norm")
 
     def _attentions(self, config: Config) -> list[AttentionSpec]:

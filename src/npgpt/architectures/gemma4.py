@@ -5,7 +5,6 @@
 - experts beside the MLP.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -79,8 +78,7 @@ class LayerInput:
 
 
 class Gemma4(Gemma):
-    model_type = "gemma4_text"
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         **Gemma.defaults,
         "sliding_window": 512,
         "hidden_size_per_layer_input": 256,
@@ -210,7 +208,7 @@ class Gemma4(Gemma):
 
 
 class Gemma4Unified(Gemma4):
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         **Gemma4.defaults,
         "max_position_embeddings": 262144,
         "sliding_window": 1024,

@@ -1,6 +1,5 @@
 """GPT-NeoX and Pythia: rotary on part of each head, and attention beside the MLP or before it."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from npgpt.architectures.base import GPTStyle, Layer, fused_qkv, linear
@@ -12,7 +11,7 @@ from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 class GPTNeoX(GPTStyle):
     prefix = "gpt_neox."
-    aliases: ClassVar[Mapping[str, str]] = {"embed_out": "lm_head"}
+    aliases: ClassVar = {"embed_out": "lm_head"}
 
     def __init__(self, config: Config) -> None:
         self.dims = config.dims()
@@ -45,7 +44,6 @@ class GPTNeoX(GPTStyle):
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         return {
-            "model_type": "gpt_neox",
             "intermediate_size": file.rows("blk.0.ffn_up"),
             "layer_norm_eps": file.layer_norm_epsilon,
             "attention_bias": file.has("blk.0.attn_output.bias"),

@@ -1,10 +1,9 @@
 """gpt-oss: attention sinks, a short window in every other layer, and experts with biases and a clamped SwiGLU."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from npgpt.architectures.base import GGUFWeights
+from npgpt.architectures.blocks import Attention
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Biases, Llama
 from npgpt.architectures.moe import Mixture, gguf_experts, read_experts
@@ -15,12 +14,11 @@ _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_pos
 
 
 class GPTOSS(Llama):
-    model_type = "gpt_oss"
     bare_tensors = (".sinks",)
     gguf_adjacent_pairs = False
     gguf_mlp_norm = "post_attention_norm"
     interleaved_experts = True
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         "head_dim": 64,
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
@@ -31,17 +29,12 @@ class GPTOSS(Llama):
         "num_experts_per_tok": 4,
     }
 
-    def _attentions(self, config: Config) -> list[AttentionSpec]:
+    def _windows(self, config: Config) -> list[int | None]:
         window = config.size("sliding_window", default=128)
-        sliding = config.sliding_layers(self.dims.layers, lambda n: n % 2 == 0)
-        return [
-            replace(
-                attention,
-                window=window if sliding[n] else None,
-                sinks=Vector(f"layers.{n}.self_attn.sinks", attention.heads),
-            )
-            for n, attention in enumerate(super()._attentions(config))
-        ]
+        return [window if each else None for each in config.sliding_layers(self.dims.layers, lambda n: n % 2 == 0)]
+
+    def _attention(self, config: Config, n: int, spec: AttentionSpec) -> Attention:
+        return super()._attention(config, n, replace(spec, sinks=Vector(f"layers.{n}.self_attn.sinks", spec.heads)))
 
     def _biases(self, config: Config) -> Biases:
         bias = config.flag("attention_bias", default=True)
@@ -60,6 +53,3 @@ class GPTOSS(Llama):
             "sliding_window": file.size("attention.sliding_window"),
             "rope_scaling": {"truncate": False} | config.get("rope_scaling", {}),  # the first files don't record it
         }
-
-    def gguf_block(self, index: int) -> GGUFWeights:
-        return super().gguf_block(index) | {"attn_sinks": Vector(f"layers.{index}.self_attn.sinks", self.dims.heads)}

@@ -12,11 +12,6 @@ from npgpt.errors import BadCheckpoint
 
 
 class Granite(Llama):
-    model_type = "granite"
-
-    def embed(self, ops: Ops) -> Tensor:
-        return ops.embed(self.tokens, gain=self.embedding_gain)
-
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
         hidden = ops.norm(x, self.final_norm)
         return hidden, ops.linear(ops.scale(hidden, 1 / self.logit_divisor), self.output)

@@ -1,6 +1,5 @@
 """LFM2: most layers mix tokens by a short, gated convolution. LFM3 adds windows, gated heads, and more norms."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -39,8 +38,7 @@ class ShortConvolution:
 
 
 class LFM2(Llama):
-    model_type = "lfm2"
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         "num_key_value_heads": 8,
         "max_position_embeddings": 128000,
         "rope_theta": 1e6,
@@ -78,7 +76,7 @@ class LFM2(Llama):
 
     def _mlp(self, config: Config, n: int) -> Branch:
         inner = config.size("block_ff_dim", "intermediate_size")
-        if config.flag("block_auto_adjust_ff_dim", default=self.model_type == "lfm2"):
+        if config.flag("block_auto_adjust_ff_dim", default=not isinstance(self, LFM3)):
             inner = 2 * inner // 3
             if config.find("block_ffn_dim_multiplier")[1] is not None:
                 inner = int(config.positive("block_ffn_dim_multiplier") * inner)
@@ -99,8 +97,7 @@ class LFM2(Llama):
 
 
 class LFM3(LFM2):
-    model_type = "lfm3"
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         "num_key_value_heads": 4,
         "head_dim": 128,
         "max_position_embeddings": 128000,

@@ -38,7 +38,6 @@ class Biases(NamedTuple):
 
 class Llama(Architecture):
     prefix = "model."
-    model_type: ClassVar[str] = "llama"
     defaults: ClassVar[Mapping[str, Any]] = {}  # a variant's, for settings that its config leaves out
     activation_setting: ClassVar[str] = "hidden_act"
     norm_offset: ClassVar[float] = 0
@@ -82,7 +81,10 @@ class Llama(Architecture):
     def _attentions(self, config: Config) -> list[AttentionSpec]:
         dims = self.dims
         attention = AttentionSpec(dims.heads, dims.kv_heads, dims.head_size, dims.head_size**-0.5, self._rotary(config))
-        return [attention] * dims.layers
+        return [replace(attention, window=window) for window in self._windows(config)]
+
+    def _windows(self, config: Config) -> list[int | None]:
+        return [None] * self.dims.layers
 
     def _attention(self, config: Config, n: int, spec: AttentionSpec) -> Attention:
         module, width, biases = f"{self.stack}.{n}.self_attn", self.dims.width, self._biases(config)
@@ -119,7 +121,6 @@ class Llama(Architecture):
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         return {
-            "model_type": cls.model_type,
             "intermediate_size": min(file.by_layer("feed_forward_length", 0)),
             "rms_norm_eps": file.get("attention.layer_norm_rms_epsilon", 1e-6),
             "num_key_value_heads": file.kv_heads,

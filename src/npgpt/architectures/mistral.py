@@ -1,6 +1,5 @@
 """Mistral: Llama with a sliding window in every layer, or in none. Ministral 3: its queries grow with the position."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -13,22 +12,18 @@ _ORIGINAL, _BETA = "original_max_position_embeddings", "llama_4_scaling_beta"
 
 
 class Mistral(Llama):
-    defaults: ClassVar[Mapping[str, Any]] = {"sliding_window": 4096, "num_key_value_heads": 8}
+    defaults: ClassVar = {"sliding_window": 4096, "num_key_value_heads": 8}
 
-    def _attentions(self, config: Config) -> list[AttentionSpec]:
+    def _windows(self, config: Config) -> list[int | None]:
         config.require("layer_types")
-        return [
-            replace(attention, window=config.optional_size("sliding_window"))
-            for attention in super()._attentions(config)
-        ]
+        return [config.optional_size("sliding_window")] * self.dims.layers
 
     def _biases(self, config: Config) -> Biases:
         return Biases()
 
 
 class Ministral3(Mistral):
-    model_type = "ministral3"
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         "num_key_value_heads": 8,
         "head_dim": 128,
         "rms_norm_eps": 1e-5,

@@ -34,9 +34,6 @@ class ModernBert(Encoder):
         layers = dense, HeadLayer("head.norm", epsilon=self.final_norm.epsilon), HeadLayer("classifier")
         self.classifier = Classifier(config.find("classifier_pooling", default="cls")[1], layers)
 
-    def embed(self, ops: Ops) -> Tensor:
-        return ops.norm(ops.embed(self.tokens), self.embedding_norm)
-
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         return self.mlps[index](ops, self.attentions[index](ops, x))
 
@@ -65,7 +62,6 @@ class ModernBert(Encoder):
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         return super().gguf_config(file) | {
-            "model_type": "modernbert",
             "norm_eps": file.get("attention.layer_norm_rms_epsilon", file.layer_norm_epsilon),
             "norm_bias": file.has("output_norm.bias"),
             "attention_bias": file.has("blk.0.attn_qkv.bias"),
@@ -78,9 +74,6 @@ class ModernBert(Encoder):
             "classifier_pooling": "cls" if file.get("classifier.pooling_type") == 2 else "mean",  # as llama.cpp has it
             "classifier_activation": file.get("classifier.activation"),
         }
-
-    def gguf_ends(self) -> GGUFWeights:
-        return super().gguf_ends() | {"token_embd_norm": self.embedding_norm} | self._gguf_classifier()
 
     def gguf_block(self, index: int) -> GGUFWeights:
         return self.attentions[index].gguf("attn_norm", "") | self.mlps[index].gguf("ffn_norm", "")

@@ -3,7 +3,6 @@
 OLMo 3 has a window in three layers of four, and scales RoPE only in the fourth.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -31,8 +30,7 @@ class NormedAcrossHeads(Attention):
 
 
 class OLMo2(Llama):
-    model_type = "olmo2"
-    defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-5}
+    defaults: ClassVar = {"rms_norm_eps": 1e-5}
     gguf_adjacent_pairs = False
     names = Names("", "post_attention_layernorm", "", "post_feedforward_layernorm")
 
@@ -57,7 +55,7 @@ class OLMo2(Llama):
 
 
 class OLMo3(OLMo2):
-    defaults: ClassVar[Mapping[str, Any]] = {**OLMo2.defaults, "rope_theta": 5e5}
+    defaults: ClassVar = {**OLMo2.defaults, "rope_theta": 5e5}
 
     def _attentions(self, config: Config) -> list[AttentionSpec]:
         dims, size, window = self.dims, self.dims.head_size, config.size("sliding_window", default=4096)

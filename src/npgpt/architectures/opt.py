@@ -50,15 +50,6 @@ class OPT(GPTStyle):
             return super().embed(ops)
         return ops.linear(ops.embed(self.tokens), self.project_in, add=ops.embed(None, self.positions))
 
-    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        layer = self.layers[index]
-        h = ops.norm(x, layer.attention_norm) if self.pre_norm else x
-        x = ops.linear(self._attend(ops, ops.linear(h, layer.qkv), index), layer.out, add=x)
-        x = x if self.pre_norm else ops.norm(x, layer.attention_norm)
-        h = ops.norm(x, layer.mlp_norm) if self.pre_norm else x
-        x = ops.linear(ops.linear(h, layer.up, activation=self.activation), layer.down, add=x)
-        return x if self.pre_norm else ops.norm(x, layer.mlp_norm)
-
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, Tensor]:
         hidden = ops.norm(x, self.final_norm) if self.has_final_norm else x
         return hidden, ops.linear(ops.linear(hidden, self.project_out) if self.project_out else hidden, self.output)

@@ -45,7 +45,6 @@ class Phi(GPTStyle):
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         return {
-            "model_type": "phi",
             "intermediate_size": file.rows("blk.0.ffn_up"),
             "layer_norm_eps": file.layer_norm_epsilon,
             "num_key_value_heads": file.kv_heads,

@@ -1,6 +1,5 @@
 """Phi-3 and Phi-4: Mistral with q, k and v in one matrix, gate and up in another, and partial rotary or LongRoPE."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -15,8 +14,7 @@ from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class Phi3(Mistral):
-    model_type = "phi3"
-    defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}
+    defaults: ClassVar = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}
     gguf_adjacent_pairs = False
     names = Names(mlp=("mlp.gate_up_proj", "mlp.down_proj"))
 

@@ -3,7 +3,6 @@
 Qwen3-MoE has many small experts, whose weights come from a softmax over all of them.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -11,31 +10,24 @@ from npgpt.architectures.blocks import Branch
 from npgpt.architectures.config import Config
 from npgpt.architectures.llama import Biases, Llama, Names
 from npgpt.architectures.moe import Mixture, gguf_experts, read_experts
-from npgpt.backends.ops import AttentionSpec
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class Qwen2(Llama):
-    model_type = "qwen2"
-    defaults: ClassVar[Mapping[str, Any]] = {"sliding_window": 4096}
+    defaults: ClassVar = {"sliding_window": 4096}
     gguf_adjacent_pairs = False
 
-    def _attentions(self, config: Config) -> list[AttentionSpec]:
+    def _windows(self, config: Config) -> list[int | None]:
         window = config.optional_size("sliding_window") if config.flag("use_sliding_window", default=False) else None
         first = config.number("max_window_layers", default=28)
-        sliding = config.sliding_layers(self.dims.layers, lambda n: n >= first)
-        return [
-            replace(attention, window=window if sliding[n] else None)
-            for n, attention in enumerate(super()._attentions(config))
-        ]
+        return [window if each else None for each in config.sliding_layers(self.dims.layers, lambda n: n >= first)]
 
     def _biases(self, config: Config) -> Biases:
         return Biases(qkv=True)
 
 
 class Qwen3(Qwen2):
-    model_type = "qwen3"
-    defaults: ClassVar[Mapping[str, Any]] = {**Qwen2.defaults, "head_dim": 128}
+    defaults: ClassVar = {**Qwen2.defaults, "head_dim": 128}
     names = Names(qk_norm="norm")
 
     def _biases(self, config: Config) -> Biases:
@@ -44,8 +36,7 @@ class Qwen3(Qwen2):
 
 
 class Qwen3MoE(Qwen3):
-    model_type = "qwen3_moe"
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         "sliding_window": 4096,
         "num_key_value_heads": 4,
         "intermediate_size": 6144,
@@ -53,8 +44,8 @@ class Qwen3MoE(Qwen3):
         "num_experts_per_tok": 8,
     }
 
-    def _attentions(self, config: Config) -> list[AttentionSpec]:
-        return super()._attentions(config.over(max_window_layers=0, layer_types=None))  # a window is in every layer
+    def _windows(self, config: Config) -> list[int | None]:
+        return super()._windows(config.over(max_window_layers=0, layer_types=None))  # a window is in every layer
 
     def _mlp(self, config: Config, n: int) -> Branch:
         if n in config.layer_numbers("mlp_only_layers") or (n + 1) % config.size("decoder_sparse_step", default=1):

@@ -1,6 +1,5 @@
 """Qwen3.5 and Qwen3-Next: three layers in four are a gated DeltaNet, and the fourth is attention with a gate."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -85,8 +84,7 @@ class SharedMixture(Mixture):
 
 
 class Qwen35(Qwen3):
-    model_type = "qwen3_5_text"
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         "head_dim": 256,
         "num_key_value_heads": 4,
         "max_position_embeddings": 32768,
@@ -170,8 +168,7 @@ class Qwen35(Qwen3):
 
 
 class Qwen35MoE(Qwen35, Qwen3MoE):
-    model_type = "qwen3_5_moe_text"
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults: ClassVar = {
         **Qwen35.defaults,
         "num_key_value_heads": 2,
         "num_experts": 256,
@@ -181,7 +178,7 @@ class Qwen35MoE(Qwen35, Qwen3MoE):
     }
 
     def _mlp(self, config: Config, n: int) -> Branch:
-        config = config if self.model_type == "qwen3_next" else config.over(norm_topk_prob=True)
+        config = config if isinstance(self, Qwen3Next) else config.over(norm_topk_prob=True)
         if not isinstance(mlp := super()._mlp(config, n), Mixture):
             return mlp
         names = tuple(name.replace("mlp.", "mlp.shared_expert.") for name in self.names.mlp)
@@ -199,8 +196,7 @@ class Qwen35MoE(Qwen35, Qwen3MoE):
 class Qwen3Next(Qwen35MoE):
     """Two matrices hold a DeltaNet's projections, key head by key head."""
 
-    model_type = "qwen3_next"
-    defaults: ClassVar[Mapping[str, Any]] = {**Qwen35MoE.defaults, "num_experts": 512, "num_experts_per_tok": 10}
+    defaults: ClassVar = {**Qwen35MoE.defaults, "num_experts": 512, "num_experts_per_tok": 10}
 
     def _projections(self, config: Config, module: str, rule: DeltaRule) -> tuple[Linear, Linear, Linear]:
         qkv, z, gates = super()._projections(config, module, rule)

@@ -1,6 +1,5 @@
 """SmolLM3: Llama with no rotary in every fourth layer. Those layers may have a sliding window."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -11,8 +10,7 @@ from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class SmolLM3(Llama):
-    model_type = "smollm3"
-    defaults: ClassVar[Mapping[str, Any]] = {"tie_word_embeddings": True, "rope_theta": 2e6, "num_key_value_heads": 4}
+    defaults: ClassVar = {"tie_word_embeddings": True, "rope_theta": 2e6, "num_key_value_heads": 4}
 
     def _attentions(self, config: Config) -> list[AttentionSpec]:
         layers, interval = self.dims.layers, config.size("no_rope_layer_interval", default=4)

@@ -40,7 +40,6 @@ class StarCoder2(GPTStyle):
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
         return {
-            "model_type": "starcoder2",
             "intermediate_size": file.rows("blk.0.ffn_up"),
             "norm_epsilon": file.layer_norm_epsilon,
             "num_key_value_heads": file.kv_heads,

@@ -10,28 +10,31 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.architectures import GGUF_FAMILIES, unsupported
+from npgpt.architectures import FAMILIES, GGUF_FAMILIES, unsupported
 from npgpt.architectures.base import Architecture, Converted, GGUFWeights
 from npgpt.backends.ops import Linear, Norm, Vector
 from npgpt.checkpoints.readers.gguf.blocks import Reordered
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
-from npgpt.checkpoints.tensor import LazyTensor
+from npgpt.checkpoints.tensor import Computed, LazyTensor
 from npgpt.errors import BadCheckpoint
 from npgpt.weights.format import to_float32
 from npgpt.weights.matrix import Codes, InputMap
 
 
 def gguf_config(settings: GGUFSettings) -> dict[str, Any]:
-    """The config.json that a file's settings stand for."""
+    """The config.json that a file's settings stand for. Bulk jobs record its digest, so its keys keep their order."""
     name = settings.architecture
     if not isinstance(name, str) or name not in GGUF_FAMILIES:
         raise BadCheckpoint(
             f"{settings.path} has the architecture {name!r:.80}{unsupported(name)}; "
             f"in GGUF, npgpt runs {', '.join(GGUF_FAMILIES)}"
         )
-    config = settings.common() | GGUF_FAMILIES[name].gguf_config(settings)
+    family = GGUF_FAMILIES[name]
+    config, own = settings.common(), family.gguf_config(settings)
+    if "model_type" not in own:
+        config["model_type"] = next(name for name, each in FAMILIES.items() if each is family)
     settings.refuse_unused()
-    return config
+    return config | own
 
 
 def gguf_weights(architecture: Architecture) -> GGUFWeights:
@@ -78,12 +81,12 @@ def _restored(
             values = np.log(-values) if negative_exp else values - (weight.offset if isinstance(weight, Norm) else 0)
             return values if places is None else values[places]
 
-        yield weight.key, _Restored(tensor, shape, restore)
+        yield weight.key, _undone(tensor, shape, restore)
         return
 
     expected = (weight.outputs,) if name.endswith(".bias") else (weight.outputs, weight.inputs)
     if (1, *tensor.shape) == expected:
-        tensor = _Restored(tensor, expected, np.asarray)
+        tensor = _undone(tensor, expected, np.asarray)
     orders = {rows.name: np.full(rows.total, -1, np.int32) for rows in weight.ranges if tensor.shape == expected}
     if sum(map(len, orders.values())) != weight.outputs or (places is not None and len(places) != weight.outputs):
         raise BadCheckpoint(
@@ -111,16 +114,9 @@ def _is_in_order(order: np.ndarray, size: int) -> bool:
     return np.array_equal(order, np.arange(size))
 
 
-class _Restored(LazyTensor):
+def _undone(tensor: LazyTensor, shape: tuple[int, ...], undo: Callable[[np.ndarray], np.ndarray]) -> LazyTensor:
     """A small tensor, with its axes of size 1 put back, and a change of its values undone."""
-
-    def __init__(self, original: LazyTensor, shape: tuple[int, ...], undo: Callable[[np.ndarray], np.ndarray]) -> None:
-        self.file, self.shape, self.dtype = original.file, shape, "float32"
-        self._original, self._undo = original, undo
-
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        with np.errstate(all="ignore"):  # whoever reads weights checks that they are finite
-            return self._undo(to_float32(self._original.read()).reshape(self.shape))[start:stop]
+    return Computed(tensor.file, shape, lambda start, stop: undo(to_float32(tensor.read()).reshape(shape))[start:stop])
 
 
 class _Columns(LazyTensor):

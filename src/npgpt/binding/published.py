@@ -166,7 +166,9 @@ class PublishedWeights:
             elif format.coded:
                 packed.write(start, self._codes(linear, matrices, start, stop))
             else:
-                packed.write(start, self._floats(linear, matrices, start, stop, format.name))
+                pieces = _pieces(linear, start, stop)
+                slab = [self._read(key, matrices[key], *rows, format.name) for key, rows in pieces]
+                packed.write(start, slab[0] if len(slab) == 1 else np.concatenate(slab))
 
         list((each if length > step else map)(pack, range(0, length, step)))
 
@@ -175,11 +177,6 @@ class PublishedWeights:
         tensor = self._tensors[name].transposed() if linear.transposed else self._tensors[name]
         # Wrap it afresh, so that its cached values are freed once this matrix is packed.
         return Transposed(tensor.transposed()) if isinstance(tensor, Transposed) else tensor
-
-    def _floats(
-        self, linear: Linear, matrices: Mapping[str, LazyTensor], start: int, stop: int, dtype: str
-    ) -> np.ndarray:
-        return _joined([self._read(name, matrices[name], *rows, dtype) for name, rows in _pieces(linear, start, stop)])
 
     def _codes(self, linear: Linear, matrices: Mapping[str, LazyTensor], start: int, stop: int) -> Codes:
         pieces = []
@@ -254,7 +251,3 @@ def _pieces(linear: Linear, start: int, stop: int) -> Iterator[tuple[str, tuple[
         if first < last:
             yield f"{rows.name}.weight", (rows.start + first, rows.start + last)
         offset += rows.stop - rows.start
-
-
-def _joined(pieces: list[np.ndarray]) -> np.ndarray:
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)

@@ -3,6 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +91,17 @@ class Transposed(LazyTensor):
 
     def transposed(self) -> LazyTensor:
         return self._original
+
+
+class Computed(LazyTensor):
+    """Float32 values, of which `compute(start, stop)` makes a slice."""
+
+    def __init__(self, file: Path, shape: tuple[int, ...], compute: Callable[[int, int], np.ndarray]) -> None:
+        self.file, self.shape, self.dtype, self._compute = file, shape, "float32", compute
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        with np.errstate(all="ignore"):  # whoever reads weights checks that they are finite
+            return self._compute(start, stop)
 
 
 def numpy_type(dtype: str) -> np.dtype:

@@ -8,7 +8,7 @@ import numpy as np
 
 from npgpt.checkpoints.folder import FolderSource, Tensors
 from npgpt.checkpoints.store import CONFIG, Store
-from npgpt.checkpoints.tensor import LazyTensor
+from npgpt.checkpoints.tensor import Computed, LazyTensor
 from npgpt.errors import BadCheckpoint, NpgptError
 from npgpt.system.files import decode_json, read_bytes
 from npgpt.weights.format import FLOAT_TYPES, to_float32
@@ -87,7 +87,7 @@ class MixlabSource(FolderSource):
             raise BadCheckpoint(
                 f"{self.name} has the tensor {min(stored)!r:.200}, which its config does not account for"
             )
-        return {name: each[0] if len(each) == 1 else _Joined(name, each) for name, each in parts.items()}
+        return {name: each[0] if len(each) == 1 else _joined(name, each) for name, each in parts.items()}
 
 
 def _read_config(path: Path) -> Any:
@@ -152,32 +152,22 @@ def _floats(name: str, tensor: LazyTensor, stored: Tensors) -> LazyTensor:
         raise BadCheckpoint(
             f"{tensor.file}: tensor {name} must be floats, or an int8 matrix with a .scale for each row"
         )
-    return _Scaled(tensor, scales)
+
+    def rows(start: int, stop: int) -> np.ndarray:  # no packed format has scales along a linear's inputs
+        return tensor.rows(start, stop) * to_float32(scales.rows(start, stop))[:, None]
+
+    return Computed(tensor.file, tensor.shape, rows)
 
 
-class _Scaled(LazyTensor):
-    """int8 or int6 codes. Their scales run along a linear's inputs, which no packed format can hold."""
-
-    def __init__(self, codes: LazyTensor, scales: LazyTensor) -> None:
-        self.file, self.shape, self.dtype = codes.file, codes.shape, "float32"
-        self._codes, self._scales = codes, scales
-
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        with np.errstate(all="ignore"):  # whoever reads weights checks that they are finite
-            return self._codes.rows(start, stop) * to_float32(self._scales.rows(start, stop))[:, None]
-
-
-class _Joined(LazyTensor):
+def _joined(name: str, parts: list[LazyTensor]) -> LazyTensor:
     """Equal vectors or matrices, side by side along the last axis."""
+    first = parts[0]
+    if len(first.shape) not in (1, 2) or any(part.shape != first.shape for part in parts):
+        raise BadCheckpoint(f"{first.file}: q, k and v of {name} have the shapes {[part.shape for part in parts]}")
 
-    def __init__(self, name: str, parts: list[LazyTensor]) -> None:
-        first = parts[0]
-        if len(first.shape) not in (1, 2) or any(part.shape != first.shape for part in parts):
-            raise BadCheckpoint(f"{first.file}: q, k and v of {name} have the shapes {[part.shape for part in parts]}")
-        self.file, self.dtype, self._parts = first.file, "float32", parts
-        self.shape = (*first.shape[:-1], len(parts) * first.shape[-1])
+    def rows(start: int, stop: int) -> np.ndarray:
+        if len(first.shape) == 1:
+            return np.concatenate([to_float32(part.read()) for part in parts])[start:stop]
+        return np.concatenate([to_float32(part.rows(start, stop)) for part in parts], axis=1)
 
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        if len(self.shape) == 1:
-            return np.concatenate([to_float32(part.read()) for part in self._parts])[start:stop]
-        return np.concatenate([to_float32(part.rows(start, stop)) for part in self._parts], axis=1)
+    return Computed(first.file, (*first.shape[:-1], len(parts) * first.shape[-1]), rows)

@@ -7,8 +7,7 @@ import logging
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -91,8 +90,7 @@ def _are_codes(values: np.ndarray) -> bool:
     return bool(in_range and (values.dtype.kind != "f" or (values == values.round()).all()))
 
 
-@dataclass(frozen=True)
-class _Scheme:
+class _Scheme(NamedTuple):
     codes: np.ndarray  # one of _ENCODINGS
     high_first: bool
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.checkpoints.tensor import LazyTensor
+from npgpt.checkpoints.tensor import Computed, LazyTensor
 from npgpt.errors import NpgptError
 
 _WRAPPER = re.compile(
@@ -52,15 +52,9 @@ def _from_nanogpt(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
     if "transformer.ln_f.bias" not in tensors:
         for name, tensor in tensors.items():
             if name.startswith(("transformer.h.", "transformer.ln_f.")) and name.endswith(".weight"):
-                ours.setdefault(name.removesuffix("weight") + "bias", _Zeros(tensor))
+                ours.setdefault(name.removesuffix("weight") + "bias", _zero_bias(tensor))
     return ours
 
 
-class _Zeros(LazyTensor):
-    """The bias of a weight that has none."""
-
-    def __init__(self, weight: LazyTensor) -> None:
-        self.file, self.dtype, self.shape = weight.file, "float32", weight.shape[:1]
-
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        return np.zeros(self.shape, np.float32)[start:stop]
+def _zero_bias(weight: LazyTensor) -> LazyTensor:
+    return Computed(weight.file, weight.shape[:1], lambda start, stop: np.zeros(weight.shape[:1], "f4")[start:stop])

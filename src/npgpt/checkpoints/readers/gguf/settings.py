@@ -65,9 +65,7 @@ class GGUFSettings:
     def size(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)
         if type(value) is not int or not 1 <= value <= _MOST:
-            raise BadCheckpoint(
-                f"{self.path}: {self.architecture}.{key} is {value!r:.80}; it must be from 1 to {_MOST}"
-            )
+            raise self._invalid(key, value, f"from 1 to {_MOST}")
         return value
 
     def by_layer(self, key: str, default: int | None = None) -> list[int]:
@@ -75,9 +73,7 @@ class GGUFSettings:
         value, blocks = self.get(key, default), self.size("block_count")
         values = value if isinstance(value, list) else [value] * blocks
         if len(values) != blocks or not all(isinstance(each, int) and 0 <= each <= _MOST for each in values):
-            raise BadCheckpoint(
-                f"{self.path}: {self.architecture}.{key} is {value!r:.80}; it must be a whole number for each block"
-            )
+            raise self._invalid(key, value, "a whole number for each block")
         return values
 
     def require(self, key: str, *supported: Any) -> None:
@@ -233,9 +229,7 @@ class GGUFSettings:
     def _positive(self, key: str, default: Any) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise BadCheckpoint(
-                f"{self.path}: {self.architecture}.{key} is {value!r:.80}; it must be a positive number"
-            )
+            raise self._invalid(key, value, "a positive number")
         return value
 
     def _divisors(self, name: str) -> list[float]:
@@ -244,6 +238,9 @@ class GGUFSettings:
         if tensor is None or tensor.kind != "F32" or tensor.nbytes > 2 * self.head_size:
             raise BadCheckpoint(f"{self.path} needs a tensor {name} with a float32 for each pair that RoPE turns")
         return np.frombuffer(self._read(name), "<f4").tolist()
+
+    def _invalid(self, key: str, value: Any, expected: str) -> BadCheckpoint:
+        return BadCheckpoint(f"{self.path}: {self.architecture}.{key} is {value!r:.80}; it must be {expected}")
 
     def _unsupported(self, key: str) -> BadCheckpoint:
         return BadCheckpoint(
