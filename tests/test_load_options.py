@@ -1,5 +1,6 @@
 """Each load option, with each command that takes it, does what the keyword of `npgpt.load` does."""
 
+import asyncio
 import inspect
 import json
 import shutil
@@ -143,7 +144,7 @@ def test_a_command_runs_the_model_that_load_gives(command, option, monkeypatch):
         opened.append(describe(self))
 
     monkeypatch.setattr(npgpt.Model, "__init__", watched)
-    monkeypatch.setattr("uvicorn.Server.run", lambda *_, **__: None)
+    monkeypatch.setattr("npgpt.server.process.run", lambda app, listener, settings, start: asyncio.run(start("")))
     run(command, model, keywords)
     assert opened == [expected]
 
