@@ -85,6 +85,7 @@ VISION = {
     "lfm2_vl": {"vision_config": TOWER | {"num_patches": 4}, "projector_hidden_size": 8},
 }
 VISION["qwen3_5_moe"] = VISION["qwen3_5"]
+EXPERTS_OUTPUT = r"Qwen3NextExperts:.*down_proj|Gemma4RMSNorm:.*post_feedforward_layernorm_2\.weight"
 
 
 def layers(*kinds):
@@ -289,6 +290,8 @@ def randomise(model, dtype):
                 fresh = 0.2 * torch.randn_like(values) + (name.endswith(("weight", "scale")) and not adds_one)
                 if path.endswith(".norm") and type(module).__name__ in ("Gemma2RMSNorm", "Gemma3RMSNorm"):
                     fresh = (1 + fresh) / 3 - 1  # it adds 1, which would make the logits twice the other families'
+                if path.endswith("q_norm") and type(module).__name__.startswith("Gemma4"):
+                    fresh *= len(fresh) ** -0.5  # the scale that other families give their scores
             elif isinstance(module, torch.nn.Embedding):
                 fresh = 0.3 * torch.randn_like(values)
             elif name.endswith("_bias"):
@@ -303,6 +306,8 @@ def randomise(model, dtype):
             else:
                 inputs = values.shape[1 if isinstance(module, torch.nn.Linear) else 0]
                 fresh = 1.4 * inputs**-0.5 * torch.randn_like(values)
+            if re.fullmatch(EXPERTS_OUTPUT, f"{type(module).__name__}:{path}.{name}"):
+                fresh /= 2  # or the few tokens that rounding sends to another expert outweigh all the rest
             values.copy_(fresh.to(dtype))
         if hasattr(module, "layer_scalar"):
             module.layer_scalar.copy_((0.5 + 0.4 * torch.rand(1)).to(dtype))

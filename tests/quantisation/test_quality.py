@@ -37,8 +37,7 @@ def test_every_layout_survives_int8_on_both_backends(name, backend):
         if model.runtime.spec.architecture.dims.experts:  # at a near tie, any rounding sends a token to another expert
             worst = np.abs(exact - rounded).max(1).argmax()
             exact, rounded = np.delete(exact, worst, 0), np.delete(rounded, worst, 0)
-        touchy = "gemma4", "qwen3_next"  # rounding the weights alone costs these about 0.01
-        assert divergence(exact, rounded) < (0.02 if name in touchy else 0.01)
+        assert divergence(exact, rounded) < 0.01
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
