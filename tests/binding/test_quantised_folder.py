@@ -71,7 +71,7 @@ def test_matrices_are_mapped_on_cache_lines():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 3}, "version 3.*upgrade"), ({"digests": []}, "damaged"), ({"precision": []}, "damaged")],
+    [({"version": 4}, "version 4.*upgrade"), ({"digests": []}, "damaged"), ({"precision": []}, "damaged")],
 )
 def test_a_newer_or_damaged_manifest_is_refused(folder, change, message):
     manifest = folder / "npgpt.json"

@@ -133,3 +133,10 @@ def test_a_sequence_needs_two_states_and_inspect_says_so():
         assert model.generate(golden("qwen3_5").ids[:20], max_tokens=12, ignore_eos=True).finish_reason == "length"
     with pytest.raises(npgpt.InvalidRequest, match=f"at least {least} bytes"):
         npgpt.load(TINY / "qwen3_5", kv_memory=least - 1, backend="numpy")
+
+
+def test_verify_reads_the_multi_token_head(tiny_copy):
+    folder = tiny_copy("qwen3_5")
+    edit_tensors(folder, {"mtp.fc.weight": read_tensors(folder)["mtp.fc.weight"] * np.nan})
+    (problem,) = inspect_model(str(folder), verify=True).problems
+    assert "mtp.fc" in problem and "NaN" in problem

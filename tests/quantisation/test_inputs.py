@@ -85,7 +85,7 @@ def test_the_disk_check_counts_all_that_is_written(tmp_path, monkeypatch, name, 
 
     savez, sizes, needs = np.savez, [], []
     monkeypatch.setattr(np, "savez", measured)
-    monkeypatch.setattr(folders, "check_disk", lambda _, needed, __: needs.append(needed))
+    monkeypatch.setattr(folders.memory, "check_disk", lambda _, needed, __: needs.append(needed))
     sizes.append(folder_bytes(quantise(TINY / name, tmp_path / "out", recipe)))
     assert max(sizes) <= needs[0] < 1.3 * max(sizes)
 

@@ -77,12 +77,12 @@ def head_files(spec: "ModelSpec") -> dict[str, bytes]:
     """Return the file in which a quantised folder keeps the heads' weights, if there are any."""
     from safetensors.numpy import save
 
-    weights = _head_weights(spec)
+    weights = head_weights(spec)
     return {HEADS: save(weights)} if weights else {}
 
 
 def _classifier_head(spec: "ModelSpec") -> Head:
-    (pooling, layers), weights = _classifier(spec), _head_weights(spec)
+    (pooling, layers), weights = _classifier(spec), head_weights(spec)
     architecture, names = spec.architecture, [f"{layer.module}.weight" for layer in layers]
     if not weights.keys() >= set(names):
         raise InvalidRequest(f"this checkpoint has no score head ({', '.join(names)}), so it is no classifier")
@@ -107,7 +107,7 @@ def _embedder_head(spec: "ModelSpec") -> Head:
     if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
         raise BadCheckpoint("modules.json must hold a list of objects")
     kinds = [(str(module.get("type")).rpartition(".")[2], module.get("path")) for module in modules]
-    weights = _head_weights(spec) if "Dense" in dict(kinds) or not (kinds or dims.causal) else {}
+    weights = head_weights(spec) if "Dense" in dict(kinds) or not (kinds or dims.causal) else {}
     for kind, path in kinds or [("Dense", path) for path in DENSE_FOLDERS if f"{path}.linear.weight" in weights]:
         if kind == "Normalize":
             head = head._replace(steps=(*head.steps, normalised))
@@ -170,7 +170,7 @@ def _classifier(spec: "ModelSpec") -> Classifier:
     return spec.architecture.classifier if isinstance(spec.architecture, Encoder) else Classifier()
 
 
-def _head_weights(spec: "ModelSpec") -> dict[str, np.ndarray]:
+def head_weights(spec: "ModelSpec") -> dict[str, np.ndarray]:
     """The float32 weights of the classifier and the Dense modules. An adapter's take the place of the base's."""
     modules = (*(f"{layer.module}." for layer in _classifier(spec).layers), *(f"{path}." for path in DENSE_FOLDERS))
     tensors = {**spec.source.module_tensors(), **spec.tensors()}

@@ -199,10 +199,9 @@ def check_quantiser_fits(
     spec: ModelSpec, quant: str, tokens: int, gptq_span: int, refit: bool = False, kept: int = 0
 ) -> None:
     """Refuse to quantise if a stage can't fit in memory, beside `kept` bytes of finished ones."""
-    architecture = spec.architecture
 
     def needs(formats: Mapping[str, float]) -> int:
-        return kept + quantiser_bytes(architecture, formats, quant, tokens, gptq_span, refit) + _WORKING_BYTES
+        return kept + quantiser_bytes(spec.architecture, formats, quant, tokens, gptq_span, refit) + _WORKING_BYTES
 
     if needs({"float32": 1}) <= available_memory():  # the usual case, and it reads no tables
         return

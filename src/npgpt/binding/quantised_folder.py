@@ -14,12 +14,12 @@ from npgpt.backends.mapped import MappedFile, MappedWeights
 from npgpt.backends.ops import Linear, Stage, Vector
 from npgpt.backends.stages import weights_used
 from npgpt.binding import digests
-from npgpt.binding.roles import roles
+from npgpt.binding.roles import own_weights, roles
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.folder import FolderSource
 from npgpt.checkpoints.identity import check_unchanged, digest, identify
 from npgpt.checkpoints.readers.safetensors import read_table
-from npgpt.checkpoints.store import QUANTISED, list_files
+from npgpt.checkpoints.store import HEADS, QUANTISED, list_files
 from npgpt.checkpoints.tensor import FileTensor
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import atomic_write, read_json
@@ -29,13 +29,10 @@ from npgpt.weights.matrix import Matrix
 from npgpt.weights.projection import Affine, CacheCheck, Projection, Weights
 
 VERSION = 2
+_HEADS_VERSION = 3  # of a folder with a file of heads, which a reader of version 2 would overlook
 QUANTS = ("int8", "int4")
 _VECTORS = {"bias": "bias", "shift": "shift", "scale": "scale", "common": "mean_row"}  # in the file -> in a Projection
-_PART_FORMATS = *QUANTS, "float16"
-_EXPERT_FORMATS = (
-    *QUANTS,
-    *(name for name, format in FORMATS.items() if format.unrotated_codes),
-)  # which stay as published
+_PUBLISHED_CODES = [name for name, format in FORMATS.items() if format.unrotated_codes]  # in which experts may stay
 _ALIGNMENT = 64
 
 
@@ -111,7 +108,7 @@ def write_stage(path: Path, weights: Weights) -> None:
 def write_manifest(folder: Path, threads: int = 1, **fields: Any) -> None:
     """Write the file that makes a folder load. It must come last."""
     files = sorted(name for name in list_files(folder) if not name.startswith((".", QUANTISED)))
-    manifest = {"version": VERSION, **fields, "files": files}
+    manifest = {"version": _HEADS_VERSION if HEADS in files else VERSION, **fields, "files": files}
     manifest["sizes"] = {name: (folder / name).stat().st_size for name in files}
     with ThreadPoolExecutor(threads, "npgpt-hash") as pool:
         manifest["digests"] = dict(zip(files, pool.map(digest, (folder / name for name in files)), strict=True))
@@ -125,9 +122,9 @@ def read_manifest(folder: Path) -> Mapping[str, Any]:
     path = folder / QUANTISED
     manifest = read_json(path)
     version = manifest.get("version") if isinstance(manifest, dict) else None
-    if type(version) is int and version > VERSION:
-        raise BadCheckpoint(f"{path} has format version {version}, and this npgpt reads up to {VERSION}: upgrade npgpt")
-    if version not in (1, VERSION) or manifest.get("precision") not in QUANTS:
+    if type(version) is int and version > _HEADS_VERSION:
+        raise BadCheckpoint(f"{path} has format version {version}; this npgpt reads up to {_HEADS_VERSION}: upgrade it")
+    if version not in (1, VERSION, _HEADS_VERSION) or manifest.get("precision") not in QUANTS:
         raise BadCheckpoint(f"{path} is damaged: it needs a version, and a precision of {' or '.join(QUANTS)}")
     files, stated = manifest.get("files"), manifest.get("digests", {})
     if not isinstance(stated, dict):
@@ -194,8 +191,7 @@ def map_files(
     weights = MappedWeights(precision, quantised=True, mapped=True)
     tensors, folder = _Tensors(files, manifest or {}), files[0].parent
     wanted, uses = weights_used(architecture, stage), roles(architecture)
-    drafter, shared = architecture.multi_token_head(), (architecture.tokens, architecture.output)
-    optional = [each for each in weights_used(drafter) if each not in shared] if drafter else []
+    optional = own_weights(drafter) if (drafter := architecture.multi_token_head()) else []
     if (stage is None or stage.head) and any(f"{each.key}.weight" in tensors.left for each in optional):
         wanted += optional
     tensors.skip({each.key for each in weights_used(architecture) + optional} - {each.key for each in wanted})
@@ -225,9 +221,7 @@ class _Tensors:
         self._folder, self._digests = files[0].parent, manifest.get("digests", {})
         self.maps: dict[Path, MappedFile] = {}
         self._formats = FORMATS | {"int4": EVEN_INT4} if manifest.get("version") == 1 else FORMATS
-        self.left: dict[str, FileTensor] = {}
-        for file in files:
-            self.left |= read_table(file)
+        self.left = {name: tensor for file in files for name, tensor in read_table(file).items()}
 
     def skip(self, keys: Iterable[str]) -> None:
         prefixes = tuple(f"{key}." for key in keys)
@@ -241,7 +235,7 @@ class _Tensors:
 
     def projection(self, linear: Linear, multiplied: bool, is_side_table: bool) -> Projection:
         key, parts, missing = linear.key, list[Matrix](), linear.rows
-        formats = _EXPERT_FORMATS if linear.experts else _PART_FORMATS
+        formats = (*QUANTS, *_PUBLISHED_CODES) if linear.experts else (*QUANTS, "float16")
         while missing:
             names = {f"{key}.part{len(parts)}.{format}": self._formats[format] for format in formats}
             name = next((name for name in names if name in self.left), None)

@@ -4,8 +4,8 @@ from functools import lru_cache
 from typing import Any
 
 from npgpt.architectures.base import Architecture
-from npgpt.backends.ops import DeltaRule, Experts, Linear, Stage
-from npgpt.backends.stages import WeightLister, forward
+from npgpt.backends.ops import DeltaRule, Experts, Linear, Stage, Vector
+from npgpt.backends.stages import WeightLister, forward, weights_used
 
 _NARROW = 8  # times fewer outputs than inputs
 
@@ -40,3 +40,8 @@ class Roles(WeightLister):
 
 
 roles = lru_cache(maxsize=4)(Roles)
+
+
+def own_weights(head: Architecture) -> list[Linear | Vector]:
+    """A multi-token head's weights, without the tables that it shares with its model."""
+    return [each for each in weights_used(head) if each not in (head.tokens, head.output)]

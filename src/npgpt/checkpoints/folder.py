@@ -53,7 +53,9 @@ class FolderSource(Source):
             raise BadCheckpoint(f"{self.name} has no config.json: put the model's own in the folder with its weights")
         config = read_json_object(self.folder / CONFIG)
         self.packing = self._read_packing(config.pop("quantization_config", None))
-        if config.get("model") == "xtts" or config.get("model_type") == "xtts_gpt" or _has_xtts_arguments(config):
+        arguments = None if "model_type" in config else config.get("model_args")
+        has_audio = isinstance(arguments, dict) and "gpt_num_audio_tokens" in arguments
+        if has_audio or config.get("model") == "xtts" or config.get("model_type") == "xtts_gpt":
             config["model_type"] = "xtts"
         return config
 
@@ -118,12 +120,6 @@ class FolderSource(Source):
                     raise BadCheckpoint(f"{path} gives tensor {name!r:.200} as {list(shape)}, but it is {found}")
         return tensors
 
-    def _present_unread(self, tensors: Tensors) -> Tensors:
-        """Do as much of `_present` as reads no weights."""
-        if self.packing and len({scheme.bits for scheme in self.packing.schemes}) > 1 and self.download_bytes():
-            return {}  # only a tensor's values tell a matrix's width
-        return self._present(tensors)
-
     def listing(self, rename: Rename = dict) -> Listing:
         problems = self._missing_files()
         tables: dict[str, Tensors] = {}
@@ -141,9 +137,10 @@ class FolderSource(Source):
                 problems.append(str(error))
         problems += self._misplaced(tables)
         tensors = self._merge(tables)
+        mixed = self.packing and len({scheme.bits for scheme in self.packing.schemes}) > 1
         if not problems and len(tables) == len(self._files):
-            try:
-                tensors = self._present_unread(tensors)
+            try:  # in a mix of widths, only a tensor's values tell a matrix's
+                tensors = {} if mixed and self.download_bytes() else self._present(tensors)
             except NpgptError as error:
                 problems.append(str(error))
         listed = {name: Listed(shard) for name, shard in self._index.items() if shard not in tables}
@@ -212,8 +209,3 @@ def read_container(path: Path) -> Tensors:
     from npgpt.checkpoints.readers.torch import read_state_dict
 
     return read_state_dict(path)
-
-
-def _has_xtts_arguments(config: dict[str, Any]) -> bool:
-    arguments = config.get("model_args")
-    return "model_type" not in config and isinstance(arguments, dict) and "gpt_num_audio_tokens" in arguments

@@ -44,7 +44,7 @@ POOLING_FILES = (  # sentence-transformers'
     POOLING,
     *(f"{path}/config.json" for path in DENSE_FOLDERS),
 )
-METADATA_FILES = (CONFIG, "generation_config.json", QUANTISED, HEADS, SCORE_HEAD, *TOKENIZER_FILES, *POOLING_FILES)
+METADATA_FILES = (CONFIG, "generation_config.json", QUANTISED, SCORE_HEAD, *TOKENIZER_FILES, *POOLING_FILES)
 NESTED_FILES = tuple(name for name in (*METADATA_FILES, *DENSE_WEIGHTS) if "/" in name)
 _SETTINGS = (MIXLAB_MAP, ADAPTER_CONFIG, "quantize_config.json", "quant_config.json")  # of the weights
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".st", ".gguf")

@@ -23,6 +23,7 @@ from npgpt.system.arrays import ceil_div
 
 _PLACING_SECONDS = 30
 _POLL_SECONDS = 0.2
+_ROWS_WORTH_A_PASS = 4  # a stage reads its weights once a micro-batch, which costs about as much as this many rows
 
 
 class StageLost(Unavailable):
@@ -93,9 +94,8 @@ class Pipeline:
 
     def read_pages(self, pages: Sequence[int | None]) -> list[bytes]:
         """Each stage's parts in turn."""
-        return [
-            part for parts in self._ask([actor.read_pages.remote(pages) for actor in self._actors]) for part in parts
-        ]
+        answers = self._ask([actor.read_pages.remote(pages) for actor in self._actors])
+        return [part for parts in answers for part in parts]
 
     def write_pages(self, pages: Sequence[int | None], parts: Sequence[bytes | memoryview]) -> None:
         self._make_ready(None)
@@ -166,11 +166,8 @@ class Pipeline:
                 return answer
             ray.kill(actor)
         place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, self._bundles[stage])
-        actor = (
-            ray.remote(StageActor)
-            .options(num_cpus=self._share.cpus, max_restarts=0, scheduling_strategy=place)
-            .remote()
-        )
+        remote = ray.remote(StageActor).options(num_cpus=self._share.cpus, max_restarts=0, scheduling_strategy=place)
+        actor = remote.remote()
         options = replace(self._options, kv_memory=self.infos[stage].budget) if self.infos else self._options
         answer = actor.load.remote(options, self.layers[stage], self._share)  # a new stage has a lost one's pages
         self._actors[stage] = actor
@@ -213,9 +210,6 @@ def _summary(error: BaseException) -> str:
     while isinstance(cause := getattr(error, "cause", None), BaseException):
         error = cause
     return str(error).strip().partition("\n")[0].rstrip(".")[:500] or type(error).__name__
-
-
-_ROWS_WORTH_A_PASS = 4  # a stage reads its weights once a micro-batch, which costs about as much as this many rows
 
 
 def split_layers(architecture: Architecture, stages: int) -> list[range]:

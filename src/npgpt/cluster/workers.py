@@ -4,7 +4,7 @@ import logging
 import pickle
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,10 +26,7 @@ _START_SECONDS = 1800  # for every worker to download and load the model
 
 logger = logging.getLogger(__name__)
 
-
-class _Reply(NamedTuple):
-    results: list[Result]
-    where: WorkerInfo
+_Reply = tuple[list[Result], WorkerInfo]
 
 
 class Worker:
@@ -48,7 +45,7 @@ class Worker:
     def _answer(self, block: bytes) -> _Reply:
         rows = map(pickle.loads, pickle.loads(block))
         results = list(answer_rows(self._model, rows, self._defaults))
-        return _Reply(results, WorkerInfo.of(self._model.runtime.engine.backend))
+        return results, WorkerInfo.of(self._model.runtime.engine.backend)
 
 
 class Workers:
@@ -102,10 +99,11 @@ class Workers:
     def _open(self, reply: _Reply | NpgptError) -> list[Result]:
         if isinstance(reply, NpgptError):
             raise reply
-        if all(known.kernels != reply.where.kernels for known in self.seen):
-            warn_of_mixed_kernels([*self.seen, reply.where])
-        self.seen.add(reply.where)
-        return reply.results
+        results, where = reply
+        if all(known.kernels != where.kernels for known in self.seen):
+            warn_of_mixed_kernels([*self.seen, where])
+        self.seen.add(where)
+        return results
 
 
 def _rounds(rows: Iterable[Row]) -> Iterator[list[bytes]]:

@@ -8,28 +8,10 @@ from pathlib import Path
 
 from npgpt.architectures.base import Architecture
 from npgpt.backends.cache_layout import PAGE, RECURRENT, CacheLayout, cache_format
-from npgpt.binding.memory import (
-    bytes_per_weight,
-    compilers_memory,
-    in_units,
-    packed_bytes,
-    process_memory,
-    published_bytes,
-    published_formats,
-    quantised_bytes,
-    quantiser_bytes,
-    weight_bytes,
-)
+from npgpt.binding import memory, quantised_folder
+from npgpt.binding.memory import in_units, process_memory
 from npgpt.binding.names import bind_tensors, count_parameters
-from npgpt.binding.quantised_folder import (
-    QUANTS,
-    HeldOut,
-    HeldOutVectors,
-    cache_check,
-    map_folder,
-    read_held_out,
-    read_manifest,
-)
+from npgpt.binding.quantised_folder import QUANTS, HeldOut, HeldOutVectors, read_manifest
 from npgpt.binding.roles import roles
 from npgpt.binding.spec import ModelSpec, describe
 from npgpt.checkpoints.locating import locate_with_adapter
@@ -78,9 +60,8 @@ class Report:
     shards: int | None = None
     weight_bytes: int | None = None
     download_bytes: int | None = None
-    memory: dict[str, int] = field(
-        default_factory=dict
-    )  # to serve it, first start included, by precision; "stored" is its own
+    # to serve it, first start included, by precision; "stored" is its own
+    memory: dict[str, int] = field(default_factory=dict)
     kv_cache: str | None = None  # the default
     kv_bytes_per_token: int | None = None
     state_bytes: int | None = None  # of each running sequence, if the model has recurrent layers
@@ -145,7 +126,7 @@ def _inspect_spec(report: Report, spec: ModelSpec) -> None:
     listing, quantised = spec.listing(), spec.source.quantised
     _note_files(report, listing)
     report.download_bytes = spec.download_bytes()
-    if quantised and not spec.adapter and (check := cache_check(read_manifest(spec.source.folder))):
+    if quantised and not spec.adapter and (check := quantised_folder.cache_check(read_manifest(spec.source.folder))):
         report.int8_cache = check
         report.notes.append(str(check))
     _note_cache(report, CacheLayout.of(architecture, cache_format(None, quantised, report.int8_cache)))
@@ -157,20 +138,20 @@ def _inspect_spec(report: Report, spec: ModelSpec) -> None:
     if quantised:
         _inspect_quantised(report, spec.base or spec, listing)
         return
-    formats = published_formats(spec, listing)
+    formats = memory.published_formats(spec, listing)
     report.precision = FORMATS[next(iter(formats))].precision
     if coded := [name.upper() for name in formats if FORMATS[name].unrotated_codes]:
         report.quantised_with = report.quantised_with or ", ".join(coded)
-    report.memory = {"stored": process_memory(published_bytes(spec, listing)), **report.memory}
+    report.memory = {"stored": process_memory(memory.published_bytes(spec, listing)), **report.memory}
     for quant in QUANTS:  # a first load quantises, which for a model of few layers takes more than the result
         effort = Recipe(quant).effort
-        quantising = quantiser_bytes(architecture, formats, quant, effort.tokens, effort.gptq_span)
-        report.memory[quant] = process_memory(max(quantised_bytes(spec, quant), quantising - compilers_memory()))
+        quantising = memory.quantiser_bytes(architecture, formats, quant, effort.tokens, effort.gptq_span)
+        most = max(memory.quantised_bytes(spec, quant), quantising - memory.compilers_memory())
+        report.memory[quant] = process_memory(most)
     if listing.tensors:
         report.problems += bind_tensors(architecture, listing.tensors).problems
-    if not report.problems and not (
-        listing.tensors and all(each.shape is not None for each in listing.tensors.values())
-    ):
+    is_checked = listing.tensors and all(each.shape is not None for each in listing.tensors.values())
+    if not report.problems and not is_checked:
         report.notes.append("Some tensors can be checked only once their files are downloaded.")
 
 
@@ -189,14 +170,14 @@ def _note_cache(report: Report, layout: CacheLayout) -> None:
 
 
 def _inspect_quantised(report: Report, spec: ModelSpec, listing: Listing) -> None:
-    report.memory = {"stored": process_memory(weight_bytes(spec, None))}
+    report.memory = {"stored": process_memory(memory.weight_bytes(spec, None))}
     folder = spec.source.folder
     manifest = read_manifest(folder)
-    report.precision, report.held_out = manifest["precision"], read_held_out(folder)
+    report.precision, report.held_out = manifest["precision"], quantised_folder.read_held_out(folder)
     if not report.download_bytes and not listing.problems:
         missing = sorted(set(manifest["files"]) - list_files(folder).keys())
         report.problems += [f"{folder} lacks {short_repr(name)}, which {QUANTISED} lists" for name in missing]
-        map_folder(folder, spec.architecture, verify=False)  # checks every name and shape, and touches no matrix
+        quantised_folder.map_folder(folder, spec.architecture, verify=False)  # checks names and shapes only
 
 
 def _inspect_map(report: Report, listing: Listing) -> None:
@@ -208,9 +189,8 @@ def _inspect_map(report: Report, listing: Listing) -> None:
     if found.sized:
         _note_sizes(report, found.architecture)
     elif listing.weight_bytes and not any(name.endswith("_blocks") for name in listing.tensors):  # MXFP4 isn't 16-bit
-        report.memory = {
-            each: process_memory(int(listing.weight_bytes / 2 * bytes_per_weight(each))) for each in _PRECISIONS
-        }
+        count = listing.weight_bytes / 2
+        report.memory = {each: process_memory(int(count * memory.bytes_per_weight(each))) for each in _PRECISIONS}
         report.notes.append("Memory is estimated from the map's total size, taking the weights to be 16-bit.")
 
 
@@ -221,7 +201,7 @@ def _note_sizes(report: Report, architecture: Architecture) -> None:
         min(dims.context, architecture.positions.outputs) if architecture.positions else dims.context
     )
     report.parameters = count_parameters(architecture)
-    report.memory = {each: process_memory(packed_bytes(architecture, each)) for each in _PRECISIONS}
+    report.memory = {each: process_memory(memory.packed_bytes(architecture, each)) for each in _PRECISIONS}
     if looked_up := sum(table.outputs * table.inputs for table in roles(architecture).side_tables):
         report.notes.append(f"{looked_up:,} of its parameters are only looked up, and stay on disk.")
     if architecture.modality == "speech":

@@ -6,8 +6,10 @@ from npgpt.backends.ops import smallest_stages
 from npgpt.backends.stages import weights_used
 from npgpt.binding import digests
 from npgpt.binding.adapted import read_checked
+from npgpt.binding.heads import head_weights
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.quantised_folder import QUANTS, map_folder, read_manifest
+from npgpt.binding.roles import own_weights
 from npgpt.binding.spec import ModelSpec
 from npgpt.errors import BadCheckpoint
 from npgpt.quantisation.cache import entry_folder
@@ -26,6 +28,11 @@ def verify_weights(spec: ModelSpec) -> str:
     published = PublishedWeights(spec)
     for stage in smallest_stages(architecture.dims):
         published.read(weights_used(architecture, stage))
+    if drafter := spec.multi_token_head:
+        PublishedWeights(drafter).read(own_weights(drafter.architecture))
+    for name, values in head_weights(spec).items():
+        if not all_finite(values):
+            raise BadCheckpoint(f"{spec.name}: {name} holds NaN or infinite values")
     checked = ["every value is finite"]
     for quant in QUANTS:
         if (folder := entry_folder(spec, quant)).is_dir():

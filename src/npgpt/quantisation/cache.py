@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 from npgpt.backends.ops import Stage
 from npgpt.backends.stages import weights_used
-from npgpt.binding.memory import check_quantiser_fits, parse_size, quantised_bytes, side_table_bytes
+from npgpt.binding.memory import check_quantiser_fits, quantised_bytes, side_table_bytes
 from npgpt.binding.quantised_folder import folder_bytes, map_folder, partial_folder, read_manifest
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.identity import identify, prune_records
 from npgpt.checkpoints.source import Source
-from npgpt.errors import InvalidRequest, NpgptError, WriteError
+from npgpt.errors import NpgptError, WriteError
 from npgpt.quantisation.recipe import Recipe
-from npgpt.system.checks import short_repr
 from npgpt.system.files import cache_home, exclusive, lock_file
+from npgpt.system.sizes import size_in_bytes
 from npgpt.weights.projection import Weights
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,8 @@ def entry_folder(spec: ModelSpec, quant: str) -> Path:
 def quantised_weights(spec: ModelSpec, quant: str, stage: Stage, threads: int, progress: bool) -> Weights:
     """Map a model's cached weights, quantising it first if they are not there."""
     recipe = Recipe(quant)
-    folder, limit = entry_folder(spec, quant), _size_limit()
+    folder = entry_folder(spec, quant)
+    limit = size_in_bytes("NPGPT_CACHE_LIMIT", os.environ.get("NPGPT_CACHE_LIMIT") or DEFAULT_LIMIT)
     with suppress(NpgptError, OSError):  # absent or damaged
         weights = map_folder(folder, spec.architecture, stage, threads=threads)
         with suppress(OSError):
@@ -62,21 +63,13 @@ def quantised_weights(spec: ModelSpec, quant: str, stage: Stage, threads: int, p
                 return map_folder(folder, spec.architecture, stage, threads=threads)
             origin = "+".join(map(_origin, spec.sources))
             notes: dict[str, Any] = {"origin": origin, "fingerprint": spec.fingerprint(), "paths": _local_paths(spec)}
-            make_folder(spec, recipe, folder, threads, progress, guarded=True, **notes)
+            make_folder(spec, recipe, folder, threads, progress, cached=True, **notes)
             _evict(folder, limit)
             return map_folder(folder, spec.architecture, stage, threads=threads)
     except (OSError, WriteError) as error:
         shutil.rmtree(partial_folder(folder), ignore_errors=True)
         logger.warning("can't keep the quantised model in %s (%s); set NPGPT_CACHE", folder.parent, error)
     return _quantise_in_memory(spec, recipe, stage, threads, progress)
-
-
-def _size_limit() -> int:
-    text = os.environ.get("NPGPT_CACHE_LIMIT") or DEFAULT_LIMIT
-    try:
-        return parse_size(text)
-    except InvalidRequest:
-        raise InvalidRequest(f'NPGPT_CACHE_LIMIT must be a size such as "50GB", not {short_repr(text)}') from None
 
 
 def _local_paths(spec: ModelSpec) -> list[str]:

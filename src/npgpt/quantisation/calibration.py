@@ -110,7 +110,7 @@ def _spread(size: int, count: int) -> np.ndarray:
     return (2 * np.arange(count) + 1) * size // (2 * count)
 
 
-def steps(
+def _steps(
     architecture: Architecture,
     stage: Stage,
     weights: Weights,
@@ -156,7 +156,7 @@ def run_stage(
     tokens, done = inputs.shape[0] * inputs.shape[1], 0
     hidden, seen = np.empty(0), dict[str, np.ndarray]()
     need = Need.MATRIX_INPUTS if observed else Need.HIDDEN
-    for output in steps(architecture, stage, weights, inputs, team, need, kv_cache):
+    for output in _steps(architecture, stage, weights, inputs, team, need, kv_cache):
         hidden = hidden if done else np.empty((tokens, output.hidden.shape[1]), np.float32)
         rows, shared = slice(done, done + len(output.hidden)), dict[int, np.ndarray]()
         hidden[rows], done = output.hidden, rows.stop
@@ -170,7 +170,7 @@ def run_stage(
 
 def log_probabilities(architecture: Architecture, head: Weights, x: np.ndarray, team: Team) -> Iterator[np.ndarray]:
     """Yield each token's predictions, from the last block's output."""
-    for output in steps(architecture, Stage(head=True), head, x, team, Need.LOGITS):
+    for output in _steps(architecture, Stage(head=True), head, x, team, Need.LOGITS):
         assert output.logits is not None
         for logits in output.logits:
             shifted = logits - logits.max()

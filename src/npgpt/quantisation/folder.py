@@ -13,20 +13,11 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from npgpt.architectures.base import Architecture
 from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Stage, Vector
 from npgpt.backends.stages import last_matrix, weights_used
-from npgpt.binding import quantised_folder
+from npgpt.binding import memory, quantised_folder
 from npgpt.binding.heads import head_files
-from npgpt.binding.memory import (
-    check_disk,
-    check_quantiser_fits,
-    packed_bytes,
-    quantised_bytes,
-    side_table_bytes,
-    widest_rows,
-)
 from npgpt.binding.quantised_folder import folder_bytes, partial_folder, stage_file
 from npgpt.binding.roles import roles
 from npgpt.binding.spec import ModelSpec
@@ -51,30 +42,26 @@ def make_folder(
     folder: Path,
     threads: int,
     progress: bool = False,
-    check: Callable[[Path], None] = lambda _: None,
-    measure: bool = False,
+    cached: bool = False,
     encoding: str | None = None,
-    guarded: bool = False,
     **notes: Any,
 ) -> None:
     """Quantise a model into `folder`. The caller holds its lock file.
 
-    `check` raises if what is at `folder` must not be replaced. With `measure`, the result is compared with the
-    source on held-out tokens. That and `notes` go into the manifest. A `guarded` folder is no more readable than the
-    source.
+    A `cached` one replaces whatever is there, and is no more readable than its source. Any other is compared with
+    the source on held-out tokens. That and `notes` go into the manifest.
     """
-    sample, effort = take_sample(spec, recipe, hold_out=measure, encoding=encoding), recipe.effort
-    check_quantiser_fits(spec, recipe.quant, sample.calibration.size, effort.gptq_span, effort.optional_steps)
+    sample, effort = take_sample(spec, recipe, hold_out=not cached, encoding=encoding), recipe.effort
+    memory.check_quantiser_fits(spec, recipe.quant, sample.calibration.size, effort.gptq_span, effort.optional_steps)
     unfinished = partial_folder(folder)
     progress_file = unfinished / f".{recipe.key(spec, *sample)}.npz"
     resumed = _read_progress(progress_file)
-    check_disk(
-        spec, _peak_bytes(spec, recipe, sample) - folder_bytes(unfinished), folder
-    )  # a partial folder is kept or removed
+    reusable = folder_bytes(unfinished)  # a partial folder is kept or removed
+    memory.check_disk(spec, _peak_bytes(spec, recipe, sample) - reusable, folder)
     if resumed is None:
         shutil.rmtree(unfinished, ignore_errors=True)
         unfinished.mkdir()
-    if is_private := guarded and not is_public(spec, folder.parent, progress):
+    if is_private := cached and not is_public(spec, folder.parent, progress):
         unfinished.chmod(0o700)
 
     def write(stage: QuantisedStage) -> None:
@@ -118,7 +105,8 @@ def make_folder(
     replaced = unfinished.with_suffix(".npgpt-old")
     shutil.rmtree(replaced, ignore_errors=True)
     if folder.exists():
-        check(folder)  # again, for the job may have taken hours
+        if not cached:
+            _check_replaceable(folder)  # again, for the job may have taken hours
         folder.rename(replaced)
     for leftover in unfinished.glob(".*"):  # last, so that a job which fails before this can resume
         leftover.unlink()
@@ -148,24 +136,20 @@ def _alternative(file: Path) -> Path:
 def _peak_bytes(spec: ModelSpec, recipe: Recipe, sample: Sample) -> int:
     """Count the most that the partial folder holds at once."""
     architecture, drafter = spec.architecture, spec.multi_token_head
-    size = quantised_bytes(spec, recipe.quant) + sum(map(len, used_files(spec).values()))
-    size += quantised_bytes(drafter, recipe.quant) if drafter else 0  # with the tables again, which is on the safe side
+    size = memory.quantised_bytes(spec, recipe.quant) + sum(map(len, used_files(spec).values()))
+    size += memory.quantised_bytes(drafter, recipe.quant) if drafter else 0  # with the tables again, to be safe
     for each in weights_used(architecture):  # float32 vectors, and an entry in a file's table
         values = 2 * each.width if isinstance(each, Vector) else each.rows + 3 * each.inputs * (each.experts or 1)
         size += 4 * values + _TABLE_BYTES
     size += sum(FLOAT16.nbytes(each.rows, each.inputs) for each in roles(architecture).floats)
-    size += side_table_bytes(architecture, recipe.quant)
+    size += memory.side_table_bytes(architecture, recipe.quant)
     rows = sample.calibration.size + sample.held_out.size + 2 * sample.for_cache.size
     if recipe.effort.optional_steps and sample.held_out.size:
-        size += _alternatives_bytes(architecture, recipe.quant)
+        twice = [Stage(range(n, n + 1)) for n in range(architecture.dims.layers) if last_matrix(architecture, n)]
+        twice += [Stage(head=True)] if architecture.output is architecture.tokens else []
+        size += sum(memory.packed_bytes(architecture, recipe.quant, stage) for stage in twice)
         rows += sample.calibration.size
-    return size + 2 * 4 * rows * widest_rows(architecture)  # the resume file, and the one that replaces it
-
-
-def _alternatives_bytes(architecture: Architecture, quant: str) -> int:
-    stages = [Stage(range(n, n + 1)) for n in range(architecture.dims.layers) if last_matrix(architecture, n)]
-    stages += [Stage(head=True)] if architecture.output is architecture.tokens else []
-    return sum(packed_bytes(architecture, quant, stage) for stage in stages)
+    return size + 2 * 4 * rows * memory.widest_rows(architecture)  # the resume file, and the one that replaces it
 
 
 def _keep_best(validator: Validator, files: list[Path]) -> Mapping[str, Any]:
@@ -208,7 +192,7 @@ def quantise_to(
     folder.parent.mkdir(parents=True, exist_ok=True)
     try:
         with exclusive(lock_file(folder), wait=False, remove=True):
-            make_folder(spec, recipe, folder, threads, progress, _check_replaceable, measure=True, encoding=encoding)
+            make_folder(spec, recipe, folder, threads, progress, encoding=encoding)
     except BlockingIOError:
         raise Unavailable(f"another process is writing {output}") from None
 

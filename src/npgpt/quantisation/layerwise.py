@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -14,12 +14,11 @@ from npgpt.backends.native.team import Team
 from npgpt.backends.ops import Linear, Stage, smallest_stages
 from npgpt.backends.stages import last_matrix, list_stage, matrices_used, weights_used
 from npgpt.binding.published import PublishedWeights
-from npgpt.binding.roles import roles
+from npgpt.binding.roles import own_weights, roles
 from npgpt.binding.spec import ModelSpec
 from npgpt.errors import BadCheckpoint
 from npgpt.kernels import library, registry
-from npgpt.quantisation.cache_check import judge, run_with_both
-from npgpt.quantisation.calibration import Sample, run_stage
+from npgpt.quantisation.calibration import Sample, compare_predictions, log_probabilities, run_stage
 from npgpt.quantisation.experts import quantise_experts
 from npgpt.quantisation.matrix import Layout, MatrixQuantiser, quantise_table
 from npgpt.quantisation.mixed_precision import Widener, table_layout, uniform_layout
@@ -32,6 +31,9 @@ from npgpt.weights.matrix import Matrix
 from npgpt.weights.projection import Affine, CacheCheck, Projection, Weights
 
 _PROBE_TOKENS = 128
+# The promise is that the int8 KV cache adds at most 0.003 to the KL from the source in a long context. The KL between
+# the two caches is two or more times what is added, as each run rounds its activations differently.
+_MOST_CACHE_KL = 0.002
 
 
 class Progress(NamedTuple):
@@ -69,6 +71,8 @@ def quantise_stages(
     stages = smallest_stages(spec.architecture.dims)
     with (
         closing(LayerwiseQuantiser(spec, recipe, threads, show_progress)) as quantiser,
+        # BLAS's idle threads spin on the team's cores, which only large products make up for.
+        nullcontext() if recipe.thorough else one_blas_thread(),
         progress_bar(show_progress, f"Quantising to {recipe.quant}", len(stages), "layer") as advance,
     ):
         advance(progress.stages)
@@ -90,12 +94,9 @@ class LayerwiseQuantiser:
         self._recipe, self._effort, self._format = recipe, recipe.effort, FORMATS[recipe.quant]
         self._published = PublishedWeights(spec, threads, show_progress)
         self._team, self._widener = Team(threads), Widener(spec.architecture)
+        self._run = partial(run_stage, spec.architecture, team=self._team)
         self._compile_ahead(show_progress)
-        # BLAS's idle threads spin on the team's cores, which only large products make up for.
-        self._exit = ExitStack()
-        if not recipe.thorough:
-            self._exit.enter_context(one_blas_thread())
-        self._pool = self._exit.enter_context(ThreadPoolExecutor(threads, "npgpt-quantise"))
+        self._pool = ThreadPoolExecutor(threads, "npgpt-quantise")
 
     def _compile_ahead(self, show_progress: bool) -> None:
         """Compile what quantising and then running will need, which is quicker in one batch than one by one."""
@@ -115,7 +116,7 @@ class LayerwiseQuantiser:
 
     def close(self) -> None:
         self._team.close()
-        self._exit.close()
+        self._pool.shutdown()
 
     def quantise(self, stage: Stage, progress: Progress) -> QuantisedStage:
         """Run a stage on the calibration rows as published, and round each matrix for the inputs that it met."""
@@ -155,16 +156,20 @@ class LayerwiseQuantiser:
 
         both, check = progress.both_caches, None
         if both.size and stage.head:
-            check = judge(architecture, weights, both, self._team)
-        elif both.size:  # a tied embedding is rounded only with the head
-            both = run_with_both(architecture, stage, exact if stage.embed else weights, both, self._team)
+            tokens, kl, _ = compare_predictions(
+                *(log_probabilities(architecture, weights, y, self._team) for y in both)
+            )
+            check = CacheCheck(tokens, kl, harmless=kl <= _MOST_CACHE_KL) if np.isfinite(kl) else None
+        elif both.size:
+            run = partial(self._run, stage, exact if stage.embed else weights)  # a tied embedding waits for the head
+            both = np.stack([run(both[0], kv_cache="float16")[0], run(both[1], kv_cache="int8")[0]])
         after = Progress(progress.stages + 1, x, held_out, refitted, both, widened, check)
         return QuantisedStage(weights, alternative, after)
 
     def _multi_token_head(self, head: ModelSpec) -> tuple[dict[str, Projection], dict[str, Affine]]:
         """Round its own weights to the nearest codes, as for inputs of white noise. An error costs only a guess."""
         network, normal = head.architecture, np.random.default_rng(0).standard_normal
-        own = [each for each in weights_used(network) if each not in self._tables]
+        own = own_weights(network)
         exact = PublishedWeights(head, self._team.threads).read(own, joined=True)
         matrices = [each for each in own if isinstance(each, Linear)]
         noise = {each.key: normal((_PROBE_TOKENS, each.inputs), np.float32) for each in matrices}
@@ -185,11 +190,6 @@ class LayerwiseQuantiser:
         """The inputs of a block's last matrix, and what its output lacks for the errors of all before that matrix."""
         output, inputs = self._run(block, weights, x, observed={last.key})
         return inputs[last.key], np.subtract(wanted, output, out=output)[..., : last.outputs].reshape(-1, last.outputs)
-
-    def _run(
-        self, stage: Stage, weights: Weights, x: np.ndarray, observed: Collection[str] = ()
-    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        return run_stage(self._architecture, stage, weights, x, self._team, observed)
 
     def _floats_and_experts(
         self,

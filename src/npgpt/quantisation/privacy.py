@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from npgpt.binding.spec import ModelSpec
-from npgpt.checkpoints.store import CONFIG, METADATA_FILES, NESTED_POOLING
+from npgpt.checkpoints.store import CONFIG, DENSE_WEIGHTS, METADATA_FILES, NESTED_POOLING
 from npgpt.errors import InvalidRequest
 from npgpt.text.tokenizer_files import POOLING
 
@@ -16,12 +16,10 @@ def is_public(spec: ModelSpec, destination: Path, progress: bool) -> bool:
     shared = {destination.resolve(), *destination.resolve().parents}
     for part in spec.sources:
         files = {tensor.file for tensor in part.tensors(progress).values()}
-        files |= {part.folder / name for name in METADATA_FILES}
+        files |= {part.folder / name for name in (*METADATA_FILES, *DENSE_WEIGHTS)}
         for file in (each.resolve() for each in files if os.path.isfile(each)):
-            folders = set(file.parents) - shared
-            if not file.stat().st_mode & stat.S_IROTH or not all(
-                each.stat().st_mode & stat.S_IXOTH for each in folders
-            ):
+            is_reachable = all(each.stat().st_mode & stat.S_IXOTH for each in set(file.parents) - shared)
+            if not (is_reachable and file.stat().st_mode & stat.S_IROTH):
                 return False
     return True
 
