@@ -262,6 +262,7 @@ def test_a_quantised_folder_owes_nothing_to_the_quantiser(input, output, monkeyp
 
 SAMPLE_SPEC = SimpleNamespace(
     source=SimpleNamespace(name="sample", quantised=False, configs=dict),
+    adapters={},
     adapter=None,
     fingerprint=lambda: "0123",
     metadata_files={"config.json": b"{}"},
