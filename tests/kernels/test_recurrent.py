@@ -17,9 +17,9 @@ def convolution(channels, taps, activation=None, bias=False):
     return lambda ops, x, *_: ops.causal_conv(x, layer), weights, channels
 
 
-def delta(key_heads, heads, key_size, size, tiled=False):
+def delta(key_heads, heads, key_size, size):
     rng, width = np.random.default_rng(0), 2 * key_heads * key_size + heads * size
-    rule = DeltaRule(key_heads, heads, key_size, size, Vector("A", heads), Vector("dt", heads), tiled)
+    rule = DeltaRule(key_heads, heads, key_size, size, Vector("A", heads), Vector("dt", heads))
     weights = Weights("float32", norms={key: Affine(normal(rng, heads) - 1, None) for key in ("A", "dt")})
 
     def block(ops, x, *_):
@@ -33,7 +33,7 @@ LAYERS = {
     "wide, with SiLU": convolution(600, 4, "silu"),
     "one tap": convolution(16, 1),
     "delta": delta(2, 4, 128, 128),
-    "odd sizes, tiled": delta(2, 6, 10, 21, tiled=True),
+    "odd sizes": delta(2, 6, 10, 21),
 }
 each_layer = pytest.mark.parametrize(("block", "weights", "width"), LAYERS.values(), ids=LAYERS)
 

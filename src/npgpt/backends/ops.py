@@ -123,7 +123,8 @@ class Convolution:
 class DeltaRule:
     """The gated delta rule, over rows laid out as all queries, all keys, all values.
 
-    Each value head has a state S, [key size, value size]. With q and k of length 1, and a token's gates b and a:
+    A run of value heads shares a key head. Each has a state S, [key size, value size].
+    With q and k of length 1, and a token's gates b and a:
 
         S *= exp(-exp(log_decay) * softplus(a + step_bias))
         S += outer(k, sigmoid(b) * (v - k @ S))
@@ -136,12 +137,6 @@ class DeltaRule:
     value_size: int
     log_decay: Vector  # these two have a value for each value head
     step_bias: Vector
-    tiled: bool = False  # whether value heads take the key heads in turn, as in GGUF, and not in runs
-
-    @property
-    def key_head_of(self) -> np.ndarray:
-        heads = np.arange(self.value_heads, dtype=np.int64)
-        return heads % self.key_heads if self.tiled else heads // (self.value_heads // self.key_heads)
 
 
 @dataclass(frozen=True)

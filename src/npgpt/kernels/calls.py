@@ -163,7 +163,6 @@ class Delta(NamedTuple):
     value_heads: int
     key_size: int
     value_size: int
-    key_head_of: Longs
     decays: Floats  # exp(log_decay)
     step_bias: Floats
     splits: int

@@ -52,7 +52,6 @@ from npgpt.kernels.dsl.vector import (
     minimum,
     reduce_max,
     reduce_sum,
-    swap_neighbours,
     to_floats,
     where_less,
 )
@@ -118,12 +117,8 @@ def start_query(a: Any, s: Scratch, q: int, kv_head: int) -> None:
     s.along_axis[q] = _split_off_axis(a, s.row, a.key_frames + (2 * kv_head + 1) * head_width(a))
     for g in range(head_width(a) // GROUP):
         query, group = query_group(s, q, g), s.row + g * GROUP
-        rotate_group(group, (load(group), load(group + PANEL), load(group + 2 * PANEL), load(group + 3 * PANEL)))
-        pairs, codes = floats(1e-30), floats(0)
-        for at in range(0, GROUP, PANEL):
-            sizes = absolute(load(group + at))
-            pairs = maximum(pairs, sizes + swap_neighbours(sizes))
-        top = reduce_max(pairs)
+        values = load(group), load(group + PANEL), load(group + 2 * PANEL), load(group + 3 * PANEL)
+        top, codes = rotate_group(group, values, True), floats(0)
         gain = lane(127.0 / floats(top), 0)
         round_group(query, group, top, gain)
         for at in range(0, GROUP, PANEL):

@@ -42,7 +42,8 @@ from npgpt.kernels.weights import RUN_FACTORS, locate_group, read_factors, unpac
 from npgpt.weights.format import BFLOAT16, FLOAT32, GROUP, MXFP4, PANEL, TILE, Format
 
 _ANY_CODES = MXFP4  # for a kernel that takes all of a format's traits as data
-_FEW_TOKENS = 4  # up to here memory is the limit, and a part's tiles take short turns
+_MEMORY_BOUND = 2  # tokens, up to which a part's tiles take short turns
+_FEW_TOKENS = 4
 _SHORT_TURN = 1088  # bytes of each panel: two groups of INT4. With one, the turns' own work is a tenth of decode
 _FEW_TOKENS_TURN = 256  # inputs, where factors are read first
 _EXPANDED_TURN = MATMUL_ROOM * 4 // TILE * 2 // 3  # inputs, a byte each; the last turn may be half more
@@ -195,7 +196,7 @@ def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:
         block = GROUP * (a.traits[BLOCK_GROUPS] if unrotated else 1)
         for part in range(number * a.parts_in_chunk, (number + 1) * a.parts_in_chunk):
             tiles = (a.tiles - part + a.parts - 1) // a.parts
-            turn_bytes = _SHORT_TURN if count <= _FEW_TOKENS and tiles > 1 else a.pass_bytes
+            turn_bytes = _SHORT_TURN if count <= _MEMORY_BOUND and tiles > 1 else a.pass_bytes
             turn = block * max(1, turn_bytes // (size_in_panel(matrix, block) * element_bytes))
             if has_factors and count > 1:
                 turn = min(turn, _FEW_TOKENS_TURN if count <= _FEW_TOKENS else LONGEST_TURN)

@@ -39,6 +39,7 @@ from npgpt.kernels.dsl.vector import (
     maximum,
     reduce_max,
     reduce_sum,
+    swap_neighbours,
     to_floats,
 )
 from npgpt.kernels.simd import isa
@@ -49,12 +50,15 @@ _VECTORS = GROUP // PANEL
 
 
 @inline
-def rotate_group(group: Pointer, values: tuple[Vector, Vector, Vector, Vector]) -> float:
-    """Store the Hadamard transform of a group of values, and return its largest size."""
+def rotate_group(group: Pointer, values: tuple[Vector, Vector, Vector, Vector], paired: bool) -> float:
+    """Store the Hadamard transform of a group, and return its largest size, or that of two neighbours' sum."""
     a, b, c, d = rotated = hadamard(*values)
     for v, value in enumerate(rotated):
         store(group + v * PANEL, value)
     largest = maximum(maximum(absolute(a), absolute(b)), maximum(absolute(c), absolute(d)))
+    if paired:
+        for value in rotated:
+            largest = maximum(absolute(value + swap_neighbours(value)), largest)
     return reduce_max(maximum(1e-30, largest))  # not finite if any value is not, which the codes would hide
 
 
@@ -69,7 +73,8 @@ def round_group(out: Pointer, group: Pointer, top: float, gain: float) -> None:
 @inline
 def quantise_group(out: Pointer, group: Pointer) -> None:
     """Both steps, on a group that may be overwritten."""
-    top = rotate_group(group, (load(group), load(group + PANEL), load(group + 2 * PANEL), load(group + 3 * PANEL)))
+    values = load(group), load(group + PANEL), load(group + 2 * PANEL), load(group + 3 * PANEL)
+    top = rotate_group(group, values, False)
     round_group(out, group, top, lane(127.0 / floats(top), 0))
 
 
@@ -165,7 +170,7 @@ def round_activations_kernel(format: Format) -> Any:
 
 
 def quantise_activations_kernel(format: Format) -> Any:
-    prepare, words = start_word(format), group_stride(format)
+    prepare, words, paired = start_word(format), group_stride(format), format.value_bits == 8
 
     @kernel(QuantiseActivations)
     def quantise_activations(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
@@ -186,7 +191,9 @@ def quantise_activations_kernel(format: Format) -> Any:
                 for v in range(_VECTORS):
                     at = g * GROUP + v * PANEL
                     values[v] = (load(x + at) - load(shift + at)) * load(scale + at)
-                tops[count] = rotate_group(rotated + count * GROUP, (values[0], values[1], values[2], values[3]))
+                tops[count] = rotate_group(
+                    rotated + count * GROUP, (values[0], values[1], values[2], values[3]), paired
+                )
                 places[count] = g * stride + token * words
                 count += 1
                 token, g = (token, g + a.parts) if g + a.parts < a.groups else (token + 1, part)

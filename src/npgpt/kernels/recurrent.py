@@ -83,7 +83,7 @@ def _inverse_length(head: Pointer, size: int) -> Vector:
 def _describe_token(a: Any, head: int, row: int, token: Pointer) -> None:
     """Keys and queries stay as they are: the factors that normalise them go on what they are multiplied with."""
     qkv, gates, keys = a.qkv + row * a.qkv_stride, a.gates + (row * a.gates_stride + head), a.key_heads * a.key_size
-    query = qkv + a.key_head_of[head] * a.key_size
+    query = qkv + head * a.key_heads // a.value_heads * a.key_size
     step = softplus(floats(gates[a.value_heads]) + a.step_bias[head])
     token[_DECAY] = lane(exp2(step * a.decays[head] * -LOG2_E), 0)
     token[_BETA] = lane(sigmoid(floats(gates[0])), 0)
@@ -95,10 +95,10 @@ def _describe_token(a: Any, head: int, row: int, token: Pointer) -> None:
 
 @inline
 def _advance(
-    size: int, states: tuple[Pointer, Pointer, int], vectors: tuple[Pointer, ...], decay: Vector, change: Vector
+    size: int, states: tuple[Pointer, Pointer, bool], vectors: tuple[Pointer, ...], decay: Vector, change: Vector
 ) -> tuple[Vector, Vector]:
     """Update a panel of S. Returns its products with the token's query and with the next token's key."""
-    (old, new, ahead), (key, query, next_key), out, recalled = states, vectors, floats(0), floats(0)
+    (old, new, prefetching), (key, query, next_key), out, recalled = states, vectors, floats(0), floats(0)
 
     def update(k: int, out: Vector, recalled: Vector) -> tuple[Vector, Vector]:
         s = fma(change, key[k], load(old + k * PANEL) * decay)
@@ -108,9 +108,9 @@ def _advance(
     for turn in range(size // _UNROLL):
         for n in range(_UNROLL):
             out, recalled = update(turn * _UNROLL + n, out, recalled)
-        for n in range(_UNROLL if ahead else 0):
-            prefetch(old + (ahead + (turn * _UNROLL + n) * PANEL))
-            prefetch(new + (ahead + (turn * _UNROLL + n) * PANEL))
+        for n in range(_UNROLL if prefetching else 0):  # the next panel
+            prefetch(old + (size + turn * _UNROLL + n) * PANEL)
+            prefetch(new + (size + turn * _UNROLL + n) * PANEL)
     for k in range(size // _UNROLL * _UNROLL, size):
         out, recalled = update(k, out, recalled)
     return out, recalled
@@ -137,8 +137,10 @@ def _run_panel(a: Any, run: Any, head: int, d: int, states: tuple[Pointer, Point
         prefetch(to_singles(later[_VALUE]) + d)
         decay, value = floats(token[_DECAY]), load(to_singles(to_longs(token)[_VALUE]) + d)
         change = (value - recalled * (decay * token[_KEY_GAIN])) * (token[_BETA] * token[_KEY_GAIN])
-        ahead = 0 if n else size * PANEL
-        out, recalled = _advance(size, (state, new, ahead), (key, query, next_key), decay, change)
+        if n:  # two loops: with a branch inside one, the sums would wait for all of its updates
+            out, recalled = _advance(size, (state, new, False), (key, query, next_key), decay, change)
+        else:
+            out, recalled = _advance(size, (state, new, True), (key, query, next_key), decay, change)
         state, key = new, next_key
         if n >= run.replayed:
             row, whole = (

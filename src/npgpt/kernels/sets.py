@@ -12,7 +12,7 @@ from npgpt.errors import NpgptError
 class Tuning(NamedTuple):
     """How matmuls use the CPU. No choice changes the order of any sum."""
 
-    prefetch: int = 768  # bytes ahead, while a few tokens wait for memory
+    prefetch: int = 1280  # bytes ahead, while a few tokens wait for memory
     streams: int = 2  # tiles in a chunk: each is two streams through memory
     pass_bytes: int = 12288  # of a panel, that all of a chunk's tokens meet before the next: it should stay in L1
     block: int = 128  # tokens in a chunk

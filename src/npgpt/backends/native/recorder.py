@@ -271,7 +271,6 @@ class Recorder:
             value_heads=heads,
             key_size=rule.key_size,
             value_size=rule.value_size,
-            key_head_of=rule.key_head_of,
             decays=np.exp(self._values(rule.log_decay)),
             step_bias=self._values(rule.step_bias),
             splits=splits,

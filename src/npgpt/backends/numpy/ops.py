@@ -51,15 +51,18 @@ def normalise(x: np.ndarray, norm: Norm, norms: Mapping[str, Affine]) -> np.ndar
     return x if affine.bias is None else x + affine.bias
 
 
-def _round_to_int8(x: np.ndarray, scale_type: type = np.float32) -> np.ndarray:
-    """x as int8 codes can hold it, with one scale along its last axis."""
-    peak = np.maximum(np.abs(x).max(-1, keepdims=True), np.float32(1e-30))
+def _round_to_int8(x: np.ndarray, scale_type: type = np.float32, paired: bool = False) -> np.ndarray:
+    """x as int8 codes can hold it, with one scale along its last axis. If `paired`, two neighbours' sum fits too."""
+    fitting = np.concatenate([x, x[..., ::2] + x[..., 1::2]], axis=-1) if paired else x
+    peak = np.maximum(np.abs(fitting).max(-1, keepdims=True), np.float32(1e-30))
     return np.rint(x * (127 / peak)) * (peak / 127).astype(scale_type)
 
 
-def quantise_activations(x: np.ndarray, group: int) -> np.ndarray:
+def quantise_activations(x: np.ndarray, format: Format) -> np.ndarray:
     """x rotated, as int8 codes and a scale for each group can hold it."""
-    return _round_to_int8(hadamard(x).reshape(len(x), -1, group)).reshape(len(x), -1)
+    return _round_to_int8(hadamard(x).reshape(len(x), -1, format.group), paired=format.value_bits == 8).reshape(
+        len(x), -1
+    )
 
 
 def round_activations(x: np.ndarray, run: int) -> np.ndarray:
@@ -80,7 +83,7 @@ def _multiply(x: np.ndarray, matrix: Matrix, float_activations: bool) -> np.ndar
         x = x[:, matrix.input_map.order] * np.array(matrix.input_map.scale, np.float32)
         matrix = replace(matrix, input_map=None)
     if format.rotated:
-        x = quantise_activations(x, format.group)
+        x = quantise_activations(x, format)
     elif format.coded and not float_activations:
         x = round_activations(x, format.run)
     rows = round_up(max(1, _WEIGHTS_AT_ONCE // x.shape[1]), 16)
@@ -154,7 +157,9 @@ def apply_delta_rule(
     """One token's step, whose row ends with its gates: the new state, and the output."""
     qk, v, gates = np.split(row, [2 * rule.key_heads * rule.key_size, -2 * rule.value_heads])
     qk = qk.reshape(2, rule.key_heads, 1, -1)
-    q, k = (qk / np.sqrt(np.square(qk).sum(-1, keepdims=True) + 1e-6))[:, rule.key_head_of]
+    q, k = (qk / np.sqrt(np.square(qk).sum(-1, keepdims=True) + 1e-6)).repeat(
+        rule.value_heads // rule.key_heads, axis=1
+    )
     b, a = gates.reshape(2, -1, 1, 1)
     log_decay, step_bias = (norms[each.key].weight[:, None, None] for each in (rule.log_decay, rule.step_bias))
     state = state * np.exp(-np.exp(log_decay) * np.logaddexp(0, a + step_bias))
@@ -197,7 +202,7 @@ def attention_weights(
     """[heads, queries, keys]: how the last len(q) tokens of a sequence attend to its keys."""
     if frames is not None:
         axes = frames[:, 1, : q.shape[2]].repeat(attention.heads // attention.kv_heads, axis=0)
-        q = _round_off_axis(q, axes, _round_query)
+        q = _round_off_axis(q, axes, partial(_round_to_int8, paired=True))
     slots = np.arange(len(k))
     distance = slots[-len(q) :, None] - slots
     grouped = q.transpose(1, 0, 2).reshape(attention.kv_heads, -1, q.shape[2])
@@ -258,12 +263,6 @@ def _round_off_axis(x: np.ndarray, axes: np.ndarray, round_groups: Callable[[np.
     along = (x * axes).sum(-1, keepdims=True)
     rounded = round_groups(hadamard((x - along * axes).reshape(-1, x.shape[2])).reshape(-1, GROUP))
     return np.concatenate([rounded.reshape(*x.shape[:2], -1), along], axis=-1)
-
-
-def _round_query(groups: np.ndarray) -> np.ndarray:
-    """As int8 codes of which no two neighbours add up to more than 128 in size."""
-    top = np.abs(groups).reshape(len(groups), -1, 2).sum(2).max(1, keepdims=True).clip(1e-30)
-    return np.rint(groups * (127 / top)) * (top / 127)
 
 
 def _round_probabilities(probs: np.ndarray, v: np.ndarray) -> np.ndarray:

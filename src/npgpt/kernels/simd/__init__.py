@@ -3,7 +3,7 @@
 FLOAT_HARDWARE    whether it has fused multiply-add and float16 conversion
 FLOAT_TILES       the (tokens, panels) shapes of float matmuls, from one that fills its registers down to one token
 INTEGER_TILES     the same for integer matmuls
-PRODUCTS          how it multiplies int8 activations with codes: narrow ones, and those of 8 bits
+PRODUCTS          how it multiplies int8 activations with codes: narrow ones, another program's of 8 bits, and npgpt's
 ATTENTION_TILES   the same shapes for attention with an int8 cache
 BYTE_DOTS         how that multiplies bytes
 look_up           (table, indices) -> for each byte, an entry of the 16 that each quarter of the table holds

@@ -3,7 +3,7 @@
 from npgpt.kernels.dsl.jit import INTS, Pointer, Vector, i8, i16, i32, inline, lanes_of, primitive
 from npgpt.kernels.dsl.memory import load, store
 from npgpt.kernels.dsl.vector import Builder, Value, broadcast, ints
-from npgpt.kernels.simd.products import ByteDots, Product, Products, add_words, instruction, unchanged
+from npgpt.kernels.simd.products import ByteDots, Product, Products, add_words, dot_products, instruction, unchanged
 from npgpt.weights.format import GROUP, PANEL
 
 _SHORTS = lanes_of(i16, 32)
@@ -38,7 +38,7 @@ def _prepare_narrow(x: Pointer, midpoint: int) -> Vector:
     return _subtract(ints(0), _pairs_of_bytes(ints(0x01010101 * midpoint), load(x)))
 
 
-# 8 bits: products need 16-bit operands, and the multiplier is the scarce unit. Winograd's identity halves its work:
+# Another program's 8 bits: products need 16-bit operands. Winograd's identity halves the multiplier's work:
 #     a x + b y = (a + y)(b + x) - a b - x y
 # where a b is shared by a tile's tokens, and x y by all rows.
 @inline
@@ -86,6 +86,7 @@ PRODUCTS = Products(
         x_step=1,
         x_second=PANEL,
     ),
+    dot_products(_dot).paired,
 )
 ATTENTION_TILES = (3, 1), (1, 2)
 BYTE_DOTS = ByteDots(_dot, _dot_twice)

@@ -29,9 +29,10 @@ class Product(NamedTuple):
 class Products(NamedTuple):
     narrow: Product  # for values whose sizes, over half of a run, add up to at most HALF_GROUP_BUDGET
     wide: Product
+    paired: Product  # for npgpt's int8, where no two neighbouring activations add up to more than 128 in size
 
     def of(self, format: Format) -> Product:
-        return self.wide if format.value_bits == 8 else self.narrow
+        return self.narrow if format.value_bits < 8 else self.paired if format.rotated else self.wide
 
 
 class ByteDots(NamedTuple):
@@ -92,4 +93,4 @@ def dot_products(dot: Callable[..., Any], signed: bool = False) -> Products:
 
         return Product(GROUP // 8, multiply, unchanged, prepare, add_words, flip=0x01010101 * taken_off)
 
-    return Products(product(False), product(signed))
+    return Products(product(False), product(signed), product(signed))
