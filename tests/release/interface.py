@@ -63,6 +63,8 @@ def python():
 
 def _describe(name, value):
     yield name
+    if typing.get_origin(value):  # an alias of a type
+        return
     if not inspect.isclass(value):
         yield from _parameters(name, value)
     elif issubclass(value, Exception):
@@ -82,14 +84,11 @@ def _members(name, owner, promised):
 
 
 def _parameters(name, function):
-    """A parameter's place counts only if it can be passed by place. Keywords may come from a TypedDict."""
+    """A parameter's place counts only if it can be passed by place."""
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
     for place, each in enumerate(parameters):
         default = "" if each.default is each.empty else f"={each.default!r}"
-        if each.kind is each.VAR_KEYWORD:
-            (keywords,) = typing.get_args(each.annotation)
-            yield from (f"{name}({keyword}=...)" for keyword in keywords.__annotations__.keys() & NAMES)
-        elif each.kind is not each.KEYWORD_ONLY:
+        if each.kind is not each.KEYWORD_ONLY:
             yield f"{name}({place}: {each.name}{default})"
         elif each.name in NAMES:
             yield f"{name}({each.name}{default})"

@@ -57,6 +57,7 @@ def start_sums(a: Any, sums: Pointer, panel: int, first: int, last: int) -> None
     for index in range(a.bundle_count[0]):
         bundle = a.bundles + index * BUNDLE_FIELDS
         factor = a.factors + (bundle[BUNDLE_ADAPTER] * 2 * a.tiles + panel) * FACTOR_FIELDS
+        prefetch(factor + 4 * FACTOR_FIELDS)
         if factor[FACTOR_COUNT] and bundle[0] < last and bundle[BUNDLE - 1] >= first:
             _multiply(totals, factor, a.reduced, a.reduced_stride, bundle)
             for t in range(BUNDLE):
