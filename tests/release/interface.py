@@ -73,7 +73,7 @@ def _describe(name, value):
     else:
         fields = {field.name for field in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else set()
         yield from (f"{name}.{field}" for field in fields & NAMES)
-        yield from _members(name, value, NAMES.difference(dir(tuple)) | PROTOCOLS)
+        yield from _members(name, value, NAMES.difference(dir(tuple), dir(dict)) | PROTOCOLS)
 
 
 def _members(name, owner, promised):
