@@ -138,6 +138,14 @@ def test_a_steered_request_shares_no_prefix_and_moves_no_other(model):
     assert [[chunk.tokens[0] for chunk in stream] for stream in streams] == [outs[1].tokens, outs[0].tokens]
 
 
+def test_steering_reaches_the_matrices_of_a_quantised_encoder():
+    def states(backend):
+        with npgpt.load(TINY.parent / "encoders" / "bert", backend=backend, quant="int8") as model:
+            return model.hidden_states("a b c", steer=dict(enumerate(np.random.default_rng(0).normal(size=(2, 32)))))
+
+    np.testing.assert_allclose(states("native"), states("numpy"), atol=0.02)
+
+
 def test_an_encoder_can_be_looked_into_and_predicts_nothing(backend):
     with npgpt.load(TINY.parent / "encoders" / "bert", backend=backend) as model:
         weights, states = model.attentions("a b c"), model.hidden_states("a b c")

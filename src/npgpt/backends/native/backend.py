@@ -46,8 +46,7 @@ class NativeBackend:
 
         def before_block(index: int, x: Buffer) -> Buffer:
             self._block_inputs[index] = len(ops.calls), x
-            if dims.causal:
-                ops.seal(x)
+            ops.seal(x)
             return x
 
         rows = ops.buffer(input_width(network, stage))
