@@ -87,6 +87,14 @@ def test_another_vocabulary_is_refused(tiny_copy):
     npgpt.load(GPT2, draft=other, speculate=False).close()
 
 
+def test_only_models_that_predict_tokens_draft_or_are_drafted_for(tiny_copy):
+    encoder, headless = TINY.parent / "encoders" / "bert", edit_config(tiny_copy("mistral"), architectures=["Model"])
+    edit_tensors(headless, {"lm_head.weight": None})
+    for model, draft in (encoder, encoder), (GPT2, encoder), (encoder, GPT2), (TINY / "mistral", headless):
+        with pytest.raises(npgpt.InvalidRequest, match="predicts no tokens"):
+            npgpt.load(model, draft=draft)
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"), [({"speculate": "no"}, "True or False"), ({"draft": 3}, "Hub id or a path")]
 )

@@ -59,6 +59,9 @@ def open_draft(main: ModelSpec, options: LoadOptions, load: LoadWeights) -> Draf
     source, network = spec.source, spec.architecture
     if network.modality != "text":
         raise InvalidRequest(f"the draft model {spec.name} is a speech model; give a text model")
+    for each in main, spec:
+        if not each.has_head:
+            raise InvalidRequest(f"{each.name} predicts no tokens, so it can't be a draft model or have one")
     if options.tokenizer is not None and not _has_tokenizer(spec):
         spec = replace(spec, tokenizer=options.tokenizer)
     if difference := _vocabulary_difference(main, spec, borrowed=options.tokenizer is not None):
