@@ -26,6 +26,10 @@ def model(request):
 
 @pytest.fixture
 def rows(model, monkeypatch):
+    return count_rows(model, monkeypatch)
+
+
+def count_rows(model, monkeypatch):
     """The number of tokens in each step."""
     counts, step = [], backend_of(model).step
 
@@ -81,7 +85,7 @@ def test_beams_end_with_the_context(model, length, room):
 def test_choose_reads_its_context_once(model, rows):
     options = [[5], [6, 7, 8], [6, 7, 9], [6], [10, 11], [5]]
     chosen = model.choose(IDS[:50], options, cache_salt="choose")
-    assert rows == [50, 2, 1] and chosen.dtype == np.float32
+    assert rows == [50, 3] and chosen.dtype == np.float32
     np.testing.assert_allclose(chosen, softmax_of_scores(model, IDS[:50], options), rtol=1e-3)
 
 
@@ -92,6 +96,28 @@ def test_choose_reads_its_context_once(model, rows):
 def test_choose_is_the_softmax_of_the_scores(model, options, keywords):
     expected = softmax_of_scores(model, "Is it so?" * 5, options, **keywords)
     np.testing.assert_allclose(model.choose("Is it so?" * 5, options, **keywords), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "lfm2", "qwen3_next"])
+@pytest.mark.parametrize("steered", [False, True])
+def test_choose_reads_its_context_once_with_no_prefix_cache(name, steered, backend, monkeypatch):
+    options = [[5], *([n, n % 7] for n in range(70)), *(IDS[n : n + 20] for n in range(5)), IDS[:90]]
+    with npgpt.load(TINY / name, backend=backend, prefix_memory=0) as model:
+        keywords = {"steer": {1: np.linspace(-1, 1, model.info.width)}} if steered else {}
+        expected = [softmax_of_scores(model, IDS[:10], some, **keywords) for some in (options[:71], options[71:76])]
+        longest = [IDS[:90], [*IDS[:88], 3, 4]]
+        expected.append(softmax_of_scores(model, IDS[:10], longest, **keywords))
+        for some, weights in zip((options[:71], options[71:76], longest), expected, strict=True):
+            np.testing.assert_allclose(model.choose(IDS[:10], some, **keywords), weights, rtol=2e-3)
+        rows = count_rows(model, monkeypatch)
+        model.choose(IDS[:10], options, **keywords)
+        assert rows == [10, *[32] * 7, 30] and stats_of(model).pages_used == 0
+
+
+def test_choose_scores_options_on_both_sides_of_the_short_context():
+    context, options = (IDS * 2)[:148], [[5], [6, 7, 8], [6, 7, 8, 9], [6, 7, 8, 9, 10]]
+    with npgpt.load(TINY / "phi3_long") as model:
+        np.testing.assert_allclose(model.choose(context, options), softmax_of_scores(model, context, options), 1e-4)
 
 
 @pytest.mark.parametrize("name", [key.split()[1] for key in GOLDEN if key.startswith("attentions")])

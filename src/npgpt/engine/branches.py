@@ -1,6 +1,7 @@
 """A request whose prompt goes on in several ways at once, as in a beam search."""
 
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -28,13 +29,19 @@ class BranchingSequence(RunningSequence):
     def choice(self, span: Span, row: int) -> None:
         return None
 
+    @property
+    def outputs(self) -> int:
+        """The rows of its branches in the next step."""
+        return len(self.branches)
+
     def branch_spans(self) -> list[Span]:
-        request, recurrent, spans = self._request, self._recurrent, []
-        slot, position = self.filled + self._depth - 1, len(self.tokens) + self._depth - 1
-        for tables, (_, token) in zip(self.branches, self.state.branchings[self._depth - 1], strict=True):
-            own = self.long, recurrent.state(tables, slot) if recurrent else None, request.adapter, request.steer
-            spans.append(Span(array("i", [token]), slot, position, tables.pages, 1, Need.LOGITS, *own))
-        return spans
+        branches = zip(self.branches, self.state.branchings[self._depth - 1], strict=True)
+        return [self._branch_span(tables, [token], self._depth - 1) for tables, (_, token) in branches]
+
+    def _branch_span(self, tables: PageTables, ids: Sequence[int], depth: int) -> Span:
+        request, recurrent, slot = self._request, self._recurrent, self.filled + depth
+        own = self.long, recurrent.state(tables, slot) if recurrent else None, request.adapter, request.steer
+        return Span(array("i", ids), slot, len(self.tokens) + depth, tables.pages, len(ids), Need.LOGITS, *own)
 
     def commit_branches(self, logits: np.ndarray) -> None:
         """Go on from a step that gave a row for each branch, or else the prompt's last."""

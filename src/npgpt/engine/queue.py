@@ -14,6 +14,7 @@ from npgpt.engine.policy import Shares
 from npgpt.engine.sampling import Scratch
 from npgpt.engine.sequence import RunningSequence
 from npgpt.engine.state import RequestState
+from npgpt.engine.tails import TailsSequence
 from npgpt.errors import ContextTooLong, Unavailable
 
 PATIENCE = 256  # rounds of admission for which a request that doesn't fit lets smaller ones go before it
@@ -204,7 +205,8 @@ class RequestQueue:
         self._blocked.pop(state, None)
         try:
             with self._budget.charging(state):  # one that was preempted takes all its tokens again
-                kind = BranchingSequence if state.request.branch else RunningSequence
+                request = state.request
+                kind = BranchingSequence if request.branch else TailsSequence if request.tails else RunningSequence
                 sequence = kind(state, cache, tables, self._scratch)
             if load := cache.load(tables, state.keys, range(sequence.filled // PAGE, state.reusable // PAGE)):
                 self.loads[sequence] = load

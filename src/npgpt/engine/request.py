@@ -164,6 +164,14 @@ class PromptReader(NamedTuple):
         self.take(index, Output(output.hidden[rows], logits, layers, qkv=qkv))
 
 
+class Tails(NamedTuple):
+    """Ways to go on from a prompt, whose logits are wanted. Their maker checks that each has ids, and fits."""
+
+    ids: Sequence[Sequence[int]]
+    # Gets a tail's number (None for the prompt's last token), a place in it, and rows from there; perhaps again.
+    take: Callable[[int | None, int, np.ndarray], None]
+
+
 @dataclass(frozen=True)
 class Request:
     """What to generate or to read. It holds no state, so it may be submitted many times."""
@@ -182,6 +190,7 @@ class Request:
     prompt_logprobs: int | None = None
     reader: PromptReader | None = None  # in place of `prompt_logprobs`
     branch: Branch | None = None  # in place of the sampler. It is called `max_tokens` times at most
+    tails: Tails | None = None  # in place of the sampler too
     prefix: np.ndarray | None = None  # float32 [rows, width] before the prompt, whose learned positions start at 0
     seen: Sequence[int] = ()  # the repetition penalty counts these as it counts the prompt
     keep_hidden: bool = False

@@ -166,11 +166,12 @@ class Scheduler:
     def _commit_branches(self, branches: Branches, output: Output, row: int) -> None:
         assert output.logits is not None
         for sequence, spans in branches.items():
+            end = row + sum(span.wanted for span in spans)
             try:
-                sequence.commit_branches(output.logits[row : row + len(spans)])
+                sequence.commit_branches(output.logits[row:end])
             except BaseException as error:
                 sequence.state.fail_alone(error)
-            row += len(spans)
+            row = end
             if sequence.state.done:
                 self.queue.finish(sequence)
 
@@ -218,8 +219,8 @@ class Scheduler:
         if len(batch) == len(due):
             return batch, {}
         forked = {each.state: each for each in due if isinstance(each, BranchingSequence) and each.branches}
-        sizes = {state: len(sequence.branches) for state, sequence in forked.items()}
-        chosen = share_whole(sizes, MAX_OUTPUTS - len(batch), self._steps)
+        sizes = {state: sequence.outputs for state, sequence in forked.items()}
+        chosen = share_whole(sizes, MAX_OUTPUTS - (len(due) - len(forked)), self._steps)  # each other needs a row
         outputs = len(batch) + sum(sizes[state] for state in chosen)
         prompts = [sequence for sequence in due if sequence not in batch and sequence.state not in forked]
         shares = share_rows(prompts, beside_decoding=bool(outputs))

@@ -32,6 +32,8 @@ class RequestState:
             self.unread = 0
         self.prefix_rows = 0 if request.prefix is None else len(request.prefix)
         self.branchings: list[list[tuple[int, int]]] = []  # what its `branch` function has given, by depth
+        self.tails_read = 0
+        self._longest_tail = max(map(len, request.tails.ids), default=0) if request.tails else 0
         self._keys: dict[bool, Keys] = {}
         self.end_if_only_read()
 
@@ -69,7 +71,8 @@ class RequestState:
 
     def is_long(self, more: int = 0) -> bool:
         """Whether the sequence, with `more` tokens, is past the context that LongRoPE's short divisors serve."""
-        return self._short_context is not None and self.length + len(self.branchings) + more > self._short_context
+        more += len(self.branchings) + self._longest_tail
+        return self._short_context is not None and self.length + more > self._short_context
 
     @property
     def keys(self) -> Keys:

@@ -8,11 +8,10 @@ import numpy as np
 
 from npgpt.backends.step import Need, Output
 from npgpt.engine.engine import Engine
-from npgpt.engine.request import MAX_BRANCHES, PromptReader, Request
+from npgpt.engine.request import PromptReader, Request, Tails
 from npgpt.engine.sampling import log_sum_exp
 
 _PLAIN = Request((), 0)
-_LONGEST_BRANCH = 16  # a branch takes a step for each token, so a longer option is read as a prompt
 
 Tokens = tuple[int, ...]
 
@@ -57,42 +56,32 @@ def score_request(engine: Engine, ids: Sequence[int], given: int, base: Request 
 
 def choose(engine: Engine, context: Sequence[int], options: Sequence[Tokens], base: Request) -> np.ndarray:
     """float32 [options]: the softmax of their summed scores. They have been checked, and none is empty."""
-    requests, scores = [], dict[Tokens, np.ndarray]()
-    by_stem = defaultdict[Tokens, list[Tokens]](list)  # options that differ only at their end need the same branch
-    for option in sorted(set(options)):
-        if len(option) > _LONGEST_BRANCH and not base.steer:  # steered prompts share no pages
-            request, scores[option] = score_request(engine, [*context, *option], len(context), base)
-            requests.append(request)
-        else:
-            by_stem[option[:-1]].append(option)
-    groups = list(by_stem.values())
-    for start in range(0, len(groups), MAX_BRANCHES):
-        some = {each: np.empty(len(each), np.float32) for group in groups[start:][:MAX_BRANCHES] for each in group}
-        requests.append(_tree_request(replace(base, prompt=context), some))
-        scores |= some
-    engine.run(requests)
+    scores = {option: np.empty(len(option), np.float32) for option in options}
+    dims, by_rope = engine.limits.dims, defaultdict[bool, dict[Tokens, np.ndarray]](dict)
+    for option, result in scores.items():  # past LongRoPE's short context, the context has other keys too
+        by_rope[len(context) + len(option) - 1 > (dims.short_context or dims.context)][option] = result
+    engine.run([replace(base, prompt=context, max_tokens=1, tails=_tails(some)) for some in by_rope.values()])
     sums = np.array([scores[option].sum(dtype=np.float64) for option in options])
     weights = np.exp(sums - sums.max())
     return (weights / weights.sum()).astype(np.float32)
 
 
-def _tree_request(base: Request, scores: dict[Tokens, np.ndarray]) -> Request:
-    """A request that fills in the scores of these ways to go on from its prompt. Each common start is one branch."""
+def _tails(scores: dict[Tokens, np.ndarray]) -> Tails:
+    """Tails that fill in the scores of these options. Those that differ only in their last token share one."""
+    by_stem = defaultdict[Tokens, list[Tokens]](list)
+    for option in scores:
+        if len(option) > 1:
+            by_stem[option[:-1]].append(option)
+    groups = list(by_stem.values())
 
-    def rows_at(depth: int) -> dict[Tokens, int]:
-        starts = dict.fromkeys(option[:depth] for option in scores if len(option) > depth)
-        return {start: row for row, start in enumerate(starts)}
+    def take(tail: int | None, start: int, logits: np.ndarray) -> None:
+        scratch = np.empty_like(logits[0])
+        for target, row in enumerate(logits, 0 if tail is None else start + 1):
+            total = log_sum_exp(row, scratch)
+            for option in scores if tail is None else groups[tail]:
+                scores[option][target] = float(row[option[target]]) - total
 
-    def branch(depth: int, logits: np.ndarray) -> list[tuple[int, int]]:
-        rows, scratch = rows_at(depth), np.empty_like(logits[0])
-        totals = [log_sum_exp(row, scratch) for row in logits]
-        for option, result in scores.items():
-            if len(option) > depth:
-                row = rows[option[:depth]]
-                result[depth] = float(logits[row, option[depth]]) - totals[row]
-        return [(rows[start[:-1]], start[-1]) for start in rows_at(depth + 1)]
-
-    return replace(base, max_tokens=max(map(len, scores)), branch=branch)
+    return Tails(list(by_stem), take)
 
 
 def hidden_states(engine: Engine, ids: Sequence[int], base: Request = _PLAIN) -> np.ndarray:
