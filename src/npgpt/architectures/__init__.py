@@ -1,89 +1,78 @@
 """One file a family: its config, its tensor names and its forward pass."""
 
+from collections import UserDict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from importlib import import_module
+from typing import Any, cast
 
 from npgpt.architectures.base import Architecture
-from npgpt.architectures.bert import Bert, DistilBert, MPNet, Roberta
-from npgpt.architectures.bloom import Bloom
-from npgpt.architectures.codegen import CodeGen
 from npgpt.architectures.config import Config
-from npgpt.architectures.embedding_gemma import EmbeddingGemma
-from npgpt.architectures.falcon import Falcon
-from npgpt.architectures.gemma2 import Gemma2
-from npgpt.architectures.gemma3 import Gemma3
-from npgpt.architectures.gemma4 import Gemma4, Gemma4Unified
-from npgpt.architectures.gpt2 import GPT2
-from npgpt.architectures.gpt_bigcode import GPTBigCode, SantaCoder
-from npgpt.architectures.gpt_neo import GPTNeo
-from npgpt.architectures.gpt_neox import GPTNeoX
-from npgpt.architectures.gpt_oss import GPTOSS
-from npgpt.architectures.gptj import GPTJ
-from npgpt.architectures.granite import Granite, GraniteHybrid
-from npgpt.architectures.lfm import LFM2, LFM3
-from npgpt.architectures.llama import Llama
-from npgpt.architectures.mistral import Ministral3, Mistral
-from npgpt.architectures.modernbert import ModernBert
-from npgpt.architectures.nomic_bert import NomicBert
-from npgpt.architectures.olmo import OLMo2, OLMo3
-from npgpt.architectures.opt import OPT
-from npgpt.architectures.phi import Phi
-from npgpt.architectures.phi3 import Phi3
-from npgpt.architectures.qwen import Qwen2, Qwen3, Qwen3MoE
-from npgpt.architectures.qwen3_5 import Qwen3Next, Qwen35, Qwen35MoE
 from npgpt.architectures.rope import YarnRotary
-from npgpt.architectures.smollm3 import SmolLM3
-from npgpt.architectures.starcoder2 import StarCoder2
-from npgpt.architectures.xtts import XTTS
 from npgpt.backends.stages import list_stage
 from npgpt.errors import BadCheckpoint
 
-FAMILIES: dict[str, type[Architecture]] = {  # by model_type
-    "gpt2": GPT2,
-    "gpt_neo": GPTNeo,
-    "gpt_bigcode": GPTBigCode,
-    "gptj": GPTJ,
-    "codegen": CodeGen,
-    "gpt_neox": GPTNeoX,
-    "falcon": Falcon,
-    "RefinedWeb": Falcon,
-    "RefinedWebModel": Falcon,
-    "llama": Llama,
-    "mistral": Mistral,
-    "ministral3": Ministral3,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "qwen3_moe": Qwen3MoE,
-    "qwen3_next": Qwen3Next,
-    "qwen3_5_text": Qwen35,
-    "qwen3_5_moe_text": Qwen35MoE,
-    "gpt_oss": GPTOSS,
-    "smollm3": SmolLM3,
-    "phi": Phi,
-    "phi3": Phi3,
-    "gemma2": Gemma2,
-    "gemma3_text": Gemma3,
-    "gemma4_text": Gemma4,
-    "gemma4_unified_text": Gemma4Unified,
-    "lfm2": LFM2,
-    "lfm3": LFM3,
-    "granite": Granite,
-    "granitemoehybrid": GraniteHybrid,
-    "olmo2": OLMo2,
-    "olmo3": OLMo3,
-    "starcoder2": StarCoder2,
-    "opt": OPT,
-    "bloom": Bloom,
-    "xtts": XTTS,
-    "bert": Bert,
-    "roberta": Roberta,
-    "xlm-roberta": Roberta,
-    "distilbert": DistilBert,
-    "mpnet": MPNet,
-    "modernbert": ModernBert,
-    "nomic_bert": NomicBert,
-}
+
+def _imported(name: str) -> type[Architecture]:
+    module, _, kind = name.partition(":")
+    return cast(type[Architecture], getattr(import_module(f"{__name__}.{module}"), kind))
+
+
+class _Families(UserDict[str, Any]):
+    """Each value is a class, or its name as "file:Class", so that a start imports only the family that it runs."""
+
+    def __getitem__(self, key: str) -> type[Architecture]:
+        family: str | type[Architecture] = self.data[key]
+        return _imported(family) if isinstance(family, str) else family
+
+
+FAMILIES = _Families(
+    {  # by model_type
+        "gpt2": "gpt2:GPT2",
+        "gpt_neo": "gpt_neo:GPTNeo",
+        "gpt_bigcode": "gpt_bigcode:GPTBigCode",
+        "gptj": "gptj:GPTJ",
+        "codegen": "codegen:CodeGen",
+        "gpt_neox": "gpt_neox:GPTNeoX",
+        "falcon": "falcon:Falcon",
+        "RefinedWeb": "falcon:Falcon",
+        "RefinedWebModel": "falcon:Falcon",
+        "llama": "llama:Llama",
+        "mistral": "mistral:Mistral",
+        "ministral3": "mistral:Ministral3",
+        "qwen2": "qwen:Qwen2",
+        "qwen3": "qwen:Qwen3",
+        "qwen3_moe": "qwen:Qwen3MoE",
+        "qwen3_next": "qwen3_5:Qwen3Next",
+        "qwen3_5_text": "qwen3_5:Qwen35",
+        "qwen3_5_moe_text": "qwen3_5:Qwen35MoE",
+        "gpt_oss": "gpt_oss:GPTOSS",
+        "smollm3": "smollm3:SmolLM3",
+        "phi": "phi:Phi",
+        "phi3": "phi3:Phi3",
+        "gemma2": "gemma2:Gemma2",
+        "gemma3_text": "gemma3:Gemma3",
+        "gemma4_text": "gemma4:Gemma4",
+        "gemma4_unified_text": "gemma4:Gemma4Unified",
+        "lfm2": "lfm:LFM2",
+        "lfm3": "lfm:LFM3",
+        "granite": "granite:Granite",
+        "granitemoehybrid": "granite:GraniteHybrid",
+        "olmo2": "olmo:OLMo2",
+        "olmo3": "olmo:OLMo3",
+        "starcoder2": "starcoder2:StarCoder2",
+        "opt": "opt:OPT",
+        "bloom": "bloom:Bloom",
+        "xtts": "xtts:XTTS",
+        "bert": "bert:Bert",
+        "roberta": "bert:Roberta",
+        "xlm-roberta": "bert:Roberta",
+        "distilbert": "bert:DistilBert",
+        "mpnet": "bert:MPNet",
+        "modernbert": "modernbert:ModernBert",
+        "nomic_bert": "nomic_bert:NomicBert",
+    }
+)
 WITH_VISION = {  # by model_type: that of the text model, unless its `text_config` has one
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
@@ -94,38 +83,40 @@ WITH_VISION = {  # by model_type: that of the text model, unless its `text_confi
     "lfm3_vl": "lfm3",
     "mistral3": "mistral",
 }
-GGUF_FAMILIES: dict[str, type[Architecture]] = {  # by general.architecture
-    "gpt2": GPT2,
-    "starcoder": GPTBigCode,
-    "gptj": GPTJ,
-    "gptneox": GPTNeoX,
-    "falcon": Falcon,
-    "llama": Llama,  # and Mistral
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "qwen3moe": Qwen3MoE,
-    "qwen3next": Qwen3Next,
-    "qwen35": Qwen35,
-    "qwen35moe": Qwen35MoE,
-    "gpt-oss": GPTOSS,
-    "smollm3": SmolLM3,
-    "phi2": Phi,
-    "phi3": Phi3,
-    "gemma2": Gemma2,
-    "gemma3": Gemma3,
-    "gemma4": Gemma4,
-    "lfm2": LFM2,
-    "lfm3": LFM3,
-    "granite": Granite,
-    "mistral3": Ministral3,
-    "olmo2": OLMo2,  # and OLMo 3
-    "starcoder2": StarCoder2,
-    "bloom": Bloom,
-    "bert": Bert,  # and RoBERTa, XLM-R and DistilBERT
-    "modern-bert": ModernBert,
-    "nomic-bert": NomicBert,
-    "gemma-embedding": EmbeddingGemma,
-}
+GGUF_FAMILIES = _Families(
+    {  # by general.architecture
+        "gpt2": "gpt2:GPT2",
+        "starcoder": "gpt_bigcode:GPTBigCode",
+        "gptj": "gptj:GPTJ",
+        "gptneox": "gpt_neox:GPTNeoX",
+        "falcon": "falcon:Falcon",
+        "llama": "llama:Llama",  # and Mistral
+        "qwen2": "qwen:Qwen2",
+        "qwen3": "qwen:Qwen3",
+        "qwen3moe": "qwen:Qwen3MoE",
+        "qwen3next": "qwen3_5:Qwen3Next",
+        "qwen35": "qwen3_5:Qwen35",
+        "qwen35moe": "qwen3_5:Qwen35MoE",
+        "gpt-oss": "gpt_oss:GPTOSS",
+        "smollm3": "smollm3:SmolLM3",
+        "phi2": "phi:Phi",
+        "phi3": "phi3:Phi3",
+        "gemma2": "gemma2:Gemma2",
+        "gemma3": "gemma3:Gemma3",
+        "gemma4": "gemma4:Gemma4",
+        "lfm2": "lfm:LFM2",
+        "lfm3": "lfm:LFM3",
+        "granite": "granite:Granite",
+        "mistral3": "mistral:Ministral3",
+        "olmo2": "olmo:OLMo2",  # and OLMo 3
+        "starcoder2": "starcoder2:StarCoder2",
+        "bloom": "bloom:Bloom",
+        "bert": "bert:Bert",  # and RoBERTa, XLM-R and DistilBERT
+        "modern-bert": "modernbert:ModernBert",
+        "nomic-bert": "nomic_bert:NomicBert",
+        "gemma-embedding": "embedding_gemma:EmbeddingGemma",
+    }
+)
 _LACKING = {  # and how the names begin of the families that need it
     "Qwen4's residual streams and indexed attention": ("qwen4",),
     "Muse's gated attention and norms": ("muse",),
@@ -149,7 +140,7 @@ def build_architecture(values: Mapping[str, Any]) -> Architecture:
         tied = config.find("tie_word_embeddings", "text_config.tie_word_embeddings")[1]
         config = config.section("text_config").over(**({} if tied is None else {"tie_word_embeddings": tied}))
     if not isinstance(family, str) or family not in FAMILIES:
-        known = ", ".join(FAMILIES | WITH_VISION)
+        known = ", ".join([*FAMILIES, *WITH_VISION])
         raise BadCheckpoint(
             f"unknown architecture {family!r:.80} (model_type){unsupported(family)}; npgpt runs {known}"
         )
@@ -157,9 +148,9 @@ def build_architecture(values: Mapping[str, Any]) -> Architecture:
     config.require("pruned_heads", {})
     kind = FAMILIES[family]
     if family == "gpt2" and values.get("attention_head_type") == "multiquery":
-        kind = SantaCoder
+        kind = _imported("gpt_bigcode:SantaCoder")
     elif family == "gemma3_text" and values.get("use_bidirectional_attention"):
-        kind = EmbeddingGemma
+        kind = _imported("embedding_gemma:EmbeddingGemma")
     config.require("is_causal", kind.causal)
     architecture = kind(config)
     used = list_stage(architecture)
