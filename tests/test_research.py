@@ -11,7 +11,7 @@ import npgpt
 from npgpt import cluster
 from npgpt.loading import probes
 from tests.cluster.in_process import run_stages_here
-from tests.support.tiny import TINY, assert_close, backend_of, edit_config, stats_of
+from tests.support.tiny import TINY, assert_close, backend_of, edit_config, page_bytes, stats_of
 
 GOLDEN = dict(np.load(Path(__file__).parent / "engine" / "research.npz"))
 IDS, ROWS = GOLDEN["ids"].tolist(), GOLDEN["rows"]
@@ -112,6 +112,12 @@ def test_choose_reads_its_context_once_with_no_prefix_cache(name, steered, backe
         rows = count_rows(model, monkeypatch)
         model.choose(IDS[:10], options, **keywords)
         assert rows == [10, *[32] * 7, 30] and stats_of(model).pages_used == 0
+
+
+def test_choose_runs_as_many_options_at_once_as_the_cache_holds(model):
+    options = [[n, 2] for n in range(20)]
+    with npgpt.load(TINY / "llama", kv_memory=4 * page_bytes(model)) as small:
+        np.testing.assert_allclose(small.choose(IDS[:40], options), softmax_of_scores(model, IDS[:40], options), 1e-3)
 
 
 def test_choose_scores_options_on_both_sides_of_the_short_context():

@@ -27,7 +27,7 @@ def with_tails(seed):
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"pages": 16}, {"pages": 30, "window": 33}, {"pages": 30, "hybrid": True}], ids=str
+    "keywords", [{"pages": 16}, {"pages": 20, "window": 33}, {"pages": 30, "hybrid": True}], ids=str
 )
 def test_tails_survive_preemption_beside_other_requests(keywords):
     engine, _ = toy_engine(**keywords)

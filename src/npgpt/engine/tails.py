@@ -53,10 +53,14 @@ class TailsSequence(BranchingSequence):
     def extend(self, length: int, spare: int, alone: bool) -> bool:
         if not self.branches:
             return super().extend(length, spare, alone)
-        return all(
-            self.cache.extend(tables, self.filled + places.start, self.filled + places.stop, spare, alone)
-            for tables, (_, places) in zip(self.branches, self._parts, strict=True)
-        )
+        for ready, (tables, (_, places)) in enumerate(zip(self.branches, self._parts, strict=True)):
+            if not self.cache.extend(tables, self.filled + places.start, self.filled + places.stop, spare, alone):
+                if ready:  # the others wait for a later step
+                    self._parts = self._parts[:ready]
+                    while len(self.branches) > ready:
+                        self.cache.close(self.branches.pop())
+                return bool(ready)
+        return True
 
     def _plan(self, start: int) -> None:
         """Choose the next step's tokens, from this place in the first tail that is unfinished."""
