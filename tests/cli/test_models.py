@@ -71,6 +71,21 @@ def test_remove_spares_other_names_for_the_same_commit(server):
     assert run("remove", MODEL, "--yes").exit_code == 0 and listed() == others
 
 
+def test_remove_takes_the_copies_of_a_repositorys_files(server, tmp_path):
+    (files := tmp_path / "gguf").mkdir()
+    server.files = files
+    run("pull", f"{MODEL}/{save_gguf(files, 'llama', 'F16').name}", "--quant", "int8")
+    assert cache.entries() and run("remove", MODEL, "-y").exit_code == 0 and not cache.entries()
+
+
+def test_remove_spares_the_copy_of_a_local_folder_of_the_same_name(server):
+    run("pull", MODEL)
+    server.home.rename(server.home.with_name("models--gpt2"))
+    run("pull", TINY / "gpt2", "--quant", "int8")
+    (copy,) = cache.entries()
+    assert run("remove", "gpt2", "-y").exit_code == 0 and (listed(), cache.entries()) == ([], [copy])
+
+
 def test_one_gguf_file_of_several(server, tmp_path):
     (files := tmp_path / "gguf").mkdir()
     server.files, names = files, [f"{MODEL}/{save_gguf(files, 'llama', kind).name}" for kind in ("F16", "Q8_0")]

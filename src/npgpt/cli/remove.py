@@ -1,10 +1,15 @@
 """npgpt remove"""
 
+from typing import TYPE_CHECKING
+
 import click
 
 from npgpt.cli.cache import remove_entries
 from npgpt.cli.terminal import note, write
 from npgpt.errors import NpgptError
+
+if TYPE_CHECKING:
+    from npgpt.quantisation.cache import CacheEntry
 
 
 @click.command("remove")
@@ -17,7 +22,7 @@ def command(model: str, yes: bool) -> None:
     from npgpt.quantisation import cache
 
     plan = plan_removal(model)
-    paths, copies = sorted({*plan.repos, *plan.files}), [each for each in cache.entries() if each.source == model]
+    paths, copies = sorted({*plan.repos, *plan.files}), [each for each in cache.entries() if _is_copy(each, model)]
     write(f"This deletes {in_units(plan.expected_freed_size)} from the Hub's cache, which other programs share:\n")
     write("".join(f"  {path}\n" for path in paths))
     for copy in copies:
@@ -29,3 +34,15 @@ def command(model: str, yes: bool) -> None:
     if left := [path for path in paths if path.exists()]:  # the Hub's client only logs a failure
         raise NpgptError(f"could not delete all of {left[0]}: check its permissions")
     note(f"removed {model}")
+
+
+def _is_copy(entry: "CacheEntry", model: str) -> bool:
+    """Whether an entry was made from this download, or from a part of it. A local folder may have the same name."""
+    from npgpt.binding.quantised_folder import read_manifest
+    from npgpt.checkpoints.hub import parse_id
+
+    ours, theirs = parse_id(model), parse_id(entry.source.partition("+")[0])  # without its adapter
+    if not (ours and theirs and ours.repository == theirs.repository and ours.tag in ("", theirs.tag)):
+        return False
+    is_inside = not ours.path or f"{theirs.path}/".startswith(f"{ours.path}/")
+    return is_inside and bool(read_manifest(entry.folder).get("commit"))
