@@ -26,6 +26,7 @@ BY_NAME = (
     "chardet",
     "huggingface_hub",
 )  # as npgpt imports some
+UNUSED = "pandas", "pyarrow"  # tqdm and fsspec can use them, so they come along if installed; pandas brings Numba
 GIVEN = TINY / "llama", *BY_NAME
 APP = """
 import sys, npgpt, pydantic
@@ -54,6 +55,7 @@ def main():
             "--additional-hooks-dir",
             *hook_dirs(),
         ] * arguments.hook_from_source
+        flags += [f"--exclude-module={name}" for name in UNUSED]
         subprocess.run(
             [sys.executable, "-m", "PyInstaller", "--log-level=WARN", *flags, "app.py"], cwd=folder, check=True
         )
@@ -67,6 +69,7 @@ def main():
         done = subprocess.run(command, cwd=home, env=bare, capture_output=True, text=True)
         assert (done.returncode, done.stdout, done.stderr) == (0, expected, ""), done.stderr or done.stdout
         assert not list(home.rglob("*.bin")), "it compiled kernels"
+        assert not [path for name in ("numba", "ray", *UNUSED) for path in folder.glob(f"dist/*/*/{name}")]
         size = sum(file.lstat().st_size for file in (folder / "dist").rglob("*"))
         print(f"{done.stdout}The app takes {size / 1e6:.0f} MB, and gives what its script does.")
 
