@@ -240,7 +240,7 @@ class Model:
 
 
 def _listed(method: str, items: Iterable[Item], noun: str = "prompts") -> Iterable[Item]:
-    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable) or getattr(items, "ndim", 1) == 0:
         raise InvalidRequest(f"{method} takes a list of {noun}, not {short_repr(items)}")
     return items
 

@@ -77,6 +77,7 @@ def test_the_modules_and_settings_of_sentence_transformers(tmp_path, name):
 def test_rerank(backend, caplog):
     with load(ENCODERS / "bert", backend=backend) as model:
         assert_close(model.rerank(QUERY, iter(TEXTS)), EXPECTED["rerank"])
+        assert_close(model.classify([[QUERY, TEXTS[0]]])[:, 0], EXPECTED["rerank"][:1])
         assert model.rerank(QUERY, []).shape == (0,)
     assert "1 of 5 texts were cut" in caplog.text
     assert [can_rerank(open_spec(ENCODERS / family)) for family in ("bert", "xlm-roberta")] == [True, False]
@@ -207,6 +208,9 @@ def test_refusals(tmp_path):
         (plain, lambda model: model.embed([("a", "b")]), "one text"),
         (plain, lambda model: model.embed(TEXTS, "mean"), "context is 150"),
         (plain, lambda model: model.rerank("a", ["b"]), "classifier.weight"),
+        (plain, lambda model: model.embed([["a", "b"]]), "embed takes one text"),
+        (plain, lambda model: model.embed(np.array("a")), "takes a list"),
+        (ENCODERS / "bert", lambda model: model.classify([("a", "b", "c")]), "or a pair of them"),
         (tagger, lambda model: model.classify(["a"]), "ForSequenceClassification"),
         (ENCODERS / "bert", lambda model: model.rerank("a", "b"), "takes a list"),
         (ENCODERS / "bert", lambda model: model.rerank("a", [1]), "must be a string"),

@@ -30,6 +30,10 @@ class Pooled(NamedTuple):
     vector: Callable[[], np.ndarray]
 
 
+def _holds_text(item: object) -> bool:
+    return isinstance(item, list | tuple) and bool(item) and isinstance(item[0], str)
+
+
 class Pooler:
     """Makes one model's requests for embeddings, classes and relevance. They skip the head that predicts tokens."""
 
@@ -65,6 +69,8 @@ class Pooler:
     ) -> Pooled:
         """A caller that names a pooling also goes without the model's other sentence-transformers settings."""
         size, skipped = self.embedding_size(pooling, dimensions), 0
+        if _holds_text(text):
+            raise InvalidRequest("embed takes one text as each item, not a list of them")
         if prompt_name is not None:
             check_text(text, "a text that follows a named prompt")
         if not isinstance(text, str):
@@ -83,6 +89,8 @@ class Pooler:
 
     def classification(self, text: Prompt | tuple[str, str], truncate: bool = False, cache_salt: str = "") -> Pooled:
         """A decoder's score head reads the last token that is not padding, as in transformers."""
+        if _holds_text(text) and len(text) != 2:
+            raise InvalidRequest(f"classify takes one text or a pair of them as each item, not {len(text)} texts")
         head, encoded = self._head("classify"), self._encode(text, truncate)
         while head.modes == ("last",) and len(encoded.ids) > 1 and encoded.ids[-1] == self._padding:
             encoded.ids.pop()
@@ -123,8 +131,8 @@ class Pooler:
         """Encode a text or a pair, and cut it if the model or the caller says so. It keeps its end token."""
         check_bool("truncate", truncate)
         longest, prompter = own_longest or self._limits.longest, self._prompter
-        if isinstance(text, str) or (isinstance(text, tuple) and len(text) == 2 and isinstance(text[0], str)):
-            (encoded,) = prompter.text_tokenizer.encode_batch([text], longest)
+        if isinstance(text, str) or _holds_text(text):
+            (encoded,) = prompter.text_tokenizer.encode_batch([text if isinstance(text, str) else tuple(text)], longest)
             start = prompter.text_tokenizer.prepended
             if self._limits.dims.causal and encoded.ids[len(start) : 2 * len(start)] == start:
                 del encoded.ids[: len(start)]  # the text spells its start token
