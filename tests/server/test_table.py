@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import threading
 from contextlib import AsyncExitStack, closing
+from dataclasses import replace
 
 import pytest
 
@@ -192,18 +193,40 @@ def test_every_model_is_downloaded_once_at_the_start_and_never_for_a_request(run
 
     def download(self):
         asked.append(self.names[0])
-        if self.names[0] == "a":
+        if self.names[0] != "b":
             raise Unavailable("no network")
 
     async def scenario(table, a, b, c):
         await until(lambda: len(asked) == 3)
         with pytest.raises(ApiError) as caught:
-            await use(table, a)
-        await use(table, c)
-        assert (asked, caught.value.status, loaded(table)) == (["a", "b", "c"], 503, "bc")
+            await use(table, c)
+        assert (caught.value.status, loaded(table)) == (503, "b")
+        await use(table, c)  # its files have come by other means
+        assert (asked, loaded(table)) == (["a", "b", "c"], "bc")
 
     monkeypatch.setattr(Served, "download", download)
     run(scenario)
+
+
+@pytest.mark.parametrize("others", ["", "b"])
+def test_a_model_whose_files_left_the_cache_is_not_asked_of_the_hub(run, monkeypatch, tmp_path, others):
+    snapshot, asked = tmp_path / "models--owner--a" / "snapshots" / ("1" * 40), []
+    shutil.copytree(TINY / "llama", snapshot)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", lambda _, name, **__: asked.append(name))
+    model = served("a", "owner/a", keep_alive=0)
+    model.options = replace(model.options, revision=snapshot.name)
+
+    async def scenario(table, a, *_):
+        tokens = await use(table, a)
+        snapshot.rename(tmp_path / "aside")
+        with pytest.raises(ApiError) as caught:
+            await use(table, a)
+        assert (asked, caught.value.status) == ([], 503)
+        (tmp_path / "aside").rename(snapshot)
+        assert await use(table, a) == tokens
+
+    run(scenario, model, *map(served, others))
 
 
 def test_a_load_takes_the_memory_of_other_models_prefixes_if_it_must(monkeypatch):

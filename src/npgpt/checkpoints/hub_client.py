@@ -4,6 +4,7 @@ import glob
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,18 @@ from npgpt.errors import BadCheckpoint, NpgptError, Unavailable
 
 TIMEOUT_SECONDS = 10
 COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+
+_forbidden = ContextVar("forbidden", default="")
+
+
+@contextmanager
+def cache_only(reason: str) -> Iterator[None]:
+    """While the block runs, this thread's requests fail with the reason, as they would with no network."""
+    token = _forbidden.set(reason)
+    try:
+        yield
+    finally:
+        _forbidden.reset(token)
 
 
 def parse_address(address: str) -> tuple[str, str, str] | None:
@@ -96,6 +109,8 @@ def read_range(repository: str, commit: str, path: str, size: int, offset: int, 
 @contextmanager
 def _asking(repository: str, revision: str) -> Iterator[None]:
     """Raise the Hub's refusal as a BadCheckpoint, and any other failure as Unavailable."""
+    if reason := _forbidden.get():
+        raise Unavailable(f"{repository} is not a local path, and is not whole in the cache: {reason}")
     try:
         yield
     except Exception as error:  # the client passes on its HTTP library's errors too

@@ -14,6 +14,7 @@ from npgpt.binding.memory import memory_needed, parse_size, published_formats, w
 from npgpt.binding.names import count_parameters
 from npgpt.binding.quantised_folder import read_manifest
 from npgpt.binding.spec import ModelSpec, open_spec
+from npgpt.checkpoints.hub_client import cache_only
 from npgpt.loading.load import load_text_model, open_text_model
 from npgpt.loading.options import LoadOptions
 from npgpt.model import Model
@@ -94,6 +95,10 @@ class Served:
         if model.runtime.spec.has_head:
             model.generate([0], max_tokens=1)
         return model
+
+    def load_from_cache(self) -> "Model | SpeechModel":
+        with cache_only("the server downloads only at its start; run `npgpt pull`, or start it again"):
+            return self.load()
 
     def _open(self) -> ModelSpec:
         spec = open_spec(self.options.model, self.options.revision, self.options.nibble_order)

@@ -159,8 +159,9 @@ class ModelTable:
 
     async def _load(self, served: Served) -> None:
         try:
-            if served.fetched:
-                await asyncio.wrap_future(served.fetched)
+            if fetched := served.fetched:
+                served.fetched = None  # after a failed download, later requests look in the cache
+                await asyncio.wrap_future(fetched)
             async with self._one_load:
                 if await self._make_room(served):
                     await self._load_now(served)
@@ -176,7 +177,8 @@ class ModelTable:
         began = time.monotonic()
         if self._fits_alone(served):
             self._loader.submit(free_idle_pages, served.memory)
-        served.model = model = await asyncio.wrap_future(self._loader.submit(served.load))
+        load = served.load if len(self.models) == 1 and not self.ready else served.load_from_cache
+        served.model = model = await asyncio.wrap_future(self._loader.submit(load))
         served.loads += 1
         self.ready = True
         fields: dict[str, object] = {"model": served.names[0], "seconds": round(time.monotonic() - began, 2)}
