@@ -14,6 +14,7 @@ from npgpt.errors import NpgptError
 from npgpt.server import Settings
 from npgpt.server.connections import guarded_protocol
 from npgpt.system.host import allow_open_files
+from npgpt.text.constraints import Constraints
 
 
 class _Listener(socket.socket):
@@ -76,6 +77,7 @@ def run(
         signal.signal(number, stop)
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
         signal.signal(signal.SIGHUP, stop)
+    Constraints.index_in_steps = True
     gc.freeze()  # else a full collection walks all that Numba and the imports left, and stalls every stream
     listener.listen()
     host, port = listener.getsockname()[:2]

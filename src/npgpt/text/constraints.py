@@ -2,6 +2,7 @@
 
 import functools
 import json
+import time
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -150,6 +151,10 @@ class Constraints:
     `markers` are the added tokens that give a chat its structure. Any other that is not special is text.
     """
 
+    # llguidance holds the GIL for about a second while it reads a large tokenizer. In steps it reads none, but calls
+    # Python from Rust, where KeyboardInterrupt becomes a panic: so this is for a program that handles Ctrl-C itself.
+    index_in_steps = False
+
     def __init__(
         self, tokenizer: Tokenizer | None, logits_size: int, end_ids: Sequence[int], markers: Collection[int] = ()
     ) -> None:
@@ -209,28 +214,36 @@ class Constraints:
         size = max(self._size, self._tokenizer.vocab_size)
         end_ids = [token for token in self._end_ids if token < size] or None
         index = functools.partial(import_extra("llguidance", "json").LLTokenizer, n_vocab=size, eos_token=end_ids)
+        tokenizer = self._tokenizer
+        # llguidance takes any added token like <b> for special.
+        tags = {token for text, token in tokenizer.bracketed_tokens.items() if text[0] + text[-1] == "<>"}
+        plain = tags.difference(tokenizer.special_tokens.values(), self._markers)
+        if self.index_in_steps and end_ids and tokenizer.has_bytes:
+            textless = {token for token in range(size) if not tokenizer.token_bytes(token)}
+            special = {*tokenizer.special_tokens.values(), *tags, *textless} - plain.difference(end_ids)
+            spellings = [tokenizer.token_bytes(token) or b"<[%d]>" % token for token in range(size)]
+            bare = index(_wrapper(tokenizer.encode_continuation, spellings, special, end_ids[0]), slices=[])
+            time.sleep(0.001)  # other threads get the GIL
+            return bare.with_slices(bare.general_slices())
         try:
-            vocabulary = index(self._tokenizer.definition)
+            whole = index(tokenizer.definition)
         except ValueError as error:
             raise BadCheckpoint(f"llguidance can't use this model's tokenizer: {summary(str(error))}") from error
-        # llguidance takes any added token like <b> for special.
-        tags = set(filter(vocabulary.is_special_token, self._tokenizer.bracketed_tokens.values()))
-        plain = tags.difference(self._tokenizer.special_tokens.values(), self._markers, vocabulary.eos_tokens)
-        return index(_with_text_tokens(vocabulary, plain)) if plain else vocabulary
+        if not (plain := plain.difference(whole.eos_tokens)):
+            return whole
+        special = set(filter(whole.is_special_token, range(size))) - plain
+        spellings = [whole.decode_bytes([token]) for token in range(size)]
+        return index(_wrapper(whole.tokenize_str, spellings, special, whole.eos_token))
 
 
-def _with_text_tokens(vocabulary: Any, plain: Collection[int]) -> Any:
-    """Describe a vocabulary as llguidance's `TokenizerWrapper` does, but with some special tokens as text.
-
-    That class is not used, since it would call Python from Rust, where Ctrl-C becomes a panic.
-    """
-    ids = range(vocabulary.vocab_size)
-    wrapper = functools.partial(vocabulary.tokenize_str)
+def _wrapper(encode: Callable[[str], list[int]], spellings: list[bytes], special: Collection[int], end: int) -> Any:
+    """Describe a vocabulary as llguidance's `TokenizerWrapper` does, but with no Python around `encode`."""
+    wrapper = functools.partial(encode)
     vars(wrapper).update(
         is_tokenizer_wrapper=True,
-        tokens=[vocabulary.decode_bytes([token]) for token in ids],
-        special_token_ids=[token for token in filter(vocabulary.is_special_token, ids) if token not in plain],
-        eos_token_id=vocabulary.eos_token,
+        tokens=spellings,
+        special_token_ids=sorted(special),
+        eos_token_id=end,
         bos_token_id=None,
     )
     return wrapper

@@ -61,6 +61,7 @@ class Tokenizer:
         self.vocab_size: int = self._inner.get_vocab_size()
         self._byte_level = "ByteLevel" in decoder
         self._byte_fallback = "ByteFallback" in decoder
+        self.has_bytes = self._byte_level or self._byte_fallback  # so it can spell any text
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
