@@ -52,11 +52,11 @@ PROCESS_BYTES = 200_000_000  # beside the models, at most
 TASK_MODELS = {"embeddings": "embedder", "ollama embed": "embedder", "rerank": "reranker"}
 
 
-def make_request(number, models):
-    """The kind, route and body of the request with this number."""
+def make_request(number, models, longest):
+    """The kind, route and body of the request with this number. Most replies have up to `longest` tokens."""
     rng = random.Random(number)
     text = "A shared opening. " * rng.choice((0, 4)) + " ".join(rng.choices(WORDS, k=rng.randint(1, 10)))
-    sampling = {"max_tokens": rng.randint(1, 24), "temperature": rng.choice((0, 1)), "seed": number}
+    sampling = {"max_tokens": rng.randint(1, longest), "temperature": rng.choice((0, 1)), "seed": number}
     sampling["stream"] = rng.random() < 0.5
     prompt, chat = sampling | {"prompt": text}, sampling | {"messages": [{"role": "user", "content": text}]}
     schema = {"type": "object", "properties": {"n": {"enum": [number, text[-3:]]}}, "required": ["n"]}
@@ -136,7 +136,7 @@ def run_round(server, requests, numbers, stream_unread):
 
 
 def soak(server, requests, rounds, budget):
-    """Returns each request's digest, and what went wrong. With a `budget`, models come and go."""
+    """Returns each request's digest, and what went wrong. With a `budget` for its memory, models come and go."""
     digests, resident = {}, []
     with HealthWatch(server) as health:
         for turn in range(rounds):
@@ -203,29 +203,29 @@ def main():
     parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--room-for-two", action="store_true")
-    parser.add_argument("--layers", type=int, default=6, help="of each of those three models, at 50 MB a layer")
+    parser.add_argument("--layers", type=int, default=2, help="of each of those three models, at 50 MB a layer")
     parser.add_argument("--kv-memory", help="[default: so small that the cache fills at once, and is recycled]")
     args, flags = parser.parse_known_args()
 
     with tempfile.TemporaryDirectory() as work:
-        kv_memory, budget, own = args.kv_memory or ("40MB" if args.room_for_two else "4MB"), None, []
+        kv_memory, own = args.kv_memory or ("20MB" if args.room_for_two else "4MB"), []
+        budget = limit = None
         environment = {**ONE_ARENA, **os.environ, "NPGPT_API_KEY": "\n".join(KEYS)}
         if args.room_for_two:
             names = ["a", "b", "c"]
             folders = [random_model(Path(work, name), seed, args.layers, 1024) for seed, name in enumerate(names)]
             sample = Served(("a",), LoadOptions(folders[0], kv_memory=kv_memory))
             sample.describe(None)
-            budget, served = (
-                2 * sample.memory + PROCESS_BYTES,
-                [*(f"--model={each}" for each in folders), "--pooling=mean"],
-            )
+            budget = 2 * sample.memory + PROCESS_BYTES
+            limit = min(budget, 2.75 * sample.card.weight_bytes + PROCESS_BYTES)  # a small third model must not fit
+            served = [*(f"--model={each}" for each in folders), "--pooling=mean"]
         else:
             names, served, own = tiny_mix(Path(work))
-        requests = [make_request(number, names) for number in range(args.requests)]
+        requests = [make_request(number, names, 8 if budget else 24) for number in range(args.requests)]
         print(dict(Counter(kind for kind, _, _ in requests)))
         flags += [*served, "--kv-memory", kv_memory, "--max-queue", 1024]
         with serve(None, *flags, *own, env=environment | ({"NPGPT_MEMORY": str(budget)} if budget else {})) as server:
-            digests, faults = soak(server, requests, args.rounds, budget)
+            digests, faults = soak(server, requests, args.rounds, limit)
         answered = [number for number, request in enumerate(requests) if request[0] not in UNANSWERED]
         with serve(None, *flags, "--no-speculate", env=environment) as server:
             different = [number for number in answered if ask(server, number, requests[number]) != digests[number]]
