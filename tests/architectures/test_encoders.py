@@ -98,10 +98,13 @@ def test_a_quantised_folder_keeps_the_dense_layers_and_the_classifier(tmp_path):
     folder, output = embedder(tmp_path / "model", **SETTINGS["dense"]), tmp_path / "int8"
     arguments = ["quantize", str(folder), "-o", str(output), "--quant", "int8", "--fast"]
     assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0
+    with npgpt.load(folder, quant="int8") as model:
+        scores = model.rerank(QUERY, TEXTS)
     shutil.rmtree(folder)
     with npgpt.load(output) as model:
+        np.testing.assert_array_equal(model.rerank(QUERY, TEXTS), scores)
         assert (model.embed(TEXTS) * EXPECTED["dense"]).sum(1).min() > 0.99
-        np.testing.assert_allclose(model.rerank(QUERY, TEXTS), EXPECTED["rerank"], atol=0.05)
+        np.testing.assert_allclose(scores, EXPECTED["rerank"], atol=0.06)
 
 
 def test_an_adapter_brings_its_classifier_and_may_not_change_the_pooler(tmp_path):

@@ -92,7 +92,7 @@ def test_a_killed_worker_loses_no_row_and_repeats_none(nodes, tmp_path, monkeypa
     class Doomed(workers.Worker):
         def _answer(self, block):
             reply = super()._answer(block)
-            if any(result["line"] == 150 for result in reply.results) and not killed.exists():
+            if any(result["line"] == 150 for result in reply[0]) and not killed.exists():
                 wait_until(lambda: output.stat().st_size, "the first results to be written")
                 killed.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -119,7 +119,7 @@ def test_workers_map_a_quantised_folder_round_after_round(nodes, tmp_path, monke
     assert read_results(tmp_path / "out") == results_of(input, model=folder)
     assert [str(folder) in maps.read_text() for maps in tmp_path.glob("*.maps")] == [True] * 3  # two, and then one
     with cluster.load(folder, stages=2) as staged, npgpt.load(folder) as whole:
-        assert staged.info == whole.info
+        assert replace(staged.info, kv_memory=0) == replace(whole.info, threads=None, kernel_set=None, kv_memory=0)
         assert np.array_equal(staged.logits(ids := golden("gpt2").ids), whole.logits(ids))
 
 

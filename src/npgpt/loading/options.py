@@ -86,6 +86,7 @@ class LoadOptions(LoadKeywords):
         check_choice("backend", self.backend, BACKENDS)
         check_choice("kv_cache", self.kv_cache, (None, *CACHE_FORMATS))
         check_choice("activations", self.activations, ("auto", "float32"))
+        check_bool("progress", self.progress)
         check_bool("speculate", self.speculate)
         check_bool("model_defaults", self.model_defaults)
         if not isinstance(self.chat_template, str | os.PathLike | None):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from npgpt.errors import BadCheckpoint
+from npgpt.system.checks import short_repr
 from npgpt.system.files import decode_json, decode_model_file
 from npgpt.text.sentencepiece import SentencePiece
 from npgpt.text.tokenizer_steps import (
@@ -48,7 +49,7 @@ def tokenizer_definition(files: Mapping[str, bytes], origin: str) -> str | None:
         config = json_object(files, "config.json") | config  # either may name the class
         if not config.get("tokenizer_class") or _has_class(config, *_WORD_PIECE):
             return json.dumps(_word_piece(files, config))
-        logger.warning("vocab.txt is not read: npgpt does not implement %.80s", config["tokenizer_class"])
+        logger.warning("vocab.txt is not read: npgpt does not implement %s", short_repr(config["tokenizer_class"]))
         return None
     if origin != "tokenizer.json":
         definition = _byte_level_bpe(files, config) if origin == "vocab.json" else _sentencepiece(files, origin, config)
