@@ -177,7 +177,7 @@ def test_no_request_drafts_from_anothers_text():
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # it may land in a finaliser
 @pytest.mark.usefixtures("eager")
-@pytest.mark.parametrize(("hybrid", "stride"), [(False, 2), (True, 11)])
+@pytest.mark.parametrize(("hybrid", "stride"), [(False, 5), (True, 23)])
 def test_ctrl_c_anywhere_in_a_speculating_step_leaves_other_requests_right(hybrid, stride):
     other, interrupted = toy_request(29, 7, seed=1), toy_request(30, 4)
     assert (

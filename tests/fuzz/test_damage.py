@@ -1,4 +1,5 @@
 import random
+from itertools import islice
 
 import pytest
 
@@ -15,5 +16,5 @@ def test_a_damaged_input_works_or_raises_our_error(tmp_path, name):
     target, generator = make_target(name, tmp_path), random.Random(name)
     target.write(target.seed)
     target.use()
-    outcomes = [target.works(mutated(target.seed, generator)) for _ in range(60)]
-    assert not all(outcomes)
+    outcomes = (target.works(mutated(target.seed, generator)) for _ in range(60))
+    assert not all(list(islice(outcomes, 30))) or not all(outcomes)  # on past 30 only until one is refused

@@ -33,12 +33,15 @@ def test_awkward_sizes(format, outputs, inputs, tokens):
     )
 
 
-@pytest.mark.parametrize("format", ["even_int4", "int8"])
+@pytest.mark.parametrize("format", ["even_int4", "unpaired_int8", "int8"])
 def test_integer_sums_are_exact_at_the_extremes(format):
     """Codes at both ends of their range, times activations of 127: nothing may saturate."""
     rng, half = np.random.default_rng(1), 1 << FORMATS[format].bits - 1
     signs = np.vstack([np.ones(128), -np.ones(128), np.tile([1, 1, -1, -1], 32), rng.choice([-1, 1], (29, 128))])
     codes, x = np.where(signs > 0, half - 1, -half), 127 * signs.astype(np.float32)
+    if FORMATS[format].paired:  # neighbours of one sign share the 127
+        pairs = x.reshape(32, 64, 2)
+        pairs[pairs[..., 0] == pairs[..., 1]] *= np.float32([64, 63]) / 127
     matrix = Matrix.empty(FORMATS[format], 32, 128)
     matrix.write(0, Codes((codes + half).astype(np.uint8), np.ones((32, 2), np.float16)))
     weights = weights_of(w=Projection((matrix,)))

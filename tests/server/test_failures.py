@@ -20,7 +20,7 @@ from npgpt.engine.transcript import Transcript
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest, NpgptError, Unavailable
 from npgpt.server import wire
 from npgpt.server.wire import CancellableResponse, in_thread
-from npgpt.text.constraints import Constraints
+from npgpt.text.constraints import _Grammar
 from tests.server.raw import peak_memory, post, run_app, silence
 from tests.support.tiny import TINY
 
@@ -42,7 +42,9 @@ def sent_by(error, after=None):
             await wire.write(after)
         raise error
 
-    asyncio.run(CancellableResponse(work)({"type": "http", "method": "POST", "path": "/"}, silence, send))
+    asyncio.run(
+        CancellableResponse(work)({"type": "http", "method": "POST", "path": "/", "headers": []}, silence, send)
+    )
     assert not messages[-1].get("more_body")
     return messages[0]["status"], messages[-1]["body"]
 
@@ -204,8 +206,8 @@ def test_json_in_pieces_is_the_same_json(monkeypatch):
 
 
 def test_all_prompts_share_one_compiled_schema(model, monkeypatch):
-    compiled, compile_grammar = [], Constraints._compile
-    monkeypatch.setattr(Constraints, "_compile", lambda *given: compiled.append(1) or compile_grammar(*given))
+    compiled, compile_grammar = [], _Grammar.__post_init__
+    monkeypatch.setattr(_Grammar, "__post_init__", lambda *given: compiled.append(1) or compile_grammar(*given))
     body = {"prompt": ["a", "b", "c"], "n": 2, "response_format": {"type": "json_object", "schema": {"const": 7}}}
     assert [choice["text"] for choice in post(model, "/v1/completions", body)[1]["choices"]] == ["7"] * 6
     assert [out.text for out in model.generate_batch(["a", "b"], regex="7")] == ["7"] * 2

@@ -64,7 +64,7 @@ def test_word_pieces_stream_as_words():
 
 def test_a_vocab_txt_that_is_not_berts_is_named(caplog):
     assert load_tokenizer(WORD_PIECES | {"config.json": b'{"tokenizer_class": "PhobertTokenizer"}'}) is None
-    assert "does not implement PhobertTokenizer" in caplog.text
+    assert "does not implement 'PhobertTokenizer'" in caplog.text
     with pytest.raises(NpgptError, match=r"vocab\.txt lacks its unk_token"):
         load_tokenizer({"vocab.txt": b"a\nb\n"})
 

@@ -24,7 +24,7 @@ from npgpt.checkpoints.tensor import FileTensor
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import atomic_write, read_json
 from npgpt.system.topology import numa_nodes
-from npgpt.weights.format import EVEN_INT4, FORMATS, PANEL, all_finite
+from npgpt.weights.format import EVEN_INT4, FORMATS, PANEL, UNPAIRED_INT8, all_finite
 from npgpt.weights.matrix import Matrix
 from npgpt.weights.projection import Affine, CacheCheck, Projection, Weights
 
@@ -108,7 +108,7 @@ def write_stage(path: Path, weights: Weights) -> None:
 def write_manifest(folder: Path, threads: int = 1, **fields: Any) -> None:
     """Write the file that makes a folder load. It must come last."""
     files = sorted(name for name in list_files(folder) if not name.startswith((".", QUANTISED)))
-    manifest = {"version": _HEADS_VERSION if HEADS in files else VERSION, **fields, "files": files}
+    manifest = {"version": _HEADS_VERSION if HEADS in files else VERSION, "paired": True, **fields, "files": files}
     manifest["sizes"] = {name: (folder / name).stat().st_size for name in files}
     with ThreadPoolExecutor(threads, "npgpt-hash") as pool:
         manifest["digests"] = dict(zip(files, pool.map(digest, (folder / name for name in files)), strict=True))
@@ -221,6 +221,8 @@ class _Tensors:
         self._folder, self._digests = files[0].parent, manifest.get("digests", {})
         self.maps: dict[Path, MappedFile] = {}
         self._formats = FORMATS | {"int4": EVEN_INT4} if manifest.get("version") == 1 else FORMATS
+        if manifest and not manifest.get("paired"):
+            self._formats = self._formats | {"int8": UNPAIRED_INT8}
         self.left = {name: tensor for file in files for name, tensor in read_table(file).items()}
 
     def skip(self, keys: Iterable[str]) -> None:

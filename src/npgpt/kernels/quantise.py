@@ -170,7 +170,7 @@ def round_activations_kernel(format: Format) -> Any:
 
 
 def quantise_activations_kernel(format: Format) -> Any:
-    prepare, words, paired = start_word(format), group_stride(format), format.value_bits == 8
+    prepare, words, paired = start_word(format), group_stride(format), format.paired
 
     @kernel(QuantiseActivations)
     def quantise_activations(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from npgpt.weights.format import BFLOAT16, FLOAT16, FLOAT32, FORMATS, INT8, Format
+from npgpt.weights.format import BFLOAT16, FLOAT16, FLOAT32, FORMATS, INT4, INT8, Format
 
 
 class Kernel(NamedTuple):
@@ -53,4 +53,4 @@ DRAW = _register("draw", "sampling")
 LEAD = _register("lead", "team")
 FOLLOW = _register("follow", "team")
 READ_MEMORY = _register("read_memory", "limits")
-MULTIPLY_REGISTERS = _register("multiply_registers", "limits", [FLOAT32, *_ROTATED])
+MULTIPLY_REGISTERS = _register("multiply_registers", "limits", [FLOAT32, INT4, INT8])

@@ -14,7 +14,7 @@ from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.store import CHAT_TEMPLATE_FILES, TOKENIZER_FILES
 from npgpt.text.tokenizer_files import tokenizer_origin
 
-METHODS = {"int8": 2, "int4": 3}  # raise one when its recipes come to give other weights, or another default KV cache
+METHODS = {"int8": 3, "int4": 4}  # raise one when its recipes come to give other weights, or another default KV cache
 
 
 class Effort(NamedTuple):

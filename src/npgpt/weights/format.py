@@ -43,6 +43,7 @@ class Format:
     scale_type: str = "float16"
     multipliers: bool = False  # if so, a scale and a min serve 256 inputs, and each group has a byte that scales them
     offsets: Literal["mins", "zeros"] | None = None
+    paired: bool = False  # whether activations are scaled so that two neighbours' sum fits a byte: faster on AVX2
 
     @property
     def coded(self) -> bool:
@@ -84,11 +85,9 @@ class Format:
     @property
     def coding(self) -> str:
         """Formats that differ only in their scales or tables have this in common, and share compiled kernels."""
-        return (
-            f"q{self.bits}{f'_table{self.value_bits}' if self.table else ''}"
-            if self.unrotated_codes
-            else self.precision
-        )
+        if self.unrotated_codes:
+            return f"q{self.bits}{f'_table{self.value_bits}' if self.table else ''}"
+        return self.precision if self.table else self.name
 
     @property
     def precision(self) -> str:
@@ -165,7 +164,8 @@ FLOAT32 = Format("float32", 32)
 FLOAT16 = Format("float16", 16)
 BFLOAT16 = Format("bfloat16", 16)
 # npgpt's own quantisation. A checkpoint's tensor of type "int8" is NumPy's plain type, and never this.
-INT8 = Format("int8", 8, GROUP, rotated=True)
+INT8 = Format("int8", 8, GROUP, rotated=True, paired=True)
+UNPAIRED_INT8 = Format("unpaired_int8", 8, GROUP, rotated=True)  # in folders whose manifest doesn't say `paired`
 INT4 = Format("int4", 4, GROUP, rotated=True, table=_INT4_VALUES)
 EVEN_INT4 = Format("even_int4", 4, GROUP, rotated=True, table=tuple(range(-8, 8)))  # in folders of version 1
 MXFP4 = Format("mxfp4", 4, 32, table=_DOUBLED_FP4, scale_type="exponent")
@@ -180,7 +180,8 @@ _GGUF = (
 )
 _GROUPED = (grouped_format(*traits) for traits in product((2, 3, 4, 8), (32, 64, 128), FLOAT_TYPES, (False, True)))
 
-FORMATS = {each.name: each for each in (FLOAT32, FLOAT16, BFLOAT16, INT8, EVEN_INT4, INT4, MXFP4, *_GGUF, *_GROUPED)}
+_OWN = INT8, UNPAIRED_INT8, EVEN_INT4, INT4
+FORMATS = {each.name: each for each in (FLOAT32, FLOAT16, BFLOAT16, *_OWN, MXFP4, *_GGUF, *_GROUPED)}
 
 
 def to_float32(values: np.ndarray) -> np.ndarray:

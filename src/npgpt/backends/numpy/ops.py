@@ -60,9 +60,7 @@ def _round_to_int8(x: np.ndarray, scale_type: type = np.float32, paired: bool = 
 
 def quantise_activations(x: np.ndarray, format: Format) -> np.ndarray:
     """x rotated, as int8 codes and a scale for each group can hold it."""
-    return _round_to_int8(hadamard(x).reshape(len(x), -1, format.group), paired=format.value_bits == 8).reshape(
-        len(x), -1
-    )
+    return _round_to_int8(hadamard(x).reshape(len(x), -1, format.group), paired=format.paired).reshape(len(x), -1)
 
 
 def round_activations(x: np.ndarray, run: int) -> np.ndarray:

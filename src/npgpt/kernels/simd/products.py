@@ -32,7 +32,7 @@ class Products(NamedTuple):
     paired: Product  # for npgpt's int8, where no two neighbouring activations add up to more than 128 in size
 
     def of(self, format: Format) -> Product:
-        return self.narrow if format.value_bits < 8 else self.paired if format.rotated else self.wide
+        return self.narrow if format.value_bits < 8 else self.paired if format.paired else self.wide
 
 
 class ByteDots(NamedTuple):
