@@ -59,6 +59,12 @@ SLOW = (  # what `scripts/test --quick` leaves out, beside `other_kernels`
     "text/test_schemas",
 )
 
+COMPILER = (  # each spends its time compiling kernels anew, and runs only with `scripts/test -m compiler`
+    "kernels/test_library.py::test_a_copy_with_other_times",
+    "kernels/test_registers",
+    "server/test_memory_figure",
+)
+
 
 @pytest.hookimpl(tryfirst=True)  # xdist and `-m` read these marks
 def pytest_collection_modifyitems(items):
@@ -74,6 +80,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.other_kernels)
         if f"{file}::{item.name}".startswith(SLOW):
             item.add_marker(pytest.mark.slow)
+        if f"{file}::{item.name}".startswith(COMPILER):
+            item.add_marker(pytest.mark.compiler)
     items.sort(key=lambda item: item not in grouped)
 
 

@@ -1,6 +1,7 @@
 """Anthropic's and Ollama's dialects, on a model whose reply is forced. Shapes are those of the official clients."""
 
 import json
+import threading
 from contextlib import closing
 from datetime import datetime
 
@@ -9,6 +10,7 @@ from starlette.testclient import TestClient
 
 import npgpt
 from npgpt.api.ollama import GenerateBody
+from npgpt.server.wire import Wire
 from tests.support.apps import app_for
 from tests.support.chats import ASK, TURN, chat_llama, tool, wanting
 from tests.support.tiny import backend_of
@@ -256,15 +258,24 @@ def test_keep_alive_is_seconds_or_one_of_gos_durations(given, seconds):
 
 def test_a_stream_that_fails_ends_with_its_dialects_error(http, model, monkeypatch):
     backend, steps = backend_of(model), []
-    step = backend.step
+    step, write, written = backend.step, Wire.write, threading.Semaphore(0)
+
+    async def noted_write(wire, *arguments):
+        await write(wire, *arguments)
+        written.release()
 
     def fail_later(*arguments):
         steps.append(None)
+        if len(steps) % 5 == 1:
+            while written.acquire(blocking=False):
+                pass
         if len(steps) % 5 == 0:
+            written.acquire(timeout=5)  # before the stream has begun, the error would be its status
             raise npgpt.Unavailable("not now")
         return step(*arguments)
 
     monkeypatch.setattr(backend, "step", fail_later)
+    monkeypatch.setattr(Wire, "write", noted_write)
     error = {"type": "error", "error": {"type": "overloaded_error", "message": "not now"}}
     assert anthropic_events(http, MESSAGES | {"ignore_eos": True})[-1] == error
     assert http.post("/api/chat", json=CHAT | {"ignore_eos": True}).text.splitlines()[-1] == '{"error":"not now"}'
