@@ -260,8 +260,8 @@ def test_a_stream_that_fails_ends_with_its_dialects_error(http, model, monkeypat
     backend, steps = backend_of(model), []
     step, write, written = backend.step, Wire.write, threading.Semaphore(0)
 
-    async def noted_write(wire, *arguments):
-        await write(wire, *arguments)
+    async def noted_write(wire, *arguments, **keywords):
+        await write(wire, *arguments, **keywords)
         written.release()
 
     def fail_later(*arguments):
