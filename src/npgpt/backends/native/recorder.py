@@ -88,6 +88,7 @@ class Recorder:
         if not (lazy := self._weights.projections[tables[0].key]).parts:  # the table stays in its file
             self.host_rows[out] = lambda span: gain * np.concatenate([lazy.read(at, at + 1) for at in span.inputs])
             return out
+        ids = {types: batch.types, positions: batch.positions if counted else batch.ids}
         for table in tables:
             projection, first = self._weights.projections[table.key], 0
             factor = np.float32(gain if table is tokens else 1)
@@ -96,11 +97,7 @@ class Recorder:
                     out=out,
                     out_stride=out.stride,
                     pieces=self._batch.pieces,
-                    ids=batch.types
-                    if table is types
-                    else batch.positions
-                    if table is positions and counted
-                    else batch.ids,
+                    ids=ids.get(table, batch.ids),
                     by_position=table is positions and not counted,
                     adds=table is not tables[0],
                     weights=part.data,
