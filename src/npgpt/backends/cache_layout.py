@@ -118,13 +118,14 @@ def _group_for(attention: AttentionSpec, context: int) -> CacheGroup:
     return sliding if sliding.most_pages(context) < pages_for(context) else CacheGroup("full")
 
 
+def sequence_bytes(groups: Sequence[CacheGroup], slots: int) -> int:
+    """The most that a sequence of this length holds at once."""
+    return sum(group.page_bytes * group.most_pages(slots) for group in groups)
+
+
 def longest_sequence(groups: Sequence[CacheGroup], budget: int, most: int) -> int:
     """The slots of the longest sequence that fits in a budget, up to `most`."""
-
-    def needs(slots: int) -> int:
-        return sum(group.page_bytes * group.most_pages(slots) for group in groups)
-
-    return bisect_right(range(1, most + 1), budget, key=needs)
+    return bisect_right(range(1, most + 1), budget, key=lambda slots: sequence_bytes(groups, slots))
 
 
 def pages_for(slots: int) -> int:

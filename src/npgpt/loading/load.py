@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from npgpt.backends.cache_layout import CacheLayout, cache_format
+from npgpt.backends.cache_layout import CacheLayout, cache_format, sequence_bytes
 from npgpt.backends.native.backend import NativeBackend
 from npgpt.backends.native.draw import NativeDraw
 from npgpt.backends.native.team import Team
@@ -125,7 +125,7 @@ def build_backend(
     if layout is None:
         layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised, weights.cache_check), stage)
         draft_groups = draft.layout.groups if draft else ()
-        page_bytes = sum(group.page_bytes * group.most_pages(1) for group in (*layout.groups, *draft_groups))
+        page_bytes = sequence_bytes([*layout.groups, *draft_groups], 1)
         budget = kv_budget(page_bytes, options.kv_memory, default_kv_memory(weights, options.engines, draft_bytes))
         layout = layout.within(budget, network.dims.context, draft_groups)
     if options.backend == "numpy":

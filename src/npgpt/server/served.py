@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from npgpt.api.card import Capability, Card
-from npgpt.backends.cache_layout import CacheLayout, cache_format, longest_sequence
+from npgpt.backends.cache_layout import CacheLayout, cache_format, longest_sequence, sequence_bytes
 from npgpt.binding.heads import can_rerank
 from npgpt.binding.memory import memory_needed, parse_size, published_formats, weight_bytes
 from npgpt.binding.names import count_parameters
@@ -77,7 +77,7 @@ class Served:
                 card = replace(
                     card, context=longest_sequence(layout.groups, parse_size(options.kv_memory), card.context)
                 )
-            self.memory += sum(group.page_bytes * group.most_pages(card.context) for group in layout.groups)
+            self.memory += sequence_bytes(layout.groups, card.context)
         self.card = card
 
     def download(self) -> None:
