@@ -211,7 +211,7 @@ def test_imports_are_light(code, unwanted):
 def test_a_start_imports_no_other_family():
     code = "import sys, npgpt; npgpt.load(sys.argv[1], backend='numpy').generate('a'); print(*sys.modules)"
     modules = {name.removeprefix("npgpt.architectures.") for name in python(code, TINY / "gpt2").split()}
-    assert "gpt2" in modules and not modules & {"llama", "bert", "gemma4", "qwen3_5", "xtts", "blocks"}
+    assert "gpt2" in modules and not modules & {"llama", "bert", "gemma4", "qwen3_5", "xtts"}
 
 
 def test_using_the_library_changes_no_global_setting():

@@ -5,6 +5,7 @@ import pydoc
 import pytest
 
 import npgpt
+from npgpt.loading import prefixes
 from npgpt.loading.load import open_text_model
 from npgpt.loading.options import LoadOptions
 from tests.support.adapters import copy_adapter
@@ -30,7 +31,7 @@ def test_a_spec_is_frozen_and_leaves_its_source_as_it_was_read():
 def test_the_weights_id_changes_with_the_weights_and_nothing_else(tmp_path):
     def weights_id(**keywords):
         options = LoadOptions(TINY / "llama", **keywords)
-        return options.weights_id(open_text_model(options))
+        return prefixes.weights_id(open_text_model(options), options)
 
     adapter, tokenizer = copy_adapter("resized", tmp_path / "adapter"), TINY / "gpt2"
     kinds = [{}, {"adapter": adapter}, {"quant": "int8"}, {"quant": "int4"}, {"quant": "int4", "tokenizer": tokenizer}]

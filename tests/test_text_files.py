@@ -19,7 +19,7 @@ def load(model=TINY / "llama", **keywords):
 
 
 def prompt_of(model):
-    return model.runtime.prompter.chat_template.render(HELLO)
+    return model.runtime.prompter.chat_template.prompt(HELLO).text
 
 
 def test_a_model_without_a_tokenizer_borrows_one():
@@ -87,7 +87,7 @@ def test_refusals(keywords, message):
 @pytest.mark.parametrize("flag", ["--tokenizer", "--chat-template", "--model-defaults"])
 def test_a_bulk_job_notices_each(tmp_path, flag):
     (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "a", "max_tokens": 1}))
-    (tmp_path / "chat.jinja").write_text(TEMPLATE)
+    (tmp_path / "chat.jinja").write_text(TEMPLATE, encoding="utf-8")
     values = {"--tokenizer": [TINY / "gpt2"], "--chat-template": [tmp_path / "chat.jinja"]}
     plain = ["batch", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", "-m", TINY / "llama", "--backend", "numpy"]
     changed = [*plain, flag, *values.get(flag, [])]

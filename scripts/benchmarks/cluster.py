@@ -90,7 +90,7 @@ def measure_bulk(options, prompts, folder):
 
 
 def token_seconds(model):
-    """The median time between the tokens of one stream."""
+    """The median time between the tokens of one stream. With speculation, they would come several at once."""
     stream = model.stream(random_prompts(1, model.info.vocab)[0], max_tokens=100, **OPTIONS)
     times = [time.monotonic() for _ in stream]
     return statistics.median(later - earlier for earlier, later in pairwise(times[10:]))
@@ -101,7 +101,7 @@ def measure_hops(options, alone):
     print(f"\n| stages | ms a token | ms a hop |\n|---|---|---|\n| one process | {alone * 1e3:.1f} | |")
     hops = []
     for stages in (2, 3):
-        with cluster.load(options.model, stages=stages, quant=options.quant, threads=1) as model:
+        with cluster.load(options.model, stages=stages, quant=options.quant, threads=1, speculate=False) as model:
             seconds = token_seconds(model)
         hops.append((seconds - alone) / stages)
         print(f"| {stages} | {seconds * 1e3:.1f} | {hops[-1] * 1e3:.1f} |", flush=True)
@@ -142,11 +142,11 @@ def main():
         if reason := loopback.why_not():
             sys.exit(f"can't make a network namespace with only loopback: {reason}")
         os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-        command = loopback.isolated(sys.executable, *sys.argv)
+        command = loopback.isolated(sys.executable, "-m", __spec__.name, *sys.argv[1:])
         os.execvp(command[0], command)
 
     options = LoadOptions(arguments.model, quant=arguments.quant, threads=1)
-    with npgpt.load(options.model, quant=options.quant, threads=1) as model:  # which fills the caches for the actors
+    with npgpt.load(options.model, quant=options.quant, threads=1, speculate=False) as model:  # fills the caches too
         alone, prompts = token_seconds(model), random_prompts(rows_for(model, arguments.seconds), model.info.vocab)
     began = time.monotonic()
     with loopback.two_nodes() as nodes, connect(nodes.address), tempfile.TemporaryDirectory() as folder:

@@ -18,7 +18,8 @@ def rate(model):
 
 
 def main(name="openai-community/gpt2"):
-    with npgpt.load(name, quant="int4", threads=1) as alone, npgpt.load(name, quant="int4") as team:
+    plain = {"quant": "int4", "speculate": False}
+    with npgpt.load(name, threads=1, **plain) as alone, npgpt.load(name, **plain) as team:
         for label, program in BUSY.items():
             quiet, disturbed = [], []
             for _ in range(5):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -34,6 +35,11 @@ def command(engine):
         )
         ready.touch()
     return [python, scripts / script]
+
+
+def llama_program(name):
+    """One of llama.cpp's own programs, which its Python package leaves out."""
+    return shutil.which(name) or sys.exit(f"this needs llama.cpp's {name} on the path")
 
 
 def older_source(commit):

@@ -4,6 +4,9 @@
 
 A FORMAT is a GGUF type such as Q4_0, `int4` for a folder that npgpt has quantised, or `published` for safetensors.
 The models of random_codes.py have only `int4` and Q4_0.
+
+GGUF types need llama.cpp's `llama-quantize` on the path. Q4_K_M and IQ4_XS also need `llama-imatrix`: like published
+files, they get an importance matrix, here from the text that npgpt's own quantiser calibrates on.
 """
 
 import argparse
@@ -11,6 +14,7 @@ import shutil
 import subprocess
 import tempfile
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
 
 from npgpt.binding.spec import open_spec
@@ -18,7 +22,7 @@ from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
 from npgpt.system.host import default_threads
 from npgpt.weights.format import to_float32
-from scripts.benchmarks.environments import HOME, command
+from scripts.benchmarks.environments import HOME, llama_program
 from scripts.benchmarks.random_codes import GEOMETRIES, WRITERS
 from scripts.benchmarks.random_models import CONFIGS, random_tensors, write_folder
 from tests.support.gguf_writer import Deferred, vocabulary_settings, write_gguf
@@ -30,6 +34,7 @@ MODELS = {
     "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
 SPLITTING = {"gpt2": "gpt-2", "gpt_neox": "olmo", "llama": "smollm"}  # of the Hub models that are measured
+CALIBRATED = "Q4_K_M", "IQ4_XS"
 _FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
@@ -56,9 +61,25 @@ def model_files(model, formats, threads=None):
                 if format == "int4":
                     quantise_to(open_spec(exact), Recipe("int4"), made, threads or default_threads())
                 else:
-                    subprocess.run([*command("llama.cpp"), "quantise", exact, made, format], check=True)
+                    flags = ["--imatrix", _importance_matrix(exact, stem)] if format in CALIBRATED else []
+                    _run("llama-quantize", *flags, exact, made, format)
             shutil.move(made, path)
     return list(paths.values())
+
+
+def _run(program, *arguments):
+    done = subprocess.run([llama_program(program), *map(str, arguments)], capture_output=True, errors="replace")
+    if done.returncode:
+        raise SystemExit(f"{program} failed:\n{done.stderr[-2000:]}")
+
+
+def _importance_matrix(exact, stem):
+    path, made = HOME / f"{stem}.imatrix.gguf", exact.with_name("imatrix.gguf")
+    if not path.exists():
+        text = files("npgpt") / "quantisation/sample.txt"
+        _run("llama-imatrix", "-m", exact, "-f", text, "-o", made, "-c", 512, "-t", default_threads(), "--no-ppl")
+        shutil.move(made, path)
+    return path
 
 
 def _write_floats(model, path, kind=None):

@@ -1,7 +1,7 @@
 """Mean KL from float32, and size on disk, of npgpt's quantised folders beside llama.cpp's files.
 
     python -m scripts.benchmarks.quality WIKITEXT.txt            prints the table
-    python -m scripts.benchmarks.quality WIKITEXT.txt --write    also writes it and a plot to docs/ (needs matplotlib)
+    python -m scripts.benchmarks.quality WIKITEXT.txt --write    also writes it to the docs
     python -m scripts.benchmarks.quality A.txt B.py --models ID... --formats int8 Q8_0
 
 It reads the first 8 x 512 tokens of each text. Each engine is compared with its own float32. The quantised
@@ -11,6 +11,7 @@ files are kept in ~/.cache/npgpt-peers.
 import argparse
 import json
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,9 +20,9 @@ import numpy as np
 
 import npgpt
 from npgpt.binding.spec import open_spec
+from npgpt.quantisation.cache import entry_folder
 from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
-from npgpt.system.arrays import ceil_div
 from npgpt.system.files import read_text
 from npgpt.system.host import default_threads
 from scripts.benchmarks.environments import DOCS, HOME, command, write_between_marks
@@ -29,7 +30,7 @@ from scripts.benchmarks.models import MODELS, SPLITTING, model_files
 
 RECIPES = {"int4 thorough": Recipe("int4", True), "int4 quick": Recipe("int4"), "int8": Recipe("int8")}
 FORMATS = "int4 thorough", "int4 quick", "Q4_K_M", "IQ4_XS"
-SMALL_MODELS = "openai-community/gpt2", "EleutherAI/gpt-neo-125m", "HuggingFaceTB/SmolLM2-135M-Instruct"
+USUAL_MODELS = MODELS["gpt2"], "HuggingFaceTB/SmolLM2-135M-Instruct", MODELS["SmolLM2-360M"], MODELS["SmolLM2-1.7B"]
 
 
 def log_probabilities(model, window, last):
@@ -52,6 +53,9 @@ def divergences(exact, rounded, windows, last=None):
 
 
 def quantised_folder(spec, recipe):
+    if not recipe.thorough:  # as `quant=` makes it, in npgpt's own cache
+        npgpt.load(spec.name, quant=recipe.quant).close()
+        return entry_folder(spec, recipe.quant)
     folder = HOME / f"{spec.name.replace('/', '--')}.{recipe.key(spec)}"
     if not folder.exists():
         quantise_to(spec, recipe, folder, default_threads())
@@ -81,23 +85,6 @@ def measure(name, texts, formats, windows):
     return {label: (size, [each[label] for each in results]) for label, size in sizes.items()}
 
 
-def plot(results, path):
-    import matplotlib.pyplot as plt
-
-    figure, panels = plt.subplots(ceil_div(len(results), 3), 3, figsize=(10, 5.6), layout="constrained", squeeze=False)
-    for panel, (name, formats) in zip(panels.flat, results.items(), strict=False):
-        for label, (size, kl) in formats.items():
-            point, colour = (size / 1e6, kl[0]), "#1f6fb2" if label in RECIPES else "#8a8a8a"
-            panel.scatter(*point, color=colour)
-            panel.annotate(label, point, xytext=(6, -3), textcoords="offset points", fontsize=8, color=colour)
-        sizes = [size / 1e6 for size, _ in formats.values()]
-        panel.set(title=name, xlim=(0.9 * min(sizes), 1.2 * max(sizes)), ylim=(0, 1.1 * panel.get_ylim()[1]))
-        panel.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("size, MB (npgpt in blue, llama.cpp in grey)", fontsize=10)
-    figure.supylabel("mean KL (lower is better)", fontsize=10)
-    figure.savefig(path, dpi=110)
-
-
 def table(results, formats):
     def cell(size, kl):
         return f"{' / '.join(f'{each:.4f}' for each in kl)} in {size / 1e6:,.1f} MB"
@@ -109,22 +96,22 @@ def table(results, formats):
     return "\n".join(lines)
 
 
-def main():
+def main(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("texts", nargs="+", type=Path)
-    parser.add_argument("--models", nargs="+", default=list(dict.fromkeys([*SMALL_MODELS, *MODELS.values()])))
+    parser.add_argument("--models", nargs="+", default=USUAL_MODELS)
     parser.add_argument("--formats", nargs="+", default=FORMATS, help=f"{', '.join(RECIPES)}, or GGUF's types")
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--write", action="store_true")
-    options, results = parser.parse_args(), {}
+    options, results = parser.parse_args(arguments), {}
     print(table({}, options.formats))
     for model in options.models:
         results[model.rpartition("/")[2]] = measure(model, options.texts, options.formats, options.windows)
         print(table(results, options.formats).splitlines()[-1], flush=True)
     if options.write:
         write_between_marks(DOCS / "quantisation.md", "quality", table(results, options.formats))
-        plot(results, DOCS / "quality.png")
+    return results
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -20,7 +20,7 @@ from npgpt.backends.ops import Norm, Vector, smallest_stages
 from npgpt.backends.stages import matrices_used, weights_used
 from npgpt.binding.names import count_parameters
 from npgpt.binding.quantised_folder import stage_file, write_manifest, write_stage
-from npgpt.binding.roles import roles
+from npgpt.binding.roles import own_weights, roles
 from npgpt.quantisation.matrix import Smoothing, round_matrix
 from npgpt.quantisation.mixed_precision import table_layout
 from npgpt.system.host import default_threads
@@ -142,8 +142,8 @@ def write_int4(config, folder):
         weights.projections = {m.key: projection(m) for m in matrices_used(architecture, stage) if m not in made}
         made.update(matrices_used(architecture, stage))
         if stage.head and head:  # mapped, and unread without speculation
-            weights.norms |= {v.key: _vector(v) for v in head.own_weights() if isinstance(v, Vector)}
-            weights.projections |= {m.key: projection(m) for m in head.own_weights() if not isinstance(m, Vector)}
+            weights.norms |= {v.key: _vector(v) for v in own_weights(head) if isinstance(v, Vector)}
+            weights.projections |= {m.key: projection(m) for m in own_weights(head) if not isinstance(m, Vector)}
         write_stage(folder / stage_file(number), weights)
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     write_manifest(folder, default_threads(), precision="int4", method="random", source="random codes")

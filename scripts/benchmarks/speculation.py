@@ -71,7 +71,7 @@ def prompts_of(case):
     if case.work == "prose":
         return PROMPTS["prose"]
     template = load(case.model, None, False).runtime.prompter.chat_template
-    return [template.render([{"role": "user", "content": text}]) for text in PROMPTS[case.work]]
+    return [template.prompt([{"role": "user", "content": text}]).text for text in PROMPTS[case.work]]
 
 
 def race(case, prompt, tokens, seed):

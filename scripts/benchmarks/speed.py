@@ -2,7 +2,8 @@
 
     python -m scripts.benchmarks.speed                            prints the table
     python -m scripts.benchmarks.speed --against COMMIT --peers   compares with that commit alone
-    python -m scripts.benchmarks.speed --write                    writes it and its plot to the docs (needs matplotlib)
+    python -m scripts.benchmarks.speed --write                    writes it to the docs
+    python -m scripts.benchmarks.speed wider                      int8 and 16-bit weights
     python -m scripts.benchmarks.speed families                   random weights at the sizes of newer models
     python -m scripts.benchmarks.speed hybrids                    Qwen3.5, Gemma 4 and LFM2 likewise, with memory
     python -m scripts.benchmarks.speed gguf                       npgpt and llama.cpp on the same GGUF files
@@ -35,31 +36,33 @@ PEERS = {  # what each calls a weight format
     "OpenVINO": {"int4": "int4", "int8": "int8", "16-bit": "fp16"},
 }
 RANDOM_MODELS = CONFIGS | GEOMETRIES
-GGUF_TYPES = "Q4_0", "Q4_K_M", "Q8_0"  # in these cases, both engines read the same file
+GGUF_TYPES = "Q4_0", "Q4_K_M", "IQ4_XS", "Q8_0"  # in these cases, both engines read the same file
 SUITES = {
-    "peers": [
-        *(f"{model}:int4" for model in MODELS),
-        *(f"{model}:int8" for model in ("gpt2", "pythia-410m")),
-        *(f"{model}:16-bit" for model in ("pythia-410m", "SmolLM2-360M")),  # float16 and bfloat16
-    ],
+    "peers": [f"{model}:int4" for model in ("gpt2", "SmolLM2-360M", "SmolLM2-1.7B")],
+    "wider": ["SmolLM2-360M:int8", "SmolLM2-360M:16-bit"],
     "families": [f"{model}:int4" for model in ("Qwen3-0.6B", "Llama-3.2-1B", "Gemma-3-1B", "Qwen3-30B-A3B-12")],
     "hybrids": [f"{model}:int4" for model in GEOMETRIES],
     "gguf": [f"SmolLM2-{size}:{kind}" for size in ("360M", "1.7B") for kind in GGUF_TYPES],
 }
 WORKLOADS = {
-    "decode": "decode",
     "prefill": "prefill of 512",
-    "long-prefill": "prefill of 4,096",
+    "turn": "a later turn of 48",
+    "decode": "decode",
     "batch": "16 sequences at once",
+    "long-prefill": "prefill of 4,096",
     "long": "long decode",
     "long-int8": "long decode, int8 cache",
     "memory": "peak memory, MB",  # of the workloads before it
 }
-MAIN_WORKLOADS = "decode", "prefill", "batch"
+MAIN_WORKLOADS = "prefill", "decode", "batch"
+USUAL_WORKLOADS = {
+    "peers": ["prefill", "turn", "decode", "batch", "long-prefill", "long"],
+    "hybrids": ["prefill", "decode", "memory"],
+}
 LONG_CONTEXT_ONLY = "long-prefill", "long-int8"
 SHORT_CONTEXT = {"gpt2", "pythia-410m"}
 TOO_LARGE_FOR_LONG = {"SmolLM2-1.7B"}  # all the engines' long caches together outgrow 24 GiB
-MOST_LONG_ROUNDS = 8  # the end of a short context has room for no more
+MOST_GROWING_ROUNDS = 8  # of a workload that adds to one sequence: a short context has room for no more
 
 
 def model_arguments(engine, model, width):
@@ -111,16 +114,17 @@ def measure(case, engines, options):
         for workload in WORKLOADS:
             if workload not in options.workloads or (workload in LONG_CONTEXT_ONLY and model in SHORT_CONTEXT):
                 continue
-            if workload in ("long", "long-int8") and model in TOO_LARGE_FOR_LONG:
+            if workload.startswith("long") and model in TOO_LARGE_FOR_LONG:
                 continue
             versions = [worker.version for engine, worker in workers.items() if engine in PEERS]
-            result = {"case": case, "workload": workload, "settings": {}, "versions": versions}
+            result = {"case": case, "workload": workload, "threads": options.threads, "versions": versions}
             if workload == "memory":
                 yield result | {"rates": {engine: [worker.peak_memory()] for engine, worker in workers.items()}}
                 continue
             settings = {engine: worker.best_setting(workload, options.tries) for engine, worker in workers.items()}
             rates = {engine: [] for engine in engines}
-            for _ in range(min(options.rounds, MOST_LONG_ROUNDS) if "long" in workload else options.rounds):
+            growing = workload in ("turn", "long", "long-int8")
+            for _ in range(min(options.rounds, MOST_GROWING_ROUNDS) if growing else options.rounds):
                 for engine, worker in workers.items():
                     rates[engine].append(worker.rate(workload, settings[engine]))
             yield result | {"rates": rates, "settings": settings}
@@ -149,44 +153,13 @@ def processor():
     return f"{name[1] if name else platform.processor()} ({get_host_cpu_name()}, {chosen_set().name} kernels)"
 
 
-def bar_length(result, engine):
-    if engine == "npgpt":
-        return ratio(result, PEERS)
-    return median(result["rates"][engine]) / max(median(result["rates"][peer]) for peer in PEERS)
-
-
-def plot(results, path):
-    import matplotlib.pyplot as plt
-
-    titles = {workload: WORKLOADS[workload] for workload in MAIN_WORKLOADS}
-    colours = {"npgpt": "#1f6fb2", "llama.cpp": "#8a8a8a", "OpenVINO": "#c9c9c9"}
-    figure, panels = plt.subplots(1, len(titles), figsize=(11, 4.2), sharey=True, layout="constrained")
-    widest = max(ratio(result, PEERS) for result in results if result["workload"] in titles)
-    for panel, (workload, title) in zip(panels, titles.items(), strict=True):
-        shown = [result for result in results if result["workload"] == workload]
-        for offset, (engine, colour) in enumerate(colours.items()):
-            lengths = [bar_length(result, engine) for result in shown]
-            places = [n + 0.27 * (offset - 1) for n in range(len(shown))]
-            bars = panel.barh(places, lengths, 0.25, color=colour, label=engine)
-            if engine == "npgpt":
-                panel.bar_label(bars, fmt="%.2f×", padding=2, fontsize=9)
-        panel.set_yticks(range(len(shown)), [result["case"].replace(":", " ") for result in shown])
-        panel.set(title=title, xlim=(0, 1.25 * widest), ylim=(len(shown) - 0.5, -0.5))
-        panel.axvline(1, color="black", linewidth=0.6)
-        panel.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("speed, as a multiple of the faster peer's", fontsize=10)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=110)
-
-
-def main():
+def main(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", nargs="?", choices=list(SUITES), default="peers")
-    suite = next((each for each in sys.argv[1:] if each in SUITES), "peers")
-    peers = list(PEERS) if suite == "peers" else ["llama.cpp"]
-    usual = {"peers": [each for each in WORKLOADS if each != "memory"], "hybrids": ["decode", "prefill", "memory"]}
-    workloads = usual.get(suite, MAIN_WORKLOADS)
-    parser.add_argument("--cases", nargs="+", choices=SUITES[suite], default=SUITES[suite])
+    suite = next((each for each in arguments if each in SUITES), "peers")
+    peers = list(PEERS) if suite in ("peers", "wider") else ["llama.cpp"]
+    workloads = USUAL_WORKLOADS.get(suite, MAIN_WORKLOADS)
+    parser.add_argument("--cases", nargs="+", metavar="MODEL:WEIGHTS", default=SUITES[suite])
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=workloads)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--against", metavar="COMMIT", help="add a column for this commit of npgpt")
@@ -195,7 +168,7 @@ def main():
     parser.add_argument("--tries", type=int, default=2, help="of each of a peer's settings, to find its fastest")
     parser.add_argument("--check-experts", action=argparse.BooleanOptionalAction, default=True, help="that they vary")
     parser.add_argument("--write", action="store_true")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     older = [options.against] if options.against else []
     engines = ["npgpt", *older, *options.peers]
     comparisons = {f"over {commit}": older for commit in older} | ({"over peers": PEERS} if options.peers else {})
@@ -208,7 +181,7 @@ def main():
             results.append(result)
             lines.append(table_row(result, comparisons))
             print(lines[-1], flush=True)
-            print("settings:", result["settings"], file=sys.stderr)
+            print("settings:", result.get("settings"), file=sys.stderr)
     lines += [
         "",
         f"Tokens a second: the median of {options.rounds} rounds, and their range. {options.threads} threads on",
@@ -217,9 +190,8 @@ def main():
     print(*lines[-3:], sep="\n")
     if options.write:
         write_between_marks(DOCS / "performance.md", suite, "\n".join(lines))
-    if options.write and suite == "peers":
-        plot(results, DOCS / "speed.png")
+    return results
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -7,7 +7,7 @@ git         the same, with the last commit from its git URL
 oldest      install the lowest versions that pyproject.toml allows, compile afresh, and run the extras' tests
 read-only   run the wheel with no writable home, on a copy of the cache of `npgpt compile` (POSIX only)
 
-The first two download GPT-2, and need `chromium` on the path.
+The first two download the README's model, and need `chromium` on the path.
 """
 
 import argparse
@@ -83,7 +83,7 @@ def main_job(place, programs, environment, **user):
 
 
 def readme_example(npgpt, python, place, environment):
-    """Run the README's first command, which quantises GPT-2, and its first program, which finds that in the cache.
+    """Run the README's first command, which quantises a model, and its first program, which finds that in the cache.
 
     `npgpt` and `python` are the starts of those two commands.
     """
@@ -100,7 +100,7 @@ def readme_example(npgpt, python, place, environment):
 
 def playground(place, programs, environment):
     """In a browser, the served page must show the text that `generate` prints."""
-    flags = ["-m", "model", "--temperature", "0", "--max-tokens", "8", "--repetition-penalty", "1.1", "--json"]
+    flags = ["-m", "model", "--temperature", "0", "--max-tokens", "8", "--json"]
     expected = json.loads(run(programs / "npgpt", "generate", "Hello", *flags, cwd=place, env=environment).stdout)
     command = [programs / "npgpt", "serve", "-m", "model", "--port", 0]
     with chdir(place), running(command, environment) as child, chromium() as browser:

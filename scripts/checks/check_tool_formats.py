@@ -79,7 +79,7 @@ def main(folder, transformers_python=None):
     failed, prompts = 0, {}
     for path in sorted(Path(folder).glob("*.jinja")):
         try:
-            ChatTemplate(path.read_text("utf-8"), NAMES).render([QUESTION, RESULT | {"role": "assistant"}, QUESTION])
+            ChatTemplate(path.read_text("utf-8"), NAMES).prompt([QUESTION, RESULT | {"role": "assistant"}, QUESTION])
         except NpgptError as error:
             print(f"{path.stem:60} skipped, as plain chat fails: {error}")
             continue

@@ -3,7 +3,7 @@ and caches.
 
 python -m scripts.checks.check_wine FOLDER [--only example|tests] [-- PYTEST_ARGUMENT...]
 
-It needs x86-64 Linux with `wine`, `micromamba` and binutils' `ld`. FOLDER keeps the Python, the Wine prefix, GPT-2
+It needs x86-64 Linux with `wine`, `micromamba` and binutils' `ld`. FOLDER keeps the Python, the Wine prefix, the model
 and the compiled kernels for the next run; the wheel is built afresh each time.
 """
 
@@ -21,6 +21,7 @@ TOOLS = "pip", "pytest", "hypothesis", "colorama"  # pip goes by this host's mar
 TESTS = (
     "tests/system",
     "tests/bulk",
+    "tests/checkpoints/test_changed_files.py",
     "tests/checkpoints/test_folder.py",
     "tests/cli/test_quantize.py",
     "tests/cli/test_generate.py",

@@ -29,7 +29,10 @@ WATCHED = {
     "batch": ("bulk",),
     "tokenizers": ("text",),
     "chat": ("text",),
-    "requests": ("server", "text", "engine"),
+    "requests": ("api", "text", "engine"),
+    "dialects": ("api",),
+    "serve": ("cli",),
+    "prefixes": ("engine",),
     "speech": ("speech",),
     "configs": ("architectures", "binding", "loading", "engine"),
 }

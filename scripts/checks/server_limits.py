@@ -154,23 +154,18 @@ def largest_cases():
     }
 
 
-def memory(server, field):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024
-
-
 def measure(folder, route, body, expected):
     """Send one request to a new server. Returns a line of figures, and whether they are within the bounds."""
     content = json.dumps(body, separators=(",", ":"))
     with serve(folder, "--kv-memory", "64MB", "--threads", 1, "--pooling", "mean") as server:
-        resting = memory(server, "VmRSS")
+        resting = server.memory("VmRSS")
         with HealthWatch(server) as health, closing(server.connect(timeout=3600)) as connection:
             connection.request("POST", route, content)
             response, size, last = connection.getresponse(), 0, b""
             while piece := response.read(2**20):
                 size += len(piece)
                 last = (last + piece)[-400:]
-        growth = memory(server, "VmHWM") - resting
+        growth = server.memory("VmHWM") - resting
         seconds = sum(psutil.Process(server.process.pid).cpu_times()[:2])
     line = f"{growth / 1e6:6.0f} MB  /health {health.slowest:5.2f} s  reply {size / 1e6:7.1f} MB  CPU {seconds:4.0f} s"
     if response.status != expected or (expected == 200 and b'{"error"' in last):

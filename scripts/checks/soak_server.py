@@ -6,7 +6,7 @@
 The first has two tiny chat models, one with two adapters and itself as its draft model; an embedder and a reranker;
 three dialects, three keys and the disk cache. The second has three chat models of random weights, and memory for two.
 It fails if a reply differs, memory grows or passes its budget, a cache page is still held, or /health takes over a
-second. The second server doesn't speculate. Resident memory comes from /metrics, which has it on Linux only.
+second. The second server doesn't speculate. It reads memory from /proc, so it needs Linux.
 """
 
 import argparse
@@ -144,14 +144,14 @@ def soak(server, requests, rounds, budget):
                 server, requests, range(turn, len(requests), rounds), None if budget else turn % 2 == 0
             )
             metrics = Counter(server.metrics(key_header(0)))
-            resident.append(metrics["process_resident_memory_bytes"])
+            resident.append(server.memory("RssAnon"))  # mapped files' pages come and go, and would hide a leak
             used, cached, pages = (int(metrics[f"npgpt_kv_pages{name}"]) for name in ("_used", "_cached", ""))
             line = f"{len(digests):6} requests  {resident[-1] / 1e6:6.1f} MB  /health {health.slowest:.2f} s"
             print(f"{line}  pages: {used} in use, {cached} cached, of {pages}", flush=True)
     log = server.log()
     faults = {f"/health took more than {ALLOWED_SECONDS} s": health.slowest > ALLOWED_SECONDS, log: "Traceback" in log}
     if budget:
-        peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
+        peak = server.memory("VmHWM")
         most = max(accumulate(-1 if gone else 1 for gone in re.findall("info: (un)?loaded", log)))
         print(
             f"{log.count('info: loaded')} loads; at most {most} models, and {peak / 1e6:.0f} of {budget / 1e6:.0f} MB"

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from npgpt.text.tokenizer import Tokenizer
     from npgpt.text.tools import Message
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AsyncStream",
     "Audio",

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from inspect import Parameter, isfunction, signature
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, get_args
 
@@ -17,7 +16,6 @@ from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.loading.load import Runtime, load_text_model
 from npgpt.loading.options import LoadKeywords, LoadOptions, with_signature
 from npgpt.system.checks import short_repr
-from npgpt.system.progress import takes_listener
 from npgpt.tasks import beam, scoring
 from npgpt.tasks.perplexity import Perplexity, Windows, measure
 from npgpt.tasks.pooling import Pooled, Pooling
@@ -50,7 +48,6 @@ class ModelInfo:
     kv_memory: int  # the KV cache's budget, in bytes
 
 
-@takes_listener
 @with_signature(LoadKeywords)
 def load(keywords: LoadKeywords) -> "Model":
     """Load a text model from a Hub id, a folder or one checkpoint file, with a PEFT `adapter` if one is given."""
@@ -202,8 +199,9 @@ class Model:
         """float32 [texts, dimensions]: a vector of length 1 for each text. By default, as the model's files say."""
         pooler = self.runtime.pooler
         size = pooler.embedding_size(pooling, dimensions)
-        embedding = partial(pooler.embedding, dimensions=dimensions, prompt_name=prompt_name)
-        return self._vectors([embedding(text, pooling, truncate) for text in _listed("embed", texts)], size)
+        texts = _listed("embed", texts)
+        jobs = pooler.embeddings(texts, pooling, truncate, dimensions=dimensions, prompt_name=prompt_name)
+        return self._vectors(list(jobs), size)
 
     def classify(self, texts: Iterable[Prompt | tuple[str, str]], *, truncate: bool = False) -> np.ndarray:
         """float32 [texts, labels]: a classifier's logits, for texts or for pairs of them."""

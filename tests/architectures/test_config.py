@@ -128,6 +128,12 @@ def test_other_spellings(tiny_copy, name, changes):
     assert_golden(edit_config(tiny_copy(name), **changes), name)
 
 
+@pytest.mark.parametrize(("setting", "value"), [("multi_query", False), ("scale_attn_by_inverse_layer_idx", True)])
+def test_santacoders_first_files_have_one_kv_head_and_one_scale(setting, value):
+    with pytest.raises(NpgptError, match=setting):
+        build_architecture({"model_type": "gpt2", "attention_head_type": "multiquery", setting: value})
+
+
 def test_mistral_has_a_window_unless_its_config_says_null():
     config = {key: value for key, value in CONFIGS["mistral"].items() if key != "sliding_window"}
     assert list_stage(build_architecture(config)).stored[0].window == 4096

@@ -17,7 +17,7 @@ def test_every_text_family_has_a_golden_checkpoint():
     configs = [open_spec(TINY / name).config for name in TEXT_MODELS]
     assert all(("text_config" in config) == (config["model_type"] in WITH_VISION) for config in configs)
     found = {config.get("text_config", config)["model_type"] for config in configs}
-    assert found == {name for name, family in FAMILIES.items() if family.causal} - {"xtts"}
+    assert found == {name for name, family in FAMILIES.items() if family.load().causal} - {"xtts"}
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)

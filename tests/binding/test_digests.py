@@ -12,6 +12,7 @@ from click.testing import CliRunner
 import npgpt
 from npgpt.binding.spec import open_spec
 from npgpt.checkpoints import identity
+from npgpt.checkpoints.store import QUANTISED
 from npgpt.cli import main
 from npgpt.quantisation import cache
 from npgpt.quantisation.folder import quantise_to
@@ -140,7 +141,7 @@ def test_inspect_names_a_listed_file_that_is_gone(version, tmp_path):
 @pytest.mark.parametrize("looks_unchanged", [False, True])
 def test_a_damaged_cache_entry_is_made_again(folder, monkeypatch, looks_unchanged):
     if looks_unchanged:  # as when the disk itself fails
-        monkeypatch.setattr(identity.Identity, "of", lambda status: identity.Identity(status.st_size, 0, 0, 0))
+        monkeypatch.setattr(identity.Identity, "of", lambda file: identity.Identity(os.stat(file).st_size, 0, 0, 0))
     expected = logits(TINY / "gpt2", quant="int4")
     (entry,) = cache.entries()
     whole = (entry.folder / BLOCK).read_bytes()
@@ -164,3 +165,10 @@ def test_without_digests_verify_checks_the_values(tiny_copy, tmp_path):
     for model in source, stored:
         assert not inspect(model)["problems"]
         assert "NaN or infinite" in inspect(model, "--verify")["problems"][0]
+
+
+def test_a_name_that_no_file_can_have_is_missing(folder):
+    manifest = json.loads((path := folder / QUANTISED).read_text())
+    path.write_text(json.dumps(manifest | {"digests": {"a\0": "0"}, "sizes": {"a\0": 1}}))
+    with pytest.raises(npgpt.BadCheckpoint, match="is missing"):
+        logits(folder)

@@ -150,7 +150,7 @@ def test_the_default_kv_budget_leaves_room_for_mapped_weights(monkeypatch, quant
     """The system counts mapped files as free, and it has already counted weights that were read."""
     with npgpt.load(TINY / "gpt2", quant=quant) as model:
         weights = model.runtime.engine.backend.weights
-    monkeypatch.setattr(host, "_free_memory", lambda _: 10 * weights.nbytes)
+    monkeypatch.setattr(host, "_free_memory", lambda *_: 10 * weights.nbytes)
     assert memory.default_kv_memory(weights) == (9 if mapped else 10) * weights.nbytes // 2
 
 

@@ -117,7 +117,7 @@ class Counted(LazyTensor):
 def test_a_transposed_matrix_is_read_once_and_in_slabs(monkeypatch):
     monkeypatch.setattr(published, "_SLAB_BYTES", 1)
     spec, name = with_tensors("gpt2", lambda _, each: Counted(each)), "transformer.h.0.attn.c_attn.weight"
-    (matrix,) = PublishedWeights(spec).projection(spec.architecture.layers[0].qkv).parts
+    (matrix,) = PublishedWeights(spec).projection(spec.architecture.layers[0].attention.qkv).parts
     np.testing.assert_array_equal(matrix.read(0, 192), GPT2[name].T)
     assert spec.tensors(False)[name].reads == [(0, 32), (32, 64)]
 

@@ -31,7 +31,7 @@ from tests.support.adapters import (
     divergence,
     logits_and_golden,
 )
-from tests.support.tiny import TINY, assert_close, published_weights
+from tests.support.tiny import MODELS, TINY, assert_close, published_weights
 
 EXPERT = "layers.1.mlp.experts.0.down_proj"
 IDS = list(range(5, 290, 13))
@@ -154,6 +154,51 @@ def test_experts_are_merged_into_floats_and_refused_on_codes(base, quantised, tm
     assert_close(after, before + 5)
     with pytest.raises(npgpt.BadCheckpoint, match="changes experts"):
         npgpt.load(quantised(TINY / base), adapter=adapter)
+
+
+def lone_lora(folder, base, module, *, table=False):
+    """An adapter of one module, and what it adds to that module's weight. "lora" has a rank of 2 and a scale of 2.5."""
+    rows, columns = expected_shapes(open_spec(base).architecture)[f"{module}.weight"]
+    left, right = (np.random.default_rng(0).normal(0, 0.2, shape).astype("f") for shape in ((rows, 2), (2, columns)))
+    factors = {"lora_A.weight": right, "lora_B.weight": left}
+    if table:
+        factors = {"lora_embedding_A": left.T.copy(), "lora_embedding_B": right.T.copy()}
+    tensors = {f"base_model.model.{module}.{part}": each for part, each in factors.items()}
+    return copy_adapter("lora", folder, dict.fromkeys(adapter_tensors("lora")) | tensors), 2.5 * left @ right
+
+
+@pytest.mark.parametrize(
+    ("base", "module"), [("lfm2", "layers.0.conv.in_proj"), ("qwen3_5", "layers.0.linear_attn.in_proj_qkv")]
+)
+def test_on_a_quantised_folder_with_convolutions(base, module, quantised, tmp_path):
+    adapter, _ = lone_lora(tmp_path, TINY / base, module)
+    expected = logits(TINY / base, adapter=adapter)
+    error = divergence(expected, logits(quantised(TINY / base), adapter=adapter))
+    assert error < divergence(expected, logits(TINY / base)) / 5
+
+
+def test_a_quantised_folder_keeps_its_multi_token_head(quantised, tmp_path):
+    adapter, _ = lone_lora(tmp_path, TINY / "qwen3_5", "layers.0.mlp.up_proj")
+    options = LoadOptions(quantised(TINY / "qwen3_5"), adapter=adapter)
+    spec = open_text_model(options)
+    weights = load_weights(spec, options, Stage.whole(spec.architecture.dims))
+    needed = {each.key for each in weights_used(spec.architecture.multi_token_head())}
+    assert needed <= weights.projections.keys() | weights.norms.keys()
+
+
+@pytest.mark.parametrize(
+    ("base", "table"),
+    [(MODELS / "encoders/bert", "embeddings.token_type_embeddings"), (TINY / "gemma4", "embed_tokens_per_layer")],
+)
+@pytest.mark.parametrize("on_codes", [False, True])
+def test_a_lora_on_any_table(base, table, on_codes, quantised, tmp_path):
+    adapter, added = lone_lora(tmp_path, base, table, table=True)
+
+    def rows(adapter):
+        options = LoadOptions(quantised(base) if on_codes else base, adapter=adapter)
+        return load_weights(open_text_model(options), options, Stage(embed=True)).projections[table].read(0, len(added))
+
+    assert_close(rows(adapter), rows(None) + added)
 
 
 def test_the_same_bits_alone_and_in_a_batch():

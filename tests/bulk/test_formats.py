@@ -87,6 +87,17 @@ def test_a_long_cell_and_an_index_column(tmp_path):
     assert row.fields == {"prompt": "a" * 200_000}
 
 
+def test_a_timeout_is_a_fraction_and_a_list_of_stops_is_never_one_stop(tmp_path):
+    rows = read(tmp_path, """prompt;timeout;stop\na;0,5;[ "x", "y" ]\na;1.500;[INST]\na;;['x', 'y']\na;;["x",]""")
+    assert [(row.fields["timeout"], row.fields["stop"]) for row in rows[:2]] == [(0.5, ["x", "y"]), (1.5, "[INST]")]
+    assert ["is not JSON" in (row.error or "") for row in rows] == [False, False, True, True]
+
+
+def test_a_list_of_stops_that_ends_in_a_number_is_still_a_list(tmp_path):
+    rows = read(tmp_path, """prompt;stop\na;["x", 1]\na;["]""")
+    assert [row.fields["stop"] for row in rows] == [["x", 1], '["]']
+
+
 def test_bad_cells_spoil_only_their_rows(tmp_path):
     cells = ["1,a, b,2", "2,a,1.000", '3,a,"1,000"', "4,a,n/a", '5,a,"[""\\ud800""]"', "6,,2", "7,a,2"]
     *bad, good = results_of(write_rows(tmp_path / "in.csv", ["id,prompt,max_tokens", *cells]))

@@ -1,4 +1,5 @@
 import shutil
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -9,7 +10,7 @@ from npgpt import NpgptError
 from npgpt.backends.stages import list_stage
 from npgpt.binding.spec import open_spec
 from npgpt.bulk.state import describe_job
-from npgpt.checkpoints.readers.gguf import blocks
+from npgpt.checkpoints.readers.gguf import blocks, header
 from npgpt.loading.options import LoadOptions
 from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
@@ -177,6 +178,16 @@ def test_the_tokenizer_and_chat_template_come_from_the_file(tmp_path):
     assert replies[0] == replies[1] != ""
 
 
+def test_a_vocabulary_takes_a_few_reads_and_no_call_for_each_token(tmp_path):
+    tokens = [f"é{number}" * 200 for number in range(5000)]
+    data = (path := save_gguf(tmp_path, "llama", settings={"tokenizer.ggml.tokens": tokens})).read_bytes()
+    read = mock.Mock(side_effect=lambda offset, count: data[offset : offset + count])
+    with mock.patch.object(header._Cursor, "take", autospec=True, side_effect=header._Cursor.take) as take:
+        assert header.read_header(path, len(data), read).settings["tokenizer.ggml.tokens"] == tokens
+    assert 2 < read.call_count < 10
+    assert take.call_count < len(tokens)
+
+
 def test_every_kind_of_end_token_is_in_the_config(tmp_path):
     ends = {f"tokenizer.ggml.{role}_token_id": number for role, number in {"eos": 5, "eot": 5, "eom": 7}.items()}
     assert open_spec(save_gguf(tmp_path, "llama", settings=ends)).config["eos_token_id"] == [5, 7]
@@ -238,6 +249,16 @@ def test_a_given_tokenizer_serves_for_a_way_of_splitting_that_npgpt_lacks(tmp_pa
     path = save_gguf(tmp_path, "llama", settings=vocabulary_settings(TINY / "llama", "viking"))
     with npgpt.load(path, tokenizer=TINY / "llama", backend="numpy") as model:
         assert model.tokenizer.decode(model.tokenizer.encode("The cat")) == "The cat"
+
+
+def test_a_tokenizer_beside_a_damaged_vocabulary_serves_a_bulk_job_too(tmp_path):
+    path = save_gguf(tmp_path, "llama", settings={"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": [1, 2]})
+    with pytest.raises(NpgptError, match="tokens is not a full list"):
+        npgpt.load(path, backend="numpy")
+    shutil.copy(TINY / "llama/tokenizer.json", tmp_path)
+    spec = open_spec(path)
+    assert spec.metadata_files["tokenizer.json"] == (tmp_path / "tokenizer.json").read_bytes()
+    assert describe_job("", spec, LoadOptions(path), {})["model"]["name"] == str(path)
 
 
 def test_a_file_that_names_no_way_of_splitting(tmp_path, caplog):

@@ -28,7 +28,7 @@ from npgpt.loading.load import open_text_model
 from npgpt.loading.options import LoadOptions
 from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
-from tests.checkpoints.writers import save, save_gguf, save_sharded, tiny
+from tests.checkpoints.writers import save, save_gguf, save_int4, save_sharded, tiny
 from tests.support import encoders
 from tests.support.adapters import PACKED, assert_agrees, copy_adapter
 from tests.support.gguf_writer import write_gguf
@@ -156,6 +156,12 @@ def test_an_adapter_on_the_hub(hub, tmp_path, monkeypatch):
 def test_packed_weights_are_inspected_without_a_download(hub, name):
     hub.files = PACKED / name
     assert (inspect_model(MODEL).problems, hub.sent) == ([], ["config.json"])
+
+
+def test_per_tensor_int4_is_inspected_without_a_download(hub, tmp_path):
+    hub.files = tmp_path / "int4"
+    save_int4(hub.files, *tiny("gpt2"))
+    assert (inspect_model(MODEL).problems, sorted(hub.sent)) == ([], ["config.json", "int4_metadata.json"])
 
 
 def test_offline_errors(hub, monkeypatch):
@@ -394,4 +400,4 @@ def test_dense_modules_are_downloaded_with_the_weights(hub, monkeypatch):
 def test_a_pooling_config_is_downloaded_from_its_subfolder(hub):
     sentence_transformer(hub.files / "embedder", "last")
     with npgpt.load(f"{MODEL}/embedder", backend="numpy") as model:
-        assert model.runtime.pooler.pooling(None) == "last"
+        assert model.runtime.pooler._embedder(None).modes == ("last",)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import npgpt
 from npgpt import NpgptError
 from npgpt.checkpoints.locating import locate
+from npgpt.checkpoints.tensor import FileTensor
 from npgpt.weights.format import FORMATS
 from tests.checkpoints.writers import save, save_int4, tiny
 from tests.support.tiny import MODELS, assert_close, golden
@@ -110,3 +111,18 @@ def test_the_speech_map_needs_no_config():
         "num_audio_tokens": 1026,
         "max_audio_tokens": 605,
     }
+
+
+def test_a_listing_reads_no_weights(tmp_path, monkeypatch):
+    save_int4(tmp_path, *tiny("gpt2"))
+    monkeypatch.delattr(FileTensor, "rows")
+    listing = locate(tmp_path).listing()
+    assert (listing.tensors["transformer.wte.weight"], listing.problems) == (
+        ("model.safetensors", (307, 64), "q4_0"),
+        [],
+    )
+
+
+def test_a_nibble_order_for_another_format_is_not_ignored_in_silence(caplog):
+    locate(MODELS / "tiny/gpt2", nibble_order="high")
+    assert "nibble_order does not apply" in caplog.text

@@ -82,7 +82,7 @@ def test_a_schema_from_a_file_or_inline(tmp_path):
         (["--prompt-file", "./\x1b[2Jmissing"], None, r"\x1b[2Jmissing"),
         (["a", "--prompt-file", "b"], None, "not both"),
         ([], b"caf\xe9", "--encoding"),
-        pytest.param([], b"a" * (generate.MAX_PROMPT_BYTES + 1), "16,000,000", id="huge"),
+        pytest.param([], b"a" * (16_000_001), "16,000,000", id="huge"),
     ],
 )
 def test_bad_input_is_a_short_message(arguments, stdin, message):
@@ -109,6 +109,23 @@ def test_a_stop_has_escapes(stop, text):
 def test_a_held_reply_that_is_cut_off_is_an_error(flags):
     result = run("a", *flags)
     assert result.exit_code == 1 and result.stdout and "error: the reply was cut off" in result.stderr
+
+
+def test_the_models_own_max_tokens_is_named_as_the_ending(tiny_copy):
+    (folder := tiny_copy("gpt2")).joinpath("generation_config.json").write_text('{"max_new_tokens": 3}')
+    words = ["generate", "a", "-m", str(folder), "--backend=numpy", "--model-defaults", "--ignore-eos"]
+    assert "cut off by --max-tokens 3]" in CliRunner().invoke(main, words).stderr
+
+
+def test_the_collector_waits_for_the_imports_and_then_runs_as_usual():
+    code = """import gc
+from npgpt.cli import main
+usual = gc.get_threshold()
+main(["--version"], standalone_mode=False)
+waits = gc.get_threshold() > usual
+kept = [[] for _ in range(100_000)]
+print(waits, gc.get_threshold() == usual, gc.callbacks)"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("True True []\n")
 
 
 def test_truncate_says_how_much_it_cut():

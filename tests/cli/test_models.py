@@ -97,6 +97,24 @@ def test_one_gguf_file_of_several(server, tmp_path):
     assert run("remove", names[0], "-y").exit_code == 0 and listed() == []
 
 
+@pytest.mark.parametrize(("pulled", "removed"), [("/{}", ":Q8_0"), (":q8_0", "/{}"), (":q8_0", ":Q8_0")])
+def test_remove_takes_the_copy_of_a_gguf_file_by_any_of_its_names(server, tmp_path, pulled, removed):
+    (files := tmp_path / "gguf").mkdir()
+    server.files, name = files, save_gguf(files, "llama", "Q8_0").name
+    run("pull", f"{MODEL}/{save_gguf(files, 'llama', 'F16').name}", "--quant", "int8")
+    (other,) = cache.entries()
+    run("pull", MODEL + pulled.format(name), "--quant", "int8")
+    assert len(cache.entries()) == 2
+    assert run("remove", MODEL + removed.format(name), "-y").exit_code == 0 and cache.entries() == [other]
+
+
+def test_remove_takes_the_copy_of_a_repository_with_its_only_file(server, tmp_path):
+    (files := tmp_path / "gguf").mkdir()
+    server.files, name = files, save_gguf(files, "llama", "F16").name
+    run("pull", MODEL, "--quant", "int8")
+    assert cache.entries() and run("remove", f"{MODEL}/{name}", "-y").exit_code == 0 and not cache.entries()
+
+
 @pytest.mark.parametrize("name", ["owner/other", f"{MODEL}/absent", f"{MODEL}/../..", f"{MODEL}:Q4_0", TINY / "gpt2"])
 def test_remove_deletes_only_what_was_downloaded(server, name):
     run("pull", MODEL)

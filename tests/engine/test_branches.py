@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from npgpt import ContextTooLong, InvalidRequest
+from npgpt.engine.request import MAX_BRANCHES
 from tests.engine.toy import DIMS, LOGITS, alone, is_idle, toy_engine, toy_request
 
 
@@ -49,7 +50,21 @@ def test_branches_survive_preemption_beside_other_requests(hybrid):
     plain, searches = toy_request(60, 200, seed=9), [branching(40 + seed, 60, seed) for seed in range(3)]
     assert engine.run([plain, *(request for request, _ in searches)])[0] == alone(plain)
     assert [len(texts) for _, texts in searches] == [61] * 3
-    assert engine._driver.scheduler.queue.totals["starts"] > 4 and is_idle(engine)
+    assert engine._driver.scheduler.queue.starts > 4 and is_idle(engine)
+
+
+def test_the_widest_searches_take_turns_with_other_requests():
+    """The toy backend checks each step's rows of logits."""
+    engine, backend = toy_engine(pages=512)
+    plain, depths = toy_request(5, 40, seed=9), [[], []]
+
+    def search(seen):
+        return toy_request(5, 30, branch=lambda depth, _: seen.append(depth) or [(0, 1)] * MAX_BRANCHES)
+
+    streams = [engine.stream(search(seen)) for seen in depths]
+    assert engine.run([plain]) == [alone(plain)]
+    assert len(backend.steps) <= 80 and all(len(seen) >= 19 for seen in depths)
+    assert [chunk.finish_reason for stream in streams for chunk in stream] == ["length"] * 2
 
 
 def test_only_a_forked_branchs_last_page_is_copied():

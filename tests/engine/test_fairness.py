@@ -8,7 +8,7 @@ import pytest
 import npgpt
 from npgpt.backends.step import MAX_ROWS, MAX_SEQUENCES
 from npgpt.engine import queue
-from npgpt.engine.policy import PREFILL_BESIDE_DECODING
+from npgpt.engine.policy import PREFILL_BESIDE_DECODING, Shares
 from tests.engine.toy import alone, is_idle, toy_engine, toy_request
 from tests.support.tiny import TINY
 
@@ -63,6 +63,17 @@ def test_a_client_that_fills_the_memory_gives_way_to_another():
     streams = [engine.stream(toy_request(70, 20, seed, client="a")) for seed in range(1, 9)]
     next(streams[0])
     assert len(steps_until(engine, backend, toy_request(120, 2, client="b"))) <= 4
+
+
+def test_admission_takes_linear_time_in_the_requests_that_do_not_fit(monkeypatch):
+    engine, _ = toy_engine(pages=8)
+    running, looks, of = engine.stream(toy_request(100, 20)), [], Shares.of
+    next(running)
+    call = object()
+    waiting = [engine.stream(toy_request(200, 1, seed=1, call=call)) for _ in range(200)]
+    monkeypatch.setattr(Shares, "of", lambda shares, state: looks.append(state) or of(shares, state))
+    next(running)
+    assert len(waiting) <= len(looks) < 10 * len(waiting)
 
 
 def test_small_requests_pass_one_that_does_not_fit_but_not_for_good(monkeypatch):

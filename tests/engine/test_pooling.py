@@ -100,6 +100,12 @@ def test_without_a_head_nothing_is_predicted(tmp_path):
         npgpt.load(edit_config(folder, architectures=["GPTNeoXForCausalLM"]), backend="numpy")
 
 
+@pytest.mark.parametrize("keywords", [{"prompt_name": "zz"}, {"truncate": "yes"}], ids=str)
+def test_keywords_are_checked_with_no_texts_too(keywords):
+    with npgpt.load(TINY / "llama", backend="numpy") as model, pytest.raises(npgpt.InvalidRequest, match=min(keywords)):
+        model.embed([], "mean", **keywords)
+
+
 def test_refusals():
     with npgpt.load(TINY / "llama", backend="numpy") as model:
         for call, message in [

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import stat
+import sys
 import threading
 from dataclasses import replace
 from functools import partial
@@ -160,6 +161,15 @@ def test_entries_are_their_owners_alone(tmp_path):
         PrefixStore(tmp_path, 10**9, b"")
 
 
+def test_no_files_name_is_interned(tmp_path, monkeypatch):
+    """Python 3.12 would never free it."""
+    interned = set()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "intern", lambda text: interned.add(text) or text)
+        assert [cached_from(tmp_path, toy_request(200, 1)) for _ in range(2)] == [0, 192]
+    assert not any(map(disk._ENTRY.fullmatch, interned))
+
+
 def test_a_slow_disk_holds_up_no_other_request(tmp_path, monkeypatch):
     disk_works = threading.Event()
     digest = disk._digest
@@ -212,7 +222,7 @@ def test_what_is_known_of_pages_that_have_gone_is_forgotten():
     engine, _ = toy_engine(memory=4 * MB)
     for seed in range(60):
         engine.run([toy_request(40, 1, seed)])
-    assert len(engine._driver.scheduler.queue.cache._tails) <= 12
+    assert len(engine._driver.scheduler.queue.cache._successors) <= 12
 
 
 def test_a_hybrids_later_turn_goes_on_from_the_reply_or_else_from_just_before_the_prompts_end():

@@ -174,10 +174,11 @@ def test_nothing_unchecked_reaches_the_backend(fields, message):
     assert not backend.steps
 
 
-def test_as_completed_reads_lazily_and_reports_errors_by_key():
+def test_as_completed_reads_lazily_and_reports_errors_by_key(monkeypatch):
+    monkeypatch.setattr("npgpt.engine.engine.MAX_SEQUENCES", 2)
     engine, _ = toy_engine()
     source = ((n, toy_request(1 - (n == 1), 20 if n == 0 else 2)) for n in itertools.count())
-    outcomes = engine.as_completed(source, max_pending=2)
+    outcomes = engine.as_completed(source)
     first = dict(itertools.islice(outcomes, 3))
     assert list(first) == [1, 2, 3] and isinstance(first[1], NpgptError) and next(source)[0] == 4
     outcomes.close()

@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npgpt.engine.drafts.drafter import MAX_DRAFT
 from npgpt.engine.drafts.lookup import Lookup, LookupDrafter
 from npgpt.engine.drafts.model import ModelDrafter
-from npgpt.engine.drafts.speculator import Speculator
+from npgpt.engine.drafts.speculator import MAX_DRAFT, Speculator
 from npgpt.engine.request import Sampling
 from tests.engine.toy import DIMS, LOGITS, ToyBackend, alone, check_ctrl_c, is_idle, toy_engine, toy_request
 from tests.support.drafts import draft_eagerly

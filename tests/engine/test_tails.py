@@ -34,4 +34,4 @@ def test_tails_survive_preemption_beside_other_requests(keywords):
     plain, jobs = toy_request(60, 200, seed=9), [with_tails(seed) for seed in range(5)]
     assert engine.run([plain, *(request for request, _ in jobs)])[0] == alone(plain)
     assert not any(unread for _, unread in jobs)
-    assert engine._driver.scheduler.queue.totals["starts"] > 6 and is_idle(engine)
+    assert engine._driver.scheduler.queue.starts > 6 and is_idle(engine)

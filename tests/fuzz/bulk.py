@@ -1,17 +1,21 @@
-"""Targets for a bulk job's input, output and state, and for text files."""
+"""Targets for a bulk job's input, output and state, for text files, and for a chat's session."""
 
 import gzip
 import io
 import json
+from pathlib import Path
 
 import npgpt
 from npgpt.bulk.answers import answer_rows
 from npgpt.bulk.input import Input
 from npgpt.bulk.rows import parse_row
 from npgpt.bulk.state import state_path
+from npgpt.cli.chat import _Conversation
+from npgpt.cli.session import open_session
 from npgpt.system.files import decode_lines, decode_text
 from tests.bulk.jobs import prompts, run, write_rows
 from tests.fuzz.target import Target, in_memory, of_text, whole
+from tests.support.chats import chat_llama
 from tests.support.tiny import TINY
 
 ROWS = [
@@ -73,7 +77,7 @@ def row_of(fields):
     return build
 
 
-def finished_job(choose):
+def finished_job(choose, version=2):
     def build(folder, _):
         input, output = write_rows(folder / "in.jsonl", prompts(3)), folder / "out.jsonl"
 
@@ -81,6 +85,8 @@ def finished_job(choose):
             assert run(input, output, {"max_tokens": 1, "seed": 1}, backend="numpy").rows == 3
 
         use()
+        state = json.loads(state_path(output).read_text())
+        state_path(output).write_text(json.dumps(state | {"version": version}))
         files = {path: path.read_bytes() for path in (output, state_path(output))}
 
         def write(data):
@@ -90,6 +96,24 @@ def finished_job(choose):
         return Target(files[choose(output)], write, use)
 
     return build
+
+
+def session(folder, _):
+    content = json.loads((Path(__file__).parents[1] / "cli/session_1.json").read_bytes())
+    calls = [{"id": id, "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}} for id in "ab"]
+    content["messages"] += [
+        {"role": "user", "content": "Call it twice."},
+        {"role": "assistant", "content": None, "tool_calls": calls},
+        {"role": "tool", "content": "Done", "tool_call_id": "a"},
+    ]
+    (path := folder / "chat.json").write_text(json.dumps(content))
+    model = npgpt.load(chat_llama(folder / "model"), backend="numpy")
+
+    def use():
+        with open_session(str(path)) as saved:
+            _Conversation(model, {"max_tokens": 1, "temperature": 0}, session=saved).answer("Done")
+
+    return whole(path, use)
 
 
 def text_file(*_):
@@ -113,4 +137,6 @@ BATCH_ROWS = {f"row-{number}": row_of(fields) for number, fields in enumerate([*
 BATCH_OUTPUT = {
     "journal": finished_job(lambda output: output),
     "state": finished_job(state_path),
+    "state-of-version-1": finished_job(state_path, version=1),
+    "chat-session": session,
 }

@@ -15,17 +15,21 @@ from npgpt.binding.memory import parse_size
 from npgpt.binding.quantised_folder import stage_file
 from npgpt.binding.spec import open_spec
 from npgpt.checkpoints import hub, hub_client
+from npgpt.checkpoints.readers.gguf import source as gguf_source
 from npgpt.checkpoints.readers.gguf.header import read_header
 from npgpt.checkpoints.readers.safetensors import read_table
 from npgpt.checkpoints.readers.torch import read_pickle
 from npgpt.inspection.report import inspect_model
 from npgpt.quantisation.folder import quantise_to
 from npgpt.quantisation.recipe import Recipe
+from npgpt.text.tokenizer import load_tokenizer
 from tests.checkpoints.writers import save, save_gguf, save_int4, save_mixlab, save_sharded, tiny
-from tests.fuzz.target import Target, of_text, start_of, table_of, whole
+from tests.fuzz.target import Target, of_json, of_text, start_of, table_of, whole
+from tests.support import encoders
 from tests.support.adapters import PACKED, copy_adapter
 from tests.support.gguf_writer import vocabulary_settings, write_gguf
 from tests.support.heads import sentence_transformer, without_head
+from tests.support.tiny import GGUF as CONVERTED
 from tests.support.tiny import TEXT_MODELS, TINY
 from tests.support.torch_writer import write_torch
 
@@ -192,6 +196,103 @@ def embedder(file):
     return pooled(lambda folder: sentence_transformer(folder, "mean"), file, "embed")
 
 
+def encoder_runner(model, *methods, **keywords):
+    def run():
+        inspect_model(str(model))
+        with npgpt.load(model, backend="numpy", threads=1, **keywords) as loaded:
+            for method in methods:
+                getattr(loaded, method)(*["a cat"] * (method == "rerank"), ["The cat"])
+
+    return run
+
+
+def encoder(family, file, part, *methods):
+    """An encoder with a classifier's head, a pooling, prompts and Dense modules."""
+
+    def build(folder, _):
+        pooling = {"pooling_mode": ["weightedmean"], "include_prompt": False}
+        settings = encoders.SETTINGS["prompts"] | encoders.SETTINGS["dense"] | {"pooling": pooling}
+        model = encoders.embedder(folder / "model", family, **settings)
+        return part(model / file, encoder_runner(model, *methods))
+
+    return build
+
+
+def fits_gguf(value):
+    items = value if isinstance(value, list) else [value]
+    kinds = set(map(type, items))
+    return kinds in ({bool}, {float}, {str}, set()) or (kinds == {int} and all(abs(each) < 1 << 63 for each in items))
+
+
+def settings_of(path, use):
+    """A GGUF file's settings as JSON, so that their values change, where changed bytes mostly hit their names."""
+    data = path.read_bytes()
+    header = read_header(path, len(data), lambda offset, count: data[offset:][:count])
+
+    def run(**values):
+        settings = {key: value for key, value in values.items() if fits_gguf(value)}
+        with mock.patch.object(gguf_source, "read_header", return_value=header._replace(settings=settings)):
+            use()
+
+    return of_json({key: value for key, value in header.settings.items() if not key.startswith("tokenizer.")}, run)
+
+
+def converted(path):
+    return lambda folder, use: settings_of(Path(shutil.copy(path, folder)), use)
+
+
+def converted_encoder(family, part):
+    def build(folder, _):
+        path = Path(shutil.copy(encoders.ENCODERS / f"{family}.gguf", folder))
+        methods = ("embed", "rerank") if family == "roberta" else ("embed",)
+        return part(path, encoder_runner(path, *methods, tokenizer=encoders.ENCODERS / family))
+
+    return build
+
+
+def gguf_vocabulary(kind, **own):
+    """An encoder's kinds of tokenizer, in a file with a model that is quick to run."""
+    pieces = ["[UNK]", "[CLS]", "[SEP]", "▁", "a", "▁a"]
+    own |= {"model": kind, "tokens": pieces, "token_type": [2, 3, 3, 1, 1, 1], "unknown_token_id": 0}
+    settings = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+
+    def build(folder, _):
+        path = write_gguf(folder / "model.gguf", *one_layer(), settings=settings)
+        return header_of(path, lambda: load_tokenizer(open_spec(path).metadata_files).encode("a A"))
+
+    return build
+
+
+def unmerged(name, base, file, part):
+    """An adapter that stays beside its base: named, or else on a base that is quantised."""
+
+    def build(folder, _):
+        keywords = {"adapter": folder} if base.parent == PACKED else {"adapters": {"a": folder}}
+
+        def run():
+            with npgpt.load(base, backend="numpy", threads=1, **keywords) as model:
+                model.generate([1, 2], max_tokens=2, adapter="a" if "adapters" in keywords else None)
+
+        return part(copy_adapter(name, folder) / file, run)
+
+    return build
+
+
+def quantised_with_heads(file, part):
+    """A folder of version 3."""
+
+    def build(folder, _):
+        source, model = encoders.embedder(folder / "source", **encoders.SETTINGS["dense"]), folder / "model"
+        quantise_to(open_spec(source), Recipe("int8", False, None), model, 1, False)
+        manifest = json.loads((model / "npgpt.json").read_text())
+        manifest["held_out"] = {"texts": 4, "mean_cosine": 0.5, "least_cosine": 0.5}
+        manifest["digests"].pop(file, None)
+        (model / "npgpt.json").write_text(json.dumps(manifest))
+        return part(model / file, encoder_runner(model, "embed", "rerank"))
+
+    return build
+
+
 def hub_cache(folder, part):
     """A model in a cache of the Hub's. Whatever would ask the Hub itself is told that there is no network."""
     home, commit = folder / "models--owner--name", "a" * 40
@@ -240,10 +341,20 @@ GGUF = {
     "gguf-sentencepiece": lambda folder, use: gguf(folder, "gemma3_text", "BF16", sentencepiece_settings(), use),
     "gguf-split": split_gguf,
     "gguf-experts": lambda folder, use: gguf(folder, "qwen3_moe", "F16", None, use),
+    **{f"config-gguf-{path.stem}": converted(path) for path in sorted(CONVERTED.glob("*.gguf"))},
+    **{f"config-gguf-{name}-encoder": converted_encoder(name, settings_of) for name in encoders.GGUF_FAMILIES},
+    "gguf-settings": lambda folder, use: settings_of(save_gguf(folder, "qwen3_yarn"), use),
+    "gguf-encoder": converted_encoder("roberta", header_of),
+    "gguf-wordpiece": gguf_vocabulary("bert"),
+    "gguf-unigram": gguf_vocabulary("t5", scores=[-1.0] * 6, add_space_prefix=True, remove_extra_whitespaces=True),
 }
 PACKED_AND_ADAPTERS = {
     "adapter-config": lambda folder, use: adapter(folder, "adapter_config.json", whole, use),
     "adapter-table": lambda folder, use: adapter(folder, "adapter_model.safetensors", table_of, use),
+    "unmerged-config": unmerged("patterns", PACKED / "gptq_desc_act", "adapter_config.json", whole),
+    "unmerged-table": unmerged("dora_conv1d", PACKED / "gptq_conv1d", "adapter_model.safetensors", table_of),
+    "named-adapter-config": unmerged("patterns", TINY / "llama", "adapter_config.json", whole),
+    "named-adapter-table": unmerged("lora", TINY / "llama", "adapter_model.safetensors", table_of),
     **{f"{name}-config": packed(name, "config.json", whole) for name in ("gptq_v2", "compressed")},
     **{f"{name}-table": packed(name, "model.safetensors", table_of) for name in ("gptq_v2", "awq", "compressed")},
     "gptq-groups": packed_values("gptq_v2", "g_idx"),
@@ -251,17 +362,26 @@ PACKED_AND_ADAPTERS = {
 }
 CONFIGS = {
     **{f"config-{name}": config_of(name) for name in TEXT_MODELS},
+    **{f"config-encoder-{name}": encoder(name, "config.json", whole, "embed") for name in encoders.FAMILIES},
     "generation-config": generation_config,
     "modules": embedder("modules.json"),
     "pooling-config": embedder("1_Pooling/config.json"),
     "sentence-bert-config": embedder("sentence_bert_config.json"),
     "sentence-transformers-config": embedder("config_sentence_transformers.json"),
     "classifier-config": pooled(lambda folder: without_head(folder, "gpt2", labels=2), "config.json", "classify"),
+    "reranker-config": encoder("modernbert", "config.json", whole, "rerank"),
+    "reranker-table": encoder("bert", "model.safetensors", table_of, "rerank"),
+    "dense-modules": encoder("bert", "modules.json", whole, "embed"),
+    "dense-config": encoder("bert", "2_Dense/config.json", whole, "embed"),
+    "dense-table": encoder("bert", "2_Dense/model.safetensors", table_of, "embed"),
+    "listed-poolings": encoder("bert", "1_Pooling/config.json", whole, "embed"),
 }
 STORED = {
     "quantised-manifest": lambda folder, use: quantised(folder, "npgpt.json", whole, use),
     "quantised-table": lambda folder, use: quantised(folder, stage_file(1), table_of, use),
     "quantised-config": lambda folder, use: quantised(folder, "config.json", whole, use),
+    "quantised-encoder-manifest": quantised_with_heads("npgpt.json", whole),
+    "quantised-heads": quantised_with_heads("npgpt_heads.safetensors", table_of),
     "hub-listing": lambda folder, _: hub_cache(folder, "listing"),
     "hub-id": lambda folder, _: hub_cache(folder, "id"),
     "size": lambda *_: of_text("1.5 GiB", parse_size),

@@ -1,6 +1,6 @@
 """Every parser's targets, for test_damage.py and scripts/checks/fuzz.py."""
 
-from tests.fuzz import bulk, model_files, speech, text
+from tests.fuzz import bulk, engine, model_files, server, speech, text
 
 PARSERS = {
     "torch": model_files.TORCH,
@@ -9,9 +9,12 @@ PARSERS = {
     "packed": model_files.PACKED_AND_ADAPTERS,
     "configs": model_files.CONFIGS,
     "stored": model_files.STORED,
+    "prefixes": engine.PREFIXES,
     "tokenizers": text.TOKENIZERS,
     "chat": text.CHAT,
-    "requests": text.REQUESTS,
+    "requests": server.REQUESTS,
+    "dialects": server.OTHER_DIALECTS,
+    "serve-config": server.CONFIG,
     "batch-input": bulk.BATCH_INPUT,
     "batch-rows": bulk.BATCH_ROWS,
     "batch-output": bulk.BATCH_OUTPUT,

@@ -6,7 +6,8 @@ import pytest
 
 from npgpt.backends.native import plan, positions, team
 from npgpt.kernels import library
-from npgpt.kernels.sets import EMULATED_AMX, runnable_sets
+from npgpt.kernels.sets import runnable_sets
+from tests.support.emulated_amx import EMULATED_AMX
 
 GUARD = 256
 WITHOUT_TILES = {"lead", "follow", "route", "combine", "gather", "normalise", "matmul_float32"}
@@ -31,6 +32,7 @@ def emulated_amx(monkeypatch):
         return find(avx2, WITHOUT_TILES & set(names)) | find(kernel_set, set(names) - WITHOUT_TILES)
 
     monkeypatch.setattr(library, "addresses", addresses)
+    monkeypatch.setattr(library, "_COMPILER", "tests.support.emulated_amx")
     return lambda: mock.patch.object(team, "chosen_set", lambda: EMULATED_AMX)
 
 

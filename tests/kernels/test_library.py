@@ -108,6 +108,16 @@ def test_a_host_without_a_python_to_start_is_told_the_way_out(monkeypatch):
         list(library._compile(sets.chosen_set(), ["read_memory"], []))
 
 
+def test_a_compiler_that_dies_in_mid_line_leaves_nothing_in_the_cache(monkeypatch, tmp_path):
+    (tmp_path / "dying.py").write_text("print('read_memory = 7f454c46', end='')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(library, "_COMPILER", "dying")
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    with pytest.raises(Unavailable, match="could not compile"):
+        library.machine_code(sets.chosen_set(), ["read_memory"])
+    assert not list(tmp_path.rglob("*.bin"))
+
+
 @pytest.mark.parametrize(("name", "frozen"), [("python", True), ("python-tutor.exe", False), ("uwsgi", False)])
 def test_an_app_is_not_started_again_as_the_compiler(monkeypatch, tmp_path, name, frozen):
     app = str(tmp_path / name)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from npgpt.backends.ops import AttentionSpec, Norm, Rotary, Stage, Stream, Vector
+from npgpt.backends.ops import AttentionSpec, Norm, Rotary, SideStream, Stage, Vector
 from npgpt.backends.step import Need, Span
 from npgpt.weights.projection import Affine, Weights
 from tests.kernels.probe import PAGES, assert_backends_agree, attend, backend_of, normal
@@ -14,7 +14,7 @@ RNG = np.random.default_rng(0)
 WEIGHTS = Weights(
     "float32", norms={key: Affine(normal(RNG, size), None) for key, size in [("n", 6), ("s", 1), ("b", 64)]}
 )
-HEADS, SIDE = AttentionSpec(2, 1, 12, 0.4, Rotary(12)), Stream("side", 5)
+HEADS, SIDE = AttentionSpec(2, 1, 12, 0.4, Rotary(12)), SideStream("side", 5)
 
 
 def test_operations_on_columns():

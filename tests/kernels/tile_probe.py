@@ -3,8 +3,9 @@
 import sys
 from typing import NamedTuple
 
-from npgpt.kernels import compiler, sets
+from npgpt.kernels import compiler
 from npgpt.kernels.calls import Words
+from tests.support.emulated_amx import configure
 
 
 class Operands(NamedTuple):
@@ -36,10 +37,11 @@ def build():
             amx.store_tile(tiles, tile, a.out + tile * 256, 64)
         amx.release(tiles)
 
-    return probe.inspect_llvm().replace(probe.native_name, "npgpt_probe")
+    entry = probe()
+    return entry.inspect_llvm().replace(entry.native_name, "npgpt_probe")
 
 
 if __name__ == "__main__":
-    compiler.configure(kernel_set := sets.machine_sets().get(sys.argv[1], sets.EMULATED_AMX))
+    kernel_set = configure(sys.argv[1])
     ir, machine = build(), compiler.target_machine(kernel_set)
     print(machine.emit_object(compiler.optimise(ir, machine)).hex())

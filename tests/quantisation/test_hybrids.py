@@ -13,6 +13,7 @@ from npgpt.backends.step import Span
 from npgpt.binding import memory
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.quantised_folder import cache_check, map_folder, read_held_out, read_manifest
+from npgpt.binding.roles import own_weights
 from npgpt.binding.spec import open_spec
 from npgpt.inspection.report import inspect_model
 from npgpt.quantisation import calibration, matrix
@@ -104,7 +105,7 @@ def test_a_folder_keeps_the_multi_token_head(name, tmp_path):
         backend = NumpyBackend(head, weights, Stage.whole(head.dims), layout)
         return backend.step([Span(ids, 0, 0, [[0]], len(ids), given=given)]).logits
 
-    published = PublishedWeights(exact).read([*head.own_weights(), head.tokens, head.output])
+    published = PublishedWeights(exact).read([*own_weights(head), head.tokens, head.output])
     assert 0 < divergence(logits(published), logits(weights)) < 0.01
     assert not any(
         "mtp" in key

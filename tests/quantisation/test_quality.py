@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import npgpt
-from npgpt.architectures import FAMILIES
 from npgpt.architectures.llama import Llama
 from npgpt.backends.ops import Norm
 from npgpt.binding.quantised_folder import read_manifest
@@ -118,7 +117,7 @@ class NormedLlama(Llama):
 
 
 def test_calibration_runs_the_familys_own_embedding_and_head(tiny_copy, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "llama", NormedLlama)
+    monkeypatch.setattr("npgpt.architectures.llama.Llama", NormedLlama)
     gains = np.random.default_rng(0).uniform(0.5, 2, (2, 64)).astype(np.float32)
     folder = edit_tensors(tiny_copy("llama"), {"embed_norm.weight": gains[0], "head_norm.weight": gains[1]})
     ids = golden("llama").ids

@@ -13,14 +13,14 @@ from safetensors.numpy import load_file, save_file
 
 import npgpt
 from npgpt.api import call, encoding
-from npgpt.api.encoding import json_pieces
-from npgpt.api.openai.choices import error_object, event
+from npgpt.api.encoding import event, json_pieces
+from npgpt.api.openai.choices import error_object
 from npgpt.cluster import StageLost
 from npgpt.engine.transcript import Transcript
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest, NpgptError, Unavailable
 from npgpt.server import wire
 from npgpt.server.wire import CancellableResponse, in_thread
-from npgpt.text.constraints import _Grammar
+from npgpt.text.constraints import Grammar
 from tests.server.raw import peak_memory, post, run_app, silence
 from tests.support.tiny import TINY
 
@@ -205,9 +205,14 @@ def test_json_in_pieces_is_the_same_json(monkeypatch):
     assert max(map(len, pieces)) < 20
 
 
+def test_a_vector_keeps_every_bit_in_json():
+    vector = np.array([0.1, -1e-7, 3e38, 1e-45, 2], np.float32)
+    assert json.loads("".join(json_pieces({"embedding": vector}))) == {"embedding": vector.tolist()}
+
+
 def test_all_prompts_share_one_compiled_schema(model, monkeypatch):
-    compiled, compile_grammar = [], _Grammar.__post_init__
-    monkeypatch.setattr(_Grammar, "__post_init__", lambda *given: compiled.append(1) or compile_grammar(*given))
+    compiled, init = [], Grammar.__init__
+    monkeypatch.setattr(Grammar, "__init__", lambda *given, **more: compiled.append(1) or init(*given, **more))
     body = {"prompt": ["a", "b", "c"], "n": 2, "response_format": {"type": "json_object", "schema": {"const": 7}}}
     assert [choice["text"] for choice in post(model, "/v1/completions", body)[1]["choices"]] == ["7"] * 6
     assert [out.text for out in model.generate_batch(["a", "b"], regex="7")] == ["7"] * 2

@@ -84,7 +84,9 @@ def test_a_full_queue_gets_429(guarded):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
-def test_a_signal_finishes_what_is_running(start_server, name):
+def test_a_signal_finishes_what_is_running(start_server, name, request):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may themselves run under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
     with start_server() as server:
         waiting = begin(server, HEAVY | {"n": 16})
         wait_until(lambda: server.metrics()["npgpt_sequences_running"], "the request to start")

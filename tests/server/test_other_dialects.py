@@ -139,6 +139,54 @@ def test_thinking_text_and_a_call(http, force):
     assert reply["done_reason"] == "stop"
 
 
+def test_text_that_may_begin_a_stop_sequence_still_comes_before_a_call(http, force):
+    force(CALL + "More", tools=[ADD])
+    reply = anthropic(http, MESSAGES | {"tools": [ANTHROPIC_ADD], "stop_sequences": [".x"]})
+    assert [block.get("text", block["type"]) for block in reply["content"]] == ["thinking", "So.", "tool_use"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body", "ignored"),
+    [
+        ("/v1/messages", MESSAGES, None),
+        ("/v1/messages", MESSAGES | {"stop": ["a"], "tools": [ANTHROPIC_ADD]}, "cache_control,stop"),
+        ("/v1/messages", MESSAGES | {"a,\r\n\ud800é": 1}, "a%2C%0D%0A%3F%C3%A9"),
+        ("/api/chat", CHAT, None),
+        ("/api/chat", CHAT | {"seed": 1, "options": {"typical_p": 0.5}}, "seed,typical_p"),
+        ("/api/chat", CHAT | {"top_logprobs": 2}, "top_logprobs"),
+        ("/api/chat", CHAT | {f"x{n}": 1 for n in range(10, 99)}, ",".join(f"x{n}" for n in range(10, 42))),
+        ("/api/generate", {"prompt": "a", "raw": True, "think": True}, "think"),
+    ],
+)
+def test_a_reply_and_the_log_name_each_field_that_had_no_effect(http, caplog, path, body, ignored, stream):
+    with caplog.at_level("INFO", "npgpt"):
+        response = http.post(path, content=json.dumps(body | {"stream": stream, "timeout": 0}))
+    assert (response.status_code, response.headers.get("x-ignored-fields")) == (200, ignored)
+    assert [record.fields["ignored"] for record in caplog.records if hasattr(record, "fields")] == [ignored]
+
+
+def test_a_model_that_cannot_think_goes_without_and_says_so(tmp_path):
+    with npgpt.load(chat_llama(tmp_path / "plain"), backend="numpy") as plain:
+        body = MESSAGES | {"max_tokens": 1, "thinking": {"type": "enabled", "budget_tokens": 5}}
+        with closing(TestClient(app_for(plain))) as http:
+            response = http.post("/v1/messages", json=body)
+    assert (response.status_code, response.headers["x-ignored-fields"]) == (200, "thinking")
+
+
+def test_a_fault_in_parsing_has_its_dialects_shape(http, monkeypatch, caplog):
+    monkeypatch.setattr("npgpt.api.dialect._decode", lambda _: {}["a secret"])
+    message = "the server failed on this request; its log has the cause"
+    for path, expected in [
+        ("/api/chat", {"error": message}),
+        ("/v1/messages", {"type": "error", "error": {"type": "api_error", "message": message}}),
+        ("/v1/responses", {"error": {"message": message, "type": "server_error", "param": None, "code": None}}),
+    ]:
+        response = http.post(path, json={}, headers={"x-request-id": "mine"})
+        assert (response.status_code, response.json(), response.headers["x-request-id"]) == (500, expected, "mine")
+    assert "a secret" in caplog.text
+
+
 def test_a_conversation_with_results_is_one_prompt_in_every_dialect(http, seen):
     ids, results = ("first", "second"), ("3", "")
     calls = [{"id": id, "function": {"name": "add", "arguments": {"a": n}}} for n, id in enumerate(ids)]
@@ -237,7 +285,9 @@ def test_a_context_goes_before_the_next_prompt(http, seen):
         ("/api/generate", {"keep_alive": "soon"}, "keep_alive"),
         ("/api/chat", {"messages": [ASK | {"images": ["/tmp/a.png"]}]}, "images"),
         ("/api/chat", CHAT | {"options": {"temperature": -1}}, "temperature"),
+        ("/api/chat", CHAT | {"tools": [{"a": "b" * 10**6}]}, "the limit is 1,000,000"),
         ("/v1/messages", {"messages": [ASK]}, "max_tokens"),
+        ("/v1/messages/count_tokens", MESSAGES | {"tools": [ANTHROPIC_ADD | {"name": "a" * 10**6}]}, "1,000,000"),
         ("/v1/messages", MESSAGES | {"mcp_servers": [{"url": "http://127.0.0.1"}]}, "mcp_servers"),
         ("/v1/messages", MESSAGES | {"tools": [{"type": "web_search_20250305", "name": "a"}]}, "tools.0.type"),
         ("/v1/messages", MESSAGES | {"messages": [ASK | {"content": [{"type": "image", "source": {}}]}]}, "image"),

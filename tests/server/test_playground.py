@@ -209,7 +209,7 @@ def test_stop_cancels_the_request(visit, roomy_server):
     page.get_by_label("Max tokens").fill("")
     page.route("**/completions", lambda r: r.continue_(post_data=r.request.post_data_json | {"ignore_eos": True}))
     page.get_by_role("button", name="Generate").click()
-    expect(page.locator(".token").first).to_be_attached()
+    expect(page.locator(".token").nth(1)).to_be_attached()  # after only one, the page would say "token"
     page.keyboard.press("Enter")  # the focus has moved to Stop
     expect(page.locator("#ending")).to_have_text("tokens, stopped")
     roomy_server.wait_until_idle()

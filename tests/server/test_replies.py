@@ -16,6 +16,7 @@ import npgpt
 from npgpt.api.openai.bodies import ChatBody, CompletionBody, TextBody
 from npgpt.api.openai.responses import ResponsesBody
 from npgpt.engine import sequence
+from npgpt.text.tools import check_tools
 from tests.server.raw import post, run_app
 from tests.support.chats import ASK, CHATML, chat_llama, edit_json, tool
 
@@ -275,5 +276,11 @@ def test_a_responses_tools_get_the_shapes_of_a_chats():
     choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "save"}]}
     options = options_of(ResponsesBody, input="a", tools=[FLAT | {"strict": True}], tool_choice=choice)
     assert options["tools"] == [{"type": "function", "function": SAVE["function"] | {"strict": True}}]
-    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "save"}}]}
-    assert options["tool_choice"] == {"type": "allowed_tools", "allowed_tools": allowed}
+    tools = check_tools([*options["tools"], tool("other", {})], options["tool_choice"])
+    assert (list(tools.schemas), tools.required) == (["save"], True)
+
+
+def test_all_reasoning_items_of_a_turn_reach_the_template():
+    thoughts = [{"type": "reasoning", "summary": [{"text": text}]} for text in ("One", "", "Two")]
+    _, turn = ResponsesBody.parse({"input": [ASK, *thoughts, {"role": "assistant", "content": "So."}]}).conversation()
+    assert (turn["reasoning"], turn["content"]) == ("One\nTwo", "So.")

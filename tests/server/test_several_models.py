@@ -154,7 +154,8 @@ def test_no_route_gets_round_the_key(several):
             for path in paths:
                 status, reply = call(several, None, path, headers, method)
                 assert status == 401 and (headers or "API key" in message_of(path, reply))
-    assert call(several, MESSAGES, "/v1/messages", {"x-api-key": "sesame"})[0] == 200
+    for path in "/v1/messages", "/v1/chat/completions", "/api/show":
+        assert call(several, MESSAGES, path, {"x-api-key": "sesame"})[0] == 200
     assert call(several, None, "/v1/models", {"x-api-key": "sesame"}, "GET")[0] == 200
 
 
@@ -237,6 +238,8 @@ def test_the_port_opens_before_the_load_and_a_request_waits(tmp_path):
         ("port = true", "port must be of the type integer"),
         ("api_key = 1234", "api_key must be of the type string"),
         ("keep_alive = nan", "keep.alive"),
+        pytest.param("keep_alive = " + "9" * 400, "keep_alive: int too large", id="beyond a float"),
+        pytest.param("port = " + "9" * 5000, "not valid TOML", id="beyond Python's digits"),
         ("[models.a]\nport = 1", r"models\.a\.port is no setting"),
         ("[models.a]\nquant = 'int5'", r"models\.a\.quant: 'int5'"),
         ("[models.a]\nkv_memory = 'lots'", r"models\.a: kv_memory"),
@@ -250,3 +253,10 @@ def test_a_mistake_in_the_config_is_named_with_its_key(tmp_path, text, message):
     (path := tmp_path / "serve.toml").write_text(text + "\n")
     with pytest.raises(InvalidRequest, match=message):
         CliRunner().invoke(command, ["--config", str(path), "-m", str(tmp_path / "none")], catch_exceptions=False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_may_be_saved_as_windows_saves_it(tmp_path, encoding):
+    (path := tmp_path / "serve.toml").write_text("# Né\nport = 81\nname = 'Zoë'\n", encoding, newline="\r\n")
+    flags = command.make_context("serve", ["--config", str(path)]).params
+    assert (flags["port"], flags["names"]) == (81, ("Zoë",))

@@ -229,6 +229,21 @@ def test_a_model_whose_files_left_the_cache_is_not_asked_of_the_hub(run, monkeyp
     run(scenario, model, *map(served, others))
 
 
+def test_a_hybrid_model_with_no_room_to_spare_still_gets_the_cache_of_one_page():
+    model = Served(("a",), LoadOptions(TINY / "qwen3_5", backend="numpy", threads=1))
+    model.describe(budget=1)
+    assert model.card.context == 32
+    with model.load() as loaded:
+        assert len(loaded.generate([5] * 30, max_tokens=2, ignore_eos=True).tokens) == 2
+
+
+def test_a_text_model_does_not_need_the_speech_models_base(run, tmp_path):
+    async def scenario(table, a, b):
+        assert loaded(table) == "a"
+
+    run(scenario, served("a", speech_base=str(tmp_path / "none")), served("b"))
+
+
 def test_a_load_takes_the_memory_of_other_models_prefixes_if_it_must(monkeypatch):
     with npgpt.load(TINY / "llama", backend="numpy") as model:
         model.generate(list(range(10, 110)), max_tokens=1)

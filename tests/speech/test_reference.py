@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from npgpt import NpgptError, load_speech
-from npgpt.speech.dsp import resample
+from npgpt.speech.cloning import resample
 from tests.speech import checkpoint, recipe
 from tests.speech.stages import TOLERANCE, error, record
 

@@ -30,6 +30,7 @@ def test_a_voice_file_of_version_1_loads_and_is_written_the_same(tmp_path):
         ({"npgpt_voice": np.array([2])}, "another version"),
         ({"speaker": np.ones(5)}, r"not speaker \[5\]"),
         ({"latents": np.full((32, 4), np.inf)}, "finite"),
+        ({"speaker": np.full(512, 1e300)}, "finite"),
         (None, "not a voice"),
     ],
 )

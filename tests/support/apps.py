@@ -9,9 +9,9 @@ from npgpt.server.served import Served, card_of
 from npgpt.server.table import ModelTable
 
 
-def app_for(model, settings=Settings(), pooling=None):  # noqa: B008
+def app_for(model, settings=Settings(), pooling=None, options=None):  # noqa: B008
     card = card_of("tiny", model.runtime.spec) if isinstance(model, Model) else Card("tiny", ("speech",))
-    table = ModelTable([Served(("tiny",), LoadOptions("tiny"), pooling=pooling, card=card, model=model)])
+    table = ModelTable([Served(("tiny",), options or LoadOptions("tiny"), pooling=pooling, card=card, model=model)])
     table.described.set()
     table.ready = True
     return create_app(table, settings)

@@ -55,6 +55,11 @@ class Server:
                 metrics[key] += float(value)
         return dict(metrics)
 
+    def memory(self, field):
+        """The bytes that Linux gives for a field of the process's status, such as VmHWM."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024
+
     def wait_until_idle(self, headers=None):
         """Until no request has a place in the queue, and no page of the cache is in use."""
         busy = ("npgpt_queue_places", "npgpt_sequences_running", "npgpt_sequences_waiting", "npgpt_kv_pages_used")

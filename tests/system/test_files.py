@@ -98,6 +98,11 @@ def test_a_pipe_that_changes_its_encoding_is_refused():
         list(decode_lines(Pipe("café\n".encode(), "café\n".encode("cp1252")), "the input"))
 
 
+def test_a_piped_line_has_a_limit():
+    with pytest.raises(InvalidRequest, match="longer than the limit of 16,000,000"):
+        list(decode_lines(Pipe(b"hello", *[b"a" * 1_000_000] * 17), "the input"))
+
+
 def test_errors_name_the_file(tmp_path):
     path = tmp_path / "notes.txt"
     with pytest.raises(NpgptError, match=r"can't read .*notes\.txt"):

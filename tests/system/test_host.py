@@ -15,12 +15,12 @@ PLENTY = {"proc/meminfo": "MemTotal: 99000000 kB\nMemAvailable:   62500000 kB\n"
 def machine(tmp_path, monkeypatch):
     """A made-up /proc and /sys, for a process that may run on eight CPUs."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(host, "ROOT", tmp_path)
 
     def write(files):
         for name, text in (PLENTY | files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        return tmp_path
 
     return write
 
@@ -47,7 +47,8 @@ V2 = {"proc/self/cgroup": "0::/pod/app\n"}
     ],
 )
 def test_threads(machine, files, threads):
-    assert host.default_threads(machine(files)) == threads
+    machine(files)
+    assert host.default_threads() == threads
 
 
 @pytest.mark.parametrize(
@@ -79,38 +80,43 @@ def test_threads(machine, files, threads):
     ],
 )
 def test_memory(machine, files, size):
-    assert host.available_memory(machine(files)) == size
+    machine(files)
+    assert host.available_memory() == size
 
 
 def test_a_system_without_proc_or_affinity(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "ROOT", tmp_path)
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 12 if logical else 6)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=8 * GB, available=3 * GB))
-    assert (host.default_threads(tmp_path), host.available_memory(tmp_path)) == (6, 3 * GB)
+    assert (host.default_threads(), host.available_memory()) == (6, 3 * GB)
 
 
 def test_macos_can_find_all_that_is_not_wired(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "ROOT", tmp_path)
     monkeypatch.setattr(
         psutil, "virtual_memory", lambda: SimpleNamespace(total=16 * GB, available=3 * GB, wired=2 * GB)
     )
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=GB))
-    assert host.available_memory(tmp_path) == 3 * GB
-    assert host.available_memory(tmp_path, under_pressure=True) == 13 * GB
+    assert host.available_memory() == 3 * GB
+    assert host.available_memory(under_pressure=True) == 13 * GB
 
 
 def test_spare_memory_leaves_mapped_files_in_place(machine):
-    assert host.spare_memory(machine({"proc/self/status": "RssFile:\t1953125 kB"})) == 62 * GB
+    machine({"proc/self/status": "RssFile:\t1953125 kB"})
+    assert host.spare_memory() == 62 * GB
 
 
 def test_the_total_is_within_a_containers_limit(machine):
     files = V2 | {"sys/fs/cgroup/pod/memory.high": f"{GB}", "sys/fs/cgroup/pod/memory.current": "5000"}
-    assert host.total_memory(machine(files)) == GB
+    machine(files)
+    assert host.total_memory() == GB
 
 
 def test_the_user_can_say_how_much_memory_there_is(machine, monkeypatch):
-    root = machine({"proc/self/status": "RssAnon:\t1953125 kB"})
+    machine({"proc/self/status": "RssAnon:\t1953125 kB"})
     monkeypatch.setenv("NPGPT_MEMORY", "100GB")
-    assert (host.available_memory(root), host.total_memory(root)) == (98 * GB, 100 * GB)
+    assert (host.available_memory(), host.total_memory()) == (98 * GB, 100 * GB)
     monkeypatch.setenv("NPGPT_MEMORY", "lots")
     with pytest.raises(InvalidRequest, match="NPGPT_MEMORY"):
-        host.available_memory(root)
+        host.available_memory()

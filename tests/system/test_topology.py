@@ -8,7 +8,7 @@ import pytest
 
 import npgpt
 from npgpt.binding import quantised_folder
-from npgpt.system import topology
+from npgpt.system import host, topology
 from npgpt.system.reserved import ReservedMemory
 from tests.support.tiny import TINY
 
@@ -25,20 +25,24 @@ def machine(tmp_path, monkeypatch):
         for name, text in {"proc/self/numa_maps": "55d0c8a00000 default file=/usr/bin/python", **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        return tmp_path
 
+    for module in host, topology:
+        monkeypatch.setattr(module, "ROOT", tmp_path)
+    for name in "fast_cores", "numa_nodes":  # without their caches
+        monkeypatch.setattr(topology, name, getattr(topology, name).__wrapped__)
     return make
 
 
 def test_intels_performance_cores(machine):
     siblings = {f"{CPU}{n}/topology/thread_siblings_list": f"{n & 2}-{n | 1}" for n in range(4)}
-    assert topology.fast_cores(machine({"sys/devices/cpu_core/cpus": "0-3", **siblings})) == (2, {0, 1, 2, 3})
+    machine({"sys/devices/cpu_core/cpus": "0-3", **siblings})
+    assert topology.fast_cores() == (2, {0, 1, 2, 3})
 
 
 @pytest.mark.parametrize(("capacities", "fast"), [([400, 400, 900, 1024], {2, 3}), ([1024] * 4, set())])
 def test_arms_big_cores(machine, capacities, fast):
-    root = machine({f"{CPU}{n}/cpu_capacity": each for n, each in enumerate(capacities)}, range(4))
-    assert topology.fast_cores(root) == (len(fast), fast)
+    machine({f"{CPU}{n}/cpu_capacity": each for n, each in enumerate(capacities)}, range(4))
+    assert topology.fast_cores() == (len(fast), fast)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +51,8 @@ def test_arms_big_cores(machine, capacities, fast):
     ids=["two sockets", "confined to one", "under numactl"],
 )
 def test_numa_nodes(machine, more, cpus, nodes):
-    assert topology.numa_nodes(machine(TWO_NODES | more, cpus)) == nodes
+    machine(TWO_NODES | more, cpus)
+    assert topology.numa_nodes() == nodes
 
 
 def test_the_system_takes_the_policy(monkeypatch):

@@ -19,26 +19,26 @@ def config(template):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_text_equals_transformers(name):
-    assert load_chat_template(config(TEMPLATES[name])).render(MESSAGES) == GOLDEN["chats"][name]
+    assert load_chat_template(config(TEMPLATES[name]))._render(MESSAGES, {}) == GOLDEN["chats"][name]
 
 
 def test_where_a_template_is_found():
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
-    assert load_chat_template(config(named)).render(MESSAGES) == "plain"
-    assert load_chat_template(config("old") | {"chat_template.jinja": b"new"}).render(MESSAGES) == "new"
+    assert load_chat_template(config(named)).prompt(MESSAGES).text == "plain"
+    assert load_chat_template(config("old") | {"chat_template.jinja": b"new"}).prompt(MESSAGES).text == "new"
     with pytest.raises(NpgptError, match="no chat template"):
-        load_chat_template({}).render(MESSAGES)
+        load_chat_template({}).prompt(MESSAGES)
 
 
 def test_the_longest_conversation_is_within_the_limits():
     template = ChatTemplate("{% for m in messages %}{{ '<' + m.role + '>' + m.content | trim }}{% endfor %}")
-    assert template.render([{"role": "user", "content": "x" * 94}] * MAX_MESSAGES).count("<user>") == MAX_MESSAGES
+    assert template.prompt([{"role": "user", "content": "x" * 94}] * MAX_MESSAGES).text.count("<user>") == MAX_MESSAGES
 
 
 def test_a_template_may_build_its_text_up_turn_by_turn():
     source = "{% set n = namespace(text='', seen=[]) %}{% for m in messages %}{% set n.seen = n.seen + [m] %}"
     source += "{% set n.text = n.text + m.content %}{% endfor %}{{ n.text }}{{ n.seen | length }}"
-    assert ChatTemplate(source).render([{"role": "user", "content": "x" * 500}] * 1000) == "x" * 500_000 + "1000"
+    assert ChatTemplate(source).prompt([{"role": "user", "content": "x" * 500}] * 1000).text == "x" * 500_000 + "1000"
 
 
 @pytest.mark.parametrize(
@@ -46,18 +46,20 @@ def test_a_template_may_build_its_text_up_turn_by_turn():
 )
 def test_bad_messages(messages):
     with pytest.raises(NpgptError, match="messages"):
-        ChatTemplate("x").render(messages)
+        ChatTemplate("x").prompt(messages)
 
 
 def test_any_of_jinjas_filters_and_methods_may_be_used():
-    assert ChatTemplate("{{ 'a' | center(3) }}{{ '7'.zfill(2) }}{{ 2.55 | round(0) }}").render(MESSAGES) == " a 073.0"
+    assert (
+        ChatTemplate("{{ 'a' | center(3) }}{{ '7'.zfill(2) }}{{ 2.55 | round(0) }}").prompt(MESSAGES).text == " a 073.0"
+    )
 
 
 def test_errors_say_whether_the_model_or_the_request_is_at_fault():
     with pytest.raises(BadCheckpoint):
-        ChatTemplate("{% if %}").render(MESSAGES)
+        ChatTemplate("{% if %}").prompt(MESSAGES)
     with pytest.raises(InvalidRequest):
-        ChatTemplate("{{ raise_exception('no system role') }}").render(MESSAGES)
+        ChatTemplate("{{ raise_exception('no system role') }}").prompt(MESSAGES)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +123,7 @@ def test_a_bad_template_ends_soon_and_small(template, message, monkeypatch):
     tracemalloc.start()
     try:
         with pytest.raises(NpgptError, match=message):
-            ChatTemplate(template).render(MESSAGES)
+            ChatTemplate(template).prompt(MESSAGES)
         assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
         tracemalloc.stop()

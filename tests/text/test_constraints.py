@@ -42,8 +42,8 @@ def walk(constraints, constraint, seed):
 
 
 def test_noise_is_held_to_a_schema(constraints):
-    first = constraints.start(json_schema=SCHEMA)
-    values = [json.loads(walk(constraints, first.copy(), seed)) for seed in range(20)]
+    first = constraints.compile(json_schema=SCHEMA)
+    values = [json.loads(walk(constraints, first.matcher(), seed)) for seed in range(20)]
     assert all(list(value) == ["age", "pet"] and 1 <= value["age"] <= 30 for value in values)
     assert {value["pet"] for value in values} == {"the cat", "日本"}
 
@@ -67,13 +67,13 @@ NAMED = {"name": "owner", "description": "", "strict": True, "schema": SCHEMA}
     ],
 )
 def test_a_schema_is_taken_out_of_its_wrapping(constraints, wrapped):
-    assert list(json.loads(walk(constraints, constraints.start(json_schema=wrapped), 0))) == ["age", "pet"]
+    assert list(json.loads(walk(constraints, constraints.compile(json_schema=wrapped).matcher(), 0))) == ["age", "pet"]
 
 
 def test_noise_is_held_to_a_regex(constraints):
     pattern = r" ?(the|🙂)[0-9]{2,5}"
     for seed in range(20):
-        assert re.fullmatch(pattern, walk(constraints, constraints.start(regex=pattern), seed))
+        assert re.fullmatch(pattern, walk(constraints, constraints.compile(regex=pattern).matcher(), seed))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_noise_is_held_to_a_regex(constraints):
 )
 def test_bad_patterns_are_refused(constraints, pattern, message):
     with pytest.raises(NpgptError, match=message):
-        constraints.start(**pattern)
+        constraints.compile(**pattern)
 
 
 @pytest.mark.parametrize("name", LIMITS)
@@ -108,19 +108,19 @@ def test_each_of_llguidances_limits_is_named(constraints, monkeypatch, name):
     monkeypatch.setitem(LIMITS, name, (5, words, meaning))
     schema = {"properties": {letter: {"type": "string", "pattern": f"^.*{letter}.{{3}}$"} for letter in NAMES}}
     with pytest.raises(NpgptError, match=re.escape(f"over the limit of 5 {meaning}")):
-        walk(constraints, constraints.start(json_schema=schema | {"type": "object"}), 0)
+        walk(constraints, constraints.compile(json_schema=schema | {"type": "object"}).matcher(), 0)
 
 
 def test_texts_that_fill_a_lexer_together_are_what_they_are_alone(constraints, monkeypatch):
     pattern = "[a-z]{0,40}[aeiou][a-z]{9}"
-    alone = [walk(constraints, constraints.start(regex=pattern), seed) for seed in range(30)]
+    alone = [walk(constraints, constraints.compile(regex=pattern).matcher(), seed) for seed in range(30)]
     monkeypatch.setitem(LIMITS, "max_lexer_states", (300, *LIMITS["max_lexer_states"][1:]))
-    first = constraints.start(regex=pattern)
-    matchers = [first.copy() for _ in alone]
+    first = constraints.compile(regex=pattern)
+    matchers = [first.matcher() for _ in alone]
     assert [walk(constraints, matcher, seed) for seed, matcher in enumerate(matchers)] == alone
     assert matchers[0]._start is not matchers[-1]._start
 
 
 def test_a_tokenizer_is_needed():
     with pytest.raises(NpgptError, match="need a tokenizer"):
-        Constraints(None, SIZE, []).start(regex="a")
+        Constraints(None, SIZE, []).compile(regex="a")

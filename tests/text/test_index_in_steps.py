@@ -24,7 +24,7 @@ def test_it_gives_the_same_vocabulary_and_never_has_llguidance_read_the_definiti
     def indexed(in_steps):
         constraints = Constraints(tokenizer, size, ends)
         constraints.index_in_steps = in_steps
-        vocabulary = constraints._vocabulary
+        vocabulary = constraints.vocabulary
         tokens = [(vocabulary.decode_bytes([token]), vocabulary.is_special_token(token)) for token in range(size)]
         return tokens, vocabulary.eos_tokens, list(map(vocabulary.tokenize_str, TEXTS))
 
@@ -37,4 +37,4 @@ def test_a_tokenizer_that_cannot_spell_every_text_is_still_refused():
     constraints = Constraints(Tokenizer(json.dumps(DEFINITIONS["metaspace"])), 300, [2])
     constraints.index_in_steps = True
     with pytest.raises(BadCheckpoint, match="llguidance can't use"):
-        constraints.start(regex="the")
+        constraints.compile(regex="the")

@@ -19,13 +19,13 @@ each_notation = pytest.mark.parametrize("calls", [QWEN_XML, GEMMA, LFM2], ids=["
 def start(calls, schema, special=True):
     tools = check_tools(function(schema), "required")
     reply_format = ReplyFormat(calls=calls, schemas=tools.schemas)
-    return constraints_of(tiny_tokenizer(special)).start_reply(reply_format, tools), reply_format
+    return constraints_of(tiny_tokenizer(special)).compile(reply_format, tools), reply_format
 
 
 def read(started, arguments, special=True):
     """The arguments that a model gives by writing these, or their text. None if a mask stops it."""
-    (matcher, reply_format), tokenizer = started, tiny_tokenizer(special)
-    matcher, calls = matcher.copy(), reply_format.calls
+    (grammar, reply_format), tokenizer = started, tiny_tokenizer(special)
+    matcher, calls = grammar.matcher(), reply_format.calls
     text = arguments if isinstance(arguments, str) else calls.notation.write(arguments)
     reply = calls.write([ToolCall("", "f", {"x": 0})]).replace(calls.notation.write({"x": 0}), text)
     for token in tokenizer.encode(reply, add_special_tokens=False):
@@ -81,7 +81,7 @@ def test_whatever_the_grammar_allows_fits_the_schema(calls, special):
     schema, tokenizer, random = record(properties, **properties), tiny_tokenizer(special), np.random.default_rng(0)
     first, reply_format = start(calls, schema, special)
     for _ in range(5):
-        matcher, tokens = first.copy(), []
+        matcher, tokens = first.matcher(), []
         while not matcher.done:
             logits = random.random(tokenizer.vocab_size, np.float32)
             logits[END] = 2

@@ -208,7 +208,7 @@ def test_a_long_text_is_embedded_only_if_someone_asks_for_a_cut(tmp_path, caplog
         with pytest.raises(npgpt.ContextTooLong):
             model.embed(["\0" * 17])
         np.testing.assert_array_equal(model.embed(["\0" * 17], truncate=True), model.embed(["\0" * 16]))
-        assert model.runtime.pooler.embedding("\0" * 9000, None, True).request.truncated_tokens == 9000 - 16
+        assert next(model.runtime.pooler.embeddings(["\0" * 9000], None, True)).request.truncated_tokens == 9000 - 16
     assert caplog.messages == ["1 of 1 texts were cut to their first 16 tokens; the first of them is at index 0"]
 
 

@@ -43,12 +43,12 @@ def test_thinking_ends_at_the_limit_and_the_answer_follows(reasoning, most, spec
     assert text == reasoning.opening + "123"[:most] + reasoning.closing + answer
 
     _, parsed = reply(
-        reply_format, most, wanted, special, constraints.start_reply(reply_format, Tools(), regex="4").copy
+        reply_format, most, wanted, special, constraints.compile(reply_format, Tools(), regex="4").matcher
     )
     assert (parsed.reasoning, parsed.text) == ("123"[:most], "4")
 
-    required = constraints.start_reply(reply_format, check_tools([SWITCH], "required"))
-    _, parsed = reply(reply_format, most, wanted, special, required.copy)
+    required = constraints.compile(reply_format, check_tools([SWITCH], "required"))
+    _, parsed = reply(reply_format, most, wanted, special, required.matcher)
     assert (parsed.reasoning, [call.name for call in parsed.tool_calls]) == ("123"[:most], ["switch"])
 
 

@@ -205,9 +205,9 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(calls, special):
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in tools}
     tokenizer, random = tiny_tokenizer(special), np.random.default_rng(0)
     reply_format = ReplyFormat(calls=calls, schemas=schemas)
-    start = constraints_of(tokenizer).start_reply(reply_format, check_tools(tools, "required"))
+    start = constraints_of(tokenizer).compile(reply_format, check_tools(tools, "required"))
     for _ in range(5):
-        matcher, tokens = start.copy(), []
+        matcher, tokens = start.matcher(), []
         while not matcher.done:
             logits = random.random(tokenizer.vocab_size, np.float32)
             matcher.mask(logits)
@@ -223,7 +223,7 @@ def test_a_strict_schema_that_cannot_be_enforced_is_refused_with_its_tools_name(
     tag = tool("tag", "", [], tags={"type": "array", "uniqueItems": True})
     tools = check_tools([SWITCH, {"function": tag["function"] | {"strict": True}}], None)
     with pytest.raises(InvalidRequest, match=r"the parameters of 'tag' can't be used.*uniqueItems"):
-        constraints_of(tiny_tokenizer(True)).start_reply(QWEN, tools)
+        constraints_of(tiny_tokenizer(True)).compile(QWEN, tools)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 import npgpt
 from npgpt import InvalidRequest
-from npgpt.text import constraints, schema_check
+from npgpt.text import constraints, matchers, schema_check
 from npgpt.text.reply_parser import HARMONY, HERMES, REASONING_FORMATS, ReplyFormat, ReplyParser, ToolCall
 from npgpt.text.tools import check_tools
 from tests.support.chats import CHATML, chat_llama, wanting
@@ -110,6 +110,31 @@ def test_a_schema_may_refer_to_itself():
     schema = record("a", a=INTEGER, next={"$ref": "#"})
     assert takes(schema, {"next": {"next": {"a": 1}, "a": 2}, "a": 3})
     assert not takes(schema, {"next": {"next": {"a": 1}}, "a": 3})
+
+
+@pytest.mark.parametrize(
+    "extended",
+    [
+        {"allOf": [{"$ref": "#/$defs/base"}, record("b", b=INTEGER)]},
+        {"allOf": [{"$ref": "#/$defs/alias"}, {"$ref": "#/$defs/more"}]},
+        record("b", b=INTEGER) | {"$ref": "#/$defs/base"},
+        record("b", b=INTEGER) | {"anyOf": [{"$ref": "#/$defs/base"}]},
+    ],
+    ids=compact,
+)
+def test_a_definition_stays_open_only_if_another_schema_adds_to_it(extended):
+    defs = {"base": record("a", a=INTEGER), "more": record("b", b=INTEGER), "alias": {"$ref": "#/$defs/base"}}
+    schema = record(v=extended, w={"allOf": [{"$ref": "#/$defs/own"}]}) | {"$defs": defs | {"own": record(a=INTEGER)}}
+    assert takes(schema, {"v": {"a": 1, "b": 2}, "w": {"a": 1}})
+    assert not takes(schema, {"v": {"b": 2}}) and not takes(schema, {"w": {"a": 1, "b": 2}})
+
+
+def test_a_schemas_limit_counts_characters_and_not_their_escapes():
+    schema = record(a=INTEGER) | {"description": "日" * 199_000}
+    assert takes(schema, {"a": 1})
+    assert allows(tiny_tokenizer(True), None, check_tools(None, None), '{"a":1}', json_schema=schema)
+    with pytest.raises(InvalidRequest, match=r"has 201,\d+ characters"):
+        takes(schema | {"title": "日" * 2000}, {"a": 1})
 
 
 def test_any_text_may_name_a_property():
@@ -241,11 +266,82 @@ def test_each_call_is_checked_in_every_format(call_format):
     tokenizer = tiny_tokenizer(True)
     tools = check_tools(function(record(v={"not": {"const": 3}})), "required")
     calls = [ToolCall("a1b2c3d4e", "f", {"v": value}) for value in ((3, 4) if call_format.separator else (3,))]
-    matcher = constraints_of(tokenizer).start_reply(ReplyFormat(calls=call_format), tools)
+    matcher = constraints_of(tokenizer).compile(ReplyFormat(calls=call_format), tools).matcher()
     for token in tokenizer.encode(call_format.write(calls), add_special_tokens=False):
         matcher.accept(token)
     with pytest.raises(InvalidRequest, match="breaks not"):
         matcher.finish()
+
+
+@pytest.mark.parametrize(
+    ("inner", "good"),
+    [
+        (INTEGER | {"multipleOf": 86_400_000}, 172_800_000),
+        ({"allOf": [NUMBER | {"multipleOf": 997}, {"multipleOf": 99_991}]}, 997 * 99_991),
+        ({"multipleOf": 9973, "anyOf": [NUMBER | {"multipleOf": 997}]}, 997 * 9973),
+    ],
+)
+def test_a_multiple_that_llguidance_would_compile_for_minutes_is_checked_at_the_end(model, inner, good):
+    schema = record("v", v=inner)
+    assert as_text(model, schema, compact({"v": good})) == compact({"v": good})
+    assert as_call(model, schema, {"v": good}) == {"v": good}
+    with pytest.raises(InvalidRequest, match="breaks multipleOf"):
+        as_call(model, schema, {"v": good + 997})
+    with pytest.raises(InvalidRequest, match="multipleOf is over the limit of 100,000"):
+        as_call(model, schema, {"v": good}, strict=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("keyword", ["const", "enum", "default", "examples"])
+def test_a_multiple_in_a_literal_is_data(model, keyword, strict):
+    value = {"rule": {"multipleOf": 86_400_000}}
+    schema = record("v", v={"type": "object", keyword: value if keyword in ("const", "default") else [value]})
+    jsonschema.validate({"v": value}, schema)
+    assert as_call(model, schema, {"v": value}, strict=strict) == {"v": value}
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda inner: record(const=inner),
+        lambda inner: record(const=inner) | {"$ref": "#/properties"},
+        lambda inner: {"const": inner, "$ref": "#/c%6Fnst"},
+        lambda inner: record(v={"$id": "urn:v", "examples": [inner], "$ref": "#/examples/0"}),
+    ],
+)
+def test_a_multiple_that_only_looks_like_a_literal_is_counted(holding):
+    masked = matchers.SchemaMasks()._without_costly_steps(holding(INTEGER | {"multipleOf": 100_001}))
+    assert masked == holding(INTEGER)
+
+
+@pytest.mark.parametrize("value", [{"$schema": "urn:a"}, {"unevaluatedProperties": 1, "patternProperties": 2}])
+def test_the_check_at_the_end_takes_a_literal_as_it_is(model, value):
+    schema = record("v", v={"type": "object", "not": {"const": value}})
+    reference = jsonschema.Draft202012Validator(schema)
+    assert reference.is_valid({"v": {}}) and not reference.is_valid({"v": value})
+    assert as_call(model, schema, {"v": {}}) == {"v": {}}
+    with pytest.raises(InvalidRequest, match="breaks not"):
+        as_call(model, schema, {"v": value})
+
+
+def test_multiples_of_different_values_are_counted_apart(model):
+    optional = {"anyOf": [INTEGER | {"multipleOf": 1024}, {"type": "null"}], "default": None}
+    schema, good = record(ms=INTEGER | {"multipleOf": 1000}, size=optional), {"ms": 3000, "size": 2048}
+    assert as_call(model, schema, good, strict=True) == good
+    assert not takes(schema, {"ms": 3001}) and not takes(schema, {"size": 2049})
+
+
+def test_multiples_that_are_alternatives_are_counted_together():
+    schema = {"anyOf": [INTEGER | {"multipleOf": step} for step in (997, 991)]}
+    assert matchers.SchemaMasks().masked("it", schema, False) == ({"anyOf": [schema["anyOf"][0], INTEGER]}, False)
+
+
+def test_usual_multiples_are_masked_and_all_tools_share_their_limit(monkeypatch):
+    schema = record(a={"multipleOf": 0.25}, b={"multipleOf": 60})
+    assert takes(schema, {"a": 0.75, "b": 120}) and not takes(schema, {"a": 0.7}) and not takes(schema, {"b": 61})
+    monkeypatch.setattr(matchers, "MAX_REMAINDERS", 150)
+    tools = check_tools([{"function": {"name": name, "parameters": schema}} for name in "fg"], None)
+    assert list(constraints_of(tiny_tokenizer(True)).compile(ReplyFormat(calls=HERMES), tools).checks) == ["g"]
 
 
 def test_a_value_that_a_stop_token_cuts_is_not_checked(model):
@@ -314,7 +410,7 @@ def test_a_marker_is_never_text_but_a_pattern_may_spell_it(model, marker):
 def test_a_long_forced_text_is_encoded_once(monkeypatch):
     tokenizer, asked, forced = tiny_tokenizer(True), [], constraints._forced
     monkeypatch.setattr(constraints, "_forced", lambda *given: asked.append(1) or forced(*given))
-    matcher, tokens = constraints_of(tokenizer).start(regex="a{5000}"), []
+    matcher, tokens = constraints_of(tokenizer).compile(regex="a{5000}").matcher(), []
     for _ in range(100):
         matcher.mask(logits := np.zeros(tokenizer.vocab_size, np.float32))
         assert np.flatnonzero(logits == 0).tolist() == matcher.forced_tokens()[:1]

@@ -86,6 +86,13 @@ def test_a_template_that_only_lists_tools_gets_earlier_calls_as_its_model_wrote_
     assert prompt.text.endswith(f"[user]On![assistant]{written}[tool]Done") and prompt.reply_format.calls == expected
 
 
+@pytest.mark.parametrize("hint", ["", "List of tools: {{ tools | tojson }}"])
+def test_calls_that_are_written_as_text_keep_the_rest_of_their_messages(hint):
+    template = ChatTemplate(hint + "{% for m in messages %}[{{ m.name }}{{ m.reasoning_content }}]{% endfor %}")
+    history = [ASK | {"name": "Ann"}, HISTORY[1] | {"reasoning": "Hm."}, HISTORY[2]]
+    assert template.prompt(history, TOOLS).text.endswith("[Ann][Hm.][]")
+
+
 def test_a_response_is_tagged_only_if_the_prompt_asks_for_that():
     template = ChatTemplate("{% if thinking %}<think></think>, and between <response></response>{% endif %}" + TURNS)
     formats = [template.prompt([ASK], Tools(), {"thinking": each}).reply_format.reasoning for each in (True, False)]

@@ -49,7 +49,7 @@ def constraints_of(tokenizer):
 
 def allows(tokenizer, reply_format, tools, reply, **pattern):
     """Whether a model could write this reply, and end it there."""
-    matcher = constraints_of(tokenizer).start_reply(reply_format, tools, **pattern)
+    matcher = constraints_of(tokenizer).compile(reply_format, tools, **pattern).matcher()
     for token in [*tokenizer.encode(reply, add_special_tokens=False), END]:
         if matcher.done:
             return token == END

@@ -3,7 +3,6 @@
 Usage: llama_cpp_peer.py speed FILE THREADS            a worker for the benchmark
        llama_cpp_peer.py quality IDS.npy THREADS EXACT FILE...   each file's KL from the exact one, on windows of ids
        llama_cpp_peer.py experts FILE                  the experts of the decode workload: [layers, tokens, chosen]
-       llama_cpp_peer.py quantise FILE OUTPUT TYPE
 """
 
 import ctypes
@@ -17,13 +16,6 @@ import numpy as np
 from worker import BATCH, DECODE, PREFILLS, Steps, answer
 
 QUIET = llama.llama_log_callback(lambda *_: None)
-
-
-def quantise(source, output, kind):
-    options = llama.llama_model_quantize_default_params()
-    options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    if llama.llama_model_quantize(source.encode(), output.encode(), ctypes.byref(options)):
-        sys.exit(f"llama.cpp could not quantise {source} to {kind}")
 
 
 def load(path):
@@ -74,15 +66,14 @@ def speed(path, threads):
 
     def rate(workload, setting):
         flash, unified, int8_cache = "flash" in setting, "split" not in setting, "q8" in setting
-        if (workload != "batch" and not unified) or (workload not in ("long-int8", "long-prefill") and int8_cache):
+        batched = workload == "batch"
+        if not (batched or unified) or (int8_cache and not workload.startswith("long")):
             return 0  # not a setting of this workload
-        workload = workload.removesuffix("-int8")
-        if (workload, setting) not in engines:
-            size = (1024 if unified else 256 * BATCH, BATCH) if workload == "batch" else (context, 1)
-            engines[workload, setting] = Steps(
-                Engine(loaded, int(threads), *size, flash, unified, int8_cache).step, context
-            )
-        return engines[workload, setting].rate(workload)
+        if (batched, setting) not in engines:
+            size = (1024 if unified else 256 * BATCH, BATCH) if batched else (context, 1)
+            engine = Engine(loaded, int(threads), *size, flash, unified, int8_cache)
+            engines[batched, setting] = Steps(engine.step, context)
+        return engines[batched, setting].rate(workload)
 
     answer(["flash", "plain", "flash,split", "plain,split", "flash,q8"], f"llama-cpp-python {llama.__version__}", rate)
 
@@ -120,4 +111,4 @@ def quality(ids_file, threads, *paths):
 if __name__ == "__main__":
     llama.llama_log_set(QUIET, None)
     llama.llama_backend_init()
-    {"speed": speed, "quality": quality, "experts": experts, "quantise": quantise}[sys.argv[1]](*sys.argv[2:])
+    {"speed": speed, "quality": quality, "experts": experts}[sys.argv[1]](*sys.argv[2:])

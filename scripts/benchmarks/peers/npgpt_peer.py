@@ -49,8 +49,19 @@ def speed(name, kind, threads):
         model = load(kv_cache="int8") if workload == "long-int8" else load(kv_cache=None)
         return started(model, 1, worker.long_start(model.info.context_length), worker.LONG_ROUNDS * worker.LONG_DECODE)
 
+    @cache
+    def conversation():
+        load().generate(ids := prompt(worker.PREFILLS["prefill"]), max_tokens=1)
+        return ids
+
     def rate(workload, _):
         model = load()
+        if workload == "turn":
+            ids = conversation()
+            ids += prompt(worker.TURN)
+            start = time.perf_counter()
+            model.generate(ids, max_tokens=1, temperature=0)
+            return worker.TURN / (time.perf_counter() - start)
         if workload in worker.PREFILLS:
             ids, start = prompt(worker.PREFILLS[workload]), time.perf_counter()
             model.generate(ids, max_tokens=1, temperature=0)

@@ -13,10 +13,15 @@ import openvino
 from worker import Steps, answer
 
 CACHE = Path.home() / ".cache" / "npgpt-peers"
-SETTINGS = {  # how activations are quantised
+GROUP, ARITHMETIC = "DYNAMIC_QUANTIZATION_GROUP_SIZE", "INFERENCE_PRECISION_HINT"
+SETTINGS = {  # activations are quantised in groups; the defaults are an int8 cache, and bfloat16 where the CPU has it
     "default": {},
-    "groups-of-128": {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 128},
-    "float": {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0},
+    "groups-of-64": {GROUP: 64},
+    "groups-of-128": {GROUP: 128},
+    "no-groups": {GROUP: 0},
+    "float32-groups-of-64": {ARITHMETIC: "f32", GROUP: 64},
+    "float32-groups-of-128": {ARITHMETIC: "f32", GROUP: 128},
+    "bfloat16-cache": {"KV_CACHE_PRECISION": "bf16", GROUP: 64},
 }
 
 
@@ -66,7 +71,7 @@ def speed(model, kind, threads):
     context = config.get("n_positions") or config["max_position_embeddings"]
 
     def rate(workload, setting):
-        if kind == "fp16" and setting != "default":
+        if kind == "fp16" and "groups" in setting:
             return 0  # it quantises no activations
         if setting not in engines:
             options = {"INFERENCE_NUM_THREADS": int(threads), "ENABLE_HYPER_THREADING": True, **SETTINGS[setting]}

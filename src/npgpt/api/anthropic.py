@@ -10,14 +10,13 @@ from pydantic import BeforeValidator, Field
 
 from npgpt.api.call import Call
 from npgpt.api.card import Card
-from npgpt.api.dialect import ANY_OBJECT, Dialect, GenerationBody, JsonObject, QueryBody, Reply, check_template_data
-from npgpt.api.encoding import Json
+from npgpt.api.dialect import ANY_OBJECT, Body, Dialect, GenerationBody, JsonObject, QueryBody, Reply
+from npgpt.api.encoding import Json, named_event
 from npgpt.api.errors import ApiError
 from npgpt.engine.request import Chunk, Generation, Request
 from npgpt.engine.streams import BaseStream
 from npgpt.model import Model
 from npgpt.text.chat import MAX_MESSAGES
-from npgpt.text.tools import check_tools
 
 # Its coding agent starts the system prompt with this, which changes too often for any prefix to be reused.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w.-]+=[^;\n]*;)*\s*")
@@ -39,12 +38,7 @@ def error_object(error: ApiError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-class _Object(JsonObject):
-    lenient = True
-    ignored = {"cache_control", "citations", "signature", "caller", "defer_loading", "display"}
-
-
-class _Text(_Object):
+class _Text(JsonObject):
     type: Literal["text"]
     text: str
 
@@ -60,53 +54,46 @@ def _joined(blocks: Sequence[object]) -> str:
     return "\n".join(block.text for block in blocks if isinstance(block, _Text))
 
 
-class _Thinking(_Object):
-    ignored = _Object.ignored | {"data"}
-
+class _Thinking(JsonObject):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class _ToolUse(_Object):
+class _ToolUse(JsonObject):
     type: Literal["tool_use"]
     id: str
     name: str
     input: dict[str, Any]
 
 
-class _ToolResult(_Object):
+class _ToolResult(JsonObject):
     type: Literal["tool_result"]
     tool_use_id: str
     content: _Texts = []
     is_error: bool = False
 
 
-class _Message(_Object):
+_Block = Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
+
+
+class _Message(JsonObject):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[
-        list[Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]],
-        Field(fail_fast=True),
-        BeforeValidator(_as_blocks),
-    ]
+    content: Annotated[list[_Block], Field(fail_fast=True), BeforeValidator(_as_blocks)]
 
     def for_template(self) -> Iterator[Json]:
         """Yield a message for each result of a tool, and one for the rest."""
         results = [block for block in self.content if isinstance(block, _ToolResult)]
         for result in results:
-            text = ("Error: " if result.is_error else "") + _joined(result.content)
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
+            output = ("Error: " if result.is_error else "") + _joined(result.content)
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": output}
+        text = _joined(self.content)
         calls = [{"id": b.id, "name": b.name, "arguments": b.input} for b in self.content if isinstance(b, _ToolUse)]
         reasoning = "\n".join(block.thinking for block in self.content if isinstance(block, _Thinking))
         if not results or len(results) < len(self.content):
-            yield {
-                "role": self.role,
-                "content": _joined(self.content),
-                "tool_calls": calls,
-                "reasoning": reasoning or None,
-            }
+            yield {"role": self.role, "content": text, "tool_calls": calls, "reasoning": reasoning or None}
 
 
-class _Tool(_Object):
+class _Tool(JsonObject):
     type: Literal["custom"] = "custom"  # the others run on Anthropic's own servers
     name: str
     description: str | None = None
@@ -118,33 +105,32 @@ class _Tool(_Object):
         return {"type": "function", "function": function | {"strict": self.strict}}
 
 
-class _ToolChoice(_Object):
+class _ToolChoice(JsonObject):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
-class _ThinkingSetting(_Object):
+class _ThinkingSetting(JsonObject):
     type: str
     budget_tokens: int | None = Field(None, ge=0)
 
 
-class _Format(_Object):
+class _Format(JsonObject):
     type: Literal["json_schema"]
     definition: dict[str, Any] = Field(ANY_OBJECT, alias="schema")
 
 
-class _OutputConfig(_Object):
+class _OutputConfig(JsonObject):
     effort: str | None = None
     format: _Format | None = None
 
 
-class _Conversation(JsonObject):
+class _Conversation(Body):
     """What both routes take."""
 
     lenient = True
     unimplemented = {"mcp_servers": ([],), "container": ()}
-    ignored = {"metadata", "cache_control", "context_management", "service_tier", "inference_geo", "speed"}
 
     messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: _Texts = []
@@ -154,10 +140,16 @@ class _Conversation(JsonObject):
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None  # its earlier place
 
+    def for_model(self, card: Card, ignored: set[str]) -> Self:
+        """Agents ask any model to think."""
+        if not self.thinking or "thinking" in card.capabilities:
+            return self
+        ignored.add("thinking")
+        return self.model_copy(update={"thinking": None})
+
     def conversation(self) -> list[Json]:
         system = _BILLING_HEADER.sub("", _joined(self.system))
         messages = [each for message in self.messages for each in message.for_template()]
-        check_template_data([each["tool_calls"] for each in messages if each.get("tool_calls")], "of tool calls")
         return [{"role": "system", "content": system}, *messages] if system else messages
 
     def chat_options(self) -> Json:
@@ -168,20 +160,16 @@ class _Conversation(JsonObject):
             variables["continue_final_message"] = True
         named = {"type": "function", "function": {"name": self.tool_choice.name}}
         return {
-            "tools": check_template_data([tool.for_template() for tool in self.tools], "of tools"),
+            "tools": [tool.for_template() for tool in self.tools],
             "tool_choice": {"any": "required", "tool": named}.get(self.tool_choice.type, self.tool_choice.type),
             "template_options": variables,
         }
 
 
 class CountBody(_Conversation, QueryBody):
-    ignored = _Conversation.ignored | {"max_tokens"}
-
     def reply(self, model: Model) -> Json:
-        prompter, options = model.runtime.prompter, self.chat_options()
-        tools = check_tools(options["tools"], options["tool_choice"])
-        conversation = prompter.chat_template.conversation(self.conversation(), tools, options["template_options"])
-        return {"input_tokens": len(prompter.encode_chat(conversation, any_length=True)[1])}
+        call = Call(self.chat_options(), messages=self.conversation())
+        return {"input_tokens": len(call.chat_ids(model.runtime.prompter))}
 
 
 class MessagesBody(_Conversation, GenerationBody):
@@ -192,10 +180,6 @@ class MessagesBody(_Conversation, GenerationBody):
     top_p: float = Field(1, ge=0, le=1)
     top_k: int | None = Field(None, ge=0)
     seed: int | None = None  # not in Anthropic's API
-
-    def for_model(self, card: Card) -> Self:
-        """Agents ask any model to think."""
-        return self if "thinking" in card.capabilities else self.model_copy(update={"thinking": None})
 
     def call(self) -> Call:
         options = {**self.options(), **self.chat_options(), "stop": self.stop_sequences}
@@ -210,16 +194,12 @@ class MessagesBody(_Conversation, GenerationBody):
         return MessageReply(requests[0], self.max_tokens, model_name)
 
 
-def _event(kind: str, **fields: Any) -> str:
-    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
-
-
 def _text_block(kind: str, text: str) -> Json:
     return {"type": kind, kind: text} | ({"signature": ""} if kind == "thinking" else {})
 
 
 class MessageReply(Reply):
-    keep_alive = _event("ping")
+    keep_alive = named_event("ping")
 
     def __init__(self, request: Request, max_tokens: int, model: str) -> None:
         self._request, self._max_tokens = request, max_tokens
@@ -240,7 +220,7 @@ class MessageReply(Reply):
             self._started = True
             usage = {"input_tokens": len(self._request.prompt), "output_tokens": 0}
             empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-            yield _event("message_start", message=self._head | empty)
+            yield named_event("message_start", message=self._head | empty)
         for kind, text in (("thinking", chunk.reasoning), ("text", chunk.text)):
             if text:
                 if kind != self._open:
@@ -255,11 +235,11 @@ class MessageReply(Reply):
     def last_events(self, streams: Sequence[BaseStream]) -> str:
         out = streams[0].result()
         first = "" if self._open else self._next_block(_text_block("text", ""))
-        ending = _event("message_delta", delta=self._ending(out), usage=_usage(out))
-        return first + self._block_end() + ending + _event("message_stop")
+        ending = named_event("message_delta", delta=self._ending(out), usage=_usage(out))
+        return first + self._block_end() + ending + named_event("message_stop")
 
     def error_events(self, error: ApiError) -> str:
-        return _event("error", error=error_object(error)["error"])
+        return named_event("error", error=error_object(error)["error"])
 
     def _delta(self, kind: str, field: str, text: str) -> str:
         """Nearly every token comes this way, so it builds no dict."""
@@ -270,11 +250,11 @@ class MessageReply(Reply):
     def _next_block(self, block: Json) -> str:
         end = self._block_end()
         self._index, self._open = self._index + 1, block["type"]
-        return end + _event("content_block_start", index=self._index, content_block=block)
+        return end + named_event("content_block_start", index=self._index, content_block=block)
 
     def _block_end(self) -> str:
         signature = self._delta("signature", "signature", "") if self._open == "thinking" else ""
-        return signature + _event("content_block_stop", index=self._index) if self._open else ""
+        return signature + named_event("content_block_stop", index=self._index) if self._open else ""
 
     def _ending(self, out: Generation) -> Json:
         request, reason, stop = self._request, "end_turn", None

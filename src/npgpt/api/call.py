@@ -14,8 +14,10 @@ from npgpt.errors import ContextTooLong
 from npgpt.tasks.pooling import Pooled, Pooler
 from npgpt.tasks.prompts import DEFAULT_MAX_TOKENS, Messages, Prompt, Prompter
 from npgpt.text.infill import encode_other_files
+from npgpt.text.tools import check_tools
 
 MAX_LOGPROBS = 2_000_000  # in one reply, alternatives included
+MAX_TEMPLATE_DATA = 1_000_000  # characters of tools, of all calls, or of template options: templates indent them
 
 
 @dataclass
@@ -90,8 +92,31 @@ class Call:
             yield from pooler.reranking(self.query, map(str, self.prompts), salt)
             return
         named = {name: options.get(name) for name in ("dimensions", "prompt_name")}
-        for text in self.prompts:
-            yield pooler.embedding(text, options.get("pooling"), options.get("truncate", False), salt, **named)
+        yield from pooler.embeddings(
+            self.prompts, options.get("pooling"), options.get("truncate", False), salt, **named
+        )
+
+    def chat_ids(self, prompter: Prompter) -> list[int]:
+        """Encode the conversation, whether or not it fits the context."""
+        self._check_template_data()
+        tools = check_tools(self.options.get("tools"), self.options.get("tool_choice"))
+        conversation = prompter.chat_template.conversation(self.messages, tools, self.options.get("template_options"))
+        return prompter.encode_chat(conversation, any_length=True)[1]
+
+    def _check_template_data(self) -> None:
+        calls = [each["tool_calls"] for each in self.messages or () if each.get("tool_calls")]
+        for param, what, data in (
+            ("tools", "JSON", self.options.get("tools")),
+            ("chat_template_kwargs", "JSON", self.options.get("template_options")),
+            ("messages", "tool calls", calls),
+        ):
+            try:
+                size = len(json.dumps(data, ensure_ascii=False, separators=(",", ":")))
+            except RecursionError:
+                raise ApiError(f"{param}: too many levels of {what}", param=param) from None
+            if size > MAX_TEMPLATE_DATA:
+                message = f"{size:,} characters of {what}, and the limit is {MAX_TEMPLATE_DATA:,}"
+                raise ApiError(f"{param}: {message}", param=param)
 
     def _prompt_requests(self, prompter: Prompter, limits: Limits) -> Iterator[Request]:
         options = {**self.options, "cache_salt": self._salt()}
@@ -106,6 +131,7 @@ class Call:
         return prompter.requests(self.prompts, options, self.longest, extra)
 
     def _chat_request(self, prompter: Prompter, messages: Messages, options: Json) -> Request:
+        self._check_template_data()
         try:
             return prompter.chat_request(messages, options, self.parallel_tool_calls, self.longest)
         except ContextTooLong:

@@ -19,4 +19,4 @@ class Card:
     weight_bytes: int = 0
     modified: float = 0  # seconds since 1970
     parent: str = ""  # of an adapter, the model that it is applied to
-    expires: float | None = None  # when it will be unloaded, perhaps never; None if it isn't loaded
+    expires: float = 0  # when it will be unloaded, perhaps never; 0 if it isn't loaded

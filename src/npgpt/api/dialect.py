@@ -1,11 +1,9 @@
 """What a dialect is made of: a body for each route, its replies, and the shape of its errors."""
 
 import json
-import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -19,16 +17,12 @@ from npgpt.engine.request import Chunk, Generation, Options, Request
 from npgpt.engine.streams import BaseStream
 from npgpt.model import Model
 
-logger = logging.getLogger(__name__)
-
 ANY_OBJECT = {"type": "object"}
 MAX_CONTAINERS = 400_000  # arrays and objects in a body: each takes up to 200 bytes of memory
-MAX_TEMPLATE_DATA = 1_000_000  # characters of tools, of all calls, or of template options: templates indent them
 
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_KEYWORDS = {*Options.__optional_keys__, "pooling", "dimensions", "prompt_name"} - {
-    "logprobs"
-}  # that one is often a switch, and not a count
+# In a body, `logprobs` is often a switch, and not a count.
+_KEYWORDS = {*Options.__optional_keys__, "pooling", "dimensions", "prompt_name"} - {"logprobs"}
 
 
 class JsonObject(BaseModel):
@@ -38,40 +32,35 @@ class JsonObject(BaseModel):
     unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = {}
     # Labels and hints that change no output, whatever their values.
     ignored: ClassVar[set[str]] = set()
-    # Whether any other unknown field is only logged, as where a dialect's clients add some with each release.
-    lenient: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown(cls, data: Any) -> Any:
+    def _refuse_unknown(cls, data: Any, info: ValidationInfo) -> Any:
         if not isinstance(data, dict):
             raise ValueError("must be an object")
         known = {field.alias or name for name, field in cls.model_fields.items()}
         given = {key: value for key, value in data.items() if value is not None}  # null asks for the default
         unknown = given.keys() - known - cls.ignored
         unknown = {key for key in unknown if given[key] not in cls.unimplemented.get(key, ())}
-        if refused := unknown & cls.unimplemented.keys() if cls.lenient else unknown:
-            key = min(refused)
+        if info.context is not None:  # the body is lenient
+            info.context.update(unknown)
+            unknown &= cls.unimplemented.keys()
+        if unknown:
+            key = min(unknown)
             message = f"{key!r:.60} is not supported by this server; leave it out"
             raise ApiError(message, param=key[:60], code="unsupported_parameter")
-        if unknown:
-            _log_unknown(f"{min(unknown)!a:.60}")
         return given
-
-
-@lru_cache(256)
-def _log_unknown(field: str) -> None:
-    logger.warning("ignoring the field %s, in this request and later ones", field)
 
 
 class Body(JsonObject):
     task: ClassVar[Capability | None] = "completion"  # chooses among the models, for a request that names none
     any_model: ClassVar[bool] = False  # its clients have names built in, so an unknown one is as none
+    lenient: ClassVar[bool] = False  # its clients add fields with each release, so unknown ones are only reported
 
     model: str | None = None
 
-    def for_model(self, card: Card) -> Self:
-        """Fit the request to what its model can do, or refuse it."""
+    def for_model(self, card: Card, ignored: set[str]) -> Self:
+        """Fit the request to what its model can do, or refuse it. `ignored` gets the fields that it goes without."""
         return self
 
     def idle_seconds(self) -> float | None:
@@ -85,9 +74,11 @@ class Body(JsonObject):
         return off if value == -1 else value
 
     @classmethod
-    def parse(cls, content: bytes | Json) -> Self:
+    def parse(cls, content: bytes | Json, ignored: set[str] | None = None) -> Self:
+        """Check a body. `ignored` gets the names of the fields that a lenient one doesn't know, at any depth."""
         try:
-            return cls.model_validate(_decode(content) if isinstance(content, bytes) else content)
+            data = _decode(content) if isinstance(content, bytes) else content
+            return cls.model_validate(data, context=ignored if cls.lenient else None)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             param = ".".join(f"{part!s:.60}" for part in first["loc"]) or None
@@ -106,20 +97,6 @@ def _decode(content: bytes) -> Any:
         if outside.count("[") + outside.count("{") > limit:
             raise ApiError(f"the body is over the limit of {limit:,} arrays and objects", 413, code="request_too_large")
     return json.loads(text)
-
-
-class _TooLarge(ApiError, ValueError):
-    """As a ValueError in a validator, it gets the name of its field."""
-
-
-def check_template_data(data: Any, what: str = "of JSON") -> Any:
-    try:
-        size = len(json.dumps(data, ensure_ascii=False, separators=(",", ":")))
-    except RecursionError:
-        raise _TooLarge(f"too many levels {what}") from None
-    if size > MAX_TEMPLATE_DATA:
-        raise _TooLarge(f"{size:,} characters {what}, and the limit is {MAX_TEMPLATE_DATA:,}")
-    return data
 
 
 class CallBody(Body):

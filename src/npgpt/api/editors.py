@@ -7,10 +7,10 @@ from pydantic import Field
 
 from npgpt.api.call import Call
 from npgpt.api.dialect import Dialect, JsonObject, Reply
-from npgpt.api.encoding import Json
+from npgpt.api.encoding import Json, event
 from npgpt.api.errors import ApiError
 from npgpt.api.openai.bodies import CompletionBody, TextBody
-from npgpt.api.openai.choices import error_object, event
+from npgpt.api.openai.choices import error_object
 from npgpt.engine.request import Chunk, Generation, Request
 from npgpt.engine.streams import BaseStream
 

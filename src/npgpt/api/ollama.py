@@ -7,7 +7,6 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -16,17 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from npgpt.api.call import Call, Timing
 from npgpt.api.card import Card
-from npgpt.api.dialect import (
-    ANY_OBJECT,
-    CallBody,
-    CardBody,
-    Dialect,
-    EmbeddingBody,
-    GenerationBody,
-    JsonObject,
-    Reply,
-    check_template_data,
-)
+from npgpt.api.dialect import ANY_OBJECT, CallBody, CardBody, Dialect, EmbeddingBody, GenerationBody, JsonObject, Reply
 from npgpt.api.encoding import Json, json_pieces
 from npgpt.api.errors import ApiError
 from npgpt.api.openai.choices import logprob_objects
@@ -57,12 +46,6 @@ def _seconds(value: Any) -> Any:
 
 
 class _Options(JsonObject):
-    lenient = True
-    ignored = {
-        *("num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram", "f16_kv", "use_mmap"),
-        *("use_mlock", "typical_p", "tfs_z", "mirostat", "mirostat_tau", "mirostat_eta", "repeat_last_n"),
-    }
-
     max_tokens: int | None = Field(default=None, alias="num_predict")
     repetition_penalty: float | None = Field(default=None, alias="repeat_penalty")
     temperature: float | None = None
@@ -87,7 +70,6 @@ class _Run(CallBody):
     lenient = True
 
     keep_alive: Annotated[float | None, BeforeValidator(_seconds)] = None
-    settings: _Options = Field(_Options(), alias="options")
     truncate: bool = True
 
     def idle_seconds(self) -> float | None:
@@ -96,15 +78,17 @@ class _Run(CallBody):
 
 class _Generation(_Run, GenerationBody):
     unimplemented = {"images": ([],), "template": ("",)}
-    ignored = {"shift"}
 
+    settings: _Options = Field(_Options(), alias="options")
     stream: bool = True
     format: Literal["", "json"] | dict[str, Any] = ""
     think: bool | Literal["low", "medium", "high", "max"] | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
 
-    def for_model(self, card: Card) -> Self:
+    def for_model(self, card: Card, ignored: set[str]) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            ignored.add("top_logprobs")
         if self.think and "thinking" not in card.capabilities:
             raise ApiError(f"{card.name!r} does not support thinking", param="think")
         return self
@@ -112,13 +96,20 @@ class _Generation(_Run, GenerationBody):
     def defaults(self) -> Json:
         return super().defaults() | _DEFAULTS
 
-    def _call(self, **fields: Any) -> Call:
-        options = self.options() | self.settings.keywords() | ({"logprobs": self.top_logprobs} if self.logprobs else {})
+    def _chat(self, messages: list[Json], **fields: Any) -> Call:
+        variables: Json = {} if self.think is None else {"enable_thinking": bool(self.think)}
+        if isinstance(self.think, str):
+            variables["reasoning_effort"] = self.think
+        if messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
+            variables["continue_final_message"] = True
+        return self._call({"template_options": variables, "suffix": None}, messages=messages, **fields)
+
+    def _call(self, own_options: Json, **fields: Any) -> Call:
+        options = self.options() | self.settings.keywords() | own_options
+        if self.logprobs:
+            options["logprobs"] = self.top_logprobs
         if self.format != "":
             options["json_schema"] = {"schema": ANY_OBJECT if self.format == "json" else self.format, "strict": False}
-        if self.think is not None and "messages" in fields:
-            effort = {"reasoning_effort": self.think} if isinstance(self.think, str) else {}
-            options["template_options"] = {"enable_thinking": bool(self.think), **effort}
         longest = max(0, self.settings.num_ctx) if self.truncate else 0
         return Call(options, stream=self.stream, longest=longest or None, exact_longest=False, **fields)
 
@@ -128,7 +119,6 @@ class _Generation(_Run, GenerationBody):
 
 
 class _Message(JsonObject):
-    lenient = True
     unimplemented = {"images": ([],)}
 
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(lambda role: str(role).lower())]
@@ -152,7 +142,7 @@ def _with_type_lists(tool: Json) -> Json:
 
 class ChatBody(_Generation):
     messages: list[_Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
-    tools: Annotated[list[Annotated[Json, AfterValidator(_with_type_lists)]], AfterValidator(check_template_data)] = []
+    tools: list[Annotated[Json, AfterValidator(_with_type_lists)]] = Field([], fail_fast=True)
 
     def load_only(self, card: Card) -> Json | None:
         return None if self.messages else self._loaded(card, _chat_fields("", ""))
@@ -162,24 +152,14 @@ class ChatBody(_Generation):
         messages, unanswered = [], deque[Any]()
         for place, message in enumerate(self.messages):
             calls = [each | {"id": each.get("id") or f"{place}.{n}"} for n, each in enumerate(message.tool_calls)]
-            turn = {
-                "role": message.role,
-                "content": message.content,
-                "reasoning": message.thinking,
-                "tool_calls": calls,
-            }
+            turn: Json = {"role": message.role, "content": message.content, "reasoning": message.thinking}
             if message.role == "tool":
                 paired = unanswered.popleft() if unanswered else None
                 turn |= {"tool_call_id": message.tool_call_id or paired, "name": message.tool_name}
             elif calls:
                 unanswered = deque(each["id"] for each in calls)
-            messages.append(turn)
-        check_template_data([each.tool_calls for each in self.messages if each.tool_calls], "of tool calls")
-        call = self._call(messages=messages)
-        if messages[-1]["role"] != "assistant" or messages[-1]["tool_calls"]:
-            return call
-        variables = {**call.options.get("template_options", {}), "continue_final_message": True}
-        return replace(call, options={**call.options, "template_options": variables})
+            messages.append(turn | {"tool_calls": calls})
+        return self._chat(messages)
 
     def reply(self, call: Call, requests: Sequence[Request], model_name: str) -> Reply:
         return LinesReply(call.timing, requests[0], self.model or model_name, _chat_fields, with_context=False)
@@ -191,25 +171,24 @@ class GenerateBody(_Generation):
     suffix: str = ""
     raw: bool = False
     context: list[int] = Field([], fail_fast=True)
-    _has_template: bool = True
+    _is_chat: bool = True  # its prompt goes through the chat template
 
-    def for_model(self, card: Card) -> Self:
-        self._has_template = "tools" in card.capabilities
-        return super().for_model(card)
+    def for_model(self, card: Card, ignored: set[str]) -> Self:
+        self._is_chat = not (self.raw or self.suffix) and bool("tools" in card.capabilities or self.system)
+        if not self._is_chat:
+            ignored.update(name for name in ("system", "think") if getattr(self, name))
+        return super().for_model(card, ignored)
 
     def load_only(self, card: Card) -> Json | None:
         return None if self.prompt or self.suffix else self._loaded(card, _text_fields("", ""))
 
-    def options(self) -> Json:
-        return super().options() | {"suffix": self.suffix or None}
-
     def call(self) -> Call:
         if self.raw and (self.system or self.context):
             raise ApiError("raw can't be combined with system or context", param="raw")
-        if self.raw or self.suffix or not (self._has_template or self.system):
-            return self._call(prompts=[self.prompt], context=self.context)
+        if not self._is_chat:
+            return self._call({"suffix": self.suffix or None}, prompts=[self.prompt], context=self.context)
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return self._call(messages=[*system, {"role": "user", "content": self.prompt}], context=self.context)
+        return self._chat([*system, {"role": "user", "content": self.prompt}], context=self.context)
 
     def reply(self, call: Call, requests: Sequence[Request], model_name: str) -> Reply:
         return LinesReply(call.timing, requests[0], self.model or model_name, _text_fields, with_context=not self.raw)
@@ -286,7 +265,7 @@ class EmbedBody(_Run, EmbeddingBody):
         return Call(self.options(), self.input)
 
     def reply(self, call: Call, vectors: Sequence[np.ndarray], results: Sequence[Generation], model_name: str) -> Json:
-        rows = (vector.tolist() for vector in vectors)
+        rows = (vector for vector in vectors)
         return {"model": self.model or model_name, "embeddings": rows, **_counts(call.timing, results)}
 
 
@@ -300,12 +279,12 @@ class OneEmbeddingBody(_Run, EmbeddingBody):
         return Call(self.options(), [self.prompt])
 
     def reply(self, call: Call, vectors: Sequence[np.ndarray], results: Sequence[Generation], model_name: str) -> Json:
-        return {"embedding": vectors[0].tolist()}
+        return {"embedding": vectors[0]}
 
 
 class _Named(CardBody):
     lenient = True
-    ignored = {"name", "verbose", "stream", "insecure"}
+    ignored = {"name"}
 
     @model_validator(mode="before")
     @classmethod
@@ -340,25 +319,13 @@ def _description(card: Card) -> Json:
 
 def _tag(card: Card) -> Json:
     name = card.name if ":" in card.name else f"{card.name}:latest"
-    digest = hashlib.sha256(
-        ascii((name, card.modified, card.precision)).encode()
-    ).hexdigest()  # a label, not a checksum
+    digest = hashlib.sha256(ascii((name, card.modified, card.precision)).encode()).hexdigest()  # only a label
     return {"name": name, "model": name, "size": card.weight_bytes, "digest": digest, **_description(card)}
 
 
-def _running(cards: Sequence[Card]) -> Json:
-    return {
-        "models": [
-            _tag(card)
-            | {
-                "expires_at": _time(min(card.expires, time.time() + _NEVER)),
-                "size_vram": 0,
-                "context_length": card.context,
-            }
-            for card in cards
-            if card.expires
-        ]
-    }
+def _running(card: Card) -> Json:
+    expires = min(card.expires, time.time() + _NEVER)
+    return _tag(card) | {"expires_at": _time(expires), "size_vram": 0, "context_length": card.context}
 
 
 def _counts(timing: Timing, results: Sequence[Generation]) -> Json:
@@ -394,7 +361,7 @@ DIALECT = Dialect(
     error=error_object,
     listings={
         "/api/tags": lambda cards: {"models": list(map(_tag, cards))},
-        "/api/ps": _running,
+        "/api/ps": lambda cards: {"models": [_running(card) for card in cards if card.expires]},
         "/api/version": lambda _: {"version": _API_VERSION},
     },
     forbidden=("/api/create", "/api/push", "/api/copy", "/api/delete", "/api/blobs/{digest:path}"),

@@ -1,10 +1,9 @@
 """One file a family: its config, its tensor names and its forward pass."""
 
-from collections import UserDict
 from collections.abc import Mapping
 from dataclasses import replace
-from importlib import import_module
-from typing import Any, cast
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
 from npgpt.architectures.base import Architecture
 from npgpt.architectures.config import Config
@@ -13,110 +12,64 @@ from npgpt.backends.stages import list_stage
 from npgpt.errors import BadCheckpoint
 
 
-def _imported(name: str) -> type[Architecture]:
-    module, _, kind = name.partition(":")
-    return cast(type[Architecture], getattr(import_module(f"{__name__}.{module}"), kind))
+class Family(NamedTuple):
+    kind: str  # "file:Class", so that a start imports only the family that it runs
+    gguf: str = ""  # its general.architecture, unless its GGUF files have that of another family
+    with_vision: str = ""  # the model_type of a model that sees or hears too, and has this text model by default
+
+    def load(self) -> type[Architecture]:
+        return resolve_name(f"{__name__}.{self.kind}")
 
 
-class _Families(UserDict[str, Any]):
-    """Each value is a class, or its name as "file:Class", so that a start imports only the family that it runs."""
-
-    def __getitem__(self, key: str) -> type[Architecture]:
-        family: str | type[Architecture] = self.data[key]
-        return _imported(family) if isinstance(family, str) else family
-
-
-FAMILIES = _Families(
-    {  # by model_type
-        "gpt2": "gpt2:GPT2",
-        "gpt_neo": "gpt_neo:GPTNeo",
-        "gpt_bigcode": "gpt_bigcode:GPTBigCode",
-        "gptj": "gptj:GPTJ",
-        "codegen": "codegen:CodeGen",
-        "gpt_neox": "gpt_neox:GPTNeoX",
-        "falcon": "falcon:Falcon",
-        "RefinedWeb": "falcon:Falcon",
-        "RefinedWebModel": "falcon:Falcon",
-        "llama": "llama:Llama",
-        "mistral": "mistral:Mistral",
-        "ministral3": "mistral:Ministral3",
-        "qwen2": "qwen:Qwen2",
-        "qwen3": "qwen:Qwen3",
-        "qwen3_moe": "qwen:Qwen3MoE",
-        "qwen3_next": "qwen3_5:Qwen3Next",
-        "qwen3_5_text": "qwen3_5:Qwen35",
-        "qwen3_5_moe_text": "qwen3_5:Qwen35MoE",
-        "gpt_oss": "gpt_oss:GPTOSS",
-        "smollm3": "smollm3:SmolLM3",
-        "phi": "phi:Phi",
-        "phi3": "phi3:Phi3",
-        "gemma2": "gemma2:Gemma2",
-        "gemma3_text": "gemma3:Gemma3",
-        "gemma4_text": "gemma4:Gemma4",
-        "gemma4_unified_text": "gemma4:Gemma4Unified",
-        "lfm2": "lfm:LFM2",
-        "lfm3": "lfm:LFM3",
-        "granite": "granite:Granite",
-        "granitemoehybrid": "granite:GraniteHybrid",
-        "olmo2": "olmo:OLMo2",
-        "olmo3": "olmo:OLMo3",
-        "starcoder2": "starcoder2:StarCoder2",
-        "opt": "opt:OPT",
-        "bloom": "bloom:Bloom",
-        "xtts": "xtts:XTTS",
-        "bert": "bert:Bert",
-        "roberta": "bert:Roberta",
-        "xlm-roberta": "bert:Roberta",
-        "distilbert": "bert:DistilBert",
-        "mpnet": "bert:MPNet",
-        "modernbert": "modernbert:ModernBert",
-        "nomic_bert": "nomic_bert:NomicBert",
-    }
-)
-WITH_VISION = {  # by model_type: that of the text model, unless its `text_config` has one
-    "gemma3": "gemma3_text",
-    "gemma4": "gemma4_text",
-    "gemma4_unified": "gemma4_unified_text",
-    "qwen3_5": "qwen3_5_text",
-    "qwen3_5_moe": "qwen3_5_moe_text",
-    "lfm2_vl": "lfm2",
-    "lfm3_vl": "lfm3",
-    "mistral3": "mistral",
+FAMILIES = {  # by model_type
+    "gpt2": Family("gpt2:GPT2", gguf="gpt2"),
+    "gpt_neo": Family("gpt_neo:GPTNeo"),
+    "gpt_bigcode": Family("gpt_bigcode:GPTBigCode", gguf="starcoder"),
+    "gptj": Family("gptj:GPTJ", gguf="gptj"),
+    "codegen": Family("gptj:CodeGen"),
+    "gpt_neox": Family("gpt_neox:GPTNeoX", gguf="gptneox"),
+    "falcon": Family("falcon:Falcon", gguf="falcon"),
+    "RefinedWeb": Family("falcon:Falcon"),
+    "RefinedWebModel": Family("falcon:Falcon"),
+    "llama": Family("llama:Llama", gguf="llama"),
+    "mistral": Family("mistral:Mistral", with_vision="mistral3"),
+    "ministral3": Family("mistral:Ministral3", gguf="mistral3"),
+    "qwen2": Family("qwen:Qwen2", gguf="qwen2"),
+    "qwen3": Family("qwen:Qwen3", gguf="qwen3"),
+    "qwen3_moe": Family("qwen:Qwen3MoE", gguf="qwen3moe"),
+    "qwen3_next": Family("qwen3_5:Qwen3Next", gguf="qwen3next"),
+    "qwen3_5_text": Family("qwen3_5:Qwen35", gguf="qwen35", with_vision="qwen3_5"),
+    "qwen3_5_moe_text": Family("qwen3_5:Qwen35MoE", gguf="qwen35moe", with_vision="qwen3_5_moe"),
+    "gpt_oss": Family("gpt_oss:GPTOSS", gguf="gpt-oss"),
+    "smollm3": Family("smollm3:SmolLM3", gguf="smollm3"),
+    "phi": Family("phi:Phi", gguf="phi2"),
+    "phi3": Family("phi3:Phi3", gguf="phi3"),
+    "gemma2": Family("gemma:Gemma2", gguf="gemma2"),
+    "gemma3_text": Family("gemma:Gemma3", gguf="gemma3", with_vision="gemma3"),
+    "gemma4_text": Family("gemma4:Gemma4", gguf="gemma4", with_vision="gemma4"),
+    "gemma4_unified_text": Family("gemma4:Gemma4Unified", with_vision="gemma4_unified"),
+    "lfm2": Family("lfm:LFM2", gguf="lfm2", with_vision="lfm2_vl"),
+    "lfm3": Family("lfm:LFM3", gguf="lfm3", with_vision="lfm3_vl"),
+    "granite": Family("granite:Granite", gguf="granite"),
+    "granitemoehybrid": Family("granite:GraniteHybrid"),
+    "olmo2": Family("olmo:OLMo2", gguf="olmo2"),
+    "olmo3": Family("olmo:OLMo3"),
+    "starcoder2": Family("starcoder2:StarCoder2", gguf="starcoder2"),
+    "opt": Family("opt:OPT"),
+    "bloom": Family("bloom:Bloom", gguf="bloom"),
+    "xtts": Family("xtts:XTTS"),
+    "bert": Family("bert:Bert", gguf="bert"),
+    "roberta": Family("bert:Roberta"),
+    "xlm-roberta": Family("bert:Roberta"),
+    "distilbert": Family("bert:DistilBert"),
+    "mpnet": Family("bert:MPNet"),
+    "modernbert": Family("modernbert:ModernBert", gguf="modern-bert"),
+    "nomic_bert": Family("bert:NomicBert", gguf="nomic-bert"),
 }
-GGUF_FAMILIES = _Families(
-    {  # by general.architecture
-        "gpt2": "gpt2:GPT2",
-        "starcoder": "gpt_bigcode:GPTBigCode",
-        "gptj": "gptj:GPTJ",
-        "gptneox": "gpt_neox:GPTNeoX",
-        "falcon": "falcon:Falcon",
-        "llama": "llama:Llama",  # and Mistral
-        "qwen2": "qwen:Qwen2",
-        "qwen3": "qwen:Qwen3",
-        "qwen3moe": "qwen:Qwen3MoE",
-        "qwen3next": "qwen3_5:Qwen3Next",
-        "qwen35": "qwen3_5:Qwen35",
-        "qwen35moe": "qwen3_5:Qwen35MoE",
-        "gpt-oss": "gpt_oss:GPTOSS",
-        "smollm3": "smollm3:SmolLM3",
-        "phi2": "phi:Phi",
-        "phi3": "phi3:Phi3",
-        "gemma2": "gemma2:Gemma2",
-        "gemma3": "gemma3:Gemma3",
-        "gemma4": "gemma4:Gemma4",
-        "lfm2": "lfm:LFM2",
-        "lfm3": "lfm:LFM3",
-        "granite": "granite:Granite",
-        "mistral3": "mistral:Ministral3",
-        "olmo2": "olmo:OLMo2",  # and OLMo 3
-        "starcoder2": "starcoder2:StarCoder2",
-        "bloom": "bloom:Bloom",
-        "bert": "bert:Bert",  # and RoBERTa, XLM-R and DistilBERT
-        "modern-bert": "modernbert:ModernBert",
-        "nomic-bert": "nomic_bert:NomicBert",
-        "gemma-embedding": "embedding_gemma:EmbeddingGemma",
-    }
-)
+_SANTACODER = Family("gpt_bigcode:SantaCoder")  # these two have the model_type of another
+_EMBEDDING_GEMMA = Family("gemma:EmbeddingGemma", gguf="gemma-embedding")
+GGUF_FAMILIES = {family.gguf: family for family in (*FAMILIES.values(), _EMBEDDING_GEMMA) if family.gguf}
+WITH_VISION = {family.with_vision: name for name, family in FAMILIES.items() if family.with_vision}
 _LACKING = {  # and how the names begin of the families that need it
     "Qwen4's residual streams and indexed attention": ("qwen4",),
     "Muse's gated attention and norms": ("muse",),
@@ -146,11 +99,11 @@ def build_architecture(values: Mapping[str, Any]) -> Architecture:
         )
     config.require("add_cross_attention", False)
     config.require("pruned_heads", {})
-    kind = FAMILIES[family]
+    kind = FAMILIES[family].load()
     if family == "gpt2" and values.get("attention_head_type") == "multiquery":
-        kind = _imported("gpt_bigcode:SantaCoder")
+        kind = _SANTACODER.load()
     elif family == "gemma3_text" and values.get("use_bidirectional_attention"):
-        kind = _imported("embedding_gemma:EmbeddingGemma")
+        kind = _EMBEDDING_GEMMA.load()
     config.require("is_causal", kind.causal)
     architecture = kind(config)
     used = list_stage(architecture)

@@ -4,30 +4,16 @@ The files' quirks end here: a Linear is always [outputs, inputs], with all of q,
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
 from npgpt.architectures.config import Config
-from npgpt.backends.ops import (
-    Activation,
-    AttentionSpec,
-    Linear,
-    ModelDims,
-    Norm,
-    Ops,
-    RowRange,
-    SoftCap,
-    Tensor,
-    Vector,
-)
+from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, Norm, Ops, RowRange, SoftCap, Tensor, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
-
-if TYPE_CHECKING:
-    from npgpt.architectures.multi_token import MultiTokenHead
 
 
 class Converted(NamedTuple):
@@ -42,17 +28,19 @@ class Converted(NamedTuple):
 GGUFWeights = dict[str, Linear | Vector | Converted | None]  # by GGUF's names; None if a file may have it to no purpose
 
 
-@dataclass(frozen=True)
-class Layer:
-    """A block's weights. Where attention and the MLP share a norm, the two norms are equal."""
+class HeadLayer(NamedTuple):
+    """A published module that acts on a text's pooled vector: a matrix or, with an `epsilon`, a LayerNorm."""
 
-    attention_norm: Norm
-    qkv: Linear
-    attention: AttentionSpec
-    out: Linear
-    mlp_norm: Norm
-    up: Linear
-    down: Linear
+    module: str
+    activation: str = "identity"
+    epsilon: float | None = None
+
+
+class Classifier(NamedTuple):
+    """The head that a family's ...ForSequenceClassification adds."""
+
+    pooling: Literal["cls", "mean", "last"]
+    layers: tuple[HeadLayer, ...]
 
 
 class Architecture(ABC):
@@ -61,7 +49,6 @@ class Architecture(ABC):
     modality: ClassVar[Literal["text", "speech"]] = "text"
     causal: ClassVar[bool] = True  # an encoder is not
     prefix: ClassVar[str] = "transformer."
-    aliases: ClassVar[Mapping[str, str]] = {}  # other published names of modules -> ours
     bare_tensors: ClassVar[tuple[str, ...]] = ()  # the ends of names that are published without `.weight`
     interleaved_experts: ClassVar[bool] = False  # whether stacked experts are [in, out], with gate and up in turn
     gguf_adjacent_pairs: ClassVar[bool] = False  # whether GGUF moves the rows of q and k that RoPE pairs side by side
@@ -75,6 +62,7 @@ class Architecture(ABC):
     final_norm: Norm
     output: Linear
     logit_cap: SoftCap | None = None
+    classifier = Classifier("last", (HeadLayer("score"),))
 
     @abstractmethod
     def __init__(self, config: Config) -> None: ...
@@ -87,8 +75,7 @@ class Architecture(ABC):
 
     def rename(self, published: str) -> str | None:
         """Our name for a published tensor, or None if it belongs to some other network in the same files."""
-        module, dot, rest = published.removeprefix(self.prefix).partition(".")
-        return self.aliases.get(module, module) + dot + rest + ".weight" * published.endswith(self.bare_tensors)
+        return published.removeprefix(self.prefix) + ".weight" * published.endswith(self.bare_tensors)
 
     def embed(self, ops: Ops) -> Tensor:
         x = ops.embed(self.tokens, self.positions, self.types, gain=self.embedding_gain)
@@ -101,7 +88,7 @@ class Architecture(ABC):
         hidden = ops.norm(x, self.final_norm)
         return hidden, ops.linear(hidden, self.output, activation=self.logit_cap)
 
-    def multi_token_head(self) -> "MultiTokenHead | None":
+    def multi_token_head(self) -> "Architecture | None":
         """The network that guesses the token after the next, in a family whose checkpoints may have one."""
         return None
 
@@ -129,53 +116,10 @@ class Architecture(ABC):
             return tokens, tokens
         return tokens, linear("lm_head", tokens.outputs, tokens.inputs, bias=bias)
 
-
-class GPTStyle(Architecture):
-    """GPT-2's block, for the families whose every layer is attention and a plain MLP."""
-
-    layers: Sequence[Layer]
-    activation: Activation
-    parallel: bool = False  # whether the MLP runs beside attention, as it does wherever the two share a norm
-    pre_norm: bool = True  # if not, a norm follows each residual add
-    normed_residual: bool = False  # whether a branch is added to its normed input
-
-    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        layer = self.layers[index]
-        h = ops.norm(x, layer.attention_norm) if self.pre_norm else x
-        attended = self._attend(ops, ops.linear(h, layer.qkv), index)
-        mixed = ops.linear(attended, layer.out, add=h if self.normed_residual else x)
-        if not self.pre_norm:
-            h = ops.norm(mixed, layer.attention_norm)
-            return ops.norm(ops.linear(self._expand(ops, h, index), layer.down, add=h), layer.mlp_norm)
-        if layer.mlp_norm != layer.attention_norm:
-            h = ops.norm(x if self.parallel else mixed, layer.mlp_norm)
-        return ops.linear(self._expand(ops, h, index), layer.down, add=h if self.normed_residual else mixed)
-
-    def _expand(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        return ops.linear(x, self.layers[index].up, activation=self.activation)
-
-    def _attend(self, ops: Ops, qkv: Tensor, index: int) -> Tensor:
-        """A block's self-attention: it stores its keys and values, and attends to them and the earlier tokens'."""
-        attention = self.layers[index].attention
-        ops.store_kv(qkv, attention, index)
-        return ops.attend(qkv, attention, index)
-
-    def gguf_block(self, index: int) -> GGUFWeights:
-        layer = self.layers[index]
-        norms = {"attn_norm": layer.attention_norm, "ffn_norm": layer.mlp_norm}
-        mlp = {"ffn_up": layer.up, "ffn_down": layer.down}
-        return gguf_attention(layer.qkv, layer.attention, layer.out) | norms | mlp
-
-
-def gguf_attention(qkv: Linear, attention: AttentionSpec, out: Linear) -> GGUFWeights:
-    """Where q, k and v are published apart, a file may have them apart or joined."""
-    weights: GGUFWeights = {"attn_qkv": qkv, "attn_output": out}
-    if len(modules := modules_of(qkv)) == 3 or modules[0].key.endswith(".q_proj"):
-        weights |= zip(("attn_q", "attn_k", "attn_v"), modules, strict=False)
-        weights["attn_qkv"] = joined(*modules)
-    if attention.sinks:
-        weights["attn_sinks"] = attention.sinks
-    return weights | dict(zip(("attn_q_norm", "attn_k_norm"), attention.qk_norms or (), strict=False))
+    def _spec(self, **settings: Any) -> AttentionSpec:
+        """Attention with the model's heads and the usual scale, but for these settings."""
+        dims = self.dims
+        return replace(AttentionSpec(dims.heads, dims.kv_heads, dims.head_size, dims.head_size**-0.5), **settings)
 
 
 def linear(name: str, outputs: int, inputs: int, *, bias: bool = False, transposed: bool = False) -> Linear:
@@ -205,14 +149,8 @@ def split(stored: Linear, **sizes: int) -> list[Linear]:
     return parts
 
 
-def fused_qkv(stored: Linear, sizes: tuple[int, int, int], order: str = "qkv") -> Linear:
+def fused_qkv(stored: Linear, sizes: Sequence[int], order: str = "qkv") -> Linear:
     """Regroup outputs that repeat (`sizes` rows of each of `order`) into all queries, all keys, all values."""
     parts = split(stored, **dict(zip(order, sizes, strict=True)))
     qkv = joined(*(parts[order.index(part)] for part in "qkv"))
     return replace(qkv, ranges=stored.ranges) if order == "qkv" and sum(sizes) == stored.outputs else qkv
-
-
-def separate_qkv(module: str, queries: int, keys: int, inputs: int, *, bias: bool = False) -> Linear:
-    """The `q_proj`, `k_proj` and `v_proj` of a module as one matrix."""
-    sizes = {"q": queries, "k": keys, "v": keys}
-    return joined(*(linear(f"{module}.{part}_proj", size, inputs, bias=bias) for part, size in sizes.items()))

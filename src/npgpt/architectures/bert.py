@@ -2,33 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from npgpt.architectures.base import GGUFWeights, GPTStyle, Layer, linear
+from npgpt.architectures.base import Classifier, GGUFWeights, HeadLayer, linear
+from npgpt.architectures.blocks import Biases, Branch, GatedMLP
 from npgpt.architectures.config import Config
-from npgpt.architectures.encoder import Classifier, Encoder, HeadLayer
-from npgpt.backends.ops import AttentionSpec, Linear, Norm, Ops, RowRange, Tensor, Vector
+from npgpt.architectures.encoder import Encoder
+from npgpt.architectures.gpt2 import GPTStyle, Names
+from npgpt.architectures.rope import whole_rotary
+from npgpt.backends.ops import AttentionSpec, Ops, Tensor, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 from npgpt.errors import BadCheckpoint
 
 
-class Names(NamedTuple):
-    """The published names of a block's modules."""
-
-    blocks: str = "encoder.layer"
-    qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
-    out: str = "attention.output.dense"
-    attention_norm: str = "attention.output.LayerNorm"
-    up: str = "intermediate.dense"
-    down: str = "output.dense"
-    mlp_norm: str = "output.LayerNorm"
-
-
 class Bert(Encoder, GPTStyle):
     prefix = "bert."
+    names = Names(
+        stack="encoder.layer",
+        norms=("attention.output.LayerNorm", "output.LayerNorm"),
+        qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
+        out="attention.output.dense",
+        mlp=("intermediate.dense", "output.dense"),
+    )
     pre_norm = False
-    names: ClassVar = Names()
-    biased: ClassVar = True
     typed: ClassVar = True  # whether it has token types
     spellings: ClassVar[Mapping[str, str]] = {}  # BERT's names of settings -> a variant's own
     classifier = Classifier("cls", (HeadLayer("pooler.dense", "tanh"), HeadLayer("classifier")))
@@ -39,38 +35,23 @@ class Bert(Encoder, GPTStyle):
         config.require("is_decoder", False)
         config.require("position_embedding_type", "absolute")
         self.dims = dims = config.dims()
+        self.epsilon = config.number("layer_norm_eps", "layer_norm_epsilon", default=1e-12)
         self.activation = config.activation("hidden_act", default="gelu")
+
         self.tokens = self.output = linear("embeddings.word_embeddings", dims.vocab, dims.width)
         self.positions = linear("embeddings.position_embeddings", dims.context, dims.width)
         if self.typed:
             types = config.size("type_vocab_size", default=2)
             self.types = linear("embeddings.token_type_embeddings", types, dims.width)
-        self.embedding_norm = self._norm(config, "embeddings.LayerNorm")
-        attention = self._attention(config)
-        self.layers = [self._layer(config, f"{self.names.blocks}.{n}", attention) for n in range(dims.layers)]
+        self.embedding_norm = self._norm("embeddings.LayerNorm")
+        spec = self._attention(config)
+        self.layers = [self._layer(n, spec, config.size("intermediate_size")) for n in range(dims.layers)]
 
     def head(self, ops: Ops, x: Tensor) -> tuple[Tensor, None]:
         return x, None
 
-    def _layer(self, config: Config, block: str, attention: AttentionSpec) -> Layer:
-        names, width, inner = self.names, self.dims.width, config.size("intermediate_size")
-        rows = 3 * width // len(names.qkv)
-        qkv = tuple(RowRange(f"{block}.{name}", 0, rows, rows) for name in names.qkv)
-        return Layer(
-            qkv=Linear(qkv, width, self.biased, sections=(width,) * 3),
-            attention=attention,
-            out=linear(f"{block}.{names.out}", width, width, bias=self.biased),
-            attention_norm=self._norm(config, f"{block}.{names.attention_norm}"),
-            up=linear(f"{block}.{names.up}", inner, width, bias=self.biased),
-            down=linear(f"{block}.{names.down}", width, inner, bias=self.biased),
-            mlp_norm=self._norm(config, f"{block}.{names.mlp_norm}"),
-        )
-
     def _attention(self, config: Config) -> AttentionSpec:
-        return AttentionSpec(self.dims.heads, self.dims.heads, self.dims.head_size, self.dims.head_size**-0.5)
-
-    def _norm(self, config: Config, name: str) -> Norm:
-        return Norm(name, self.dims.width, config.number("layer_norm_eps", "layer_norm_epsilon", default=1e-12))
+        return self._spec()
 
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
@@ -103,13 +84,11 @@ class Roberta(Bert):
 class DistilBert(Bert):
     prefix = "distilbert."
     names = Names(
-        blocks="transformer.layer",
+        stack="transformer.layer",
+        norms=("sa_layer_norm", "output_layer_norm"),
         qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
         out="attention.out_lin",
-        attention_norm="sa_layer_norm",
-        up="ffn.lin1",
-        down="ffn.lin2",
-        mlp_norm="output_layer_norm",
+        mlp=("ffn.lin1", "ffn.lin2"),
     )
     typed = False
     spellings: ClassVar[Mapping[str, str]] = {
@@ -126,10 +105,10 @@ class MPNet(Roberta):
     """All layers add one learned bias to their scores, by relative position."""
 
     prefix = "mpnet."
-    names = Names(
+    names = Bert.names._replace(
+        norms=("attention.LayerNorm", "output.LayerNorm"),
         qkv=("attention.attn.q", "attention.attn.k", "attention.attn.v"),
         out="attention.attn.o",
-        attention_norm="attention.LayerNorm",
     )
     typed = False
 
@@ -137,4 +116,44 @@ class MPNet(Roberta):
         config.require("pad_token_id", 1)  # transformers takes these two, whatever the config says
         config.require("relative_attention_num_buckets", 32)
         buckets = Vector("encoder.relative_attention_bias", 32 * self.dims.heads, shape=(32, self.dims.heads))
-        return replace(super()._attention(config), buckets=buckets)
+        return self._spec(buckets=buckets)
+
+
+class NomicBert(Bert):
+    """Rotary in place of learned positions, a gated MLP, and no biases in matrices."""
+
+    prefix = "nomic_bert."
+    names = Names(
+        stack="encoder.layers",
+        norms=("norm1", "norm2"),
+        qkv=("attn.Wqkv",),
+        out="attn.out_proj",
+        mlp=("mlp.fc12", "mlp.fc11", "mlp.fc2"),  # gate, up and down
+    )
+    biases = Biases()
+
+    def __init__(self, config: Config) -> None:
+        # Nomic's own code has these settings, and transformers runs only these values.
+        for name in ("prenorm", "causal", "parallel_block", "use_rms_norm", "rotary_emb_interleaved"):
+            config.require(name, False)
+        config.require("activation_function", "swiglu")
+        config.require("rotary_emb_fraction", 1)
+        config.require("rotary_emb_scale_base")
+        config.require("moe_every_n_layers", 0)
+        defaults = {"max_position_embeddings": 2048, "hidden_act": "silu", "rotary_emb_base": 1000}
+        super().__init__(config.with_defaults(defaults | {"intermediate_size": config.find("n_inner")[1]}))
+        self.positions = None
+
+    def rename(self, published: str) -> str | None:
+        return super().rename(published.removeprefix("bert.").replace("emb_ln.", "embeddings.LayerNorm."))
+
+    def _attention(self, config: Config) -> AttentionSpec:
+        return self._spec(rotary=whole_rotary(config, self.dims.head_size))
+
+    def _mlp(self, block: str, inner: int) -> Branch:
+        modules = [f"{block}.{name}" for name in self.names.mlp]
+        return GatedMLP.of(modules, self.dims.width, inner, self.activation, bias=False)
+
+    @classmethod
+    def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
+        return super().gguf_config(file) | file.rope() | {"model_type": "nomic_bert"}

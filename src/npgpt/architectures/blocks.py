@@ -1,10 +1,17 @@
-"""The block of Llama and its kin: a branch that mixes tokens, then an MLP. Families bring branches of their own."""
+"""The usual branches of a block: one mixes tokens, and then an MLP follows. Families bring others of their own."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from npgpt.architectures.base import GGUFWeights, gguf_attention, joined
+from npgpt.architectures.base import GGUFWeights, joined, linear, modules_of, split
 from npgpt.backends.ops import Activation, AttentionSpec, Linear, Norm, Ops, Tensor
+
+
+class Biases(NamedTuple):
+    qkv: bool = False
+    out: bool = False
+    mlp: bool = False
 
 
 class Branch(Protocol):
@@ -32,8 +39,16 @@ class Attention:
         return qkv
 
     def gguf(self) -> GGUFWeights:
-        gate: GGUFWeights = {"attn_gate": self.gate} if self.gate and not self.gate.role else {}
-        return gguf_attention(self.qkv, self.spec, self.out) | gate
+        """Where q, k and v are published apart, a file may have them apart or joined."""
+        weights: GGUFWeights = {"attn_qkv": self.qkv, "attn_output": self.out}
+        if len(modules := modules_of(self.qkv)) == 3 or modules[0].key.endswith(".q_proj"):
+            weights |= zip(("attn_q", "attn_k", "attn_v"), modules, strict=False)
+            weights["attn_qkv"] = joined(*modules)
+        if self.spec.sinks:
+            weights["attn_sinks"] = self.spec.sinks
+        if self.gate and not self.gate.role:
+            weights["attn_gate"] = self.gate
+        return weights | dict(zip(("attn_q_norm", "attn_k_norm"), self.spec.qk_norms or (), strict=False))
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,15 @@ class GatedMLP:
     up: Linear
     down: Linear
     activation: Activation
+
+    @classmethod
+    def of(cls, modules: Sequence[str], width: int, inner: int, activation: Activation, bias: bool) -> "GatedMLP":
+        """The modules are gate, up and down; or two, if the first has gate and up."""
+        if len(modules) == 2:
+            gate, up = split(linear(modules[0], 2 * inner, width, bias=bias), gate=inner, up=inner)
+        else:
+            gate, up = (linear(name, inner, width, bias=bias) for name in modules[:2])
+        return cls(gate, up, linear(modules[-1], width, inner, bias=bias), activation)
 
     def __call__(self, ops: Ops, x: Tensor, add: Tensor | None = None) -> Tensor:
         hidden = ops.linear(x, self.gate, activation=self.activation, times=ops.linear(x, self.up))

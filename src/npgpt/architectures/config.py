@@ -1,6 +1,6 @@
 """Checked access to a model's config.json."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from npgpt.backends.ops import Activation, ModelDims
@@ -40,29 +40,42 @@ class Config:
                 return name, value
         return names[0], default
 
-    def size(self, *names: str, default: int | None = None, most: int = MAX_SIZE) -> int:
+    def _checked(self, names: Sequence[str], default: Any, expected: str, is_valid: Callable[[Any], bool]) -> Any:
         name, value = self.find(*names, default=default)
-        if type(value) is not int or not 1 <= value <= most:
-            raise _bad(name, value, f"a whole number from 1 to {most}")
+        if not is_valid(value):
+            found = "is missing" if value is None else f"is {value!r:.80}"
+            raise BadCheckpoint(f"config.json: {name} {found}; it must be {expected}")
         return value
 
+    def size(self, *names: str, default: int | None = None, most: int = MAX_SIZE) -> int:
+        expected = f"a whole number from 1 to {most}"
+        return self._checked(names, default, expected, lambda value: type(value) is int and 1 <= value <= most)
+
+    def optional_size(self, *names: str) -> int | None:
+        return None if self.find(*names)[1] is None else self.size(*names)
+
+    def count(self, name: str, default: int = 0, most: int = MAX_SIZE) -> int:
+        """A size that may be 0."""
+        return self.size(name, default=default, most=most) if self.find(name, default=default)[1] != 0 else 0
+
     def number(self, *names: str, default: float) -> float:
-        name, value = self.find(*names, default=default)
-        if type(value) not in (int, float) or not 0 <= value < 1e30:
-            raise _bad(name, value, "a number that is not negative")
-        return float(value)
+        return float(self._checked(names, default, "a number that is not negative", _is_number))
+
+    def positive(self, *names: str, default: float | None = None) -> float:
+        return float(self._checked(names, default, "a positive number", _is_positive))
+
+    def numbers(self, name: str, count: int) -> tuple[float, ...]:
+        def is_valid(values: Any) -> bool:
+            return isinstance(values, list) and len(values) == count and all(map(_is_positive, values))
+
+        return tuple(map(float, self._checked([name], None, f"a list of {count} positive numbers", is_valid)))
 
     def flag(self, *names: str, default: bool) -> bool:
-        name, value = self.find(*names, default=default)
-        if value not in (True, False):
-            raise _bad(name, value, "true or false")
-        return bool(value)
+        return bool(self._checked(names, default, "true or false", lambda value: value in (True, False)))
 
     def activation(self, *names: str, default: str) -> Activation:
-        name, value = self.find(*names, default=default)
-        if not isinstance(value, str) or value not in _ACTIVATIONS:
-            raise _bad(name, value, "one of " + ", ".join(_ACTIVATIONS))
-        return _ACTIVATIONS[value]
+        known = list(_ACTIVATIONS)
+        return _ACTIVATIONS[self._checked(names, default, f"one of {', '.join(known)}", lambda value: value in known)]
 
     def require(self, name: str, *supported: Any) -> None:
         """Refuse a setting that changes the maths, unless it is absent or has a value that we implement."""
@@ -85,37 +98,17 @@ class Config:
             raise BadCheckpoint(f"config.json: {heads} heads can't be split among {kv_heads} key-value heads")
         return ModelDims(layers, width, heads, kv_heads or heads, head_size or width // heads, vocab, context)
 
-    def optional_size(self, *names: str) -> int | None:
-        return None if self.find(*names)[1] is None else self.size(*names)
-
-    def numbers(self, name: str, count: int) -> tuple[float, ...]:
-        """A list of `count` positive numbers."""
-        values = self.find(name)[1]
-        if not isinstance(values, list) or len(values) != count or not all(map(_is_positive, values)):
-            raise _bad(name, values, f"a list of {count} positive numbers")
-        return tuple(map(float, values))
-
-    def positive(self, *names: str, default: float | None = None) -> float:
-        name, value = self.find(*names, default=default)
-        if not _is_positive(value):
-            raise _bad(name, value, "a positive number")
-        return float(value)
-
-    def count(self, name: str, default: int = 0, most: int = MAX_SIZE) -> int:
-        """A size that may be 0."""
-        return self.size(name, default=default, most=most) if self.find(name, default=default)[1] != 0 else 0
-
     def layer_numbers(self, name: str, default: Iterable[int] = ()) -> list[int]:
-        values = self.find(name, default=list(default))[1]
-        if not isinstance(values, list):
-            raise _bad(name, values, "a list of layers")
-        return values
+        return self._checked([name], list(default), "a list of layers", lambda values: isinstance(values, list))
 
     def by_layer(self, name: str, layers: int, choices: tuple[Any, ...], default: Callable[[int], int]) -> list[int]:
         """For each layer, the index of the one of `choices` that a list has for it."""
-        values = self.find(name, default=[choices[default(n)] for n in range(layers)])[1]
-        if not isinstance(values, list) or len(values) < layers or any(value not in choices for value in values):
-            raise _bad(name, values, f"a list with {' or '.join(map(repr, choices))} for each of {layers} layers")
+
+        def is_valid(values: Any) -> bool:
+            return isinstance(values, list) and len(values) >= layers and all(each in choices for each in values)
+
+        expected = f"a list with {' or '.join(map(repr, choices))} for each of {layers} layers"
+        values = self._checked([name], [choices[default(n)] for n in range(layers)], expected, is_valid)
         return [choices.index(value) for value in values[:layers]]
 
     def sliding_layers(self, layers: int, default: Callable[[int], bool]) -> list[int]:
@@ -123,9 +116,7 @@ class Config:
 
     def section(self, name: str) -> "Config":
         """The settings of an object, over those around it."""
-        values = self.find(name, default={})[1]
-        if not isinstance(values, Mapping):
-            raise _bad(name, values, "an object")
+        values = self._checked([name], {}, "an object", lambda value: isinstance(value, Mapping))
         return Config({**self._values, **values})
 
     def over(self, **values: Any) -> "Config":
@@ -137,10 +128,9 @@ class Config:
         return Config({**defaults, **self._values})
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < 1e30
+
+
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 1e-30 < value < 1e30
-
-
-def _bad(name: str, value: Any, expected: str) -> BadCheckpoint:
-    found = "is missing" if value is None else f"is {value!r:.80}"
-    return BadCheckpoint(f"config.json: {name} {found}; it must be {expected}")
+    return _is_number(value) and value > 1e-30

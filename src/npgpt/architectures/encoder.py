@@ -1,6 +1,6 @@
 """The base class of the encoders, which read a text whole and predict no token."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from npgpt.architectures.base import Architecture, GGUFWeights
 from npgpt.backends.ops import Ops, Tensor, Vector
@@ -10,24 +10,8 @@ _HEADS = ("pooler.", "cls.", "lm_head.", "vocab_", "head.", "decoder.", "pre_cla
 _BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
 
 
-class HeadLayer(NamedTuple):
-    """A published module that acts on a text's pooled vector: a matrix or, with an `epsilon`, a LayerNorm."""
-
-    module: str
-    activation: str = "identity"
-    epsilon: float | None = None
-
-
-class Classifier(NamedTuple):
-    """The head that a family's ...ForSequenceClassification adds. The defaults are every decoder's."""
-
-    pooling: Literal["cls", "mean", "last"] = "last"
-    layers: tuple[HeadLayer, ...] = (HeadLayer("score"),)
-
-
 class Encoder(Architecture):
     causal = False
-    classifier = Classifier()
 
     def rename(self, published: str) -> str | None:
         name = super().rename(published.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"))

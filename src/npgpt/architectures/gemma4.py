@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 from npgpt.architectures.base import GGUFWeights, joined, linear, modules_of
 from npgpt.architectures.blocks import Attention, Branch, Residual
 from npgpt.architectures.config import Config
-from npgpt.architectures.gemma2 import Gemma
+from npgpt.architectures.gemma import Gemma
 from npgpt.architectures.moe import Mixture, gguf_experts, read_experts
 from npgpt.architectures.rope import layer_rotary
-from npgpt.backends.ops import Activation, AttentionSpec, Linear, Norm, Ops, Stream, Tensor, Vector
+from npgpt.backends.ops import Activation, AttentionSpec, Linear, Norm, Ops, SideStream, Tensor, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 from npgpt.errors import BadCheckpoint
 
@@ -64,7 +64,7 @@ class ExpertsBeside(Mixture):
 class LayerInput:
     """An MLP whose gate multiplies the layer's own input."""
 
-    stream: Stream
+    stream: SideStream
     gate: Linear
     out: Linear
     activation: Activation
@@ -100,7 +100,7 @@ class Gemma4(Gemma):
             looked_up = ops.embed(self.input_table, gain=(size / 2) ** 0.5)
             inputs = ops.scale(ops.norm(ops.linear(x, self.input_projection), self.input_norm), 0.5**0.5, add=looked_up)
             for n in range(self.dims.layers):
-                ops.streams[Stream(f"input {n}", size)] = ops.columns(inputs, n * size, (n + 1) * size)
+                ops.streams[SideStream(f"input {n}", size)] = ops.columns(inputs, n * size, (n + 1) * size)
         return x
 
     def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
@@ -128,7 +128,7 @@ class Gemma4(Gemma):
     def _layer_input(self, config: Config, n: int, size: int) -> Residual:
         gate = linear(f"layers.{n}.per_layer_input_gate", size, self.dims.width)
         out = linear(f"layers.{n}.per_layer_projection", self.dims.width, size)
-        branch = LayerInput(Stream(f"input {n}", size), gate, out, self.activation)
+        branch = LayerInput(SideStream(f"input {n}", size), gate, out, self.activation)
         return self._residual(config, n, "", branch, "post_per_layer_input_norm")
 
     def _mixers(self, config: Config) -> list[Branch]:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from npgpt.architectures.base import fused_qkv
 from npgpt.architectures.config import Config
 from npgpt.architectures.gpt2 import GPT2
 from npgpt.backends.ops import AttentionSpec, Linear, ModelDims, RowRange
@@ -14,15 +13,12 @@ class GPTBigCode(GPT2):
     transposed = False
 
     def _dims(self, config: Config) -> ModelDims:
-        return config.dims(kv_heads=1 if config.flag("multi_query", default=True) else None, context=1024)
+        dims = config.dims(kv_heads=1 if config.flag("multi_query", default=True) else None, context=1024)
+        self.qkv_groups = dims.kv_heads
+        return dims
 
-    def _attention(self, config: Config, n: int) -> tuple[Linear, AttentionSpec, Linear]:
-        width, size = self.dims.width, self.dims.head_size
-        heads, kv_heads = self.dims.heads, self.dims.kv_heads
-        scale = size**-0.5 if config.flag("scale_attn_weights", default=True) else 1.0
-        stored = self._dense(f"h.{n}.attn.c_attn", width + 2 * kv_heads * size, width)
-        qkv = fused_qkv(stored, (width // kv_heads, size, size))
-        return qkv, AttentionSpec(heads, kv_heads, size, scale), self._dense(f"h.{n}.attn.c_proj", width, width)
+    def _attentions(self, config: Config) -> list[AttentionSpec]:
+        return super()._attentions(config.over(scale_attn_by_inverse_layer_idx=False))  # transformers ignores it here
 
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:
@@ -34,8 +30,12 @@ class SantaCoder(GPTBigCode):
 
     transposed = True
 
-    def _attention(self, config: Config, n: int) -> tuple[Linear, AttentionSpec, Linear]:
-        qkv, attention, out = super()._attention(config, n)
-        sizes = {"q_attn": self.dims.width, "kv_attn": 2 * attention.head_size}
-        ranges = tuple(RowRange(f"h.{n}.attn.{name}", 0, size, size) for name, size in sizes.items())
-        return replace(qkv, ranges=ranges), attention, out
+    def _dims(self, config: Config) -> ModelDims:
+        config.require("multi_query", True)
+        config.require("scale_attn_by_inverse_layer_idx", False)
+        return super()._dims(config)
+
+    def _qkv(self, block: str) -> Linear:
+        sizes = {"q_attn": self.dims.width, "kv_attn": 2 * self.dims.head_size}
+        ranges = tuple(RowRange(f"{block}.attn.{name}", 0, size, size) for name, size in sizes.items())
+        return replace(super()._qkv(block), ranges=ranges)

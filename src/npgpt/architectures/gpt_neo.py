@@ -1,29 +1,28 @@
 """GPT-Neo: GPT-2's block with unscaled scores, and layers that see only a window of tokens."""
 
-from npgpt.architectures.base import separate_qkv
+from npgpt.architectures.blocks import Biases
 from npgpt.architectures.config import MAX_LAYERS, Config
 from npgpt.architectures.gpt2 import GPT2
-from npgpt.backends.ops import AttentionSpec, Linear, ModelDims
+from npgpt.backends.ops import AttentionSpec, ModelDims
 from npgpt.errors import BadCheckpoint
 
 
 class GPTNeo(GPT2):
+    names = GPT2.names._replace(
+        qkv=tuple(f"attn.attention.{part}_proj" for part in "qkv"), out="attn.attention.out_proj"
+    )
+    biases = Biases(out=True, mlp=True)
     transposed = False
     inner_setting = "intermediate_size"
 
     def _dims(self, config: Config) -> ModelDims:
-        dims = config.dims()
-        self._kinds = _attention_kinds(config, dims.layers)
-        return dims
+        return config.dims()
 
-    def _attention(self, config: Config, n: int) -> tuple[Linear, AttentionSpec, Linear]:
-        width, heads, module = self.dims.width, self.dims.heads, f"h.{n}.attn.attention"
-        window = config.size("window_size", default=256) if self._kinds[n] == "local" else None
-        return (
-            separate_qkv(module, width, width, width),
-            AttentionSpec(heads, heads, self.dims.head_size, scale=1.0, window=window),
-            self._dense(f"{module}.out_proj", width, width),
-        )
+    def _attentions(self, config: Config) -> list[AttentionSpec]:
+        return [
+            self._spec(scale=1.0, window=config.size("window_size", default=256) if kind == "local" else None)
+            for kind in _attention_kinds(config, self.dims.layers)
+        ]
 
 
 def _attention_kinds(config: Config, layers: int) -> list[str]:

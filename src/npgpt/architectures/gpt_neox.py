@@ -1,45 +1,35 @@
 """GPT-NeoX and Pythia: rotary on part of each head, and attention beside the MLP or before it."""
 
-from typing import Any, ClassVar
+from typing import Any
 
-from npgpt.architectures.base import GPTStyle, Layer, fused_qkv, linear
+from npgpt.architectures.blocks import Biases
 from npgpt.architectures.config import Config
+from npgpt.architectures.gpt2 import GPTStyle, Names
 from npgpt.architectures.rope import read_rotary, rotary_share
-from npgpt.backends.ops import AttentionSpec, Norm
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 
 class GPTNeoX(GPTStyle):
     prefix = "gpt_neox."
-    aliases: ClassVar = {"embed_out": "lm_head"}
+    names = Names(qkv=("attention.query_key_value",), out="attention.dense")
 
     def __init__(self, config: Config) -> None:
-        self.dims = config.dims()
-        width, heads, size = self.dims.width, self.dims.heads, self.dims.head_size
-        inner = config.size("intermediate_size", default=4 * width)
-        epsilon = config.number("layer_norm_eps", default=1e-5)
+        self.dims = dims = config.dims()
+        inner = config.size("intermediate_size", default=4 * dims.width)
         bias = config.flag("attention_bias", default=True)
-        rotary = read_rotary(config, int(size * rotary_share(config, 0.25, "rotary_pct")), size)
-        attention = AttentionSpec(heads, heads, size, size**-0.5, rotary)
-
+        rotary = read_rotary(config, int(dims.head_size * rotary_share(config, 0.25, "rotary_pct")), dims.head_size)
+        self.biases = Biases(qkv=bias, out=bias, mlp=True)
+        self.qkv_groups = dims.heads
+        self.epsilon = config.number("layer_norm_eps", default=1e-5)
         self.activation = config.activation("hidden_act", default="gelu")
         self.parallel = config.flag("use_parallel_residual", default=True)
+
         self.tokens, self.output = self._vocabulary(config, "embed_in", tied=False)
-        self.layers = [
-            Layer(
-                attention_norm=Norm(f"layers.{n}.input_layernorm", width, epsilon),
-                qkv=fused_qkv(
-                    linear(f"layers.{n}.attention.query_key_value", 3 * width, width, bias=bias), (size, size, size)
-                ),
-                attention=attention,
-                out=linear(f"layers.{n}.attention.dense", width, width, bias=bias),
-                mlp_norm=Norm(f"layers.{n}.post_attention_layernorm", width, epsilon),
-                up=linear(f"layers.{n}.mlp.dense_h_to_4h", inner, width, bias=True),
-                down=linear(f"layers.{n}.mlp.dense_4h_to_h", width, inner, bias=True),
-            )
-            for n in range(self.dims.layers)
-        ]
-        self.final_norm = Norm("final_layer_norm", width, epsilon)
+        self.layers = [self._layer(n, self._spec(rotary=rotary), inner) for n in range(dims.layers)]
+        self.final_norm = self._norm("final_layer_norm")
+
+    def rename(self, published: str) -> str | None:
+        return super().rename(published.replace("embed_out.", "lm_head."))
 
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from npgpt.architectures.blocks import Attention
+from npgpt.architectures.blocks import Attention, Biases
 from npgpt.architectures.config import Config
-from npgpt.architectures.llama import Biases, Llama
+from npgpt.architectures.llama import Llama
 from npgpt.architectures.moe import Mixture, gguf_experts, read_experts
 from npgpt.backends.ops import AttentionSpec, Vector
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings

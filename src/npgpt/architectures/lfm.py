@@ -118,7 +118,7 @@ class LFM3(LFM2):
 
     def _mixers(self, config: Config) -> list[Branch]:
         size, window = self.dims.head_size, config.size("sliding_window", default=256)
-        full = AttentionSpec(self.dims.heads, self.dims.kv_heads, size, size**-0.5, layer_rotary(config, size, False))
+        full = self._spec(rotary=layer_rotary(config, size, False))
         specs = None, full, replace(full, rotary=layer_rotary(config, size, True), window=window)
         kinds = config.by_layer("layer_types", self.dims.layers, _KINDS, lambda n: n and (2, 0, 1, 0)[n % 4])
         return [

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
-from npgpt.architectures.base import Architecture, GGUFWeights, linear, separate_qkv, split
-from npgpt.architectures.blocks import Attention, Branch, GatedMLP, Residual
+from npgpt.architectures.base import Architecture, GGUFWeights, joined, linear
+from npgpt.architectures.blocks import Attention, Biases, Branch, GatedMLP, Residual
 from npgpt.architectures.config import Config
 from npgpt.architectures.rope import whole_rotary
 from npgpt.backends.ops import AttentionSpec, Norm, Ops, Rotary, Tensor
@@ -28,12 +28,6 @@ class Names(NamedTuple):
     out: str = "o_proj"
     mlp: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")  # or two, if the first has gate and up
     final_norm: str = "norm"
-
-
-class Biases(NamedTuple):
-    qkv: bool = False
-    out: bool = False
-    mlp: bool = False
 
 
 class Llama(Architecture):
@@ -79,33 +73,27 @@ class Llama(Architecture):
         return [self._attention(config, n, spec) for n, spec in enumerate(self._attentions(config))]
 
     def _attentions(self, config: Config) -> list[AttentionSpec]:
-        dims = self.dims
-        attention = AttentionSpec(dims.heads, dims.kv_heads, dims.head_size, dims.head_size**-0.5, self._rotary(config))
-        return [replace(attention, window=window) for window in self._windows(config)]
+        rotary = self._rotary(config)
+        return [self._spec(rotary=rotary, window=window) for window in self._windows(config)]
 
     def _windows(self, config: Config) -> list[int | None]:
         return [None] * self.dims.layers
 
     def _attention(self, config: Config, n: int, spec: AttentionSpec) -> Attention:
         module, width, biases = f"{self.stack}.{n}.self_attn", self.dims.width, self._biases(config)
-        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        sizes = {"q": spec.heads * spec.head_size} | dict.fromkeys("kv", spec.kv_heads * spec.head_size)
         if self.names.qk_norm:
             q, k = (self._norm(config, f"{module}.{part}_{self.names.qk_norm}", spec.head_size) for part in "qk")
             spec = replace(spec, qk_norms=(q, k))
-        qkv = separate_qkv(module, queries, keys, width, bias=biases.qkv)
-        return Attention(qkv, spec, linear(f"{module}.{self.names.out}", width, queries, bias=biases.out), n)
+        qkv = joined(*(linear(f"{module}.{part}_proj", size, width, bias=biases.qkv) for part, size in sizes.items()))
+        return Attention(qkv, spec, linear(f"{module}.{self.names.out}", width, sizes["q"], bias=biases.out), n)
 
     def _mlp(self, config: Config, n: int) -> Branch:
         return self._gated_mlp(config, n, config.size("intermediate_size"), self.names.mlp)
 
     def _gated_mlp(self, config: Config, n: int, inner: int, names: tuple[str, ...]) -> GatedMLP:
-        *first, last = (f"{self.stack}.{n}.{name}" for name in names)
-        width, bias = self.dims.width, self._biases(config).mlp
-        if len(first) == 1:
-            gate, up = split(linear(first[0], 2 * inner, width, bias=bias), gate=inner, up=inner)
-        else:
-            gate, up = (linear(name, inner, width, bias=bias) for name in first)
-        return GatedMLP(gate, up, linear(last, width, inner, bias=bias), self.activation)
+        modules = [f"{self.stack}.{n}.{name}" for name in names]
+        return GatedMLP.of(modules, self.dims.width, inner, self.activation, self._biases(config).mlp)
 
     def _rotary(self, config: Config) -> Rotary | None:
         return whole_rotary(config, self.dims.head_size)

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from npgpt.architectures.blocks import Biases
 from npgpt.architectures.config import Config
-from npgpt.architectures.llama import Biases, Llama
+from npgpt.architectures.llama import Llama
 from npgpt.backends.ops import AttentionSpec
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 

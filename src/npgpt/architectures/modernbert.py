@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from npgpt.architectures.base import GGUFWeights, fused_qkv, linear, split
+from npgpt.architectures.base import Classifier, GGUFWeights, HeadLayer, fused_qkv, linear
 from npgpt.architectures.blocks import Attention, GatedMLP, Residual
 from npgpt.architectures.config import Config
-from npgpt.architectures.encoder import Classifier, Encoder, HeadLayer
+from npgpt.architectures.encoder import Encoder
 from npgpt.architectures.rope import whole_rotary
 from npgpt.backends.ops import AttentionSpec, Norm, Ops, Tensor
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
@@ -44,16 +44,14 @@ class ModernBert(Encoder):
         return Residual(norm, Attention(qkv, spec, linear(f"layers.{n}.attn.Wo", width, width, bias=bias), n))
 
     def _mlp(self, config: Config, block: str) -> Residual:
-        width, inner, bias = self.dims.width, config.size("intermediate_size"), config.flag("mlp_bias", default=False)
-        gate, up = split(linear(f"{block}.mlp.Wi", 2 * inner, width, bias=bias), gate=inner, up=inner)
-        down = linear(f"{block}.mlp.Wo", width, inner, bias=bias)
-        mlp = GatedMLP(gate, up, down, config.activation("hidden_activation", default="gelu"))
+        inner, bias = config.size("intermediate_size"), config.flag("mlp_bias", default=False)
+        activation = config.activation("hidden_activation", default="gelu")
+        mlp = GatedMLP.of((f"{block}.mlp.Wi", f"{block}.mlp.Wo"), self.dims.width, inner, activation, bias)
         return Residual(self._norm(config, f"{block}.mlp_norm"), mlp)
 
     def _attention(self, config: Config, kind: str, base: float) -> AttentionSpec:
-        heads, size = self.dims.heads, self.dims.head_size
-        rotary = whole_rotary(config.with_defaults({"rotary_emb_base": base}), size, f"rope_parameters.{kind}")
-        return AttentionSpec(heads, heads, size, size**-0.5, rotary)
+        config = config.with_defaults({"rotary_emb_base": base})
+        return self._spec(rotary=whole_rotary(config, self.dims.head_size, f"rope_parameters.{kind}"))
 
     def _norm(self, config: Config, name: str) -> Norm:
         epsilon = config.number("norm_eps", default=1e-5)

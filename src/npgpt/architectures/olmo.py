@@ -3,7 +3,7 @@
 OLMo 3 has a window in three layers of four, and scales RoPE only in the fourth.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from npgpt.architectures.base import GGUFWeights
@@ -58,7 +58,7 @@ class OLMo3(OLMo2):
     defaults: ClassVar = {**OLMo2.defaults, "rope_theta": 5e5}
 
     def _attentions(self, config: Config) -> list[AttentionSpec]:
-        dims, size, window = self.dims, self.dims.head_size, config.size("sliding_window", default=4096)
-        full = AttentionSpec(dims.heads, dims.kv_heads, size, size**-0.5, layer_rotary(config, size, False))
-        local = replace(full, rotary=layer_rotary(config, size, True), window=window)
+        dims, window = self.dims, config.size("sliding_window", default=4096)
+        full = self._spec(rotary=layer_rotary(config, dims.head_size, False))
+        local = self._spec(rotary=layer_rotary(config, dims.head_size, True), window=window)
         return [local if each else full for each in config.sliding_layers(dims.layers, lambda n: (n + 1) % 4 != 0)]

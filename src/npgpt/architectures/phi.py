@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from npgpt.architectures.base import GPTStyle, Layer, linear, separate_qkv
 from npgpt.architectures.config import Config
+from npgpt.architectures.gpt2 import GPTStyle, Names
 from npgpt.architectures.rope import read_rotary, rotary_share
 from npgpt.backends.ops import AttentionSpec, Norm
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
@@ -11,36 +11,24 @@ from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 
 class Phi(GPTStyle):
     prefix = "model."
+    names = Names(norms=("input_layernorm",), out="self_attn.dense", mlp=("mlp.fc1", "mlp.fc2"))
 
     def __init__(self, config: Config) -> None:
-        self.dims = config.dims(
+        self.dims = dims = config.dims(
             kv_heads=config.optional_size("num_key_value_heads"), head_size=config.optional_size("head_dim")
         )
-        width, size, heads, kv_heads = self.dims.width, self.dims.head_size, self.dims.heads, self.dims.kv_heads
-        inner = config.size("intermediate_size", default=4 * width)
-        epsilon = config.number("layer_norm_eps", default=1e-5)
-        rotary = read_rotary(config, int(size * rotary_share(config, 0.5)), size)
+        inner = config.size("intermediate_size", default=4 * dims.width)
+        rotary = read_rotary(config, int(dims.head_size * rotary_share(config, 0.5)), dims.head_size)
+        self.epsilon = config.number("layer_norm_eps", default=1e-5)
+        self.activation = config.activation("hidden_act", default="gelu_new")
 
         def attention(n: int) -> AttentionSpec:
-            queries, keys = (Norm(f"layers.{n}.self_attn.{part}_layernorm", size, epsilon) for part in "qk")
-            norms = (queries, keys) if config.flag("qk_layernorm", default=False) else None
-            return AttentionSpec(heads, kv_heads, size, size**-0.5, rotary, qk_norms=norms)
+            q, k = (Norm(f"layers.{n}.self_attn.{part}_layernorm", dims.head_size, self.epsilon) for part in "qk")
+            return self._spec(rotary=rotary, qk_norms=(q, k) if config.flag("qk_layernorm", default=False) else None)
 
-        self.activation = config.activation("hidden_act", default="gelu_new")
         self.tokens, self.output = self._vocabulary(config, "embed_tokens", tied=False, bias=True)
-        self.layers = [
-            Layer(
-                attention_norm=Norm(f"layers.{n}.input_layernorm", width, epsilon),
-                qkv=separate_qkv(f"layers.{n}.self_attn", heads * size, kv_heads * size, width, bias=True),
-                attention=attention(n),
-                out=linear(f"layers.{n}.self_attn.dense", width, heads * size, bias=True),
-                mlp_norm=Norm(f"layers.{n}.input_layernorm", width, epsilon),
-                up=linear(f"layers.{n}.mlp.fc1", inner, width, bias=True),
-                down=linear(f"layers.{n}.mlp.fc2", width, inner, bias=True),
-            )
-            for n in range(self.dims.layers)
-        ]
-        self.final_norm = Norm("final_layernorm", width, epsilon)
+        self.layers = [self._layer(n, attention(n), inner) for n in range(dims.layers)]
+        self.final_norm = self._norm("final_layernorm")
 
     @classmethod
     def gguf_config(cls, file: GGUFSettings) -> dict[str, Any]:

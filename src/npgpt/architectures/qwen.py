@@ -6,9 +6,9 @@ Qwen3-MoE has many small experts, whose weights come from a softmax over all of 
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from npgpt.architectures.blocks import Branch
+from npgpt.architectures.blocks import Biases, Branch
 from npgpt.architectures.config import Config
-from npgpt.architectures.llama import Biases, Llama, Names
+from npgpt.architectures.llama import Llama, Names
 from npgpt.architectures.moe import Mixture, gguf_experts, read_experts
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 

@@ -6,11 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from npgpt.architectures.base import Converted, GGUFWeights, joined, linear, modules_of, split
+from npgpt.architectures.base import Architecture, Converted, GGUFWeights, joined, linear, modules_of, split
 from npgpt.architectures.blocks import Attention, Branch, GatedMLP
 from npgpt.architectures.config import MAX_HEADS, MAX_TAPS, Config
 from npgpt.architectures.moe import Mixture
-from npgpt.architectures.multi_token import MultiTokenHead
 from npgpt.architectures.qwen import Qwen3, Qwen3MoE
 from npgpt.architectures.rope import read_rotary, rotary_share
 from npgpt.backends.ops import AttentionSpec, Convolution, DeltaRule, Linear, Norm, Ops, Rotary, Tensor, Vector
@@ -81,6 +80,45 @@ class SharedMixture(Mixture):
     def gguf(self) -> GGUFWeights:
         shared = self.shared.gguf() | {"ffn_gate_inp": self.gate}
         return super().gguf() | {f"{name}_shexp": weight for name, weight in shared.items()}
+
+
+class MultiTokenHead(Architecture):
+    """From a token's final hidden state and the next token, it guesses the one after that.
+
+    A span's ids are the next tokens, and its given rows are the hidden states: the model's, or this head's own.
+    """
+
+    prefix = "model."
+
+    def __init__(self, model: "Qwen35") -> None:
+        """`model` has the head's one layer in place of its own."""
+        self._model, self.dims, self.tokens, self.output = model, model.dims, model.tokens, model.output
+        self.token_norm, self.hidden_norm, self.final_norm = (
+            replace(model.final_norm, key=f"mtp.{name}")
+            for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        )
+        self.merge = linear("mtp.fc", self.dims.width, 2 * self.dims.width)
+
+    def rename(self, published: str) -> str | None:
+        name = published.removeprefix(self.prefix).removeprefix("language_model.")
+        if name.startswith("mtp.layers.") and not name.startswith("mtp.layers.0."):
+            return None  # for later guesses, which the first layer makes too
+        return name if name.startswith(("mtp.", f"{self.tokens.key}.", "lm_head.")) else None
+
+    def embed(self, ops: Ops) -> Tensor:
+        token, hidden = ops.embed(self.tokens), ops.given(self.dims.width)
+        return ops.linear(ops.join(ops.norm(token, self.token_norm), ops.norm(hidden, self.hidden_norm)), self.merge)
+
+    def block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
+        return self._model.block(ops, x, index)
+
+    def gguf_block(self, index: int) -> GGUFWeights:
+        return self._model.gguf_block(index) | {
+            "nextn.enorm": self.token_norm,
+            "nextn.hnorm": self.hidden_norm,
+            "nextn.eh_proj": self.merge,
+            "nextn.shared_head_norm": self.final_norm,
+        }
 
 
 class Qwen35(Qwen3):

@@ -84,9 +84,8 @@ class CacheLayout:
         return sum(group.page_bytes for group in self.groups)
 
     def with_pages(self, count: int) -> "CacheLayout":
-        return replace(
-            self, groups=tuple(group._replace(pages=count) for group in self.groups), budget=count * self.page_bytes
-        )
+        groups = tuple(group._replace(pages=count) for group in self.groups)
+        return replace(self, groups=groups, budget=count * self.page_bytes)
 
     def within(self, budget: int, context: int, beside: Sequence[CacheGroup] = ()) -> "CacheLayout":
         """This layout with the pages that a budget can fill, which it shares with a draft model's groups."""

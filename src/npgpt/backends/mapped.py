@@ -20,6 +20,7 @@ from npgpt.system.files import reading
 from npgpt.weights.projection import Weights
 
 CHECK_SECONDS = 0.02  # between checks while decoding, which a check at every step would slow by a percent or two
+_JUST_NOW = 0.001  # seconds: the check after one step serves for the next too, if that follows at once
 
 Step = Callable[[Any, Sequence[Span], Pause], Output]
 
@@ -31,16 +32,15 @@ class MappedFile:
         self._path, self._digest = path, digest
         self._overwritten = False
         with reading(path, BadCheckpoint) as file:
-            self._identity = Identity.of(os.fstat(file.fileno()))
+            self._identity = Identity.of(file.fileno())
             self.bytes = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
             self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def check(self) -> None:
         """Raise if its content has changed. That is for good, since the KV cache may hold what came of it."""
-        status = os.fstat(self._descriptor)
-        if (now := Identity.of(status)) != self._identity and not self._overwritten:
-            self._overwritten = not self._has_same_content(now, deleted=not status.st_nlink)
+        if (now := Identity.of(self._descriptor)) != self._identity and not self._overwritten:
+            self._overwritten = not self._has_same_content(now, deleted=not os.fstat(self._descriptor).st_nlink)
             self._identity = now
         if self._overwritten:
             raise BadCheckpoint(
@@ -61,8 +61,8 @@ class MappedWeights(Weights):
     files: list[MappedFile] = field(default_factory=list)
     checked: float = 0  # when, by the monotonic clock
 
-    def check(self, at_once: bool = False) -> None:
-        if at_once or time.monotonic() - self.checked > CHECK_SECONDS:
+    def check(self, unless_within: float) -> None:
+        if time.monotonic() - self.checked >= unless_within:
             for file in self.files:
                 file.check()
             self.checked = time.monotonic()
@@ -76,9 +76,9 @@ def checking_mapped_files(step: Step) -> Any:
         if not isinstance(weights := backend.weights, MappedWeights):
             return step(backend, spans, pause)
         reads_prompt = any(len(span.inputs) > 1 or not span.position for span in spans)
-        weights.check(reads_prompt)
+        weights.check(_JUST_NOW if reads_prompt else CHECK_SECONDS)
         output = step(backend, spans, pause)
-        weights.check(reads_prompt)
+        weights.check(0 if reads_prompt else CHECK_SECONDS)
         return output
 
     return checked_step

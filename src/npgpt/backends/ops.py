@@ -3,6 +3,7 @@
 A description holds names and shapes, never values: a backend looks the values up by the description's `key`.
 """
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from npgpt.system.arrays import round_up
 from npgpt.weights.format import TILE, to_bfloat16, to_float32
+from npgpt.weights.projection import Affine
 
 Activation = Literal["gelu_tanh", "gelu_erf", "relu", "silu"]
 
@@ -18,6 +20,9 @@ class SoftCap(NamedTuple):
     """An activation: limit x tanh(x / limit)."""
 
     limit: float
+
+
+Nonlinearity = Activation | SoftCap | None
 
 
 class Tensor(Protocol):
@@ -89,6 +94,11 @@ class Norm(Vector):
     @property
     def biases(self) -> int:
         return 0 if self.rms else super().biases
+
+    def affine(self, norms: Mapping[str, Affine]) -> Affine:
+        """What the normalised values are multiplied by, with the offset, and what is then added."""
+        weight, bias = norms[self.key] if self.key else (np.ones(self.width, np.float32), None)
+        return Affine(weight + np.float32(self.offset) if self.offset else weight, bias)
 
 
 @dataclass(frozen=True)
@@ -222,21 +232,21 @@ class ModelDims:
     padding: int | None = None  # RoBERTa's: this id has that position, and the others count from the next
 
 
-class Stream(NamedTuple):
+class SideStream(NamedTuple):
     """Names a tensor that a later block reads, beside the residual stream."""
 
     name: str | int  # a number is a cache entry's, and names the rows that were stored there
     width: int
 
     @classmethod
-    def of_entry(cls, entry: int, attention: AttentionSpec) -> "Stream":
+    def of_entry(cls, entry: int, attention: AttentionSpec) -> "SideStream":
         return cls(entry, (attention.heads + 2 * attention.kv_heads) * attention.head_size)
 
 
 class Ops(Protocol):
     """What an architecture computes with. Each backend has its own."""
 
-    streams: dict[Stream, Tensor]  # never the residual stream itself, which steering changes in place
+    streams: dict[SideStream, Tensor]  # never the residual stream itself, which steering changes in place
 
     def embed(
         self, tokens: Linear | None, positions: Linear | None = None, types: Linear | None = None, *, gain: float = 1
@@ -265,7 +275,7 @@ class Ops(Protocol):
         x: Tensor,
         weight: Linear,
         *,
-        activation: Activation | SoftCap | None = None,
+        activation: Nonlinearity = None,
         times: Tensor | None = None,
         add: Tensor | None = None,
     ) -> Tensor:

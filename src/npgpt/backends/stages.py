@@ -15,24 +15,24 @@ from npgpt.backends.ops import (
     Linear,
     Network,
     Ops,
+    SideStream,
     Stage,
-    Stream,
     Tensor,
     Vector,
 )
 
 
-class _NotedStreams(dict[Stream, Any]):
+class _NotedStreams(dict[SideStream, Any]):
     """Notes the block that makes each stream, and the last that reads it. The embedding is block -1."""
 
     def __init__(self) -> None:
         self.block = -1
-        self.last_read: dict[Stream, int] = {}
+        self.last_read: dict[SideStream, int] = {}
 
-    def __setitem__(self, stream: Stream, _: object) -> None:
+    def __setitem__(self, stream: SideStream, _: object) -> None:
         self.setdefault(stream, self.block)
 
-    def __getitem__(self, stream: Stream) -> Any:
+    def __getitem__(self, stream: SideStream) -> Any:
         self.last_read[stream] = self.block
 
 
@@ -75,12 +75,12 @@ class WeightLister:
     def store_kv(self, qkv: Tensor, attention: AttentionSpec, entry: int) -> None:
         self._use(*attention.qk_norms or ())
         self.stored[entry] = attention
-        self.streams[Stream.of_entry(entry, attention)] = qkv
+        self.streams[SideStream.of_entry(entry, attention)] = qkv
 
     def attend(self, queries: Tensor, attention: AttentionSpec, entry: int) -> Any:
         self._use(*attention.qk_norms or (), attention.sinks, attention.buckets)
         self.attended[self.streams.block] = attention, entry
-        return self.streams[Stream.of_entry(entry, attention)]
+        return self.streams[SideStream.of_entry(entry, attention)]
 
 
 def forward(
@@ -107,13 +107,13 @@ def forward(
     return ops.join(x, *sides) if sides else x, None
 
 
-def _streams_at(network: Network, cut: int) -> list[Stream]:
+def _streams_at(network: Network, cut: int) -> list[SideStream]:
     """Those that are made before block `cut`, and read by it or a later one."""
     streams = list_stage(network).streams
     return [stream for stream, made in streams.items() if made < cut <= streams.last_read.get(stream, made)]
 
 
-def _streams_in(network: Network, stage: Stage) -> list[Stream]:
+def _streams_in(network: Network, stage: Stage) -> list[SideStream]:
     return _streams_at(network, stage.blocks.start) if stage.blocks and not stage.embed else []
 
 

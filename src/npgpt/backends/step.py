@@ -35,9 +35,7 @@ class State(NamedTuple):
     source: int  # is only read, and not at slot 0
     target: int  # may be the source, if `replayed` is 0; but then the step can't be run again
     replayed: int = 0  # of the source's provisional tokens, those that come before the span
-    provisional: int = (
-        0  # the last of those and the span's, which the target's state leaves out: MAX_PROVISIONAL at most
-    )
+    provisional: int = 0  # the last of those and the span's, up to MAX_PROVISIONAL, that the target's state leaves out
 
 
 class Span(NamedTuple):

@@ -12,6 +12,7 @@ from npgpt.architectures.base import Architecture
 from npgpt.backends.stages import matrices_used
 from npgpt.binding.adapter_config import check_own_config, with_settings
 from npgpt.binding.names import Shape, expected_shapes, listed, our_name, spare_heads
+from npgpt.binding.roles import roles
 from npgpt.checkpoints.readers.peft import Adapter
 from npgpt.checkpoints.source import Listed, Listing
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
@@ -108,7 +109,7 @@ class Adaptation:
         expected = expected_shapes(untied)
         wanted = {name: expected.get(ours) for kind in (self._reloaded, self._saved) for ours, name in kind.items()}
         transposed = {rows.name for each in matrices_used(untied) if each.transposed for rows in each.ranges}
-        transposed |= {table.key for table in (untied.tokens, untied.positions) if table}
+        transposed |= roles(untied).tables
         needed = ("a", "b", "magnitude") if self.source.config.get("use_dora") else ("a", "b")
         incomplete = [module for module, names in factors.items() if names.keys() - {"bias"} != set(needed)]
         for module, names in factors.items():

@@ -29,7 +29,8 @@ def verify(folder: Path, digests: Mapping[str, str], *, read_all: bool = True, t
 
 def verify_on_load(folder: Path, manifest: Mapping[str, Any], threads: int = 1) -> None:
     """Check each file, but for those on a read-only mount whose size and time are as the quantiser left them."""
-    unsealed = {name: each for name, each in manifest["digests"].items() if not _is_sealed(folder, name, manifest)}
+    sealed = {name for name in list_files(folder) if _is_sealed(folder, name, manifest)}
+    unsealed = {name: each for name, each in manifest["digests"].items() if name not in sealed}
     verify(folder, unsealed, read_all=False, threads=threads)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from npgpt.architectures import FAMILIES, GGUF_FAMILIES, unsupported
 from npgpt.architectures.base import Architecture, Converted, GGUFWeights
 from npgpt.backends.ops import Linear, Norm, Vector
+from npgpt.binding.names import placed_ranges
 from npgpt.checkpoints.readers.gguf.blocks import Reordered
 from npgpt.checkpoints.readers.gguf.settings import GGUFSettings
 from npgpt.checkpoints.tensor import Computed, LazyTensor
@@ -30,7 +31,7 @@ def gguf_config(settings: GGUFSettings) -> dict[str, Any]:
             f"in GGUF, npgpt runs {', '.join(GGUF_FAMILIES)}"
         )
     family = GGUF_FAMILIES[name]
-    config, own = settings.common(), family.gguf_config(settings)
+    config, own = settings.common(), family.load().gguf_config(settings)
     if "model_type" not in own:
         config["model_type"] = next(name for name, each in FAMILIES.items() if each is family)
     settings.refuse_unused()
@@ -92,10 +93,8 @@ def _restored(
         raise BadCheckpoint(
             f"{tensor.file}: tensor {name} has the shape {list(tensor.shape)}, but the settings give {list(expected)}"
         )
-    start = 0
-    for rows in weight.ranges:  # note where each published row is
+    for rows, start in placed_ranges(weight):  # note where each published row is
         orders[rows.name][rows.start : rows.stop] = np.arange(start, start + rows.stop - rows.start)
-        start += rows.stop - rows.start
     if columns is not None and not _is_in_order(columns, weight.inputs):
         tensor = _Columns(tensor, columns)
     for module, order in orders.items():

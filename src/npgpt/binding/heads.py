@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from npgpt.architectures.encoder import Classifier, Encoder, HeadLayer
+from npgpt.architectures.base import HeadLayer
 from npgpt.backends.numpy.ops import ACTIVATIONS, sigmoid
 from npgpt.backends.vectors import OTHER_POOLINGS, Head, normalised
 from npgpt.binding.names import our_name
@@ -82,7 +82,7 @@ def head_files(spec: "ModelSpec") -> dict[str, bytes]:
 
 
 def _classifier_head(spec: "ModelSpec") -> Head:
-    (pooling, layers), weights = _classifier(spec), head_weights(spec)
+    (pooling, layers), weights = spec.architecture.classifier, head_weights(spec)
     architecture, names = spec.architecture, [f"{layer.module}.weight" for layer in layers]
     if not weights.keys() >= set(names):
         raise InvalidRequest(f"this checkpoint has no score head ({', '.join(names)}), so it is no classifier")
@@ -166,13 +166,10 @@ def _with_layer(head: Head, layer: HeadLayer, weights: Mapping[str, np.ndarray])
     return head._replace(size=len(weight), steps=(*head.steps, step))
 
 
-def _classifier(spec: "ModelSpec") -> Classifier:
-    return spec.architecture.classifier if isinstance(spec.architecture, Encoder) else Classifier()
-
-
 def head_weights(spec: "ModelSpec") -> dict[str, np.ndarray]:
     """The float32 weights of the classifier and the Dense modules. An adapter's take the place of the base's."""
-    modules = (*(f"{layer.module}." for layer in _classifier(spec).layers), *(f"{path}." for path in DENSE_FOLDERS))
+    layers = spec.architecture.classifier.layers
+    modules = (*(f"{layer.module}." for layer in layers), *(f"{path}." for path in DENSE_FOLDERS))
     tensors = {**spec.source.module_tensors(), **spec.tensors()}
     tensors = {name.removeprefix(spec.architecture.prefix): each for name, each in tensors.items()}
     weights = {name: to_float32(each.read()) for name, each in tensors.items() if name.startswith(modules)}

@@ -1,11 +1,12 @@
 """Matches the tensors that a checkpoint has with those that its architecture needs."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from npgpt.architectures.base import Architecture
-from npgpt.backends.ops import Linear, Vector
+from npgpt.backends.ops import Linear, RowRange, Vector
 from npgpt.backends.stages import weights_used
 from npgpt.checkpoints.source import Listed
 from npgpt.checkpoints.tensor import LazyTensor
@@ -54,6 +55,12 @@ def shapes_of(weight: Linear | Vector) -> dict[str, Shape]:
         if weight.bias:
             shapes[f"{name}.bias"] = (total,)
     return shapes
+
+
+def placed_ranges(linear: Linear) -> Iterator[tuple[RowRange, int]]:
+    """Each of a Linear's ranges, with the output at which it starts."""
+    offsets = accumulate((rows.stop - rows.start for rows in linear.ranges), initial=0)
+    return zip(linear.ranges, offsets, strict=False)
 
 
 def expected_shapes(architecture: Architecture) -> dict[str, Shape]:

@@ -14,7 +14,7 @@ import numpy as np
 from npgpt.backends.ops import Linear, RowRange, Vector
 from npgpt.backends.stages import matrices_used
 from npgpt.binding.heads import is_encoder_classifier
-from npgpt.binding.names import bind_tensors, spare_heads
+from npgpt.binding.names import bind_tensors, placed_ranges, spare_heads
 from npgpt.binding.roles import roles
 from npgpt.binding.spec import ModelSpec
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
@@ -92,7 +92,9 @@ class PublishedWeights:
                 if isinstance(weight, Vector):
                     weights.norms[weight.key] = self.affine(weight)
                 elif weight in roles(self._architecture).side_tables:
-                    weights.projections[weight.key] = self._table(weight)
+                    name = f"{weight.key}.weight"
+                    rows = partial(self._read, name, self._tensors[name], dtype="float32")
+                    weights.projections[weight.key] = _TableInFile((), rows=rows)
                 else:
                     weights.projections[weight.key] = self.projection(weight, joined, pool.map)
                 advance(1)
@@ -132,10 +134,6 @@ class PublishedWeights:
             parts.append(replace(Matrix.empty(format, stretch.rows, linear.inputs, gain), input_map=input_map))
             (self._pack_experts if linear.experts else self._pack)(stretch, parts[-1], each)
         return Projection(tuple(parts), self.bias(linear))
-
-    def _table(self, table: Linear) -> Projection:
-        name = f"{table.key}.weight"
-        return _TableInFile((), rows=partial(self._read, name, self._tensors[name], dtype="float32"))
 
     def _pack_experts(self, linear: Linear, packed: Matrix, each: Map) -> None:
         def pack(index: int) -> None:
@@ -245,9 +243,7 @@ def _rounding_error(first: LazyTensor, second: LazyTensor) -> float:
 
 def _pieces(linear: Linear, start: int, stop: int) -> Iterator[tuple[str, tuple[int, int]]]:
     """The published tensors, and rows of them, that hold outputs `start` to `stop`."""
-    offset = 0
-    for rows in linear.ranges:
+    for rows, offset in placed_ranges(linear):
         first, last = max(start - offset, 0), min(stop - offset, rows.stop - rows.start)
         if first < last:
             yield f"{rows.name}.weight", (rows.start + first, rows.start + last)
-        offset += rows.stop - rows.start

@@ -16,7 +16,6 @@ from npgpt.backends.stages import weights_used
 from npgpt.binding import digests
 from npgpt.binding.roles import own_weights, roles
 from npgpt.binding.spec import ModelSpec
-from npgpt.checkpoints.folder import FolderSource
 from npgpt.checkpoints.identity import check_unchanged, digest, identify
 from npgpt.checkpoints.readers.safetensors import read_table
 from npgpt.checkpoints.store import HEADS, QUANTISED, list_files
@@ -159,8 +158,7 @@ def map_weights(spec: ModelSpec, stage: Stage | None = None, progress: bool = Fa
     if spec.source.download_bytes():
         spec.source.tensors(progress)
     weights = map_folder(spec.source.folder, spec.architecture, stage, threads=threads)
-    if isinstance(spec.source, FolderSource):
-        spec.source.check_unchanged()
+    spec.source.check_unchanged()
     return weights
 
 

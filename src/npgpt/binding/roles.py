@@ -13,6 +13,7 @@ _NARROW = 8  # times fewer outputs than inputs
 class Roles(WeightLister):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
+        self.tables: set[str] = set()  # the keys of all that are looked up
         self.side_tables: set[Linear] = set()  # looked up by id, beside the embedding. They stay mapped
         self.multiplied: set[Linear] = set()
         self.floats: set[Linear] = set()  # small, and each of their outputs decides much, so they are not rounded
@@ -20,6 +21,7 @@ class Roles(WeightLister):
         forward(architecture, self, Stage.whole(architecture.dims), None)
 
     def embed(self, tokens: Any, positions: Any = None, types: Any = None, **gain: object) -> Any:  # type: ignore[override]
+        self.tables |= {table.key for table in (tokens, positions, types) if table}
         self.side_tables |= {tokens} - {self._tokens, None}
         self.floats |= {positions, types} - {None}
 

@@ -18,7 +18,7 @@ def with_adapter_files(files: Mapping[str, bytes], own: Mapping[str, bytes]) -> 
     outdated: tuple[str, ...] = ()
     if any(name in own for name in ("tokenizer.json", "vocab.json", "vocab.txt", *SENTENCEPIECE_FILES)):
         outdated = TOKENIZER_FILES
-    elif b'"chat_template"' in own.get("tokenizer_config.json", b""):
+    elif json_object(own, "tokenizer_config.json").get("chat_template"):
         outdated = CHAT_TEMPLATE_FILES
     elif "chat_template.jinja" in own:
         outdated = (TOOL_TEMPLATE,)

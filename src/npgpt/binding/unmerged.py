@@ -1,7 +1,7 @@
 """Keeps adapters beside the base's matrices: those that requests choose, and one that would turn codes into floats."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,12 +12,12 @@ from npgpt.architectures.base import Architecture
 from npgpt.backends.ops import Linear, RowRange, Stage, Vector
 from npgpt.backends.stages import matrices_used, weights_used
 from npgpt.binding.adapted import HEAD, Adaptation, dora_gains, read_checked
-from npgpt.binding.names import our_name
+from npgpt.binding.names import our_name, placed_ranges, shapes_of
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.quantised_folder import map_weights
 from npgpt.binding.roles import roles
 from npgpt.binding.spec import ModelSpec
-from npgpt.checkpoints.tensor import LazyTensor
+from npgpt.checkpoints.tensor import Computed, LazyTensor
 from npgpt.errors import BadCheckpoint
 from npgpt.weights.format import FLOAT32, to_float32
 from npgpt.weights.matrix import Matrix
@@ -25,7 +25,8 @@ from npgpt.weights.projection import LowRank, Projection, Weights, blocks_of
 
 _SLAB_ROWS = 256
 
-Read = Callable[[int, int], np.ndarray]  # rows `start` to `stop`
+# Some rows of a published tensor, a function that reads `start` to `stop` of other rows, and where they begin there.
+_Piece = tuple[RowRange, Callable[[int, int], np.ndarray], int]
 LoadBase = Callable[[ModelSpec], Weights]
 
 
@@ -36,8 +37,7 @@ class _Unmerged:
         assert adapter
         self._loras, self._output, self._own = adapter.loras, network.output, adapter.source.tensors(progress)
         self.replaced = adapter.replacements(self._own)
-        tables = network.tokens, network.positions, network.types, *roles(network).side_tables
-        self.tables = {table.key for table in tables if table} & self._loras.keys()  # the embeddings with a LoRA
+        self.tables = roles(network).tables & self._loras.keys()  # the embeddings with a LoRA
         changed = {name.rpartition(".")[0] for name in self.replaced} | self._loras.keys()
         if any(rows.name in changed for linear in matrices_used(network) if linear.experts for rows in linear.ranges):
             raise BadCheckpoint(
@@ -48,7 +48,7 @@ class _Unmerged:
     def modules(self, linear: Linear) -> dict[str, np.ndarray]:
         """Each module of a Linear, with [2, outputs]: where its outputs are in the Linear, and in the module."""
         places = defaultdict[str, list[np.ndarray]](list)
-        for rows, offset in _offsets(linear):
+        for rows, offset in placed_ranges(linear):
             name = HEAD if linear is self._output else rows.name
             places[name].append(np.add.outer((offset, rows.start), np.arange(rows.stop - rows.start)))
         return {name: np.hstack(each) for name, each in places.items()}
@@ -91,7 +91,7 @@ class _Unmerged:
 
 
 def load_unmerged(spec: ModelSpec, stage: Stage, load_base: LoadBase, progress: bool) -> Weights:
-    """Load a stage of the base, and adapt it. Only the matrices that are replaced, or looked up, become floats."""
+    """Load a stage of the base, and adapt it. Only replaced matrices, and tables with a LoRA, become floats."""
     assert spec.adapter and spec.base
     network = spec.architecture
     adapter, base = _Unmerged(spec.adapter, network, progress), load_base(spec.base)
@@ -100,17 +100,15 @@ def load_unmerged(spec: ModelSpec, stage: Stage, load_base: LoadBase, progress: 
 
     def adapted(linear: Linear) -> Projection:
         if linear.key in adapter.tables or any(f"{rows.name}.weight" in adapter.replaced for rows in linear.ranges):
-            return merged.projection(linear)
+            return merged.read([linear]).projections[linear.key]
         is_untied_head = linear is network.output and linear.key not in base.projections
         return adapter.add_to(base.projections[network.tokens.key if is_untied_head else linear.key], linear, 0)
 
     used = weights_used(network, stage)
-    return replace(
-        base,
-        cache_check=None,  # the quantiser measured the base alone
-        projections={each.key: adapted(each) for each in used if isinstance(each, Linear)},
-        norms={each.key: merged.affine(each) for each in used if isinstance(each, Vector)},
-    )
+    projections = {key: each for key, each in base.projections.items() if key != network.tokens.key}  # it may be untied
+    projections |= {each.key: adapted(each) for each in used if isinstance(each, Linear)}
+    norms = base.norms | {each.key: merged.affine(each) for each in used if isinstance(each, Vector)}
+    return replace(base, projections=projections, norms=norms, cache_check=None)  # that check saw the base alone
 
 
 def load_named(spec: ModelSpec, stage: Stage, load_base: LoadBase, progress: bool) -> Weights:
@@ -158,59 +156,44 @@ def _published_bias(projection: Projection, start: int, stop: int) -> np.ndarray
 def _dequantised(spec: ModelSpec) -> dict[str, LazyTensor]:
     """A folder that npgpt quantised, as the float tensors that it stands for."""
     weights, network, folder = map_weights(spec), spec.architecture, spec.source.folder
-    pieces = defaultdict[str, list[tuple[RowRange, Read, int]]](list)
-    shapes: dict[str, tuple[int, ...]] = {}
-    for key, affine in weights.norms.items():
-        for part, values in affine._asdict().items():
-            if values is not None:
-                shapes[f"{key}.{part}"] = values.shape
-                pieces[f"{key}.{part}"].append((RowRange(key, 0, len(values), len(values)), partial(_slice, values), 0))
+    tensors: dict[str, LazyTensor] = {}
+    for vector in (each for each in weights_used(network) if isinstance(each, Vector)):
+        for name, shape in shapes_of(vector).items():
+            values = getattr(weights.norms[vector.key], name.rpartition(".")[2])  # its weight or its bias, flat
+            tensors[name] = Computed(folder, shape, partial(_slice, values.reshape(shape)))
+    pieces = defaultdict[str, list[_Piece]](list)  # several Linears may add to one list
+
+    def add(name: str, shape: tuple[int, ...], piece: _Piece, transposed: bool = False) -> None:
+        pieces[name].append(piece)
+        tensor = Computed(folder, shape, partial(_gather, folder, pieces[name]))
+        tensors[name] = tensor.transposed() if transposed else tensor
+
     for linear in matrices_used(network):
         projection = weights.projections[linear.key]
-        for index, (rows, offset) in enumerate(_offsets(linear)):
+        for index, (rows, offset) in enumerate(placed_ranges(linear)):
             held, offset = (projection.expert(index, linear.outputs), 0) if linear.experts else (projection, offset)
-            shapes[f"{rows.name}.weight"] = rows.total, linear.inputs
-            pieces[f"{rows.name}.weight"].append((rows, held.read, offset))
+            add(f"{rows.name}.weight", (rows.total, linear.inputs), (rows, held.read, offset), linear.transposed)
             if linear.bias:
-                name = f"{HEAD if linear is network.output else rows.name}.bias"
-                shapes[name] = (rows.total,)
-                pieces[name].append((rows, partial(_published_bias, held), offset))
-    tensors: dict[str, LazyTensor] = {name: _Gathered(folder, shapes[name], pieces[name]) for name in shapes}
-    transposed = {f"{rows.name}.weight" for each in matrices_used(network) if each.transposed for rows in each.ranges}
-    return tensors | {name: tensors[name].transposed() for name in transposed}
+                module = HEAD if linear is network.output else rows.name
+                add(f"{module}.bias", (rows.total,), (rows, partial(_published_bias, held), offset))
+    return tensors
 
 
-class _Gathered(LazyTensor):
-    """A published tensor whose ranges of rows are each read from somewhere else, at some offset."""
-
-    dtype = "float32"
-
-    def __init__(self, file: Path, shape: tuple[int, ...], pieces: list[tuple[RowRange, Read, int]]) -> None:
-        self.file, self.shape = file, shape
-        self._pieces = sorted(pieces, key=lambda piece: piece[0].start)
-
-    def rows(self, start: int, stop: int) -> np.ndarray:
-        if start < self._pieces[0][0].start:  # OPT's first positions, which only DoRA's lengths count
-            raise BadCheckpoint(f"{self.file} lacks rows that the adapter needs: give it the original model")
-        return np.concatenate(
-            [
-                read(offset + max(start - rows.start, 0), offset + min(stop, rows.stop) - rows.start)
-                for rows, read, offset in self._pieces
-                if max(start, rows.start) < min(stop, rows.stop)
-            ]
-        )
+def _gather(folder: Path, pieces: list[_Piece], start: int, stop: int) -> np.ndarray:
+    """Read rows of a published tensor from wherever its pieces are."""
+    pieces = sorted(pieces, key=lambda piece: piece[0].start)
+    if start < pieces[0][0].start:  # OPT's first positions, which only DoRA's lengths count
+        raise BadCheckpoint(f"{folder} lacks rows that the adapter needs: give it the original model")
+    found = [
+        read(offset + max(start - rows.start, 0), offset + min(stop, rows.stop) - rows.start)
+        for rows, read, offset in pieces
+        if max(start, rows.start) < min(stop, rows.stop)
+    ]
+    return np.concatenate(found)
 
 
 def _slice(values: np.ndarray, start: int, stop: int) -> np.ndarray:
     return values[start:stop]
-
-
-def _offsets(linear: Linear) -> Iterator[tuple[RowRange, int]]:
-    """Each of a Linear's ranges, with the output at which it starts."""
-    offset = 0
-    for rows in linear.ranges:
-        yield rows, offset
-        offset += rows.stop - rows.start
 
 
 def _slabs(start: int, stop: int) -> list[tuple[int, int]]:

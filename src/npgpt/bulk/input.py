@@ -8,6 +8,7 @@ from typing import Any
 
 from npgpt.bulk.formats import choose_reader
 from npgpt.bulk.rows import INPUTS, Row, parse_row, unused_fields
+from npgpt.checkpoints.identity import identify
 from npgpt.errors import InvalidRequest
 from npgpt.system.checks import short_repr
 
@@ -61,9 +62,6 @@ class Input:
         if self._read_stamp() != self._stamp:
             raise InvalidRequest(f"{self.path} changed while the job was reading it; put it back and run the job again")
 
-    def _read_stamp(self) -> tuple[int, int]:
-        try:
-            status = self.path.stat()
-        except OSError as error:
-            raise InvalidRequest(f"can't read {self.path}: {error.strerror}") from error
-        return status.st_size, status.st_mtime_ns
+    def _read_stamp(self) -> tuple[int, int] | None:
+        identity = identify(self.path)
+        return identity and (identity.size, identity.mtime_ns)

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 from npgpt.bulk.state import check_state, state_path, write_state
 from npgpt.errors import InvalidRequest, NpgptError, Unavailable, WriteError
-from npgpt.system.files import atomic_write, exclusive, lock_file
+from npgpt.system.files import atomic_write, exclusive, lock_file, writing
 
 _SYNC_SECONDS = 5
 
@@ -39,7 +39,7 @@ class Journal:
         if result["line"] in self:
             return
         data = json.dumps(result).encode() + b"\n"
-        with _writing(self._path):
+        with writing(self._path):
             self.check_size()
             while data:
                 written = self._file.write(data)
@@ -99,16 +99,11 @@ class Journal:
         self._file.truncate(self._size)
 
     def _parse(self, number: int, text: bytes) -> dict[str, Any]:
-        try:
+        with suppress(ValueError, RecursionError, TypeError, KeyError):
             result = json.loads(text)
-            line = result["line"]
-            if type(line) is int and 1 <= line <= self._last_line and line not in self:
+            if type(line := result["line"]) is int and 1 <= line <= self._last_line and line not in self:
                 return result
-        except (ValueError, RecursionError, TypeError, KeyError):
-            pass
-        raise InvalidRequest(
-            f"line {number} of {self._path} is damaged or a repeat; delete that line and run the job again"
-        )
+        raise InvalidRequest(f"line {number} of {self._path} is damaged or a repeat; delete that line and try again")
 
     def _count(self, result: Mapping[str, Any]) -> None:
         self._done[result["line"] >> 3] |= 1 << (result["line"] & 7)
@@ -124,7 +119,7 @@ def open_journal(path: Path, state: Mapping[str, Any], last_line: int) -> Iterat
         raise InvalidRequest(f"{path} is not a regular file; a job that can resume must be able to read its output")
     is_new = not path.exists()
     with ExitStack() as stack:
-        with _writing(path):
+        with writing(path):
             file = stack.enter_context(path.open("a+b", buffering=0))
             try:  # beside the file that a link points to, so that runs under either name meet
                 stack.enter_context(exclusive(lock_file(path.resolve()), wait=False, remove=True))
@@ -144,7 +139,7 @@ def open_journal(path: Path, state: Mapping[str, Any], last_line: int) -> Iterat
                 stack.callback(_remove_if_empty, path, file)
             raise
         finally:
-            with _writing(path):
+            with writing(path):
                 journal.finish(state)
 
 
@@ -154,11 +149,3 @@ def _remove_if_empty(path: Path, file: BinaryIO) -> None:
         if not path.stat().st_size:
             path.unlink()
             state_path(path).unlink()
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise WriteError(f"can't write {path}: {error.strerror or error}") from error

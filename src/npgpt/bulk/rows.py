@@ -65,9 +65,8 @@ def _request_row(row: Row) -> Row:
     from npgpt.api.openai import DIALECT
     from npgpt.api.rerank import RerankBody
 
-    kinds = {path: kind for path, kind in DIALECT.routes.items() if issubclass(kind, CallBody)} | {
-        "/v1/rerank": RerankBody
-    }
+    kinds = {path: kind for path, kind in DIALECT.routes.items() if issubclass(kind, CallBody)}
+    kinds["/v1/rerank"] = RerankBody
     body = row.fields["body"]
     url = row.fields.get("url") or ("chat/completions" if "messages" in body else "completions")  # some do without
     kind = kinds.get("/v1/" + re.split("v[12]/", str(url))[-1].strip("/"))

@@ -20,8 +20,9 @@ MAX_TITLE_ROWS = 30  # above the header
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _TEXTS = ("id", "custom_id", "prompt", "context", "suffix", "regex", "cache_salt", "adapter", "prompt_name")
-_FRACTIONS = frozenset(name for name, kind in Options.__annotations__.items() if kind is float)
+_FRACTIONS = frozenset(name for name, kind in Options.__annotations__.items() if kind in (float, float | None))
 _OBJECT_START = re.compile(r"""\s*\{\s*["'}]""")
+_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["'].+\]\s*""", re.DOTALL)
 _THOUSANDS = re.compile(r"\d{1,3}\.\d{3}")  # in much of the world, 1.000 is a thousand
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,8 @@ class Table(NamedTuple):
                 error = None
                 if any(map(str.strip, cells[width:])):
                     error = f"row {number} has more cells than the header: quote a text that holds {self.separator!r}"
+                elif isinstance(stop := fields.get("stop"), str) and _LIST_OF_TEXTS.fullmatch(stop):
+                    error = f'the stop of row {number} is a list that is not JSON: write it as ["a", "b"]'
                 text = json.dumps(fields, ensure_ascii=False)
                 yield Record(number, text.encode(errors="backslashreplace").decode(), error)  # lone surrogates
         except csv.Error as error:  # where the next row starts is then unknown
@@ -96,7 +99,7 @@ def _with_header(table: Table) -> Table | None:
 
 def _value(name: str, cell: str) -> object:
     """Type a cell. One that isn't what its column takes stays text, which the field's own check will name."""
-    if name in _TEXTS or name not in FIELDS or (name == "stop" and not cell.startswith('["')):
+    if name in _TEXTS or name not in FIELDS or (name == "stop" and not _LIST_OF_TEXTS.fullmatch(cell)):
         return cell or None
     word = cell.strip()
     with suppress(ValueError, InvalidRequest):

@@ -1,6 +1,5 @@
 """A model as a config, some metadata files, and safetensors or torch files."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from posixpath import dirname
@@ -31,22 +30,20 @@ Tensors = dict[str, LazyTensor]
 
 
 class FolderSource(Source):
-    _translates_config = False
-
-    def __init__(self, name: str, store: Store, weights: list[str]) -> None:
-        """`weights` is one index, or containers, or empty."""
-        self.name, self.folder, self.commit = name, store.folder, store.commit
-        self.quantised = QUANTISED in store.sizes
-        self._store, self._weights = store, weights
+    def __init__(self, name: str, store: Store, weights: list[str], config: dict[str, Any] | None = None) -> None:
+        """`weights` is one index, or containers, or empty. A reader's own `config` takes the place of config.json."""
         self._index: dict[str, str] = {}
-        self._files = weights
         if weights and weights[0].endswith(".json"):
-            self._index = parse_index(read_json(self.folder / weights[0]), self.folder / weights[0])
-            self._files = sorted(set(self._index.values()))
+            self._index = parse_index(read_json(store.folder / weights[0]), store.folder / weights[0])
+        self._files = sorted(set(self._index.values())) or weights
+        super().__init__(name, store, [*weights, *self._files] if self._index else weights)
+        self.quantised = QUANTISED in store.sizes
         self._modules = {f"{dirname(name)}.": name for name in DENSE_WEIGHTS if name in store.sizes}  # by prefix
         self._modules |= {"": HEADS} if HEADS in store.sizes else {}
         self._described_by = [CONFIG, *self._modules.values()]
-        self.config = self._read_config()
+        self._downloads = [name for name in (*self._files, *self._modules.values(), SPEAKERS) if name in store.sizes]
+        self._metadata = [name for name in METADATA_FILES if name != CONFIG or config is None]
+        self.config = self._read_config() if config is None else config
 
     def _read_config(self) -> dict[str, Any]:
         if CONFIG not in self._store.sizes:
@@ -71,28 +68,12 @@ class FolderSource(Source):
 
     @cached_property
     def metadata_files(self) -> dict[str, bytes]:
-        files = self._store.contents(METADATA_FILES)
-        if CONFIG not in files or self._translates_config:
-            files[CONFIG] = json.dumps(self.config, indent=2).encode()
-        return files
-
-    def fingerprint(self) -> str:
-        return self._store.fingerprint({*self._described_by, *self._weights, *self._files})
-
-    def check_unchanged(self) -> None:
-        """Refuse to go on if the weights' files are no longer those that were there when the config was read."""
-        self._store.check_unchanged({*self._weights, *self._files})
-
-    def _downloads(self) -> list[str]:
-        return [name for name in (*self._files, *self._modules.values(), SPEAKERS) if name in self._store.sizes]
-
-    def download_bytes(self) -> int:
-        return sum(self._store.sizes[name] for name in self._store.absent(self._downloads()))
+        return self._store.contents(self._metadata)
 
     def tensors(self, progress: bool = False, rename: Rename = dict) -> Tensors:
         if problems := self._missing_files():
             raise BadCheckpoint(problems[0])
-        self._store.fetch(self._downloads(), progress)
+        self._store.fetch(self._downloads, progress)
         tables = {name: self._read_table(self.folder / name) for name in self._files}
         self.check_unchanged()
         if problems := self._misplaced(tables):
@@ -130,7 +111,7 @@ class FolderSource(Source):
                 if not self._store.absent([name]):
                     tables[name] = self._read_table(self.folder / name)
                 elif reachable and (header := self._remote_header(name)):
-                    tables[name] = dict(parse_header(self.folder / name, header))
+                    tables[name] = dict(parse_header(self.folder / name, self._store.sizes[name], header))
                 else:
                     reachable = False
             except NpgptError as error:
@@ -188,17 +169,6 @@ class FolderSource(Source):
                 name: each for name, each in table.items() if name not in tensors or self._index.get(name) == shard
             }
         return undo_trainer(tensors, self.config)
-
-
-class NanoGPTSource(FolderSource):
-    """A checkpoint of nanoGPT's that has no config.json beside it."""
-
-    def __init__(self, name: str, store: Store, weights: list[str], config: dict[str, Any]) -> None:
-        self._config = config
-        super().__init__(name, store, weights)
-
-    def _read_config(self) -> dict[str, Any]:
-        return self._config
 
 
 def read_container(path: Path) -> Tensors:

@@ -3,12 +3,15 @@
 A record in the cache keeps the digests of a folder's files, so that a warm start reads none of them.
 """
 
+import ctypes
 import hashlib
 import json
 import os
+import stat
+import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -30,17 +33,42 @@ class Identity(NamedTuple):
     inode: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> Self:
-        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    def of(cls, file: Path | int) -> Self:
+        status = os.stat(file)
+        changed = status.st_ctime_ns
+        if sys.platform == "win32" and stat.S_ISREG(status.st_mode):
+            changed = _windows_change_time(file)
+        return cls(status.st_size, status.st_mtime_ns, changed, status.st_ino)
 
     def has_size_and_time(self, other: Self) -> bool:
         """Whether it has another's size and time, or that time in whole seconds, as an image's layer keeps it."""
         return self.size == other.size and self.mtime_ns in (other.mtime_ns, other.mtime_ns // SECOND * SECOND)
 
 
+if sys.platform == "win32":
+    import msvcrt
+    from ctypes.wintypes import HANDLE
+
+    _SHARE_ALL, _OPEN_EXISTING, _BASIC_INFO = 7, 3, 0
+    _kernel32 = ctypes.WinDLL("kernel32")
+    _kernel32.CreateFileW.restype = HANDLE
+
+    def _windows_change_time(file: Path | int) -> int:
+        """Return a file's ChangeTime, or 0 if it has none. `st_ctime` is its creation there, which no write moves."""
+        info = (ctypes.c_int64 * 5)()  # a FILE_BASIC_INFO
+        with ExitStack() as stack:
+            if isinstance(file, int):
+                handle = HANDLE(msvcrt.get_osfhandle(file))
+            else:
+                handle = HANDLE(_kernel32.CreateFileW(str(file), 0, _SHARE_ALL, None, _OPEN_EXISTING, 0, None))
+                stack.callback(_kernel32.CloseHandle, handle)
+            _kernel32.GetFileInformationByHandleEx(handle, _BASIC_INFO, info, ctypes.sizeof(info))
+        return info[3] * 100
+
+
 def identify(path: Path) -> Identity | None:
     try:
-        return Identity.of(os.stat(path))
+        return Identity.of(path)
     except OSError:
         return None
 

@@ -4,7 +4,7 @@ import logging
 import os
 from pathlib import Path
 
-from npgpt.checkpoints.folder import FolderSource, NanoGPTSource
+from npgpt.checkpoints.folder import FolderSource
 from npgpt.checkpoints.hub import HubStore, parse_id
 from npgpt.checkpoints.readers.mixlab import MixlabSource, holds_config
 from npgpt.checkpoints.readers.peft import ADAPTER_WEIGHTS, Adapter
@@ -15,7 +15,7 @@ from npgpt.checkpoints.store import ADAPTER_CONFIG, CONFIG, INT4_MAP, QUANTISED,
 from npgpt.checkpoints.tensor import refuse_old_ggml
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError
 from npgpt.system.checks import check_choice
-from npgpt.system.files import read_json
+from npgpt.system.files import read_json_object
 
 logger = logging.getLogger(__name__)
 
@@ -112,6 +112,9 @@ def find_files(
 def choose_reader(name: str, store: Store, file: str | None, nibble_order: str | None) -> Source:
     """`file` is the weights, an index of them, or a JSON file that stands for its folder."""
     check_choice("nibble_order", nibble_order, (None, "low", "high"))
+    int4_map = file if file and file.endswith(INT4_MAP) else find_int4_map(store.sizes)
+    if nibble_order and not int4_map:
+        logger.warning("%s has no %s, so nibble_order does not apply to it", name, INT4_MAP)
     describes = file is not None and file.endswith((".json", ".jsonc")) and not _is_index(store, file)
     weights = store.weights if file is None or describes else [file]
     if not weights and (choices := store.choices()) and (CONFIG not in store.sizes or choices[0].endswith(".gguf")):
@@ -125,24 +128,20 @@ def choose_reader(name: str, store: Store, file: str | None, nibble_order: str |
         from npgpt.checkpoints.readers.gguf.source import GGUFSource
 
         return GGUFSource(name, store, weights[0])
-    if int4_map := file if file and file.endswith(INT4_MAP) else find_int4_map(store.sizes):
+    if int4_map:
         from npgpt.checkpoints.readers.per_tensor_int4 import Int4Source
 
         return Int4Source(name, store, weights, int4_map, nibble_order)
     if weights and _is_native_mixlab(store, weights[0]):
-        return MixlabSource(name, store, weights, store.folder / file if file and describes else None)
+        return MixlabSource(name, store, weights, file if describes else None)
     is_lone_pickle = CONFIG not in store.sizes and weights and weights[0].endswith(".pt") and not store.absent(weights)
-    if is_lone_pickle and (config := nanogpt_config(store.folder / weights[0])):
-        return NanoGPTSource(name, store, weights, config)
-    return FolderSource(name, store, weights)
+    return FolderSource(name, store, weights, nanogpt_config(store.folder / weights[0]) if is_lone_pickle else None)
 
 
 def _is_index(store: Store, file: str) -> bool:
-    if file.endswith(".index.json"):
-        return True
     try:
-        return "weight_map" in read_json(store.folder / file)
-    except (NpgptError, TypeError):
+        return file.endswith(".index.json") or "weight_map" in read_json_object(store.folder / file)
+    except NpgptError:
         return False
 
 

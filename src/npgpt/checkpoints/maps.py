@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from npgpt.checkpoints.source import Listed, Listing
-from npgpt.checkpoints.tensor import MAX_TENSORS, is_count, is_shape
+from npgpt.checkpoints.tensor import MAX_TENSORS, is_shape
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import read_json
 
@@ -77,7 +77,7 @@ def list_map(path: Path) -> Listing:
         return Listing({name: Listed("model.safetensors", shape, "float32") for name, shape in shapes.items()}, [])
     if isinstance(content, dict) and "weight_map" in content:
         match content.get("metadata"):
-            case {"total_size": float(size) | int(size)} if 0 < size < 1 << 60 and is_count(int(size)):
+            case {"total_size": float(size) | int(size)} if 0 < size < 1 << 60:
                 total = int(size)
             case _:
                 total = 0

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from npgpt.checkpoints.store import Store
 from npgpt.checkpoints.tensor import LazyTensor, Transposed
 from npgpt.errors import BadCheckpoint
 from npgpt.system.caching import cached_property
@@ -45,30 +45,40 @@ class Source(ABC):
     The weights wait for `tensors`. A source knows no family: what takes one to tell is the caller's `rename`.
     """
 
-    name: str  # as the user gave it
-    folder: Path  # holds the metadata files
     config: Mapping[str, Any]  # in transformers' terms; a GGUF file has `gguf_settings` instead
-    commit: str | None  # on the Hub
     quantised: bool = False  # whether it is a folder that npgpt has quantised
     packing: "Packing | None" = None  # of a GPTQ, AWQ or compressed-tensors checkpoint
     gguf_settings: "GGUFSettings | None" = None
 
+    def __init__(self, name: str, store: Store, weights: list[str]) -> None:
+        self.name = name  # as the user gave it
+        self.folder = store.folder
+        self.commit = store.commit  # on the Hub
+        self._store = store
+        self._weights = weights  # the files that hold tensors, and their index
+        self._described_by: list[str] = []  # other files that decide what the weights are
+        self._downloads = weights
+
     @cached_property
     @abstractmethod
     def metadata_files(self) -> Mapping[str, bytes]:
-        """The config, generation config, tokenizer and chat template files by name: read, or built from a header."""
+        """The config, tokenizer and chat template files by name. A config that the reader made is not among them."""
 
     def configs(self) -> dict[str, bytes]:
         """The metadata files that are made from the weights' header, whichever tokenizer is used."""
         return {}
 
-    @abstractmethod
     def fingerprint(self) -> str:
         """Identify the weights: by the Hub commit, or by the files and their digests, which are computed only once."""
+        return self._store.fingerprint({*self._described_by, *self._weights})
 
-    @abstractmethod
+    def check_unchanged(self) -> None:
+        """Refuse to go on if the weights' files are no longer those that were there when the config was read."""
+        self._store.check_unchanged(self._weights)
+
     def download_bytes(self) -> int:
         """Count the bytes that `tensors` would still have to download."""
+        return sum(self._store.sizes[name] for name in self._store.absent(self._downloads))
 
     @abstractmethod
     def tensors(self, progress: bool = False, rename: Rename = dict) -> Mapping[str, LazyTensor]:

@@ -3,7 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -150,6 +150,17 @@ def refuse_old_ggml(start: bytes, path: Path) -> None:
             f"{path} is in {magic.decode()}, an old GGML format that GGUF replaced, and that npgpt does not read: "
             "get the model as GGUF or safetensors, or convert it with llama.cpp's convert_llama_ggml_to_gguf.py"
         )
+
+
+def check_extents(path: Path, size: int, tensors: Mapping[str, Any]) -> None:
+    """Refuse tensors, each with an `offset` and `nbytes`, that overlap or end past their file's size."""
+    end = 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
+        if tensor.nbytes and tensor.offset < end:
+            raise BadCheckpoint(f"{path} is damaged: tensor {name!r:.200} overlaps another")
+        end = max(end, tensor.offset + tensor.nbytes)
+    if end > size:
+        raise truncated(path, end, size)
 
 
 def truncated(path: Path, needed: int, size: int) -> BadCheckpoint:

@@ -1,5 +1,7 @@
-"""The command line. The module cli/NAME.py holds the command NAME, as `command`, and is imported when needed."""
+"""The command line. A command is `command` in cli/NAME.py, or one of those in models.py, and is imported on use."""
 
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -15,8 +17,9 @@ from npgpt import __version__
 from npgpt.cli.terminal import QUIET, alert
 from npgpt.errors import NpgptError
 
-_COMMANDS = ("generate", "chat", "serve", "speak", "batch", "inspect", "quantize", "perplexity", "bench")
-_UPKEEP = ("pull", "list", "remove", "cache", "compile")
+_COMMANDS = ("generate", "chat", "serve", "speak", "batch", "inspect", "quantize", "perplexity", "bench", "compile")
+_OF_MODELS = ("pull", "list", "remove", "cache")
+_OBJECTS_OF_A_START = 50_000
 _INTERRUPTED = 130
 
 
@@ -47,7 +50,8 @@ class _ModelName(_FileName):
 @cache
 def _command(name: str) -> click.Command:
     """Import a command, and add what all have: --quiet, and completion of each value that names a model or a file."""
-    command = importlib.import_module(f"npgpt.cli.{name}").command
+    module = importlib.import_module(f"npgpt.cli.{'models' if name in _OF_MODELS else name}")
+    command = module.group.commands[name] if name in _OF_MODELS else module.command
     for each in command.params:
         if each.type is click.STRING and (
             kind := re.search("MODEL|FILE|DIR|PATH", each.human_readable_name + (each.metavar or ""))
@@ -59,20 +63,17 @@ def _command(name: str) -> click.Command:
 class _Commands(click.Group):
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         """Run as the process's entry point. After Ctrl-C it ends by SIGINT, or a shell's loop would go on."""
-        try:
-            return self.main(*args, **keywords)
+        _spare_collections()
+        try:  # on Windows, click would expand `*`, `~` and `%NAME%` in every argument, a prompt too
+            return self.main(*args, windows_expand_args=False, **keywords)
         except SystemExit as end:
             if end.code != _INTERRUPTED:
                 raise
         sys.excepthook = lambda *_: None
         raise KeyboardInterrupt  # Python cleans up, then sends itself the signal
 
-    def main(self, *args: Any, **keywords: Any) -> Any:
-        """On Windows, click would expand `*`, `~` and `%NAME%` in every argument, a prompt too."""
-        return super().main(*args, windows_expand_args=False, **keywords)
-
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*_COMMANDS, *_UPKEEP]
+        return [*_COMMANDS, *_OF_MODELS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return _command(cmd_name) if cmd_name in self.list_commands(ctx) else None
@@ -106,6 +107,19 @@ class _Commands(click.Group):
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         alert(f"npgpt: {record.levelname.lower()}: {self.format(record)}")
+
+
+def _spare_collections() -> None:
+    """Look for no garbage among what imports make, nor at exit. That would take a tenth of a warm start."""
+
+    def resume(*_: object) -> None:
+        gc.set_threshold(*usual)
+        gc.callbacks.remove(resume)
+
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_OF_A_START)
+    gc.callbacks.append(resume)
+    atexit.register(gc.freeze)
 
 
 def _drop_unwritable_output() -> None:

@@ -10,20 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from npgpt.cli.options import (
-    MAX_PROMPT_BYTES,
-    chat_options,
-    encoding_option,
-    json_option,
-    model_options_for,
-    open_model,
-    prefix_options,
-    read_stdin,
-    sampling_from,
-    sampling_options,
-    speculation_options,
-    text_argument,
-)
+from npgpt.cli.options import open_model, read_stdin, sampling_from, shared_options, text_argument
 from npgpt.cli.terminal import alert, note, note_truncation, print_generation, print_json, warn, with_prompt_bar, write
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.system.files import decode_lines
@@ -51,17 +38,9 @@ _PASTE_SECONDS = 0.05  # a line that follows another this soon wasn't typed
 
 @click.command("chat")
 @click.argument("question", required=False, type=text_argument)
-@model_options_for(None)
-@click.option(
-    "--system", type=text_argument, metavar="TEXT", help="The system message, in place of the template's own."
-)
+@click.option("--system", type=text_argument, metavar="TEXT", help="The system message, in place of the template's.")
 @click.option("--session", metavar="FILE", help="Resume the conversation in this file, and save each turn to it.")
-@encoding_option
-@prefix_options
-@speculation_options
-@sampling_options
-@chat_options
-@json_option
+@shared_options("encoding", "required_model", "loading", "prefixes", "speculation", "sampling", "chat", "json")
 def command(question: str | None, session: str | None, encoding: str | None, **flags: Any) -> None:
     """Hold a conversation with a model that has a chat template, or answer one QUESTION.
 
@@ -85,7 +64,7 @@ def command(question: str | None, session: str | None, encoding: str | None, **f
 
 def _with_piped_text(question: str, encoding: str | None) -> str:
     is_piped = sys.stdin and (question == "-" or not sys.stdin.isatty())
-    parts = "" if question == "-" else question, read_stdin("text", MAX_PROMPT_BYTES, encoding) if is_piped else ""
+    parts = "" if question == "-" else question, read_stdin("text", encoding) if is_piped else ""
     if not (whole := "\n\n".join(part for part in parts if part.strip())):
         raise click.UsageError("the question is empty")
     return whole

@@ -5,44 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.options import (
-    MAX_PROMPT_BYTES,
-    cluster_options,
-    completion_options,
-    encoding_option,
-    json_option,
-    model_options,
-    open_model,
-    prefix_options,
-    read_input,
-    refuse_unused,
-    sampling_from,
-    sampling_options,
-    speculation_options,
-    text_argument,
-)
+from npgpt.cli.options import open_model, read_input, refuse_unused, sampling_from, shared_options, text_argument
 from npgpt.cli.terminal import note, note_truncation, print_generation, with_prompt_bar, write
 from npgpt.errors import InvalidRequest, NpgptError
 
 if TYPE_CHECKING:
-    from npgpt.engine.request import Generation
+    from npgpt.engine.request import Generation, Options
     from npgpt.model import Model
-
-_EXAMPLE = 'npgpt generate "Once upon a time"'
 
 
 @click.command("generate")
 @click.argument("prompt", required=False, type=text_argument)
 @click.option("--prompt-file", metavar="FILE", help="Read the prompt from a file.")
-@encoding_option
 @click.option("--ids", "as_ids", is_flag=True, help="The prompt is token ids, between commas or spaces.")
-@model_options
-@prefix_options
-@speculation_options
-@sampling_options
-@completion_options
-@cluster_options
-@json_option
+@shared_options("encoding", "model", "loading", "prefixes", "speculation", "sampling", "completion", "cluster", "json")
 def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: bool, **flags: Any) -> None:
     """Continue a text.
 
@@ -53,7 +29,7 @@ def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: 
     if not as_json:
         refuse_unused(["logprobs"], "without --json")
     options = sampling_from(flags)
-    text = read_input(prompt, prompt_file, flags["encoding"], "prompt", MAX_PROMPT_BYTES, _EXAMPLE)
+    text = read_input(prompt, prompt_file, flags["encoding"], "prompt", 'npgpt generate "Once upon a time"')
     start = _parse_ids(text) if as_ids else text
     with open_model(flags) as model, model.stream(start, **options) as stream:
         times = [time.perf_counter()]
@@ -67,7 +43,7 @@ def command(prompt: str | None, prompt_file: str | None, as_ids: bool, as_json: 
     elif not out.text.endswith("\n"):
         write("\n")
     note_truncation(out.truncated_tokens)
-    note(f"[{_figures(out, times)}; {_ending(out, model, flags['max_tokens'])}]")
+    note(f"[{_figures(out, times)}; {_ending(out, model, options)}]")
     if why := why_incomplete(out, options):
         raise NpgptError(why)
     if model.tokenizer and out.finish_reason == "stop" and not out.text.strip():
@@ -99,14 +75,14 @@ def _figures(out: "Generation", times: list[float]) -> str:
     return figures
 
 
-def _ending(out: "Generation", model: "Model", max_tokens: int | None) -> str:
+def _ending(out: "Generation", model: "Model", options: "Options") -> str:
     from npgpt.tasks.prompts import DEFAULT_MAX_TOKENS
 
     if out.finish_reason == "stop":
         return "reached the end token or a stop"
     if out.finish_reason == "timeout":
         return "cut off by --timeout"
-    if len(out.tokens) == (DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens):
+    if len(out.tokens) == (model.runtime.prompter.defaults | options).get("max_tokens", DEFAULT_MAX_TOKENS):
         return f"cut off by --max-tokens {len(out.tokens)}"
     if out.prompt_tokens + len(out.tokens) == model.info.context_length:
         return f"cut off by the model's context of {model.info.context_length} tokens"

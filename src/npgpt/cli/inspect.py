@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
-from npgpt.cli.options import json_option, source_options
+from npgpt.cli.options import shared_options
 from npgpt.cli.terminal import print_json, write
 
 if TYPE_CHECKING:
@@ -32,18 +32,9 @@ def _stand_in_for_argument(context: click.Context, _: click.Parameter, model: st
     callback=_stand_in_for_argument,
     help="The same as MODEL.",
 )
-@source_options
 @click.option("--verify", is_flag=True, help="Also read the weights, and check their digests or values.")
-@json_option
-def command(
-    model: str,
-    flag: str | None,
-    adapter: str | None,
-    revision: str | None,
-    nibble_order: str | None,
-    verify: bool,
-    as_json: bool,
-) -> None:
+@shared_options("source", "json")
+def command(model: str, flag: str | None, verify: bool, as_json: bool, **flags: Any) -> None:
     """Say what MODEL is, whether it is whole, and the memory it needs.
 
     MODEL may also be a bare index, weight map or int4_metadata.json. Without --verify, no weights are read or
@@ -53,7 +44,7 @@ def command(
 
     if flag != model and click.get_current_context().get_parameter_source("flag") is ParameterSource.COMMANDLINE:
         raise click.UsageError("give MODEL or -m, not both")
-    report = inspect_model(model, revision, nibble_order, adapter, verify)
+    report = inspect_model(model, flags["revision"], flags["nibble_order"], flags["adapter"], verify)
     if as_json:
         print_json(asdict(report) | {"held_out": report.held_out and report.held_out._asdict()})
     else:

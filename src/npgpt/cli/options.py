@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from npgpt.model import Model
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Flags = dict[str, dict[str, Any]]  # click's settings for each, by name
 
 DEFAULT_MODEL = "openai-community/gpt2"
 MAX_PROMPT_BYTES = 16_000_000
@@ -44,20 +45,21 @@ def _encoding_name(name: str) -> str:
     try:
         "".encode(name)
     except (LookupError, ValueError):
-        raise click.BadParameter(
-            f"{name!r} is no text encoding; try one such as cp1252, shift_jis or utf-16-le"
-        ) from None
+        raise click.BadParameter(f"{name!r} is no text encoding, such as cp1252, shift_jis or utf-16-le") from None
     return name
 
 
 _TEXT = {"type": text_argument, "metavar": "TEXT"}
-_LOADING: dict[str, dict[str, Any]] = {
-    "quant": {
-        "type": click.Choice(["int8", "int4"]),
-        "help": "Quantise at load.  [default: the checkpoint's precision]",
-    },
+_MODEL = {
+    "metavar": "MODEL",
+    "envvar": "NPGPT_MODEL",
+    "show_envvar": True,
+    "help": "A Hub id, a folder or a checkpoint file.",
+}
+_LOADING: Flags = {
+    "quant": {"type": click.Choice(["int8", "int4"]), "help": "Quantise at load.  [default: as it is stored]"},
     "revision": {"help": "A branch, tag or commit on the Hub."},
-    "threads": {"type": int, "help": "[default: one for each physical core]"},
+    "threads": {"type": click.IntRange(1, MAX_THREADS), "help": "[default: one for each physical core]"},
     "backend": {"type": click.Choice(["native", "numpy"]), "default": "native", "show_default": True},
     "kv_memory": {"metavar": "SIZE", "help": "The KV cache's budget, such as 2GB.  [default: half the free memory]"},
     "kv_cache": {
@@ -69,22 +71,19 @@ _LOADING: dict[str, dict[str, Any]] = {
         "default": "auto",
         "help": "float32 runs GGUF, GPTQ and other programs' codes exactly, and more slowly.  [default: auto]",
     },
-    "nibble_order": {
-        "type": click.Choice(["low", "high"]),
-        "help": "Which half of a byte comes first in a per-tensor INT4 file.",
-    },
+    "nibble_order": {"type": click.Choice(["low", "high"]), "help": "The first half of a byte in per-tensor INT4."},
 }
-_TEXT_LOADING: dict[str, dict[str, Any]] = {  # speech models don't take these
+_TEXT_LOADING: Flags = {  # speech models don't take these
     "adapter": {"metavar": "DIR|ID", "help": "A PEFT LoRA adapter for the model."},
     "tokenizer": {"metavar": "DIR|ID", "help": "A tokenizer to use in place of the model's."},
     "chat_template": {"metavar": "FILE", "help": "A Jinja chat template to use in place of the model's."},
     "model_defaults": {"is_flag": True, "help": "Take sampling defaults from the model's generation_config.json."},
 }
-_SPECULATION: dict[str, dict[str, Any]] = {
+_SPECULATION: Flags = {
     "speculate": {"default": True, "help": "Check guesses at several tokens in each step. The output is the same."},
     "draft": {"metavar": "MODEL", "help": "A smaller model with the same vocabulary, to make the guesses."},
 }
-_PREFIXES: dict[str, dict[str, Any]] = {
+_PREFIXES: Flags = {
     "prefix_memory": {
         "metavar": "SIZE",
         "help": "What finished requests may keep of --kv-memory.  [default: 512MiB; in serve, all of it]",
@@ -92,7 +91,7 @@ _PREFIXES: dict[str, dict[str, Any]] = {
     "prefix_dir": {"metavar": "DIR", "help": "Keep the prompts that have been read in this folder, for later runs."},
     "prefix_disk": {"metavar": "SIZE", "help": "The limit of --prefix-dir.  [default: 8GiB]"},
 }
-_SAMPLING: dict[str, dict[str, Any]] = {
+_SAMPLING: Flags = {
     "max_tokens": {"type": int, "help": "[default: 256; in chat, the rest of the context]"},
     "min_tokens": {"type": int, "help": "Don't end before this many tokens."},
     "timeout": {"type": click.FloatRange(0), "metavar": "SECONDS", "help": "End after this long, with what there is."},
@@ -119,70 +118,65 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "regex": {**_TEXT, "help": "Hold the output to this regular expression."},
     "cache_salt": {**_TEXT, "help": "Share cached prefixes only with requests that have the same text here."},
 }
-_COMPLETION: dict[str, dict[str, Any]] = {
+_COMPLETION: Flags = {
     "heal": {"is_flag": True, "help": "The prompt may end inside a token."},
     "suffix": {**_TEXT, "help": "Fill in the middle: the text that follows the output."},
 }
-_CHAT: dict[str, dict[str, Any]] = {
+_CHAT: Flags = {
     "tools": {"metavar": "FILE|JSON", "help": "Functions that the model may call, as a list in OpenAI's shape."},
     "tool_choice": {"metavar": "auto|none|required|NAME", "help": "Whether it must call one.  [default: auto]"},
     "template_options": {"metavar": "FILE|JSON", "help": 'For the chat template, such as {"enable_thinking": false}.'},
     "max_reasoning_tokens": {"type": click.IntRange(0), "metavar": "N", "help": "End the thinking after N tokens."},
 }
-_CLUSTER: dict[str, dict[str, Any]] = {
+_CLUSTER: Flags = {
     "ray": {"metavar": "ADDRESS", "help": "A Ray head's HOST:PORT, auto, or local to start one."},
     "stages": {"type": click.IntRange(1), "metavar": "N", "help": "Deal the layers to N Ray actors."},
 }
+_OTHERS: Flags = {
+    "model": _MODEL | {"default": DEFAULT_MODEL, "show_default": True},
+    "required_model": _MODEL | {"required": True},
+    "json": {"is_flag": True, "help": "Print one JSON object."},
+    "encoding": {
+        "type": _encoding_name,
+        "metavar": "NAME",
+        "help": "Of a file or stdin, if it is not UTF-8, 16 or 32.",
+    },
+    "lora": {"multiple": True, "metavar": "NAME=PATH", "help": "An adapter that requests choose. May be repeated."},
+    "pooling": {
+        "type": click.Choice(["mean", "weighted_mean", "last", "cls"]),
+        "help": "How a text's hidden states make its embedding.  [default: the model's own]",
+    },
+}
+_FLAGS = _LOADING | _TEXT_LOADING | _SPECULATION | _PREFIXES | _SAMPLING | _COMPLETION | _CHAT | _CLUSTER | _OTHERS
+_GROUPS: dict[str, Iterable[str]] = {
+    "source": ("adapter", "revision", "nibble_order"),
+    "loading": _LOADING | _TEXT_LOADING,
+    "speech_loading": _LOADING,
+    "prefixes": _PREFIXES,
+    "speculation": _SPECULATION,
+    "sampling": _SAMPLING,
+    "completion": _COMPLETION,
+    "chat": _CHAT,
+    "cluster": _CLUSTER,
+}
+_SPELLINGS = {
+    "model": ["-m", "--model"],
+    "required_model": ["-m", "--model"],
+    "json": ["--json", "as_json"],
+    "speculate": ["--speculate/--no-speculate"],
+}
 
-threads_option = click.option("--threads", type=click.IntRange(1, MAX_THREADS), help=_LOADING["threads"]["help"])
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-encoding_option = click.option(
-    "--encoding",
-    type=_encoding_name,
-    metavar="NAME",
-    help="Of the text in a file or on stdin, such as cp1252.  [default: UTF-8, UTF-16 or UTF-32]",
-)
-lora_option = click.option(
-    "--lora", multiple=True, metavar="NAME=PATH", help="A LoRA adapter that requests choose by NAME. May be repeated."
-)
-pooling_option = click.option(
-    "--pooling",
-    type=click.Choice(["mean", "weighted_mean", "last", "cls"]),
-    help="How a text's hidden states make its embedding.  [default: the model's own]",
-)
 
-
-def _flags(flags: Mapping[str, dict[str, Any]]) -> Callable[[Function], Function]:
-    """A decorator that adds these flags to a command."""
+def shared_options(*names: str, **changes: dict[str, Any]) -> Callable[[Function], Function]:
+    """Add flags, and groups of them, to a command. `changes` holds this command's own settings for a flag."""
 
     def add(function: Function) -> Function:
-        for name, settings in reversed(list(flags.items())):
-            flag = name.replace("_", "-")
-            spelling = f"--{flag}/--no-{flag}" if settings.get("default") is True else f"--{flag}"
-            function = click.option(spelling, **settings)(function)
+        for flag in reversed([flag for name in names for flag in _GROUPS.get(name, [name])]):
+            spellings = _SPELLINGS.get(flag) or [spell_flags([flag])]
+            function = click.option(*spellings, **_FLAGS[flag] | changes.get(flag, {}))(function)
         return function
 
     return add
-
-
-def model_options_for(default: str | None, speech: bool = False) -> Callable[[Function], Function]:
-    """`-m` and the keywords of `load`. With no default, `-m` is required."""
-    need: dict[str, Any] = {"required": True} if default is None else {"default": default, "show_default": True}
-    meaning = "A Hub id, a folder or a checkpoint file."
-    model = click.option("-m", "--model", metavar="MODEL", envvar="NPGPT_MODEL", show_envvar=True, help=meaning, **need)
-    return lambda function: model(_flags(_LOADING if speech else _LOADING | _TEXT_LOADING)(function))
-
-
-model_options = model_options_for(DEFAULT_MODEL)
-source_options = _flags({name: (_LOADING | _TEXT_LOADING)[name] for name in ("adapter", "revision", "nibble_order")})
-load_options = _flags(_LOADING | _TEXT_LOADING)
-quant_option = _flags({"quant": _LOADING["quant"]})
-speculation_options = _flags(_SPECULATION)
-prefix_options = _flags(_PREFIXES)
-sampling_options = _flags(_SAMPLING)
-completion_options = _flags(_COMPLETION)
-chat_options = _flags(_CHAT)
-cluster_options = _flags(_CLUSTER)
 
 
 def wants_pipeline(flags: Mapping[str, Any]) -> bool:
@@ -270,7 +264,9 @@ def _json_text(value: str, flag: str, openings: str) -> str:
     return check_decoded(value, flag) if value.lstrip().startswith(tuple(openings)) else read_text(value)
 
 
-def read_input(text: str | None, path: str | None, encoding: str | None, noun: str, limit: int, example: str) -> str:
+def read_input(
+    text: str | None, path: str | None, encoding: str | None, noun: str, example: str, limit: int = MAX_PROMPT_BYTES
+) -> str:
     """Return the text of a command's NOUN argument or of its --noun-file. Either may be "-", for stdin."""
     if text is not None and path is not None:
         raise click.UsageError(f"give {noun.upper()} or --{noun}-file, not both")
@@ -283,10 +279,10 @@ def read_input(text: str | None, path: str | None, encoding: str | None, noun: s
         return read_text(path, limit, encoding)
     if not sys.stdin or (sys.stdin.isatty() and "-" not in (text, path)):
         raise click.UsageError(f"give a {noun}: {example}")
-    return read_stdin(noun, limit, encoding)
+    return read_stdin(noun, encoding, limit)
 
 
-def read_stdin(noun: str, limit: int, encoding: str | None) -> str:
+def read_stdin(noun: str, encoding: str | None, limit: int = MAX_PROMPT_BYTES) -> str:
     if len(data := sys.stdin.buffer.read(limit + 1)) > limit:
         raise InvalidRequest(f"the {noun} on stdin is larger than the limit of {limit:,} bytes")
     return decode_text(data, f"the {noun} on stdin", encoding)

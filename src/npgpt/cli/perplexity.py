@@ -1,13 +1,13 @@
 """npgpt perplexity"""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.options import encoding_option, json_option, model_options, open_model, read_input
+from npgpt.cli.options import open_model, read_input, shared_options
 from npgpt.cli.terminal import print_json, show_progress, write
 from npgpt.errors import InvalidRequest
 from npgpt.system.files import MAX_FILE_BYTES
@@ -29,46 +29,31 @@ _LINES = {
 
 @click.command("perplexity")
 @click.argument("file")
-@encoding_option
 @click.option("--context", type=click.IntRange(2), help="Tokens in a window.  [default: the model's context]")
 @click.option("--stride", type=click.IntRange(1), help="Tokens between windows' starts.  [default: --context]")
 @click.option("--max-tokens", type=click.IntRange(2), help="Use only this many of the file's first tokens.")
 @click.option("--against", metavar="MODEL", help="A reference, at its own precision: adds KL and top-1 agreement.")
-@model_options
-@json_option
-def command(
-    file: str,
-    context: int | None,
-    stride: int | None,
-    max_tokens: int | None,
-    against: str | None,
-    as_json: bool,
-    **flags: Any,
-) -> None:
+@shared_options("encoding", "model", "loading", "json")
+def command(file: str, context: int | None, max_tokens: int | None, against: str | None, **flags: Any) -> None:
     """Measure how well a model predicts a text file, or stdin if FILE is "-"."""
     from npgpt.tasks.perplexity import Windows, compare, measure
 
-    text = read_input(None, file, flags["encoding"], "text", MAX_FILE_BYTES, "npgpt perplexity book.txt")
-    with ExitStack() as stack:
-        model = stack.enter_context(open_model(flags))
+    text = read_input(None, file, flags["encoding"], "text", "npgpt perplexity book.txt", MAX_FILE_BYTES)
+    with open_model(flags) as model, nullcontext() if against is None else _open_reference(against, flags) as reference:
         ids, window = _encode(model, text, max_tokens), _window(model, context)
-        reference = None if against is None else stack.enter_context(_open_reference(against, flags))
         if reference:
             window = min(window, _window(reference, context))
-            if reference.info.vocab != model.info.vocab or (
-                reference.tokenizer and _encode(reference, text, max_tokens) != ids
-            ):
-                raise InvalidRequest(
-                    f"{against} has another vocabulary than {model.info.name}, so they can't be compared"
-                )
-        windows = Windows.checked(window, None, stride, model.tokenizer.prepended if model.tokenizer else ())
+            their_ids = _encode(reference, text, max_tokens) if reference.tokenizer else ids
+            if reference.info.vocab != model.info.vocab or their_ids != ids:
+                raise InvalidRequest(f"{against} has another vocabulary than {model.info.name}")
+        windows = Windows.checked(window, None, flags["stride"], model.tokenizer.prepended if model.tokenizer else ())
         with progress_bar(show_progress(), "perplexity", len(ids), "token") as advance:
             if reference:
                 figures = compare(model.runtime.engine, reference.runtime.engine, ids, windows, advance)
             else:
                 figures = asdict(measure(model.runtime.engine, ids, windows, advance))
     figures["context"] = window
-    if as_json:
+    if flags["as_json"]:
         print_json(figures)
     else:
         write("".join(line.format(figures[name]) + "\n" for name, line in _LINES.items() if name in figures))

@@ -3,42 +3,25 @@
 import time
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
-from npgpt.cli.options import encoding_option, json_option, refuse_unused, source_options, threads_option
+from npgpt.cli.options import refuse_unused, shared_options
 from npgpt.cli.terminal import print_json, show_progress, warn, write
 
+_PATH = click.Path(path_type=Path)
 _POOR_KL = 0.1  # which costs about 10% in perplexity
 
 
 @click.command("quantize")
 @click.argument("model")
-@click.option(
-    "-o", "--output", required=True, metavar="DIR", type=click.Path(path_type=Path), help="The folder to write."
-)
+@click.option("-o", "--output", required=True, metavar="DIR", type=_PATH, help="The folder to write.")
 @click.option("--quant", type=click.Choice(["int8", "int4"]), default="int4", show_default=True)
 @click.option("--fast", is_flag=True, help="Use the quick method, as loading with --quant does.")
-@click.option(
-    "--calibration", metavar="FILE", type=click.Path(path_type=Path), help="Text like that which you will use."
-)
-@encoding_option
-@source_options
-@threads_option
-@json_option
-def command(
-    model: str,
-    output: Path,
-    quant: str,
-    fast: bool,
-    calibration: Path | None,
-    encoding: str | None,
-    adapter: str | None,
-    revision: str | None,
-    threads: int | None,
-    nibble_order: str | None,
-    as_json: bool,
-) -> None:
+@click.option("--calibration", metavar="FILE", type=_PATH, help="Text like that which you will use.")
+@shared_options("encoding", "source", "threads", "json")
+def command(model: str, output: Path, quant: str, fast: bool, calibration: Path | None, **flags: Any) -> None:
     """Write a quantised folder, which loads at once, and say how near it is to MODEL.
 
     If it is stopped, the same command goes on from the last finished layer.
@@ -52,15 +35,14 @@ def command(
 
     if calibration is None:
         refuse_unused(["encoding"], "without --calibration")
-    start, spec = time.perf_counter(), open_spec(model, revision, nibble_order, adapter)
+    start = time.perf_counter()
+    spec = open_spec(model, flags["revision"], flags["nibble_order"], flags["adapter"])
     recipe = Recipe(quant, not fast, calibration)
-    quantise_to(spec, recipe, output, threads or default_threads(), show_progress(), encoding)
-    size, seconds = (
-        sum(file.stat().st_size for file in output.rglob("*") if file.is_file()),
-        time.perf_counter() - start,
-    )
+    quantise_to(spec, recipe, output, flags["threads"] or default_threads(), show_progress(), flags["encoding"])
+    seconds = time.perf_counter() - start
+    size = sum(file.stat().st_size for file in output.rglob("*") if file.is_file())
     held_out, check = read_held_out(output), cache_check(read_manifest(output))
-    if as_json:
+    if flags["as_json"]:
         result = {"folder": str(output), "precision": quant, "bytes": size, "seconds": seconds}
         print_json(result | {"held_out": held_out and held_out._asdict(), "int8_cache": check and asdict(check)})
     else:

@@ -16,14 +16,9 @@ from click.core import ParameterSource
 from npgpt.cli.options import (
     DEFAULT_MODEL,
     Function,
-    cluster_options,
     load_keywords,
-    load_options,
-    lora_option,
-    pooling_option,
-    prefix_options,
     refuse_text_flags,
-    speculation_options,
+    shared_options,
     speech_keywords,
     wants_pipeline,
 )
@@ -37,33 +32,14 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_LIMITS = ("max_body", "max_choices", "max_queue", "max_idle_connections", "shutdown_seconds")
-_OF_SERVER = frozenset(  # flags that a model's table in --config can't have
-    {
-        *_LIMITS,
-        "host",
-        "port",
-        "api_keys",
-        "allowed_hosts",
-        "origins",
-        "log_level",
-        "log_format",
-        "cached",
-        "speech_model",
-    }
-)
-_OF_FIRST = (
-    "names",
-    "revision",
-    "nibble_order",
-    "adapter",
-    "lora",
-    "tokenizer",
-    "chat_template",
-    "draft",
-    "ray",
-    "stages",
-)
+_SETTINGS = Settings.__dataclass_fields__.keys()
+# Flags that a model's table in --config can't have.
+_OF_SERVER = {*_SETTINGS, "host", "port", "log_level", "log_format", "cached", "speech_model"}
+# Flags that, outside a table, are for the first model alone.
+_OF_FIRST = {
+    *("names", "revision", "nibble_order", "tokenizer", "chat_template"),
+    *("adapter", "lora", "draft", "ray", "stages"),
+}
 _TABLES = "npgpt.model_tables"  # where click's context keeps those of --config
 
 
@@ -71,6 +47,10 @@ class _Lines(click.types.StringParamType):
     def split_envvar_value(self, rv: str) -> list[str]:
         """One value a line. One that is all blank is kept, to be refused: a blank key must not open the server."""
         return [line for line in rv.splitlines() if line.strip()] or [rv]
+
+
+def _repeated(flag: str, name: str, meaning: str, **settings: Any) -> Callable[[Function], Function]:
+    return click.option(flag, name, multiple=True, show_envvar=True, help=f"{meaning} May be repeated.", **settings)
 
 
 def _limit(flag: str, default: int, meaning: str) -> Callable[[Function], Function]:
@@ -106,48 +86,23 @@ def _apply_config(context: click.Context, _: click.Parameter, path: str | None) 
 @click.option(
     "--keep-alive", type=click.FloatRange(0), metavar="SECONDS", help="Unload a model that has been idle this long."
 )
-@load_options
-@lora_option
-@prefix_options
-@speculation_options
-@cluster_options
+@shared_options("loading", "lora", "prefixes", "speculation", "cluster", "pooling")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
-@click.option("--name", "names", multiple=True, help="A name that clients ask for the first model by. May be repeated.")
+@_repeated("--name", "names", "A name that clients ask for the first model by.")
 @click.option("--speech-model", metavar="MODEL", help="A speech model to serve beside the text model.")
 @click.option("--base", metavar="MODEL", help="The full XTTS model, if the speech model holds only its GPT.")
-@click.option(
-    "--api-key",
-    "api_keys",
-    type=_Lines(),
-    multiple=True,
-    envvar="NPGPT_API_KEY",
-    show_envvar=True,
-    help="Refuse requests without this key. May be repeated, with a key for each client.",
-)
-@click.option(
-    "--allow-host",
-    "allowed_hosts",
-    multiple=True,
-    metavar="NAME",
-    help="A host name to answer to, beside localhost and IP addresses; * for any. May be repeated.",
-)
-@click.option(
-    "--allow-origin",
-    "origins",
-    multiple=True,
-    metavar="ORIGIN",
-    help="A web page that may use the server, such as http://localhost:3000; * stands for any text. May be repeated.",
-)
+@_repeated("--api-key", "api_keys", "A client's key. Others are refused.", type=_Lines(), envvar="NPGPT_API_KEY")
+@_repeated("--allow-host", "hosts", "A host to answer to, beside localhost and IP addresses, or *.", metavar="NAME")
+@_repeated("--allow-origin", "origins", "A web page that may use it, such as http://localhost:*.", metavar="ORIGIN")
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), help="[default: info]")
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
-@pooling_option
 @_limit("--max-body", Settings.max_body, "Bytes in a request's body.")
 @_limit("--max-choices", Settings.max_choices, "Prompts times n, in one request.")
 @_limit("--max-queue", Settings.max_queue, "Choices running or waiting, over all requests.")
 @_limit("--max-idle-connections", Settings.max_idle_connections, "Connections that wait for their clients.")
 @_limit("--shutdown-seconds", Settings.shutdown_seconds, "How long SIGTERM waits for running requests.")
-def command(host: str, port: int, api_keys: tuple[str, ...], allowed_hosts: tuple[str, ...], **flags: Any) -> None:
+def command(host: str, port: int, api_keys: tuple[str, ...], hosts: tuple[str, ...], **flags: Any) -> None:
     """Serve models through OpenAI's, Anthropic's and Ollama's HTTP APIs."""
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         import_extra(module, "server")
@@ -178,8 +133,8 @@ def command(host: str, port: int, api_keys: tuple[str, ...], allowed_hosts: tupl
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         if not api_keys and not is_local:
             logger.warning("anyone who can reach this port can use the server; set NPGPT_API_KEY to restrict it")
-        hosts = _host_names(host, allowed_hosts) if allowed_hosts or (is_local and not api_keys) else None
-        settings = Settings(api_keys, hosts, flags["origins"], **{name: flags[name] for name in _LIMITS})
+        names = _host_names(host, hosts) if hosts or (is_local and not api_keys) else None
+        settings = Settings(api_keys, names, **{name: flags[name] for name in _SETTINGS & flags.keys()})
         process.run(create_app(table, settings), listener, settings, start)
 
 

@@ -2,7 +2,7 @@
 
 import difflib
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import click
@@ -14,12 +14,12 @@ _TYPES = {"integer": (int,), "float": (int, float), "boolean": (bool,)}  # by th
 
 
 def read_config(
-    path: str, context: click.Context, server_flags: frozenset[str]
+    path: str, context: click.Context, server_flags: Container[str]
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """Return the flags at the top of a file, and those of each model. A model's table has none of `server_flags`."""
     try:
         top = tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{path} is not valid TOML: {error}") from None
     if not top:
         raise InvalidRequest(f"{path} has no settings")
@@ -60,6 +60,6 @@ def _checked(
             raise InvalidRequest(f"{place}{key} is given twice")
         try:
             values[str(flag.name)] = flag.type_cast_value(context, items if flag.multiple else value)
-        except click.BadParameter as error:
-            raise InvalidRequest(f"{place}{key}: {error.message}") from None
+        except (click.BadParameter, OverflowError) as error:
+            raise InvalidRequest(f"{place}{key}: {error}") from None
     return values

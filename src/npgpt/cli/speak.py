@@ -7,15 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from npgpt.cli.options import (
-    encoding_option,
-    json_option,
-    model_options_for,
-    read_input,
-    refuse_unused,
-    speech_keywords,
-    text_argument,
-)
+from npgpt.cli.options import read_input, refuse_unused, shared_options, speech_keywords, text_argument
 from npgpt.cli.terminal import note, print_json, printable, show_progress, write
 from npgpt.system.files import atomic_write
 from npgpt.system.progress import progress_bar
@@ -31,24 +23,20 @@ _SPEAKING = "language", "speed", "temperature", "top_k", "top_p", "repetition_pe
 @click.command("speak")
 @click.argument("text", required=False, type=text_argument)
 @click.option("--text-file", metavar="FILE", help="Read the text from a file.")
-@encoding_option
 @click.option("-o", "--output", metavar="FILE", help="A WAV file; or FLAC, MP3, Ogg, Opus or PCM, by its ending.")
-@click.option(
-    "--voice", metavar="NAME|FILE", help="A preset, a recording or a saved voice.  [default: the first preset]"
-)
+@click.option("--voice", metavar="NAME|FILE", help="A preset, recording or saved voice.  [default: the first preset]")
 @click.option("--save-voice", metavar="FILE", help="Save the voice for reuse; then no text is needed.")
 @click.option("--list-voices", is_flag=True, help="Print the presets' names, and stop.")
 @click.option("--language", default="en", show_default=True)
 @click.option("--speed", type=float, default=1.0, help="From 0.25 to 4.")
 @click.option("--base", metavar="MODEL", help="A whole XTTS-v2 model, for what a GPT-only or quantised one lacks.")
-@model_options_for(None, speech=True)
 @click.option("--temperature", type=float, help="0 is greedy.  [default: the model's]")
 @click.option("--top-k", type=int, help="[default: the model's]")
 @click.option("--top-p", type=float, help="[default: the model's]")
 @click.option("--repetition-penalty", type=float, help="[default: the model's]")
 @click.option("--seed", type=int, help="Makes the output repeatable.")
 @click.option("--max-tokens", type=int, help="Audio codes for each piece of the text; 21.5 make a second.")
-@json_option
+@shared_options("encoding", "required_model", "speech_loading", "json")
 def command(text: str | None, output: str | None, as_json: bool, **flags: Any) -> None:
     """Turn text into speech with XTTS-v2.
 
@@ -60,7 +48,7 @@ def command(text: str | None, output: str | None, as_json: bool, **flags: Any) -
     if flags["list_voices"]:
         refuse_unused(["output", "voice", "save_voice"], "with --list-voices")
     if output is not None:
-        text = read_input(text, flags["text_file"], flags["encoding"], "text", _MAX_TEXT_BYTES, _EXAMPLE)
+        text = read_input(text, flags["text_file"], flags["encoding"], "text", _EXAMPLE, _MAX_TEXT_BYTES)
     elif text is not None or not (flags["list_voices"] or flags["save_voice"]):
         raise click.UsageError("say where the audio goes: -o OUT.wav")
     else:

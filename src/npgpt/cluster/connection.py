@@ -37,7 +37,7 @@ def connect(address: str | None) -> Iterator[Any]:
         with _environment(_NO_SURPRISES | ({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if address == "local" else {})):
             ray = import_extra("ray", "cluster")
         if not ray.is_initialized():
-            _Shared.ending.enter_context(_start(ray) if address == "local" else _join(ray, address or "auto"))
+            _Shared.ending.enter_context(_connection(ray, address or "auto"))
             _Shared.address = address
         elif address not in (None, "auto", _Shared.address, current := ray.get_runtime_context().gcs_address):
             raise InvalidRequest(
@@ -81,39 +81,29 @@ def loopback_only() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def _start(ray: Any) -> Iterator[None]:
-    if ray._private.ray_constants.ENABLE_RAY_CLUSTER:  # noqa: SLF001 (Ray has no public way to ask)
-        raise Unavailable(
-            "Ray was imported before npgpt could confine it to loopback: set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 "
-            "before importing it, or start it yourself and give no address"
-        )
-    with loopback_only() as home:
+def _connection(ray: Any, address: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        home: dict[str, str] = {}
+        settings: dict[str, object] = {"logging_level": logging.ERROR, "log_to_driver": False}
+        if address == "local":
+            if ray._private.ray_constants.ENABLE_RAY_CLUSTER:  # noqa: SLF001 (Ray has no public way to ask)
+                raise Unavailable(
+                    "Ray was imported before npgpt could confine it to loopback: set "
+                    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before importing it, or start it yourself and give no address"
+                )
+            home = stack.enter_context(loopback_only())
+            settings |= {"include_dashboard": False, "object_store_memory": _STORE_BYTES, "num_gpus": 0}
+            settings["resources"] = {"TPU": 0}  # looking for a TPU's type is another query of a metadata address
+        elif address != "auto":
+            _check_listening(address)
+        stack.callback(ray.shutdown)
         try:
-            with _environment(home):  # looking for a TPU's type is another query of a metadata address
-                sizes = {"num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": _STORE_BYTES}
-                _init(ray, "local", include_dashboard=False, **sizes)
-            yield
-        finally:
-            ray.shutdown()
-
-
-@contextmanager
-def _join(ray: Any, address: str) -> Iterator[None]:
-    if address != "auto":
-        _check_listening(address)
-    try:
-        _init(ray, address)
+            with _environment(home):
+                ray.init(address, **settings)
+        except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            action = "start Ray" if address == "local" else f"join the Ray cluster at {address}"
+            raise Unavailable(f"can't {action}: {error}") from error
         yield
-    finally:
-        ray.shutdown()
-
-
-def _init(ray: Any, address: str, **settings: object) -> None:
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)
-    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-        action = "start Ray" if address == "local" else f"join the Ray cluster at {address}"
-        raise Unavailable(f"can't {action}: {error}") from error
 
 
 def _check_listening(address: str) -> None:

@@ -13,7 +13,6 @@ from npgpt.loading.load import load_text_model
 from npgpt.loading.options import LoadKeywords, LoadOptions, with_signature
 from npgpt.model import Model
 from npgpt.system.checks import check_float, check_int
-from npgpt.system.progress import takes_listener
 
 STEP_TIMEOUT = 600
 
@@ -25,7 +24,6 @@ class ClusterKeywords(LoadKeywords):
     step_timeout: float = STEP_TIMEOUT
 
 
-@takes_listener
 @with_signature(ClusterKeywords)
 def load(keywords: ClusterKeywords) -> Model:
     """`npgpt.load`, with the layers dealt to `stages` Ray actors. `threads` and `kv_memory` are each stage's.

@@ -11,68 +11,62 @@ from npgpt.engine.state import RequestState
 from npgpt.engine.streams import BaseStream
 
 
-class _Listener:
-    """What the bridge knows of a stream. It doesn't hold the stream, so that dropping one cancels it."""
-
-    def __init__(self, state: RequestState) -> None:
-        self.state = state
-        self.known = 0  # wake the reader when the request has more chunks than this, or is done
-        self.waiter: asyncio.Future[None] | None = None  # only the reader sets this
-        self.woken: asyncio.Future[None] | None = None  # and only the bridge this
-
-    def due(self) -> bool:
-        return self.state.done or (self.waiter is not self.woken and self.state.generated > self.known)
-
-
 class AsyncBridge:
     """Waits on the driver for event loops, on a thread that lives only while asynchronous requests do."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._listeners: dict[_Listener, None] = {}
+        self._states: set[RequestState] = set()  # and not their streams, so that dropping one cancels it
+        self._waiters: dict[asyncio.Future[None], tuple[RequestState, int]] = {}  # with the arguments of `wait`
         self._mutex = threading.Lock()
         self._running = False
 
-    def listen(self, state: RequestState) -> _Listener:
-        listener = _Listener(state)
+    def add(self, state: RequestState) -> None:
+        """Have a request advance until it is done, whether or not it is awaited."""
         with self._mutex:
-            self._listeners[listener] = None
+            self._states.add(state)
             if not self._running:
                 threading.Thread(target=self._run, name="npgpt-async", daemon=True).start()
                 self._running = True
-        return listener
 
-    async def wait(self, listener: _Listener, known: int) -> None:
-        """Wait until the request has more than `known` chunks, or is done."""
-        while not listener.state.ready(known):
-            waiter = asyncio.get_running_loop().create_future()
-            listener.known, listener.waiter = known, waiter
-            if not listener.state.ready(known):  # a chunk from before the line above would wake nobody
+    async def wait(self, state: RequestState, known: int) -> None:
+        """Wait until a request has more than `known` chunks, or is done."""
+        if state.ready(known):
+            return
+        waiter = asyncio.get_running_loop().create_future()
+        try:
+            self._waiters[waiter] = state, known
+            if not state.ready(known):  # a chunk from before the line above would wake nobody
                 await waiter
+        finally:
+            self._waiters.pop(waiter, None)
+
+    def _is_due(self) -> bool:
+        has_chunks = any(state.generated > known for state, known in self._waiters.copy().values())
+        return has_chunks or any(state.done for state in self._states.copy())
 
     def _run(self) -> None:
-        listeners = self._listeners
         while True:
-            with self._mutex:
-                if not listeners:
-                    self._running = False
-                    return
             try:
-                self._driver.wait(lambda: any(listener.due() for listener in list(listeners)))
+                self._driver.wait(self._is_due)
             except BaseException as error:  # a fault in a whole step: the readers must hear of it, and later ones go on
-                for listener in list(listeners):
-                    listener.state.fail(error)
-            self._wake([listener for listener in list(listeners) if listener.due()])
+                for state in self._states.copy():
+                    state.fail(error)
+            ended = {state for state in self._states.copy() if state.done}  # first, so that their readers are woken
+            self._wake()
+            with self._mutex:
+                self._states -= ended
+                self._running = bool(self._states)
+                if not self._running:
+                    return
 
-    def _wake(self, due: list[_Listener]) -> None:
-        """Wake these readers, with one call to each event loop."""
+    def _wake(self) -> None:
+        """Wake the readers that have something to read, with one call to each event loop."""
         by_loop: dict[asyncio.AbstractEventLoop, dict[asyncio.Future[None], RequestState]] = {}
-        for listener in due:
-            if listener.state.done:
-                del self._listeners[listener]
-            waiter = listener.woken = listener.waiter
-            if waiter is not None and not waiter.done():
-                by_loop.setdefault(waiter.get_loop(), {})[waiter] = listener.state
+        for waiter, (state, known) in self._waiters.copy().items():
+            if state.ready(known):
+                self._waiters.pop(waiter, None)
+                by_loop.setdefault(waiter.get_loop(), {})[waiter] = state
         for loop, waiters in by_loop.items():
             try:
                 loop.call_soon_threadsafe(_resolve, waiters)
@@ -91,7 +85,8 @@ class AsyncStream(BaseStream):
 
     def __init__(self, driver: Driver, state: RequestState, owner: object, bridge: AsyncBridge) -> None:
         super().__init__(driver, state, owner)
-        self._bridge, self._listener = bridge, bridge.listen(state)
+        self._bridge = bridge
+        bridge.add(state)
 
     def __aiter__(self) -> Self:
         return self
@@ -128,7 +123,7 @@ class AsyncStream(BaseStream):
     async def wait_for(self, chunks: int) -> None:
         """Wait until this many unread chunks are there, or the request has ended."""
         try:
-            await self._bridge.wait(self._listener, self._delivered + chunks - 1)
+            await self._bridge.wait(self._state, self._delivered + chunks - 1)
         except BaseException:
             self.close()
             raise

@@ -32,8 +32,7 @@ class Driver:
         self._sleepers: dict[SimpleQueue[None], Callable[[], bool]] = {}
         self._watcher: threading.Event | None = None  # ends the thread that watches the memory
         self._stale = False  # a request was ended from outside, and may still hold pages
-        self._short = False  # the machine needs idle pages back
-        self._wanted = 0  # bytes that something else is about to take
+        self._wanted: list[int] = []  # bytes that other things are about to take
 
     @property
     def scheduler(self) -> Scheduler:
@@ -78,7 +77,8 @@ class Driver:
                 self._sweep()
 
     def make_room(self, size: int) -> None:
-        self._wanted = size
+        """Free idle pages if the machine is short of memory, or would be with `size` bytes more."""
+        self._wanted.append(size)
         self.wait(lambda: not (self._wanted and self._scheduler))
 
     def _sweep(self) -> None:
@@ -116,12 +116,10 @@ class Driver:
                 scheduler.queue.fail_all(CLOSED)
                 scheduler.close()
                 break
-            if self._stale:
-                self._stale, self._short, short = False, False, self._short
-                scheduler.sweep(short)
-            if size := self._wanted:
-                scheduler.queue.cache.relieve(size)
-                self._wanted = 0
+            if self._stale or self._wanted:
+                self._stale = False
+                scheduler.sweep(wanted := self._wanted.copy())
+                del self._wanted[: len(wanted)]
             if ready():
                 if scheduler.queue.cache.pool.idle_bytes > _WATCHED_BYTES and not self._watcher:
                     self._watch_memory()
@@ -139,8 +137,7 @@ class Driver:
             if not (scheduler := self._scheduler) or scheduler.queue.cache.pool.idle_bytes <= _WATCHED_BYTES:
                 return False
             if scheduler.queue.cache.is_short():
-                self._short = self._stale = True
-                self._sweep()
+                self.make_room(0)
             return True
 
         def watch() -> None:

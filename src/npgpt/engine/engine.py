@@ -82,13 +82,13 @@ class Engine:
         return [results[index] for index in range(len(results))]
 
     def as_completed(
-        self, requests: Iterable[tuple[Key, Request]], max_pending: int = MAX_SEQUENCES
+        self, requests: Iterable[tuple[Key, Request]]
     ) -> Generator[tuple[Key, Generation | NpgptError], None, None]:
-        """Yield each result, or error, as it comes. Reads only as far ahead as keeps `max_pending` requests queued."""
+        """Yield each result, or error, as it comes. Reads only as far ahead as keeps MAX_SEQUENCES requests queued."""
         queue, live = iter(requests), dict[RequestState, Key]()
         try:
             while True:
-                while len(live) < max_pending and (entry := next(queue, None)):
+                while len(live) < MAX_SEQUENCES and (entry := next(queue, None)):
                     key, request = entry
                     try:
                         state = self._new_state(request, call=queue)

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.step import MAX_SEQUENCES
-from npgpt.engine.branches import BranchingSequence
+from npgpt.engine.branches import SearchSequence, TailsSequence
 from npgpt.engine.cache.coordinator import LEAST_SHARED, CacheCoordinator
 from npgpt.engine.cache.disk import PrefixLoad
+from npgpt.engine.cache.keys import common_length
 from npgpt.engine.cache.kinds import PageTables
 from npgpt.engine.constraint_budget import ConstraintBudget
 from npgpt.engine.policy import Shares
 from npgpt.engine.sampling import Scratch
 from npgpt.engine.sequence import RunningSequence
 from npgpt.engine.state import RequestState
-from npgpt.engine.tails import TailsSequence
 from npgpt.errors import ContextTooLong, Unavailable
 
 PATIENCE = 256  # rounds of admission for which a request that doesn't fit lets smaller ones go before it
@@ -37,7 +37,8 @@ class RequestQueue:
     def __init__(self, cache: CacheCoordinator, scratch: Scratch, budget: ConstraintBudget) -> None:
         self._scratch, self._budget = scratch, budget
         self.requests: dict[RequestState, None] = {}  # oldest first
-        self.totals = Counter[str]()  # of tokens and starts, since loading
+        self.totals = Counter[str]()  # since loading, by their names in `Stats`
+        self.starts = 0
         self._has_deadlines = False
         self.restart(cache)
 
@@ -59,7 +60,7 @@ class RequestQueue:
 
     def refresh(self) -> None:
         """Give each running sequence the pages for its next step, and start those that there is room for."""
-        self._time_out()
+        self.time_out()
         for sequence in list(self.running.values()):
             if sequence.state not in self.running:  # preempted just now
                 continue
@@ -75,12 +76,9 @@ class RequestQueue:
         if len(self.running) < len(self.requests):
             self._admit()
 
-    def waiting(self) -> list[RequestState]:
-        """In place of `refresh`, for an encoder. Its requests take no pages, so none is ever running."""
-        self._time_out()
+    def remove_ended(self) -> None:
         for state in [state for state in list(self.requests) if state.done]:
             self.remove(state)
-        return list(self.requests)
 
     def finish(self, sequence: RunningSequence) -> None:
         """Remove a sequence that has ended. Those that waited for it start first, while it still holds its pages."""
@@ -100,7 +98,7 @@ class RequestQueue:
         """Give a sequence the pages for `length` slots, if the budget and the machine have them."""
         return sequence.extend(length, spare, alone=len(self.running) == 1)
 
-    def _time_out(self) -> None:
+    def time_out(self) -> None:
         if not self._has_deadlines:
             return
         for state in [state for state in list(self.requests) if state.overdue and not state.done]:
@@ -136,27 +134,29 @@ class RequestQueue:
 
     def _admit(self) -> None:
         """Start waiting requests, those with the smallest shares first."""
-        waiting = []
+        waiting: dict[RequestState, None] = {}
         for state in list(self.requests):
             if state not in self.running:
                 state.end_if_only_read()
                 if state.done:
                     self.remove(state)
                 elif not self._follows(state):
-                    waiting.append(state)
+                    waiting[state] = None
         blocked = None  # the share of a request that doesn't fit. One with a larger share may not go before it
         while waiting:
             shares = Shares(self.running)
-            state = min(waiting, key=shares.of)
-            if blocked is not None and shares.of(state) > blocked:
-                return
-            waiting.remove(state)
-            if self._finds_leader(state) or self._start_fairly(state):
-                continue
-            blocked = shares.of(state)
-            self._blocked[state] += 1
-            if len(self.running) == MAX_SEQUENCES or self._blocked[state] > PATIENCE:
-                return
+            for state in sorted(waiting, key=shares.of):
+                if blocked is not None and shares.of(state) > blocked:
+                    return
+                del waiting[state]
+                if self._finds_leader(state):
+                    continue
+                if self._start_fairly(state):
+                    break  # the shares have changed
+                blocked = shares.of(state)
+                self._blocked[state] += 1
+                if len(self.running) == MAX_SEQUENCES or self._blocked[state] > PATIENCE:
+                    return
 
     def _follows(self, state: RequestState) -> bool:
         """Whether a request is still waiting for its leader."""
@@ -173,8 +173,7 @@ class RequestQueue:
             other, ahead = sequence.state.request, slice(sequence.filled, sequence.filled + LEAST_SHARED)
             alike = other.reuse and sequence.keys(-1) == keys(-1)
             if alike and ahead.stop <= state.reusable and prompt[ahead] == other.prompt[ahead]:
-                most = min(state.reusable, len(prompt), len(other.prompt))
-                shared = next((at for at in range(most) if prompt[at] != other.prompt[at]), most)
+                shared = min(state.reusable, common_length(prompt, other.prompt))
                 known = max(sequence.filled, PAGE * self.cache.hit(keys, shared // PAGE))
                 if shared - known >= LEAST_SHARED:
                     self._leaders[state] = _Leader(sequence, shared)
@@ -206,7 +205,7 @@ class RequestQueue:
         try:
             with self._budget.charging(state):  # one that was preempted takes all its tokens again
                 request = state.request
-                kind = BranchingSequence if request.branch else TailsSequence if request.tails else RunningSequence
+                kind = SearchSequence if request.branch else TailsSequence if request.tails else RunningSequence
                 sequence = kind(state, cache, tables, self._scratch)
             if load := cache.load(tables, state.keys, range(sequence.filled // PAGE, state.reusable // PAGE)):
                 self.loads[sequence] = load
@@ -216,7 +215,7 @@ class RequestQueue:
             self.remove(state)
             return True
         self.running[state] = sequence
-        self.totals["starts"] += 1
+        self.starts += 1
         if state.cached_tokens is None:
             state.cached_tokens = 0
             self.totals["prompt_tokens"] += len(state.request.prompt)

@@ -17,7 +17,7 @@ from npgpt.text.reply_parser import CallDelta, ReplyFormat, ToolCall
 from npgpt.text.tokenizer import Tokenizer, check_text
 
 _LARGEST = 1e6  # of a factor or an offset: adjusted logits then stay far inside float32
-_RANGES = {
+_FLOAT_RANGES = {
     "temperature": (0, _LARGEST),
     "top_p": (0, 1),
     "min_p": (0, 1),
@@ -25,7 +25,7 @@ _RANGES = {
     "frequency_penalty": (-_LARGEST, _LARGEST),
     "presence_penalty": (-_LARGEST, _LARGEST),
 }
-MAX_NGRAM_SIZE = 100
+_INT_RANGES = {"top_k": (0, 2**63 - 1), "min_tokens": (0, 2**63 - 1), "no_repeat_ngram_size": (0, 100)}
 
 LogitsProcessor = Callable[[list[int], np.ndarray], np.ndarray]
 
@@ -89,26 +89,20 @@ class Sampling:
     logits_processor: LogitsProcessor | None = None
 
     def __post_init__(self) -> None:
-        checked: dict[str, Any] = {
-            name: check_float(name, getattr(self, name), *span) for name, span in _RANGES.items()
-        }
-        checked["top_k"] = check_int("top_k", self.top_k, 0)
-        checked["min_tokens"] = check_int("min_tokens", self.min_tokens, 0)
-        checked["no_repeat_ngram_size"] = check_int(
-            "no_repeat_ngram_size", self.no_repeat_ngram_size, 0, MAX_NGRAM_SIZE
-        )
+        fields = vars(self)  # it is frozen
+        fields |= {name: check_float(name, fields[name], *span) for name, span in _FLOAT_RANGES.items()}
+        fields |= {name: check_int(name, fields[name], *span) for name, span in _INT_RANGES.items()}
         if self.logits_processor is not None and not callable(self.logits_processor):
             raise InvalidRequest(f"logits_processor must be a Python function, not {short_repr(self.logits_processor)}")
         if self.seed is not None:
-            checked["seed"] = check_int("seed", self.seed, 0, 2**64 - 1)
+            fields["seed"] = check_int("seed", self.seed, 0, 2**64 - 1)
         if self.logit_bias is not None:
-            checked["logit_bias"] = _checked_bias(self.logit_bias)
-        self.__dict__.update(checked)
+            fields["logit_bias"] = _checked_bias(self.logit_bias)
 
     def with_seed(self, seed: int) -> "Sampling":
         """A copy for a seed of 64 bits. `replace` would check the biases again, and copy them."""
         sampling = copy.copy(self)
-        sampling.__dict__["seed"] = seed
+        vars(sampling)["seed"] = seed
         return sampling
 
 
@@ -178,7 +172,7 @@ class Request:
 
     prompt: Sequence[int]
     max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling = Sampling()
     stop_ids: Collection[int] = frozenset()
     stop: Sequence[str] = ()
     tokenizer: Tokenizer | None = None

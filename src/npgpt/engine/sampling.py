@@ -25,9 +25,14 @@ Draw = Callable[[np.ndarray, Sequence[Choice]], list[int]]
 
 
 def argmax(logits: np.ndarray) -> int:
-    """The id of the largest logit, which must be finite. NumPy takes a NaN for the largest."""
+    """The id of the largest logit, which must be finite."""
+    return _checked_token(_finite_argmax(logits))
+
+
+def _finite_argmax(logits: np.ndarray) -> int:
+    """The id of the largest logit, or -1 if that is not finite. NumPy takes a NaN for the largest."""
     token = int(logits.argmax())
-    return _checked_token(token if math.isfinite(logits[token]) else -1)
+    return token if math.isfinite(logits[token]) else -1
 
 
 def log_sum_exp(logits: np.ndarray, scratch: np.ndarray) -> float:
@@ -67,10 +72,8 @@ def draw_tokens(logits: np.ndarray, choices: Sequence[Choice]) -> list[int]:
     tokens = []
     for choice in choices:
         row = logits[choice.row, : choice.size]
-        token = int(row.argmax())
-        if not math.isfinite(row[token]):
-            token = -1
-        elif choice.scale:
+        token = _finite_argmax(row)
+        if token >= 0 and choice.scale:
             ids = top_k_ids(row, choice.top_k or len(row))
             token = int(ids[_draw(row[ids] - row[token], choice)])
         tokens.append(token)
@@ -137,7 +140,7 @@ class Sampler:
         adjusts = penalises or bias or constraint or sampling.no_repeat_ngram_size or sampling.logits_processor
         self._plain_from = math.inf if adjusts else sampling.min_tokens
         scale = min(1 / sampling.temperature, 1e30) if sampling.temperature else 0
-        top_k = min(sampling.top_k or 0, self._vocab_size)
+        top_k = min(sampling.top_k, self._vocab_size)
         self._settings = self._vocab_size, scale and max(scale, 1e-30), top_k, sampling.top_p, sampling.min_p
 
     @property
@@ -149,9 +152,8 @@ class Sampler:
         return Choice._make((row, *self._settings, (self._key + (self._accepted + ahead) * _TOKEN_STEP) & _64_BITS))
 
     def choose(self, logits: np.ndarray) -> int:
-        return _checked_token(
-            *self._scratch.draw((logits if self.plain else self._adjust(logits))[None], [self.choice(0)])
-        )
+        row = logits if self.plain else self._adjust(logits)
+        return _checked_token(*self._scratch.draw(row[None], [self.choice(0)]))
 
     def guess(self, logits: np.ndarray, ahead: int) -> tuple[int, float]:
         """The token that a draft model's logits would give `ahead` tokens from now, and its probability there.
@@ -205,25 +207,23 @@ class _Penalties:
 
     def __init__(self, sampling: Sampling, seen: Iterable[int], vocab: int) -> None:
         self._sampling = sampling
-        self._ids, self._counts = np.empty(vocab, np.intp), np.zeros(vocab, np.float32)
-        self._places = np.full(vocab, -1, np.int32)  # of each token in those two
-        distinct = list(set(seen))
-        self._size = len(distinct)
-        self._ids[: self._size] = distinct
-        self._places[distinct] = np.arange(self._size)
+        self._seen = set(seen)
+        self._ids = array("q", self._seen)  # the same, as NumPy can read them at once
+        self._counts = np.zeros(vocab, np.float32)
 
     def count(self, token: int) -> None:
-        if self._places[token] < 0:
-            self._places[token], self._ids[self._size] = self._size, token
-            self._size += 1
-        self._counts[self._places[token]] += 1
+        if token not in self._seen:
+            self._seen.add(token)
+            self._ids.append(token)
+        self._counts[token] += 1
 
     def apply(self, logits: np.ndarray) -> None:
-        sampling, ids, counts = self._sampling, self._ids[: self._size], self._counts[: self._size]
+        sampling, ids = self._sampling, np.array(self._ids)
         values = logits[ids]
         if (factor := sampling.repetition_penalty) != 1:
             values = np.where(values < 0, values * factor, values / factor)
         if sampling.frequency_penalty or sampling.presence_penalty:
+            counts = self._counts[ids]
             values -= sampling.frequency_penalty * counts + sampling.presence_penalty * np.sign(counts)
         logits[ids] = values
 

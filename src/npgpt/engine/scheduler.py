@@ -33,13 +33,13 @@ class Stats(NamedTuple):
     pages: int
     pages_used: int
     pages_cached: int  # held for reuse by no request
-    prompt_tokens: int  # this and the rest are totals since loading
-    cached_tokens: int
-    disk_tokens: int  # of the cached ones
-    generated_tokens: int
-    steps: int
-    drafted_tokens: int
-    accepted_tokens: int
+    prompt_tokens: int = 0  # this and the rest are totals since loading
+    cached_tokens: int = 0
+    disk_tokens: int = 0  # of the cached ones
+    generated_tokens: int = 0
+    steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class _Unwanted(Exception):
@@ -56,8 +56,8 @@ class Scheduler:
         self.backend, self._backends, self._prefixes = backends[0], backends, prefixes
         self._speculator, self._budget, self._draw = speculator, ConstraintBudget(), scratch.draw
         self.queue = RequestQueue(CacheCoordinator(backends, prefixes), scratch, self._budget)
+        self._totals = self.queue.totals
         self._dirty = False  # an exception, such as Ctrl-C, may have left the sequences or the pool half changed
-        self._generated_tokens = self._steps = self._drafted_tokens = self._accepted_tokens = 0
 
     def stats(self) -> Stats:
         queue, cache, running = self.queue, self.queue.cache, len(self.queue.running)
@@ -67,13 +67,7 @@ class Scheduler:
             pages=sum(group.pages for group in cache.groups),
             pages_used=sum(cache.pool.held),
             pages_cached=cache.pool.cached,
-            prompt_tokens=queue.totals["prompt_tokens"],
-            cached_tokens=queue.totals["cached_tokens"],
-            disk_tokens=queue.totals["disk_tokens"],
-            generated_tokens=self._generated_tokens,
-            steps=self._steps,
-            drafted_tokens=self._drafted_tokens,
-            accepted_tokens=self._accepted_tokens,
+            **self._totals,
         )
 
     def step(self) -> None:
@@ -103,8 +97,7 @@ class Scheduler:
         choices = list(map(RunningSequence.choice, batch, batch.values(), rows))
         drawn = iter(self._draw(output.logits, [*filter(None, choices)]) if output.logits is not None else ())
         for (sequence, span), row, choice in zip(batch.items(), rows, choices, strict=False):
-            state = sequence.state
-            length, drafted, accepted = len(sequence.tokens), state.drafted_tokens, state.accepted_tokens
+            state, length = sequence.state, len(sequence.tokens)
             try:
                 if not state.request.constraint:
                     sequence.commit(span, output, row, next(drawn) if choice else None)
@@ -113,24 +106,22 @@ class Scheduler:
                         sequence.commit(span, output, row)
             except BaseException as error:
                 state.fail_alone(error)
-            self._generated_tokens += len(sequence.tokens) - length
-            self._drafted_tokens += state.drafted_tokens - drafted
-            self._accepted_tokens += state.accepted_tokens - accepted
+            self._totals["generated_tokens"] += (generated := len(sequence.tokens) - length)
+            if generated > 1:
+                self._totals["accepted_tokens"] += generated - 1
             if state.done:
                 self.queue.finish(sequence)
         if branches:
             self._commit_branches(branches, output, rows[-1])
-        self._steps += 1
+        self._totals["steps"] += 1
         self._dirty = False
 
-    def sweep(self, short: bool) -> None:
-        """Remove the requests that were ended from outside, and free idle pages if the machine is `short` of memory."""
+    def sweep(self, wanted: Sequence[int]) -> None:
+        """Remove the requests that were ended from outside, and free idle pages for each size that is `wanted`."""
         self._begin_changes()
-        for state in list(self.queue.requests):
-            if state.done:
-                self.queue.remove(state)
-        if short:
-            self.queue.cache.relieve()
+        self.queue.remove_ended()
+        for size in wanted:
+            self.queue.cache.relieve(size)
         self._dirty = False
 
     def restart_in_child(self) -> None:
@@ -185,7 +176,9 @@ class Scheduler:
         batch |= {sequence: sequence.span_with_draft(draft) for sequence, draft in drafts.items()}
         start = speculator.clock()
         output = self.backend.step(list(batch.values()), pause)
-        speculator.record_step(len(batch), sum(map(len, drafts.values())), speculator.clock() - start)
+        drafted = sum(map(len, drafts.values()))
+        speculator.record_step(len(batch), drafted, speculator.clock() - start)
+        self._totals["drafted_tokens"] += drafted
         return output
 
     def _reserve(self, sequence: RunningSequence, drafted: int) -> bool:
@@ -208,9 +201,9 @@ class Scheduler:
         self._dirty = True
 
     def _schedule(self) -> tuple[dict[RunningSequence, Span], Branches]:
-        starts = self.queue.totals["starts"]
+        starts = self.queue.starts
         self.queue.refresh()
-        if self._speculator and self.queue.totals["starts"] > starts:
+        if self._speculator and self.queue.starts > starts:
             self._speculator.wake()
         self._budget.begin_step(self.queue.running)
         running, loading = self.queue.running, self.queue.loads
@@ -220,7 +213,13 @@ class Scheduler:
             return batch, {}
         forked = {each.state: each for each in due if isinstance(each, BranchingSequence) and each.branches}
         sizes = {state: sequence.outputs for state, sequence in forked.items()}
-        chosen = share_whole(sizes, MAX_OUTPUTS - (len(due) - len(forked)), self._steps)  # each other needs a row
+        room = MAX_OUTPUTS - (len(due) - len(forked))  # each other needs a row
+        turn, is_second = divmod(self._totals["steps"], 2)
+        chosen = share_whole(sizes, room, turn)
+        if chosen and sizes[chosen[0]] > room:  # too many branches to go beside the others, so each has a step in turn
+            if is_second:
+                return {}, {forked[chosen[0]]: forked[chosen[0]].branch_spans()}
+            chosen = []
         outputs = len(batch) + sum(sizes[state] for state in chosen)
         prompts = [sequence for sequence in due if sequence not in batch and sequence.state not in forked]
         shares = share_rows(prompts, beside_decoding=bool(outputs))
@@ -234,15 +233,17 @@ class Scheduler:
 
 
 class EncoderScheduler(Scheduler):
-    """An encoder reads a text whole, in one step, and keeps nothing of it."""
+    """An encoder reads a text whole, in one step, and keeps nothing of it. So no request is ever `running`."""
 
     def __init__(self, backend: Backend, scratch: Scratch, context: int) -> None:
         super().__init__([backend], Prefixes(), scratch)
         self._rows = max(MAX_ROWS, min(context, _ENCODER_ROWS))
 
     def step(self) -> None:
-        sizes = {state: len(state.request.prompt) for state in self.queue.waiting()}
-        states = share_whole(sizes, self._rows, self._steps)
+        self.queue.time_out()
+        self.queue.remove_ended()
+        sizes = {state: len(state.request.prompt) for state in list(self.queue.requests)}
+        states = share_whole(sizes, self._rows, self._totals["steps"])
         spans = [_whole_span(state.request) for state in states]
         if not spans or (output := self._attempt(partial(self.backend.step, spans), states)) is None:
             return
@@ -252,11 +253,11 @@ class EncoderScheduler(Scheduler):
                     reader.read(reader.first, output, slice(end - sizes[state] + reader.first, end))
             except BaseException as error:
                 state.fail_alone(error)
-            self.queue.totals["prompt_tokens"] += sizes[state]
+            self._totals["prompt_tokens"] += sizes[state]
             state.unread = state.prompt_read = sizes[state]
             state.end_if_only_read()
             self.queue.remove(state)
-        self._steps += 1
+        self._totals["steps"] += 1
 
 
 def _whole_span(request: Request) -> Span:

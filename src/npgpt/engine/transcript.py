@@ -11,6 +11,8 @@ import numpy as np
 from npgpt.engine.request import Chunk, FinishReason, Generation, Request, TokenLogprob
 from npgpt.text.reply_parser import CallDelta, ToolCall, join_deltas
 
+_LONGEST_SHARED = 32  # characters. What is shared outlives its request, so it is only what recurs: a token's text
+
 
 class PackedLogprobs:
     """A list of logprobs that makes each entry as it is read. An entry may be None."""
@@ -80,8 +82,8 @@ class Transcript:
         """`text_tokens` has the indices of the tokens, perhaps earlier ones, that the chunk's text shows first."""
         index = self.progress.chunks
         if self._request.reply_format:
-            self._reasonings[index:] = [_interned(chunk.reasoning)]
-            self._call_deltas[index:] = [_interned(chunk.call_deltas)]
+            self._reasonings[index:] = [_shared_text(chunk.reasoning)]
+            self._call_deltas[index:] = [_shared_deltas(chunk.call_deltas)]
             self._text_tokens[self._text_ends[index] :] = array("i", text_tokens)
             self._text_ends[index + 1 :] = array("i", [len(self._text_tokens)])
         if self._request.keep_hidden:
@@ -95,7 +97,7 @@ class Transcript:
         index = self.progress.chunks
         del self.tokens[index:], self._texts[index:]
         self.tokens.fromlist(tokens)
-        self._texts.append(_interned(text))
+        self._texts.append(_shared_text(text))
         self.progress = _Progress(index + 1, reason, calls)
 
     def chunk(self, index: int) -> Chunk:
@@ -143,6 +145,15 @@ class Transcript:
 
     def _listed(self, column: Iterable[Any], length: int | None = None) -> Any:
         return column if self._request.columnar else list(islice(column, length))
+
+
+def _shared_text(text: str) -> str:
+    return text if len(text) > _LONGEST_SHARED else _interned(text)
+
+
+def _shared_deltas(deltas: tuple[CallDelta, ...]) -> tuple[CallDelta, ...]:
+    unique = any(delta.id or len(delta.arguments) > _LONGEST_SHARED for delta in deltas)
+    return deltas if unique else _interned(deltas)
 
 
 @functools.lru_cache(2**16)

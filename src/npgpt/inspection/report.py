@@ -16,7 +16,7 @@ from npgpt.binding.roles import roles
 from npgpt.binding.spec import ModelSpec, describe
 from npgpt.checkpoints.locating import locate_with_adapter
 from npgpt.checkpoints.maps import list_map
-from npgpt.checkpoints.source import Listing, Source
+from npgpt.checkpoints.source import Listing
 from npgpt.checkpoints.store import ADAPTER_CONFIG, CONFIG, QUANTISED, WEIGHT_SUFFIXES, list_files
 from npgpt.errors import NpgptError
 from npgpt.inspection.recognise import recognise
@@ -81,7 +81,12 @@ def inspect_model(
     with _noting_problems(report):
         if lone_map is None or any(name.endswith(WEIGHT_SUFFIXES) for name in list_files(lone_map.parent)):
             source, peft = locate_with_adapter(model, revision, nibble_order, adapter)
-            _note_source(report, source, peft)
+            if peft:
+                report.base, report.adapter = source.name, peft.name
+            report.commit = source.commit
+            report.quantised_with = str(source.packing) if source.packing else None
+            if isinstance(family := source.config.get("model_type"), str):  # known even if it can't be built
+                report.architecture = family
             _inspect_spec(report, spec := describe(model, source, peft))
             if verify and not report.problems:
                 report.verified = verify_weights(spec)
@@ -102,16 +107,6 @@ def _noting_problems(report: Report) -> Iterator[None]:
 def _map_without_config(path: Path) -> Path | None:
     is_json = path.suffix == ".json" and path.name != ADAPTER_CONFIG and os.path.isfile(path)
     return path if is_json and not os.path.exists(path.with_name(CONFIG)) else None
-
-
-def _note_source(report: Report, source: Source, adapter: Source | None) -> None:
-    """Note what is known even of a model whose family can't be built."""
-    if adapter:
-        report.base, report.adapter = source.name, adapter.name
-    if source.packing:
-        report.quantised_with = str(source.packing)
-    family = source.config.get("model_type")
-    report.architecture, report.commit = family if isinstance(family, str) else None, source.commit
 
 
 def _inspect_spec(report: Report, spec: ModelSpec) -> None:

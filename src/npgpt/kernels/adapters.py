@@ -37,17 +37,14 @@ def _multiply(totals: Pointer, factor: Pointer, x: Pointer, stride: int, bundle:
         _add_products(totals, to_singles(weights), count, x, stride, bundle)
 
 
-def reduce_kernel() -> Any:
-    @kernel(calls.Reduce)
-    def reduce(a: Any, first: int, last: int, panel: int, scratch: Pointer) -> None:
-        bundle, totals = a.bundles + first * BUNDLE_FIELDS, float_registers()
-        entry = bundle[BUNDLE_ADAPTER] * a.panels + panel
-        if bundle[0] < a.tokens[0]:
-            _multiply(totals, a.factors + entry * FACTOR_FIELDS, a.x, a.x_stride, bundle)
-            for t in range(BUNDLE):
-                store(a.out + (bundle[t] * a.out_stride + panel * PANEL), totals[t] * load(a.scales + entry * PANEL))
-
-    return reduce
+@kernel(calls.Reduce)
+def reduce_kernel(a: Any, first: int, last: int, panel: int, scratch: Pointer) -> None:
+    bundle, totals = a.bundles + first * BUNDLE_FIELDS, float_registers()
+    entry = bundle[BUNDLE_ADAPTER] * a.panels + panel
+    if bundle[0] < a.tokens[0]:
+        _multiply(totals, a.factors + entry * FACTOR_FIELDS, a.x, a.x_stride, bundle)
+        for t in range(BUNDLE):
+            store(a.out + (bundle[t] * a.out_stride + panel * PANEL), totals[t] * load(a.scales + entry * PANEL))
 
 
 @inline

@@ -12,19 +12,10 @@ from npgpt.kernels.calls import MATMUL_ROOM, MINS, RUN_SCALE, RUN_SUM, RUN_WORDS
 from npgpt.kernels.dsl import amx
 from npgpt.kernels.dsl.amx import LEFT, RIGHT, ROW_BYTES, ROWS, SUMS
 from npgpt.kernels.dsl.functions import pair_bfloats
-from npgpt.kernels.dsl.jit import Pointer, Vector, inline
+from npgpt.kernels.dsl.jit import Lanes, Pointer, inline
 from npgpt.kernels.dsl.memory import float_registers, load, opaque, prefetch_bytes, store, to_bytes, to_halves, to_words
 from npgpt.kernels.dsl.vector import floats, fma, to_floats
-from npgpt.kernels.tiles import (
-    SHARE_BITS,
-    Activations,
-    Ahead,
-    Panels,
-    code_words,
-    expander,
-    group_stride,
-    size_of,
-)
+from npgpt.kernels.tiles import SHARE_BITS, Activations, Ahead, Panels, code_words, expander, group_stride, size_of
 from npgpt.kernels.weights import RUN_FACTORS
 from npgpt.weights.format import GROUP, PANEL, TILE, Format
 
@@ -147,7 +138,7 @@ def _bfloat_portion(left: int) -> int:
 
 
 @inline
-def _load_or_zero(panel: Pointer, k: int, inputs: int) -> Vector:
+def _load_or_zero(panel: Pointer, k: int, inputs: int) -> Lanes:
     return load(panel + k * PANEL) if k < inputs else floats(0)
 
 

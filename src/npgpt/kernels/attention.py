@@ -16,24 +16,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from npgpt.kernels import calls
-from npgpt.kernels.calls import (
-    KEY_BLOCK,
-    PAGE,
-    PIECE,
-    PIECE_COUNT,
-    PIECE_END,
-    PIECE_FIELDS,
-    PIECE_PAGES,
-    PIECE_POSITION,
-    PIECE_ROW,
-    PIECE_SLOT,
-    SCORES,
-    SOFT_CAP,
-    Cut,
-    Stage,
-)
+from npgpt.kernels.calls import KEY_BLOCK, PAGE, PIECE, SCORES, Cut, Phase
 from npgpt.kernels.dsl.functions import LOG2_E, activate, exp2
-from npgpt.kernels.dsl.jit import Pointer, Vector, inline, kernel, struct_reader
+from npgpt.kernels.dsl.jit import Lanes, Pointer, inline, kernel, struct_reader
 from npgpt.kernels.dsl.memory import clear, copy_element, like, load, opaque, prefetch_bytes, present, store
 from npgpt.kernels.dsl.vector import (
     floats,
@@ -88,7 +73,7 @@ class Arithmetic(NamedTuple):
 
 @inline
 def page_start(a: Any, piece: Pointer, page: int) -> int:
-    return a.page_tables[piece[PIECE_PAGES] + page] * a.page_stride
+    return a.page_tables[piece[calls.PIECE_PAGES] + page] * a.page_stride
 
 
 @inline
@@ -97,7 +82,7 @@ def head_width(a: Any) -> int:
 
 
 @inline
-def load_head(a: Any, head: Pointer, at: int) -> Vector:
+def load_head(a: Any, head: Pointer, at: int) -> Lanes:
     return where_less(lane_numbers(), a.size - at, load(head + at), 0.0)
 
 
@@ -135,7 +120,7 @@ def _prepare_head(a: Any, head: Pointer, is_key: bool, position: int, row: Point
 
 
 @inline
-def shrink_sums(a: Any, s: Scratch, q: int, probabilities: Vector) -> None:
+def shrink_sums(a: Any, s: Scratch, q: int, probabilities: Lanes) -> None:
     """Add a block's probabilities to a query's sums. What was summed relative to a smaller peak shrinks to match."""
     shrink = s.shrinks[q]
     store(s.sums + q * PANEL, fma(load(s.sums + q * PANEL), shrink, probabilities))
@@ -210,20 +195,20 @@ def store_kv_kernel(cache: Format) -> Any:
     @kernel(calls.Attend, cache.element)
     def store_kv(a: Any, first: int, last: int, kv_head: int, scratch: Pointer) -> None:
         for index in range(first, last):
-            piece = a.pieces + index * PIECE_FIELDS
-            keys = a.qkv + (piece[PIECE_ROW] * a.qkv_stride + (a.heads + kv_head) * a.size)
-            for n in range(piece[PIECE_COUNT]):
-                slot, key = piece[PIECE_SLOT] + n, keys + n * a.qkv_stride
+            piece = a.pieces + index * calls.PIECE_FIELDS
+            keys = a.qkv + (piece[calls.PIECE_ROW] * a.qkv_stride + (a.heads + kv_head) * a.size)
+            for n in range(piece[calls.PIECE_COUNT]):
+                slot, key = piece[calls.PIECE_SLOT] + n, keys + n * a.qkv_stride
                 head = a.cache + (page_start(a, piece, slot // PAGE) + kv_head * a.head_entries)
-                if piece[PIECE_COUNT] == 1:
+                if piece[calls.PIECE_COUNT] == 1:
                     prefetch_bytes(head + slot % PAGE // PANEL * a.key_panel, a.key_panel * element_bytes)
-                elif slot // PAGE < (piece[PIECE_SLOT] + piece[PIECE_COUNT] - 1) // PAGE:
+                elif slot // PAGE < (piece[calls.PIECE_SLOT] + piece[calls.PIECE_COUNT] - 1) // PAGE:
                     following = a.cache + (page_start(a, piece, slot // PAGE + 1) + kv_head * a.head_entries)
                     share = a.head_entries // PANEL  # of the next page, for each of a few tokens
                     prefetch_bytes(following + min(n, PANEL - 1) * share, share * element_bytes)
                 for column in (0, a.kv_heads * a.size):
                     prefetch_bytes(key + (_ROWS_AHEAD * a.qkv_stride + column), 4 * a.size)
-                _prepare_head(a, key, True, piece[PIECE_POSITION] + n, scratch)
+                _prepare_head(a, key, True, piece[calls.PIECE_POSITION] + n, scratch)
                 store_token(a, head, kv_head, slot % PAGE, scratch, key + a.kv_heads * a.size)
 
     return store_kv
@@ -248,7 +233,7 @@ def _mask(a: Any, scores: Pointer, head: int, slot: int, end: int, start: int, s
     """Cap a query's scores for slots `start` to `stop`, add their bias, and hide those that it may not see."""
     bias, end = a.score_bias + (head * a.score_bias_stride - slot * a.relative), min(end, slot + a.ahead)
     for at in range(start, stop if a.soft_cap else 0, PANEL):
-        store(scores + at, activate(load(scores + at), SOFT_CAP, lane(floats(a.soft_cap) * LOG2_E, 0)))
+        store(scores + at, activate(load(scores + at), calls.SOFT_CAP, lane(floats(a.soft_cap) * LOG2_E, 0)))
     for at in range(start, stop if present(a.score_bias) else 0, PANEL):
         store(scores + at, fma(load(bias + at), LOG2_E, load(scores + at)))
     for at in range(max(start, end // PANEL * PANEL), stop, PANEL):
@@ -273,9 +258,9 @@ def _raise_peaks(s: Scratch, count: int, start: int, stop: int) -> None:
 def _prefetch_rows(a: Any, piece: Pointer, heads: tuple[int, int, int], first: int, page: int) -> None:
     """With each page, prefetch a few of these tokens' outputs, and as many of the next tokens' queries."""
     _, first_head, head_count = heads
-    tokens, few = min(PIECE // head_count, piece[PIECE_COUNT]), max(1, _ROWS_A_PAGE // head_count)
+    tokens, few = min(PIECE // head_count, piece[calls.PIECE_COUNT]), max(1, _ROWS_A_PAGE // head_count)
     for n in range(page * few, min((page + 1) * few, tokens)):
-        row, column, size = piece[PIECE_ROW] + first + n, first_head * a.size, 4 * head_count * a.size
+        row, column, size = piece[calls.PIECE_ROW] + first + n, first_head * a.size, 4 * head_count * a.size
         prefetch_bytes(a.out + (row * a.out_stride + column), size)
         prefetch_bytes(a.qkv + ((row + tokens) * a.qkv_stride + column), size)
 
@@ -315,33 +300,31 @@ def attend_kernel(cache: Format) -> Any:
     def attend_together(
         a: Any, s: Scratch, piece: Pointer, heads: tuple[int, int, int], queries: tuple[int, int], run: int
     ) -> None:
-        """Do this call's stage for some of a piece's queries, given as the first and their number."""
+        """Do this call's phase for some of a piece's queries, given as the first and their number."""
         (kv_head, first_head, head_count), (first, count), cut = heads, queries, _read_cut(a.cut)
-        first_slot, cache, origin = piece[PIECE_SLOT], a.cache + kv_head * a.head_entries, divmod(first, head_count)
+        first_slot, cache = piece[calls.PIECE_SLOT], a.cache + kv_head * a.head_entries
+        origin = divmod(first, head_count)
         begin = max(0, first_slot + origin[0] + 1 - a.window) // PAGE * PAGE
-        end = min(piece[PIECE_END], first_slot + (first + count - 1) // head_count + a.ahead)
-        if cut.stage == Stage.SCORES:
+        end = min(piece[calls.PIECE_END], first_slot + (first + count - 1) // head_count + a.ahead)
+        if cut.phase == Phase.SCORES:
             pages = (end - begin + PAGE - 1) // PAGE
             begin, end = begin + pages * run // cut.runs * PAGE, begin + pages * (run + 1) // cut.runs * PAGE
-        kept = a.scores + (piece[PIECE_ROW] * a.heads + first_head * piece[PIECE_COUNT] + first) * SCORES
+        kept = a.scores + (piece[calls.PIECE_ROW] * a.heads + first_head * piece[calls.PIECE_COUNT] + first) * SCORES
         for at in range(begin, min(begin + KEY_BLOCK, end), PAGE):
             head = cache + page_start(a, piece, at // PAGE)
-            if cut.stage == Stage.VALUES:
+            if cut.phase == Phase.VALUES:
                 size = (s.dimensions[1] - s.dimensions[0]) * PAGE
                 prefetch_bytes(head + (a.values_start + s.dimensions[0] * PAGE), size * element_bytes)
-            elif cut.stage == Stage.WHOLE or at < begin + _PAGES_AHEAD * PAGE:
+            elif cut.phase == Phase.WHOLE or at < begin + _PAGES_AHEAD * PAGE:
                 prefetch_bytes(head, a.values_start * element_bytes)
 
         n, offset = origin
         for q in range(count):
-            if cut.stage != Stage.VALUES:
-                query = a.qkv + ((piece[PIECE_ROW] + n) * a.qkv_stride + (first_head + offset) * a.size)
-                _prepare_head(a, query, False, piece[PIECE_POSITION] + n, s.row)
-                gain = (
-                    floats(a.scale)
-                    * LOG2_E
-                    * (floats(a.query_gains[first_slot + n]) if present(a.query_gains) else floats(1))
-                )
+            if cut.phase != Phase.VALUES:
+                query = a.qkv + ((piece[calls.PIECE_ROW] + n) * a.qkv_stride + (first_head + offset) * a.size)
+                _prepare_head(a, query, False, piece[calls.PIECE_POSITION] + n, s.row)
+                gain = floats(a.scale) * LOG2_E
+                gain = gain * (floats(a.query_gains[first_slot + n]) if present(a.query_gains) else floats(1))
                 for at in range(0, head_width(a), PANEL):
                     store(s.row + at, load(s.row + at) * gain)
                 take_query(a, s, q, kv_head)
@@ -352,18 +335,18 @@ def attend_kernel(cache: Format) -> Any:
             between = kept + block // KEY_BLOCK * cut.rows * a.heads * SCORES
             for at in range(max(block, begin), min(block + KEY_BLOCK, end), PAGE):
                 here, scores, ahead = page_start(a, piece, at // PAGE), s.scores + (at - block), a.values_start
-                if cut.stage == Stage.VALUES:
+                if cut.phase == Phase.VALUES:
                     for q in range(count):
                         for lanes in range(q * SCORES, q * SCORES + PAGE, PANEL):
                             store(scores + lanes, load(between + (at - block + lanes)))
                     continue
-                if cut.stage == Stage.SCORES:
+                if cut.phase == Phase.SCORES:
                     scores = between + (at - block)
                     ahead = page_start(a, piece, min(at + _PAGES_AHEAD * PAGE, end - 1) // PAGE) - here
                 else:
                     _prefetch_rows(a, piece, heads, origin[0], (at - begin) // PAGE)
                 score_page(a, s, count, cache + here, scores, ahead)
-            if cut.stage == Stage.SCORES:
+            if cut.phase == Phase.SCORES:
                 continue
             start, stop = max(block, begin // at_once * at_once), min(block + KEY_BLOCK, end + -end % at_once)
             if present(a.score_bias) or a.soft_cap or stop > min(end, first_slot + a.ahead) or start < end - a.window:
@@ -375,8 +358,8 @@ def attend_kernel(cache: Format) -> Any:
             mix_block(a, s, count, (piece, cache), block, (begin, end))
 
         n, offset = origin
-        for q in range(0 if cut.stage == Stage.SCORES else count):
-            _write_output(s, q, a.out + ((piece[PIECE_ROW] + n) * a.out_stride + (first_head + offset) * a.size))
+        for q in range(0 if cut.phase == Phase.SCORES else count):
+            _write_output(s, q, a.out + ((piece[calls.PIECE_ROW] + n) * a.out_stride + (first_head + offset) * a.size))
             n, offset = _next_query((n, offset), head_count)
 
     @kernel(calls.Attend, cache.element)
@@ -384,14 +367,11 @@ def attend_kernel(cache: Format) -> Any:
         kv_head, split, sharing, cut = part // a.splits, part % a.splits, a.heads // a.kv_heads, _read_cut(a.cut)
         start, stop = sharing * split // a.splits, sharing * (split + 1) // a.splits
         heads = kv_head, kv_head * sharing + start, stop - start
-        piece = a.pieces + item // (cut.by_queries * cut.runs) * PIECE_FIELDS
-        run, share, queries = (
-            item // cut.by_queries % cut.runs,
-            item % cut.by_queries,
-            piece[PIECE_COUNT] * (stop - start),
-        )
+        piece = a.pieces + item // (cut.by_queries * cut.runs) * calls.PIECE_FIELDS
+        run, share = item // cut.by_queries % cut.runs, item % cut.by_queries
+        queries = piece[calls.PIECE_COUNT] * (stop - start)
         dimensions, read_next, tiles = (0, a.size), 0, (a.size + TILE - 1) // TILE
-        if cut.stage == Stage.VALUES:
+        if cut.phase == Phase.VALUES:
             dimensions = tiles * run // cut.runs * TILE, min(a.size, tiles * (run + 1) // cut.runs * TILE)
             read_next = a.values_start
         s, together = _carve(a, scratch, dimensions, read_next), min(PIECE, -(-queries // cut.by_queries))

@@ -27,9 +27,11 @@ CHANNELS = 16 * PANEL  # in a chunk of a convolution
 DRAW_BLOCK = 256  # tokens whose weights are summed together, for sampling
 
 NO_ACTIVATION, GELU_TANH, GELU_ERF, RELU, SILU, CLAMPED_GATE, CLAMPED_UP, SOFT_CAP = range(8)
+ACTIVATIONS = None, "gelu_tanh", "gelu_erf", "relu", "silu"  # the first five, as architectures name them
 
 # Pointers, by the type of their elements. A caller gives an array, a plan's buffer, or None for a null pointer.
 Floats = Annotated[Any, "float32"]
+FloatRows = Annotated[Any, "float32", "strided"]  # the kernel also gets their stride, as `<name>_stride`
 Words = Annotated[Any, "int32"]
 Longs = Annotated[Any, "int64"]
 Stored = Annotated[Any, "stored"]  # the element of the kernel's format
@@ -82,8 +84,7 @@ class Run(NamedTuple):
 class Embed(NamedTuple):
     """Items are pieces. Writes or adds a row of a matrix: each token's, or its position's."""
 
-    out: Floats
-    out_stride: int
+    out: FloatRows
     pieces: Longs
     ids: Longs  # negative where the row is given
     by_position: int
@@ -104,8 +105,7 @@ class Normalise(NamedTuple):
     """Items are tokens. LayerNorm, or RMSNorm of each of several runs of `width` columns."""
 
     out: Floats
-    x: Floats
-    stride: int
+    x: FloatRows
     width: int
     weight: Floats
     bias: Floats  # absent for RMSNorm
@@ -117,24 +117,20 @@ class Normalise(NamedTuple):
 class Scale(NamedTuple):
     """Items are tokens. out = x * factor * sigmoid(gates) + add, where a gate takes `run` columns."""
 
-    out: Floats
-    out_stride: int
-    x: Floats
-    x_stride: int
+    out: FloatRows
+    x: FloatRows
     width: int
     run: int
     factor: float = 1
     add: Floats = None
-    gates: Floats = None
-    gates_stride: int = 0
+    gates: FloatRows = None
 
 
 class Convolve(NamedTuple):
     """Items are runs, and a part has CHANNELS channels. A state is the last rows of x, in whole groups."""
 
     out: Floats
-    x: Floats
-    stride: int
+    x: FloatRows
     runs: Longs
     states: Floats  # this layer's share of page 0
     page_stride: int
@@ -149,12 +145,9 @@ class Convolve(NamedTuple):
 class Delta(NamedTuple):
     """Items are runs, with `splits` parts for each value head. recurrent.py says what a state holds."""
 
-    out: Floats
-    out_stride: int
-    qkv: Floats
-    qkv_stride: int
-    gates: Floats
-    gates_stride: int
+    out: FloatRows
+    qkv: FloatRows
+    gates: FloatRows
     runs: Longs
     states: Floats
     page_stride: int
@@ -173,8 +166,7 @@ class QuantiseActivations(NamedTuple):
 
     out: Words
     tokens: Longs  # the step's count of them
-    x: Floats
-    x_stride: int
+    x: FloatRows
     groups: int
     shift: Floats
     scale: Floats
@@ -191,8 +183,7 @@ class RoundActivations(NamedTuple):
 
     out: Words
     tokens: Longs
-    x: Floats
-    x_stride: int
+    x: FloatRows
     width: int
 
 
@@ -200,8 +191,7 @@ class Gather(NamedTuple):
     """Items are rows. out[row, k] = x[rows[row], columns[k]] * scale[k]; `rows`, or the other two, may be absent."""
 
     out: Floats
-    x: Floats
-    stride: int
+    x: FloatRows
     width: int
     rows: Longs
     columns: Words
@@ -211,28 +201,26 @@ class Gather(NamedTuple):
 class Route(NamedTuple):
     """Chooses each token's experts, and sorts the choices by expert: each becomes a row for their matmuls."""
 
-    tokens: Longs
+    experts: int
+    chosen: int
+    longest_segment: int
     counts: Longs  # receives the number of rows, and of segments
     segments: Longs
     sources: Longs  # each row's token
     row_experts: Longs
     expert_rows: Longs  # [token][choice]: its row
     shares: Floats  # [token][choice]: its weight in the token's output
-    logits: Floats
-    logits_stride: int
-    experts: int
-    chosen: int
-    renormalise: int
-    longest_segment: int
-    scales: Floats  # [expert]
+    tokens: Longs = None  # this and the rest are one layer's own
+    logits: FloatRows = None
+    renormalise: int = False
+    scales: Floats = None  # [expert]
 
 
 class Combine(NamedTuple):
     """Items are tokens. Sums the rows of each one's experts, by their shares, and adds `add`."""
 
     out: Floats
-    x: Floats
-    stride: int
+    x: FloatRows
     width: int
     expert_rows: Longs
     shares: Floats
@@ -246,10 +234,8 @@ class Matmul(NamedTuple):
     With experts, items are segments, and `tiles` counts one expert's.
     """
 
-    out: Floats
-    out_stride: int
-    x: Floats  # for codes, quantised
-    x_stride: int
+    out: FloatRows
+    x: FloatRows  # for codes, quantised
     tokens: Longs
     weights: Stored
     traits: Words
@@ -261,8 +247,7 @@ class Matmul(NamedTuple):
     bias: Floats
     activation: int
     times: Floats
-    add: Floats
-    add_stride: int
+    add: FloatRows
     prefetch: int  # this and the next two are a Tuning's
     pass_bytes: int
     tile_tokens: int
@@ -275,8 +260,7 @@ class Matmul(NamedTuple):
     bundles: Longs = None  # this and the rest are for adapters
     bundle_count: Longs = None
     factors: Longs = None  # [adapter][panel], of B
-    reduced: Floats = None  # what B multiplies
-    reduced_stride: int = 0
+    reduced: FloatRows = None  # what B multiplies
     affines: Floats = None  # [adapter][gain, bias][output], before the activation; absent if no adapter has them
     row_adapters: Longs = None  # negative for none
 
@@ -284,10 +268,8 @@ class Matmul(NamedTuple):
 class Reduce(NamedTuple):
     """Items are bundles, and a part is a panel. out = scales * (A @ x), with each row's adapter."""
 
-    out: Floats
-    out_stride: int
-    x: Floats
-    x_stride: int
+    out: FloatRows
+    x: FloatRows
     tokens: Longs  # later rows are not needed
     bundles: Longs
     factors: Longs  # [adapter][panel]
@@ -295,7 +277,7 @@ class Reduce(NamedTuple):
     panels: int
 
 
-class Stage(IntEnum):
+class Phase(IntEnum):
     """What a call of `attend` does."""
 
     WHOLE, SCORES, VALUES = range(3)
@@ -305,23 +287,21 @@ class Cut(NamedTuple):
     """How a step cuts a call of `attend`: each piece into `by_queries * runs` items."""
 
     items: int
-    stage: int = Stage.WHOLE
+    phase: int = Phase.WHOLE
     by_queries: int = 1
     runs: int = 1  # of pages, for the scores; of dimensions, for the values
-    rows: int = 0  # of the step, if it has two stages
+    rows: int = 0  # of the step, if it has two phases
 
     @classmethod
-    def of(cls, pieces: int, stage: Stage, by_queries: int = 1, runs: int = 1, rows: int = 0) -> "Cut":
-        return cls(pieces * by_queries * runs, stage, by_queries, runs, rows)
+    def of(cls, pieces: int, phase: Phase, by_queries: int = 1, runs: int = 1, rows: int = 0) -> "Cut":
+        return cls(pieces * by_queries * runs, phase, by_queries, runs, rows)
 
 
 class Attend(NamedTuple):
     """`store_kv` takes pieces, with a part for each KV head. `attend` takes a Cut's items, with `splits` for each."""
 
-    out: Floats
-    out_stride: int
-    qkv: Floats
-    qkv_stride: int
+    out: FloatRows
+    qkv: FloatRows
     pieces: Longs
     page_tables: Longs  # each piece's sequence has one, which starts at its PIECE_PAGES
     cache: Stored  # this layer's share of page 0
@@ -345,13 +325,12 @@ class Attend(NamedTuple):
     rope_width: int
     partner: int  # from a pair's first dimension to its second
     key_frames: Floats  # for an int8 cache: [KV head][offset, axis][size, in whole groups]
-    score_bias: Floats  # [head][the key's slot, less the query's if `relative`]
-    score_bias_stride: int
+    score_bias: FloatRows  # [head][the key's slot, less the query's if `relative`]
     relative: int
     sinks: Floats  # [head]
     splits: int = 1
     cut: Longs = None
-    scores: Floats = None  # [block][query][SCORES]: what one stage leaves for the next
+    scores: Floats = None  # [block][query][SCORES]: what one phase leaves for the next
 
 
 class QuantiseWeights(NamedTuple):

@@ -13,7 +13,7 @@ import sys
 from llvmlite import binding
 
 from npgpt.kernels.registry import VARIANTS
-from npgpt.kernels.sets import EMULATED_AMX, KernelSet, machine_sets
+from npgpt.kernels.sets import KernelSet, machine_sets
 
 _LLVM_OPTIONS = ("-unroll-threshold=100000", "-unroll-runtime=false", "-unroll-allow-partial=false")
 
@@ -38,8 +38,8 @@ def configure(kernel_set: KernelSet) -> None:
 def lower(name: str) -> str:
     """A kernel's LLVM IR, in which its entry is `npgpt_<name>`."""
     kernel, format = VARIANTS[name]
-    build = getattr(importlib.import_module(f"npgpt.kernels.{kernel.module}"), f"{kernel.name}_kernel")
-    entry = build(format) if format else build()
+    source = getattr(importlib.import_module(f"npgpt.kernels.{kernel.module}"), f"{kernel.name}_kernel")
+    entry = source(format)() if format else source()
     ir = entry.inspect_llvm().replace(entry.native_name, f"npgpt_{name}")
     # Or spilled vectors lie wherever the thread's stack does, and one across two pages slows a matmul by a quarter.
     return re.sub(rf"(define .*@npgpt_{name}\(.*\)(?: local_unnamed_addr)?)", r"\1 alignstack(64)", ir)
@@ -69,9 +69,7 @@ def optimise(ir: str, machine: binding.TargetMachine) -> binding.ModuleRef:
     return module
 
 
-def main(set_name: str, *names: str) -> None:
-    kernel_set = EMULATED_AMX if set_name == EMULATED_AMX.name else machine_sets()[set_name]
-    configure(kernel_set)
+def print_kernels(kernel_set: KernelSet, names: list[str]) -> None:
     gc.disable()  # this process is short, and makes many objects
     for name in names:
         ir, machine = lower(name), target_machine(kernel_set)
@@ -79,4 +77,5 @@ def main(set_name: str, *names: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    configure(chosen := machine_sets()[sys.argv[1]])
+    print_kernels(chosen, sys.argv[2:])

@@ -42,46 +42,40 @@ def _share(a: Any, logits: Pointer, ranked: Pointer, shares: Pointer, weights: P
         shares[choice] = lane(weights[ranked[choice]] / total * a.scales[ranked[choice]], 0)
 
 
-def route_kernel() -> Any:
-    @kernel(Route)
-    def route(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
-        """One chunk takes all the tokens. Until the choices are sorted, `expert_rows` holds their experts."""
-        cursors, choices = to_words(scratch), a.tokens[0] * a.chosen
-        for token in range(a.tokens[0]):
-            logits, ranked = a.logits + token * a.logits_stride, a.expert_rows + token * a.chosen
-            _rank(logits, a.experts, ranked, a.chosen)
-            _share(a, logits, ranked, a.shares + token * a.chosen, scratch)
-        for expert in range(a.experts):
-            cursors[expert] = 0
-        for choice in range(choices):
-            cursors[a.expert_rows[choice]] += 1
-        rows = segments = 0
-        for expert in range(a.experts):
-            end = rows + cursors[expert]
-            cursors[expert] = rows
-            while rows < end:
-                segment, stop = a.segments + segments * SEGMENT_FIELDS, min(rows + a.longest_segment, end)
-                segment[SEGMENT_EXPERT], segment[SEGMENT_FIRST], segment[SEGMENT_LAST] = expert, rows, stop
-                rows, segments = stop, segments + 1
-        for choice in range(choices):
-            expert = a.expert_rows[choice]
-            row = a.expert_rows[choice] = cursors[expert]
-            cursors[expert] += 1
-            a.sources[row], a.row_experts[row] = choice // a.chosen, expert
-        a.counts[0], a.counts[1] = rows, segments
-
-    return route
+@kernel(Route)
+def route_kernel(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
+    """One chunk takes all the tokens. Until the choices are sorted, `expert_rows` holds their experts."""
+    cursors, choices = to_words(scratch), a.tokens[0] * a.chosen
+    for token in range(a.tokens[0]):
+        logits, ranked = a.logits + token * a.logits_stride, a.expert_rows + token * a.chosen
+        _rank(logits, a.experts, ranked, a.chosen)
+        _share(a, logits, ranked, a.shares + token * a.chosen, scratch)
+    for expert in range(a.experts):
+        cursors[expert] = 0
+    for choice in range(choices):
+        cursors[a.expert_rows[choice]] += 1
+    rows = segments = 0
+    for expert in range(a.experts):
+        end = rows + cursors[expert]
+        cursors[expert] = rows
+        while rows < end:
+            segment, stop = a.segments + segments * SEGMENT_FIELDS, min(rows + a.longest_segment, end)
+            segment[SEGMENT_EXPERT], segment[SEGMENT_FIRST], segment[SEGMENT_LAST] = expert, rows, stop
+            rows, segments = stop, segments + 1
+    for choice in range(choices):
+        expert = a.expert_rows[choice]
+        row = a.expert_rows[choice] = cursors[expert]
+        cursors[expert] += 1
+        a.sources[row], a.row_experts[row] = choice // a.chosen, expert
+    a.counts[0], a.counts[1] = rows, segments
 
 
-def combine_kernel() -> Any:
-    @kernel(Combine)
-    def combine(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
-        for token in range(first, last):
-            for at in range(0, a.width, PANEL):
-                y = floats(0)
-                for choice in range(token * a.chosen, (token + 1) * a.chosen):
-                    y = fma(load(a.x + (a.expert_rows[choice] * a.stride + at)), a.shares[choice], y)
-                here = token * a.stride + at
-                store(a.out + here, y + load(a.add + here) if present(a.add) else y)
-
-    return combine
+@kernel(Combine)
+def combine_kernel(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
+    for token in range(first, last):
+        for at in range(0, a.width, PANEL):
+            y = floats(0)
+            for choice in range(token * a.chosen, (token + 1) * a.chosen):
+                y = fma(load(a.x + (a.expert_rows[choice] * a.x_stride + at)), a.shares[choice], y)
+            here = token * a.x_stride + at
+            store(a.out + here, y + load(a.add + here) if present(a.add) else y)

@@ -12,7 +12,7 @@ from typing import Any
 
 from npgpt.kernels.calls import TRIALS_AT_ONCE, QuantiseWeights
 from npgpt.kernels.dsl.functions import HADAMARD_GAIN, round_to_int
-from npgpt.kernels.dsl.jit import Pointer, Vector, inline, kernel
+from npgpt.kernels.dsl.jit import Lanes, Pointer, inline, kernel
 from npgpt.kernels.dsl.memory import float_registers, load, opaque, present, store, to_halves
 from npgpt.kernels.dsl.vector import absolute, floats, fma, ints, maximum, minimum, to_floats, where_less
 from npgpt.kernels.simd import isa
@@ -57,19 +57,19 @@ def _smooth(a: Any, column: Pointer, group: int, bias_correction: Pointer) -> No
 
 
 @inline
-def _reciprocal(x: Vector) -> Vector:
+def _reciprocal(x: Lanes) -> Lanes:
     return where_less(absolute(x), 1e-30, 0.0, 1.0 / x)
 
 
 @inline
-def _int4_code(x: Vector) -> Vector:
+def _int4_code(x: Lanes) -> Lanes:
     """The code of the nearest level. Three lines map the midpoints between the levels to those between the codes."""
     low, middle, high = fma(x, 1 / 3, 19 / 3), fma(x, 1 / 2, 8.0), fma(x, 2 / 7, 143 / 14)
     return round_to_int(minimum(minimum(maximum(maximum(low, 0.0), middle), high), 15.0))
 
 
 @inline
-def _extreme(column: Pointer, flattest: float) -> Vector:
+def _extreme(column: Pointer, flattest: float) -> Lanes:
     """A group's weight of largest size, made at least `flattest` times the mean size in either half."""
     extreme, first, second = floats(0), floats(0), floats(0)
     for quad in range(opaque(GROUP // 4)):
@@ -82,7 +82,7 @@ def _extreme(column: Pointer, flattest: float) -> Vector:
 
 
 @inline
-def _round_int8(column: Pointer, values: Pointer) -> Vector:
+def _round_int8(column: Pointer, values: Pointer) -> Lanes:
     """Write a group's values, and return its scale."""
     scale = _extreme(column, 0.0) * (1 / 127)
     per_step = _reciprocal(scale)
@@ -118,7 +118,7 @@ def _try_scales(a: Any, n: int, targets: Pointer, per_step: Pointer, trials: Poi
 
 
 @inline
-def _round_int4(a: Any, n: int, column: Pointer, targets: Pointer, values: Pointer) -> Vector:
+def _round_int4(a: Any, n: int, column: Pointer, targets: Pointer, values: Pointer) -> Lanes:
     """Write the `n`th group's values, and return its scale. The trials' memory follows the values."""
     per_step, sums, trials = float_registers(), float_registers(), values + _TRIAL
     per_extreme, best, best_gain = _reciprocal(_extreme(column, _FLATTEST)), floats(0), floats(0)
@@ -138,7 +138,7 @@ def _round_int4(a: Any, n: int, column: Pointer, targets: Pointer, values: Point
 
 
 @inline
-def _pack(out: Pointer, bits: int, values: Pointer, scale: Vector, column: Pointer) -> None:
+def _pack(out: Pointer, bits: int, values: Pointer, scale: Lanes, column: Pointer) -> None:
     """Write a group's codes and scale, and leave its errors in place of its weights."""
     in_word, words = 32 // bits, 2 * bits
     store(to_halves(out + words * PANEL), minimum(maximum(scale, -_LARGEST_SCALE), _LARGEST_SCALE))

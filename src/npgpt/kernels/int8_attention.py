@@ -17,17 +17,10 @@ that lie 16 slots apart in a block to at most 257. Every kernel set rounds in th
 from collections.abc import Callable
 from typing import Any
 
-from npgpt.kernels.attention import (
-    Arithmetic,
-    Scratch,
-    head_width,
-    load_head,
-    page_start,
-    shrink_sums,
-)
+from npgpt.kernels.attention import Arithmetic, Scratch, head_width, load_head, page_start, shrink_sums
 from npgpt.kernels.calls import BYTE_BLOCK, KEY_BLOCK, PAGE, PIECE, SCORES, X_CODES, X_SCALE, X_START
 from npgpt.kernels.dsl.functions import rough_exp2, round_to_int
-from npgpt.kernels.dsl.jit import Pointer, Vector, inline
+from npgpt.kernels.dsl.jit import Lanes, Pointer, inline
 from npgpt.kernels.dsl.memory import (
     copy_element,
     int_registers,
@@ -127,7 +120,7 @@ def start_query(a: Any, s: Scratch, q: int, kv_head: int) -> None:
 
 
 @inline
-def add_scores(a: Any, s: Scratch, sums: Vector, q: int, g: int, page: tuple[Pointer, Pointer, int]) -> None:
+def add_scores(a: Any, s: Scratch, sums: Lanes, q: int, g: int, page: tuple[Pointer, Pointer, int]) -> None:
     """Scale the sums of a group of a query and a panel of keys, and add them to the earlier groups' scores."""
     head, scores, panel = page
     out, keys = scores + (q * SCORES + panel * PANEL), head + (panel * a.key_panel + g * _KEY_GROUP)
@@ -172,7 +165,7 @@ def score_page(a: Any, s: Scratch, count: int, head: Pointer, scores: Pointer, a
 
 
 @inline
-def _exponentiate(s: Scratch, q: int, scales: Pointer, start: int, stop: int) -> Vector:
+def _exponentiate(s: Scratch, q: int, scales: Pointer, start: int, stop: int) -> Lanes:
     """Turn a query's scores into probabilities times the values' scales, and return the probabilities' sums."""
     scores, peak, sums = s.scores + q * SCORES, floats(s.peaks[q]), floats(0)
     for block in range(start, stop, BYTE_BLOCK):
@@ -206,7 +199,7 @@ def _round_probabilities(s: Scratch, count: int, start: int, stop: int) -> None:
 
 
 @inline
-def add_mixed(s: Scratch, sums: Vector, q: int, block: int, d: int) -> None:
+def add_mixed(s: Scratch, sums: Lanes, q: int, block: int, d: int) -> None:
     """Scale the sums of a block of a query's probabilities and a panel of values, and add them to the earlier ones."""
     mixed = s.mixed + (d // TILE * TILE * PIECE + q * TILE + d % TILE)
     store(mixed, fma(to_floats(sums), s.byte_scales[q * _BLOCKS + block // BYTE_BLOCK], load(mixed)))

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 MOST_COMPILERS = 4  # processes at once
 SHIPPED = Path(__file__).with_name("compiled")  # where PyInstaller's hook puts an app's kernels
 
+_COMPILER = "npgpt.kernels.compiler"
 _INTERPRETER = re.compile(r"(platform-)?(python|pypy)[\d._dmtw]*(\.exe)?", re.IGNORECASE)
 _DIGEST = hashlib.sha256().digest_size
 _loaded: dict[tuple[str, str], int] = {}  # code is never unloaded: a thread may still be in it at exit
@@ -161,7 +162,7 @@ def _compile(
 
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*sys.path, str(Path(__file__).parents[2])]))
-    command = [_python(), "-P", "-m", "npgpt.kernels.compiler", kernel_set.name]
+    command = [_python(), "-P", "-m", _COMPILER, kernel_set.name]
     waiting, complaint = set(names), ""
     try:
         with subprocess.Popen(
@@ -176,7 +177,7 @@ def _compile(
             kills.append(child.kill)
             for line in child.stdout or ():
                 name, _, code = line.partition(" = ")
-                if name not in waiting:
+                if name not in waiting or not code.endswith("\n"):  # one that is killed may stop in mid-line
                     complaint += line
                     continue
                 waiting.remove(name)

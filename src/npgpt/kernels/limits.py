@@ -3,28 +3,25 @@
 from typing import Any
 
 from npgpt.kernels import calls
-from npgpt.kernels.dsl.jit import Pointer, Vector, inline, kernel
+from npgpt.kernels.dsl.jit import Lanes, Pointer, inline, kernel
 from npgpt.kernels.dsl.memory import int_registers, load, prefetch, store, to_words
 from npgpt.kernels.dsl.vector import bits_of, fma, from_bits, ints
 from npgpt.kernels.simd import isa
 from npgpt.weights.format import GROUP, PANEL, Format
 
 
-def read_memory_kernel() -> Any:
-    @kernel(calls.ReadMemory)
-    def read_memory(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
-        words, seen = a.words + part * a.size, ints(0)
-        for at in range(0, a.size, PANEL):
-            for stream in range(a.streams):
-                prefetch(words + (stream * a.stream_stride + at + a.ahead))
-                seen = seen ^ load(words + (stream * a.stream_stride + at))
-        store(to_words(scratch), seen)
-
-    return read_memory
+@kernel(calls.ReadMemory)
+def read_memory_kernel(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
+    words, seen = a.words + part * a.size, ints(0)
+    for at in range(0, a.size, PANEL):
+        for stream in range(a.streams):
+            prefetch(words + (stream * a.stream_stride + at + a.ahead))
+            seen = seen ^ load(words + (stream * a.stream_stride + at))
+    store(to_words(scratch), seen)
 
 
 @inline
-def _multiply_floats(sums: Vector, first: Vector, second: Vector, x_first: Vector, x_second: Vector) -> Vector:
+def _multiply_floats(sums: Lanes, first: Lanes, second: Lanes, x_first: Lanes, x_second: Lanes) -> Lanes:
     return bits_of(
         fma(from_bits(second), from_bits(x_second), fma(from_bits(first), from_bits(x_first), from_bits(sums)))
     )

@@ -6,20 +6,10 @@ part's tiles lie as far apart as they can, and they take turns along the inputs.
 
 from typing import Any, NamedTuple
 
+from npgpt.kernels import calls
 from npgpt.kernels.adapters import start_sums
 from npgpt.kernels.amx_matmul import tile_loop
-from npgpt.kernels.calls import (
-    BLOCK_GROUPS,
-    LONGEST_TURN,
-    MATMUL_ROOM,
-    SEGMENT_EXPERT,
-    SEGMENT_FIELDS,
-    SEGMENT_FIRST,
-    SEGMENT_LAST,
-    X_SCALE,
-    Matmul,
-    group_words,
-)
+from npgpt.kernels.calls import BLOCK_GROUPS, LONGEST_TURN, MATMUL_ROOM, X_SCALE, Matmul, group_words
 from npgpt.kernels.dsl import amx
 from npgpt.kernels.dsl.functions import activate
 from npgpt.kernels.dsl.jit import Pointer, inline, kernel
@@ -39,9 +29,8 @@ from npgpt.kernels.tiles import (
     size_of,
 )
 from npgpt.kernels.weights import RUN_FACTORS, locate_group, read_factors, unpacker
-from npgpt.weights.format import BFLOAT16, FLOAT32, GROUP, MXFP4, PANEL, TILE, Format
+from npgpt.weights.format import BFLOAT16, FLOAT32, GROUP, PANEL, TILE, Format
 
-_ANY_CODES = MXFP4  # for a kernel that takes all of a format's traits as data
 _MEMORY_BOUND = 2  # tokens, up to which a part's tiles take short turns
 _FEW_TOKENS = 4
 _SHORT_TURN = 1088  # bytes of each panel: two groups of INT4. With one, the turns' own work is a tenth of decode
@@ -65,11 +54,10 @@ class _Chunk(NamedTuple):
 def _find_chunk(a: Any, first: int, last: int) -> _Chunk:
     if not present(a.segments):
         return _Chunk(first, last, a.weights, a.bias)
-    segment = a.segments + first * SEGMENT_FIELDS
-    panel = segment[SEGMENT_EXPERT] * 2 * a.tiles
-    return _Chunk(
-        segment[SEGMENT_FIRST], segment[SEGMENT_LAST], a.weights + panel * a.panel_stride, a.bias + panel * PANEL
-    )
+    segment = a.segments + first * calls.SEGMENT_FIELDS
+    panel = segment[calls.SEGMENT_EXPERT] * 2 * a.tiles
+    first, last = segment[calls.SEGMENT_FIRST], segment[calls.SEGMENT_LAST]
+    return _Chunk(first, last, a.weights + panel * a.panel_stride, a.bias + panel * PANEL)
 
 
 @inline
@@ -86,9 +74,9 @@ def matmul_kernel(format: Format) -> Any:
     return _matmul(format, accumulator(format), quantised=format.coded)
 
 
-def unpacking_matmul_kernel() -> Any:
-    """Multiplies float activations with any unrotated codes, a group at a time."""
-    unpack, add_floats, size_in_panel = unpacker(_ANY_CODES), accumulator(FLOAT32), size_of(_ANY_CODES)
+def unpacking_matmul_kernel(format: Format) -> Any:
+    """Multiplies float activations with any unrotated codes, a group at a time. It takes all their traits as data."""
+    unpack, add_floats, size_in_panel = unpacker(format), accumulator(FLOAT32), size_of(format)
 
     @inline
     def accumulate(
@@ -103,7 +91,7 @@ def unpacking_matmul_kernel() -> Any:
             rows = x[0] + start, x[1], x[2]
             add_floats(out, (unpacked, GROUP * PANEL), rows, count, min(GROUP, inputs - start), (0, 0), most)
 
-    return _matmul(_ANY_CODES, accumulate, quantised=False)
+    return _matmul(format, accumulate, quantised=False)
 
 
 def _matmul(format: Format, accumulate: Accumulate, quantised: bool) -> Any:

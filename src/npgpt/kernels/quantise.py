@@ -3,21 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from npgpt.kernels.calls import (
-    OUTLIER,
-    RUN_SCALE,
-    RUN_START,
-    RUN_SUM,
-    RUN_WORDS,
-    TERMS,
-    X_CODES,
-    X_SCALE,
-    X_START,
-    QuantiseActivations,
-    RoundActivations,
-)
+from npgpt.kernels import calls
+from npgpt.kernels.calls import RUN_SCALE, RUN_START, RUN_SUM, RUN_WORDS, TERMS, X_CODES, X_SCALE, X_START
 from npgpt.kernels.dsl.functions import HADAMARD_GAIN, hadamard, pair_bfloats, round_to_int
-from npgpt.kernels.dsl.jit import Pointer, Vector, inline, kernel
+from npgpt.kernels.dsl.jit import Lanes, Pointer, inline, kernel
 from npgpt.kernels.dsl.memory import (
     float_registers,
     load,
@@ -50,7 +39,7 @@ _VECTORS = GROUP // PANEL
 
 
 @inline
-def rotate_group(group: Pointer, values: tuple[Vector, Vector, Vector, Vector], paired: bool) -> float:
+def rotate_group(group: Pointer, values: tuple[Lanes, Lanes, Lanes, Lanes], paired: bool) -> float:
     """Store the Hadamard transform of a group, and return its largest size, or that of two neighbours' sum."""
     a, b, c, d = rotated = hadamard(*values)
     for v, value in enumerate(rotated):
@@ -64,7 +53,7 @@ def rotate_group(group: Pointer, values: tuple[Vector, Vector, Vector, Vector], 
 
 @inline
 def round_group(out: Pointer, group: Pointer, top: float, gain: float) -> None:
-    """Write a rotated group's scale and int8 codes, given 127 / top. Its starting word is left to `start_word`."""
+    """Write a rotated group's scale and int8 codes, given 127 / top. Its starting word is left to the caller."""
     for v in range(_VECTORS):
         store(to_bytes(out + X_CODES) + v * PANEL, round_to_int(load(group + v * PANEL) * gain))
     to_singles(out)[X_SCALE] = lane(floats(top) * (1 / (127 * HADAMARD_GAIN)), 0)
@@ -78,14 +67,14 @@ def quantise_group(out: Pointer, group: Pointer) -> None:
     round_group(out, group, top, lane(127.0 / floats(top), 0))
 
 
-def _starts(format: Format) -> Callable[[Pointer], Vector]:
+def _starts(format: Format) -> Callable[[Pointer], Lanes]:
     """`starts(x)` readies a group's codes for the matmul. Each lane of its result is the starting word of its run."""
     product, midpoint, run = isa().PRODUCTS.of(format), format.midpoint, format.run
     prepare, add = product.prepare, product.add
     swap_1, swap_2, swap_4, swap_8 = map(lane_swap, (1, 2, 4, 8))
 
     @inline
-    def starts(x: Pointer) -> Vector:
+    def starts(x: Pointer) -> Lanes:
         words = prepare(x, midpoint)
         words = add(words, swap_1(words))
         words = add(words, swap_2(words))
@@ -95,36 +84,27 @@ def _starts(format: Format) -> Callable[[Pointer], Vector]:
     return starts
 
 
-def start_word(format: Format) -> Callable[[Pointer], int]:
-    """The same for a rotated format, whose group is one run."""
-    starts = _starts(format)
-    return inline(lambda x: int_lane(starts(x), 0))
-
-
-def _split_activations_kernel() -> Any:
-    @kernel(RoundActivations)
-    def split_activations(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
-        for token in range(first, last):
-            for half in range((a.width + GROUP - 1) // GROUP * 2):
-                x = a.x + (token * a.x_stride + half * 2 * PANEL)
-                out = a.out + ((half // 2 * a.tokens[0] + token) * 2 + half % 2) * TERMS * PANEL
-                low, high = load(x), load(x + PANEL)
-                for term in range(TERMS):
-                    pairs = pair_bfloats(low, high)
-                    store(out + term * PANEL, pairs)
-                    low, high = low - from_bits(pairs << 16), high - from_bits(pairs & -0x10000)
-
-    return split_activations
+@kernel(calls.RoundActivations)
+def _split_activations_kernel(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
+    for token in range(first, last):
+        for half in range((a.width + GROUP - 1) // GROUP * 2):
+            x = a.x + (token * a.x_stride + half * 2 * PANEL)
+            out = a.out + ((half // 2 * a.tokens[0] + token) * 2 + half % 2) * TERMS * PANEL
+            low, high = load(x), load(x + PANEL)
+            for term in range(TERMS):
+                pairs = pair_bfloats(low, high)
+                store(out + term * PANEL, pairs)
+                low, high = low - from_bits(pairs << 16), high - from_bits(pairs & -0x10000)
 
 
 def round_activations_kernel(format: Format) -> Any:
     if not format.coded:
-        return _split_activations_kernel()
+        return _split_activations_kernel
     starts, words, runs_start = _starts(format), group_stride(format), code_words(format)
     length, runs = format.run, GROUP // format.run
 
     @inline
-    def round_term(out: Pointer, x: Pointer, remainder: Pointer, not_finite: Vector) -> float:
+    def round_term(out: Pointer, x: Pointer, remainder: Pointer, not_finite: Lanes) -> float:
         """Write one term of a group but for its starting words, and what it leaves. Returns its largest size."""
         about, largest = out + runs_start, floats(0)
         for run in range(runs):
@@ -142,14 +122,14 @@ def round_activations_kernel(format: Format) -> Any:
             to_singles(about)[run * RUN_WORDS + RUN_SUM] = lane(scale * reduce_sum(sums), 0)
         return lane(largest, 0)
 
-    @kernel(RoundActivations)
+    @kernel(calls.RoundActivations)
     def round_activations(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
         groups, stride = (a.width + GROUP - 1) // GROUP, a.tokens[0] * words
         for token in range(first, last):
             x, sizes = a.x + token * a.x_stride, floats(0)
             for at in range(0, a.width, PANEL):
                 sizes = sizes + absolute(load(x + at))
-            outlier = floats(reduce_sum(sizes)) * OUTLIER / a.width
+            outlier = floats(reduce_sum(sizes)) * calls.OUTLIER / a.width
             for g in range(groups):
                 out = a.out + (2 * g * stride + token * words)
                 if round_term(out, x + g * GROUP, scratch, outlier * 0.0) > lane(outlier, 0):
@@ -170,9 +150,9 @@ def round_activations_kernel(format: Format) -> Any:
 
 
 def quantise_activations_kernel(format: Format) -> Any:
-    prepare, words, paired = start_word(format), group_stride(format), format.paired
+    starts, words, paired = _starts(format), group_stride(format), format.paired
 
-    @kernel(QuantiseActivations)
+    @kernel(calls.QuantiseActivations)
     def quantise_activations(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
         """It takes each step for a vector's worth of groups before the next step, so that their latencies overlap."""
         values, stride = float_registers(), a.tokens[0] * words
@@ -191,9 +171,8 @@ def quantise_activations_kernel(format: Format) -> Any:
                 for v in range(_VECTORS):
                     at = g * GROUP + v * PANEL
                     values[v] = (load(x + at) - load(shift + at)) * load(scale + at)
-                tops[count] = rotate_group(
-                    rotated + count * GROUP, (values[0], values[1], values[2], values[3]), paired
-                )
+                group = values[0], values[1], values[2], values[3]
+                tops[count] = rotate_group(rotated + count * GROUP, group, paired)
                 places[count] = g * stride + token * words
                 count += 1
                 token, g = (token, g + a.parts) if g + a.parts < a.groups else (token + 1, part)
@@ -201,7 +180,7 @@ def quantise_activations_kernel(format: Format) -> Any:
             for n in range(count):
                 round_group(a.out + places[n], rotated + n * GROUP, tops[n], gains[n])
             for n in range(count):
-                a.out[places[n] + X_START] = prepare(a.out + (places[n] + X_CODES))
+                a.out[places[n] + X_START] = int_lane(starts(a.out + (places[n] + X_CODES)), 0)
         for token in range(first, last if present(a.mean_row) else first):
             offset = floats(0)
             for at in range(0, a.groups * GROUP, PANEL):

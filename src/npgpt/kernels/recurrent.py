@@ -11,7 +11,7 @@ from typing import Any
 
 from npgpt.kernels.calls import CHANNELS, Convolve, Delta, Run
 from npgpt.kernels.dsl.functions import LOG2_E, activate, exp2, sigmoid, softplus
-from npgpt.kernels.dsl.jit import Pointer, Vector, inline, kernel, struct_reader
+from npgpt.kernels.dsl.jit import Lanes, Pointer, inline, kernel, struct_reader
 from npgpt.kernels.dsl.memory import (
     address_of,
     clear,
@@ -42,36 +42,31 @@ def _copy(target: Pointer, source: Pointer, count: int) -> None:
         store(target + at, load(source + at))
 
 
-def convolve_kernel() -> Any:
-    @kernel(Convolve)
-    def convolve(a: Any, item: int, last: int, part: int, scratch: Pointer) -> None:
-        run, rows, first = _read_run(a.runs + item * _RUN_FIELDS), to_longs(scratch), part * CHANNELS
-        earlier, stop = a.taps - 1 + run.replayed, min(first + CHANNELS, a.channels)
-        for n in range(earlier):
-            rows[n] = address_of(
-                a.zeros if run.source < 0 else a.states + (run.source * a.page_stride + n * a.channels)
-            )
-        for token in range(run.tokens):
-            rows[earlier + token] = address_of(a.x + _row(run, token) * a.stride)
-        for token in range(run.tokens):
-            out, later = a.out + _row(run, token) * a.stride, to_singles(rows[earlier + min(token + 2, run.tokens - 1)])
-            for at in range(first, stop, PANEL):
-                prefetch(later + at)
-                y = load(a.bias + at)
-                for tap in range(a.taps):
-                    x = load(to_singles(rows[run.replayed + token + tap]) + at)
-                    y = fma(x, load(a.weights + (tap * a.channels + at)), y)
-                store(out + at, activate(y, a.activation, 0.0))
-        kept = a.taps - 1 + run.provisional
-        for n in range(kept):
-            source = to_singles(rows[earlier + run.tokens - kept + n]) + first
-            _copy(a.states + (run.target * a.page_stride + n * a.channels + first), source, stop - first)
-
-    return convolve
+@kernel(Convolve)
+def convolve_kernel(a: Any, item: int, last: int, part: int, scratch: Pointer) -> None:
+    run, rows, first = _read_run(a.runs + item * _RUN_FIELDS), to_longs(scratch), part * CHANNELS
+    earlier, stop = a.taps - 1 + run.replayed, min(first + CHANNELS, a.channels)
+    for n in range(earlier):
+        rows[n] = address_of(a.zeros if run.source < 0 else a.states + (run.source * a.page_stride + n * a.channels))
+    for token in range(run.tokens):
+        rows[earlier + token] = address_of(a.x + _row(run, token) * a.x_stride)
+    for token in range(run.tokens):
+        out, later = a.out + _row(run, token) * a.x_stride, to_singles(rows[earlier + min(token + 2, run.tokens - 1)])
+        for at in range(first, stop, PANEL):
+            prefetch(later + at)
+            y = load(a.bias + at)
+            for tap in range(a.taps):
+                x = load(to_singles(rows[run.replayed + token + tap]) + at)
+                y = fma(x, load(a.weights + (tap * a.channels + at)), y)
+            store(out + at, activate(y, a.activation, 0.0))
+    kept = a.taps - 1 + run.provisional
+    for n in range(kept):
+        source = to_singles(rows[earlier + run.tokens - kept + n]) + first
+        _copy(a.states + (run.target * a.page_stride + n * a.channels + first), source, stop - first)
 
 
 @inline
-def _inverse_length(head: Pointer, size: int) -> Vector:
+def _inverse_length(head: Pointer, size: int) -> Lanes:
     squares = floats(0)
     for at in range(0, size, PANEL):
         x = where_less(lane_numbers(), size - at, load(head + at), 0.0)
@@ -95,12 +90,12 @@ def _describe_token(a: Any, head: int, row: int, token: Pointer) -> None:
 
 @inline
 def _advance(
-    size: int, states: tuple[Pointer, Pointer, bool], vectors: tuple[Pointer, ...], decay: Vector, change: Vector
-) -> tuple[Vector, Vector]:
+    size: int, states: tuple[Pointer, Pointer, bool], vectors: tuple[Pointer, ...], decay: Lanes, change: Lanes
+) -> tuple[Lanes, Lanes]:
     """Update a panel of S. Returns its products with the token's query and with the next token's key."""
     (old, new, prefetching), (key, query, next_key), out, recalled = states, vectors, floats(0), floats(0)
 
-    def update(k: int, out: Vector, recalled: Vector) -> tuple[Vector, Vector]:
+    def update(k: int, out: Lanes, recalled: Lanes) -> tuple[Lanes, Lanes]:
         s = fma(change, key[k], load(old + k * PANEL) * decay)
         store(new + k * PANEL, s)
         return fma(s, query[k], out), fma(s, next_key[k], recalled)
@@ -143,37 +138,32 @@ def _run_panel(a: Any, run: Any, head: int, d: int, states: tuple[Pointer, Point
             out, recalled = _advance(size, (state, new, True), (key, query, next_key), decay, change)
         state, key = new, next_key
         if n >= run.replayed:
-            row, whole = (
-                a.out + (_row(run, n - run.replayed) * a.out_stride + head * a.value_size + d),
-                a.value_size - d,
-            )
+            row = a.out + (_row(run, n - run.replayed) * a.out_stride + head * a.value_size + d)
+            whole = a.value_size - d
             store(row if whole >= PANEL else spare + size * PANEL, out * token[_QUERY_GAIN])
             for at in range(opaque(whole if whole < PANEL else 0)):  # the next head may be another thread's
                 row[at] = spare[size * PANEL + at]
 
 
-def delta_kernel() -> Any:
-    @kernel(Delta)
-    def delta(a: Any, item: int, last: int, part: int, scratch: Pointer) -> None:
-        run, head, split = _read_run(a.runs + item * _RUN_FIELDS), part // a.splits, part % a.splits
-        source = a.states + (run.source * a.page_stride + head * a.head_stride)
-        target = a.states + (run.target * a.page_stride + head * a.head_stride)
-        panels, keys = (a.value_size + PANEL - 1) // PANEL, (a.key_size + PANEL - 1) // PANEL * PANEL
-        matrix, record = panels * a.key_size * PANEL, PANEL + keys + panels * PANEL
-        count, tokens = run.replayed + run.tokens, scratch + (a.key_size + 1) * PANEL
-        for n in range(run.replayed):
-            kept, token = source + (matrix + n * record), tokens + n * PANEL
-            store(token, load(kept))
-            to_longs(token)[_KEY], to_longs(token)[_VALUE] = address_of(kept + PANEL), address_of(kept + (PANEL + keys))
-        for n in range(run.tokens):
-            _describe_token(a, head, _row(run, n), tokens + (run.replayed + n) * PANEL)
-        for panel in range(panels * split // a.splits, panels * (split + 1) // a.splits):
-            at = panel * a.key_size * PANEL
-            _run_panel(a, run, head, panel * PANEL, (source + at, target + at, scratch), tokens)
-        for n in range(0 if split else run.provisional):
-            kept, token = target + (matrix + n * record), tokens + (count - run.provisional + n) * PANEL
-            store(kept, where_less(lane_numbers(), _KEY, load(token), 0.0))
-            _copy(kept + PANEL, to_singles(to_longs(token)[_KEY]), keys)
-            _copy(kept + (PANEL + keys), to_singles(to_longs(token)[_VALUE]), panels * PANEL)
-
-    return delta
+@kernel(Delta)
+def delta_kernel(a: Any, item: int, last: int, part: int, scratch: Pointer) -> None:
+    run, head, split = _read_run(a.runs + item * _RUN_FIELDS), part // a.splits, part % a.splits
+    source = a.states + (run.source * a.page_stride + head * a.head_stride)
+    target = a.states + (run.target * a.page_stride + head * a.head_stride)
+    panels, keys = (a.value_size + PANEL - 1) // PANEL, (a.key_size + PANEL - 1) // PANEL * PANEL
+    matrix, record = panels * a.key_size * PANEL, PANEL + keys + panels * PANEL
+    count, tokens = run.replayed + run.tokens, scratch + (a.key_size + 1) * PANEL
+    for n in range(run.replayed):
+        kept, token = source + (matrix + n * record), tokens + n * PANEL
+        store(token, load(kept))
+        to_longs(token)[_KEY], to_longs(token)[_VALUE] = address_of(kept + PANEL), address_of(kept + (PANEL + keys))
+    for n in range(run.tokens):
+        _describe_token(a, head, _row(run, n), tokens + (run.replayed + n) * PANEL)
+    for panel in range(panels * split // a.splits, panels * (split + 1) // a.splits):
+        at = panel * a.key_size * PANEL
+        _run_panel(a, run, head, panel * PANEL, (source + at, target + at, scratch), tokens)
+    for n in range(0 if split else run.provisional):
+        kept, token = target + (matrix + n * record), tokens + (count - run.provisional + n) * PANEL
+        store(kept, where_less(lane_numbers(), _KEY, load(token), 0.0))
+        _copy(kept + PANEL, to_singles(to_longs(token)[_KEY]), keys)
+        _copy(kept + (PANEL + keys), to_singles(to_longs(token)[_VALUE]), panels * PANEL)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from npgpt.weights.format import BFLOAT16, FLOAT16, FLOAT32, FORMATS, INT4, INT8, Format
+from npgpt.weights.format import BFLOAT16, FLOAT16, FLOAT32, FORMATS, INT4, INT8, MXFP4, Format
 
 
 class Kernel(NamedTuple):
-    """A kernel's source. One that takes a format is compiled once for each, as a variant."""
+    """A kernel's source. One that has formats is made by a function of the format, and each makes a variant."""
 
     name: str
     module: str
@@ -34,7 +34,7 @@ _ROTATED = [format for format in FORMATS.values() if format.rotated]
 _UNROTATED = [format for format in FORMATS.values() if format.unrotated_codes]
 
 MATMUL = _register("matmul", "matmul", FORMATS.values())
-UNPACKING_MATMUL = _register("unpacking_matmul", "matmul")
+UNPACKING_MATMUL = _register("unpacking_matmul", "matmul", [MXFP4], any_codes=True)
 ATTEND = _register("attend", "attention", CACHE_FORMATS.values())
 STORE_KV = _register("store_kv", "attention", CACHE_FORMATS.values())
 EMBED = _register("embed", "rows", FORMATS.values(), any_codes=True)

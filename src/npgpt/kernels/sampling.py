@@ -133,20 +133,17 @@ def _draw(choice: Any, weights: Pointer, size: int, masses: Pointer) -> int:
             return place
 
 
-def draw_kernel() -> Any:
-    @kernel(Draw)
-    def draw(a: Any, first: int, last: int, part: int, weights: Pointer) -> None:
-        choice = _read_choice(a.choices + first * _CHOICE_FIELDS)
-        logits, size = to_singles(a.logits[0] + choice.row * a.logits[1]), choice.size
-        token = a.tokens[first] = _argmax(logits, size)
-        if token < 0 or not choice.scale:
-            return
-        peak, padded, filters = logits[token], size + -size % DRAW_BLOCK, 0 < choice.top_k < size
-        ids = to_words(weights + padded)
-        if filters:
-            logits, size = weights, _keep_top_k(logits, size, choice.top_k, weights, ids)
-        _exponentiate(logits, size, peak, choice.scale, weights)
-        place = _draw(choice, weights, size, weights + 2 * padded)
-        a.tokens[first] = ids[place] if filters else place
-
-    return draw
+@kernel(Draw)
+def draw_kernel(a: Any, first: int, last: int, part: int, weights: Pointer) -> None:
+    choice = _read_choice(a.choices + first * _CHOICE_FIELDS)
+    logits, size = to_singles(a.logits[0] + choice.row * a.logits[1]), choice.size
+    token = a.tokens[first] = _argmax(logits, size)
+    if token < 0 or not choice.scale:
+        return
+    peak, padded, filters = logits[token], size + -size % DRAW_BLOCK, 0 < choice.top_k < size
+    ids = to_words(weights + padded)
+    if filters:
+        logits, size = weights, _keep_top_k(logits, size, choice.top_k, weights, ids)
+    _exponentiate(logits, size, peak, choice.scale, weights)
+    place = _draw(choice, weights, size, weights + 2 * padded)
+    a.tokens[first] = ids[place] if filters else place

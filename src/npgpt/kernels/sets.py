@@ -41,7 +41,6 @@ _BEST_FIRST = (
     KernelSet("portable", None, "generic", ()),
 )
 _ONLY_BY_NAME = {"amx"}  # until it has passed its tests on the hardware
-EMULATED_AMX = _BEST_FIRST[0]._replace(name="amx_emulated", cpu="x86-64-v3", features=_AVX2)  # for tests
 _MACHINES = {"x86_64": "x86", "amd64": "x86", "aarch64": "arm", "arm64": "arm"}
 
 

@@ -17,26 +17,6 @@ from llvmlite import ir
 from numba import types
 
 from npgpt.kernels import calls
-from npgpt.kernels.calls import (
-    ASLEEP,
-    CLOCK,
-    CURSOR,
-    DONE,
-    GROUP_DONE,
-    LEADING,
-    LOCK,
-    NEIGHBOURS,
-    OWN_STATE,
-    PREFETCHED,
-    QUEUES_IN_GROUP,
-    REACHED,
-    ROW_UPCOMING,
-    STOPPED,
-    TASK,
-    TASK_ROW,
-    THREAD_NANOSECONDS,
-    UPCOMING,
-)
 from npgpt.kernels.dsl.jit import INT, Pointer, call, i32, i64, inline, kernel, primitive
 from npgpt.kernels.dsl.memory import address_of, prefetch_bytes, present, to_bytes, to_longs
 from npgpt.kernels.dsl.vector import Builder, Value
@@ -73,41 +53,41 @@ def _pause(b: Builder) -> None:
 
 @inline
 def _nanoseconds(a: Any) -> int:
-    _call(a.timespec_get, a.state + CLOCK, _TIME_UTC)
-    return a.state[CLOCK] * 10**9 + a.state[CLOCK + 1] % 2**32
+    _call(a.timespec_get, a.state + calls.CLOCK, _TIME_UTC)
+    return a.state[calls.CLOCK] * 10**9 + a.state[calls.CLOCK + 1] % 2**32
 
 
 @inline
 def _own(a: Any, thread: int) -> Pointer:
-    return a.state + (thread + 1) * OWN_STATE
+    return a.state + (thread + 1) * calls.OWN_STATE
 
 
 @inline
 def _wake_children(a: Any, thread: int, threads: int) -> None:
     for child in range(thread * _CHILDREN + 1, min(threads, (thread + 1) * _CHILDREN + 1)):
         own = _own(a, child)
-        if _read(own + ASLEEP) and _compare_and_swap(own + ASLEEP, 1, 0):
-            _call(a.release_lock, own[LOCK])
+        if _read(own + calls.ASLEEP) and _compare_and_swap(own + calls.ASLEEP, 1, 0):
+            _call(a.release_lock, own[calls.LOCK])
 
 
 @inline
 def _sleep(a: Any, thread: int) -> None:
     """A task that is posted just now goes on without this thread, and the next one wakes it."""
     own = _own(a, thread)
-    _fetch_add(own + ASLEEP, 1)
-    if not (_read(a.state + STOPPED) and _compare_and_swap(own + ASLEEP, 1, 0)):
-        _call(a.acquire_lock, own[LOCK], 1)
+    _fetch_add(own + calls.ASLEEP, 1)
+    if not (_read(a.state + calls.STOPPED) and _compare_and_swap(own + calls.ASLEEP, 1, 0)):
+        _call(a.acquire_lock, own[calls.LOCK], 1)
 
 
 @inline
 def _prefetch_next(a: Any, thread: int) -> None:
     """Prefetch more of this thread's share of the next matmul."""
-    weights, share, progress = a.state[UPCOMING], a.state[UPCOMING + 1], _own(a, thread) + PREFETCHED
+    weights, share, progress = a.state[calls.UPCOMING], a.state[calls.UPCOMING + 1], _own(a, thread) + calls.PREFETCHED
     done = progress[1] if weights == progress[0] else 0
     if done < min(share, _MOST_PREFETCHED):
         start = to_bytes(weights) + (thread * share + done)
         prefetch_bytes(start, _PREFETCHED_AT_ONCE)
-        prefetch_bytes(start + a.state[UPCOMING + 2], _PREFETCHED_AT_ONCE)
+        prefetch_bytes(start + a.state[calls.UPCOMING + 2], _PREFETCHED_AT_ONCE)
         progress[0], progress[1] = weights, done + _PREFETCHED_AT_ONCE
 
 
@@ -137,22 +117,20 @@ def _first_chunk(task: int, queue: int) -> int:
 
 @inline
 def _count_done(a: Any, task: int, queue: int, chunks: int) -> None:
-    if _threads(task) > QUEUES_IN_GROUP:
-        first = queue // QUEUES_IN_GROUP * QUEUES_IN_GROUP
-        counter, whole = (
-            _own(a, first) + GROUP_DONE,
-            _first_chunk(task, first + QUEUES_IN_GROUP) - _first_chunk(task, first),
-        )
+    if _threads(task) > calls.QUEUES_IN_GROUP:
+        first = queue // calls.QUEUES_IN_GROUP * calls.QUEUES_IN_GROUP
+        counter = _own(a, first) + calls.GROUP_DONE
+        whole = _first_chunk(task, first + calls.QUEUES_IN_GROUP) - _first_chunk(task, first)
         if _fetch_add(counter, chunks) + chunks < whole:
             return
         counter[0], chunks = 0, whole
-    _fetch_add(a.state + DONE, chunks)
+    _fetch_add(a.state + calls.DONE, chunks)
 
 
 @inline
 def _drain(a: Any, task: int, queue: int, scratch: Pointer) -> None:
     """Claim and do the chunks that are left in one thread's queue."""
-    serial, cursor, done = task // _SERIAL * _SERIAL, _own(a, queue) + CURSOR, 0
+    serial, cursor, done = task // _SERIAL * _SERIAL, _own(a, queue) + calls.CURSOR, 0
     start, stop = _first_chunk(task, queue), _first_chunk(task, queue + 1)
     while True:
         seen = _read(cursor)
@@ -160,7 +138,7 @@ def _drain(a: Any, task: int, queue: int, scratch: Pointer) -> None:
         if chunk >= stop:
             break
         if _compare_and_swap(cursor, seen, serial + chunk + 1):
-            _run_chunk(to_longs(a.state[TASK_ROW]), chunk, scratch)
+            _run_chunk(to_longs(a.state[calls.TASK_ROW]), chunk, scratch)
             done += 1
     if done:
         _count_done(a, task, queue, done)
@@ -173,7 +151,7 @@ def _take_part(a: Any, task: int, thread: int, until: tuple[Pointer, int, bool],
     queues, visited, waited = threads if thread < threads else 0, 0, 0
     _wake_children(a, thread, threads)
     while (_read(word) == value) != equal:
-        if visited < queues and (visited < NEIGHBOURS or waited >= _PATIENCE):
+        if visited < queues and (visited < calls.NEIGHBOURS or waited >= _PATIENCE):
             _drain(a, task, (thread + visited) % threads, scratch)
             visited += 1
             continue
@@ -181,49 +159,45 @@ def _take_part(a: Any, task: int, thread: int, until: tuple[Pointer, int, bool],
         waited += 1
         if waited < _SPINS:
             _pause()
-        elif waited < _SPINS + _YIELDS or _read(a.state + LEADING):
+        elif waited < _SPINS + _YIELDS or _read(a.state + calls.LEADING):
             _call(a.yield_cpu)
         else:
             _sleep(a, thread)
             waited = 0
 
 
-def lead_kernel() -> Any:
-    @kernel(calls.TeamState)
-    def lead(a: Any, first: int, last: int, plan: int, scratch: Pointer) -> None:
-        _publish(a.state + LEADING, 1)
-        start, index = _nanoseconds(a), first
-        while index < last and (index == first or abs(_nanoseconds(a) - start) < a.slice_nanoseconds):
-            row, index = to_longs(plan) + index * calls.ROW_FIELDS, index + 1
-            items, block = to_longs(row[calls.ROW_COUNT])[0], row[calls.ROW_BLOCK]
-            chunks = (items + block - 1) // block * row[calls.ROW_PARTS]
-            threads = min(a.threads, chunks, items * row[calls.ROW_NANOSECONDS] // THREAD_NANOSECONDS)
-            if threads <= 1:
-                for chunk in range(chunks):
-                    _run_chunk(row, chunk, scratch)
-                continue
-            task, goal = (a.state[TASK] // _SERIAL + 1) * _SERIAL + threads * _THREAD + chunks, a.state[DONE] + chunks
-            a.state[TASK_ROW] = address_of(row)
-            weights, span, half = row[ROW_UPCOMING], row[ROW_UPCOMING + 1], row[ROW_UPCOMING + 2]
-            a.state[UPCOMING], a.state[UPCOMING + 1], a.state[UPCOMING + 2] = weights, span // a.threads, half
-            _publish(a.state + TASK, task)
-            _take_part(a, task, 0, (a.state + DONE, goal, True), scratch)
-        a.state[REACHED] = index
-        _publish(a.state + LEADING, 0)
-        if a.state[STOPPED]:
-            _fetch_add(a.state + TASK, _SERIAL)
-            _wake_children(a, 0, a.threads)
+@kernel(calls.TeamState)
+def lead_kernel(a: Any, first: int, last: int, plan: int, scratch: Pointer) -> None:
+    _publish(a.state + calls.LEADING, 1)
+    start, index = _nanoseconds(a), first
+    while index < last and (index == first or abs(_nanoseconds(a) - start) < a.slice_nanoseconds):
+        row, index = to_longs(plan) + index * calls.ROW_FIELDS, index + 1
+        items, block = to_longs(row[calls.ROW_COUNT])[0], row[calls.ROW_BLOCK]
+        chunks = (items + block - 1) // block * row[calls.ROW_PARTS]
+        threads = min(a.threads, chunks, items * row[calls.ROW_NANOSECONDS] // calls.THREAD_NANOSECONDS)
+        if threads <= 1:
+            for chunk in range(chunks):
+                _run_chunk(row, chunk, scratch)
+            continue
+        task = (a.state[calls.TASK] // _SERIAL + 1) * _SERIAL + threads * _THREAD + chunks
+        goal = a.state[calls.DONE] + chunks
+        a.state[calls.TASK_ROW] = address_of(row)
+        weights, span, half = row[calls.ROW_UPCOMING], row[calls.ROW_UPCOMING + 1], row[calls.ROW_UPCOMING + 2]
+        upcoming = a.state + calls.UPCOMING
+        upcoming[0], upcoming[1], upcoming[2] = weights, span // a.threads, half
+        _publish(a.state + calls.TASK, task)
+        _take_part(a, task, 0, (a.state + calls.DONE, goal, True), scratch)
+    a.state[calls.REACHED] = index
+    _publish(a.state + calls.LEADING, 0)
+    if a.state[calls.STOPPED]:
+        _fetch_add(a.state + calls.TASK, _SERIAL)
+        _wake_children(a, 0, a.threads)
 
-    return lead
 
-
-def follow_kernel() -> Any:
-    @kernel(calls.TeamState)
-    def follow(a: Any, thread: int, last: int, part: int, scratch: Pointer) -> None:
-        task = _read(a.state + TASK)
-        while not _read(a.state + STOPPED):
-            _take_part(a, task, thread, (a.state + TASK, task, False), scratch)
-            task = _read(a.state + TASK)
-        _wake_children(a, thread, a.threads)
-
-    return follow
+@kernel(calls.TeamState)
+def follow_kernel(a: Any, thread: int, last: int, part: int, scratch: Pointer) -> None:
+    task = _read(a.state + calls.TASK)
+    while not _read(a.state + calls.STOPPED):
+        _take_part(a, task, thread, (a.state + calls.TASK, task, False), scratch)
+        task = _read(a.state + calls.TASK)
+    _wake_children(a, thread, a.threads)

@@ -8,19 +8,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from npgpt.kernels.calls import (
-    ALIGNED_TERM,
-    GROUP_BYTES,
-    MINS,
-    RUN_SCALE,
-    RUN_START,
-    RUN_SUM,
-    RUN_WORDS,
-    X_CODES,
-    X_SCALE,
-    X_START,
-)
-from npgpt.kernels.dsl.jit import Pointer, Vector, inline
+from npgpt.kernels import calls
+from npgpt.kernels.calls import RUN_SCALE, RUN_START, RUN_SUM, RUN_WORDS, X_CODES, X_SCALE, X_START
+from npgpt.kernels.dsl.jit import Lanes, Pointer, inline
 from npgpt.kernels.dsl.memory import (
     CACHE_LINE,
     address_of,
@@ -59,7 +49,7 @@ def size_of(format: Format) -> Callable[[Panels, int], int]:
     """`size(weights, inputs)` gives the elements that so many inputs take in a panel."""
     block, block_size = format.block, format.block_bytes // format.element_bytes
     if format.unrotated_codes:
-        return inline(lambda weights, inputs: inputs // GROUP * weights[2][GROUP_BYTES])
+        return inline(lambda weights, inputs: inputs // GROUP * weights[2][calls.GROUP_BYTES])
     return inline(lambda weights, inputs: inputs // block * block_size)
 
 
@@ -144,7 +134,7 @@ def code_words(format: Format) -> int:
 def group_stride(format: Format) -> int:
     """The words that one token's group of quantised activations takes, or one term of it."""
     words = code_words(format) + (X_CODES if format.rotated else GROUP // format.run * RUN_WORDS + 1)
-    return ALIGNED_TERM if has_amx() else words
+    return calls.ALIGNED_TERM if has_amx() else words
 
 
 def _add_floats(format: Format) -> Callable[..., None]:
@@ -176,7 +166,7 @@ def _add_floats(format: Format) -> Callable[..., None]:
     return add_inputs
 
 
-def _value_reader(format: Format) -> Callable[[Panels, Pointer, int], Vector]:
+def _value_reader(format: Format) -> Callable[[Panels, Pointer, int], Lanes]:
     """`values(weights, group, quad)` gives four inputs' values, as the instruction set multiplies them."""
     flip, look_up, planes = isa().PRODUCTS.of(format).flip, isa().look_up, format.planes
     if format.table:
@@ -301,7 +291,7 @@ def _add_unrotated(format: Format) -> Callable[..., None]:
     @inline
     def add_inputs(shape: Shape, totals: Pointer, weights: Panels, x: Activations, inputs: int, ahead: Ahead) -> None:
         groups, (panel, stride, traits, factors) = (inputs + GROUP - 1) // GROUP, weights
-        group_bytes, has_offsets = traits[GROUP_BYTES], traits[MINS]
+        group_bytes, has_offsets = traits[calls.GROUP_BYTES], traits[calls.MINS]
         for g in range(groups):
             if shape[0] > _FEW_TOKENS:
                 prefetch_bytes(x[0] + min(g + 1, groups - 1) * x[2], 4 * shape[0] * words)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from npgpt.kernels import calls
 from npgpt.kernels.dsl.functions import power_of_two
-from npgpt.kernels.dsl.jit import Pointer, Vector, inline
+from npgpt.kernels.dsl.jit import Lanes, Pointer, inline
 from npgpt.kernels.dsl.memory import load, opaque, store, to_bfloats, to_halves, to_singles, to_words
 from npgpt.kernels.dsl.vector import floats, fma, to_floats
 from npgpt.kernels.simd import isa
@@ -29,12 +29,12 @@ def locate_group(panel: Pointer, traits: Pointer, group: int) -> tuple[Pointer, 
 
 
 @inline
-def _read_plane(words: Pointer, width: int, quad: int) -> Vector:
+def _read_plane(words: Pointer, width: int, quad: int) -> Lanes:
     return (load(words + (quad * width >> 3) * PANEL) >> (quad * width & 7)) & (0x01010101 * ((1 << width) - 1))
 
 
 @inline
-def read_codes(group: Pointer, planes: tuple[int, int], quad: int) -> Vector:
+def read_codes(group: Pointer, planes: tuple[int, int], quad: int) -> Lanes:
     """The codes of a group's inputs 4 x quad and the next three, a byte each."""
     low, high = planes
     codes = _read_plane(to_words(group), low, quad)
@@ -42,7 +42,7 @@ def read_codes(group: Pointer, planes: tuple[int, int], quad: int) -> Vector:
 
 
 @inline
-def _read_floats(field: Pointer, kind: int, entry: int) -> Vector:
+def _read_floats(field: Pointer, kind: int, entry: int) -> Lanes:
     if kind == calls.FLOAT16_SCALES:
         return load(to_halves(field) + entry)
     if kind == calls.EXPONENT_SCALES:

@@ -9,7 +9,7 @@ from npgpt.backends.cache_layout import CacheLayout, cache_format
 from npgpt.backends.native.backend import NativeBackend
 from npgpt.backends.ops import Stage
 from npgpt.backends.stages import matrices_used, weights_used
-from npgpt.binding.memory import packed_bytes
+from npgpt.binding.memory import weight_bytes
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec, open_spec
 from npgpt.checkpoints.source import UnsupportedVocabulary
@@ -23,9 +23,8 @@ from npgpt.weights.projection import Weights
 
 logger = logging.getLogger(__name__)
 
-_COMMON_TOKENS = (
-    98_304  # a head guesses among these alone. Ids are in order of frequency, and the rest cost much to read
-)
+# A head guesses among these alone. Ids are in order of frequency, and the rest cost much to read.
+_COMMON_TOKENS = 98_304
 
 LoadWeights = Callable[[ModelSpec, LoadOptions, Stage], Weights]
 
@@ -56,8 +55,7 @@ def open_draft(main: ModelSpec, options: LoadOptions, load: LoadWeights) -> Draf
         logger.warning("the %s backend does not speculate, so the draft model is not loaded", options.backend)
         return None
     spec = open_spec(options.draft)
-    source, network = spec.source, spec.architecture
-    if network.modality != "text":
+    if spec.architecture.modality != "text":
         raise InvalidRequest(f"the draft model {spec.name} is a speech model; give a text model")
     for each in main, spec:
         if not each.has_head:
@@ -66,15 +64,8 @@ def open_draft(main: ModelSpec, options: LoadOptions, load: LoadWeights) -> Draf
         spec = replace(spec, tokenizer=options.tokenizer)
     if difference := _vocabulary_difference(main, spec, borrowed=options.tokenizer is not None):
         raise InvalidRequest(f"the draft model {spec.name} needs the vocabulary of {main.name}, but {difference}")
-    own = LoadOptions(
-        options.draft,
-        quant=None if source.quantised else "int4",
-        threads=options.threads,
-        kv_cache=options.kv_cache,
-        progress=options.progress,
-    )
-    weight_bytes = spec.listing().weight_bytes if source.quantised else packed_bytes(network, "int4")
-    return DraftSpec(spec, own, weight_bytes, load)
+    own = replace(options, quant=None if spec.source.quantised else "int4")
+    return DraftSpec(spec, own, weight_bytes(spec, own.quant), load)
 
 
 def head_drafter(spec: ModelSpec, options: LoadOptions, main: NativeBackend) -> HeadDrafter | None:

@@ -20,10 +20,9 @@ from npgpt.binding.heads import read_head
 from npgpt.binding.memory import check_kv_fits, check_weights_fit, default_kv_memory, kv_budget
 from npgpt.binding.published import PublishedWeights
 from npgpt.binding.spec import ModelSpec, open_spec
-from npgpt.engine.drafts.drafter import Drafter
 from npgpt.engine.drafts.lookup import LookupDrafter
 from npgpt.engine.drafts.model import ModelDrafter
-from npgpt.engine.drafts.speculator import Speculator
+from npgpt.engine.drafts.speculator import Drafter, Speculator
 from npgpt.engine.engine import Engine
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.loading.adapters import with_named_adapters
@@ -59,18 +58,24 @@ def load_text_model(options: LoadOptions, backend: BuildBackend | None = None) -
         tokenizer = pool.submit(load_tokenizer, files)
         engine = on_error.enter_context(closing(build_engine(spec, options, backend)))
         prompter = Prompter(files, tokenizer.result(), engine.limits, defaults, spec.adapters)
+        pooler = Pooler(files, prompter, engine.limits, partial(read_head, spec))
         on_error.pop_all()
     if options.tokenizer and prompter.tokenizer and prompter.tokenizer.vocab_size > dims.vocab:
         message = "the tokenizer %s has %d tokens, and the model only %d: a prompt with any other will be refused"
         logger.warning(message, options.tokenizer, prompter.tokenizer.vocab_size, dims.vocab)
-    return Runtime(spec, engine, prompter, Pooler(files, prompter, engine.limits, partial(read_head, spec)))
+    return Runtime(spec, engine, prompter, pooler)
 
 
 def open_text_model(options: LoadOptions) -> ModelSpec:
-    """Find a text model, and describe it with the options' tokenizer and template."""
-    spec = open_spec(options.model, options.revision, options.nibble_order, options.adapter, options.adapter_revision)
+    spec = open_model(options)
     if spec.architecture.modality != "text":
         raise InvalidRequest(f"{spec.name} is a speech model: use `npgpt speak`, or npgpt.load_speech()")
+    return spec
+
+
+def open_model(options: LoadOptions) -> ModelSpec:
+    """Find a text or speech model, and describe it with the options' tokenizer, template and adapters."""
+    spec = open_spec(options.model, options.revision, options.nibble_order, options.adapter, options.adapter_revision)
     spec = replace(spec, tokenizer=options.tokenizer, chat_template=options.chat_template)
     if options.digest is not None and options.digest != files_digest(spec.metadata_files):
         raise BadCheckpoint(f"the config or the tokenizer of {options.model} is not the one that the job began with")
@@ -89,10 +94,10 @@ def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend | 
             drafters: list[Drafter] = [LookupDrafter()]
             small, team = None, main.team if isinstance(main, NativeBackend) else None
             if draft:  # it runs in this process, on the main model's threads if those are here too
-                layout = draft.layout.within(main.budget, dims.context, main.groups)
-                small = build_backend(draft.spec, draft.options, weights=draft.weights, layout=layout, team=team)
-                share = small.weight_bytes / main.weight_bytes
-                drafters.append(ModelDrafter(small, draft.spec.architecture.dims, share))
+                network, layout = draft.spec.architecture, draft.layout.within(main.budget, dims.context, main.groups)
+                whole, threads = Stage.whole(network.dims), team or Team(options.thread_count)
+                small = NativeBackend(network, draft.weights, whole, layout, threads, options.progress)
+                drafters.append(ModelDrafter(small, network.dims, small.weight_bytes / main.weight_bytes))
             elif options.speculate and isinstance(main, NativeBackend) and (head := head_drafter(spec, options, main)):
                 drafters.append(head)
             speculator = Speculator(drafters) if options.speculate else None
@@ -103,36 +108,25 @@ def build_engine(spec: ModelSpec, options: LoadOptions, backend: BuildBackend | 
 
 
 def build_backend(
-    spec: ModelSpec,
-    options: LoadOptions,
-    draft: DraftSpec | None = None,
-    *,
-    stage: Stage | None = None,
-    weights: Weights | None = None,
-    layout: CacheLayout | None = None,
-    team: Team | None = None,
+    spec: ModelSpec, options: LoadOptions, draft: DraftSpec | None = None, *, stage: Stage | None = None
 ) -> Backend:
-    """Load a stage (by default, the whole model), with a KV cache of this `layout` or as large as the budget allows.
-
-    It leaves room for a `draft` model's weights and pages.
-    """
+    """Load a stage (by default, the whole model), with a KV cache that leaves room for a `draft` model."""
     network = spec.architecture
     stage = stage or Stage.whole(network.dims)
     draft_bytes = draft.weight_bytes if draft else 0
     check_kv_fits(options.kv_memory)
-    weights = weights or load_weights(spec, options, stage, draft_bytes)
+    weights = load_weights(spec, options, stage, draft_bytes)
     weights = replace(weights, float_activations=options.activations == "float32")
-    if layout is None:
-        layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised, weights.cache_check), stage)
-        draft_groups = draft.layout.groups if draft else ()
-        page_bytes = sequence_bytes([*layout.groups, *draft_groups], 1)
-        budget = kv_budget(page_bytes, options.kv_memory, default_kv_memory(weights, options.engines, draft_bytes))
-        layout = layout.within(budget, network.dims.context, draft_groups)
+    layout = CacheLayout.of(network, cache_format(options.kv_cache, weights.quantised, weights.cache_check), stage)
+    draft_groups = draft.layout.groups if draft else ()
+    page_bytes = sequence_bytes([*layout.groups, *draft_groups], 1)
+    budget = kv_budget(page_bytes, options.kv_memory, default_kv_memory(weights, options.engines, draft_bytes))
+    layout = layout.within(budget, network.dims.context, draft_groups)
     if options.backend == "numpy":
         from npgpt.backends.numpy.backend import NumpyBackend
 
         return NumpyBackend(network, weights, stage, layout)
-    return NativeBackend(network, weights, stage, layout, team or Team(options.thread_count), options.progress)
+    return NativeBackend(network, weights, stage, layout, Team(options.thread_count), options.progress)
 
 
 def load_weights(spec: ModelSpec, options: LoadOptions, stage: Stage, draft_bytes: int = 0) -> Weights:

@@ -16,19 +16,19 @@ from npgpt.errors import InvalidRequest
 from npgpt.kernels.registry import CACHE_FORMATS
 from npgpt.system.checks import check_bool, check_choice, check_int, short_repr
 from npgpt.system.host import MAX_THREADS, default_threads
-from npgpt.system.progress import Listener
+from npgpt.system.progress import Listener, reporting
 from npgpt.system.sizes import size_in_bytes
 
 BACKENDS = ("native", "numpy")
 
 P = ParamSpec("P")
-K = TypeVar("K")
+K = TypeVar("K", bound="SharedKeywords")
 R = TypeVar("R")
 
 
 @dataclass(frozen=True)
-class LoadKeywords:
-    """The signature of `npgpt.load`."""
+class SharedKeywords:
+    """The arguments that text and speech models have in common."""
 
     model: str | os.PathLike[str]
     _: KW_ONLY
@@ -38,10 +38,18 @@ class LoadKeywords:
     backend: Literal["native", "numpy"] = "native"
     kv_memory: int | str | None = None
     kv_cache: Literal["float32", "float16", "int8"] | None = None
+    activations: Literal["auto", "float32"] = "auto"
+    nibble_order: str | None = None
+    progress: bool | Listener = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadKeywords(SharedKeywords):
+    """The signature of `npgpt.load`."""
+
     prefix_memory: int | str | None = None
     prefix_dir: str | os.PathLike[str] | None = None
     prefix_disk: int | str = "8GiB"
-    activations: Literal["auto", "float32"] = "auto"
     speculate: bool = True
     draft: str | os.PathLike[str] | None = None
     adapter: str | os.PathLike[str] | None = None
@@ -49,17 +57,22 @@ class LoadKeywords:
     tokenizer: str | os.PathLike[str] | None = None
     chat_template: str | os.PathLike[str] | None = None
     model_defaults: bool = False
-    nibble_order: str | None = None
-    progress: bool | Listener = False
 
 
 def with_signature(keywords: Callable[P, K]) -> Callable[[Callable[[K], R]], Callable[P, R]]:
-    """Let a function of one dataclass be called with its fields, which `help` and editors then show."""
+    """Let a function of one dataclass be called with its fields, which `help` and editors then show.
+
+    Where `progress` is a listener, that gets the function's progress, and the function itself sees False.
+    """
 
     def decorate(function: Callable[[K], R]) -> Callable[P, R]:
         @wraps(function)
         def call(*arguments: P.args, **named: P.kwargs) -> R:
-            return function(keywords(*arguments, **named))
+            given = keywords(*arguments, **named)
+            if not callable(given.progress):
+                return function(given)
+            with reporting(given.progress):
+                return function(replace(given, progress=False))
 
         vars(call)["__signature__"] = signature(keywords).replace(return_annotation=function.__annotations__["return"])
         return call
@@ -78,8 +91,8 @@ class LoadOptions(LoadKeywords):
     engines: int = 1  # that share this machine's memory
 
     @classmethod
-    def of(cls, keywords: LoadKeywords) -> Self:
-        return cls(**{each.name: getattr(keywords, each.name) for each in fields(LoadKeywords)})
+    def of(cls, keywords: SharedKeywords) -> Self:
+        return cls(**{each.name: getattr(keywords, each.name) for each in fields(cls) if each.name in vars(keywords)})
 
     def __post_init__(self) -> None:
         check_choice("quant", self.quant, (None, *QUANTS))
@@ -113,12 +126,6 @@ class LoadOptions(LoadKeywords):
         if memory is not None:
             memory = 0 if type(memory) is int and memory == 0 else size_in_bytes("prefix_memory", memory)
         return memory, check_int("prefix_disk", size_in_bytes("prefix_disk", self.prefix_disk), 1)
-
-    def weights_id(self, spec: ModelSpec) -> str:
-        """Identify the weights as these options load them: their files, their adapter, and how they are quantised."""
-        from npgpt.quantisation.recipe import Recipe
-
-        return Recipe(self.quant).key(spec) if self.quant and not spec.source.quantised else spec.fingerprint()
 
     def pinned(self, spec: ModelSpec) -> Self:
         """Options that give the same model from any working directory, and whatever is pushed to the Hub meanwhile."""

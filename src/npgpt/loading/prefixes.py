@@ -4,7 +4,6 @@ import hashlib
 import json
 import platform
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -30,11 +29,19 @@ def open_prefixes(spec: ModelSpec, options: LoadOptions, backend: Backend) -> Pr
 def _model_digest(spec: ModelSpec, options: LoadOptions, backend: Backend) -> bytes:
     """Hash all that can change the bits of a page, besides its tokens."""
     source = {path.relative_to(_PACKAGE).as_posix(): path.read_bytes() for path in _PACKAGE.rglob("*.py")}
-    model = [options.weights_id(spec), dict(spec.config), [each.fingerprint() for each in spec.adapters.values()]]
-    if options.quant and not spec.source.quantised:  # one recipe may give other codes, when it is run again elsewhere
-        from npgpt.quantisation.cache import entry_folder
-
-        with suppress(NpgptError):  # there is no such folder if they are only in memory, or on other nodes
-            model.append(read_manifest(entry_folder(spec, options.quant))["digests"])
+    model = [weights_id(spec, options), dict(spec.config), [each.fingerprint() for each in spec.adapters.values()]]
     program = backend.arithmetic, files_digest(source), np.__version__, sys.platform, platform.machine()
     return hashlib.sha256(json.dumps([model, program], default=str).encode()).digest()
+
+
+def weights_id(spec: ModelSpec, options: LoadOptions) -> str:
+    """Identify the weights as these options load them: their files, their adapter, and how they are quantised."""
+    if not options.quant or spec.source.quantised:
+        return spec.fingerprint()
+    from npgpt.quantisation.cache import entry_folder
+
+    folder = entry_folder(spec, options.quant)
+    try:  # one recipe may give other codes, when it is run again elsewhere
+        return f"{folder.name} {read_manifest(folder)['digests']}"
+    except NpgptError:  # the codes are only in memory, or on other nodes
+        return folder.name

@@ -33,7 +33,9 @@ def attentions(runtime: Runtime, ids: Sequence[int], base: Request) -> np.ndarra
 
     def take(index: int, output: Output) -> None:
         for block, rows in (output.qkv or {}).items():
-            qkv.setdefault(block, np.empty((len(ids), rows.shape[1]), np.float32))[index : index + len(rows)] = rows
+            if block not in qkv:
+                qkv[block] = np.empty((len(ids), rows.shape[1]), np.float32)
+            qkv[block][index : index + len(rows)] = rows
 
     runtime.engine.run([replace(base, prompt=ids, reader=PromptReader(take, need=Need.QKV), reuse=False)])
     return attention_maps(network, main.weights.norms, qkv, len(ids) > (dims.short_context or dims.context))

@@ -57,7 +57,6 @@ def quantised_weights(spec: ModelSpec, quant: str, stage: Stage, threads: int, p
     from npgpt.quantisation.folder import make_folder
 
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
         with exclusive(lock_file(folder), remove=True):
             with suppress(NpgptError):  # another process may have made it meanwhile
                 return map_folder(folder, spec.architecture, stage, threads=threads)

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import asdict
@@ -28,8 +28,8 @@ from npgpt.quantisation.calibration import Sample, take_sample
 from npgpt.quantisation.layerwise import Progress, QuantisedStage, quantise_stages
 from npgpt.quantisation.privacy import check_links, is_public
 from npgpt.quantisation.recipe import Recipe, used_files
-from npgpt.quantisation.validation import Validator
-from npgpt.system.files import atomic_write, exclusive, lock_file, read_json
+from npgpt.quantisation.validation import Validator, alternative_file
+from npgpt.system.files import atomic_write, exclusive, lock_file
 from npgpt.weights.format import FLOAT16
 from npgpt.weights.projection import CacheCheck
 
@@ -68,7 +68,7 @@ def make_folder(
         path = unfinished / stage_file(stage.progress.stages - 1)
         quantised_folder.write_stage(path, stage.weights)
         if stage.alternative:
-            quantised_folder.write_stage(_alternative(path), stage.alternative)
+            quantised_folder.write_stage(alternative_file(path), stage.alternative)
         with atomic_write(progress_file) as file:
             fields, verdict = stage.progress._asdict(), stage.progress.cache_check
             fields["cache_check"] = json.dumps(verdict and asdict(verdict))
@@ -81,7 +81,7 @@ def make_folder(
     if sample.held_out.size:
         with closing(Team(threads)) as team:
             validator = Validator(spec, recipe.quant, sample.held_out, end, team)
-            notes |= _keep_best(validator, [unfinished / stage_file(number) for number in range(end.stages)])
+            notes |= validator.keep_best([unfinished / stage_file(number) for number in range(end.stages)])
     config = json.dumps(dict(spec.config), indent=1).encode()
     for name, content in {**used_files(spec), **head_files(spec), "config.json": config}.items():
         (unfinished / name).parent.mkdir(parents=True, exist_ok=True)
@@ -129,10 +129,6 @@ def _in_background(write: Callable[[QuantisedStage], None]) -> Iterator[Callable
         last.result()
 
 
-def _alternative(file: Path) -> Path:
-    return file.with_name(f".{file.name}")
-
-
 def _peak_bytes(spec: ModelSpec, recipe: Recipe, sample: Sample) -> int:
     """Count the most that the partial folder holds at once."""
     architecture, drafter = spec.architecture, spec.multi_token_head
@@ -152,27 +148,6 @@ def _peak_bytes(spec: ModelSpec, recipe: Recipe, sample: Sample) -> int:
     return size + 2 * 4 * rows * memory.widest_rows(architecture)  # the resume file, and the one that replaces it
 
 
-def _keep_best(validator: Validator, files: list[Path]) -> Mapping[str, Any]:
-    """Put alternatives that help in their stages' places. Returns what the manifest says of that."""
-    options = {"refit": files[:-1], "tied_gptq": files[-1:]}
-    choice_file = files[0].with_name(".choice.json")  # once a file has moved, the choice can't be made again
-    if not choice_file.exists():
-        swaps = {
-            step: {file: _alternative(file) for file in own if _alternative(file).exists()}
-            for step, own in options.items()
-        }
-        steps, held_out = validator.choose(files, swaps)
-        with atomic_write(choice_file) as saved:
-            saved.write(json.dumps({"optional_steps": steps, "held_out": held_out._asdict()}).encode())
-    choice: Mapping[str, Any] = read_json(choice_file)
-    for step, own in options.items():
-        for file in own:
-            if step in choice["optional_steps"] and _alternative(file).exists():
-                _alternative(file).replace(file)
-            _alternative(file).unlink(missing_ok=True)
-    return choice
-
-
 def quantise_to(
     spec: ModelSpec, recipe: Recipe, output: Path, threads: int, progress: bool = False, encoding: str | None = None
 ) -> None:
@@ -189,7 +164,6 @@ def quantise_to(
             f"{folder} is a mount point or the current folder, which can't be replaced: "
             f"choose one inside it, such as {output / recipe.quant}"
         )
-    folder.parent.mkdir(parents=True, exist_ok=True)
     try:
         with exclusive(lock_file(folder), wait=False, remove=True):
             make_folder(spec, recipe, folder, threads, progress, encoding=encoding)

@@ -59,7 +59,7 @@ def _is_own_host(host: str | None, allowed: Collection[str]) -> bool:
 
 def _checked_key(request: Request, keys: Collection[str]) -> str:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    bare = request.headers.get(dialect_of(request.scope["path"], request.headers).key_header, "")
+    bare = request.headers.get(dialect_of(request.scope["path"], request.headers).key_header or "x-api-key", "")
     given = [each.encode("latin-1").strip() for each in (bare, token if scheme.lower() == "bearer" else "") if each]
     if not (matches := [key for key in keys for each in given if hmac.compare_digest(each, key.encode())]):
         message = 'the API key is missing or wrong; send it as "Authorization: Bearer KEY"'

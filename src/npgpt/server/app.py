@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from dataclasses import dataclass
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -14,7 +16,6 @@ from npgpt.api.dialect import Body, Listing
 from npgpt.api.dialects import DIALECTS
 from npgpt.api.errors import ApiError, as_api_error
 from npgpt.api.openai import model_object
-from npgpt.errors import NpgptError
 from npgpt.server import Settings
 from npgpt.server.admission import Admission, allowed_origin, check_access
 from npgpt.server.logs import Record
@@ -23,7 +24,7 @@ from npgpt.server.playground import PLAYGROUND_FILES, add_playground
 from npgpt.server.runner import Runner
 from npgpt.server.table import ModelTable
 from npgpt.server.uploads import SMALL_BODY, Uploads
-from npgpt.server.wire import CLIENT_LEFT, CancellableResponse, Work, error_response
+from npgpt.server.wire import CLIENT_LEFT, CancellableResponse, error_response
 
 
 def create_app(table: ModelTable, settings: Settings) -> FastAPI:
@@ -34,20 +35,24 @@ def create_app(table: ModelTable, settings: Settings) -> FastAPI:
     metrics = Metrics(table, admission, uploads)
     runner = Runner(table, admission, metrics, settings)
     app.add_middleware(_Middleware, settings=settings, metrics=metrics, uploads=uploads)
-    app.add_exception_handler(NpgptError, _error_response)
-    app.add_exception_handler(HTTPException, _error_response)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = error.detail
+        if error.status_code == 404:
+            paths = (route.path for route in request.app.routes if route.include_in_schema)
+            routes = ", ".join(path for path in paths if path not in PLAYGROUND_FILES)
+            message = f"there is no route {request.scope['path']!r:.100}; this server has {routes}"
+        return error_response(ApiError(message, error.status_code), request.scope, error.headers)
 
     def post(path: str, kind: type[Body]) -> None:
         @app.post(path)
         async def route(request: Request) -> Response:
-            def accept() -> Work:
-                return runner.prepare(kind.parse(content), upload.client, request.state.record)
-
             await table.described.wait()
-            upload = request.state.upload
-            content = await uploads.read(request, upload)
+            content = await uploads.read(request, request.state.upload)
+            prepare = partial(runner.prepare, kind, content, request.state.upload.client, request.state.record)
             # Parsing a large body here would hold up other requests.
-            return CancellableResponse(accept() if len(content) < SMALL_BODY else await asyncio.to_thread(accept))
+            return CancellableResponse(prepare() if len(content) < SMALL_BODY else await asyncio.to_thread(prepare))
 
     def get(path: str, listing: Listing) -> None:
         @app.get(path)
@@ -87,68 +92,53 @@ def create_app(table: ModelTable, settings: Settings) -> FastAPI:
     return app
 
 
+@dataclass
 class _Middleware:
-    """Checks a request's access, counts its body, adds the headers that all replies have, and logs it.
+    """Checks a request's access, counts its body, answers its errors, adds the headers of all replies, and logs it.
 
     It is plain ASGI, which adds one call to a token.
     """
 
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics, uploads: Uploads) -> None:
-        self._app = app
-        self._settings = settings
-        self._metrics = metrics
-        self._uploads = uploads
+    app: ASGIApp
+    settings: Settings
+    metrics: Metrics
+    uploads: Uploads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         request.state.record = record = Record(request)
-        sent_status = status = CLIENT_LEFT  # a status counts only once its body is complete
-        headers = {"x-request-id": record.id} | ({"vary": "Origin"} if self._settings.origins else {})
-        if origin := allowed_origin(request, self._settings):
+        sent_status, status = 0, CLIENT_LEFT  # a status counts only once its body is complete
+        headers = {"vary": "Origin"} if self.settings.origins else {}
+        if origin := allowed_origin(request, self.settings):
             headers |= {"access-control-allow-origin": origin, "access-control-expose-headers": "*"}
 
         async def observed_send(message: Message) -> None:
             nonlocal sent_status, status
             if "status" in message:
                 sent_status = message["status"]
-                MutableHeaders(scope=message).update(headers)
+                MutableHeaders(scope=message).update(record.headers() | headers)
             elif not message.get("more_body"):
                 status = sent_status
             await send(message)
 
         try:
-            client = check_access(request, self._settings)
-        except ApiError as refusal:
-            await error_response(refusal, scope)(scope, receive, observed_send)
-        else:
-            app = _preflight(request) if origin and request.method == "OPTIONS" else self._app
-            with self._uploads.open(client) as request.state.upload:
+            app = _preflight(request) if origin and request.method == "OPTIONS" else self.app
+            with self.uploads.open(check_access(request, self.settings)) as request.state.upload:
                 await app(scope, receive, observed_send)
+        except Exception as error:
+            if sent_status:
+                raise
+            await error_response(as_api_error(error), scope)(scope, receive, observed_send)
         finally:
             route = getattr(scope.get("route"), "path", "other")  # never the client's own text
-            self._metrics.requests.labels(route, status, record.model).inc()
-            self._metrics.seconds.labels(route, record.model).observe(time.perf_counter() - record.timing.arrived)
+            self.metrics.requests.labels(route, status, record.model).inc()
+            self.metrics.seconds.labels(route, record.model).observe(time.perf_counter() - record.timing.arrived)
             record.log(request, status)
 
 
 def _preflight(request: Request) -> Response:
     """Tell a browser that a page which the operator allows may send what it asks to."""
     asked = request.headers.get("access-control-request-headers", "")
-    allowed = {
-        "allow-methods": "GET, HEAD, POST",
-        "allow-headers": asked,
-        "allow-private-network": "true",
-        "max-age": "600",
-    }
-    return Response(None, 204, {f"access-control-{name}": value for name, value in allowed.items()})
-
-
-async def _error_response(request: Request, error: Exception) -> Response:
-    if not isinstance(error, HTTPException):
-        return error_response(as_api_error(error), request.scope)
-    message = error.detail
-    if error.status_code == 404:
-        paths = (route.path for route in request.app.routes if route.include_in_schema)
-        routes = ", ".join(path for path in paths if path not in PLAYGROUND_FILES)
-        message = f"there is no route {request.scope['path']!r:.100}; this server has {routes}"
-    return error_response(ApiError(message, error.status_code), request.scope, error.headers)
+    allowed = {"methods": "GET, HEAD, POST", "headers": asked, "private-network": "true"}
+    headers = {f"access-control-allow-{name}": value for name, value in allowed.items()}
+    return Response(None, 204, headers | {"access-control-max-age": "600"})

@@ -7,10 +7,9 @@ import re
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any
 
 from starlette.requests import Request
 
@@ -21,7 +20,7 @@ logger = logging.getLogger(__name__)
 status = logger.getChild("status")  # for the address, which only --quiet hides
 
 _MAX_UNWRITTEN = 10_000  # lines
-_PLAIN = re.compile(r"[\w./:+=@-]{1,128}", re.ASCII)
+_PLAIN = re.compile(r"[\w./:+=@,-]{1,128}", re.ASCII)
 _QUOTED = re.compile(r"""(?<!\w)(['"]).*?(?:(?<!\\)\1(?!\w)|$)""")
 
 
@@ -34,21 +33,22 @@ class Record:
         self.timing = Timing()
         self.model = ""
         self.tokens = Counter[str]()
+        self.ignored = ""  # the names of its fields that have no effect
+
+    def headers(self) -> dict[str, str]:
+        return {"x-request-id": self.id} | ({"x-ignored-fields": self.ignored} if self.ignored else {})
 
     def log(self, request: Request, code: int) -> None:
         timing, error = self.timing, request.scope.get("error")
         moments = {"waited": timing.started, "first_token": timing.first_token, "total": time.perf_counter()}
-        fields: dict[str, object] = {"id": self.id, "model": self.model or None, **self.tokens}
+        fields: dict[str, object] = {"id": self.id, "model": self.model or None, "ignored": self.ignored or None}
+        fields |= self.tokens
         fields |= {f"{name}_ms": round(1e3 * (at - timing.arrived), 1) for name, at in moments.items() if at}
         if error:  # a message may quote the request
             fields["error"] = _QUOTED.sub("'...'", str(error).partition("\n")[0][:500])
         route = {"method": request.method, "path": request.scope["path"][:200], "status": code}
         message = f"{code} for " + ascii(f"{request.method} {route['path']}")
         logger.log(logging.WARNING if error else logging.INFO, message, extra={"fields": fields, "json_only": route})
-
-
-def log_fields(message: str, fields: Mapping[str, Any]) -> None:
-    logger.info(message, extra={"fields": fields})
 
 
 class _Handler(logging.Handler):

@@ -25,22 +25,16 @@ class _Listener(socket.socket):
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Take the port. Connections are refused until `listen`."""
+    """Open the port. Connections wait in its queue until `run`."""
     try:
-        # asyncio turns Nagle's delay off only if the socket names its protocol, as this one does.
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
         family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        listener = _Listener(family, kind, protocol)
-        try:
-            if not hasattr(socket, "SO_EXCLUSIVEADDRUSE"):  # on Windows, this would share a port that is in use
-                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind(address)
-        except OSError:
-            listener.close()
-            raise
+        both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+        opened = socket.create_server(address, family=family, dualstack_ipv6=both)
     except (OSError, UnicodeError) as error:
         raise NpgptError(f"can't listen on {host!r}, port {port} ({error}); choose another --host or --port") from error
-    return listener
+    # asyncio turns Nagle's delay off only if the socket names its protocol, as this one does.
+    return _Listener(family, kind, protocol, opened.detach())
 
 
 def run(

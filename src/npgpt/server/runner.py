@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
+from urllib.parse import quote
 
 from npgpt.api.call import Call
 from npgpt.api.card import Card
@@ -30,6 +31,7 @@ _AT_ONCE = 32  # of one call's texts to embed, so that other clients get their t
 _WRITE_SECONDS = 0.04  # tokens that come faster than this share a write; each is still an event of its own
 _MAX_GROUP = 8
 _SPEAKERS = 8  # requests for speech that run at once
+_MAX_IGNORED = 32  # names of fields, in a reply's header
 _MAX_BACKLOG = 256  # chunks in one turn, for a client that has fallen behind
 
 
@@ -51,10 +53,14 @@ class Runner:
         self._keep_alive_seconds = settings.keep_alive_seconds
         self._speech_slots = asyncio.Semaphore(_SPEAKERS)
 
-    def prepare(self, body: Body, client: str, record: Record) -> Work:
+    def prepare(self, kind: type[Body], content: bytes, client: str, record: Record) -> Work:
         """Return the work that answers a body. Any thread may call it."""
+        ignored = set[str]()
+        body = kind.parse(content, ignored)
         served, card = self._table.find(body.model, body.task, body.any_model)
-        record.model, body = card.name, body.for_model(card)
+        record.model = card.name
+        body = body.for_model(card, ignored)
+        record.ignored = ",".join(quote(name, errors="replace")[:60] for name in sorted(ignored)[:_MAX_IGNORED])
         job = _Job(served, card, client, record, body.idle_seconds())
         if isinstance(body, CardBody):
             return lambda wire: wire.write_json(body.reply(card))

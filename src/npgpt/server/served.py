@@ -15,7 +15,8 @@ from npgpt.binding.names import count_parameters
 from npgpt.binding.quantised_folder import read_manifest
 from npgpt.binding.spec import ModelSpec, open_spec
 from npgpt.checkpoints.hub_client import cache_only
-from npgpt.loading.load import load_text_model, open_text_model
+from npgpt.checkpoints.source import Source
+from npgpt.loading.load import load_text_model, open_model
 from npgpt.loading.options import LoadOptions
 from npgpt.model import Model
 from npgpt.tasks.pooling import Pooling
@@ -43,6 +44,7 @@ class Served:
     # `describe` sets these. A model that couldn't be found has no card.
     card: Card | None = None
     memory: int = 0  # the bytes that it counts as: its weights, its buffers, and the cache of one longest sequence
+    to_download: list[Source] = field(default_factory=list)
 
     # The table's own.
     fetched: "Future[None] | None" = None  # its download, or the reason that it has no card
@@ -61,31 +63,34 @@ class Served:
 
     def describe(self, budget: int | None) -> None:
         """Find the model's files, and read no weight. `budget` is the memory that it shares with other models."""
-        options, spec = self.options, self._open()
+        options = self.options
+        spec = open_model(options)
+        drafts = [open_spec(options.draft)] if options.draft else []
+        needed = [spec, *spec.adapters.values(), *drafts]
         card = card_of(self.names[0], spec, options.quant)
         if "speech" in card.capabilities:  # its vocoder is no part of the architecture
             card = replace(card, weight_bytes=max(card.weight_bytes, spec.listing().weight_bytes))
+            needed += [open_spec(self.speech_base)] if self.speech_base else []
+        if budget is not None:  # a lone model's load downloads it
+            self.to_download = [source for each in needed for source in each.sources]
         if not self.load_pipeline:
-            drafts = [open_spec(options.draft)] if options.draft else []
             self.memory = memory_needed(card.weight_bytes + sum(weight_bytes(each, "int4") for each in drafts))
             quantised = bool(options.quant or spec.source.quantised)
             layout = CacheLayout.of(spec.architecture, cache_format(options.kv_cache, quantised, None))
             if budget is not None and options.kv_memory is None:
-                share = max((budget - self.memory) // _KV_SHARE, layout.page_bytes, 1)
+                share = max((budget - self.memory) // _KV_SHARE, sequence_bytes(layout.groups, 1), 1)
                 self.options = options = replace(options, kv_memory=share)
             if options.kv_memory is not None:
-                card = replace(
-                    card, context=longest_sequence(layout.groups, parse_size(options.kv_memory), card.context)
-                )
+                longest = longest_sequence(layout.groups, parse_size(options.kv_memory), card.context)
+                card = replace(card, context=longest)
             self.memory += sequence_bytes(layout.groups, card.context)
         self.card = card
 
     def download(self) -> None:
-        spec, others = self._open(), filter(None, (self.options.draft, self.speech_base))
-        for each in (spec, *spec.adapters.values(), *map(open_spec, others)):
-            for source in each.sources:
-                if source.download_bytes():
-                    source.tensors(self.options.progress)
+        sources, self.to_download = self.to_download, []  # they hold tokenizers' files
+        for source in sources:
+            if source.download_bytes():
+                source.tensors(self.options.progress)
 
     def load(self) -> "Model | SpeechModel":
         """Load the model and run it once, so that no client waits for kernels to compile."""
@@ -99,10 +104,6 @@ class Served:
     def load_from_cache(self) -> "Model | SpeechModel":
         with cache_only("the server downloads only at its start; run `npgpt pull`, or start it again"):
             return self.load()
-
-    def _open(self) -> ModelSpec:
-        spec = open_spec(self.options.model, self.options.revision, self.options.nibble_order)
-        return spec if spec.architecture.modality == "speech" else open_text_model(self.options)
 
 
 def card_of(name: str, spec: ModelSpec, quant: str | None = None) -> Card:

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -17,7 +17,6 @@ from npgpt.binding.memory import memory_needed
 from npgpt.engine.driver import free_idle_pages
 from npgpt.errors import InvalidRequest, NpgptError, Unavailable
 from npgpt.model import Model
-from npgpt.server.logs import log_fields
 from npgpt.server.served import Served
 from npgpt.server.worker import Worker
 from npgpt.system.host import available_memory
@@ -41,7 +40,7 @@ class ModelTable:
         self._loader = Worker("npgpt-loader")
         self._one_load = asyncio.Lock()
         self._draining: list[Served] = []  # busy models whose room a load waits for
-        self._change: asyncio.Future[None] | None = None  # a model falls idle, or no longer drains
+        self._changed = asyncio.Event()  # a model falls idle, or no longer drains
 
     async def start(self) -> None:
         """Describe and download all models, so that no request does, and load the first that can be loaded."""
@@ -54,13 +53,12 @@ class ModelTable:
                 await asyncio.wrap_future(served.fetched)
             except Exception as error:
                 self._log_failure(served, error)
-        for served in self.models if several else ():  # a lone model's load downloads it, or ends the server
-            if served.card:
+            if several and served.card:  # a lone model's load downloads it, or ends the server
                 served.fetched = downloader.submit(served.download)
         self.described.set()
         for served in self.models:
             try:
-                async with self._hold(served, None, None):
+                async with self.use(served, None):
                     return
             except Exception:
                 if served is self.models[-1]:
@@ -106,19 +104,13 @@ class ModelTable:
         return [card, *(replace(card, name=name, parent=card.name) for name in served.adapters)]
 
     @asynccontextmanager
-    async def use(self, served: Served, client: str, keep_alive: float | None = None) -> AsyncIterator[None]:
-        """Keep a model loaded while the block runs. `keep_alive` counts only if no other client has used the model."""
-        async with AsyncExitStack() as stack:
-            try:
-                await stack.enter_async_context(self._hold(served, client, keep_alive))
-            except Exception as error:  # its cause may name the server's files
-                raise _load_error(served.names[0], 503 if isinstance(error, Unavailable) else 500) from None
-            yield
+    async def use(self, served: Served, client: str | None, keep_alive: float | None = None) -> AsyncIterator[None]:
+        """Keep a model loaded while the block runs. `keep_alive` counts only if no other client has used the model.
 
-    @asynccontextmanager
-    async def _hold(self, served: Served, client: str | None, keep_alive: float | None) -> AsyncIterator[None]:
+        The server's own start has no `client`, and is told why a load failed.
+        """
         while served in self._draining:
-            await asyncio.wait([self._next_change()])
+            await self._changed.wait()
         served.users += 1
         served.last_used = time.monotonic()
         if served.timer:
@@ -130,6 +122,11 @@ class ModelTable:
             while not served.model:
                 served.loading = served.loading or asyncio.create_task(self._load(served))
                 await asyncio.shield(served.loading)
+        except Exception as error:  # its cause may name the server's files
+            if client is None:
+                raise
+            raise _load_error(served.names[0], 503 if isinstance(error, Unavailable) else 500) from None
+        else:
             yield
         finally:
             served.users -= 1
@@ -149,13 +146,8 @@ class ModelTable:
         self._notify()
 
     def _notify(self) -> None:
-        if self._change:
-            self._change.set_result(None)
-            self._change = None
-
-    def _next_change(self) -> asyncio.Future[None]:
-        self._change = self._change or asyncio.get_running_loop().create_future()
-        return self._change
+        self._changed.set()  # wakes those that wait now
+        self._changed.clear()
 
     async def _load(self, served: Served) -> None:
         try:
@@ -187,7 +179,7 @@ class ModelTable:
             info = model.info
             fields |= {"precision": info.precision, "threads": info.threads, "kernel_set": info.kernel_set}
             fields |= {"kv_memory": info.kv_memory}
-        log_fields("loaded", fields)
+        logger.info("loaded", extra={"fields": fields})
 
     def _fits_alone(self, served: Served) -> bool:
         return not served.card or bool(served.load_pipeline) or memory_needed(served.card.weight_bytes) <= self.budget
@@ -205,7 +197,9 @@ class ModelTable:
                 if left <= 0 and self._draining != evicted:
                     self._draining = evicted
                     self._notify()
-                await asyncio.wait([self._next_change()], timeout=left if left > 0 else None)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(left if left > 0 else None):
+                        await self._changed.wait()
             return False
         finally:
             self._draining = []
@@ -231,7 +225,7 @@ class ModelTable:
         served.model = None
         served.clients.clear()
         self._loader.submit(gc.collect)
-        log_fields("unloaded", {"model": served.names[0]})
+        logger.info("unloaded", extra={"fields": {"model": served.names[0]}})
         self._notify()
 
     def _log_failure(self, served: Served, error: Exception) -> None:

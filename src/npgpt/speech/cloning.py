@@ -4,9 +4,11 @@ The conditioning latents tell the GPT how the voice speaks, and the speaker embe
 The encoders' weights are read a layer at a time, and never kept.
 """
 
+import math
 import os
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from npgpt.architectures.xtts import VOICE_LATENTS
 from npgpt.backends.numpy.ops import ACTIVATIONS
@@ -14,9 +16,9 @@ from npgpt.backends.ops import ModelDims
 from npgpt.errors import InvalidRequest
 from npgpt.speech.audio import read_recording
 from npgpt.speech.config import MIN_REFERENCE_SECONDS, SpeechConfig
-from npgpt.speech.dsp import mel_filters, power_spectrum, resample
 from npgpt.speech.voice import SPEAKER_SIZE, Voice
 from npgpt.speech.weights import ModuleWeights
+from npgpt.system.arrays import ceil_div
 
 _LATENTS_RATE = 22050
 _MEL_BANDS = 80
@@ -25,6 +27,10 @@ _PERCEIVER_LAYERS, _PERCEIVER_HEADS, _PERCEIVER_WIDTH = 2, 8, 512
 
 _SPEAKER_RATE = 16000
 _RESNET_LAYERS = (3, 32), (4, 64), (6, 128), (3, 256)  # blocks, channels
+
+_ZERO_CROSSINGS = 6
+_ROLL_OFF = 0.99
+_BLOCK = 1 << 14  # samples resampled at once
 
 
 def clone_voice(path: str | os.PathLike[str], weights: ModuleWeights, dims: ModelDims, config: SpeechConfig) -> Voice:
@@ -60,8 +66,8 @@ def _conditioning_latents(
 
 
 def _log_mel(samples: np.ndarray) -> np.ndarray:
-    power = power_spectrum(samples, np.hanning(1025)[:-1], 2048, 256)
-    mel = power @ mel_filters(2048, _LATENTS_RATE, _MEL_BANDS, equal_area=True)
+    power = _power_spectrum(samples, np.hanning(1025)[:-1], 2048, 256)
+    mel = power @ _mel_filters(2048, _LATENTS_RATE, _MEL_BANDS, equal_area=True)
     return np.log(np.maximum(mel, 1e-5)).astype(np.float32)
 
 
@@ -108,9 +114,8 @@ def _perceiver(weights: ModuleWeights, frames: np.ndarray) -> np.ndarray:
 def _speaker_embedding(weights: ModuleWeights, samples: np.ndarray) -> np.ndarray:
     """Return a unit vector: a ResNet over the mel spectrogram, pooled by attention."""
     emphasised = samples - 0.97 * np.concatenate([samples[1:2], samples[:-1]])
-    mel = power_spectrum(emphasised, np.hamming(401)[:-1], 512, 160) @ mel_filters(
-        512, _SPEAKER_RATE, 64, equal_area=False
-    )
+    power = _power_spectrum(emphasised, np.hamming(401)[:-1], 512, 160)
+    mel = power @ _mel_filters(512, _SPEAKER_RATE, 64, equal_area=False)
     x = _standardise(np.log(mel + 1e-6), 0).T[..., None].astype(np.float32)  # [bands, frames, channels]
     x = _conv2d(weights / "conv1", x, 32) + weights.read("conv1.bias", 32)
     x = _batch_norm(weights / "bn1", np.maximum(x, 0))
@@ -169,3 +174,37 @@ def _softmax(scores: np.ndarray, axis: int) -> np.ndarray:
 
 def _standardise(x: np.ndarray, axes: int | tuple[int, ...]) -> np.ndarray:
     return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
+def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
+    """Resample with a Hann-windowed sinc, as the reference does. A better filter would give other latents."""
+    if rate == new_rate:
+        return samples
+    cutoff = _ROLL_OFF * min(1, new_rate / rate)
+    reach = math.ceil(_ZERO_CROSSINGS / cutoff)
+    common = math.gcd(rate, new_rate)
+    step, phases = rate // common, new_rate // common
+    distances = np.arange(-reach, reach + 1) - np.arange(phases)[:, None] / phases
+    crossings = np.clip(distances * cutoff, -_ZERO_CROSSINGS, _ZERO_CROSSINGS)
+    filters = (np.sinc(crossings) * np.cos(crossings * np.pi / _ZERO_CROSSINGS / 2) ** 2 * cutoff).astype(np.float32)
+    windows = sliding_window_view(np.pad(samples, reach), 2 * reach + 1)
+    out = np.empty(ceil_div(len(samples) * phases, step), np.float32)
+    for start in range(0, len(out), _BLOCK):
+        nearest, phase = np.divmod(np.arange(start, min(start + _BLOCK, len(out)), dtype=np.int64) * step, phases)
+        out[start : start + _BLOCK] = np.einsum("st,st->s", windows[nearest], filters[phase])
+    return out
+
+
+def _power_spectrum(samples: np.ndarray, window: np.ndarray, size: int, hop: int) -> np.ndarray:
+    """Return the squared STFT of centred frames, as [frames, size / 2 + 1]."""
+    frames = sliding_window_view(np.pad(samples, size // 2, mode="reflect"), size)[::hop]
+    return np.abs(np.fft.rfft(frames * np.pad(window, (size - len(window)) // 2))) ** 2
+
+
+def _mel_filters(size: int, rate: int, bands: int, *, equal_area: bool) -> np.ndarray:
+    """Return triangular filters on the HTK scale from 0 to 8 kHz, as [size / 2 + 1, bands]."""
+    edges = 700 * np.expm1(np.linspace(0, math.log1p(8000 / 700), bands + 2))
+    low, centre, high = edges[:-2], edges[1:-1], edges[2:]
+    hertz = np.fft.rfftfreq(size, 1 / rate)[:, None]
+    filters = np.maximum(0, np.minimum((hertz - low) / (centre - low), (high - hertz) / (high - centre)))
+    return filters * 2 / (high - low) if equal_area else filters

@@ -1,56 +1,34 @@
 """Loads a speech model from its files."""
 
 import os
-from dataclasses import replace
-from typing import Literal
+from dataclasses import dataclass, replace
 
 from npgpt.architectures.config import Config
 from npgpt.architectures.xtts import XTTS
 from npgpt.backends.native.convolver import NativeConvolver
-from npgpt.binding.spec import ModelSpec, open_spec
+from npgpt.binding.spec import ModelSpec
 from npgpt.errors import BadCheckpoint, InvalidRequest
-from npgpt.loading.load import build_engine
-from npgpt.loading.options import LoadOptions
+from npgpt.loading.load import build_engine, open_model
+from npgpt.loading.options import LoadOptions, SharedKeywords, with_signature
 from npgpt.speech.config import SpeechConfig
 from npgpt.speech.model import Components, SpeechModel
 from npgpt.speech.vocoder import NumpyConvolver
 from npgpt.speech.weights import find_weights
-from npgpt.system.progress import Listener, takes_listener
 
 
-@takes_listener
-def load_speech(
-    model: str | os.PathLike[str],
-    *,
-    base: str | os.PathLike[str] | None = None,
-    quant: Literal["int8", "int4"] | None = None,
-    revision: str | None = None,
-    nibble_order: str | None = None,
-    threads: int | None = None,
-    backend: Literal["native", "numpy"] = "native",
-    kv_memory: int | str | None = None,
-    kv_cache: Literal["float32", "float16", "int8"] | None = None,
-    activations: Literal["auto", "float32"] = "auto",
-    progress: bool | Listener = False,
-) -> SpeechModel:
+@dataclass(frozen=True, kw_only=True)
+class SpeechKeywords(SharedKeywords):
+    base: str | os.PathLike[str] | None = None
+
+
+@with_signature(SpeechKeywords)
+def load_speech(keywords: SpeechKeywords) -> SpeechModel:
     """Load XTTS-v2 from a folder or a Hub id. If `model` holds only the GPT, `base` supplies the rest."""
-    options = LoadOptions(
-        model,
-        quant=quant,
-        revision=revision,
-        threads=threads,
-        backend=backend,
-        kv_memory=kv_memory,
-        nibble_order=nibble_order,
-        progress=bool(progress),
-        kv_cache=kv_cache,
-        speculate=False,
-        activations=activations,
-    )
-    spec, architecture = _open(model, revision, nibble_order)
+    options, base = replace(LoadOptions.of(keywords), speculate=False), keywords.base
+    spec, architecture = _open(options)
     sources = [spec.source]
     if base is not None:
-        base_spec, whole = _open(base)
+        base_spec, whole = _open(LoadOptions(base))
         sources.append(base_spec.source)
         unstated = {"num_attention_heads": whole.dims.heads, "max_text_tokens": whole.max_text}  # by an INT4 map
         architecture = XTTS(Config(unstated | dict(spec.config)))
@@ -62,14 +40,13 @@ def load_speech(
         )
     components = Components(other_weights, sources, architecture) if other_weights else None
     engine = build_engine(replace(spec, architecture=architecture), options)
-    convolver = NumpyConvolver() if backend == "numpy" else NativeConvolver(options.thread_count, options.progress)
+    is_native = options.backend == "native"
+    convolver = NativeConvolver(options.thread_count, options.progress) if is_native else NumpyConvolver()
     return SpeechModel(spec.name, architecture, config, engine, convolver, components)
 
 
-def _open(
-    model: str | os.PathLike[str], revision: str | None = None, nibble_order: str | None = None
-) -> tuple[ModelSpec, XTTS]:
-    spec = open_spec(model, revision, nibble_order)
+def _open(options: LoadOptions) -> tuple[ModelSpec, XTTS]:
+    spec = open_model(options)
     if not isinstance(spec.architecture, XTTS):
         raise InvalidRequest(f"{spec.name} is a text model ({spec.config['model_type']}); speech needs XTTS-v2")
     return spec, spec.architecture

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from npgpt.speech.languages import ENGLISH_MONEY, LANGUAGES, Language
 from npgpt.speech.numbers import ALONE, number_words, spell_dates, spell_digits, spell_numbers, substitute
 
+_ZEROS = 0x660, 0x6F0, 0x966, 0xFF10  # Arabic, Persian, Devanagari, full width
 _TYPOGRAPHY = str.maketrans(
     dict.fromkeys('"“”„«»\u00ad\u200b\ufeff', "") | {"‘": "'", "’": "'", "…": "...", "İ": "i"}
     | {"٫": ".", "٬": ",", "٪": "%"}
-    | {chr(zero + digit): str(digit) for zero in (0x660, 0x6F0, 0x966) for digit in range(10)}  # Arabic, Devanagari
+    | {chr(zero + digit): str(digit) for zero in _ZEROS for digit in range(10)}
     | {chr(code): " " for code in (*range(32), *range(127, 160))}
 )  # fmt: skip
 _ANSI_ESCAPE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")  # text piped from a terminal program has them
@@ -19,7 +20,8 @@ _ANSI_ESCAPE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")  # text piped from a termina
 def normalise(text: str, language: Language) -> str:
     """Return the text as it is said: in lower case, with numbers, abbreviations and symbols in words."""
     text = re.sub(r"\S{1,256}", lambda word: unicodedata.normalize("NFC", word[0]), text)  # its cost is quadratic
-    text = re.sub(" +", " ", _ANSI_ESCAPE.sub("", text).translate(_TYPOGRAPHY))
+    text = _ANSI_ESCAPE.sub("", text).translate(_TYPOGRAPHY)
+    text = re.sub(r"(?<!\d)\s+|\s\s+|\s(?!\d{3}(?!\d))", " ", text)  # a no-break space stays only between thousands
     if language.code == "en":
         text = re.sub(r"\bSt\.(?! ?[A-Z])", "street", text)  # no name follows it, as only the original case shows
     text = spell_dates(text.lower(), language)

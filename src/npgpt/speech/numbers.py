@@ -188,6 +188,7 @@ def _currency_name(currency: str, written: str, language: Language) -> str:
 
 
 def _date(year: str, month: str, day: str, language: Language) -> str | None:
+    year = f"20{year}" if year.startswith("0") else year  # "05" is not read as "five"
     try:
         date = datetime.date(int(year) if len(year) == 4 else 2000, int(month), int(day))
     except ValueError:

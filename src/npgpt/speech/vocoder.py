@@ -6,7 +6,7 @@ result is that of the whole signal at once. `last` ends the signal.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,67 +47,35 @@ class NumpyConvolver:
 Convolver = NumpyConvolver | NativeConvolver
 
 
-class _Delay:
-    """Holds a branch back until a slower one has caught up."""
-
-    def __init__(self) -> None:
-        self._held: np.ndarray | None = None
-
-    def __call__(self, x: np.ndarray, frames: int) -> np.ndarray:
-        if self._held is not None:
-            x = np.concatenate([self._held, x])
-        self._held = x[frames:].copy()
-        return x[:frames]
-
-
 class _Conv1d:
-    """A leaky ReLU, then a convolution padded with zeros. Its output's columns are rounded up to a whole tile."""
+    """A leaky ReLU, then a convolution padded with zeros."""
 
     def __init__(
-        self, convolver: Convolver, projection: Projection, taps: int, *, dilation: int = 1, slope: float = 0.1
+        self, weight: np.ndarray, bias: np.ndarray | None = None, *, dilation: int = 1, slope: float = 0.1
     ) -> None:
-        self._convolver, self._projection = convolver, projection
-        self._taps, self._dilation, self._slope = taps, dilation, np.float32(slope)
-        self._padding = taps // 2 * dilation
-        self._channels, self.outputs = projection.parts[0].columns // taps, projection.parts[0].rows
-        self._tail = np.zeros((self._padding, self._channels), np.float32)
-        self._residual = _Delay()
+        self.outputs, self.channels, self.taps = weight.shape
+        self.dilation, self.slope = dilation, np.float32(slope)
+        rows = weight.transpose(0, 2, 1).reshape(len(weight), -1)  # one tap's channels after another's
+        self._projection = Projection((Matrix.of_floats(rows),), bias)
 
-    def __call__(self, x: np.ndarray, last: bool, add: np.ndarray | None = None) -> np.ndarray:
-        """Convolve the next piece. `add` is the next piece of a residual, which may run ahead of `x`."""
-        x, start = x[:, : self._channels], len(self._tail)
-        window = np.empty((start + len(x) + last * self._padding, self._channels), np.float32)
-        fresh = window[start : start + len(x)]
-        window[:start], window[start + len(x) :] = self._tail, 0
-        np.maximum(np.multiply(x, self._slope, out=fresh), x, out=fresh)
-        frames = max(0, len(window) - (self._taps - 1) * self._dilation)
-        self._tail = window[frames:].copy()
-        if add is not None:
-            add = self._residual(add, frames)
-        out = np.empty((frames, round_up(self.outputs, TILE)), np.float32)
-        out[:, self.outputs :] = 0
-        if frames:
-            self._convolver.convolve(window, self._projection, self._taps, self._dilation, out, add)
-        return out
+    def projection(self, speaker: np.ndarray) -> Projection:
+        return self._projection
 
 
-class _ConvTranspose1d:
-    """A transposed convolution whose kernel is twice its stride.
+class _SpeakerConv1d(_Conv1d):
+    """The same, with a bias that depends on the speaker."""
 
-    Two neighbouring frames settle the `stride` outputs between their centres, so it is a convolution of two taps with
-    those outputs side by side. Half a stride sticks out at each end of the signal.
-    """
+    def __init__(self, weight: np.ndarray, bias: np.ndarray, condition: ModuleWeights, slope: float = 0.1) -> None:
+        super().__init__(weight, slope=slope)
+        self._bias = bias + condition.read("bias", len(bias))
+        self._speaker_weight = condition.weight(len(bias), SPEAKER_SIZE, 1)[..., 0]
 
-    def __init__(self, convolver: Convolver, projection: Projection, stride: int) -> None:
-        self._convolution, self._stride = _Conv1d(convolver, projection, 2), stride
-        self._overhang = stride // 2
+    def projection(self, speaker: np.ndarray) -> Projection:
+        bias = self._bias + np.einsum("cs,s->c", self._speaker_weight, speaker)  # BLAS would wake its own threads
+        return replace(self._projection, bias=np.resize(bias, self.outputs))
 
-    def __call__(self, x: np.ndarray, last: bool) -> np.ndarray:
-        outputs = self._convolution.outputs
-        y = self._convolution(x, last)[:, :outputs].reshape(-1, outputs // self._stride)
-        if len(y):
-            y, self._overhang = y[self._overhang : len(y) - last * self._stride // 2], 0
-        return np.pad(y, ((0, 0), (0, -y.shape[1] % TILE))) if y.shape[1] % TILE else y
+
+_ResBlock = tuple[tuple[_Conv1d, _Conv1d], ...]  # each pair's output is added to its input
 
 
 class _Interpolation:
@@ -135,102 +103,97 @@ class _Interpolation:
         return held[before] * (1 - fraction) + held[np.minimum(before + 1, len(held) - 1)] * fraction
 
 
-@dataclass(frozen=True)
-class _SpeakerConv:
-    """A convolution whose bias depends on the speaker."""
-
-    projection: Projection
-    speaker_weight: np.ndarray  # [channels, speaker]
-    bias: np.ndarray  # [channels]
-
-    @classmethod
-    def read(cls, weight: np.ndarray, module: ModuleWeights, condition: ModuleWeights, channels: int) -> "_SpeakerConv":
-        bias = module.read("bias", channels) + condition.read("bias", channels)
-        return cls(_pack(weight), condition.weight(channels, SPEAKER_SIZE, 1)[..., 0], bias)
-
-    def for_speaker(self, speaker: np.ndarray) -> Projection:
-        bias = self.bias + np.einsum("cs,s->c", self.speaker_weight, speaker)  # BLAS would wake its own threads
-        return replace(self.projection, bias=np.resize(bias, self.projection.parts[0].rows))
-
-
-def _pack(weight: np.ndarray, bias: np.ndarray | None = None) -> Projection:
-    """Pack [outputs, channels, taps] as a matrix with one tap's channels after another's."""
-    rows = weight.transpose(0, 2, 1).reshape(len(weight), -1)
-    return Projection((Matrix.of_floats(rows),), bias)
-
-
 def _two_taps(weight: np.ndarray, stride: int) -> np.ndarray:
     """Lay a transposed convolution's [inputs, channels, 2 x stride] out as [stride x channels, inputs, 2].
 
-    The earlier of the two frames meets the second half of the kernel.
+    Two neighbouring frames settle the `stride` outputs between their centres, so it is a convolution of two taps with
+    those outputs side by side. The earlier of the two frames meets the second half of the kernel.
     """
     inputs, channels, _ = weight.shape
     return weight.reshape(inputs, channels, 2, stride)[:, :, ::-1].transpose(3, 1, 0, 2).reshape(-1, inputs, 2)
 
 
-def _read_block(block: ModuleWeights, channels: int, kernel: int) -> list[tuple[Projection, Projection]]:
-    def read(module: ModuleWeights) -> Projection:
-        return _pack(module.weight(channels, channels, kernel), module.read("bias", channels))
+def _read_block(block: ModuleWeights, channels: int, kernel: int) -> _ResBlock:
+    def read(module: ModuleWeights, dilation: int = 1) -> _Conv1d:
+        return _Conv1d(module.weight(channels, channels, kernel), module.read("bias", channels), dilation=dilation)
 
-    return [(read(block / "convs1" / step), read(block / "convs2" / step)) for step in range(len(_DILATIONS))]
+    return tuple((read(block / "convs1" / n, each), read(block / "convs2" / n)) for n, each in enumerate(_DILATIONS))
 
 
 class Vocoder:
-    """The vocoder's weights. A stage sums its blocks, and the division for their mean is folded into the next layer."""
+    """The vocoder's layers. A stage sums its blocks, and the division for their mean is folded into the next layer."""
 
     def __init__(self, weights: ModuleWeights, width: int) -> None:
         self.width = width
         weight = (weights / "conv_pre").weight(None, width, _OUTER_KERNEL)
         channels = len(weight)
-        self.first = _SpeakerConv.read(weight, weights / "conv_pre", weights / "cond_layer", channels)
+        self.first = _SpeakerConv1d(weight, weights.read("conv_pre.bias", channels), weights / "cond_layer", slope=1)
         self.stages = []
         for index, stride in enumerate(_STRIDES):
-            up = weights / "ups" / index
+            up, condition = weights / "ups" / index, weights / "conds" / index
             weight = up.weight(channels, channels // 2, 2 * stride) / (len(_KERNELS) if index else 1)
             channels //= 2
-            upsampling = _SpeakerConv.read(_two_taps(weight, stride), up, weights / "conds" / index, channels)
+            upsampling = _SpeakerConv1d(_two_taps(weight, stride), up.read("bias", channels), condition)
             numbered = enumerate(_KERNELS, index * len(_KERNELS))
             blocks = [_read_block(weights / "resblocks" / number, channels, kernel) for number, kernel in numbered]
-            self.stages.append((upsampling, blocks))
-        self.last = _pack((weights / "conv_post").weight(1, channels, _OUTER_KERNEL) / len(_KERNELS))
-
-
-class _ResBlock:
-    def __init__(self, convolver: Convolver, steps: list[tuple[Projection, Projection]], kernel: int) -> None:
-        self._steps = [
-            (_Conv1d(convolver, first, kernel, dilation=dilation), _Conv1d(convolver, second, kernel))
-            for (first, second), dilation in zip(steps, _DILATIONS, strict=True)
-        ]
-        self.delay = _Delay()
-
-    def __call__(self, x: np.ndarray, last: bool) -> np.ndarray:
-        for first, second in self._steps:
-            x = second(first(x, last), last, add=x)
-        return x
+            self.stages.append((upsampling, stride, blocks))
+        self.last = _Conv1d((weights / "conv_post").weight(1, channels, _OUTER_KERNEL) / len(_KERNELS), slope=0.01)
 
 
 class VocoderStream:
     """One pass through the vocoder: give it latents as they come, and it returns the samples that are ready."""
 
     def __init__(self, vocoder: Vocoder, convolver: Convolver, speaker: np.ndarray, speed: float) -> None:
+        self._vocoder, self._convolver, self._speaker = vocoder, convolver, speaker
         self._interpolations = [_Interpolation(factor, vocoder.width) for factor in (1 / speed, *INTERPOLATION_FACTORS)]
-        self._first = _Conv1d(convolver, vocoder.first.for_speaker(speaker), _OUTER_KERNEL, slope=1)
-        self._stages = [
-            (
-                _ConvTranspose1d(convolver, upsampling.for_speaker(speaker), stride),
-                [_ResBlock(convolver, steps, kernel) for steps, kernel in zip(blocks, _KERNELS, strict=True)],
-            )
-            for (upsampling, blocks), stride in zip(vocoder.stages, _STRIDES, strict=True)
-        ]
-        self._last = _Conv1d(convolver, vocoder.last, _OUTER_KERNEL, slope=0.01)
+        self._tails: dict[_Conv1d, np.ndarray] = {}  # the inputs that each will need again
+        self._delayed: dict[_Conv1d | _ResBlock, np.ndarray] = {}
+        self._begun: set[_Conv1d] = set()  # the upsamplings that have given output
 
     def __call__(self, x: np.ndarray, last: bool) -> np.ndarray:
         for interpolation in self._interpolations:
             x = interpolation(x, last)
-        x = self._first(x, last)
-        for upsampling, (*quicker, slowest) in self._stages:
-            upsampled = upsampling(x, last)
-            x = slowest(upsampled, last)
+        x = self._convolve(self._vocoder.first, x, last)
+        for upsampling, stride, (*quicker, slowest) in self._vocoder.stages:
+            upsampled = self._upsample(upsampling, stride, x, last)
+            x = self._block(slowest, upsampled, last)
             for block in quicker:
-                x += block.delay(block(upsampled, last), len(x))
-        return np.tanh(self._last(x, last)[:, 0])
+                x += self._delay(block, self._block(block, upsampled, last), len(x))
+        return np.tanh(self._convolve(self._vocoder.last, x, last)[:, 0])
+
+    def _block(self, block: _ResBlock, x: np.ndarray, last: bool) -> np.ndarray:
+        for first, second in block:
+            x = self._convolve(second, self._convolve(first, x, last), last, add=x)
+        return x
+
+    def _upsample(self, conv: _Conv1d, stride: int, x: np.ndarray, last: bool) -> np.ndarray:
+        y = self._convolve(conv, x, last)[:, : conv.outputs].reshape(-1, conv.outputs // stride)
+        if len(y):  # half a stride sticks out at each end of the signal
+            y = y[0 if conv in self._begun else stride // 2 : len(y) - last * stride // 2]
+            self._begun.add(conv)
+        return np.pad(y, ((0, 0), (0, -y.shape[1] % TILE))) if y.shape[1] % TILE else y
+
+    def _convolve(self, conv: _Conv1d, x: np.ndarray, last: bool, add: np.ndarray | None = None) -> np.ndarray:
+        """The output's columns are rounded up to a whole tile. `add` is a residual, which may run ahead of `x`."""
+        padding = np.zeros((conv.taps // 2 * conv.dilation, conv.channels), np.float32)
+        x, tail = x[:, : conv.channels], self._tails.get(conv, padding)
+        window = np.empty((len(tail) + len(x) + last * len(padding), conv.channels), np.float32)
+        fresh = window[len(tail) : len(tail) + len(x)]
+        window[: len(tail)], window[len(tail) + len(x) :] = tail, 0
+        np.maximum(np.multiply(x, conv.slope, out=fresh), x, out=fresh)
+        frames = max(0, len(window) - (conv.taps - 1) * conv.dilation)
+        self._tails[conv] = window[frames:].copy()
+        if add is not None:
+            add = self._delay(conv, add, frames)
+        out = np.empty((frames, round_up(conv.outputs, TILE)), np.float32)
+        out[:, conv.outputs :] = 0
+        if frames:
+            self._convolver.convolve(window, conv.projection(self._speaker), conv.taps, conv.dilation, out, add)
+        return out
+
+    def _delay(self, branch: _Conv1d | _ResBlock, x: np.ndarray, frames: int) -> np.ndarray:
+        """Hold a branch back to the `frames` that a slower one has given."""
+        if branch in self._delayed:
+            x = np.concatenate([self._delayed[branch], x])
+        self._delayed[branch] = x[frames:].copy()
+        return x[:frames]

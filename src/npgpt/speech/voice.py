@@ -22,6 +22,7 @@ SPEAKER_SIZE = 512
 MAX_VOICE_BYTES = 4 << 20
 
 _VERSION = 1
+_LARGEST = np.finfo(np.float32).max
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +35,8 @@ class Voice:
     def __post_init__(self) -> None:
         for name, rank, rows in ("latents", 2, VOICE_LATENTS), ("speaker", 1, SPEAKER_SIZE):
             values = getattr(self, name)
-            if not isinstance(values, np.ndarray) or values.dtype.kind != "f" or not np.isfinite(values).all():
-                raise InvalidRequest(f"a voice's {name} must be an array of finite floats")
+            if not isinstance(values, np.ndarray) or values.dtype.kind != "f" or not (abs(values) <= _LARGEST).all():
+                raise InvalidRequest(f"a voice's {name} must be an array of floats that are finite in float32")
             if values.ndim != rank or len(values) != rows:
                 raise InvalidRequest(
                     f"a voice has latents [32, width] and a speaker [512], not {name} {list(values.shape)}"

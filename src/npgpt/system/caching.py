@@ -1,23 +1,16 @@
 """An attribute that is computed on first use."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import functools
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from functools import cached_property as cached_property  # noqa: TID251
 else:
 
-    class cached_property:
-        """As functools's, but with no lock. In Python 3.11 all instances share one, and a fork can copy it held."""
+    class cached_property(functools.cached_property):  # noqa: TID251
+        """Takes no lock. In Python 3.11 all instances share one, and a fork can copy it held."""
 
-        def __init__(self, compute: Callable[[Any], Any]) -> None:
-            self._compute = compute
-            self.__doc__ = compute.__doc__
-
-        def __set_name__(self, owner: type, name: str) -> None:
-            self._name = name
-
-        def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        def __get__(self, instance: object, owner: type | None = None) -> object:
             if instance is None:
                 return self
-            return instance.__dict__.setdefault(self._name, self._compute(instance))  # racing threads get one value
+            return vars(instance).setdefault(self.attrname, self.func(instance))  # racing threads get one value

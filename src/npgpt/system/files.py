@@ -14,14 +14,13 @@ from typing import Any, BinaryIO
 from npgpt.errors import BadCheckpoint, InvalidRequest, NpgptError, WriteError
 
 MAX_FILE_BYTES = 256 << 20  # of a file that is read whole
+MAX_PIPED_LINE = 16_000_000  # characters
 MAX_JSON_BYTES = 64 << 20
 MAX_JSON_DEPTH = 64  # `json.loads` accepts values that are too deep to pickle or to write again
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_NOT_TEXT = re.compile(
-    r"[\0-\x06\x0e\udc80-\udcff]|\x1b\$"
-)  # what UTF-16, ISO 2022 or bad bytes give when read as UTF-8
+_NOT_TEXT = re.compile(r"[\0-\x06\x0e\udc80-\udcff]|\x1b\$")  # from UTF-16, ISO 2022 or bad bytes, read as UTF-8
 _SAVE = "save it as UTF-8"
 _SAVE_OR_NAME = f"{_SAVE} or, if it is a command's input, name its encoding with --encoding"
 
@@ -34,6 +33,17 @@ def reading(path: str | Path, error_type: type[NpgptError] = NpgptError) -> Iter
             yield file
     except OSError as error:
         raise error_type(f"can't read {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def writing(name: str | Path) -> Iterator[None]:
+    """Raise what the system refuses as a WriteError. A pipe with no reader is no failure of ours."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise WriteError(f"can't write {name}: {error.strerror or error}") from error
 
 
 def refuse_lfs_pointer(start: bytes, name: str | Path) -> None:
@@ -68,6 +78,8 @@ def decode_lines(stream: Any, name: str, encoding: str | None = None) -> Iterato
     for text in _decode(iter(lambda: stream.read1(1 << 20), b""), name, encoding):
         *lines, unfinished = (unfinished + text).split("\n")
         yield from lines
+        if len(unfinished) > MAX_PIPED_LINE:
+            raise InvalidRequest(f"a line of {name} is longer than the limit of {MAX_PIPED_LINE:,} characters")
     if unfinished:
         yield unfinished
 
@@ -151,7 +163,7 @@ def decode_json(data: bytes, name: str | Path, error_type: type[NpgptError] = Ba
 @contextmanager
 def atomic_write(path: str | Path) -> Iterator[BinaryIO]:
     """Yield a binary file that takes the path's place once the block has ended without an error."""
-    try:
+    with writing(path):
         if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device can't be replaced
             with open(path, "wb") as file:
                 yield file
@@ -169,10 +181,6 @@ def atomic_write(path: str | Path) -> Iterator[BinaryIO]:
         finally:
             with suppress(OSError):
                 temporary.unlink()
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise WriteError(f"can't write {path}: {error.strerror or error}") from error
 
 
 def cache_home() -> Path:

@@ -4,11 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
-from typing import ParamSpec, TypeVar
 
-P = ParamSpec("P")
-R = TypeVar("R")
 Listener = Callable[[str, int, int], object]  # gets what is being done, how much of it is, and how much there is
 
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
@@ -22,20 +18,6 @@ def reporting(listener: Listener | None) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
-
-
-def takes_listener(load: Callable[P, R]) -> Callable[P, R]:
-    """Let a function's keyword `progress` be a listener. The function itself then sees False."""
-
-    @wraps(load)
-    def call(*arguments: P.args, **named: P.kwargs) -> R:
-        if not callable(listener := named.get("progress")):
-            return load(*arguments, **named)
-        named["progress"] = False
-        with reporting(listener):
-            return load(*arguments, **named)
-
-    return call
 
 
 @contextmanager

@@ -17,22 +17,22 @@ _FAST_SHARE = 0.7  # of the fastest core's capacity; a phone's middle cores coun
 
 
 @cache
-def fast_cores(root: Path = ROOT) -> tuple[int, set[int]]:
+def fast_cores() -> tuple[int, set[int]]:
     """How many of our cores are fast, and their CPUs. Where all are alike, there are none."""
     ours = _our_cpus()
-    fast = _cpu_list(root / "sys/devices/cpu_core/cpus") & ours  # Intel's
-    if not fast and (root / "sys/devices/system/cpu/cpu0/cpu_capacity").exists():
-        capacities = {cpu: int(read_sys(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity") or 0) for cpu in ours}
+    fast = _cpu_list("sys/devices/cpu_core/cpus") & ours  # Intel's
+    if not fast and read_sys("sys/devices/system/cpu/cpu0/cpu_capacity"):
+        capacities = {cpu: int(read_sys(f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity") or 0) for cpu in ours}
         fast = {cpu for cpu in ours if capacities[cpu] >= _FAST_SHARE * max(capacities.values())}
-    return (physical_cores(fast, root), fast) if fast and fast != ours else (0, set())
+    return (physical_cores(fast), fast) if fast and fast != ours else (0, set())
 
 
 @cache
-def numa_nodes(root: Path = ROOT) -> list[int]:
+def numa_nodes() -> list[int]:
     """The nodes that we run on. None if there is only one, or if the user has set a policy, as with numactl."""
-    lists, ours = (root / "sys/devices/system/node").glob("node*/cpulist"), _our_cpus()
+    lists, ours = (ROOT / "sys/devices/system/node").glob("node*/cpulist"), _our_cpus()
     nodes = sorted(int(each.parent.name.removeprefix("node")) for each in lists if _cpu_list(each) & ours)
-    return nodes if len(nodes) > 1 and " default" in read_sys(root / "proc/self/numa_maps")[:40] else []
+    return nodes if len(nodes) > 1 and " default" in read_sys("proc/self/numa_maps")[:40] else []
 
 
 def interleave(memory: np.ndarray) -> np.ndarray:
@@ -49,7 +49,7 @@ def _our_cpus() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
 
-def _cpu_list(path: Path) -> set[int]:
+def _cpu_list(path: str | Path) -> set[int]:
     """Read a list such as "0-7,16"."""
     ranges = [each.split("-") for each in read_sys(path).split(",") if each]
     return {cpu for each in ranges for cpu in range(int(each[0]), int(each[-1]) + 1)}

@@ -1,14 +1,14 @@
 """Requests that make one vector of a text's last hidden states: an embedding, or a classifier's logits."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from npgpt.backends.step import Need
 from npgpt.backends.vectors import OTHER_POOLINGS, Head, Pool, normalised
-from npgpt.engine.request import Limits, PromptReader, Request, Sampling
+from npgpt.engine.request import Limits, PromptReader, Request
 from npgpt.errors import BadCheckpoint, ContextTooLong, InvalidRequest
 from npgpt.system.caching import cached_property
 from npgpt.system.checks import check_bool, check_choice, check_int
@@ -17,10 +17,6 @@ from npgpt.text.tokenizer import Encoded, check_text
 from npgpt.text.tokenizer_files import POOLING, json_object
 
 Pooling = Literal["mean", "weighted_mean", "last", "cls"]
-
-POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
-
-_UNUSED_SAMPLING = Sampling()  # checking a new one would take as long as tokenising a text
 
 
 class Pooled(NamedTuple):
@@ -34,6 +30,10 @@ def _holds_text(item: object) -> bool:
     return isinstance(item, list | tuple) and bool(item) and isinstance(item[0], str)
 
 
+def _unit_vector(vector: Callable[[], np.ndarray], size: int) -> np.ndarray:
+    return normalised(vector()[:size])
+
+
 class Pooler:
     """Makes one model's requests for embeddings, classes and relevance. They skip the head that predicts tokens."""
 
@@ -45,11 +45,7 @@ class Pooler:
         read_head: Callable[[Literal["embed", "classify"]], Head],
     ) -> None:
         self._files, self._prompter, self._limits = files, prompter, limits
-        self._head = functools.cache(read_head)
-
-    def pooling(self, given: Pooling | None) -> str:
-        """Check the caller's choice, or else name the model's own."""
-        return "+".join(self._embedder(given).modes)
+        self._head = cache(read_head)
 
     def embedding_size(self, pooling: Pooling | None, dimensions: int | None = None) -> int:
         size = self._embedder(pooling).size
@@ -57,31 +53,34 @@ class Pooler:
             return check_int("dimensions", dimensions, 1, size)
         return size if pooling else min(size, self._own_limit("truncate_dim") or size)
 
-    def embedding(
+    def embeddings(
         self,
-        text: Prompt,
+        texts: Iterable[Prompt],
         pooling: Pooling | None,
         truncate: bool = False,
         cache_salt: str = "",
         *,
         dimensions: int | None = None,
         prompt_name: str | None = None,
-    ) -> Pooled:
-        """A caller that names a pooling also goes without the model's other sentence-transformers settings."""
-        size, skipped = self.embedding_size(pooling, dimensions), 0
-        if _holds_text(text):
-            raise InvalidRequest("embed takes one text as each item, not a list of them")
-        if prompt_name is not None:
-            check_text(text, "a text that follows a named prompt")
-        if not isinstance(text, str):
-            encoded = self._encode(self._prompter.encode(text), truncate, None if pooling else self._own_longest)
-        elif pooling:
-            encoded = self._encode(text if prompt_name is None else self._prompt(prompt_name) + text, truncate)
-        else:
-            prompt = self._prompt(prompt_name)
-            encoded, skipped = self._encode_own(prompt, text, truncate), self._unpooled_tokens(prompt)
-        request, vector = self._job(self._embedder(pooling), encoded, cache_salt, skipped)
-        return Pooled(request, lambda: normalised(vector()[:size]))
+    ) -> Iterator[Pooled]:
+        """A job for each text. A caller that names a pooling goes without the other sentence-transformers settings."""
+        head, size = self._embedder(pooling), self.embedding_size(pooling, dimensions)
+        prompt = "" if pooling and prompt_name is None else self._prompt(prompt_name)
+        unpooled = 0 if pooling else self._unpooled_tokens(prompt)
+        check_bool("truncate", truncate)
+        for text in texts:
+            if _holds_text(text):
+                raise InvalidRequest("embed takes one text as each item, not a list of them")
+            if prompt_name is not None:
+                check_text(text, "a text that follows a named prompt")
+            if not isinstance(text, str):
+                encoded = self._encode(text, truncate, None if pooling else self._own_longest)
+            elif pooling:
+                encoded = self._encode(prompt + text, truncate)
+            else:
+                encoded = self._encode_own(prompt, text, truncate)
+            request, vector = self._job(head, encoded, cache_salt, unpooled if isinstance(text, str) else 0)
+            yield Pooled(request, partial(_unit_vector, vector, size))
 
     @property
     def labels(self) -> int:
@@ -91,6 +90,7 @@ class Pooler:
         """A decoder's score head reads the last token that is not padding, as in transformers."""
         if _holds_text(text) and len(text) != 2:
             raise InvalidRequest(f"classify takes one text or a pair of them as each item, not {len(text)} texts")
+        check_bool("truncate", truncate)
         head, encoded = self._head("classify"), self._encode(text, truncate)
         while head.modes == ("last",) and len(encoded.ids) > 1 and encoded.ids[-1] == self._padding:
             encoded.ids.pop()
@@ -111,8 +111,7 @@ class Pooler:
         pool = Pool(head, first)
         request = Request(
             ids,
-            0,
-            _UNUSED_SAMPLING,
+            max_tokens=0,
             reader=PromptReader(pool.take, first, Need.HIDDEN),
             reuse=first > 0,
             cache_salt=cache_salt,
@@ -122,14 +121,13 @@ class Pooler:
         return Pooled(self._limits.check(request), pool.vector)
 
     def _embedder(self, pooling: Pooling | None) -> Head:
-        check_choice("pooling", pooling, (None, *POOLINGS))
+        check_choice("pooling", pooling, (None, *get_args(Pooling)))
         if not pooling and self._settings.get("processing_kwargs"):
             raise BadCheckpoint(f"the model sets processing_kwargs, which npgpt does not implement: {OTHER_POOLINGS}")
         return Head((pooling,), self._limits.dims.width) if pooling else self._head("embed")
 
     def _encode(self, text: Any, truncate: bool, own_longest: int | None = None) -> Encoded:
         """Encode a text or a pair, and cut it if the model or the caller says so. It keeps its end token."""
-        check_bool("truncate", truncate)
         longest, prompter = own_longest or self._limits.longest, self._prompter
         if isinstance(text, str) or _holds_text(text):
             (encoded,) = prompter.text_tokenizer.encode_batch([text if isinstance(text, str) else tuple(text)], longest)

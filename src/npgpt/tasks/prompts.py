@@ -30,7 +30,7 @@ from npgpt.text.reasoning_limit import limit_reasoning
 from npgpt.text.reply_parser import ReplyFormat
 from npgpt.text.special_tokens import SpecialTokens
 from npgpt.text.tokenizer import Tokenizer, check_text
-from npgpt.text.tools import Tools, check_tools
+from npgpt.text.tools import NO_TOOLS, Tools, check_tools
 from npgpt.text.truncation import shortened
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ Messages = Sequence[Mapping[str, Any]]
 DEFAULT_MAX_TOKENS = 256
 
 _CHAT_ONLY = ("tools", "tool_choice", "template_options", "max_reasoning_tokens")
-_NO_TOOLS = Tools()
+_LARGEST_STEER = 1e7  # above any model's own activations, and its fourth power stays far inside float32
 _ALWAYS_COUNTED = 200_000  # characters: the tokens of a longer text are counted only if it might fit
 
 
@@ -173,6 +173,7 @@ class Prompter:
             vectors[block] = vector = float_array(f"steer[{block}]", vector, dims.width)
             if vector.ndim != 1:
                 raise InvalidRequest(f"steer[{block}] must be one vector, and has the shape {vector.shape}")
+            check_float(f"the largest magnitude in steer[{block}]", float(np.abs(vector).max()), 0, _LARGEST_STEER)
         number = self._adapters.index(adapter)
         return Request((), 0, adapter=number, steer=vectors or None, cache_salt="" if salt is None else salt)
 
@@ -329,18 +330,16 @@ class Prompter:
         end: Sequence[int],
         continues: bool,
         reply_format: ReplyFormat | None = None,
-        tools: Tools = _NO_TOOLS,
+        tools: Tools = NO_TOOLS,
     ) -> Request:
         """All of a request that its keywords decide."""
+        timeout = check_float("timeout", given.get("timeout", 0), 0, 1e9)
         ignore_eos = given.get("ignore_eos", False)
         stop_ids = token_ids("stop_token_ids", _id_list(given.get("stop_token_ids", ())), self._vocab)
         constraint = None
         patterns = {name: given[name] for name in ("json_schema", "regex") if name in given}
         if patterns or tools.definitions:
-            if reply_format:
-                constraint = self._constraints.start_reply(reply_format, tools, **patterns).copy
-            else:
-                constraint = self._constraints.start(**patterns).copy
+            constraint = self._constraints.compile(reply_format, tools, **patterns).matcher
             end, ignore_eos = self._special.chat_end, False  # the only way out of a pattern that could go on
             continues |= bool(patterns)  # a space that the pattern starts with is part of the text
         limited = None
@@ -358,9 +357,7 @@ class Prompter:
             json_schema=given.get("json_schema"),
             reply_format=reply_format,
             call=object(),
-            deadline=time.monotonic() + check_float("timeout", given["timeout"], 0, 1e9)
-            if "timeout" in given
-            else None,
+            deadline=time.monotonic() + timeout if "timeout" in given else None,
             logprobs=given.get("logprobs"),
             prompt_logprobs=given.get("prompt_logprobs"),
         )

@@ -1,9 +1,9 @@
 """Renders a conversation with the model's chat template, as transformers does."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from npgpt.errors import InvalidRequest, NpgptError
 from npgpt.system.caching import cached_property
@@ -22,6 +22,7 @@ from npgpt.text.reply_parser import (
 from npgpt.text.tokenizer import check_text
 from npgpt.text.tokenizer_files import TOOL_TEMPLATE, json_object, named_tokens
 from npgpt.text.tools import (
+    NO_TOOLS,
     Message,
     Tools,
     check_calls,
@@ -31,27 +32,14 @@ from npgpt.text.tools import (
     with_template_calls,
 )
 
-if TYPE_CHECKING:
-    import jinja2
-
 MAX_MESSAGES = 10_000
 SYSTEM_ROLES = ("system", "developer")
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE}  # by transformers' names for them
 
 _PROBE = "PROBE7f3a9c"  # shows where a template puts a text
 _HELLO = {"role": "user", "content": "Hello"}
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe",
-        "description": _PROBE,
-        "parameters": {
-            "type": "object",
-            "properties": {"a": {"type": "integer", "description": "A"}},
-            "required": ["a"],
-        },
-    },
-}
+_PROBE_SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "description": "A"}}, "required": ["a"]}
+_PROBE_TOOL = {"type": "function", "function": {"name": "probe", "description": _PROBE, "parameters": _PROBE_SCHEMA}}
 
 
 @dataclass(frozen=True)
@@ -59,8 +47,8 @@ class Conversation:
     """What a caller gives a template, checked. It holds none of the caller's objects."""
 
     messages: list[Message]
-    tools: Tools = field(default_factory=Tools)
-    variables: dict[str, Any] = field(default_factory=dict)
+    tools: Tools
+    variables: dict[str, Any]
 
 
 class ChatPrompt(NamedTuple):
@@ -75,13 +63,10 @@ class ChatTemplate:
     def __init__(
         self, source: str | None, names: Mapping[str, str] | None = None, tool_source: str | None = None
     ) -> None:
-        self._source = source
+        self.available = source is not None
+        self._source = source or ""
         self._names = dict(names or {})  # "eos_token" -> "<|im_end|>"
         self._for_tools = ChatTemplate(tool_source, names) if tool_source else None
-
-    @property
-    def available(self) -> bool:
-        return self._source is not None
 
     @property
     def reasons(self) -> bool:
@@ -89,17 +74,24 @@ class ChatTemplate:
 
     def writes(self, text: str) -> bool:
         """Whether a text stands in the template's source, or is one of the tokens that it can name."""
-        own = text in (self._source or "") or text in self._names.values()
+        own = text in self._source or text in self._names.values()
         return own or bool(self._for_tools and self._for_tools.writes(text))
 
     def conversation(self, messages: object, tools: Tools | None = None, options: object = None) -> Conversation:
         """Check messages, and the `options` that go to the template."""
         self.check()  # a missing template is the first thing to report
-        return Conversation(_checked(messages), tools or Tools(), _checked_options(options))
-
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        """Render messages just as they are given, as transformers does."""
-        return self._render(self.conversation(messages).messages, {})
+        if not isinstance(messages, list | tuple) or not messages:
+            raise InvalidRequest('messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}]')
+        if len(messages) > MAX_MESSAGES:
+            raise InvalidRequest(f"there are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}")
+        checked = [check_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        variables = json_copy("template_options", {} if options is None else options)
+        if not isinstance(variables, dict):
+            raise InvalidRequest('template_options must be a mapping, such as {"enable_thinking": False}')
+        for name in variables:
+            if name in ("messages", "tools") or name.startswith("_"):
+                raise InvalidRequest(f"template_options can't set {short_repr(name)}")
+        return Conversation(checked, tools or NO_TOOLS, variables)
 
     def prompt(self, messages: object, tools: Tools | None = None, options: object = None) -> ChatPrompt:
         return self.apply(self.conversation(messages, tools, options))
@@ -117,7 +109,7 @@ class ChatTemplate:
         if call_format and self.call_format:
             variables["tools"] = tools.definitions
         elif call_format:
-            turns = with_instructions(turns, tools, self._takes_system)
+            turns = with_instructions(turns, tools)
 
         continues = bool(variables.pop("continue_final_message", False))
         turns = self._with_system_shown(turns, variables)
@@ -169,7 +161,7 @@ class ChatTemplate:
 
     @cached_property
     def _reasoning_formats(self) -> list[ReasoningFormat]:
-        source = self._source or ""
+        source = self._source
         known = (each for each in REASONING_FORMATS if each.instruction in source)
         return [each for each in known if each.opening in source or (each.closing in source and not each.resumption)]
 
@@ -211,14 +203,12 @@ class ChatTemplate:
             return ""
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        from npgpt.text.sandbox import render_template
-
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        return render_template(self._compiled, {**self._names, **defaults, **variables, "messages": messages})
+        return self._compiled({**self._names, **defaults, **variables, "messages": messages})
 
     @cached_property
-    def _compiled(self) -> "jinja2.Template":
-        if self._source is None:
+    def _compiled(self) -> Callable[[Mapping[str, Any]], str]:
+        if not self.available:
             raise InvalidRequest(
                 "this model has no chat template, so it only continues text: use generate or /v1/completions, "
                 "give it one with --chat-template, or use a chat model such as HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -248,21 +238,12 @@ def load_chat_template(files: Mapping[str, bytes]) -> ChatTemplate:
     return ChatTemplate(default, named_tokens(files), for_tools)
 
 
-def _checked(messages: object) -> list[Message]:
-    """Check the messages and copy them, so that the template sees none of the caller's objects."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InvalidRequest('messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}]')
-    if len(messages) > MAX_MESSAGES:
-        raise InvalidRequest(f"there are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}")
-    return [check_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-
-
 def check_message(message: object, what: str) -> Message:
-    checked = (
-        {key: value for key, value in message.items() if value is not None} if isinstance(message, Mapping) else {}
-    )
+    """Check a message and copy it, so that the template sees none of the caller's objects."""
+    given = message if isinstance(message, Mapping) else {}
+    checked = {key: value for key, value in given.items() if value is not None}
     calls = check_calls(checked.pop("tool_calls", ()), f"{what}.tool_calls")
-    if calls or (isinstance(message, Mapping) and "content" in message and checked.get("role") == "assistant"):
+    if calls or ("content" in given and checked.get("role") == "assistant"):
         checked.setdefault("content", "")
     if not {"role", "content"} <= checked.keys():
         raise InvalidRequest(f'{what} must have a "role" and a "content"')
@@ -277,13 +258,3 @@ def check_message(message: object, what: str) -> Message:
         if not checked["content"]:  # gpt-oss's template has its own name for it, and refuses both at once
             checked["thinking"] = reasoning
     return checked
-
-
-def _checked_options(options: object) -> dict[str, Any]:
-    variables = json_copy("template_options", {} if options is None else options)
-    if not isinstance(variables, dict):
-        raise InvalidRequest('template_options must be a mapping, such as {"enable_thinking": False}')
-    for name in variables:
-        if name in ("messages", "tools") or name.startswith("_"):
-            raise InvalidRequest(f"template_options can't set {short_repr(name)}")
-    return variables

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from npgpt.errors import InvalidRequest
@@ -70,11 +70,9 @@ def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
-        return {change(key): _with_texts(item, change) for key, item in value.items()}
+        return {_with_texts(key, change): _with_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_texts(item, change) for item in value]
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(
-            value, **{name: _with_texts(getattr(value, name), change) for name in value.__dataclass_fields__}
-        )
+        return replace(value, **{each.name: _with_texts(getattr(value, each.name), change) for each in fields(value)})
     return value

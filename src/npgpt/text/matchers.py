@@ -2,12 +2,15 @@
 
 import functools
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from typing import Any
 
 from npgpt.errors import InvalidRequest, import_extra
+from npgpt.text.schemas import possible_schemas, simplified
 
 # llguidance's limits, by its names, at its defaults: the value, how its error reads, and what that means to a user.
 LIMITS = {
@@ -23,9 +26,57 @@ _FIXED_LIMITS = (
     (50_000, "schema too large", "subschemas, once allOf and anyOf are multiplied out"),
     (124, "recursion limit exceeded", "levels of nesting"),
 )
+MAX_REMAINDERS = 100_000  # that all of a request's `multipleOf`s may make it try: no limit of its own counts them
+_LISTS = ("allOf", "anyOf", "oneOf")
+_OWN_STEPS = {"multipleOf", "properties", "additionalProperties", "items", "prefixItems", "additionalItems"}
+_ANY_STEPS = {*_OWN_STEPS, *_LISTS, "$ref"}  # the keywords that may lead to a `multipleOf`
 
 # Left free, a model may write whitespace without end.
 _JSON_LAYOUT = {"whitespace_flexible": False}
+
+
+class SchemaMasks:
+    """Decides how much of each of one request's schemas the masks enforce."""
+
+    def __init__(self) -> None:
+        self._remainders = 0
+
+    def masked(self, what: str, schema: Any, strict: bool) -> tuple[Any, bool]:
+        """Return a schema for llguidance, and whether that enforces it all. An invalid one is refused."""
+        with refusing(what):
+            schema = simplified(schema)
+            masked = self._without_costly_steps(schema)
+            matcher = new_matcher(schema_grammar(masked, lenient=False))
+            if matcher.is_error():
+                refuse_if_failed(what, matcher if strict else new_matcher(schema_grammar(masked, lenient=True)))
+            if strict and masked != schema:
+                raise ValueError(
+                    f"its multipleOf is over the limit of {MAX_REMAINDERS:,} remainders for a strict schema"
+                )
+            return masked, masked == schema and not matcher.is_error()
+
+    def _without_costly_steps(self, schema: Any) -> Any:
+        masked = json.loads(json.dumps(schema))
+        parts = possible_schemas(masked)
+        may_join, common = any(map(_joins_schemas, parts)), 1
+        for part in parts:
+            if isinstance(step := part.get("multipleOf"), int | float) and 0 < abs(step) < 2**32:
+                digits = int(f"{Decimal(str(+step)).normalize():f}".replace(".", ""))
+                divisor = math.lcm(common if may_join else 1, digits)
+                if self._remainders + divisor > MAX_REMAINDERS:
+                    del part["multipleOf"]
+                else:
+                    common = divisor
+                    self._remainders += divisor
+        return masked
+
+
+def _joins_schemas(part: dict[str, Any]) -> bool:
+    """Whether two steps may meet in one number, even as alternatives: llguidance then tries their common multiple."""
+    listed = [each for key in _LISTS if isinstance(part.get(key), list) for each in part[key]]
+    sources = [isinstance(each, dict) and not _ANY_STEPS.isdisjoint(each) for each in listed]
+    sources += ["$ref" in part, not _OWN_STEPS.isdisjoint(part)]
+    return sum(sources) > 1 or "patternProperties" in part
 
 
 def schema_grammar(schema: Any, lenient: bool) -> str:

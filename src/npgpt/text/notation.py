@@ -2,13 +2,12 @@
 
 import json
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from npgpt.system.caching import cached_property
-from npgpt.text.schema_check import SchemaCheck
 from npgpt.text.schemas import json_type, property_types
 from npgpt.text.stops import partial_start
 
@@ -119,8 +118,10 @@ class ArgumentsReader:
         return "".join(self._json[known:]), self._unread if ended else None
 
     @cached_property
-    def _check(self) -> SchemaCheck:
-        return SchemaCheck("the tool's parameters", self._schema or {})
+    def _allows_member(self) -> Callable[[str, Any], bool]:
+        from npgpt.text.schema_check import SchemaCheck
+
+        return SchemaCheck("the tool's parameters", self._schema or {}).allows_member
 
     def _arguments(self, notation: Notation) -> _Reading[None]:
         try:
@@ -182,7 +183,7 @@ class ArgumentsReader:
             with suppress(ValueError, RecursionError):
                 other = json.loads(PYTHON_CONSTANTS.get(value, value))
                 json.dumps(other, allow_nan=False, ensure_ascii=False).encode()  # not NaN, nor half a character
-                if json_type(other) in types - {"string"} and self._check.allows_member(key, other):
+                if json_type(other) in types - {"string"} and self._allows_member(key, other):
                     value = other
             self._json.append(JSON.write(value))
         yield from self._expect(notation.terminator)

@@ -25,7 +25,7 @@ class NumberLimit:
         self._digits = sorted(digits.items(), key=lambda entry: -len(entry[1]))  # that tokens begin with
         self._foreign = np.array([text[:1] not in b"0123456789.eE+-,]})\n" for text in spellings])
 
-    def narrow(self, allowed: NDArray[np.bool_], tail: bytes, may_be_last: bool, texts: tuple[bytes, ...] = ()) -> None:
+    def narrow(self, allowed: NDArray[np.bool_], tail: bytes, may_be_last: bool, texts: tuple[bytes, ...]) -> None:
         """Bar the tokens that would make the number at the end of `tail` too long, or infinite.
 
         Digits are a JSON number, and not part of a string or of free text, if the grammar lets only more of a number

@@ -237,8 +237,8 @@ class _Namespace(utils.Namespace):
         return "<Namespace>"
 
 
-def compile_template(source: str) -> Template:
-    """Compile a template with transformers' settings, filters and functions."""
+def compile_template(source: str) -> Callable[[Mapping[str, Any]], str]:
+    """Compile a template into a function of its variables, with transformers' settings, filters and functions."""
     if len(source) > MAX_TEMPLATE_CHARACTERS:
         raise BadCheckpoint(f"the chat template is longer than the limit of {MAX_TEMPLATE_CHARACTERS:,} characters")
     environment = _Environment(
@@ -259,12 +259,12 @@ def compile_template(source: str) -> Template:
     environment.tests |= {name: _of_numbers(environment.tests[name]) for name in ("odd", "even", "divisibleby")}
     try:
         tree = _Counted().visit(environment.parse(source))
-        return environment.from_string(tree.set_lineno(1).set_environment(environment))
+        return functools.partial(_render, environment.from_string(tree.set_lineno(1).set_environment(environment)))
     except (TemplateError, SyntaxError, RecursionError, ValueError) as error:
         raise BadCheckpoint(f"the model's chat template is not valid: {error!s:.200}") from error
 
 
-def render_template(template: Template, variables: Mapping[str, Any]) -> str:
+def _render(template: Template, variables: Mapping[str, Any]) -> str:
     token = _budget.set(_Budget(variables))
     try:
         return template.render(variables)

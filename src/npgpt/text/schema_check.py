@@ -12,6 +12,7 @@ from typing import Any
 
 from npgpt.errors import InvalidRequest, import_extra
 from npgpt.text.matchers import new_matcher, refuse_if_failed, schema_grammar
+from npgpt.text.schemas import possible_schemas
 
 MAX_SECONDS = 0.25  # of this thread's processor time, so a busy machine doesn't fail a good value
 
@@ -25,10 +26,14 @@ class SchemaCheck:
         self._what, self._string_matcher = what, cache(_string_matcher)
         self._jsonschema = jsonschema = import_extra("jsonschema", "json")
         self._deadline = 0.0
-        self._keys: set[str] = set()
         dialect = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
-        schema = json.loads(json.dumps(schema), object_hook=self._without_dialect)
-        if {"unevaluatedProperties", "patternProperties"} <= self._keys:  # jsonschema would match these with `re`
+        schema = json.loads(json.dumps(schema))
+        keys: set[str] = set()
+        for part in possible_schemas(schema):
+            keys.update(part)
+            if isinstance(part.get("$schema"), str):
+                del part["$schema"]  # at which jsonschema would go back to its own keywords
+        if {"unevaluatedProperties", "patternProperties"} <= keys:  # jsonschema would match these with `re`
             raise InvalidRequest(f"{what} can't be used: it has both unevaluatedProperties and patternProperties")
         older = jsonschema.Draft7Validator.VALIDATORS  # llguidance reads these in a schema that names no dialect
         self._items: dict[bool, Keyword] = {True: older["items"], False: dialect.VALIDATORS["items"]}
@@ -64,11 +69,6 @@ class SchemaCheck:
             return next((error for error in self._validator.iter_errors(value) if error.path or not inside), None)
         except Exception as failure:  # a malformed keyword can cause any error
             raise InvalidRequest(f"the output can't be checked against {self._what}: {failure!s:.200}") from failure
-
-    def _without_dialect(self, part: dict[str, Any]) -> dict[str, Any]:
-        """Drop `$schema`, at which jsonschema would go back to its own keywords."""
-        self._keys.update(part)
-        return {key: value for key, value in part.items() if key != "$schema" or not isinstance(value, str)}
 
     def _check_deadline(self) -> None:
         if time.thread_time() > self._deadline:

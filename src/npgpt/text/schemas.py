@@ -25,9 +25,11 @@ _UNNAMED = frozenset(
 )
 # Beside `properties`, these may list more of the same object's.
 _MORE_PROPERTIES = frozenset(
-    {"$ref", "anyOf", "oneOf", "if", "dependentSchemas", "dependentRequired", "dependencies", "unevaluatedProperties"}
+    {"$ref", "allOf", "anyOf", "oneOf", "if"}
+    | {"dependentSchemas", "dependentRequired", "dependencies", "unevaluatedProperties"}
 )
 _OWN_VALUES = frozenset({"properties", "additionalProperties", "items", "prefixItems", "$defs", "definitions"})
+_LITERALS = frozenset({"const", "enum", "default", "examples"})  # keywords that hold data
 
 
 def schema_text(schema: Any) -> str:
@@ -37,11 +39,9 @@ def schema_text(schema: Any) -> str:
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         schema = closed(schema.model_json_schema())
     if not isinstance(schema, Mapping):
-        raise InvalidRequest(
-            f"json_schema must be a mapping, JSON text or a pydantic class, not {type(schema).__name__}"
-        )
+        raise InvalidRequest(f"json_schema must be a mapping, JSON text or a pydantic class, not {short_repr(schema)}")
     try:
-        return json.dumps(dict(schema), allow_nan=False)
+        return json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"the JSON Schema is not JSON: {error!s:.200}") from error
 
@@ -81,11 +81,12 @@ def json_type(value: Any) -> str:
 def referred(root: Any, reference: str) -> Any:
     """Return the part of a schema that a `$ref` points to, or None if it is no pointer into it."""
     start, *path = unquote(reference).split("/")
-    target = root if start == "#" else None
-    for step in path:
-        key = step.replace("~1", "/").replace("~0", "~")
-        members = {str(index): each for index, each in enumerate(target)} if isinstance(target, list) else target
-        target = members.get(key) if isinstance(members, dict) else None
+    target: Any = root if start == "#" else None
+    try:
+        for step in path:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return None
     return target
 
 
@@ -118,17 +119,60 @@ def property_types(root: Any, name: str) -> set[str]:
     return types(root, True)
 
 
-def closed(schema: Any) -> Any:
-    """Allow each object only the properties that it lists, unless it says otherwise."""
-    if not isinstance(schema, dict) or "allOf" in schema:
+def closed(root: dict[str, Any]) -> dict[str, Any]:
+    """Allow each object only the properties that it lists, unless it says otherwise or another schema adds to it."""
+    combined = [schema for schema in _reachable([root], root).values() if _is_combined(schema)]
+    left_open = _reachable(combined, root)
+
+    def close(schema: Any) -> Any:
+        if not isinstance(schema, dict) or id(schema) in left_open or "allOf" in schema:
+            return schema
+        schema = map_subschemas(schema, close, _OWN_VALUES | {"anyOf"})
+        listed, required = schema.get("properties"), schema.get("required", [])
+        if isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required):
+            schema.setdefault("additionalProperties", False)
         return schema
-    if "properties" in schema and not _MORE_PROPERTIES.isdisjoint(schema):
-        return schema
-    schema = map_subschemas(schema, closed, _OWN_VALUES | {"anyOf"})
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required):
-        schema.setdefault("additionalProperties", False)
-    return schema
+
+    return close(root)
+
+
+def _is_combined(schema: dict[str, Any]) -> bool:
+    """Whether more than one schema may list the properties of its object."""
+    if "properties" in schema:
+        return not _MORE_PROPERTIES.isdisjoint(schema)
+    return isinstance(parts := schema.get("allOf"), list) and len(parts) + ("$ref" in schema) > 1
+
+
+def _reachable(schemas: list[Any], root: Any) -> dict[int, Any]:
+    """Return some schemas and all that they hold or refer to, by their ids."""
+    found, pending = {}, list(schemas)
+    while pending:
+        if isinstance(schema := pending.pop(), dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            map_subschemas(schema, pending.append, _NAMED | _UNNAMED)
+            pending.append(referred(root, str(schema.get("$ref", ""))))
+    return found
+
+
+def possible_schemas(root: Any) -> list[dict[str, Any]]:
+    """Return each object in a schema, since a `$ref` may point to any, but for literals that none points into."""
+    objects, schemas = _objects(root), _reachable([root], root)
+    steps = {step for each in objects if "$ref" in each for step in unquote(str(each["$ref"])).split("/")}
+    literals = [schema.get(key) for schema in schemas.values() for key in _LITERALS - steps]
+    data = set(map(id, _objects(literals))).difference(schemas)
+    return [each for each in objects if id(each) not in data]
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    """Return the objects in a JSON value, in the order in which they end."""
+    found, pending = [], [value]
+    while pending:
+        if isinstance(part := pending.pop(), dict):
+            found.append(part)
+            pending += part.values()
+        elif isinstance(part, list):
+            pending += part
+    return found[::-1]
 
 
 def simplified(schema: Any) -> Any:

@@ -19,58 +19,46 @@ class _Piece(NamedTuple):
     type: int
 
 
-class SentencePiece:
-    """A model's pieces and settings. The fields' numbers are those of sentencepiece_model.proto."""
+def read_sentencepiece(data: bytes, origin: str, legacy: bool) -> tuple[dict[str, Any], list[str]]:
+    """Return a model's definition, and its user-defined pieces, which are never split nor joined with others.
 
-    def __init__(self, data: bytes, origin: str) -> None:
-        try:
-            model = list(_fields(data))
-            self._pieces = [_piece(dict(_fields(entry))) for number, entry in model if number == 1]
-            trainer, normalizer = (dict(_fields(dict(model)[number])) for number in (2, 3))
-            self._charsmap = b"" + normalizer.get(2, b"")  # a TypeError if it is a number
-            self._unknown = [piece.type for piece in self._pieces].index(UNKNOWN)
-        except (LookupError, ValueError, TypeError, AttributeError, struct.error) as error:
-            raise BadCheckpoint(
-                f"{origin} is damaged, or is not SentencePiece's: put the model's tokenizer.json beside it"
-            ) from error
-        self._type = trainer.get(3, _UNIGRAM)
-        if self._type not in (_UNIGRAM, _BPE) or trainer.get(24):
-            raise BadCheckpoint(f"{origin}: only unigram and BPE models whose spaces start words are supported")
-        self._byte_fallback = bool(trainer.get(35))
-        self._dummy_prefix = bool(normalizer.get(3, True))
-        self._trims_spaces = bool(normalizer.get(4, True))
+    With `legacy`, the text after each special token starts with a space, as the whole text does.
+    The fields' numbers are those of sentencepiece_model.proto.
+    """
+    try:
+        fields = list(_fields(data))
+        pieces = [_piece(dict(_fields(entry))) for number, entry in fields if number == 1]
+        trainer, normalizer = (dict(_fields(dict(fields)[number])) for number in (2, 3))
+        charsmap = b"" + normalizer.get(2, b"")  # a TypeError if it is a number
+        unknown = [piece.type for piece in pieces].index(UNKNOWN)
+    except (LookupError, ValueError, TypeError, AttributeError, struct.error) as error:
+        raise BadCheckpoint(
+            f"{origin} is damaged, or is not SentencePiece's: put the model's tokenizer.json beside it"
+        ) from error
+    kind = trainer.get(3, _UNIGRAM)
+    if kind not in (_UNIGRAM, _BPE) or trainer.get(24):
+        raise BadCheckpoint(f"{origin}: only unigram and BPE models whose spaces start words are supported")
 
-    def definition(self, legacy: bool) -> dict[str, Any]:
-        """With `legacy`, the text after each special token starts with a space, as the whole text does."""
-        steps = piece_steps(self._charsmap, self._trims_spaces, self._dummy_prefix, legacy)
-        if whole := sorted(self.user_defined(), key=len, reverse=True):
-            steps["pre_tokenizer"]["pretokenizers"].append(split("|".join(map(re.escape, whole))))
-        return {
-            "version": "1.0",
-            "added_tokens": [
-                {"id": index, "content": piece.text, "special": True}
-                for index, piece in enumerate(self._pieces)
-                if piece.type in (UNKNOWN, CONTROL)
-            ],
-            **steps,
-            "model": self._model(ignore_merges=bool(whole)) | {"byte_fallback": self._byte_fallback},
-        }
-
-    def user_defined(self) -> list[str]:
-        """The pieces that are never split, nor joined with others."""
-        return [piece.text for piece in self._pieces if piece.type == USER_DEFINED]
-
-    def _model(self, ignore_merges: bool) -> dict[str, Any]:
-        if self._type == _UNIGRAM:
-            return {"type": "Unigram", "vocab": [piece[:2] for piece in self._pieces], "unk_id": self._unknown}
-        return {
+    dummy_prefix, trims_spaces = normalizer.get(3, True), normalizer.get(4, True)
+    steps = piece_steps(charsmap, trims_spaces, dummy_prefix, legacy)
+    if whole := [piece.text for piece in pieces if piece.type == USER_DEFINED]:
+        longest_first = sorted(whole, key=len, reverse=True)
+        steps["pre_tokenizer"]["pretokenizers"].append(split("|".join(map(re.escape, longest_first))))
+    if kind == _UNIGRAM:
+        model = {"type": "Unigram", "vocab": [piece[:2] for piece in pieces], "unk_id": unknown}
+    else:
+        model = {
             "type": "BPE",
-            "vocab": {piece.text: index for index, piece in enumerate(self._pieces)},
-            "merges": merges({piece.text: piece.score for piece in self._pieces if piece.type == NORMAL}),
-            "unk_token": self._pieces[self._unknown].text,
+            "vocab": {piece.text: index for index, piece in enumerate(pieces)},
+            "merges": merges({piece.text: piece.score for piece in pieces if piece.type == NORMAL}),
+            "unk_token": pieces[unknown].text,
             "fuse_unk": True,
-            "ignore_merges": ignore_merges,
+            "ignore_merges": bool(whole),
         }
+    model["byte_fallback"] = bool(trainer.get(35))
+    special = (index for index, piece in enumerate(pieces) if piece.type in (UNKNOWN, CONTROL))
+    added = [{"id": index, "content": pieces[index].text, "special": True} for index in special]
+    return {"version": "1.0", "added_tokens": added, **steps, "model": model}, whole
 
 
 def piece_steps(charsmap: bytes, trims_spaces: bool, dummy_prefix: bool, legacy: bool) -> dict[str, Any]:

@@ -3,8 +3,6 @@
 import codecs
 import functools
 import json
-import numbers
-import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -14,6 +12,7 @@ import tokenizers
 
 from npgpt.errors import BadCheckpoint, InvalidRequest
 from npgpt.system.caching import cached_property
+from npgpt.system.checks import check_int
 from npgpt.text.tokenizer_files import named_tokens, tokenizer_definition, tokenizer_origin
 
 MAX_TEXT_CHARACTERS = 16_000_000
@@ -25,15 +24,10 @@ _FALLBACK_BYTE = re.compile(r"<0x([89A-Fa-f][0-9A-Fa-f])>")  # only a byte above
 _LARGE_NUMBER = re.compile(r":\s*[0-9]{8}")
 _MARKER = re.compile(r"<(?!0x)[^<>\s]{2,}>")  # such as <|im_end|>, which fine-tunes often add as a plain token
 
-
-def _byte_alphabet() -> dict[str, int]:
-    """Map byte-level BPE's characters to bytes. A visible byte is itself; the others go in order from U+0100."""
-    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    hidden = sorted(set(range(256)).difference(visible))
-    return {chr(byte): byte for byte in visible} | {chr(256 + rank): byte for rank, byte in enumerate(hidden)}
-
-
-_BYTE_OF = _byte_alphabet()
+# Byte-level BPE spells a visible byte as itself, and the others in order from U+0100.
+_VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + rank): byte for rank, byte in enumerate(_HIDDEN)}
 
 
 class Encoded(NamedTuple):
@@ -122,12 +116,14 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int] | int) -> str:
         """Return the text of `ids`, special tokens included. An id that only the model's head has gives no text."""
-        if isinstance(ids, numbers.Integral):
-            ids = [int(ids)]
+        if hasattr(ids, "tolist"):  # an array, or one of its items
+            ids = ids.tolist()
+        if isinstance(ids, int):
+            ids = [ids]
         if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
             raise InvalidRequest(f"decode takes a list of token ids, not {type(ids).__name__}")
         stream = self.stream()
-        return "".join([stream.push(_checked_id(token)) for token in ids]) + stream.flush()
+        return "".join([stream.push(check_int("a token id", token, 0, 2**31 - 1)) for token in ids]) + stream.flush()
 
     def stream(self, *, continues: bool = False, skip: int = 0) -> "StreamDecoder":
         """Start decoding a stream, without its first `skip` bytes.
@@ -323,16 +319,6 @@ def _longest_first(lengths: Sequence[int], room: int) -> list[int]:
     shorter = min(*lengths, room // 2)
     longer = min(max(lengths), room - shorter)
     return [longer, shorter] if lengths[0] > lengths[1] else [shorter, longer]
-
-
-def _checked_id(token: Any) -> int:
-    try:
-        index = operator.index(token)
-    except TypeError:
-        raise InvalidRequest(f"a token id must be an integer, not {token!r:.40}") from None
-    if not 0 <= index < 2**31:
-        raise InvalidRequest(f"a token id must be from 0 to {2**31 - 1}")
-    return index
 
 
 def _build(definition: str) -> tuple[Any, str]:

@@ -8,7 +8,6 @@ from typing import Any
 from npgpt.errors import BadCheckpoint
 from npgpt.system.checks import short_repr
 from npgpt.system.files import decode_json, decode_model_file
-from npgpt.text.sentencepiece import SentencePiece
 from npgpt.text.tokenizer_steps import (
     QWEN_WORDS,
     SPACE,
@@ -126,7 +125,7 @@ def _merges(data: bytes) -> list[list[str]]:
 def _word_piece(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, Any]:
     """Describe BERT's vocab.txt, which has a token on each line. Some are characters at which `splitlines` splits."""
     lines = decode_model_file(files["vocab.txt"], "vocab.txt").removesuffix("\n").split("\n")
-    vocab = {line.removesuffix("\r"): index for index, line in enumerate(lines)}
+    vocab = {line: index for index, line in enumerate(lines)}
     names = _BERT_TOKENS | (_MPNET_TOKENS if _has_class(config, "MPNet") else {}) | named_tokens(files)
     if missing := [key for key in ("unk_token", "cls_token", "sep_token") if names[key] not in vocab]:
         raise BadCheckpoint(f"vocab.txt lacks its {missing[0]}, {names[missing[0]]!r:.60}")
@@ -146,11 +145,12 @@ def _bert_normalizer(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sentencepiece(files: Mapping[str, bytes], origin: str, config: Mapping[str, Any]) -> dict[str, Any]:
-    model = SentencePiece(files[origin], origin)
-    definition = model.definition(legacy=bool(config.get("legacy", True)))
+    from npgpt.text.sentencepiece import read_sentencepiece
+
+    definition, whole = read_sentencepiece(files[origin], origin, legacy=bool(config.get("legacy", True)))
     if _takes_llama_steps(definition, files, config):  # which leave out the step that keeps these pieces whole
         vocab = definition["model"]["vocab"]
-        definition["added_tokens"] += [{"id": vocab[piece], "content": piece} for piece in model.user_defined()]
+        definition["added_tokens"] += [{"id": vocab[piece], "content": piece} for piece in whole]
     return definition
 
 

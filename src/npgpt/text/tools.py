@@ -40,6 +40,9 @@ class Tools:
     strict: frozenset[str] = frozenset()  # the names of those whose schemas the masks must enforce in full
 
 
+NO_TOOLS = Tools()
+
+
 def check_tools(tools: object, choice: Any, parallel: bool = True) -> Tools:
     """Check the keywords `tools` and `tool_choice`."""
     definitions = json_copy("tools", [] if tools is None else tools)
@@ -67,7 +70,7 @@ def _chosen(tools: Tools, choice: Any) -> Tools:
     if choice is None or choice == "auto":
         return tools
     if choice == "none":
-        return Tools()
+        return NO_TOOLS
     if not tools.definitions:
         raise InvalidRequest('this tool_choice needs tools; give some, or choose "auto" or "none"')
     if choice == "required":
@@ -98,10 +101,10 @@ def _named(tools: Tools, entries: Sequence[object]) -> dict[str, dict[str, Any]]
 
 
 def _function_name(entry: object, what: str) -> str:
-    is_function = isinstance(entry, Mapping) and entry.get("type", "function") == "function"
-    if not isinstance(entry, Mapping) or not is_function or not isinstance(entry.get("function"), Mapping):
+    given = entry if isinstance(entry, Mapping) else {}
+    if given.get("type", "function") != "function" or not isinstance(given.get("function"), Mapping):
         raise InvalidRequest(f'{what} must be a function, as in {{"type": "function", "function": {{"name": ...}}}}')
-    name = entry["function"].get("name")
+    name = given["function"].get("name")
     if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name):
         raise InvalidRequest(f"{what} needs a name of 1 to 128 letters, digits, _, -, . or :, not {short_repr(name)}")
     return name
@@ -158,32 +161,29 @@ def with_template_calls(messages: Sequence[Message], call_format: CallFormat) ->
 
 def with_plain_calls(messages: Sequence[Message], call_format: CallFormat) -> list[Message]:
     """Write calls into the assistant's text, for a template that can't. With Hermes's, results go into the user's."""
-    if call_format not in (HERMES, PLAIN):
-        texts = (each["content"] + (call_format.write(c) if (c := each.get("tool_calls")) else "") for each in messages)
-        return [{"role": each["role"], "content": text} for each, text in zip(messages, texts, strict=True)]
+    is_hermes = call_format in (HERMES, PLAIN)
     result: list[Message] = []
-    after_tool = False
-    for message in messages:
-        role, content = message["role"], message["content"]
-        if calls := message.get("tool_calls"):
-            message = {"role": role, "content": f"{content}\n{HERMES.write(calls)}".lstrip()}
-        elif role == "tool":
+    after_result = False
+    for given in messages:
+        message, content = dict(given), given["content"]
+        is_result = is_hermes and given["role"] == "tool"
+        if calls := message.pop("tool_calls", None):
+            written = (HERMES if is_hermes else call_format).write(calls)
+            message["content"] = f"{content}\n{written}".lstrip() if is_hermes else content + written
+        elif is_result:
             message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
-        if after_tool and message["role"] == "user":  # many templates insist that roles alternate
-            result[-1] = {"role": "user", "content": f"{result[-1]['content']}\n{message['content']}"}
-        else:
-            result.append(message)
-        after_tool = role == "tool"
+        if after_result and message["role"] == "user":  # many templates insist that roles alternate
+            message["content"] = f"{result.pop()['content']}\n{message['content']}"
+        result.append(message)
+        after_result = is_result
     return result
 
 
-def with_instructions(messages: Sequence[Message], tools: Tools, takes_system: bool) -> list[Message]:
-    """Describe the tools in the first message, for a template that doesn't."""
+def with_instructions(messages: Sequence[Message], tools: Tools) -> list[Message]:
+    """Describe the tools in a system message, for a template that doesn't."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools.definitions)
     instructions = _INSTRUCTIONS.format(tools=listed)
     first, *rest = messages
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
-    if takes_system:
-        return [{"role": "system", "content": instructions}, *messages]
-    return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
+    return [{"role": "system", "content": instructions}, *messages]

@@ -14,6 +14,7 @@ Rows are padded with zeros to a tile of two panels, and inputs to a whole block.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -33,9 +34,7 @@ class Codes(NamedTuple):
     zeros: np.ndarray | None = None
 
     def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "Codes":
-        return Codes(
-            change(self.codes), change(self.scales), *(each if each is None else change(each) for each in self[2:])
-        )
+        return Codes._make(None if each is None else change(each) for each in self)
 
     @staticmethod
     def join(pieces: Sequence["Codes"]) -> "Codes":
@@ -184,9 +183,7 @@ def _decode(blocks: np.ndarray, format: Format) -> Codes:
         quads = [words >> shift & 0x01010101 * (2**width - 1) for shift in range(0, 8, width)]
         planes.append(np.stack(quads, axis=-1).reshape(rows, -1) << place)
     fields = {name: _field(blocks, format, name).reshape(rows, -1) for name in format.fields}
-    return Codes(
-        np.ascontiguousarray(planes[0] if len(planes) == 1 else planes[0] | planes[1]).view(np.uint8), **fields
-    )
+    return Codes(np.ascontiguousarray(reduce(np.bitwise_or, planes)).view(np.uint8), **fields)
 
 
 _INDEX = np.arange(GROUP)

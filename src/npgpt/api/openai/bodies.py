@@ -6,33 +6,22 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from npgpt.api.call import Call
-from npgpt.api.dialect import (
-    ANY_OBJECT,
-    Body,
-    EmbeddingBody,
-    GenerationBody,
-    JsonObject,
-    QueryBody,
-    Reply,
-    check_template_data,
-)
+from npgpt.api.dialect import ANY_OBJECT, Body, EmbeddingBody, GenerationBody, JsonObject, QueryBody, Reply
 from npgpt.api.encoding import Json
 from npgpt.api.errors import ApiError
-from npgpt.api.openai.choices import ChatChoice, ChoicesReply, CompletionChoice, input_usage, prompt_text
+from npgpt.api.openai.choices import ChatReply, CompletionReply, input_usage
 from npgpt.engine.request import Generation, Request
 from npgpt.model import Model
 from npgpt.tasks.pooling import Pooling
+from npgpt.tasks.prompts import Prompter
 from npgpt.text.chat import MAX_MESSAGES
-from npgpt.text.tokenizer import Tokenizer
-from npgpt.text.tools import check_tools
 
 _Count = Annotated[int, Field(ge=0)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TopLogprobs = Annotated[int, Field(ge=0, le=20)]
-
 
 _LLAMA_CPP_NAMES = {
     "repeat_penalty": "repetition_penalty",
@@ -42,7 +31,8 @@ _LLAMA_CPP_NAMES = {
 
 
 class _StreamOptions(JsonObject):
-    unimplemented = {"include_obfuscation": (False, True)}
+    ignored = {"include_obfuscation"}
+
     include_usage: bool = False
 
 
@@ -81,7 +71,8 @@ class TextBody(GenerationBody):
 
     ignored = {
         *("metadata", "client_metadata", "store", "storage_routing", "service_tier", "prediction", "verbosity"),
-        *("prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
+        *("user", "safety_identifier"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
     }
 
     max_tokens: _Count | None = None  # None: to the end of the context
@@ -96,9 +87,6 @@ class TextBody(GenerationBody):
     response_format: _ResponseFormat = _ResponseFormat(type="text")
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    user: str | None = None  # labels for the caller's own records
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
 
     # Not in OpenAI's API.
     top_k: _Count | None = None
@@ -185,10 +173,7 @@ class CompletionBody(TextBody):
         return self._call(prompts=self.prompts)
 
     def reply(self, call: Call, requests: Sequence[Request], model_name: str) -> Reply:
-        firsts = zip(call.prompts, requests[:: call.n], strict=True)
-        texts = [prompt_text(prompt, request, self.echo, call.options["truncate"]) for prompt, request in firsts]
-        choices = [CompletionChoice(at, request, texts[at // call.n], self.echo) for at, request in enumerate(requests)]
-        return ChoicesReply(call, choices, model_name, self.stream_options.include_usage)
+        return CompletionReply(call, requests, model_name, self.stream_options.include_usage, self.echo)
 
 
 def _joined_parts(content: Any) -> Any:
@@ -201,8 +186,6 @@ def _joined_parts(content: Any) -> Any:
 
 
 Content = Annotated[str, BeforeValidator(_joined_parts)]
-ToolList = Annotated[list[dict[str, Any]], Field(fail_fast=True), AfterValidator(check_template_data)]
-TemplateOptions = Annotated[dict[str, Any], AfterValidator(check_template_data)]
 
 
 class Message(JsonObject):
@@ -223,26 +206,16 @@ class Message(JsonObject):
         return message | {"content": refusal} if refusal and not self.content else message
 
 
-def _calls_fit_a_template(messages: list[Message]) -> list[Message]:
-    check_template_data([message.tool_calls for message in messages if message.tool_calls], "of tool calls")
-    return messages
-
-
-Messages = Annotated[
-    list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True), AfterValidator(_calls_fit_a_template)
-]
-
-
 class ConversationBody(TextBody):
     """What the routes that go through the chat template share."""
 
-    tools: ToolList = []
+    tools: list[Json] = Field([], fail_fast=True)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
 
     # vLLM's.
-    chat_template_kwargs: TemplateOptions = {}
+    chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
@@ -259,13 +232,9 @@ class ConversationBody(TextBody):
 
 
 class ChatBody(ConversationBody):
-    unimplemented = {
-        "functions": ([],),
-        "function_call": ("none", "auto"),  # with no functions, these mean the same
-        "modalities": (["text"],),
-    }
+    unimplemented = {"functions": ([],), "function_call": ("none", "auto"), "modalities": (["text"],)}
 
-    messages: Messages = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
@@ -284,8 +253,7 @@ class ChatBody(ConversationBody):
         return options
 
     def reply(self, call: Call, requests: Sequence[Request], model_name: str) -> Reply:
-        choices = [ChatChoice(index, request) for index, request in enumerate(requests)]
-        return ChoicesReply(call, choices, model_name, self.stream_options.include_usage)
+        return ChatReply(call, requests, model_name, self.stream_options.include_usage)
 
 
 class EmbeddingsBody(EmbeddingBody):
@@ -311,9 +279,9 @@ class EmbeddingsBody(EmbeddingBody):
         )
         return {"data": data, "object": "list", "model": model_name, "usage": input_usage(results)}
 
-    def _encoded(self, vector: np.ndarray) -> str | list[float]:
+    def _encoded(self, vector: np.ndarray) -> str | np.ndarray:
         is_text = self.encoding_format == "base64"
-        return base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_text else vector.tolist()
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_text else vector
 
 
 class SpeechBody(Body):
@@ -334,27 +302,26 @@ class SpeechBody(Body):
 class TokenizeBody(QueryBody):
     prompt: str | None = None
     add_special_tokens: bool | None = None  # by default to a prompt, and not to messages, whose template has its own
-    messages: Messages | None = None
-    tools: ToolList = []
+    messages: list[Message] | None = Field(None, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Json] = Field([], fail_fast=True)
     add_generation_prompt: bool = True
-    chat_template_kwargs: TemplateOptions = {}
+    chat_template_kwargs: Json = {}
 
     def reply(self, model: Model) -> Json:
-        tokens = self._tokens(model)
+        tokens = self._tokens(model.runtime.prompter)
         return {"count": len(tokens), "max_model_len": model.runtime.engine.limits.longest, "tokens": tokens}
 
-    def _tokens(self, model: Model) -> list[int]:
+    def _tokens(self, prompter: Prompter) -> list[int]:
         if (self.prompt is None) == (self.messages is None):
             raise ApiError('give either "prompt" or "messages"')
-        tokenizer, prompter = _tokenizer(model), model.runtime.prompter
+        tokenizer = prompter.text_tokenizer
         if self.prompt is not None:
             if self.add_special_tokens is False:
                 return tokenizer.encode(self.prompt, add_special_tokens=False)
             return tokenizer.encode_document(self.prompt)
+        variables = {"add_generation_prompt": self.add_generation_prompt} | self.chat_template_kwargs
         messages = [message.for_template() for message in self.messages or ()]
-        options = {"add_generation_prompt": self.add_generation_prompt} | self.chat_template_kwargs
-        conversation = prompter.chat_template.conversation(messages, check_tools(self.tools, None), options)
-        _, ids, _ = prompter.encode_chat(conversation, any_length=True)
+        ids = Call({"tools": self.tools, "template_options": variables}, messages=messages).chat_ids(prompter)
         return [*tokenizer.prepended, *ids, *tokenizer.appended] if self.add_special_tokens else ids
 
 
@@ -362,10 +329,4 @@ class DetokenizeBody(QueryBody):
     tokens: list[int] = Field(fail_fast=True)
 
     def reply(self, model: Model) -> Json:
-        return {"prompt": _tokenizer(model).decode(self.tokens)}
-
-
-def _tokenizer(model: Model) -> Tokenizer:
-    if model.tokenizer is None:
-        raise ApiError("this model has no tokenizer files")
-    return model.tokenizer
+        return {"prompt": model.runtime.prompter.text_tokenizer.decode(self.tokens)}

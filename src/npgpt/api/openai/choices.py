@@ -1,16 +1,17 @@
 """Writes what the engine generates as OpenAI's `choices`, whole or chunk by chunk, and its errors."""
 
 import json
+import sys
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from npgpt.api.call import Call
 from npgpt.api.dialect import Reply
-from npgpt.api.encoding import Json, json_pieces
+from npgpt.api.encoding import Json, event, json_pieces
 from npgpt.api.errors import ApiError
 from npgpt.engine.request import Chunk, Generation, Request, TokenLogprob
 from npgpt.engine.streams import BaseStream
@@ -21,16 +22,13 @@ from npgpt.text.tokenizer import Tokenizer
 _MIN_LOGPROB = -9999.0  # OpenAI's logprob in place of minus infinity, which JSON lacks
 _FEW = 16  # tokens, whose logprobs are encoded in one call
 _MAX_DRIFT = 16  # characters by which a prompt may be ahead of its tokens' text
+_AFTER = "]}\n\n"  # ends an event, after its choice
 
 
 def error_object(error: ApiError) -> Json:
     kind = "server_error" if error.status >= 500 else {429: "rate_limit_error"}.get(error.status)
     fields = {"message": str(error), "type": kind or "invalid_request_error", "param": error.param, "code": error.code}
     return {"error": fields}
-
-
-def event(data: Json) -> str:
-    return f"data: {json.dumps(data)}\n\n"
 
 
 def prompt_details(cached: int, truncated: int) -> Json:
@@ -43,28 +41,48 @@ def input_usage(results: Sequence[Generation]) -> Json:
 
 
 class ChoicesReply(Reply):
-    """A reply with `n` choices for each prompt. All that its events share is encoded once."""
+    """A reply with a choice for each request, `n` for each prompt. All that its events share is encoded once."""
 
-    def __init__(self, call: Call, choices: Sequence["Choice"], model: str, with_usage: bool) -> None:
-        self._choices, self._n, self._with_usage = choices, call.n, with_usage
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    text_field: ClassVar[str]  # of a streamed choice, with %s for its text as JSON
+
+    def __init__(self, call: Call, requests: Sequence[Request], model: str, with_usage: bool) -> None:
+        self._n, self._with_usage = call.n, with_usage
+        self._tokenizer = requests[0].tokenizer
+        self._started = set[int]()
         self._head = {
-            "id": f"{choices[0].id_prefix}-{uuid.uuid4().hex}",
-            "object": choices[0].chunk_object if call.stream else choices[0].reply_object,
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if call.stream else self.reply_object,
             "created": int(time.time()),
             "model": model,
         }
-        shared = json.dumps(self._head | {"usage": None} if self._with_usage else self._head, separators=(",", ":"))
+        shared = json.dumps(self._head | {"usage": None} if with_usage else self._head, separators=(",", ":"))
         self._before = f'data: {shared[:-1]},"choices":['
 
+    @abstractmethod
+    def _whole(self, index: int, out: Generation) -> Json: ...
+
+    @abstractmethod
+    def _opening(self, index: int, first: Chunk) -> Json | None: ...
+
+    @abstractmethod
+    def _delta(self, index: int, chunk: Chunk) -> Json: ...
+
     def whole(self, streams: Sequence[BaseStream]) -> Json:
-        written = (choice.whole(stream.result()) for choice, stream in zip(self._choices, streams, strict=True))
+        written = (self._whole(index, stream.result()) for index, stream in enumerate(streams))
         return self._head | {"choices": written, "usage": self._usage(streams)}
 
     def events(self, index: int, chunk: Chunk) -> Iterator[str]:
-        for pieces in self._choices[index].streamed(chunk):
-            yield self._before
-            yield from pieces
-            yield "]}\n\n"
+        if index not in self._started and (opening := self._opening(index, chunk)):
+            yield from chain([self._before], json_pieces(opening), [_AFTER])
+        self._started.add(index)
+        if chunk.logprobs or chunk.finish_reason or chunk.reasoning or chunk.call_deltas:
+            yield from chain([self._before], json_pieces(self._delta(index, chunk)), [_AFTER])
+        elif chunk.text:  # nearly every token comes this way, so it builds no dict
+            text = self.text_field % json.dumps(chunk.text)
+            yield f'{self._before}{{"index":{index},{text},"logprobs":null,"finish_reason":null}}{_AFTER}'
 
     def last_events(self, streams: Sequence[BaseStream]) -> str:
         total = self._head | {"choices": [], "usage": self._usage(streams)}
@@ -90,43 +108,8 @@ class ChoicesReply(Reply):
         }
 
 
-class Choice(ABC):
-    """One of a reply's generations."""
-
-    id_prefix: ClassVar[str]
-    reply_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-
-    def __init__(self, index: int, request: Request) -> None:
-        self.index = index
-        self.request = request
-        self._tokenizer = request.tokenizer
-        self._started = False
-
-    @abstractmethod
-    def whole(self, generation: Generation) -> Json: ...
-
-    def streamed(self, chunk: Chunk) -> Iterator[Iterable[str]]:
-        """Yield the streamed choices for a chunk, each as pieces of JSON text."""
-        if not self._started:
-            self._started = True
-            yield from map(json_pieces, self._opening(chunk))
-        if chunk.logprobs or chunk.finish_reason or chunk.reasoning or chunk.call_deltas:
-            yield json_pieces(self._delta(chunk))
-        elif chunk.text:  # nearly every token comes this way, so it builds no dict
-            yield [f'{{"index":{self.index},{self._text_field(chunk.text)},"logprobs":null,"finish_reason":null}}']
-
-    @abstractmethod
-    def _opening(self, first: Chunk) -> list[Json]: ...
-
-    @abstractmethod
-    def _delta(self, chunk: Chunk) -> Json: ...
-
-    @abstractmethod
-    def _text_field(self, text: str) -> str: ...
-
-    def _choice(self, logprobs: Json | None, finish_reason: str | None, **content: Any) -> Json:
-        return {"index": self.index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
+def _choice(index: int, logprobs: Json | None, finish_reason: str | None, **content: Any) -> Json:
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
 
 
 def _token_bytes(tokenizer: Tokenizer | None, token: int) -> bytes:
@@ -152,67 +135,69 @@ def logprob_objects(tokenizer: Tokenizer | None, entries: Iterable[TokenLogprob]
     return (one(each.token, each.logprob) | {"top_logprobs": [one(*other) for other in each.top]} for each in entries)
 
 
-class PromptText(NamedTuple):
-    text: str
-    added: int = 0  # tokens that the tokenizer put before it
-
-
-def prompt_text(prompt: Prompt, request: Request, echo: bool, truncate: bool) -> PromptText:
-    """The text that `echo` repeats, and that `text_offset` counts from."""
+def _prompt_text(prompt: Prompt, request: Request, echo: bool, truncate: bool) -> tuple[str, int]:
+    """The text that `echo` repeats and `text_offset` counts from, and how many tokens the tokenizer put before it."""
     tokenizer = request.tokenizer
     if tokenizer is None or not (echo or request.logprobs is not None):
-        return PromptText("")
+        return "", 0
     if echo and truncate:
-        return PromptText(tokenizer.decode(request.prompt))
+        return tokenizer.decode(request.prompt), 0
     if isinstance(prompt, str):
         start = tokenizer.prepended
-        return PromptText(prompt, added=0 if prompt.startswith(tokenizer.decode(start)) else len(start))
-    return PromptText(tokenizer.decode(prompt))
+        return prompt, 0 if prompt.startswith(tokenizer.decode(start)) else len(start)
+    return tokenizer.decode(prompt), 0
 
 
-class CompletionChoice(Choice):
+class CompletionReply(ChoicesReply):
     id_prefix, reply_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    text_field = '"text":%s'
 
-    def __init__(self, index: int, request: Request, prompt: PromptText, echo: bool) -> None:
-        super().__init__(index, request)
-        self._prompt, self._echo = prompt, echo
+    def __init__(self, call: Call, requests: Sequence[Request], model: str, with_usage: bool, echo: bool) -> None:
+        super().__init__(call, requests, model, with_usage)
+        firsts = zip(call.prompts, requests[:: call.n], strict=True)
+        prompts = [_prompt_text(prompt, request, echo, call.options["truncate"]) for prompt, request in firsts]
+        self._choices = [_Completion(request, *prompts[index // call.n]) for index, request in enumerate(requests)]
+        self._echo = echo
+
+    def _whole(self, index: int, out: Generation) -> Json:
+        choice = self._choices[index]
+        text = choice.prompt + out.text
+        logprobs = choice.logprobs(out.prompt_logprobs or (), out.logprobs or (), end=len(text))
+        return _choice(index, logprobs, out.finish_reason, text=text if self._echo else out.text)
+
+    def _opening(self, index: int, first: Chunk) -> Json | None:
+        choice, echoed = self._choices[index], first.prompt_logprobs or ()
+        return _choice(index, choice.logprobs(echoed, ()), None, text=choice.prompt) if self._echo else None
+
+    def _delta(self, index: int, chunk: Chunk) -> Json:
+        logprobs = self._choices[index].logprobs((), chunk.logprobs or ())
+        return _choice(index, logprobs, chunk.finish_reason, text=chunk.text)
+
+
+class _Completion:
+    """Writes the logprobs of one choice, with the place of each token in its text."""
+
+    def __init__(self, request: Request, prompt: str, added: int) -> None:
+        self._request, self._tokenizer = request, request.tokenizer
+        self.prompt, self._added = prompt, added
         self._decoder = self._tokenizer.stream(continues=request.continues) if self._tokenizer else None
-        text = prompt.text
-        unhealed = text.encode()[: -request.healed_bytes].decode(errors="ignore") if request.healed_bytes else text
+        unhealed = prompt.encode()[: -request.healed_bytes].decode(errors="ignore") if request.healed_bytes else prompt
         self._offset = len(unhealed)  # of the next new token, in the prompt followed by the new text
 
-    def whole(self, generation: Generation) -> Json:
-        text = self._prompt.text + generation.text
-        echoed, new = generation.prompt_logprobs or (), generation.logprobs or ()
-        offsets = (min(offset, len(text)) for offset in self._offsets(new))  # a stop string's tokens are past the end
-        logprobs = self._logprobs(chain(self._prompt_offsets(echoed), offsets), echoed, new)
-        return self._choice(logprobs, generation.finish_reason, text=text if self._echo else generation.text)
-
-    def _opening(self, first: Chunk) -> list[Json]:
-        if not self._echo:
-            return []
-        echoed = first.prompt_logprobs or ()
-        return [self._choice(self._logprobs(self._prompt_offsets(echoed), echoed), None, text=self._prompt.text)]
-
-    def _delta(self, chunk: Chunk) -> Json:
-        new = chunk.logprobs or ()
-        return self._choice(self._logprobs(self._offsets(new), new), chunk.finish_reason, text=chunk.text)
-
-    def _text_field(self, text: str) -> str:
-        return f'"text":{json.dumps(text)}'
-
-    def _logprobs(self, offsets: Iterable[int], *parts: Collection[TokenLogprob | None]) -> Json | None:
-        """Build the logprobs object. An entry of None stands for the prompt's first token, which nothing predicts."""
-        if self.request.logprobs is None:
+    def logprobs(
+        self, echoed: Collection[TokenLogprob | None], new: Collection[TokenLogprob], end: int = sys.maxsize
+    ) -> Json | None:
+        """An entry of None stands for the prompt's first token. Those of a stop string lie past the text's `end`."""
+        if self._request.logprobs is None:
             return None
-        first = self.request.prompt[0]
+        first = self._request.prompt[0]
         columns = {
-            "tokens": (_token_text(self._tokenizer, entry.token if entry else first) for entry in chain(*parts)),
-            "token_logprobs": (entry and max(_MIN_LOGPROB, entry.logprob) for entry in chain(*parts)),
-            "top_logprobs": (entry and self._top_logprobs(entry) for entry in chain(*parts)),
-            "text_offset": (offset for offset in offsets),
+            "tokens": (_token_text(self._tokenizer, entry.token if entry else first) for entry in chain(echoed, new)),
+            "token_logprobs": (entry and max(_MIN_LOGPROB, entry.logprob) for entry in chain(echoed, new)),
+            "top_logprobs": (entry and self._top_logprobs(entry) for entry in chain(echoed, new)),
+            "text_offset": (min(at, end) for at in chain(self._prompt_offsets(echoed), self._offsets(new))),
         }
-        return columns if sum(map(len, parts)) > _FEW else {name: list(column) for name, column in columns.items()}
+        return columns if len(echoed) + len(new) > _FEW else {name: list(column) for name, column in columns.items()}
 
     def _top_logprobs(self, entry: TokenLogprob) -> dict[str, float]:
         """List the likeliest tokens and the chosen one. If two share a text, the likelier keeps it."""
@@ -230,10 +215,10 @@ class CompletionChoice(Choice):
 
     def _prompt_offsets(self, echoed: Collection[object]) -> Iterator[int]:
         """Yield where each token of an echoed prompt starts. A tokenizer may add spaces, and normalise the text."""
-        text, added = self._prompt
-        decoder, offset = self._tokenizer.stream() if self._tokenizer else None, 0
-        for index, token in enumerate(self.request.prompt[: len(echoed)]):  # a timeout may leave some unread
-            piece = decoder.push(token) if decoder and index >= added else ""
+        text, offset = self.prompt, 0
+        decoder = self._tokenizer.stream() if self._tokenizer and echoed else None
+        for index, token in enumerate(self._request.prompt[: len(echoed)]):  # a timeout may leave some unread
+            piece = decoder.push(token) if decoder and index >= self._added else ""
             if not text.startswith(piece, offset):
                 if text.startswith(piece.removeprefix(" "), offset):
                     piece = piece.removeprefix(" ")
@@ -248,27 +233,25 @@ class CompletionChoice(Choice):
         return len(piece) - len(own) if piece.endswith(own) else 0
 
 
-class ChatChoice(Choice):
+class ChatReply(ChoicesReply):
     id_prefix, reply_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    text_field = '"delta":{"content":%s}'
 
-    def whole(self, generation: Generation) -> Json:
-        content = generation.text or (None if generation.call_deltas else "")
-        message = {"role": "assistant", "content": content, "refusal": None, **_reasoning(generation.reasoning)}
-        if generation.call_deltas:
-            message["tool_calls"] = [_call(call) for call in generation.call_deltas]
-        return self._choice(self._logprobs(generation.text_logprobs), generation.finish_reason, message=message)
+    def _whole(self, index: int, out: Generation) -> Json:
+        content = out.text or (None if out.call_deltas else "")
+        message = {"role": "assistant", "content": content, "refusal": None, **_reasoning(out.reasoning)}
+        if out.call_deltas:
+            message["tool_calls"] = [_call(call) for call in out.call_deltas]
+        return _choice(index, self._logprobs(out.text_logprobs), out.finish_reason, message=message)
 
-    def _opening(self, first: Chunk) -> list[Json]:
-        return [self._choice(None, None, delta={"role": "assistant", "content": ""})]
+    def _opening(self, index: int, first: Chunk) -> Json:
+        return _choice(index, None, None, delta={"role": "assistant", "content": ""})
 
-    def _delta(self, chunk: Chunk) -> Json:
+    def _delta(self, index: int, chunk: Chunk) -> Json:
         delta = {"content": chunk.text, **_reasoning(chunk.reasoning)}
         if chunk.call_deltas:
             delta["tool_calls"] = [{"index": call.number} | _call(call) for call in chunk.call_deltas]
-        return self._choice(self._logprobs(chunk.text_logprobs), chunk.finish_reason, delta=delta)
-
-    def _text_field(self, text: str) -> str:
-        return f'"delta":{{"content":{json.dumps(text)}}}'
+        return _choice(index, self._logprobs(chunk.text_logprobs), chunk.finish_reason, delta=delta)
 
     def _logprobs(self, entries: Sequence[TokenLogprob] | None) -> Json | None:
         if entries is None:

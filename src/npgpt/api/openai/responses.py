@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from npgpt.api.call import Call
-from npgpt.api.dialect import JsonObject, Reply, check_template_data
-from npgpt.api.encoding import Json
+from npgpt.api.dialect import JsonObject, Reply
+from npgpt.api.encoding import Json, named_event
 from npgpt.api.errors import ApiError
 from npgpt.api.openai.bodies import Content, ConversationBody, NamedSchema, TextBody
 from npgpt.api.openai.choices import error_object, prompt_details
@@ -19,6 +19,9 @@ from npgpt.engine.streams import BaseStream
 from npgpt.system.checks import json_copy
 from npgpt.text.chat import MAX_MESSAGES
 from npgpt.text.reply_parser import CallDelta
+
+_ECHOED = {"instructions", "max_output_tokens", "text", "reasoning", "tools", "tool_choice", "parallel_tool_calls"}
+_PARTS = {"reasoning": "reasoning_text", "message": "output_text"}  # the type of an item -> that of its text
 
 
 class _Item(JsonObject):
@@ -98,12 +101,6 @@ class ResponsesBody(ConversationBody):
             return items
         return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
 
-    @field_validator("input")
-    @classmethod
-    def _calls_fit_a_template(cls, items: list[_AnyItem]) -> list[_AnyItem]:
-        check_template_data([item.arguments for item in items if isinstance(item, _CallItem)], "of tool calls")
-        return items
-
     @field_validator("include")
     @classmethod
     def _no_logprobs(cls, include: list[str]) -> list[str]:
@@ -132,9 +129,12 @@ class ResponsesBody(ConversationBody):
                 if isinstance(item, _CallItem):
                     last["tool_calls"].append({"id": item.call_id, "name": item.name, "arguments": item.arguments})
                 elif isinstance(item, _ReasoningItem):
-                    last["reasoning"] = item.content or item.summary
+                    last.setdefault("reasoning", []).append(item.content or item.summary)
                 else:
                     last["content"] = item.content
+        for message in messages:
+            if "reasoning" in message:
+                message["reasoning"] = "\n".join(filter(None, message["reasoning"]))
         return messages
 
     def options(self) -> dict[str, Any]:
@@ -142,7 +142,8 @@ class ResponsesBody(ConversationBody):
         if self.tools:
             options["tools"] = [_nested(tool) for tool in json_copy("tools", self.tools)]
         if isinstance(self.tool_choice, dict):
-            options["tool_choice"] = _nested_choice(json_copy("tool_choice", self.tool_choice))
+            choice = json_copy("tool_choice", self.tool_choice)
+            options["tool_choice"] = choice if choice.get("type") == "allowed_tools" else _nested(choice)
         if self.truncation == "auto":
             options["truncate"] = True
         if self.max_output_tokens is not None:
@@ -165,31 +166,12 @@ def _nested(tool: Json) -> Json:
     return {"type": "function", "function": function}
 
 
-def _nested_choice(choice: Json) -> Json:
-    """Give a `tool_choice` the shape that it has in a chat."""
-    if choice.get("type") != "allowed_tools":
-        return _nested(choice)
-    tools = choice.get("tools")
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise ApiError('allowed_tools needs "tools", a list of objects', param="tool_choice")
-    return {"type": "allowed_tools", "allowed_tools": {"mode": choice.get("mode"), "tools": list(map(_nested, tools))}}
-
-
 class ResponseReply(Reply):
     """A response's output is its reasoning, its message and its calls, each an item."""
 
     def __init__(self, body: ResponsesBody, call: Call, request: Request, model: str) -> None:
         self._tokenizer = request.tokenizer
         self._id = uuid.uuid4().hex
-        shown = {
-            "instructions",
-            "max_output_tokens",
-            "text",
-            "reasoning",
-            "tools",
-            "tool_choice",
-            "parallel_tool_calls",
-        }
         is_named = body.text.format.type == "json_schema"
         hidden = {} if is_named else {"text": {"format": {"definition", "strict"}}}
         self._head: Json = {
@@ -201,12 +183,12 @@ class ResponseReply(Reply):
             "error": None,
             "incomplete_details": None,
             **{name: call.options[name] for name in ("temperature", "top_p")},
-            **body.model_dump(include=shown, exclude=hidden, by_alias=True),
+            **body.model_dump(include=_ECHOED, exclude=hidden, by_alias=True),
         }
         if is_named:
             self._head["text"]["format"]["name"] = "response"
         self._sent = 0  # events
-        self._open: str | CallDelta | None = None  # the kind of text, or the call, that is being streamed
+        self._item: Json = {}  # the one that is being streamed
         self._pieces: list[str] = []  # its text or its arguments so far
         self._output: list[Json] = []  # the items that have been streamed whole
 
@@ -214,7 +196,7 @@ class ResponseReply(Reply):
         out = streams[0].result()
         output = [self._text_item("reasoning", 0, out.reasoning)] if out.reasoning else []
         if out.text or not (output or out.call_deltas):
-            output.append(self._text_item("output", len(output), out.text))
+            output.append(self._text_item("message", len(output), out.text))
         return self._response(out, output + [self._call_item(call) for call in out.call_deltas])
 
     def events(self, index: int, chunk: Chunk) -> Iterator[str]:
@@ -222,21 +204,21 @@ class ResponseReply(Reply):
             begun: Json = self._head | {"status": "in_progress", "output": [], "usage": None}
             yield self._event("response.created", response=begun)
             yield self._event("response.in_progress", response=begun)
-        for kind, text in (("reasoning", chunk.reasoning), ("output", chunk.text)):
+        for kind, text in (("reasoning", chunk.reasoning), ("message", chunk.text)):
             if text:
-                if kind != self._open:
-                    yield from self._open_item(kind)
+                if kind != self._item.get("type"):
+                    yield from self._next_item(kind)
                 self._pieces.append(text)
-                yield self._part_event(f"{kind}_text.delta", kind, delta=text, logprobs=[])
+                yield self._part_event(f"{_PARTS[kind]}.delta", delta=text, logprobs=[])
         for call in chunk.call_deltas:
             if call.id:
-                yield from self._open_item(call)
+                yield from self._next_item(call)
             if call.arguments:
                 self._pieces.append(call.arguments)
-                yield self._arguments_event("delta", delta=call.arguments)
+                yield self._part_event("function_call_arguments.delta", delta=call.arguments)
 
     def last_events(self, streams: Sequence[BaseStream]) -> str:
-        events = [] if self._open else list(self._open_item("output"))
+        events = [] if self._item else list(self._next_item("message"))
         events += self._close_item()
         response = self._response(streams[0].result(), self._output)
         return "".join([*events, self._event(f"response.{response['status']}", response=response)])
@@ -250,11 +232,13 @@ class ResponseReply(Reply):
         return first + self._event("response.failed", response=failed)
 
     def _response(self, out: Generation, output: list[Json]) -> Json:
+        tokenizer = self._tokenizer
+        reasoning = tokenizer.encode(out.reasoning, add_special_tokens=False) if tokenizer and out.reasoning else []
         usage = {
             "input_tokens": out.prompt_tokens,
             "input_tokens_details": prompt_details(out.cached_tokens, out.truncated_tokens) | {"cache_write_tokens": 0},
             "output_tokens": len(out.tokens),
-            "output_tokens_details": {"reasoning_tokens": self._count_tokens(out.reasoning)},
+            "output_tokens_details": {"reasoning_tokens": len(reasoning)},
             "total_tokens": out.prompt_tokens + len(out.tokens),
         }
         response = self._head | {"status": "completed", "output": output, "usage": usage}
@@ -263,77 +247,61 @@ class ResponseReply(Reply):
             response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
         return response
 
-    def _count_tokens(self, text: str | None) -> int:
-        return len(self._tokenizer.encode(text, add_special_tokens=False)) if self._tokenizer and text else 0
-
-    def _item_id(self, kind: str, index: int) -> str:
-        return f"{'rs' if kind == 'reasoning' else 'msg'}_{self._id}_{index}"
-
     def _text_item(self, kind: str, index: int, text: str) -> Json:
-        item, part = {"id": self._item_id(kind, index), "status": "completed"}, {"type": f"{kind}_text", "text": text}
+        item, part = {"type": kind, "status": "completed"}, {"type": _PARTS[kind], "text": text}
         if kind == "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": [part]}
-        return item | {"type": "message", "role": "assistant", "content": [part | {"annotations": [], "logprobs": []}]}
-
-    def _call_item_id(self, call: CallDelta) -> str:
-        return f"fc_{self._id}_{call.id}"
+            return item | {"id": f"rs_{self._id}_{index}", "summary": [], "content": [part]}
+        content: list[Json] = [part | {"annotations": [], "logprobs": []}]
+        return item | {"id": f"msg_{self._id}_{index}", "role": "assistant", "content": content}
 
     def _call_item(self, call: CallDelta) -> Json:
-        return {
-            "id": self._call_item_id(call),
-            "type": "function_call",
-            "status": "completed" if _is_json(call.arguments) else "incomplete",
-            "call_id": call.id,
-            "name": call.name,
-            "arguments": call.arguments,
-        }
+        item = {"type": "function_call", "id": f"fc_{self._id}_{call.id}", "call_id": call.id, "name": call.name}
+        return item | _arguments(call.arguments)
 
-    def _open_item(self, new: str | CallDelta) -> Iterator[str]:
+    def _next_item(self, new: str | CallDelta) -> Iterator[str]:
+        """Begin a call, or text of this kind."""
         yield from self._close_item()
-        self._open, self._pieces = new, []
         if isinstance(new, CallDelta):
-            yield self._item_event("added", self._call_item(new) | {"status": "in_progress", "arguments": ""})
+            self._item = self._call_item(new)
+            yield self._item_event("added", status="in_progress", arguments="")
         else:
-            item = self._text_item(new, len(self._output), "")
-            yield self._item_event("added", item | {"status": "in_progress", "content": []})
-            yield self._part_event("content_part.added", new, part=item["content"][0])
+            self._item = self._text_item(new, len(self._output), "")
+            yield self._item_event("added", status="in_progress", content=[])
+            yield self._part_event("content_part.added", part=self._item["content"][0])
 
     def _close_item(self) -> Iterator[str]:
-        if self._open is None:
+        if not (item := self._item):
             return
         text = "".join(self._pieces)
-        if isinstance(self._open, CallDelta):
-            item = self._call_item(self._open._replace(arguments=text))
-            yield self._arguments_event("done", name=item["name"], arguments=text)
+        if "content" in item:
+            item["content"][0]["text"] = text
+            yield self._part_event(f"{_PARTS[item['type']]}.done", text=text, logprobs=[])
+            yield self._part_event("content_part.done", part=item["content"][0])
         else:
-            item = self._text_item(self._open, len(self._output), text)
-            yield self._part_event(f"{self._open}_text.done", self._open, text=text, logprobs=[])
-            yield self._part_event("content_part.done", self._open, part=item["content"][0])
-        yield self._item_event("done", item)
+            item |= _arguments(text)
+            yield self._part_event("function_call_arguments.done", name=item["name"], arguments=text)
+        yield self._item_event("done")
         self._output.append(item)
+        self._pieces.clear()
 
-    def _item_event(self, stage: str, item: Json) -> str:
-        return self._event(f"response.output_item.{stage}", output_index=len(self._output), item=item)
+    def _item_event(self, stage: str, **changes: Any) -> str:
+        return self._event(f"response.output_item.{stage}", output_index=len(self._output), item=self._item | changes)
 
-    def _part_event(self, name: str, kind: str, **fields: Any) -> str:
-        index = len(self._output)
-        place = {"item_id": self._item_id(kind, index), "output_index": index, "content_index": 0}
-        return self._event(f"response.{name}", **place, **fields)
-
-    def _arguments_event(self, stage: str, **fields: Any) -> str:
-        assert isinstance(self._open, CallDelta)
-        place = {"item_id": self._call_item_id(self._open), "output_index": len(self._output)}
-        return self._event(f"response.function_call_arguments.{stage}", **place, **fields)
+    def _part_event(self, kind: str, **fields: Any) -> str:
+        place = {"item_id": self._item["id"], "output_index": len(self._output)}
+        if "content" in self._item:
+            place["content_index"] = 0
+        return self._event(f"response.{kind}", **place, **fields)
 
     def _event(self, kind: str, **fields: Any) -> str:
-        data = {"type": kind, "sequence_number": self._sent, **fields}
         self._sent += 1
-        return f"event: {kind}\ndata: {json.dumps(data)}\n\n"
+        return named_event(kind, sequence_number=self._sent - 1, **fields)
 
 
-def _is_json(text: str) -> bool:
+def _arguments(text: str) -> Json:
+    """A call's arguments, and whether they are whole."""
     try:
         json.loads(text)
     except (ValueError, RecursionError):
-        return False
-    return True
+        return {"arguments": text, "status": "incomplete"}
+    return {"arguments": text, "status": "completed"}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from npgpt.backends.native.batch import Batch, rows_of
+from npgpt.backends.native.batch import Batch
 from npgpt.backends.native.plan import Buffer, Call, activations
 from npgpt.backends.step import Span
 from npgpt.kernels import calls, registry
@@ -17,6 +17,7 @@ from npgpt.weights.projection import Block, LowRank, Weights
 
 class AdapterRows:
     def __init__(self, weights: Weights, batch: Batch) -> None:
+        self._batch = batch
         self._numbers = {number for each in weights.projections.values() for number in each.adapters}
         self._height = max(self._numbers, default=0) + 1  # of each table
         self._of_rows = np.full(batch.rows, -1, np.int64)
@@ -28,7 +29,7 @@ class AdapterRows:
             return
         used, bundles = self._numbers.intersection(span.adapter for span in spans), []
         self._of_rows.fill(-1)
-        for span, rows in rows_of(spans) if used else ():
+        for span, rows in self._batch.rows_of(spans) if used else ():
             self._of_rows[rows] = span.adapter if span.adapter in used else -1
         for number in sorted(used):
             own = np.flatnonzero(self._of_rows == number).tolist()
@@ -44,7 +45,7 @@ class AdapterRows:
         for number, each in adapters.items():
             scales[number, : len(each.scales)] = each.scales
         factors = self._factors({number: [Block(0, 0, each.a)] for number, each in adapters.items()}, 0, panels)
-        arguments = calls.Reduce(out, out.stride, x, x.stride, tokens, self._bundles, factors, scales, panels)
+        arguments = calls.Reduce(out, x, tokens, self._bundles, factors, scales, panels)
         return Call(registry.REDUCE.variant(), arguments, self._count, parts=panels, label="adapter")
 
     def matmul_fields(self, reduced: Buffer, adapters: Mapping[int, LowRank], start: int, stop: int) -> dict[str, Any]:
@@ -60,7 +61,6 @@ class AdapterRows:
             "bundle_count": self._count,
             "factors": self._factors(blocks, start, width // PANEL),
             "reduced": reduced,
-            "reduced_stride": reduced.stride,
             "affines": affines,
             "row_adapters": self._of_rows,
         }
@@ -71,11 +71,7 @@ class AdapterRows:
         for number, own in blocks.items():
             for row, column, matrix in own:
                 entries = table[number, (row - start) // PANEL :][: ceil_div(matrix.rows, PANEL)]
-                entries[:] = (
-                    matrix.data.ctypes.data,
-                    list(SCALE_TYPES).index(matrix.format.name),
-                    column,
-                    matrix.columns,
-                )
+                kind = list(SCALE_TYPES).index(matrix.format.name)
+                entries[:] = matrix.data.ctypes.data, kind, column, matrix.columns
                 entries[:, calls.FACTOR_WEIGHTS] += np.arange(len(entries)) * matrix.data.strides[0]
         return table

@@ -9,7 +9,7 @@ import numpy as np
 
 from npgpt.backends.native.batch import Counts
 from npgpt.backends.ops import AttentionSpec
-from npgpt.kernels.calls import KEY_BLOCK, PAGE, PIECE, SCORES, Cut, Stage
+from npgpt.kernels.calls import KEY_BLOCK, PAGE, PIECE, SCORES, Cut, Phase
 from npgpt.system.arrays import aligned_zeros, ceil_div, round_up
 from npgpt.weights.format import TILE
 
@@ -39,13 +39,11 @@ class AttentionCuts:
         first, second = Cut(pieces), Cut(0)
         if rows > self._most_rows:
             if threads > 1 and chunks < 4 * threads:
-                first = Cut.of(pieces, Stage.WHOLE, by_queries=ceil_div(queries, PIECE))
+                first = Cut.of(pieces, Phase.WHOLE, by_queries=ceil_div(queries, PIECE))
         elif rows and chunks < _BUSY_ENOUGH * round_up(chunks, threads) and seen * size >= _LEAST_ENTRIES:
-            runs = min(
-                2 * ceil_div(threads, chunks) if chunks > threads else 2 * (threads // chunks), ceil_div(seen, PAGE)
-            )
+            runs = min(2 * max(1, threads // chunks), ceil_div(seen, PAGE))
             dimensions = min(ceil_div(size, TILE), threads)
             by_queries = min(queries, max(1, threads // (chunks * dimensions)))
-            first = Cut.of(pieces, Stage.SCORES, runs=runs, rows=rows)
-            second = Cut.of(pieces, Stage.VALUES, by_queries, dimensions, rows)
+            first = Cut.of(pieces, Phase.SCORES, runs=runs, rows=rows)
+            second = Cut.of(pieces, Phase.VALUES, by_queries, dimensions, rows)
         self.cuts[:] = (first, second)[: len(self.cuts)]

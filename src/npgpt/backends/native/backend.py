@@ -6,7 +6,7 @@ import numpy as np
 
 from npgpt.backends.cache_layout import RECURRENT, CacheLayout, longest_sequence, pages_for, with_own_pages
 from npgpt.backends.mapped import checking_mapped_files
-from npgpt.backends.native.batch import Batch, rows_of
+from npgpt.backends.native.batch import Batch
 from npgpt.backends.native.plan import Buffer, Plan, allocate
 from npgpt.backends.native.recorder import Recorder
 from npgpt.backends.native.team import Team
@@ -23,20 +23,14 @@ Tap = tuple[int, Buffer]  # a buffer, and the call before which it holds the val
 
 class NativeBackend:
     def __init__(
-        self,
-        network: Network,
-        weights: Weights,
-        stage: Stage,
-        layout: CacheLayout,
-        team: Team,
-        progress: bool = False,
+        self, network: Network, weights: Weights, stage: Stage, layout: CacheLayout, team: Team, progress: bool = False
     ) -> None:
         self.weights, self.precision, self.weight_bytes = weights, weights.precision, weights.nbytes
         self.groups, self.budget = layout.groups, layout.budget
         self.arithmetic = f"{team.kernel_set.name} {layout.format.name} {weights.float_activations}"
         dims, slots = network.dims, longest_sequence(self.groups, self.budget, network.dims.context)
-        self._caches = [_Pages(group.pages, group.page_bytes) for group in self.groups]
         self._batch = Batch(dims, slots, sum(group.kind != RECURRENT for group in self.groups) if dims.causal else 1)
+        self._caches = [_Pages(group.pages, group.page_bytes) for group in self.groups]
         if not dims.causal:
             self._caches = [_Pages(pages_for(self._batch.rows) + MAX_ROWS, layout.step_page_bytes)]
 
@@ -46,7 +40,7 @@ class NativeBackend:
 
         def before_block(index: int, x: Buffer) -> Buffer:
             self._block_inputs[index] = len(ops.calls), x
-            ops.seal(x)
+            ops.plan.sealed.add(x)  # steering changes it in place
             return x
 
         rows = ops.buffer(input_width(network, stage))
@@ -78,7 +72,7 @@ class NativeBackend:
         copies, reached = dict[Tap, np.ndarray](), 0
         for tap in sorted({*steered, *blocks.values(), *matrices.values(), *queries.values()}, key=lambda tap: tap[0]):
             self.team.run(self.plan, reached, tap[0], pause)
-            for span, rows in rows_of(spans) if tap in steered else ():
+            for span, rows in self._batch.rows_of(spans) if tap in steered else ():
                 if span.steer and steered[tap] in span.steer:
                     tap[1].values[rows] += span.steer[steered[tap]]
             copies[tap], reached = tap[1].values[:wanted].copy(), tap[0]
@@ -99,7 +93,7 @@ class NativeBackend:
         wanted, reach = self._batch.fill(spans, self._inputs)
         self._ops.adapter_rows.fill(spans)
         for buffer, read in self._ops.host_rows.items():
-            for span, rows in rows_of(spans):
+            for span, rows in self._batch.rows_of(spans):
                 buffer.values[rows] = read(span)
         for cuts in self._ops.attention_cuts.values():
             cuts.choose(reach)
@@ -137,9 +131,8 @@ class _Pages:
         try:
             self.memory = ReservedMemory(size)
         except (OSError, OverflowError) as error:
-            raise Unavailable(
-                f"can't reserve {size / 1e9:.1f} GB for the KV cache ({error}); lower kv_memory"
-            ) from None
+            message = f"can't reserve {size / 1e9:.1f} GB for the KV cache ({error}); lower kv_memory"
+            raise Unavailable(message) from None
         interleave(self.memory.bytes)
 
     def page(self, number: int) -> np.ndarray:

@@ -6,7 +6,6 @@ goes on with those rows alone, and nothing needs gathering.
 
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from npgpt.backends.cache_layout import pages_for
 from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import MAX_ROWS, Span
-from npgpt.kernels.calls import PIECE, PIECE_FIELDS, SEGMENT_FIELDS, Run
+from npgpt.kernels.calls import PIECE, PIECE_FIELDS, Run
 
 
 class Counts(NamedTuple):
@@ -22,18 +21,6 @@ class Counts(NamedTuple):
 
     rows: np.ndarray
     pieces: np.ndarray
-
-
-class Routing:
-    """Where the route kernel says how a step's tokens go to experts. `calls.Route` explains the arrays."""
-
-    def __init__(self, experts: int, chosen: int, rows: int) -> None:
-        self.experts, self.chosen, self.most_rows = experts, chosen, rows * chosen
-        self.counts = np.zeros(2, np.int64)
-        self.row_count, self.segment_count = self.counts[0:], self.counts[1:]
-        self.segments = np.zeros(self.most_rows * SEGMENT_FIELDS, np.int64)
-        self.sources, self.row_experts, self.expert_rows = np.zeros((3, self.most_rows), np.int64)
-        self.shares = np.zeros(self.most_rows, np.float32)
 
 
 class Batch:
@@ -49,13 +36,14 @@ class Batch:
         self.all = Counts(self._counts[0:], self._counts[1:])
         self.wanted = Counts(self._counts[2:], self._counts[3:])
         self.run_count = self._counts[4:]
+        self._first_rows: list[tuple[int, int]] = []  # of each span's unwanted tokens, and of its wanted ones
 
     def fill(self, spans: Sequence[Span], inputs: np.ndarray) -> tuple[int, int]:
         """Describe these spans, and copy the rows that they bring to `inputs`.
 
         Returns the number of wanted tokens, and of slots in the longest sequence.
         """
-        ids, pieces, starts = list[int](), list[int](), list[int]()
+        ids, pieces, starts = list[int](), list[int](), list[tuple[int, int]]()
         tables = [array("q") for _ in self.page_tables]
 
         def add(span: Span, table: int, start: int, stop: int) -> None:
@@ -76,16 +64,18 @@ class Batch:
             pages = pages_for(end)
             for ours, own in zip(tables, own_tables):  # noqa: B905 (a draft model's may follow)
                 ours.extend(own[:pages])
+            starts.append((table, len(ids)))
             if wanted == end - slot == 1 and type(tokens) is array:  # decoding, which is worth a short cut
                 pieces += len(ids), 1, slot, position + self.slots * long, table, end
                 ids += tokens
             else:
                 add(span, table, end - slot - wanted, end - slot)
-            starts.append(table)
             table += pages
             reach = end if end > reach else reach
         wanted, wanted_pieces = len(ids), len(pieces) // PIECE_FIELDS
-        for span, start in zip(spans, starts, strict=True):
+        self._first_rows.clear()
+        for span, (start, wanted_row) in zip(spans, starts, strict=True):
+            self._first_rows.append((len(ids), wanted_row))
             if len(span.inputs) > span.wanted:
                 add(span, start, 0, len(span.inputs) - span.wanted)
 
@@ -95,28 +85,17 @@ class Batch:
         self.pieces[: len(pieces)] = pieces
         self._counts[:] = len(ids), len(pieces) // PIECE_FIELDS, wanted, wanted_pieces, len(spans)
         if spans[0].state:
-            self.runs[: len(spans)] = [
-                _run(span, *starts) for span, starts in zip(spans, _first_rows(spans), strict=True)
-            ]
+            self.runs[: len(spans)] = [_run(span, *rows) for span, rows in zip(spans, self._first_rows, strict=True)]
         if not self.dims.causal:
-            for span, rows in rows_of(spans):
+            for span, rows in self.rows_of(spans):
                 self.positions[rows], self.types[rows] = span.positions_and_types(self.dims.padding)
         return wanted, reach
 
-
-def _first_rows(spans: Sequence[Span]) -> Iterator[tuple[int, int]]:
-    """Each span's first row of unwanted tokens, and of wanted ones."""
-    wanted = list(accumulate((span.wanted for span in spans), initial=0))
-    return zip(
-        accumulate((len(span.inputs) - span.wanted for span in spans), initial=wanted.pop()), wanted, strict=False
-    )
-
-
-def rows_of(spans: Sequence[Span]) -> Iterator[tuple[Span, np.ndarray]]:
-    """Each span, with the row of each of its tokens."""
-    for span, (unwanted, wanted) in zip(spans, _first_rows(spans), strict=True):
-        rows = np.arange(-len(span.inputs), 0) + span.wanted
-        yield span, rows + np.where(rows < 0, unwanted - rows[0], wanted)
+    def rows_of(self, spans: Sequence[Span]) -> Iterator[tuple[Span, np.ndarray]]:
+        """Each of the spans that `fill` last took, with the row of each of its tokens."""
+        for span, (unwanted, wanted) in zip(spans, self._first_rows, strict=True):
+            rows = np.arange(-len(span.inputs), 0) + span.wanted
+            yield span, rows + np.where(rows < 0, unwanted - rows[0], wanted)
 
 
 def _run(span: Span, unwanted_row: int, wanted_row: int) -> Run:

@@ -52,9 +52,7 @@ class NativeConvolver:
         count, tuning = fixed_count(frames), self._team.kernel_set.tuning
         arguments = calls.Matmul(
             out=out,
-            out_stride=out.strides[0] // 4,
             x=x,
-            x_stride=x.strides[0] // 4,
             tokens=count,
             weights=matrix.data,
             traits=None,
@@ -67,7 +65,6 @@ class NativeConvolver:
             activation=calls.NO_ACTIVATION,
             times=None,
             add=add,
-            add_stride=added.strides[0] // 4,
             prefetch=tuning.prefetch,
             pass_bytes=tuning.pass_bytes,
             tile_tokens=FLOAT_TILE_TOKENS,

@@ -22,9 +22,8 @@ class NativeDraw:
         self._choices = np.zeros(MAX_ROWS * _CHOICE.size, np.uint8)
         self._tokens, self._logits = np.zeros(MAX_ROWS, np.int64), np.zeros(2, np.int64)
         arguments = calls.Draw(self._tokens, self._logits, self._choices)
-        self._plan = Plan(
-            [Call(DRAW.variant(), arguments, self._count, nanoseconds=vocab // 4)], team.kernel_set, progress
-        )
+        call = Call(DRAW.variant(), arguments, self._count, nanoseconds=vocab // 4)
+        self._plan = Plan([call], team.kernel_set, progress)
         team.reserve_scratch(calls.draw_scratch(vocab))
 
     def __call__(self, logits: np.ndarray, choices: Sequence[calls.Choice]) -> list[int]:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npgpt.backends.native.adapters import AdapterRows
-from npgpt.backends.native.batch import Routing
 from npgpt.backends.native.plan import Buffer, Call, CallList, Columns, Streams, activations
 from npgpt.kernels import calls, registry
 from npgpt.kernels.sets import KernelSet
@@ -23,7 +22,7 @@ class Rows(NamedTuple):
     """What a matmul runs on: the step's tokens, or else their choices of experts."""
 
     number: np.ndarray  # its first int64 says how many there are
-    routing: Routing | None = None
+    routing: calls.Route | None = None
 
 
 class Epilogue(NamedTuple):
@@ -70,9 +69,7 @@ class Matmuls:
             unpacks = part.format.unrotated_codes and self._float_activations
             arguments = calls.Matmul(
                 out=Columns(out, first),
-                out_stride=out.stride,
                 x=Columns(ready, calls.X_ORIGIN) if part.format.rotated else ready,
-                x_stride=ready.stride,
                 tokens=rows.number,
                 weights=part.data,
                 traits=calls.format_traits(part.format),
@@ -85,7 +82,6 @@ class Matmuls:
                 activation=then.activation,
                 times=then.times and Columns(then.times, first),
                 add=then.add and Columns(then.add, first),
-                add_stride=out.stride,
                 prefetch=tuning.prefetch,
                 pass_bytes=tuning.pass_bytes,
                 tile_tokens=tuning.tile_tokens if part.format.coded and not unpacks else FLOAT_TILE_TOKENS,
@@ -98,9 +94,9 @@ class Matmuls:
                 arguments = arguments._replace(**fields)
             streams = Streams(part.data.ctypes.data, parts * part.data.strides[0], part.data.nbytes // 2)
             call = Call(
-                registry.UNPACKING_MATMUL.variant() if unpacks else registry.MATMUL.variant(part.format),
+                (registry.UNPACKING_MATMUL if unpacks else registry.MATMUL).variant(part.format),
                 arguments,
-                routing.segment_count if routing else rows.number,
+                routing.counts[1:] if routing else rows.number,
                 block=1 if routing else tuning.block,
                 parts=parts,
                 label=label,
@@ -117,7 +113,7 @@ class Matmuls:
         """Reorder and scale x's columns."""
         out = activations(x.width, x.rows)
         order, scale = np.array(input_map.order, np.int32), np.array(input_map.scale, np.float32)
-        arguments = calls.Gather(out, x, x.stride, x.width, rows=None, columns=order, scale=scale)
+        arguments = calls.Gather(out, x, x.width, rows=None, columns=order, scale=scale)
         self._plan.add(self._plan.by_rows(registry.GATHER.variant(), arguments, rows.number, x.width, "gather"), out)
         return out
 
@@ -126,18 +122,18 @@ class Matmuls:
         if part.format.rotated:
             return self._quantise(x, projection, part.format, rows)
         if part.input_map:
-            if (key := (x, id(rows.number), part.input_map)) not in self._readied:
-                self._readied[key] = self._map_columns(x, rows, part.input_map)
-            x = self._readied[key]
+            if (mapped := (x, id(rows.number), part.input_map)) not in self._readied:
+                self._readied[mapped] = self._map_columns(x, rows, part.input_map)
+            x = self._readied[mapped]
         splits = self._splits and part.format == BFLOAT16
         if not splits and (not part.format.coded or self._float_activations):
             return x
         kernel = registry.ROUND_ACTIVATIONS.variant(part.format)
-        if (x, id(rows.number), kernel) not in self._readied:
-            out = self._readied[x, id(rows.number), kernel] = _quantised(x, part.format)
-            arguments = calls.RoundActivations(out, rows.number, x, x.stride, x.width)
+        if (key := (x, id(rows.number), kernel)) not in self._readied:
+            out = self._readied[key] = _quantised(x, part.format)
+            arguments = calls.RoundActivations(out, rows.number, x, x.width)
             self._add_by_rows(self._plan.by_rows(kernel, arguments, rows.number, x.width, _QUANTISING), x, out)
-        return self._readied[x, id(rows.number), kernel]
+        return self._readied[key]
 
     def _quantise(self, x: Buffer, projection: Projection, format: Format, rows: Rows) -> Buffer:
         plan, out = self._plan, _quantised(x, format)
@@ -145,7 +141,6 @@ class Matmuls:
             out=Columns(out, calls.X_ORIGIN),
             tokens=rows.number,
             x=x,
-            x_stride=x.stride,
             groups=ceil_div(x.width, GROUP),
             shift=plan.vector(projection.shift, x.width),
             scale=plan.vector(projection.scale, x.width, default=1),
@@ -156,17 +151,15 @@ class Matmuls:
         call = plan.by_rows(kernel, arguments, rows.number, x.width, _QUANTISING)
         maker = self._maker(x, call)
         if maker and projection.mean_row is None and (regrouped := self._by_groups(maker, x)):
-            parts = regrouped.parts
-            plan.calls[plan.makers[x]] = regrouped.fuse(call._replace(arguments=arguments._replace(parts=parts)))
+            plan.calls[plan.makers[x]] = regrouped.fuse(call.given(parts=regrouped.parts))
         else:
             self._add_by_rows(call, x, out)
         return out
 
     def _maker(self, x: Buffer, user: Call) -> Call | None:
         """The call that makes x, unless it runs on other items, such as all tokens where only the wanted ones go on."""
-        maker = (
-            self._plan.calls[self._plan.makers[x]] if x in self._plan.makers and x not in self._plan.sealed else None
-        )
+        plan = self._plan
+        maker = plan.calls[plan.makers[x]] if x in plan.makers and x not in plan.sealed else None
         return maker if maker and maker.items is user.items else None
 
     def _add_by_rows(self, call: Call, x: Buffer, out: Buffer) -> None:
@@ -194,9 +187,7 @@ class Matmuls:
         tiles, (chunks, spare) = call.arguments.tiles, divmod(call.parts, GROUP // PANEL)
         if spare or tiles % call.parts or tiles * TILE != x.width or chunks < self._plan.threads:
             return None
-        first, *fused = (
-            each._replace(arguments=each.arguments._replace(parts_in_chunk=GROUP // PANEL)) for each in matmuls
-        )
+        first, *fused = (each.given(parts_in_chunk=GROUP // PANEL) for each in matmuls)
         return first._replace(parts=chunks, fused=tuple(fused))
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npgpt.kernels import library
-from npgpt.kernels.calls import ROW_FUSED
+from npgpt.kernels.calls import ROW_FUSED, FloatRows
 from npgpt.kernels.registry import FOLLOW, LEAD
 from npgpt.kernels.sets import KernelSet
 from npgpt.system.arrays import aligned_zeros, round_up
@@ -24,11 +24,7 @@ class Buffer:
     memory: np.ndarray
 
     def __init__(self, width: int, stride: int, rows: int) -> None:
-        self.width, self.stride, self.rows = width, stride, rows
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.rows, self.width, self.stride
+        self.rows, self.width, self.stride = self.shape = rows, width, stride
 
     @property
     def values(self) -> np.ndarray:
@@ -72,6 +68,10 @@ class Call(NamedTuple):
     weight_bytes: int = 0
     streams: Streams | None = None
     fused: tuple["Call", ...] = ()  # run on each chunk right after this one, while its data is in the CPU's cache
+
+    def given(self, **arguments: Any) -> "Call":
+        """This call, with some of its arguments replaced."""
+        return self._replace(arguments=self.arguments._replace(**arguments))
 
     def fuse(self, other: "Call") -> "Call":
         """Add a call whose every chunk needs only the same chunk of this one."""
@@ -152,15 +152,14 @@ class Plan:
     def __init__(self, calls: Sequence[Call], kernel_set: KernelSet, progress: bool = False) -> None:
         self.calls = calls
         rows = [*calls, *(fused for call in calls for fused in call.fused)]
-        kernels = library.addresses(
-            kernel_set, [LEAD.variant(), FOLLOW.variant(), *(row.kernel for row in rows)], progress
-        )
-        self._arguments = np.frombuffer(b"".join([pack(row.arguments) for row in rows]), np.int64)
+        kernels = library.addresses(kernel_set, [LEAD.name, FOLLOW.name, *(row.kernel for row in rows)], progress)
+        packed = [pack(row.arguments) for row in rows]
+        self._arguments = np.frombuffer(b"".join(packed), np.int64)
         fields, arguments = [], self._arguments.ctypes.data
-        for row, upcoming in zip(rows, chain(_upcoming_streams(calls), repeat(Streams())), strict=False):
-            cut = _address(row.items), row.block, row.parts, row.by_part, row.nanoseconds
+        for row, own, upcoming in zip(rows, packed, chain(_upcoming_streams(calls), repeat(Streams())), strict=False):
+            cut = row.items.ctypes.data, row.block, row.parts, row.by_part, row.nanoseconds
             fields.append((kernels[row.kernel], arguments, *cut, *upcoming, 0))
-            arguments += 8 * len(row.arguments)
+            arguments += len(own)
         self._table = np.array(fields, np.int64)
         self.address = self._table.ctypes.data
         spare = len(calls)
@@ -179,20 +178,24 @@ def _upcoming_streams(calls: Sequence[Call]) -> list[Streams]:
 
 
 def struct_format(arguments_type: type, integer: str = "q") -> str:
-    """How a kernel's arguments lie in memory: in eight bytes each."""
-    return "=" + "".join(["f4x" if kind is float else integer for kind in arguments_type.__annotations__.values()])
+    """How a kernel's arguments lie in memory: in eight bytes each, and as many for a stride."""
+    kinds = arguments_type.__annotations__.values()
+    return "=" + "".join(["f4x" if kind is float else integer * (1 + (kind is FloatRows)) for kind in kinds])
 
 
 def pack(arguments: Any) -> bytes:
     """Lay a kernel's arguments out as it reads them."""
-    kinds = type(arguments).__annotations__.values()
-    values = [value if kind in (int, float) else _address(value) for kind, value in zip(kinds, arguments, strict=True)]
+    values: list[float] = []
+    for kind, value in zip(type(arguments).__annotations__.values(), arguments, strict=True):
+        values += [value] if kind in (int, float) else _locate(value)[: 1 + (kind is FloatRows)]
     return struct.pack(struct_format(type(arguments)), *values)
 
 
-def _address(value: np.ndarray | Buffer | Columns | None) -> int:
+def _locate(value: np.ndarray | Buffer | Columns | None) -> tuple[int, int]:
+    """Its address, and the floats from one row to the next."""
     if value is None:
-        return 0
+        return 0, 0
     if isinstance(value, Columns):
-        return _address(value.buffer) + 4 * value.first
-    return (value.memory if isinstance(value, Buffer) else value).ctypes.data
+        return _locate(value.buffer.memory[:, value.first :])
+    array = value.memory if isinstance(value, Buffer) else value
+    return array.ctypes.data, array.strides[0] // 4

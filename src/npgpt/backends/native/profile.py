@@ -3,12 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from statistics import median
 
 import numpy as np
 
 from npgpt.backends.native.backend import NativeBackend
 from npgpt.backends.native.plan import Call, Plan, fixed_count
+from npgpt.backends.native.team import Team
 from npgpt.backends.step import Span
 from npgpt.kernels import calls
 from npgpt.kernels.registry import MULTIPLY_REGISTERS, READ_MEMORY
@@ -21,15 +23,15 @@ _WAYS_TO_READ = (1, 1024), (1, 3072), (2, 1024), (3, 512), (4, 256), (4, 512), (
 _SWEEPS = 7
 
 
+def _timed(team: Team, plan: Plan, first: int, last: int) -> float:
+    start = time.perf_counter()
+    team.run(plan, first, last)
+    return time.perf_counter() - start
+
+
 def seconds_by_operation(backend: NativeBackend, spans: Sequence[Span], repeats: int) -> dict[str, float]:
     """Runs the plan a call at a time, less what Python adds to each. It overwrites the spans' cache pages."""
-    seconds = defaultdict[str, float](float)
-
-    def timed(first: int, last: int) -> float:
-        start = time.perf_counter()
-        backend.team.run(backend.plan, first, last)
-        return time.perf_counter() - start
-
+    seconds, timed = defaultdict[str, float](float), partial(_timed, backend.team, backend.plan)
     backend.prepare(spans)
     overhead = median(timed(0, 0) for _ in range(100))
     runs = [[timed(row, row + 1) for row in range(len(backend.plan.calls))] for _ in range(repeats)]
@@ -66,7 +68,4 @@ class MachineLimits:
         return self._memory.nbytes / self._seconds(Call(READ_MEMORY.variant(), arguments, fixed_count(1), parts=_PARTS))
 
     def _seconds(self, call: Call) -> float:
-        plan = Plan([call], self._team.kernel_set)
-        start = time.perf_counter()
-        self._team.run(plan, 0, 1)
-        return time.perf_counter() - start
+        return _timed(self._team, Plan([call], self._team.kernel_set), 0, 1)

@@ -8,20 +8,20 @@ import numpy as np
 from npgpt.backends.cache_layout import CacheLayout, key_frames
 from npgpt.backends.native.adapters import AdapterRows
 from npgpt.backends.native.attention_cuts import AttentionCuts
-from npgpt.backends.native.batch import Batch, Routing
+from npgpt.backends.native.batch import Batch
 from npgpt.backends.native.matmuls import Epilogue, Matmuls, Rows
 from npgpt.backends.native.plan import Buffer, Call, CallList, Columns, activations, fixed_count
 from npgpt.backends.native.positions import PositionTables
 from npgpt.backends.ops import (
-    Activation,
     AttentionSpec,
     Convolution,
     DeltaRule,
     Experts,
     Linear,
+    Nonlinearity,
     Norm,
+    SideStream,
     SoftCap,
-    Stream,
     Vector,
 )
 from npgpt.backends.step import Span
@@ -30,14 +30,6 @@ from npgpt.kernels.sets import KernelSet
 from npgpt.system.arrays import ceil_div, round_up
 from npgpt.weights.format import GROUP, PANEL
 from npgpt.weights.projection import Weights
-
-_ACTIVATIONS = {
-    None: calls.NO_ACTIVATION,
-    "gelu_tanh": calls.GELU_TANH,
-    "gelu_erf": calls.GELU_ERF,
-    "relu": calls.RELU,
-    "silu": calls.SILU,
-}
 
 
 class Recorder:
@@ -51,20 +43,20 @@ class Recorder:
         kernel_set: KernelSet,
     ) -> None:
         self._weights, self._batch = weights, batch
-        self._plan, self._tuning = CallList(threads), kernel_set.tuning
+        self.plan, self._tuning = CallList(threads), kernel_set.tuning
         self.adapter_rows = AdapterRows(weights, batch)
-        self._matmuls = Matmuls(self._plan, kernel_set, weights.float_activations, self.adapter_rows)
+        self._matmuls = Matmuls(self.plan, kernel_set, weights.float_activations, self.adapter_rows)
         self._layout, self._caches = layout, caches  # of each group
         self._key_frames: dict[int, np.ndarray | None] = {}  # of each entry that has been stored
         self._slots = round_up(batch.slots, calls.BYTE_BLOCK)
         self._cache_writes = len(layout.entries) + len(layout.states)  # that are still to be recorded
         self._tokens = batch.all if self._cache_writes else batch.wanted
         self._biases: dict[Buffer, np.ndarray | None] = {}  # of the matmuls that made them
-        self._routings: dict[tuple[int, int], Routing] = {}
+        self._routings: dict[tuple[int, int], calls.Route] = {}
 
-        self.calls = self._plan.calls
+        self.calls = self.plan.calls
         self.prefill_work = 0  # multiplications for a token whose output is not wanted
-        self.streams: dict[Stream, Any] = {}
+        self.streams: dict[SideStream, Any] = {}
         self.embedded: list[Buffer] = []  # where rows that are given in place of ids must be put
         self.host_rows: dict[Buffer, Callable[[Span], Any]] = {}  # buffers that the backend fills with each span's rows
         self.queries: list[tuple[int, Buffer]] = []  # each attention's input, and its first call
@@ -75,10 +67,6 @@ class Recorder:
 
     def buffer(self, width: int) -> Buffer:
         return activations(width, self._batch.rows)
-
-    def seal(self, x: Buffer) -> None:
-        """Let the backend change x between the calls so far and the next."""
-        self._plan.sealed.add(x)
 
     def embed(
         self, tokens: Linear | None, positions: Linear | None = None, types: Linear | None = None, *, gain: float = 1
@@ -95,7 +83,6 @@ class Recorder:
             for part in projection.parts:
                 arguments = calls.Embed(
                     out=out,
-                    out_stride=out.stride,
                     pieces=self._batch.pieces,
                     ids=ids.get(table, batch.ids),
                     by_position=table is positions and not counted,
@@ -108,11 +95,11 @@ class Recorder:
                     columns=part.columns,
                     gain=part.gain,
                     rotated=part.format.rotated,
-                    scale=self._plan.vector(projection.scale, part.columns, default=1) * factor,
-                    mean_row=self._plan.vector(projection.mean_row, part.columns) * factor,
+                    scale=self.plan.vector(projection.scale, part.columns, default=1) * factor,
+                    mean_row=self.plan.vector(projection.mean_row, part.columns) * factor,
                 )
                 kernel = registry.EMBED.variant(part.format)
-                self._plan.add(Call(kernel, arguments, self._tokens.pieces, label="embedding"), out)
+                self.plan.add(Call(kernel, arguments, self._tokens.pieces, label="embedding"), out)
                 first += part.rows
         self.embedded.append(out)
         return out
@@ -122,16 +109,13 @@ class Recorder:
         return out
 
     def norm(self, x: Any, norm: Norm, *, add: Any = None) -> Buffer:
-        out, (weight, bias) = self.buffer(x.width), self._weights.norms[norm.key] if norm.key else (None, None)
+        out, (weight, bias) = self.buffer(x.width), norm.affine(self._weights.norms)
         arguments = calls.Normalise(
             out=out,
             x=x,
-            stride=x.stride,
             width=norm.width,
-            weight=self._plan.vector(
-                weight + norm.offset if norm.offset and weight is not None else weight, norm.width, 1
-            ),
-            bias=None if norm.rms else self._plan.vector(bias, norm.width),
+            weight=self.plan.vector(weight, norm.width),
+            bias=None if norm.rms else self.plan.vector(bias, norm.width),
             epsilon=norm.epsilon,
             add=add,
             runs=x.width // norm.width,
@@ -141,7 +125,7 @@ class Recorder:
     def _by_tokens(
         self, kernel: registry.Kernel, arguments: Any, out: Buffer, label: str, fuse: bool = False
     ) -> Buffer:
-        self._plan.add(self._plan.by_rows(kernel.variant(), arguments, self._tokens.rows, out.width, label), out, fuse)
+        self.plan.add(self.plan.by_rows(kernel.variant(), arguments, self._tokens.rows, out.width, label), out, fuse)
         return out
 
     def scale(self, x: Any, factor: float | Vector, *, add: Any = None) -> Buffer:
@@ -149,38 +133,32 @@ class Recorder:
         return self._scale(x, 0, x.width, factor=value, add=add)
 
     def gate(self, x: Any, gates: Any, *, add: Any = None) -> Buffer:
-        return self._scale(x, 0, x.width, run=x.width // gates.width, add=add, gates=gates, gates_stride=gates.stride)
+        return self._scale(x, 0, x.width, run=x.width // gates.width, add=add, gates=gates)
 
     def columns(self, x: Any, start: int, stop: int) -> Buffer:
         return self._scale(x, start, stop - start)
 
     def _scale(self, x: Buffer, start: int, width: int, **fields: Any) -> Buffer:
         out = self.buffer(width)
-        arguments = calls.Scale(out, out.stride, Columns(x, start), x.stride, width, run=width)._replace(**fields)
+        arguments = calls.Scale(out, Columns(x, start), width, run=width)._replace(**fields)
         return self._by_tokens(registry.SCALE, arguments, out, "scale")
 
     def join(self, *parts: Any) -> Buffer:
         out, start = self.buffer(sum(part.width for part in parts)), 0
         for x in parts:  # each overwrites what the one before wrote past its end
-            arguments = calls.Scale(Columns(out, start), out.stride, x, x.stride, x.width, run=x.width)
+            arguments = calls.Scale(Columns(out, start), x, x.width, run=x.width)
             self._by_tokens(registry.SCALE, arguments, out, "scale", fuse=start > 0)
             start += x.width
         return out
 
     def linear(
-        self,
-        x: Any,
-        weight: Linear,
-        *,
-        activation: Activation | SoftCap | None = None,
-        times: Any = None,
-        add: Any = None,
+        self, x: Any, weight: Linear, *, activation: Nonlinearity = None, times: Any = None, add: Any = None
     ) -> Buffer:
-        self.matrix_inputs[weight.key] = self._plan.makers.get(x, -1) + 1, x
+        self.matrix_inputs[weight.key] = self.plan.makers.get(x, -1) + 1, x
         if isinstance(activation, SoftCap):
             then = Epilogue(calls.SOFT_CAP, times, add, activation.limit)
         else:
-            then = Epilogue(_ACTIVATIONS[activation], times, add)
+            then = Epilogue(calls.ACTIVATIONS.index(activation), times, add)
         out = self._project(x, weight, Rows(self._tokens.rows), then)
         self._biases[out] = self._weights.projections[weight.key].bias
         return out
@@ -190,47 +168,44 @@ class Recorder:
         return self._matmuls.project(x, self._weights.projections[weight.key], weight.outputs, rows, then, label)
 
     def experts(self, x: Any, experts: Experts, *, by: Any = None, add: Any = None) -> Buffer:
-        self.matrix_inputs[experts.up.key] = self._plan.makers.get(x, -1) + 1, x
-        logits, sizes = self.linear(by or x, experts.router), (experts.router.outputs, experts.chosen)
-        routing = self._routings.get(sizes) or self._routings.setdefault(sizes, Routing(*sizes, self._batch.rows))
-        route = calls.Route(
+        self.matrix_inputs[experts.up.key] = self.plan.makers.get(x, -1) + 1, x
+        logits = self.linear(by or x, experts.router)
+        route = self._routing(experts.router.outputs, experts.chosen)._replace(
             tokens=self._tokens.rows,
-            counts=routing.counts,
-            segments=routing.segments,
-            sources=routing.sources,
-            row_experts=routing.row_experts,
-            expert_rows=routing.expert_rows,
-            shares=routing.shares,
             logits=logits,
-            logits_stride=logits.stride,
-            experts=routing.experts,
-            chosen=routing.chosen,
             renormalise=experts.renormalise,
-            longest_segment=self._tuning.block,
-            scales=self._plan.vector(self._values(experts.scales), routing.experts, default=1),
+            scales=self.plan.vector(self._values(experts.scales), logits.width, default=1),
         )
-        self._plan.add(Call(registry.ROUTE.variant(), route, fixed_count(1), label="route"))
+        self.plan.add(Call(registry.ROUTE.variant(), route, fixed_count(1), label="route"))
 
-        rows = Rows(routing.row_count, routing)
+        rows = Rows(route.counts, route)
         if experts.limit is None:
-            after_up, after_gate = Epilogue(), Epilogue(_ACTIVATIONS[experts.activation])
+            after_up, after_gate = Epilogue(), Epilogue(calls.ACTIVATIONS.index(experts.activation))
         else:
             after_up = Epilogue(calls.CLAMPED_UP, limit=experts.limit)
             after_gate = Epilogue(calls.CLAMPED_GATE, limit=experts.limit)
-        routed = activations(x.width, routing.most_rows)  # a row for each choice of an expert
-        gather = calls.Gather(routed, x, x.stride, x.width, rows=routing.sources, columns=None, scale=None)
-        self._plan.add(self._plan.by_rows(registry.GATHER.variant(), gather, rows.number, x.width, "gather"), routed)
+        routed = activations(x.width, len(route.sources))  # a row for each choice of an expert
+        gather = calls.Gather(routed, x, x.width, rows=route.sources, columns=None, scale=None)
+        self.plan.add(self.plan.by_rows(registry.GATHER.variant(), gather, rows.number, x.width, "gather"), routed)
         up = self._project(routed, experts.up, rows, after_up)
         hidden = self._project(routed, experts.gate, rows, after_gate._replace(times=up))
         each = self._project(hidden, experts.down, rows, Epilogue())
 
         out = self.buffer(each.width)
-        combine = calls.Combine(
-            out, each, out.stride, out.width, routing.expert_rows, routing.shares, routing.chosen, add
-        )
-        width = out.width * routing.chosen
-        self._plan.add(self._plan.by_rows(registry.COMBINE.variant(), combine, self._tokens.rows, width, "route"), out)
+        combine = calls.Combine(out, each, out.width, route.expert_rows, route.shares, route.chosen, add)
+        width = out.width * route.chosen
+        self.plan.add(self.plan.by_rows(registry.COMBINE.variant(), combine, self._tokens.rows, width, "route"), out)
         return out
+
+    def _routing(self, experts: int, chosen: int) -> calls.Route:
+        """The arrays that the route kernel fills. Layers of one size use the same ones in turn."""
+        if (experts, chosen) not in self._routings:
+            rows = self._batch.rows * chosen
+            counts, segments = np.zeros(2, np.int64), np.zeros(rows * calls.SEGMENT_FIELDS, np.int64)
+            sources, row_experts, expert_rows = np.zeros((3, rows), np.int64)
+            arrays = counts, segments, sources, row_experts, expert_rows, np.zeros(rows, np.float32)
+            self._routings[experts, chosen] = calls.Route(experts, chosen, self._tuning.block, *arrays)
+        return self._routings[experts, chosen]
 
     def _values(self, vector: Vector | None) -> Any:
         return self._weights.norms[vector.key].weight if vector else None
@@ -240,28 +215,24 @@ class Recorder:
         arguments = calls.Convolve(
             out=out,
             x=x,
-            stride=x.stride,
             **self._state(convolution),
             channels=round_up(x.width, GROUP),
             taps=taps,
-            weights=self._plan.vector(weight.reshape(-1, taps).T, x.width),
-            bias=self._plan.vector(bias, x.width),
-            zeros=self._plan.vector(None, x.width),
-            activation=_ACTIVATIONS[convolution.activation],
+            weights=self.plan.vector(weight.reshape(-1, taps).T, x.width),
+            bias=self.plan.vector(bias, x.width),
+            zeros=self.plan.vector(None, x.width),
+            activation=calls.ACTIVATIONS.index(convolution.activation),
         )
         parts = ceil_div(x.width, calls.CHANNELS)
         return self._recur(Call(registry.CONVOLVE.variant(), arguments, self._batch.run_count, parts=parts), out, taps)
 
     def gated_delta(self, qkv: Any, gates: Any, rule: DeltaRule) -> Buffer:
         out, heads = self.buffer(rule.value_heads * rule.value_size), rule.value_heads
-        splits = min(ceil_div(rule.value_size, PANEL), ceil_div(2 * self._plan.threads, heads))
+        splits = min(ceil_div(rule.value_size, PANEL), ceil_div(2 * self.plan.threads, heads))
         arguments = calls.Delta(
             out=out,
-            out_stride=out.stride,
             qkv=qkv,
-            qkv_stride=qkv.stride,
             gates=gates,
-            gates_stride=gates.stride,
             **self._state(rule),
             head_stride=calls.delta_floats(rule.key_size, rule.value_size),
             key_heads=rule.key_heads,
@@ -285,13 +256,13 @@ class Recorder:
         return out
 
     def _write_cache(self, call: Call, out: Buffer | None = None) -> None:
-        self._plan.add(call, out)
+        self.plan.add(call, out)
         self._cache_writes -= 1
         if not self._cache_writes:  # nothing later needs the tokens that have no output
             self._tokens, self.prefill_work = self._batch.wanted, sum(call.work for call in self.calls)
 
     def store_kv(self, qkv: Any, attention: AttentionSpec, entry: int) -> None:
-        self.streams[Stream.of_entry(entry, attention)] = qkv
+        self.streams[SideStream.of_entry(entry, attention)] = qkv
         format = self._layout.format
         self._key_frames[entry] = key_frames(attention, self._biases.get(qkv)) if format.coded else None
         arguments, kernel = self._attention_arguments(qkv, attention, entry), registry.STORE_KV.variant(format)
@@ -303,25 +274,23 @@ class Recorder:
         self.queries.append((len(self.calls), queries))
         out = self.buffer(attention.heads * attention.head_size)
         if (kind := (attention, self._tokens is self._batch.all)) not in self.attention_cuts:
-            self.attention_cuts[kind] = AttentionCuts(attention, self._tokens, self._slots, self._plan.threads)
+            self.attention_cuts[kind] = AttentionCuts(attention, self._tokens, self._slots, self.plan.threads)
         cuts, kernel = self.attention_cuts[kind], registry.ATTEND.variant(self._layout.format)
         arguments = self._attention_arguments(queries, attention, entry)
         for cut in cuts.cuts:
-            own = arguments._replace(out=out, out_stride=out.stride, splits=cuts.splits, cut=cut, scores=cuts.scores)
-            self._plan.add(Call(kernel, own, cut, parts=cuts.parts, by_part=True, label="attention"), out)
+            own = arguments._replace(out=out, splits=cuts.splits, cut=cut, scores=cuts.scores)
+            self.plan.add(Call(kernel, own, cut, parts=cuts.parts, by_part=True, label="attention"), out)
         self.scratch_floats = max(self.scratch_floats, calls.attention_scratch(attention.head_size))
         return out
 
     def _attention_arguments(self, qkv: Buffer, attention: AttentionSpec, entry: int) -> calls.Attend:
         layout, rotary, norms = self._layout, attention.rotary, attention.qk_norms
         group, start = layout.entries[entry]
-        rope, (bias, origin) = self.tables.rope(rotary) if rotary else None, self._score_bias(attention)
+        rope = self.tables.rope(rotary) if rotary else None
         window = min(attention.window or self._slots, self._slots)
         return calls.Attend(
             out=None,
-            out_stride=0,
             qkv=qkv,
-            qkv_stride=qkv.stride,
             pieces=self._batch.pieces,
             page_tables=self._batch.page_tables[group],
             cache=self._caches[group][start:],
@@ -342,21 +311,20 @@ class Recorder:
             rope_width=0 if rope is None else rope.shape[2],
             partner=rotary.dims // 2 if rotary and not rotary.adjacent else 1,
             key_frames=self._key_frames[entry],
-            score_bias=None if bias is None else bias[0, origin:],
-            score_bias_stride=0 if bias is None else bias.shape[1],
-            relative=origin > 0,
+            score_bias=self._score_bias(attention),
+            relative=attention.buckets is not None,
             sinks=self._values(attention.sinks),
         )
 
-    def _score_bias(self, attention: AttentionSpec) -> tuple[np.ndarray | None, int]:
-        """A table by head and slot, and its column for slot 0 or, if it is relative, for a query's own slot."""
+    def _score_bias(self, attention: AttentionSpec) -> np.ndarray | None:
+        """A table by head and slot. It starts at slot 0 or, if it is relative, at a query's own slot."""
         if attention.buckets:
-            return self.tables.relative_bias(attention, self._values(attention.buckets)), self._slots
-        return self.tables.alibi(attention) if attention.alibi else None, 0
+            return self.tables.relative_bias(attention, self._values(attention.buckets))[:, self._slots :]
+        return self.tables.alibi(attention) if attention.alibi else None
 
     def _qk_norms(self, norms: tuple[Norm, Norm]) -> np.ndarray:
         vectors = np.zeros((2, 2, round_up(norms[0].width, GROUP)), np.float32)
         for (weight, bias), norm in zip(vectors[..., : norms[0].width], norms, strict=True):
-            affine = self._weights.norms[norm.key]
-            weight[:], bias[:] = affine.weight + norm.offset, 0 if affine.bias is None else affine.bias
+            affine = norm.affine(self._weights.norms)
+            weight[:], bias[:] = affine.weight, 0 if affine.bias is None else affine.bias
         return vectors

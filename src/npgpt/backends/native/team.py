@@ -49,8 +49,8 @@ class _Workers:
     """One process's worker threads, and the memory that they share with the leader."""
 
     def __init__(self, kernel_set: KernelSet, threads: int, scratch_floats: int) -> None:
-        kernels = library.addresses(kernel_set, [LEAD.variant(), FOLLOW.variant()])
-        self._lead, self._follow = KERNEL(kernels[LEAD.variant()]), KERNEL(kernels[FOLLOW.variant()])
+        kernels = library.addresses(kernel_set, [LEAD.name, FOLLOW.name])
+        self._lead, self._follow = KERNEL(kernels[LEAD.name]), KERNEL(kernels[FOLLOW.name])
         self._process = os.getpid()
         state = aligned_zeros((1 + threads, calls.OWN_STATE), np.int64)
         self._state, self._locks = state[0].data, state[2:, calls.LOCK]

@@ -11,7 +11,6 @@ from npgpt.backends.cache_layout import PAGE, CacheLayout, first_visible_page, k
 from npgpt.backends.mapped import checking_mapped_files
 from npgpt.backends.numpy import ops
 from npgpt.backends.ops import (
-    Activation,
     AttentionSpec,
     Convolution,
     DeltaRule,
@@ -19,10 +18,11 @@ from npgpt.backends.ops import (
     Linear,
     ModelDims,
     Network,
+    Nonlinearity,
     Norm,
+    SideStream,
     SoftCap,
     Stage,
-    Stream,
     Vector,
 )
 from npgpt.backends.stages import forward
@@ -62,7 +62,7 @@ class NumpyBackend:
 
         rows = None if stage.embed else np.concatenate([span.inputs for span in spans])
         x, _ = forward(network, step, stage._replace(head=False), rows, before_block)
-        matrix_inputs = {key: rows[wanted] for key, rows in step.take_matrix_inputs().items()}
+        step.matrix_inputs = {key: rows[wanted] for key, rows in step.matrix_inputs.items()}  # as the head's will be
         hidden: Any = x[wanted]
         logits = None
         if stage.head and wanted.any():
@@ -73,7 +73,7 @@ class NumpyBackend:
             hidden=hidden,
             logits=np.asarray(logits) if logits is not None and Need.LOGITS in need else None,
             layers=np.stack(block_inputs) if Need.LAYERS in need else None,
-            matrix_inputs=matrix_inputs | step.take_matrix_inputs() if Need.MATRIX_INPUTS in need else None,
+            matrix_inputs=step.matrix_inputs if Need.MATRIX_INPUTS in need else None,
             qkv={block: rows[wanted] for block, rows in step.queries.items()} if Need.QKV in need else None,
         )
 
@@ -104,20 +104,16 @@ class _StepOps:
         self, weights: Weights, layout: CacheLayout, cache: Pages, spans: Sequence[Span], dims: ModelDims
     ) -> None:
         self._dims, self.block = dims, 0
-        self.streams: dict[Stream, Any] = {}
+        self.streams: dict[SideStream, Any] = {}
         self.queries: dict[int, np.ndarray] = {}  # by block
         self._weights, self._layout, self._cache, self._spans = weights, layout, cache, spans
         self.adapters = np.repeat([span.adapter for span in spans], [len(span.inputs) for span in spans])  # by row
         self._key_frames: dict[int, np.ndarray | None] = {}  # of each entry that has been stored
         self._observing = Need.MATRIX_INPUTS in joint_need(spans)
-        self._matrix_inputs: dict[str, np.ndarray] = {}
+        self.matrix_inputs: dict[str, np.ndarray] = {}
         self._last_output: np.ndarray | None = None  # of a matmul
         self._last_bias: np.ndarray | None = None
         self.skipped: Linear | None = None  # a matrix whose output nobody needs
-
-    def take_matrix_inputs(self) -> dict[str, np.ndarray]:
-        taken, self._matrix_inputs = self._matrix_inputs, {}
-        return taken
 
     def by_span(self, rows: np.ndarray) -> Iterator[tuple[Span, np.ndarray]]:
         ends = np.cumsum([len(span.inputs) for span in self._spans])
@@ -157,16 +153,10 @@ class _StepOps:
         return np.concatenate(parts, axis=1)
 
     def linear(
-        self,
-        x: Any,
-        weight: Linear,
-        *,
-        activation: Activation | SoftCap | None = None,
-        times: Any = None,
-        add: Any = None,
+        self, x: Any, weight: Linear, *, activation: Nonlinearity = None, times: Any = None, add: Any = None
     ) -> np.ndarray:
         if self._observing:
-            self._matrix_inputs[weight.key] = x
+            self.matrix_inputs[weight.key] = x
         if weight is self.skipped:
             return np.empty((0, weight.outputs), np.float32)
         projection = self._weights.projections[weight.key]
@@ -189,10 +179,8 @@ class _StepOps:
         return _plus(ops.mix_experts(x, logits, experts, self._weights), add)
 
     def causal_conv(self, x: Any, convolution: Convolution) -> np.ndarray:
-        affine, empty = (
-            self._weights.norms[convolution.weight.key],
-            np.zeros((convolution.taps - 1, x.shape[1]), x.dtype),
-        )
+        affine = self._weights.norms[convolution.weight.key]
+        empty = np.zeros((convolution.taps - 1, x.shape[1]), x.dtype)
         return self._recur(x, convolution.weight.key, empty, partial(ops.convolve, convolution, affine))
 
     def gated_delta(self, qkv: Any, gates: Any, rule: DeltaRule) -> np.ndarray:
@@ -220,7 +208,7 @@ class _StepOps:
         return np.stack(outputs)
 
     def store_kv(self, qkv: Any, attention: AttentionSpec, entry: int) -> None:
-        self.streams[Stream.of_entry(entry, attention)] = qkv
+        self.streams[SideStream.of_entry(entry, attention)] = qkv
         format, bias = self._layout.format, self._last_bias if qkv is self._last_output else None
         frames = self._key_frames[entry] = key_frames(attention, bias) if format.coded else None
         for span, heads in self._heads(qkv, attention):
@@ -242,10 +230,9 @@ class _StepOps:
             first = first_visible_page(span.slot, attention.window or end)
             seen = [self._page(span, entry, place)[str(entry)] for place in range(first, pages_for(end))]
             cached = np.concatenate([np.zeros_like(seen[0])] * first + seen, dtype=np.float32)[:end]
-            probs = ops.attention_weights(
-                q, cached[..., :-size], attention, self._weights.norms, self._dims.causal, frames
-            )
-            attended.append(ops.mix_values(probs, cached[..., -size:], rounded=frames is not None))
+            k, v = np.split(cached, [-size], axis=-1)
+            probs = ops.attention_weights(q, k, attention, self._weights.norms, self._dims.causal, frames)
+            attended.append(ops.mix_values(probs, v, rounded=frames is not None))
         return np.concatenate(attended)
 
     def _heads(self, rows: np.ndarray, attention: AttentionSpec) -> Iterator[tuple[Span, np.ndarray]]:

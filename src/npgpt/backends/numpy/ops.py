@@ -16,6 +16,7 @@ from npgpt.weights.matrix import Matrix, hadamard
 from npgpt.weights.projection import Affine, LowRank, Projection, Weights
 
 _WEIGHTS_AT_ONCE = 1 << 20  # unpacked to float32
+_QUERIES_AT_ONCE = 64  # of an attention map: they stay in the CPU's cache, and skip most of what is masked
 _LARGEST_FLOAT16 = 65504
 _ERFC = (0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807, -0.18628806, 0.09678418, 0.37409196, 1.00002368)
 
@@ -44,10 +45,10 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def normalise(x: np.ndarray, norm: Norm, norms: Mapping[str, Affine]) -> np.ndarray:
-    affine = norms[norm.key] if norm.key else Affine(np.ones(1, np.float32), None)
+    affine = norm.affine(norms)
     if not norm.rms:
         x = x - x.mean(-1, keepdims=True)
-    x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon) * (affine.weight + np.float32(norm.offset))
+    x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon) * affine.weight
     return x if affine.bias is None else x + affine.bias
 
 
@@ -155,9 +156,8 @@ def apply_delta_rule(
     """One token's step, whose row ends with its gates: the new state, and the output."""
     qk, v, gates = np.split(row, [2 * rule.key_heads * rule.key_size, -2 * rule.value_heads])
     qk = qk.reshape(2, rule.key_heads, 1, -1)
-    q, k = (qk / np.sqrt(np.square(qk).sum(-1, keepdims=True) + 1e-6)).repeat(
-        rule.value_heads // rule.key_heads, axis=1
-    )
+    qk = qk / np.sqrt(np.square(qk).sum(-1, keepdims=True) + 1e-6)
+    q, k = qk.repeat(rule.value_heads // rule.key_heads, axis=1)
     b, a = gates.reshape(2, -1, 1, 1)
     log_decay, step_bias = (norms[each.key].weight[:, None, None] for each in (rule.log_decay, rule.step_bias))
     state = state * np.exp(-np.exp(log_decay) * np.logaddexp(0, a + step_bias))
@@ -170,8 +170,7 @@ def prepare_heads(
 ) -> np.ndarray:
     """A span's queries or keys, as [tokens, heads, size], with their norm and RoPE applied."""
     if attention.qk_norms:
-        norm = attention.qk_norms[are_keys]
-        x = normalise(x, norm, norms)
+        x = normalise(x, attention.qk_norms[are_keys], norms)
     if rotary := attention.rotary:
         x = _apply_rope(x, rotary, rotary.table(span.slot + np.arange(len(x)), span.long))
     if attention.query_growth and not are_keys:
@@ -228,13 +227,16 @@ def attention_maps(
     """[attention layers, heads, tokens, tokens], from `Output.qkv` of all the tokens of a sequence."""
     attended, span = list_stage(network).attended, Span((), 0, 0, (), 0, long=long)
     tokens = len(qkv[min(attended)])
-    maps = np.empty((len(attended), network.dims.heads, tokens, tokens), np.float32)
+    at_once = _QUERIES_AT_ONCE if network.dims.causal else tokens
+    maps = np.zeros((len(attended), network.dims.heads, tokens, tokens), np.float32)
     for out, (block, (attention, entry)) in zip(maps, attended.items(), strict=True):
         own, stored = (qkv[each].reshape(tokens, -1, attention.head_size) for each in (block, entry))
         q = prepare_heads(own[:, : attention.heads], attention, norms, span, are_keys=False)
         k = stored[:, attention.heads : attention.heads + attention.kv_heads]
         k = prepare_heads(k, list_stage(network).stored[entry], norms, span, are_keys=True)
-        out[:] = attention_weights(q, k, attention, norms, network.dims.causal)
+        for start in range(0, tokens, at_once):
+            rows, seen = slice(start, start + at_once), slice(start + at_once)
+            out[:, rows, seen] = attention_weights(q[rows], k[seen], attention, norms, network.dims.causal)
     return maps
 
 

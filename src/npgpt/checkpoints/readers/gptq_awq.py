@@ -34,24 +34,21 @@ _KERNEL_GROUPS = (128, 64, 32)
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight consecutive outputs in their word
 _AWQ_ACTIVATIONS = ("act", "gelu_impl")
 _AFTER_ACTIVATION = ("c_proj", "dense_4h_to_h", "fc_out")
+_PLAIN_WORDS = {"pack_dtype": ("int32",), "rotation": (), "adapter": ()}
 _SUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {  # besides null, or leaving the setting out
     "gptq": {
         "bits": _GPTQ_BITS,
         "checkpoint_format": ("gptq", "gptq_v2"),
         "format": ("gptq", "gptq_v2"),
         "is_marlin_format": (False,),
-        "pack_dtype": ("int32",),
-        "rotation": (),
-        "adapter": (),
+        **_PLAIN_WORDS,
     },
     "awq": {
         "bits": (4,),
         "w_bit": (4,),
         **dict.fromkeys(("version", "format", "checkpoint_format"), ("gemm", "GEMM")),
         "zero_point": (True,),
-        "pack_dtype": ("int32",),
-        "rotation": (),
-        "adapter": (),
+        **_PLAIN_WORDS,
     },
     "compressed-tensors": {
         "format": ("pack-quantized", "mixed-precision"),

@@ -10,7 +10,7 @@ from npgpt.checkpoints.folder import FolderSource, Tensors
 from npgpt.checkpoints.store import CONFIG, Store
 from npgpt.checkpoints.tensor import Computed, LazyTensor
 from npgpt.errors import BadCheckpoint, NpgptError
-from npgpt.system.files import decode_json, read_bytes
+from npgpt.system.files import decode_json, decode_model_file, read_bytes
 from npgpt.weights.format import FLOAT_TYPES, to_float32
 
 _MAX_CONFIG_BYTES = 1 << 20
@@ -45,33 +45,11 @@ _BLOCK_NEEDS = {"type": "plain", "attn_bias": True, "ffn_bias": True, "ffn_pre_n
 _BLOCK_ALLOWS = {"attention_mask": "causal", "attn_post_norm": "inherit", "relative_attention": "none"}
 
 
-def is_config(config: Any) -> bool:
-    return isinstance(config, dict) and "model_dim" in config and "blocks" in config
-
-
 class MixlabSource(FolderSource):
-    _translates_config = True
-
-    def __init__(self, name: str, store: Store, weights: list[str], config: Path | None = None) -> None:
-        self._config_file = config
-        super().__init__(name, store, weights)
-
-    def _read_config(self) -> dict[str, Any]:
-        path = self._config_file or self._find_config()
+    def __init__(self, name: str, store: Store, weights: list[str], config_file: str | None) -> None:
+        path = store.folder / (config_file or _find_config(name, store, f"{Path(weights[0]).stem}.json"))
+        super().__init__(name, store, weights, _translate(_read_config(path), path))
         self._described_by = [path.name]
-        return _translate(_read_config(path), path)
-
-    def _find_config(self) -> Path:
-        small = [name for name, size in self._store.sizes.items() if size <= _MAX_CONFIG_BYTES]
-        names = [name for name in small if name.endswith((".json", ".jsonc")) and not self._store.absent([name])]
-        found = sorted(name for name in names if holds_config(self.folder / name))
-        for likely in (f"{Path(self._weights[0]).stem}.json", CONFIG, *(found if len(found) == 1 else ())):
-            if likely in found:
-                return self.folder / likely
-        raise BadCheckpoint(
-            f"{self.name} is a native mixlab checkpoint, which does not record its heads: put the JSON config that "
-            f"trained it beside it, as {Path(self._weights[0]).stem}.json"
-        )
 
     def _present(self, tensors: Tensors) -> Tensors:
         stored = dict(tensors)
@@ -90,25 +68,37 @@ class MixlabSource(FolderSource):
         return {name: each[0] if len(each) == 1 else _joined(name, each) for name, each in parts.items()}
 
 
-def _read_config(path: Path) -> Any:
+def _find_config(model: str, store: Store, usual: str) -> str:
+    found = [name for name in store.sizes if name.endswith((".json", ".jsonc")) and holds_config(store.folder / name)]
+    for likely in (usual, CONFIG, *(found if len(found) == 1 else ())):
+        if likely in found:
+            return likely
+    raise BadCheckpoint(
+        f"{model} is a native mixlab checkpoint, which does not record its heads: put the JSON config that "
+        f"trained it beside it, as {usual}"
+    )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
     """Read JSON, with the // comments that mixlab allows."""
-    data = read_bytes(path, _MAX_CONFIG_BYTES, BadCheckpoint)
-    if 0 not in data:
-        data = re.sub(rb'("(?:[^"\\\n]|\\.)*+"?)|//[^\r\n]*', lambda match: match[1] or b"", data)
-    return decode_json(data, path)
+    text = decode_model_file(read_bytes(path, _MAX_CONFIG_BYTES, BadCheckpoint), str(path))
+    config = decode_json(re.sub(r'("(?:[^"\\\n]|\\.)*+"?)|//.*', r"\1", text).encode(), path)
+    if not isinstance(config, dict) or not {"model_dim", "blocks"} <= config.keys():
+        raise BadCheckpoint(f"{path} is no mixlab config: it needs model_dim and blocks")
+    return config
 
 
 def holds_config(path: Path) -> bool:
     try:
-        return path.is_file() and is_config(_read_config(path))
+        return path.is_file() and bool(_read_config(path))
     except NpgptError:
         return False
 
 
-def _translate(config: Any, path: Path) -> dict[str, Any]:
-    blocks = config["blocks"] if is_config(config) else None
+def _translate(config: dict[str, Any], path: Path) -> dict[str, Any]:
+    blocks = config["blocks"]
     if not isinstance(blocks, list) or not blocks or not all(isinstance(block, dict) for block in blocks):
-        raise BadCheckpoint(f"{path} is no mixlab config: it needs model_dim and a list of blocks")
+        raise BadCheckpoint(f"{path}: blocks must be a list of objects")
     _check(path, "", config, _MODEL_NEEDS, _MODEL_ALLOWS)
     if isinstance(training := config.get("training"), dict):
         _check(path, "training.", training, {}, {"objective": "causal"})

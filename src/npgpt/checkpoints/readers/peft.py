@@ -40,19 +40,19 @@ class Adapter(FolderSource):
         if not weights:
             raise BadCheckpoint(f"the adapter {name} has no weights: expected {' or '.join(ADAPTER_WEIGHTS)}")
         self._path = store.folder / ADAPTER_CONFIG
-        super().__init__(name, store, weights[:1])
+        super().__init__(name, store, weights[:1], self._checked(read_json_object(self._path)))
         self._described_by = [ADAPTER_CONFIG]
         self._ranks = self._patterns("rank_pattern", "r")
         self._alphas = self._patterns("alpha_pattern", "lora_alpha")
 
-    def _read_config(self) -> dict[str, Any]:
-        config = read_json_object(self._path)
-        for key, choices in _CHOICES.items():
-            if config.get(key) and config[key] not in choices:
-                raise self._unsupported(key, config[key])
-        for key, value in config.items():
-            if value and key not in (*_APPLIED, *_WITHOUT_EFFECT, *_CHOICES):
-                raise self._unsupported(key, value)
+    def _checked(self, config: dict[str, Any]) -> dict[str, Any]:
+        for key in (*_CHOICES, *config):  # another method is named before its settings
+            value = config.get(key)
+            if value and key not in (*_APPLIED, *_WITHOUT_EFFECT) and value not in _CHOICES.get(key, ()):
+                raise BadCheckpoint(
+                    f"{self._path} sets {key:.80} to {value!r:.80}, which npgpt does not implement: "
+                    "merge the adapter with PEFT's merge_and_unload, and load the model that it saves"
+                )
         for key in ("use_rslora", "use_dora", "ensure_weight_tying"):
             if config.get(key) not in (None, True, False):
                 raise self._invalid(key, "true or false")
@@ -99,9 +99,3 @@ class Adapter(FolderSource):
 
     def _invalid(self, key: str, expected: str) -> BadCheckpoint:
         return BadCheckpoint(f"{self._path}: {key} must be {expected}")
-
-    def _unsupported(self, key: str, value: Any) -> BadCheckpoint:
-        return BadCheckpoint(
-            f"{self._path} sets {key:.80} to {value!r:.80}, which npgpt does not implement: "
-            "merge the adapter with PEFT's merge_and_unload, and load the model that it saves"
-        )

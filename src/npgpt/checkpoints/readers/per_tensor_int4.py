@@ -6,8 +6,10 @@ The map does not say how the codes are stored, so that is detected from their va
 import logging
 import math
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +20,6 @@ from npgpt.checkpoints.store import CONFIG, Store
 from npgpt.checkpoints.tensor import LazyTensor
 from npgpt.errors import BadCheckpoint
 from npgpt.system.arrays import ceil_div
-from npgpt.system.caching import cached_property
 from npgpt.system.files import read_json
 from npgpt.weights.format import FORMATS, to_float32
 from npgpt.weights.matrix import Codes
@@ -77,6 +78,12 @@ class _StoredCodes:
             nibbles = values.astype(np.int8).view(np.uint8) & 15
         return nibbles.reshape(len(wanted), self._row)[:, : math.prod(self.shape[1:])]
 
+    def integers(self, encoding: np.ndarray, high_first: bool, start: int, stop: int) -> np.ndarray:
+        codes = encoding[self.rows(start, stop, high_first)]
+        if codes.max(initial=0) > 7:
+            raise BadCheckpoint(f"{self.stored.file}: tensor {self.name!r:.200} is not encoded as the others are")
+        return codes.reshape(len(codes), *self.shape[1:])
+
     def sample(self) -> np.ndarray:
         return self.rows(0, max(1, _SAMPLE // self._row))
 
@@ -90,12 +97,8 @@ def _are_codes(values: np.ndarray) -> bool:
     return bool(in_range and (values.dtype.kind != "f" or (values == values.round()).all()))
 
 
-class _Scheme(NamedTuple):
-    codes: np.ndarray  # one of _ENCODINGS
-    high_first: bool
-
-
-def _detect_scheme(tensors: Mapping[str, _StoredCodes], nibble_order: str | None) -> _Scheme:
+def _detect_scheme(tensors: Mapping[str, _StoredCodes], nibble_order: str | None) -> tuple[np.ndarray, bool]:
+    """Return the code that each nibble stands for, and whether a byte's high half comes first."""
     encoding = _detect_encoding(tensors)
     if nibble_order is None and any(each.packed for each in tensors.values()):
         nibble_order = _detect_nibble_order(tensors, _ENCODINGS[encoding])
@@ -105,7 +108,7 @@ def _detect_scheme(tensors: Mapping[str, _StoredCodes], nibble_order: str | None
                 "If the output is nonsense, pass --nibble-order high"
             )
     logger.info("INT4 codes: %s, nibble order %s", encoding, nibble_order or "low")
-    return _Scheme(_ENCODINGS[encoding], nibble_order == "high")
+    return _ENCODINGS[encoding], nibble_order == "high"
 
 
 def _detect_encoding(tensors: Mapping[str, _StoredCodes]) -> str:
@@ -157,13 +160,12 @@ class Int4Source(FolderSource):
         self._map = store.folder / map_name
         self._entries = parse_int4_map(read_json(self._map), self._map)
         self._nibble_order = nibble_order
-        self._scheme: _Scheme | None = None
-        super().__init__(name, store, weights)
+        self._scheme: tuple[np.ndarray, bool] | None = None
+        is_bare_xtts = CONFIG not in store.sizes and "mel_head.weight" in self._entries
+        super().__init__(name, store, weights, self._xtts_config() if is_bare_xtts else None)
         self._described_by.append(map_name)
 
-    def _read_config(self) -> dict[str, Any]:
-        if CONFIG in self._store.sizes or "mel_head.weight" not in self._entries:
-            return super()._read_config()
+    def _xtts_config(self) -> dict[str, Any]:
         match [self._entries.get(f"gpt.{name}.weight") for name in ("wte", "wpe.emb")]:
             case [Int4Entry(_, (codes, width)), Int4Entry(_, (positions, _))]:
                 layers = {match[1] for name in self._entries if (match := re.match(r"gpt\.h\.(\d+)\.", name))}
@@ -185,17 +187,21 @@ class Int4Source(FolderSource):
             listing.tensors[name] = Listed(listing.tensors.get(name, Listed("")).file, entry.shape, entry.dtype)
         return listing
 
-    def _present_unread(self, tensors: Tensors) -> Tensors:
-        self._coded(tensors)
-        return tensors
-
-    def _present(self, tensors: Tensors) -> Tensors:
+    def tensors(self, progress: bool = False, rename: Rename = dict) -> Tensors:
+        tensors = super().tensors(progress)
         coded = self._coded(tensors)
-        floats = [tensors[name] for name in self._entries if name not in coded]
+        floats = (tensors[name] for name in self._entries)
         if not coded and all(_are_codes(to_float32(each.rows(0, 16))) for each in floats):  # rounded, but never cast
             coded = {name: _StoredCodes(name, tensors[name], entry.shape) for name, entry in self._entries.items()}
-        self._scheme = scheme = self._scheme or _detect_scheme(coded, self._nibble_order)
-        return tensors | {name: _Int4Tensor(each, scheme, self._entries[name]) for name, each in coded.items()}
+        self._scheme = self._scheme or _detect_scheme(coded, self._nibble_order)
+        for name, each in coded.items():
+            tensors[name] = _Int4Tensor(each.stored.file, self._entries[name], partial(each.integers, *self._scheme))
+        return rename(tensors)
+
+    def _present(self, tensors: Tensors) -> Tensors:
+        """Only check them against the map: decoding needs their values, which a listing must not read."""
+        self._coded(tensors)
+        return tensors
 
     def _coded(self, tensors: Tensors) -> dict[str, _StoredCodes]:
         """Return the map's tensors that are stored as integers."""
@@ -209,43 +215,22 @@ class Int4Source(FolderSource):
 
 
 class _Int4Tensor(LazyTensor):
-    def __init__(self, nibbles: _StoredCodes, scheme: _Scheme, entry: Int4Entry) -> None:
-        self.file, self.shape, self.dtype, self.gain = nibbles.stored.file, entry.shape, entry.dtype, entry.scale
-        self._nibbles, self._scheme = nibbles, scheme
+    """`integers(start, stop)` reads a slice of its codes, from -8 to 7."""
 
-    def integers(self, start: int, stop: int) -> np.ndarray:
-        codes = self._scheme.codes[self._nibbles.rows(start, stop, self._scheme.high_first)]
-        if codes.max(initial=0) > 7:
-            raise BadCheckpoint(f"{self.file}: tensor {self._nibbles.name!r:.200} is not encoded as the others are")
-        return codes.reshape(len(codes), *self.shape[1:])
+    def __init__(self, file: Path, entry: Int4Entry, integers: Callable[[int, int], np.ndarray]) -> None:
+        self.file, self.shape, self.dtype, self.gain = file, entry.shape, entry.dtype, entry.scale
+        self._integers = integers
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        return self.integers(start, stop) * np.float32(self.gain)
+        return self._integers(start, stop) * np.float32(self.gain)
 
     def codes(self, start: int, stop: int) -> Codes:
-        codes, format = self.integers(start, stop), FORMATS[self.dtype]
-        return Codes(
-            (codes + format.zero_point).view(np.uint8),
-            np.ones((len(codes), ceil_div(self.shape[1], format.group)), np.float16),
-        )
+        codes, format = self._integers(start, stop), FORMATS[self.dtype]
+        scales = np.ones((len(codes), ceil_div(self.shape[1], format.group)), np.float16)
+        return Codes((codes + format.zero_point).view(np.uint8), scales)
 
     def transposed(self) -> LazyTensor:
-        return _TransposedInt4(self)
-
-
-class _TransposedInt4(_Int4Tensor):
-    """A transposed matrix that keeps its codes, since one scale serves both axes."""
-
-    def __init__(self, original: _Int4Tensor) -> None:
-        self.file, self.shape, self.dtype, self.gain = original.file, original.shape[::-1], "q4_0", original.gain
-        self._original = original
-
-    @cached_property
-    def _all(self) -> np.ndarray:
-        return self._original.integers(0, self.shape[1]).T
-
-    def integers(self, start: int, stop: int) -> np.ndarray:
-        return np.ascontiguousarray(self._all[start:stop])
-
-    def transposed(self) -> LazyTensor:
-        return self._original
+        """It keeps its codes, since one scale serves both axes. The first read takes them all."""
+        whole = cache(lambda: self._integers(0, self.shape[0]).T)
+        entry = Int4Entry(self.gain, self.shape[::-1])
+        return _Int4Tensor(self.file, entry, lambda start, stop: np.ascontiguousarray(whole()[start:stop]))

@@ -3,14 +3,13 @@
 The safetensors library gives no offsets, needs another package for bfloat16, and refuses mixlab's padding.
 """
 
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from npgpt.checkpoints.identity import check_unchanged, identify
-from npgpt.checkpoints.tensor import MAX_TENSORS, FileTensor, is_count, is_shape, peek, read_array, truncated
+from npgpt.checkpoints.tensor import MAX_TENSORS, FileTensor, check_extents, is_count, is_shape, peek, read_array
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import decode_json
 
@@ -34,27 +33,18 @@ def read_table(path: Path) -> dict[str, FileTensor]:
         raise BadCheckpoint(f"{path} is not a safetensors file, or is truncated: download it again")
     if length > MAX_HEADER_BYTES:
         raise BadCheckpoint(f"{path} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
-    if 8 + length > size:
-        raise truncated(path, 8 + length, size)
-    table = parse_header(path, read_array(path, 8, np.dtype(np.uint8), length).tobytes())
+    table = parse_header(path, size, read_array(path, 8, np.dtype(np.uint8), length).tobytes())
     check_unchanged(path, identity)
-    end = max((entry.offset + entry.nbytes for entry in table.values()), default=0)
-    if end > size:
-        raise truncated(path, end, size)
     return table
 
 
-def parse_header(path: Path, text: bytes) -> dict[str, FileTensor]:
-    """Parse and check a header. Whether the file is long enough is for the caller to check."""
+def parse_header(path: Path, size: int, text: bytes) -> dict[str, FileTensor]:
     header = decode_json(text, f"the header of {path}")
     if not isinstance(header, dict) or len(header) > MAX_TENSORS:
         raise BadCheckpoint(f"the header of {path} must be an object of at most {MAX_TENSORS:,} tensors")
     header.pop("__metadata__", None)
     entries = {name: _entry(path, name, fields, 8 + len(text)) for name, fields in header.items()}
-    spans = sorted((each.offset, each.offset + each.nbytes, name) for name, each in entries.items() if each.nbytes)
-    for (_, end, first), (start, _, second) in pairwise(spans):
-        if start < end:
-            raise BadCheckpoint(f"{path} is damaged: tensors {first!r:.200} and {second!r:.200} overlap")
+    check_extents(path, size, entries)
     return entries
 
 

@@ -4,15 +4,15 @@ import io
 import math
 import struct
 import zipfile
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from npgpt.checkpoints.identity import Identity, check_unchanged, identify
+from npgpt.checkpoints.identity import check_unchanged, identify
 from npgpt.checkpoints.readers.unpickle import BadPickle, unpickle
-from npgpt.checkpoints.tensor import LazyTensor, is_count, is_shape, numpy_type, peek, read_array, truncated
+from npgpt.checkpoints.tensor import FileTensor, LazyTensor, is_count, is_shape, numpy_type, peek, truncated
 from npgpt.errors import BadCheckpoint
 from npgpt.system.files import reading
 
@@ -23,30 +23,17 @@ _SPAN_BYTES = 4 << 20  # read at once, of a view that skips most of what it span
 _WRAPPERS = ("model", "state_dict", "model_state_dict", "module")  # keys under which a trainer saves the weights
 
 
-@dataclass(eq=False)
-class _Storage:
-    file: Path
-    identity: Identity | None
-    dtype: np.dtype
-    type_name: str
-    elements: int
-    offset: int = -1  # in the file; known once the pickle has been read
-
-    @property
-    def nbytes(self) -> int:
-        return self.elements * self.dtype.itemsize
-
-
 class _View(LazyTensor):
-    """Part of a storage. The first element and the strides count elements."""
+    """Part of a storage, which is a tensor of one axis. The first element and the strides count elements."""
 
     def __init__(self, storage: Any, first: Any, shape: Any, strides: Any, *_: Any) -> None:
-        if not (isinstance(storage, _Storage) and is_count(first) and is_shape(shape) and _fits(shape, strides)):
+        has_strides = is_shape(shape) and len(strides) == len(shape) and all(map(is_count, strides))
+        if not (isinstance(storage, FileTensor) and is_count(first) and has_strides):
             raise BadPickle("a tensor's storage, offset, shape or strides are not valid")
-        count = math.prod(shape)
-        if count and (count > storage.elements or first + _span(shape, strides) > storage.elements):
-            raise BadPickle(f"a tensor of shape {list(shape)} reaches outside its {storage.elements:,} stored elements")
-        self.file, self.dtype, self.shape = storage.file, storage.type_name, tuple(shape)
+        count, (elements,) = math.prod(shape), storage.shape
+        if count and (count > elements or first + _span(shape, strides) > elements):
+            raise BadPickle(f"a tensor of shape {list(shape)} reaches outside its {elements:,} stored elements")
+        self.file, self.dtype, self.shape = storage.file, storage.dtype, tuple(shape)
         self._storage, self._first = storage, first
         self._strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
 
@@ -56,12 +43,11 @@ class _View(LazyTensor):
         return self._gather(self._first + wanted.start * strides[0], (len(wanted), *shape[1:]), strides)
 
     def _gather(self, first: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
-        dtype, span = self._storage.dtype, _span(shape, strides)
+        dtype, span = numpy_type(self.dtype), _span(shape, strides)
         if 0 in shape:
             return np.empty(shape, dtype)
         if span <= max(math.prod(shape), _SPAN_BYTES // dtype.itemsize):
-            values = read_array(self.file, self._storage.offset + first * dtype.itemsize, dtype, span)
-            check_unchanged(self.file, self._storage.identity)
+            values = self._storage.rows(first, first + span)
             return np.ascontiguousarray(np.ndarray(shape, dtype, values, 0, [s * dtype.itemsize for s in strides]))
         axis = max(range(len(shape)), key=lambda at: (shape[at] - 1) * strides[at])
         half = shape[axis] // 2
@@ -72,17 +58,8 @@ class _View(LazyTensor):
         return np.concatenate(parts, axis)
 
 
-def _fits(shape: Any, strides: Any) -> bool:
-    return isinstance(strides, list | tuple) and len(strides) == len(shape) and all(map(is_count, strides))
-
-
 def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-@dataclass(frozen=True)
-class _StorageType:
-    name: str
 
 
 class Inert:
@@ -122,26 +99,21 @@ _NAMES: dict[str, Any] = {
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
     "torch._tensor._rebuild_from_type_v2": _tensor_with_state,
-    **{f"torch.{name}Storage": _StorageType(dtype) for name, dtype in _STORAGES.items()},
+    **{f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()},
     **dict.fromkeys((*_XTTS_CLASSES, *_TRAINING_STATE), Inert),
 }
 
 
-class _Storages(dict[str, _Storage]):
-    """The storages that a pickle refers to, by key."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._identity = path, identify(path)
-
-    def refer(self, identity: Any) -> _Storage:
-        match identity:
-            case ("storage", _StorageType(name), str(key), _, elements, *view) if (
-                is_count(elements) and view in ([], [None]) and len(key) < 256
-            ):
-                storage = self.setdefault(key, _Storage(self._path, self._identity, numpy_type(name), name, elements))
-                if (storage.type_name, storage.elements) == (name, elements):
-                    return storage
-        raise BadPickle("it describes a storage in a way that is not valid")
+def _storage(path: Path, storages: dict[str, FileTensor], reference: Any) -> FileTensor:
+    """Find or add the storage that a pickle refers to. Its offset is set once the whole pickle has been read."""
+    match reference:
+        case ("storage", str(dtype), str(key), _, elements, *view) if (
+            dtype in _STORAGES.values() and is_count(elements) and view in ([], [None]) and len(key) < 256
+        ):
+            storage = storages.get(key) or storages.setdefault(key, FileTensor(path, dtype, (elements,), -1))
+            if (storage.dtype, storage.shape) == (dtype, (elements,)):
+                return storage
+    raise BadPickle("it describes a storage in a way that is not valid")
 
 
 def read_pickle(path: Path) -> Any:
@@ -207,8 +179,8 @@ def _read_zip(file: BinaryIO, path: Path, size: int) -> Any:
 
     if "byteorder" in members and read("byteorder") != b"little":
         raise BadPickle("it is not little-endian")
-    storages = _Storages(path)
-    saved = unpickle(io.BytesIO(read("data.pkl")), _NAMES, storages.refer)
+    storages: dict[str, FileTensor] = {}
+    saved = unpickle(io.BytesIO(read("data.pkl")), _NAMES, partial(_storage, path, storages))
     for key, storage in storages.items():
         storage.offset = place(f"data/{key}", storage.nbytes)
     return saved
@@ -216,10 +188,11 @@ def _read_zip(file: BinaryIO, path: Path, size: int) -> Any:
 
 def _read_legacy(file: BinaryIO, path: Path, size: int) -> Any:
     """Read the legacy format: five pickles, then each storage as a 64-bit count of elements and its bytes."""
-    data, storages = io.BytesIO(file.read(min(size, MAX_PICKLE_BYTES))), _Storages(path)
-    if unpickle(data, _NAMES, storages.refer) != LEGACY_MAGIC:
+    storages: dict[str, FileTensor] = {}
+    data, refer = io.BytesIO(file.read(min(size, MAX_PICKLE_BYTES))), partial(_storage, path, storages)
+    if unpickle(data, _NAMES, refer) != LEGACY_MAGIC:
         raise BadPickle("it does not start with torch's magic number")
-    _, system, saved, keys = (unpickle(data, _NAMES, storages.refer) for _ in range(4))
+    _, system, saved, keys = (unpickle(data, _NAMES, refer) for _ in range(4))
     if not isinstance(system, dict) or system.get("little_endian") is not True:
         raise BadPickle("it is not little-endian")
     if not isinstance(keys, list) or not all(type(key) is str for key in keys) or set(keys) != set(storages):
@@ -231,6 +204,6 @@ def _read_legacy(file: BinaryIO, path: Path, size: int) -> Any:
         if end > size:
             raise truncated(path, end, size)
         file.seek(storage.offset - 8)
-        if int.from_bytes(file.read(8), "little") != storage.elements:
+        if int.from_bytes(file.read(8), "little") != storage.shape[0]:
             raise BadPickle(f"its storage {key!r} is not as long as its pickle says")
     return saved

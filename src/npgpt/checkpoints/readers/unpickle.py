@@ -18,91 +18,74 @@ _LITERALS = {
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
-class BadPickle(ValueError):
+class BadPickle(Exception):
     """The message completes "the file can't be read: ..."."""
 
 
 def unpickle(data: io.BytesIO, names: Mapping[str, Any], persistent: Callable[[Any], Any]) -> Any:
     """Read one pickle. `names` has what each allowed "module.name" stands for; only those can be called."""
-    machine = _Machine(names, persistent)
     try:
-        for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
-            if count == MAX_OPCODES:
-                raise BadPickle(f"its pickle has more than {MAX_OPCODES:,} opcodes")
-            machine.run(opcode.name, argument)
-        return machine.stack.pop()
-    except BadPickle:
-        raise
+        return _run(data, names, persistent)
     except (ValueError, TypeError, IndexError, KeyError, OverflowError) as error:
         raise BadPickle(f"its pickle is damaged or truncated ({error!s:.100})") from error
 
 
-class _Machine:
-    def __init__(self, names: Mapping[str, Any], persistent: Callable[[Any], Any]) -> None:
-        self.stack: list[Any] = []
-        self._marks: list[int] = []
-        self._memo: dict[int, Any] = {}
-        self._names, self._persistent = names, persistent
+def _run(data: io.BytesIO, names: Mapping[str, Any], persistent: Callable[[Any], Any]) -> Any:
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[int, Any] = {}
+    argument: Any
 
-    def run(self, opcode: str, argument: Any) -> None:
-        stack = self.stack
-        match opcode:
+    def pop(count: int) -> tuple[Any, ...]:
+        return tuple([stack.pop() for _ in range(count)][::-1])
+
+    for count, (operation, argument, _) in enumerate(pickletools.genops(data)):
+        if count == MAX_OPCODES:
+            raise BadPickle(f"its pickle has more than {MAX_OPCODES:,} opcodes")
+        match opcode := operation.name:
             case _ if opcode in _LITERALS:
                 stack.append(argument)
             case _ if opcode in _CONSTANTS:
                 stack.append(_CONSTANTS[opcode])
-            case "BINPUT" | "LONG_BINPUT":
-                self._memo[argument] = stack[-1]
-            case "MEMOIZE":
-                self._memo[len(self._memo)] = stack[-1]
+            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                memo[len(memo) if argument is None else argument] = stack[-1]
             case "BINGET" | "LONG_BINGET":
-                stack.append(self._memo[argument])
+                stack.append(memo[argument])
             case "MARK":
-                self._marks.append(len(stack))
+                marks.append(len(stack))
             case "TUPLE" | "FROZENSET":
-                stack.append(self._since_mark())
+                stack.append(pop(len(stack) - marks.pop()))
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(self._pop(int(opcode[-1])))
+                stack.append(pop(int(opcode[-1])))
             case "EMPTY_LIST" | "EMPTY_SET":  # a set stays a list, whose items are not hashed
                 stack.append([])
             case "EMPTY_DICT":
                 stack.append({})
             case "APPEND" | "APPENDS" | "ADDITEMS":
-                items = self._pop(1) if opcode == "APPEND" else self._since_mark()
+                items = pop(1 if opcode == "APPEND" else len(stack) - marks.pop())
                 list.extend(stack[-1], items)
             case "SETITEM" | "SETITEMS":
-                items = self._pop(2) if opcode == "SETITEM" else self._since_mark()
+                items = pop(2 if opcode == "SETITEM" else len(stack) - marks.pop())
                 dict.update(stack[-1], zip(map(_key, items[::2]), items[1::2], strict=True))
-            case "GLOBAL":
-                stack.append(self._resolve(*argument.split(" ", 1)))
-            case "STACK_GLOBAL":
-                stack.append(self._resolve(*self._pop(2)))
+            case "GLOBAL" | "STACK_GLOBAL":
+                parts = argument.split(" ", 1) if opcode == "GLOBAL" else pop(2)
+                if (name := ".".join(parts)[:400]) not in names:
+                    raise BadPickle(f"it asks for {name!r}, but npgpt runs no code from a file and builds only tensors")
+                stack.append(names[name])
             case "REDUCE" | "NEWOBJ":
-                function, arguments = self._pop(2)
+                function, arguments = pop(2)
                 if type(arguments) is not tuple or len(arguments) > 8:
                     raise TypeError("a call's arguments are no short tuple")
                 stack.append(function(*arguments))
             case "BINPERSID":
-                stack.append(self._persistent(stack.pop()))
+                stack.append(persistent(stack.pop()))
             case "BUILD" | "POP":  # an object's attributes are dropped
                 stack.pop()
             case "PROTO" | "FRAME" | "STOP":
                 pass
             case _:
                 raise BadPickle(f"its pickle has the opcode {opcode}, which a checkpoint does not need")
-
-    def _pop(self, count: int) -> tuple[Any, ...]:
-        return tuple([self.stack.pop() for _ in range(count)][::-1])
-
-    def _since_mark(self) -> tuple[Any, ...]:
-        return self._pop(len(self.stack) - self._marks.pop())
-
-    def _resolve(self, module: Any, name: Any) -> Any:
-        if type(module) is not str or type(name) is not str:
-            raise TypeError("a global's name is no string")
-        if (full := f"{module:.200}.{name:.200}") not in self._names:
-            raise BadPickle(f"it asks for {full!r}, but npgpt runs no code from a file and builds only tensors")
-        return self._names[full]
+    return stack.pop()
 
 
 def _key(key: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from npgpt.backends.cache_layout import PAGE, RECURRENT, pages_for
 from npgpt.backends.step import MAX_PROVISIONAL, MAX_ROWS, Backend
 from npgpt.engine.cache.disk import Parts, PrefixLoad, PrefixStore
-from npgpt.engine.cache.keys import KeyAt, Keys, page_key
+from npgpt.engine.cache.keys import KeyAt, Keys, common_length, page_key
 from npgpt.engine.cache.kinds import FullAttention, PageTables, Recurrent, SlidingWindow
 from npgpt.engine.cache.pool import Page, PagePool
 from npgpt.system.host import spare_memory
@@ -29,7 +29,7 @@ class Prefixes(NamedTuple):
     store: PrefixStore | None = None
 
 
-class _Tail(NamedTuple):
+class _Successor(NamedTuple):
     """A published page, full or not, whose first tokens another sequence may have."""
 
     key: bytes
@@ -52,7 +52,7 @@ class CacheCoordinator:
         self._main, self._draft = self._kinds[: len(self._backend.groups)], self._kinds[len(self._backend.groups) :]
         self._attention = [kind for kind in self._main if kind.grows]
         self.recurrent, self.draft_recurrent = _recurrent(self._main), _recurrent(self._draft)
-        self._tails: dict[bytes, _Tail] = {}  # the latest page to follow each key
+        self._successors: dict[bytes, _Successor] = {}  # the latest page to follow each key
         self._unchecked = _UNCHECKED_BYTES
         self._idle_reserve = max(_RESERVE_BYTES, min(self._backend.budget // 8, _MOST_IDLE_RESERVE))
 
@@ -66,7 +66,7 @@ class CacheCoordinator:
     def open(self, keys: Keys, reusable: int, length: int, spare: int) -> PageTables | None:
         """Tables for `length` slots, if that leaves `spare` pages. They hold only cached pages: `extend` them next."""
         shared = self._main[0].hit(keys, reusable // PAGE)  # a group of full attention comes first
-        names, filled = self._into_tail(keys, shared, reusable) or (keys, PAGE * self.hit(keys, shared))
+        names, filled = self._into_successor(keys, shared, reusable) or (keys, PAGE * self.hit(keys, shared))
         drafted = PAGE * self.hit(keys, filled // PAGE, draft=True)
         ends = filled, shared * PAGE, length - PAGE, length - 1  # a later prompt may change this one's last tokens
         tables, more = PageTables([], [], [], {slot - slot % PAGE for slot in ends}), []
@@ -176,18 +176,17 @@ class CacheCoordinator:
             self._unchecked = min(spare, max(_UNCHECKED_BYTES, spare // _UNCHECKED_SHARE))
         return self._unchecked >= 0
 
-    def _into_tail(self, keys: Keys, place: int, reusable: int) -> tuple[KeyAt, int] | None:
+    def _into_successor(self, keys: Keys, place: int, reusable: int) -> tuple[KeyAt, int] | None:
         """If a sequence can go on from inside a cached page at this place: the keys that lead there, and the slot."""
-        if not (tail := self._tails.get(keys(place - 1))):
+        if not (page := self._successors.get(keys(place - 1))):
             return None
-        own = keys.tokens(place * PAGE, min(reusable, place * PAGE + len(tail.tokens)))
-        common = next((at for at, token in enumerate(own) if token != tail.tokens[at]), len(own))
+        common = common_length(keys.tokens(place * PAGE, min(reusable, (place + 1) * PAGE)), page.tokens)
         filled = place * PAGE + common
-        if not common or filled < LEAST_SHARED or (self.recurrent and common < len(tail.tokens)):
+        if not common or filled < LEAST_SHARED or (self.recurrent and common < len(page.tokens)):
             return None
 
         def names(at: int) -> bytes:
-            return tail.key if at == place else keys(at)
+            return page.key if at == place else keys(at)
 
         return None if any(None in kind.find(names, filled) for kind in self._main) else (names, filled)
 
@@ -219,9 +218,10 @@ class CacheCoordinator:
         for index, number in pages.items():
             self.pool.publish(index, number, key)
         if not draft:
-            self._tails[parent] = _Tail(key, tokens)
-            if len(self._tails) > 2 * self.pool.published:  # forget those whose pages have gone
-                self._tails = {at: tail for at, tail in self._tails.items() if self.pool.find(0, tail.key) is not None}
+            self._successors[parent] = _Successor(key, tokens)
+            if len(self._successors) > 2 * self.pool.published:  # forget those whose pages have gone
+                known = self._successors.items()
+                self._successors = {at: page for at, page in known if self.pool.find(0, page.key) is not None}
         return [pages.get(kind.index) for kind in kinds]
 
     def _hold(self, tables: PageTables) -> None:

@@ -80,15 +80,17 @@ class PrefixStore:
         self._readers.shutdown(cancel_futures=True)
         self._writer.shutdown()
 
-    def _path(self, key: bytes) -> Path:
-        return self._folder / hashlib.blake2b(self._model + key, digest_size=20).hexdigest()
+    def _path(self, key: bytes) -> str:
+        """Not a `Path`, which interns its name: Python 3.12 would keep each one for good."""
+        return os.path.join(self._folder, hashlib.blake2b(self._model + key, digest_size=20).hexdigest())
 
     def _read(self, key: bytes, used_ns: int) -> Parts | None:
         if parts := self._unwritten.get(key):
             return parts
         path = self._path(key)
         try:
-            data = memoryview(path.read_bytes())
+            with open(path, "rb") as file:
+                data = memoryview(file.read())
             os.utime(path, ns=(used_ns, used_ns))
         except OSError:
             return None
@@ -103,14 +105,14 @@ class PrefixStore:
         path, parts = self._path(key), self._unwritten[key]
         content = [struct.pack(f"<{1 + len(parts)}q", len(parts), *map(len, parts)), *parts]
         content.insert(0, _digest(path, content))
-        temporary = path.with_suffix(".tmp")
+        temporary = f"{path}.tmp"
         try:
             with exclusive(self._folder / "lock"):
                 if self._make_room(max(sum(map(len, content)), _BLOCK), used_ns):
                     with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                         file.writelines(content)
                     os.utime(temporary, ns=(used_ns, used_ns))
-                    temporary.replace(path)
+                    os.replace(temporary, path)
         except OSError as error:
             if not self._warned:
                 self._warned = True
@@ -167,8 +169,8 @@ class PrefixLoad:
         return pages
 
 
-def _digest(path: Path, content: Parts) -> bytes:
-    digest = hashlib.sha256(path.name.encode())
+def _digest(path: str, content: Parts) -> bytes:
+    digest = hashlib.sha256(os.path.basename(path).encode())
     for part in content:
         digest.update(part)
     return digest.digest()

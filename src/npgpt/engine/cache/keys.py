@@ -30,3 +30,9 @@ class Keys:
 
 def page_key(previous: bytes, tokens: "array[int]") -> bytes:
     return blake2b(previous + tokens.tobytes(), digest_size=20).digest()
+
+
+def common_length(tokens: Sequence[int], others: Sequence[int]) -> int:
+    """The length of the prefix that two sequences share."""
+    most = min(len(tokens), len(others))
+    return next((at for at in range(most) if tokens[at] != others[at]), most)

@@ -12,7 +12,7 @@ from npgpt.engine.cache.pool import PagePool, Worth
 SNAPSHOT_INTERVAL = 1024  # slots
 
 
-@dataclass
+@dataclass(eq=False)
 class PageTables:
     """A sequence's pages in each group, by their place in it. Each step copies them, which is quick from an array."""
 

@@ -8,8 +8,8 @@ import numpy as np
 from npgpt.backends.cache_layout import pages_for
 from npgpt.backends.step import MAX_ROWS, Span
 from npgpt.engine.drafts.costs import Estimate
-from npgpt.engine.drafts.drafter import MAX_DRAFT
 from npgpt.engine.drafts.model import NetworkDrafter, Progress
+from npgpt.engine.drafts.speculator import MAX_DRAFT
 from npgpt.engine.sequence import RunningSequence
 
 _LANES = 8  # sequences at once. In a larger batch no row is cheap

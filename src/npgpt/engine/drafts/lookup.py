@@ -5,7 +5,7 @@ from itertools import chain, cycle
 from weakref import WeakKeyDictionary
 
 from npgpt.engine.drafts.costs import Estimate
-from npgpt.engine.drafts.drafter import MAX_DRAFT, Guess, Record, StepDrafts
+from npgpt.engine.drafts.speculator import MAX_DRAFT, Guess, Record, StepDrafts
 from npgpt.engine.sequence import RunningSequence
 
 LONGEST_MATCH = 16  # tokens; a longer one is no better evidence

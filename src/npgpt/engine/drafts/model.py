@@ -13,7 +13,7 @@ from npgpt.backends.cache_layout import PAGE
 from npgpt.backends.ops import ModelDims
 from npgpt.backends.step import MAX_ROWS, Backend, Span
 from npgpt.engine.drafts.costs import Costs, Estimate
-from npgpt.engine.drafts.drafter import Guess, Record, StepDrafts
+from npgpt.engine.drafts.speculator import Guess, Record, StepDrafts
 from npgpt.engine.sequence import RunningSequence
 from npgpt.errors import BadCheckpoint
 

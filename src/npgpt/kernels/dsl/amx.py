@@ -14,13 +14,11 @@ from numba import types
 from npgpt.kernels.dsl.jit import Pointer, PointerType, call, i8, i32, i64, inline, primitive
 from npgpt.kernels.dsl.memory import CACHE_LINE, store, to_bytes
 from npgpt.kernels.dsl.vector import Builder, Value, ints
-from npgpt.kernels.simd import isa
 
 ROWS, ROW_BYTES = 16, 64
 WORDS = ROWS * ROW_BYTES // 4  # in a tile
 SUMS, LEFT, RIGHT = 0, 4, 6  # the first of the four, two and two tiles that can have each place in a product
 _ROW_BYTES_AT, _ROWS_AT = 16, 48  # in a configuration: 16 bits for each tile, and a byte for each
-_EMULATED = getattr(isa(), "EMULATED", False)
 
 
 def stack_words(count: int) -> Callable[[], Pointer]:
@@ -39,10 +37,6 @@ def stack_words(count: int) -> Callable[[], Pointer]:
 
 def _instruction(name: str, *choices: range) -> Callable[..., Any]:
     """Tile numbers are part of an instruction. So this switches among all `choices`, and LLVM keeps the one taken."""
-    if _EMULATED:
-        from npgpt.kernels.dsl import amx_emulation
-
-        return getattr(amx_emulation, name.removesuffix("64"))
 
     @primitive(types.void)
     def operation(b: Builder, tiles: Value, *values: Value) -> None:
@@ -76,8 +70,7 @@ multiply_signed, multiply_unsigned_signed, multiply_signed_unsigned, multiply_bf
     for name in ("tdpbssd", "tdpbusd", "tdpbsud", "tdpbf16ps")
 )
 
-# The thread's earlier configuration and the kernel's; then, if they are emulated, the one in force and the tiles.
-tile_registers = stack_words(3 * 16 + 8 * WORDS if _EMULATED else 2 * 16)
+tile_registers = stack_words(2 * 16)  # the thread's earlier configuration, and the kernel's
 
 
 @inline

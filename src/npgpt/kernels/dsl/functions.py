@@ -1,7 +1,7 @@
 """Rounding, rotation, the exponential and the activations, on vectors."""
 
 from npgpt.kernels.calls import CLAMPED_GATE, CLAMPED_UP, GELU_ERF, GELU_TANH, NO_ACTIVATION, SILU, SOFT_CAP
-from npgpt.kernels.dsl.jit import Vector, inline
+from npgpt.kernels.dsl.jit import Lanes, inline
 from npgpt.kernels.dsl.vector import (
     absolute,
     bits_of,
@@ -23,25 +23,25 @@ _SMALLEST_ROUGH_EXPONENT = -40.0  # the same for rough_exp2, whose results meet 
 
 
 @inline
-def round_to_int(x: Vector) -> Vector:
+def round_to_int(x: Lanes) -> Lanes:
     return bits_of(x + _MAGIC) - _MAGIC_BITS
 
 
 @inline
-def hadamard(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Vector, Vector, Vector, Vector]:
+def hadamard(a: Lanes, b: Lanes, c: Lanes, d: Lanes) -> tuple[Lanes, Lanes, Lanes, Lanes]:
     """The Walsh-Hadamard transform of a group of 64, which makes it HADAMARD_GAIN times as long."""
     a, b, c, d = hadamard_lanes(a), hadamard_lanes(b), hadamard_lanes(c), hadamard_lanes(d)
     return (a + b) + (c + d), (a - b) + (c - d), (a + b) - (c + d), (a - b) - (c - d)
 
 
 @inline
-def power_of_two(exponent: Vector) -> Vector:
+def power_of_two(exponent: Lanes) -> Lanes:
     """For whole exponents from -126 to 127; it is 0 at -127."""
     return from_bits(bits_of(exponent + (_MAGIC + 127)) << 23)
 
 
 @inline
-def exp2(x: Vector) -> Vector:
+def exp2(x: Lanes) -> Lanes:
     """2 to the power of x, for x up to 127, with a relative error under 2e-7. It is exactly 1 at 0."""
     bounded = maximum(_SMALLEST_EXPONENT, x)
     shifted = bounded + (_MAGIC + 127)
@@ -51,7 +51,7 @@ def exp2(x: Vector) -> Vector:
 
 
 @inline
-def rough_exp2(x: Vector) -> Vector:
+def rough_exp2(x: Lanes) -> Lanes:
     """The same for x up to 0, with a relative error under 1.1e-4: for a result that is rounded to a byte."""
     shifted = x + (_MAGIC + 127)
     r = x - (shifted - (_MAGIC + 127))
@@ -60,18 +60,18 @@ def rough_exp2(x: Vector) -> Vector:
 
 
 @inline
-def _gated(x: Vector, exponent: Vector) -> Vector:
+def _gated(x: Lanes, exponent: Lanes) -> Lanes:
     """x * sigmoid(gate), given the gate times -LOG2_E."""
     return x / (exp2(minimum(72.0, exponent)) + 1.0)
 
 
 @inline
-def sigmoid(x: Vector) -> Vector:
+def sigmoid(x: Lanes) -> Lanes:
     return _gated(floats(1), x * -LOG2_E)
 
 
 @inline
-def softplus(x: Vector) -> Vector:
+def softplus(x: Lanes) -> Lanes:
     """ln(1 + e^x), by the series of ln(1 + u) = 2 atanh(u / (2 + u))."""
     u = exp2(absolute(x) * -LOG2_E)
     z, series = u / (u + 2.0), floats(0)
@@ -81,7 +81,7 @@ def softplus(x: Vector) -> Vector:
 
 
 @inline
-def _gelu_erf(x: Vector) -> Vector:
+def _gelu_erf(x: Lanes) -> Lanes:
     """By Abramowitz and Stegun's 7.1.26, whose error in erf is under 1.5e-7."""
     size = absolute(x)
     t = 1.0 / fma(size, 0.3275911 * 0.5**0.5, 1.0)
@@ -90,7 +90,7 @@ def _gelu_erf(x: Vector) -> Vector:
 
 
 @inline
-def activate(x: Vector, activation: int, limit: float) -> Vector:
+def activate(x: Lanes, activation: int, limit: float) -> Lanes:
     if activation == NO_ACTIVATION:
         return x
     if activation == GELU_TANH:
@@ -110,6 +110,6 @@ def activate(x: Vector, activation: int, limit: float) -> Vector:
 
 
 @inline
-def pair_bfloats(low: Vector, high: Vector) -> Vector:
+def pair_bfloats(low: Lanes, high: Lanes) -> Lanes:
     """Words that hold two floats each, both cut off to bfloat16."""
     return (bits_of(low) >> 16 & 0xFFFF) | (bits_of(high) & -0x10000)

@@ -1,6 +1,8 @@
 """How kernels are declared to Numba: the options, the pointer and vector types, and operations written in LLVM IR."""
 
+from collections import namedtuple
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias, TypeVar, cast
 
 from llvmlite import ir
@@ -9,10 +11,11 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
 
+from npgpt.kernels.calls import FloatRows
 from npgpt.weights.format import PANEL
 
 # In kernels, these name values whose types only Numba knows.
-Vector: TypeAlias = Any
+Lanes: TypeAlias = Any
 Pointer: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -108,17 +111,18 @@ def inline(function: Function) -> Function:
 
 def struct_reader(arguments: Any, stored: str = "int8") -> Callable[[Pointer], Any]:
     """An operation that reads one of the tuples in calls.py from memory."""
-
-    def kind_of(annotation: Any) -> Any:
+    kinds: dict[str, Any] = {}
+    for name, annotation in arguments.__annotations__.items():
         if annotation in (int, float):
-            return INT if annotation is int else FLOAT
-        (element,) = annotation.__metadata__
-        return PointerType(stored if element == "stored" else element)
+            kinds[name] = INT if annotation is int else FLOAT
+        else:
+            element = annotation.__metadata__[0]
+            kinds[name] = PointerType(stored if element == "stored" else element)
+        if annotation is FloatRows:
+            kinds[f"{name}_stride"] = INT
+    slots = [getattr(kind, "llvm", f32 if kind == FLOAT else i64) for kind in kinds.values()]
 
-    kinds = [kind_of(annotation) for annotation in arguments.__annotations__.values()]
-    slots = [getattr(kind, "llvm", f32 if kind == FLOAT else i64) for kind in kinds]
-
-    @primitive(types.NamedTuple(kinds, arguments))
+    @primitive(types.NamedTuple(kinds.values(), namedtuple(arguments.__name__, kinds)))
     def read(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
         places = [builder.bitcast(builder.gep(address, [i64(n)]), slot.as_pointer()) for n, slot in enumerate(slots)]
         return cgutils.make_anonymous_struct(builder, [builder.load(place) for place in places])
@@ -126,16 +130,15 @@ def struct_reader(arguments: Any, stored: str = "int8") -> Callable[[Pointer], A
     return read
 
 
-def kernel(arguments: Any, stored: str = "int8") -> Callable[[Callable[..., None]], Any]:
-    """Compile `body(arguments, first, last, part, scratch)` with the C signature that all kernels share."""
-    read = struct_reader(arguments, stored)
+def kernel(arguments: Any, stored: str = "int8") -> Callable[[Callable[..., None]], Callable[[], Any]]:
+    """Declare `body(arguments, first, last, part, scratch)` a kernel. Calling the result compiles it."""
 
-    def declare(body: Callable[..., None]) -> Any:
-        run = inline(body)
+    def compiled(body: Callable[..., None]) -> Any:
+        read, run = struct_reader(arguments, stored), inline(body)
 
         def entry(address: Pointer, first: int, last: int, part: int, scratch: Pointer) -> None:
             run(read(address), first, last, part, scratch)
 
         return cfunc(types.void(PointerType("int64"), INT, INT, INT, PointerType("float32")), **_OPTIONS)(entry)
 
-    return declare
+    return lambda body: partial(compiled, body)

@@ -68,8 +68,8 @@ _operator(operator.lshift, None, "shl")
 _operator(operator.rshift, None, "ashr")
 
 
-def _larger(b: Builder, x: Value, y: Value) -> Value:
-    return b.select(b.fcmp_ordered(">", x, y), x, y)
+def _first_if(b: Builder, comparison: str, x: Value, y: Value) -> Value:
+    return b.select(b.fcmp_ordered(comparison, x, y), x, y)
 
 
 def _fold(b: Builder, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -89,16 +89,11 @@ sqrt = primitive(FLOAT)(lambda b, value: call(b, "llvm.sqrt.f32", f32, value))
 lane = primitive(FLOAT)(lambda b, v, index: b.extract_element(v, index))
 int_lane = primitive(INT)(lambda b, v, index: b.sext(b.extract_element(v, index), i64))
 reduce_sum = primitive(FLOAT)(lambda b, v: _fold(b, v, b.fadd))
-reduce_max = primitive(FLOAT)(lambda b, v: _fold(b, v, lambda x, y: _larger(b, x, y)))
+reduce_max = primitive(FLOAT)(lambda b, v: _fold(b, v, lambda x, y: _first_if(b, ">", x, y)))
 
 # Where either value is NaN, these two give the second.
-maximum = primitive(FLOATS)(lambda b, x, y: _larger(b, *as_floats(b, x, y)))
-
-
-@primitive(FLOATS)
-def minimum(b: Builder, x: Value, y: Value) -> Value:
-    x, y = as_floats(b, x, y)
-    return b.select(b.fcmp_ordered("<", x, y), x, y)
+maximum = primitive(FLOATS)(lambda b, x, y: _first_if(b, ">", *as_floats(b, x, y)))
+minimum = primitive(FLOATS)(lambda b, x, y: _first_if(b, "<", *as_floats(b, x, y)))
 
 
 @primitive(FLOATS)

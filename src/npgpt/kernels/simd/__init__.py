@@ -21,4 +21,4 @@ def isa() -> ModuleType:
 
 def has_amx() -> bool:
     """Whether kernels may use dsl/amx.py."""
-    return os.environ["NPGPT_ISA"].startswith("amx")
+    return os.environ["NPGPT_ISA"] == "amx"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from npgpt.kernels.dsl.jit import INTS, Pointer, Vector, call, i32, inline, lanes_of, primitive
+from npgpt.kernels.dsl.jit import INTS, Lanes, Pointer, call, i32, inline, lanes_of, primitive
 from npgpt.kernels.dsl.memory import load
 from npgpt.kernels.dsl.vector import Builder, Value, ints, shuffle
 from npgpt.weights.format import GROUP, PANEL, Format
@@ -67,28 +67,22 @@ def instruction(name: str, width: int, result: ir.Type, *operands: ir.Type) -> C
     return operation
 
 
-@inline
-def unchanged(sums: Vector) -> Vector:
-    return sums
-
-
-@inline
-def add_words(first: Vector, second: Vector) -> Vector:
-    return first + second
+unchanged = inline(lambda sums: sums)
+add_words = inline(lambda first, second: first + second)
 
 
 def dot_products(dot: Callable[..., Any], signed: bool = False) -> Products:
     """For a `dot(sums, codes, x)` that adds four products of bytes to each lane. Codes are unsigned unless `signed`."""
 
     @inline
-    def multiply(sums: Vector, first: Vector, second: Vector, x_first: Vector, x_second: Vector) -> Vector:
+    def multiply(sums: Lanes, first: Lanes, second: Lanes, x_first: Lanes, x_second: Lanes) -> Lanes:
         return dot(dot(sums, first, x_first), second, x_second)
 
     def product(flipped: bool) -> Product:
         taken_off = 128 if flipped else 0
 
         @inline
-        def prepare(x: Pointer, midpoint: int) -> Vector:
+        def prepare(x: Pointer, midpoint: int) -> Lanes:
             return dot(ints(0), ints(0x01010101), load(x)) * (taken_off - midpoint)
 
         return Product(GROUP // 8, multiply, unchanged, prepare, add_words, flip=0x01010101 * taken_off)

@@ -132,37 +132,37 @@ def is_widened(entry: TensorInfo) -> bool:
 def open_tensor(path: Path, name: str, entry: TensorInfo) -> LazyTensor:
     if entry.kind in _FLOATS:
         return FileTensor(path, _FLOATS[entry.kind], entry.shape, entry.offset)
-    tensor = _Blocks(path, entry)
     try:
-        tensor.dequantise(np.zeros((1, import_extra("gguf", "gguf").GGML_QUANT_SIZES[tensor.kind][1]), np.uint8))
+        return _Blocks(path, entry)
     except NotImplementedError:
         raise BadCheckpoint(f"{path}: tensor {name} is {entry.kind}, which the gguf package can't dequantise") from None
-    return tensor
 
 
 class _Blocks(LazyTensor):
     def __init__(self, path: Path, entry: TensorInfo) -> None:
-        self.file, self.shape = path, entry.shape
-        self.kind = import_extra("gguf", "gguf").GGMLQuantizationType[entry.kind]
+        gguf = import_extra("gguf", "gguf")
+        self.file, self.shape, self._kind = path, entry.shape, gguf.GGMLQuantizationType[entry.kind]
+        self.dtype = "float32" if len(entry.shape) != 2 else "float16" if is_widened(entry) else entry.kind.lower()
         rows = entry.shape[0] if len(entry.shape) > 1 else 1
         self._bytes = FileTensor(path, "uint8", (rows, entry.nbytes // rows), entry.offset)
-        self.dtype = "float32" if len(entry.shape) != 2 else "float16" if is_widened(entry) else entry.kind.lower()
+        self._block_bytes = gguf.GGML_QUANT_SIZES[self._kind][1]
+        if entry.kind not in _CODED:  # to see whether the package can
+            self._dequantise(np.zeros((1, self._block_bytes), np.uint8))
 
-    def dequantise(self, packed: np.ndarray) -> np.ndarray:
+    def _dequantise(self, packed: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):  # whoever reads weights checks that they are finite
-            values = import_extra("gguf", "gguf").quants.dequantize(packed, self.kind)
+            values = import_extra("gguf", "gguf").quants.dequantize(packed, self._kind)
             return values.astype(np.float16) if self.dtype == "float16" else values
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         if len(self.shape) == 1:
-            return self.dequantise(self._bytes.read())[0, start:stop]
-        packed = self._bytes.rows(start, stop)
-        return self.dequantise(packed).reshape(-1, *self.shape[1:])
+            return self._dequantise(self._bytes.read())[0, start:stop]
+        return self._dequantise(self._bytes.rows(start, stop)).reshape(-1, *self.shape[1:])
 
     def codes(self, start: int, stop: int) -> Codes:
         packed = self._bytes.rows(start, stop)
-        blocks = packed.reshape(-1, import_extra("gguf", "gguf").GGML_QUANT_SIZES[self.kind][1])
-        return _CODED[self.kind.name](blocks).map(lambda field: field.reshape(len(packed), -1))
+        codes = _CODED[self._kind.name](packed.reshape(-1, self._block_bytes))
+        return codes.map(lambda field: field.reshape(len(packed), -1))
 
 
 class Reordered(LazyTensor):

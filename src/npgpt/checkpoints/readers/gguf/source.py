@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
 from npgpt.checkpoints.readers.gguf.blocks import is_widened, open_tensor
@@ -12,7 +13,7 @@ from npgpt.checkpoints.readers.gguf.settings import ROPE_TENSORS, GGUFSettings
 from npgpt.checkpoints.readers.gguf.vocabulary import Vocabulary, has_vocabulary
 from npgpt.checkpoints.source import Listed, Listing, Rename, Source
 from npgpt.checkpoints.store import TOKENIZER_FILES, Store
-from npgpt.checkpoints.tensor import MAX_TENSORS, LazyTensor, truncated
+from npgpt.checkpoints.tensor import MAX_TENSORS, LazyTensor, check_extents
 from npgpt.errors import BadCheckpoint, NpgptError
 from npgpt.system.caching import cached_property
 from npgpt.text.tokenizer_files import POOLING
@@ -27,44 +28,34 @@ _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.
 class GGUFSource(Source):
     """`file` may be any part of a split file. Tensors have GGUF's names, and the config is bare."""
 
+    gguf_settings: GGUFSettings
+
     def __init__(self, name: str, store: Store, file: str) -> None:
-        self.name, self.folder, self.commit = name, store.folder, store.commit
-        self._store = store
         self._parts = _read_parts(store, file)
+        super().__init__(name, store, list(self._parts))
         self._holders = {tensor: part for part, header in self._parts.items() for tensor in header.entries}
-        first = next(iter(self._parts))
-        entries = {tensor: self._parts[part].entries[tensor] for tensor, part in self._holders.items()}
-        self._header = Header(self._parts[first].settings, entries)
-        self.settings = self.gguf_settings = GGUFSettings(store.folder / first, self._header, self._read)
-        self.config = {"model_type": self.settings.architecture}
+        self._entries = {tensor: self._parts[part].entries[tensor] for tensor, part in self._holders.items()}
+        first = self._weights[0]
+        self._values = self._parts[first].settings
+        self.gguf_settings = GGUFSettings(store.folder / first, Header(self._values, self._entries), self._read)
+        self.config = {"model_type": self.gguf_settings.architecture}
         self._warned = False
 
     @cached_property
     def metadata_files(self) -> dict[str, bytes]:
-        """Build the configs and tokenizer from the header. A tokenizer beside the file is used if that fails."""
-        vocabulary = files = None
-        try:
-            if vocabulary := self._vocabulary():
-                files = vocabulary.files()
-        except NpgptError:
-            if "tokenizer.json" not in self._store.sizes:
-                raise
+        """Build the configs and tokenizer from the header."""
+        vocabulary, files = self._vocabulary(), None
+        with self._unless_tokenizer_is_beside():
+            files = vocabulary and vocabulary.files()
         return (files or self._store.contents(TOKENIZER_FILES)) | self._configs(vocabulary)
 
     def configs(self) -> dict[str, bytes]:
-        """The metadata files that hold whichever tokenizer is used."""
         return self._configs(self._vocabulary())
-
-    def fingerprint(self) -> str:
-        return self._store.fingerprint(list(self._parts))
-
-    def download_bytes(self) -> int:
-        return sum(self._store.sizes[name] for name in self._store.absent(self._parts))
 
     def tensors(self, progress: bool = False, rename: Rename = dict) -> dict[str, LazyTensor]:
         tensors = rename(self._table())  # which may refuse them before the download
         self._store.fetch(self._parts, progress)
-        widened = [entry for entry in self._header.entries.values() if is_widened(entry)]
+        widened = [entry for entry in self._entries.values() if is_widened(entry)]
         if widened and not self._warned:
             self._warned = True
             logger.warning(
@@ -73,7 +64,7 @@ class GGUFSource(Source):
                 self.name,
                 ", ".join(sorted({entry.kind for entry in widened})),
                 len(widened),
-                len(self._header.entries),
+                len(self._entries),
             )
         return tensors
 
@@ -84,42 +75,39 @@ class GGUFSource(Source):
         except NpgptError as error:
             return Listing({}, [str(error)], size)
 
+    def _unless_tokenizer_is_beside(self) -> AbstractContextManager[None]:
+        """A vocabulary that can't be read is an error only if there is no other."""
+        return suppress(NpgptError) if "tokenizer.json" in self._store.sizes else nullcontext()
+
     def _vocabulary(self) -> Vocabulary | None:
-        settings = self._header.settings
-        return Vocabulary(settings, self.settings.path) if has_vocabulary(settings) else None
+        with self._unless_tokenizer_is_beside():
+            if has_vocabulary(self._values):
+                return Vocabulary(self._values, self.gguf_settings.path)
+        return None
 
     def _configs(self, vocabulary: Vocabulary | None) -> dict[str, bytes]:
-        generation, recorded = self.settings.sampling(), self.settings.end_tokens
+        generation, recorded = self.gguf_settings.sampling(), self.gguf_settings.end_tokens
         if vocabulary and (others := [end for end in vocabulary.end_tokens() if end not in recorded]):
             generation["eos_token_id"] = recorded + others
-        configs = {"generation_config.json": generation, POOLING: self.settings.pooling()}
+        configs = {"generation_config.json": generation, POOLING: self.gguf_settings.pooling()}
         return {name: json.dumps(config, indent=2).encode() for name, config in configs.items() if config}
 
     def _read(self, tensor: str) -> bytes:
-        part, entry = self._holders[tensor], self._header.entries[tensor]
-        self._check_extent(part)
+        part, entry = self._holders[tensor], self._entries[tensor]
+        check_extents(self.folder / part, self._store.sizes[part], {tensor: entry})
         return self._store.read(part, entry.offset, entry.nbytes)
 
     def _table(self) -> dict[str, LazyTensor]:
-        for part in self._parts:
-            self._check_extent(part)
+        for part, header in self._parts.items():
+            check_extents(self.folder / part, self._store.sizes[part], header.entries)
         tensors: dict[str, LazyTensor] = {}
-        for name, entry in self._header.entries.items():
+        for name, entry in self._entries.items():
             path = self.folder / self._holders[name]
             for own, matrix in _by_expert(name, entry) if name not in ROPE_TENSORS else ():
                 tensors[own] = open_tensor(path, name, matrix)
                 if len(tensors) > MAX_TENSORS:
                     raise BadCheckpoint(f"{path} has more than {MAX_TENSORS:,} tensors, counting each expert's")
         return tensors
-
-    def _check_extent(self, part: str) -> None:
-        end = 0
-        for name, entry in sorted(self._parts[part].entries.items(), key=lambda item: item[1].offset):
-            if entry.offset < end:
-                raise BadCheckpoint(f"{self.folder / part} is damaged: tensor {name!r:.200} overlaps another")
-            end = entry.offset + entry.nbytes
-        if end > self._store.sizes[part]:
-            raise truncated(self.folder / part, end, self._store.sizes[part])
 
 
 def _by_expert(name: str, entry: TensorInfo) -> Iterator[tuple[str, TensorInfo]]:

@@ -63,6 +63,7 @@ def _word_piece_spelling(token: str, kind: int) -> str:
 class Vocabulary:
     def __init__(self, settings: dict[str, Any], path: Path) -> None:
         self._settings, self._path = settings, path
+        self._architecture = str(settings.get("general.architecture"))
         tokens = self._list("tokens", str)
         types = self._list("token_type", int, len(tokens)) or [NORMAL] * len(tokens)
         while tokens and types[len(tokens) - 1] in (UNUSED, USER_DEFINED) and tokens[-1] == f"[PAD{len(tokens) - 1}]":
@@ -155,7 +156,7 @@ class Vocabulary:
         return {"version": "1.0", "added_tokens": added, **steps, **last}
 
     def _post_processor(self) -> dict[str, Any] | None:
-        if "bert" in str(self._settings["general.architecture"]):
+        if "bert" in self._architecture:
             usual = (101, 102) if self._kind == "bert" else (None, None)
             cls = self._named("cls") or self._named("bos", usual[0])
             sep = self._named("seperator") or self._named("eos", usual[1])  # as GGUF spells it
@@ -169,7 +170,7 @@ class Vocabulary:
 
     def _added_token(self, number: int, token: str) -> dict[str, Any]:
         """GGUF does not record that most of Phi-3's special tokens swallow the white space after them."""
-        is_phi3 = self._settings["general.architecture"] == "phi3" and self._kind == "llama"
+        is_phi3 = self._architecture == "phi3" and self._kind == "llama"
         strips = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
         flags = {"single_word": False, "lstrip": False, "rstrip": strips, "normalized": False}
         return {"id": number, "content": token, "special": self._types[number] != USER_DEFINED, **flags}
@@ -179,9 +180,7 @@ class Vocabulary:
         """The rule that splits text into words. Files from before April 2024 record none."""
         name = self._get("pre", "default")
         if name == "default":
-            name = (
-                "llama-bpe" if "<|begin_of_text|>" in self._ids else _USUAL.get(self._settings["general.architecture"])
-            )
+            name = "llama-bpe" if "<|begin_of_text|>" in self._ids else _USUAL.get(self._architecture)
         if name is None:
             logger.warning(
                 "%s has no tokenizer.ggml.pre to say how text is split into words: using GPT-2's rule, which may give "

@@ -1,4 +1,4 @@
-"""The instructions of amx.py as Intel's manual defines them, for tests. Where the CPU would fault, they do too."""
+"""The instructions of kernels/dsl/amx.py as Intel's manual defines them. Where the CPU would fault, they do too."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from npgpt.kernels.dsl.jit import INT, Pointer, PointerType, Vector, call, inline, primitive
+from npgpt.kernels.dsl.jit import INT, Lanes, Pointer, PointerType, call, inline, primitive
 from npgpt.kernels.dsl.memory import load, opaque, store, to_bytes, to_singles, to_words
 from npgpt.kernels.dsl.vector import absolute, bits_of, fma, from_bits, ints, where_less
 
-_CONFIGURATION, _TILES = 32, 48  # words into `tiles`
+_CONFIGURATION, _TILES = 32, 48  # words into `tiles`, after the kernel's own
+ROOM = _TILES + 8 * 256
 _WORDS = PointerType("int32")
 _fault = primitive(types.void)(lambda b: call(b, "llvm.trap", ir.VoidType()))
 _never_inline = primitive(types.void)(lambda b: b.function.attributes.add("noinline"))
@@ -109,12 +110,12 @@ tdpbsud = inline(lambda tiles, sums, left, right: _multiply_bytes(tiles, sums, l
 
 
 @inline
-def _flush(values: Vector) -> Vector:
+def _flush(values: Lanes) -> Lanes:
     return where_less(absolute(values), 2.0**-126, from_bits(bits_of(values) & -(2**31)), values)
 
 
 @inline
-def _add_product(total: Vector, x: Vector, y: Vector) -> Vector:
+def _add_product(total: Lanes, x: Lanes, y: Lanes) -> Lanes:
     return _flush(fma(_flush(from_bits(x)), _flush(from_bits(y)), total))
 
 
