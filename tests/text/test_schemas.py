@@ -300,6 +300,14 @@ def test_a_multiple_in_a_literal_is_data(model, keyword, strict):
     assert as_call(model, schema, {"v": value}, strict=strict) == {"v": value}
 
 
+@pytest.mark.parametrize("top", [{}, {"$id": "urn:top"}])
+def test_a_literal_stays_data_beside_a_definition_with_its_keywords_name(model, top):
+    value = {"multipleOf": 86_400_000}
+    schema = top | record("v", v={"$ref": "#/$defs/const"}) | {"$defs": {"const": {"const": value}}}
+    jsonschema.validate({"v": value}, schema)
+    assert as_call(model, schema, {"v": value}, strict=True) == {"v": value}
+
+
 @pytest.mark.parametrize(
     "holding",
     [
@@ -307,6 +315,8 @@ def test_a_multiple_in_a_literal_is_data(model, keyword, strict):
         lambda inner: record(const=inner) | {"$ref": "#/properties"},
         lambda inner: {"const": inner, "$ref": "#/c%6Fnst"},
         lambda inner: record(v={"$id": "urn:v", "examples": [inner], "$ref": "#/examples/0"}),
+        lambda inner: {"$id": "urn:top", "default": inner, "$ref": "urn:top#/default"},
+        lambda inner: {"default": inner, "other": {"$anchor": "a", "$ref": "#/default"}, "$ref": "#a"},
     ],
 )
 def test_a_multiple_that_only_looks_like_a_literal_is_counted(holding):

@@ -156,8 +156,12 @@ def _reachable(schemas: list[Any], root: Any) -> dict[int, Any]:
 
 def possible_schemas(root: Any) -> list[dict[str, Any]]:
     """Return each object in a schema, since a `$ref` may point to any, but for literals that none points into."""
-    objects, schemas = _objects(root), _reachable([root], root)
-    steps = {step for each in objects if "$ref" in each for step in unquote(str(each["$ref"])).split("/")}
+    objects = _objects(root)
+    references = {str(each["$ref"]) for each in objects if "$ref" in each}
+    schemas = _reachable([root, *(referred(root, each) for each in references)], root)
+    # A pointer that may start at an id, and not at the root, may lead into any literal whose keyword it names.
+    inner_ids = any(isinstance(each.get(key), str) for each in objects if each is not root for key in ("$id", "id"))
+    steps = {step for each in references if inner_ids or not each.startswith("#") for step in unquote(each).split("/")}
     literals = [schema.get(key) for schema in schemas.values() for key in _LITERALS - steps]
     data = set(map(id, _objects(literals))).difference(schemas)
     return [each for each in objects if id(each) not in data]
