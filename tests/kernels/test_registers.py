@@ -17,6 +17,9 @@ pytestmark = pytest.mark.skipif("avx2" not in sets.machine_sets(), reason="needs
 KERNELS = {name: ["matmul_float32", "attend_float16", "attend_int8"] for name in ("avx512", "neon")}
 KERNELS |= {"avx2": ["matmul_float32", "matmul_float16", "matmul_bfloat16", "attend_int8"], "amx": ["attend_int8"]}
 CASES = [(name, kernel) for name, kernels in KERNELS.items() for kernel in kernels]
+PEAKS = [f"multiply_registers_{format}" for format in ("float32", "int4", "int8")]
+PEAK_SETS = "avx2", "avxvnni", "avx512", "neon"
+KERNELS |= {name: KERNELS.get(name, []) + PEAKS for name in PEAK_SETS}
 
 INSTRUCTION = re.compile(r"^\t(?:\{vex\}\s+)?([a-z]\w*)", re.MULTILINE)
 INNER_LOOP = re.compile(r"^(\.LBB\w+):\n(?:(?!\.LBB).*\n)*?\t(?:j|b\.|[ct]bn?z)\w*\t.*\1$", re.MULTILINE)
@@ -55,6 +58,14 @@ def test_tiles_keep_their_sums_in_registers(assembly, name, kernel):
     tiles = [loop[0] for loop in INNER_LOOP.finditer(assembly[name][kernel]) if is_tile(loop[0], kernel)]
     assert len(tiles) >= 4
     assert not [Counter(INSTRUCTION.findall(tile)) for tile in tiles if SPILL.search(tile)]
+
+
+@pytest.mark.parametrize("kernel", PEAKS)
+@pytest.mark.parametrize("name", PEAK_SETS)
+def test_the_loop_that_finds_the_peak_spills_nothing(assembly, name, kernel):
+    """Or a matmul outruns it, and `bench --profile` gives a share of the peak that is over 1."""
+    (loop,) = (each[0] for each in INNER_LOOP.finditer(assembly[name][kernel]))
+    assert count(loop, "vfmadd", "vpmaddubsw", "vpdpbusd", "fmla", "sdot") >= 16 and not SPILL.search(loop)
 
 
 def test_amx_attends_on_its_tiles(assembly):

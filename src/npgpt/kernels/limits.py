@@ -37,14 +37,12 @@ def multiply_registers_kernel(format: Format) -> Any:
 
     @kernel(calls.MultiplyRegisters)
     def multiply_registers(a: Any, first: int, last: int, part: int, scratch: Pointer) -> None:
-        sums, weights = int_registers(), ints(0x3F000000)  # as floats, these are near 1
+        sums, x = int_registers(), ints(0x3F000000 + first)  # as floats, these are near 0.5: none becomes subnormal
         for n in range(chains):
-            sums[n] = ints(0)
+            sums[n] = x + n
         for _ in range(a.rounds):
-            weights = weights ^ last  # so that no product can be kept from the round before
-            for n in range(chains):
-                x = ints(0x3F000000 + first + n)
-                sums[n] = multiply(sums[n], weights, weights ^ 2, x, x)
+            for n in range(chains):  # sums stand in for weights: no product can be shared, and no register is spare
+                sums[n] = multiply(sums[n], sums[n], sums[(n + 1) % chains], x, x ^ 2)
         for n in range(chains):
             store(to_words(scratch) + n * PANEL, sums[n])
         a.done[0] = a.rounds * chains * products
