@@ -31,7 +31,7 @@ def configure(kernel_set: KernelSet) -> None:
         NUMBA_OPT="0",
         NUMBA_DISABLE_INTEL_SVML="1",
     )
-    for option in _LLVM_OPTIONS:
+    for option in (*_LLVM_OPTIONS, *kernel_set.llvm_options):
         binding.set_option("npgpt", option)
 
 

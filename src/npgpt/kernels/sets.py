@@ -27,16 +27,19 @@ class KernelSet(NamedTuple):
     features: tuple[str, ...]
     tuning: Tuning = Tuning()
     splits: bool = False  # whether its bfloat16 matmul takes activations that are split into terms
+    llvm_options: tuple[str, ...] = ()
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 _AMX = (*_AVX512, "amx-tile", "amx-int8", "amx-bf16")
+# To 64 bytes. On Zen 3 the same loop is up to 4% slower where it happens to straddle one more cache line.
+_ALIGN_LOOPS = "-x86-experimental-pref-innermost-loop-alignment=6"
 _BEST_FIRST = (
     KernelSet("amx", "x86", "x86-64-v4", _AMX, Tuning(prefetch=4096, streams=1), splits=True),
     KernelSet("avx512", "x86", "x86-64-v4", _AVX512, Tuning(prefetch=4096, streams=1)),
     KernelSet("avxvnni", "x86", "x86-64-v3", (*_AVX2, "avxvnni")),
-    KernelSet("avx2", "x86", "x86-64-v3", _AVX2),
+    KernelSet("avx2", "x86", "x86-64-v3", _AVX2, llvm_options=(_ALIGN_LOOPS,)),
     KernelSet("neon", "arm", "generic", ("neon", "dotprod")),
     KernelSet("portable", None, "generic", ()),
 )
