@@ -30,6 +30,7 @@ from scripts.benchmarks.experts import check_experts_vary
 from scripts.benchmarks.models import MODELS, model_files
 from scripts.benchmarks.random_codes import GEOMETRIES
 from scripts.benchmarks.random_models import CONFIGS
+from tests.support.server_process import process_memory
 
 PEERS = {  # what each calls a weight format
     "llama.cpp": {"int4": "Q4_0", "int8": "Q8_0", "16-bit": "F16"},
@@ -96,7 +97,7 @@ class Worker:
 
     def peak_memory(self):
         """In MB, with the pages of mapped files that it has read. It needs Linux."""
-        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self._process.pid}/status").read_text())[1]) * 1024e-6
+        return process_memory(self._process, "VmHWM") / 1e6
 
     def best_setting(self, workload, tries):
         tries = 1 if workload == "long-prefill" else tries  # that one is long enough to warm itself up

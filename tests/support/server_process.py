@@ -15,6 +15,12 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 
+def process_memory(process, field):
+    """The bytes that Linux gives for a field of a process's status, such as VmHWM."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024
+
+
 class Server:
     def __init__(self, process, log):
         self.process, self._log = process, log
@@ -56,9 +62,7 @@ class Server:
         return dict(metrics)
 
     def memory(self, field):
-        """The bytes that Linux gives for a field of the process's status, such as VmHWM."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024
+        return process_memory(self.process, field)
 
     def wait_until_idle(self, headers=None):
         """Until no request has a place in the queue, and no page of the cache is in use."""
